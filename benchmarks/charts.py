@@ -1,4 +1,4 @@
-"""The chart of speeds in the docs."""
+"""The charts of speeds in the docs."""
 
 from pathlib import Path
 
@@ -7,18 +7,20 @@ from matplotlib.figure import Figure
 _BAR_GROUP = 0.8
 
 
-def draw_speeds(speeds: dict[str, dict[tuple[str, int], float | None]], path: Path) -> None:
-    """`speeds` has a row for each model, by peer and number of threads. Each peer gets a panel."""
+def draw_speeds(
+    speeds: dict[str, dict[tuple, float | None]], path: Path, label: str = "{}"
+) -> None:
+    """`speeds` has a row for each model, by peer and setting. Each peer gets a panel."""
     columns = list(next(iter(speeds.values())))
-    peers, counts = (list(dict.fromkeys(part)) for part in zip(*columns, strict=True))
-    figure = Figure(figsize=(1.5 + 3.5 * len(peers), 1.2 + 0.3 * len(speeds)), layout="constrained")
+    peers, settings = (list(dict.fromkeys(part)) for part in zip(*columns, strict=True))
+    figure = Figure(figsize=(8.5, 1.2 + 0.3 * len(speeds)), layout="constrained")
     panels = figure.subplots(1, len(peers), sharex=True, sharey=True, squeeze=False)[0]
-    height = _BAR_GROUP / len(counts)
+    height = _BAR_GROUP / len(settings)
     for panel, peer in zip(panels, peers, strict=True):
-        for number, threads in enumerate(counts):
+        for number, setting in enumerate(settings):
             places = [row + (number + 0.5) * height - _BAR_GROUP / 2 for row in range(len(speeds))]
-            lengths = [row[peer, threads] or 0 for row in speeds.values()]
-            panel.barh(places, lengths, height, label=f"{threads} thread(s)")
+            lengths = [row[peer, setting] or 0 for row in speeds.values()]
+            panel.barh(places, lengths, height, label=label.format(setting))
         panel.axvline(1, color="black", linewidth=0.8)
         panel.set_xlabel(f"lockstep's speed over {peer}'s")
         panel.spines[["top", "right"]].set_visible(False)

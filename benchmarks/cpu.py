@@ -149,7 +149,7 @@ def main() -> int:
     if arguments.chart:
         from benchmarks.charts import draw_speeds
 
-        draw_speeds(speeds, arguments.chart)
+        draw_speeds(speeds, arguments.chart, "{} thread(s)")
     return 0 if all("lockstep" in x.milliseconds for x in measurements) else 1
 
 

@@ -50,13 +50,13 @@ def test_bert_layer(target):
 
 
 @pytest.mark.parametrize("device", ["cuda", "cuda-generic"])
-@pytest.mark.parametrize("precision", ["tf32", "fp16"])
-def test_narrow_precisions(device, precision):
+@pytest.mark.parametrize(("precision", "error"), [("tf32", 2e-3), ("fp16", 2e-3), ("bf16", 16e-3)])
+def test_narrow_precisions(device, precision, error):
     skip_unless_present(device)
     feeds = [networks.resnet_feed(*x) for x in RESNET_FEEDS]
-    check(networks.resnet(), feeds, device, 2e-3, precision=precision)
+    check(networks.resnet(), feeds, device, error, precision=precision)
     feeds = [networks.bert_feed(*x) for x in BERT_FEEDS]
-    check(networks.bert_layer(), feeds, device, 2e-3, precision=precision)
+    check(networks.bert_layer(), feeds, device, error, precision=precision)
 
 
 @pytest.mark.parametrize("head", [1, 5, 24, 80])

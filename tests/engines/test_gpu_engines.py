@@ -20,7 +20,7 @@ from lockstep.compiler.codegen import toolchain
 from lockstep.compiler.codegen.cuda.tensor_cores import compiling as triton_pool
 from lockstep.errors import TensorCoresFailed
 from lockstep.program.engine import EngineFile
-from lockstep.program.program import GpuFunction
+from lockstep.program.program import Box, GpuFunction
 from lockstep.runtime.cuda import card as cards_module
 from lockstep.runtime.cuda import device as cuda
 
@@ -43,7 +43,11 @@ def no_cubins(monkeypatch):
     """Triton's work is replaced by images that no real driver takes."""
 
     def compile_cubins(sources, target, advance):
-        return [GpuFunction(x.name, b"\x7fELF" + bytes(1024), 128, 0, 0) for x in sources]
+        image, box = b"\x7fELF" + bytes(1024), Box(64, 64, 2, 3)
+        return [
+            GpuFunction(x.name, image, 128, 0, 0, boxes=(box,) * x.text.count("tensordesc<"))
+            for x in sources
+        ]
 
     monkeypatch.setattr(toolchain, "compile_cubins", compile_cubins)
 
@@ -74,7 +78,7 @@ def test_an_engine_built_without_a_gpu_needs_no_triton_on_one(
         driver = card((name, capability))
         session = InferenceSession(path)
         session.run(None, {"x": X})
-        assert session.get_providers()[0] == CUDA and "cuLaunchKernel" in driver.calls
+        assert session.get_providers()[0] == CUDA and "cuLaunchKernelEx" in driver.calls
         assert not compiles and has_cubins(session) == (capability == 90)
         assert ["Add --target sm_89" in x for x in caplog.messages] == [True] * (capability == 89)
 
@@ -115,7 +119,7 @@ def test_kernels_that_crash_triton_give_way_to_generic_ones(tmp_path, monkeypatc
     monkeypatch.setattr(triton_pool, "_SCRIPT", tmp_path / "worker.py")
     monkeypatch.setattr(triton_pool, "_compiled", {})
     program = compile_for(PRODUCT, gpu_target(90)).program
-    assert [x.is_cubin for x in program.gpu_functions] == [False]
+    assert {x.is_cubin for x in program.gpu_functions} == {False}
     (warning,) = program.warnings
     assert "'product' did not compile" in warning and "ended with status" in warning
     assert importlib.metadata.version("triton") in warning
@@ -197,7 +201,7 @@ def test_a_wide_node_multiplies_in_fp32_and_stays_wide_on_another_card(
     card(HOPPER)
     path, _ = build(tmp_path, LOUD, targets=["sm_61"], precision="fp16", inputs={"x": X})
     wide = EngineFile(path).wide_nodes
-    compilation = compile_for(LOUD, gpu_target(90), precision="fp16", wide_nodes=wide)
+    compilation = compile_for(LOUD, cuda.CudaDevice().target, precision="fp16", wide_nodes=wide)
     program = compilation.program
     for launch in program.body.steps[0].launches:
         if (source := compilation.sources[launch.function]).language == "triton":

@@ -105,7 +105,7 @@ class MockDriver:
         self.copies.append((direction, ctypes.string_at(source, nbytes)))
         self.clock += milliseconds
 
-    def _LaunchKernel(self, *arguments):
+    def _LaunchKernelEx(self, *arguments):
         if self._captured is None:
             self.clock += KERNEL_MS
         else:

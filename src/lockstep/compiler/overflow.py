@@ -18,6 +18,11 @@ LARGEST_SAFE = 65504.0 / 4
 _Product = prim.MatMul | prim.Conv | prim.Attention
 
 
+def _is_convolution(primitive: prim.Compute) -> bool:
+    is_depthwise = isinstance(primitive, prim.Reduce) and primitive.is_convolution
+    return is_depthwise or isinstance(primitive, prim.Conv)
+
+
 def _is_large(values: Array) -> bool:
     """Infinities do not count, as float16 has them too."""
     if values.dtype != np.float32:
@@ -45,7 +50,7 @@ class OverflowFinder(Interpreter):
     def compute(self, primitive: prim.Compute) -> Array:
         result, inputs = super().compute(primitive), primitive.inputs
         is_map, is_product = isinstance(primitive, prim.Map), isinstance(primitive, _Product)
-        if isinstance(primitive, prim.Conv) or (is_map and self._after_convolution & set(inputs)):
+        if _is_convolution(primitive) or (is_map and self._after_convolution & set(inputs)):
             self._after_convolution.add(primitive.output)
         sources = [x for x in inputs if x.size != 1 and x.dtype is DType.FLOAT32]
         reads_large = (is_product or (is_map and len(sources) == 1)) and any(
@@ -77,7 +82,7 @@ class HalfRounder(Interpreter):
         is_wide = any(self._labels[origin] in self._wide_labels for origin in primitive.origins)
         self._is_rounding = isinstance(primitive, _Product) and not is_wide
         result = super().compute(primitive)
-        is_narrow = self._is_rounding and isinstance(primitive, prim.Conv)
+        is_narrow = _is_convolution(primitive) and not is_wide
         self._is_rounding = False
         return _rounded(result) if is_narrow else result
 

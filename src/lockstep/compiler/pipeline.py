@@ -11,6 +11,8 @@ from lockstep.compiler.codegen.built import Built, Source
 from lockstep.compiler.codegen.cpu import build_cpu_kernel
 from lockstep.compiler.codegen.cpu.threads import thread_pool
 from lockstep.compiler.codegen.cuda import build_cuda_kernel
+from lockstep.compiler.codegen.cuda.launcher import cuda_launcher
+from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.toolchain import Progress, Toolchain
 from lockstep.compiler.frontend.model import Model
 from lockstep.compiler.ir import expressions as ex
@@ -24,7 +26,7 @@ from lockstep.compiler.schedule.parameters import Instance
 from lockstep.errors import TensorCoresFailed
 from lockstep.program.program import Program, ProgramInput
 from lockstep.program.signature import dimension_symbol
-from lockstep.program.target import CpuTarget, CudaTarget, Options, Target
+from lockstep.program.target import CpuTarget, Options, Target
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ def compile_model(
         except TensorCoresFailed as failure:
             options = replace(options, generic_kernels=(*options.generic_kernels, *failure.causes))
             del ledger.applied[:], ledger.declined[:]
+            ledger.spent_memory = 0
 
 
 def lower_variant(model: Model, options: Options, hints: Mapping[str, int]) -> Lowered:
@@ -74,14 +77,10 @@ def lower_variant(model: Model, options: Options, hints: Mapping[str, int]) -> L
     return replace(lowered, graph=graph)
 
 
-def _gpu_kernel(
-    kernel: Instance, target: CudaTarget, options: Options, ledger: Ledger, is_unaligned: bool
-) -> Sequence[Built]:
-    precision = "fp32" if kernel.origins & ledger.wide else options.precision
-    built = build_cuda_kernel(kernel.template, target, precision, is_unaligned)
+def _gpu_kernel(request: Request, options: Options) -> Sequence[Built]:
+    built = build_cuda_kernel(request)
     if any(way.source.name in options.generic_kernels for way in built):
-        generic = replace(target, triton=None)
-        return build_cuda_kernel(kernel.template, generic, precision, is_unaligned)
+        return build_cuda_kernel(replace(request, target=replace(request.target, triton=None)))
     return built
 
 
@@ -98,18 +97,22 @@ def _compile(
     has_attention = isinstance(target, CpuTarget) or target.triton is not None
     # The generic form of attention is its spelled-out products and softmax.
     has_attention &= not any(name.startswith("attention") for name in options.generic_kernels)
-    unwanted = [] if isinstance(target, CpuTarget) else ["masked_attention"]
-    graph = rewrite(lowered.graph, ledger, unwanted if has_attention else ["attention", *unwanted])
+    graph = rewrite(
+        lowered.graph, ledger, [] if has_attention else ["attention", "masked_attention"]
+    )
 
     host = target if isinstance(target, CpuTarget) else target.host
-    launcher = thread_pool(host) if target is host else support.cuda_launcher()
+    launcher = thread_pool(host) if target is host else cuda_launcher()
     with Toolchain(target, host, lowered.labels, progress) as toolchain:
 
-        def build(kernel: Instance, is_unaligned: bool) -> Sequence[Built]:
+        def build(kernel: Instance, number: int, is_unaligned: bool) -> Sequence[Built]:
             with toolchain.blaming(kernel.origins):
                 if isinstance(target, CpuTarget):
                     return build_cpu_kernel(kernel.template, target)
-                return _gpu_kernel(kernel, target, options, ledger, is_unaligned)
+                precision = "fp32" if kernel.origins & ledger.wide else options.precision
+                rank = options.tile_ranks[number] if number < len(options.tile_ranks) else 0
+                request = Request(kernel.template, target, precision, is_unaligned, rank)
+                return _gpu_kernel(request, options)
 
         toolchain.add(launcher)
         toolchain.add(support.repeater())

@@ -5,6 +5,8 @@ from __future__ import annotations
 import enum
 
 ALIGNMENT = 256
+# The widest load of a GPU thread. Its kernels take every buffer to start at a multiple of this.
+VECTOR_BYTES = 16
 # In any tensor, stored or not. Below this, no count of bytes or of tasks overflows.
 MOST_ELEMENTS = 1 << 48
 
@@ -28,7 +30,11 @@ class Fault(enum.IntEnum):
 
 
 class Call(enum.IntEnum):
-    """One launch. `ARGUMENTS` points to pointers to the arguments; `COUNT` and `WORK` to slots."""
+    """One launch. `ARGUMENTS` points to pointers to the arguments; `COUNT` and `WORK` to slots.
+
+    The rest is for the GPU. A kernel that `WAITS` for the one before it may be started early. One
+    that `FOLLOWS` may be so only beside a kernel of its own `GROUP`.
+    """
 
     FUNCTION = 0
     ARGUMENTS = 1
@@ -36,7 +42,39 @@ class Call(enum.IntEnum):
     WORK = 3
     THREADS = 4
     SHARED_MEMORY = 5
+    CLUSTER = 6
+    WAITS = 7
+    GROUP = 8
+    FOLLOWS = 9
+    MATRICES = 10
+    MATRIX_COUNT = 11
+    WORDS = 12
+
+
+class Matrix(enum.IntEnum):
+    """What the driver needs to write a tensor map to `MAP`, for the GPU's copy engine.
+
+    `ADDRESS` points to a slot, and `SHAPE` to the first of the `MatrixShape` slots. `BOX` holds a
+    tile's columns in its lower half, and its rows in its upper half.
+    """
+
+    MAP = 0
+    ADDRESS = 1
+    SHAPE = 2
+    TYPE = 3
+    SWIZZLE = 4
+    BOX = 5
     WORDS = 6
+
+
+class MatrixShape(enum.IntEnum):
+    """Slots in a row. The strides count elements."""
+
+    COLUMNS = 0
+    ROWS = 1
+    ROW_BYTES = 2
+    ROW_STRIDE = 3
+    COLUMN_STRIDE = 4
 
 
 class Launcher(enum.IntEnum):
@@ -48,8 +86,9 @@ class Launcher(enum.IntEnum):
     SCRATCH = 3
     SCRATCH_STRIDE = 4
     DRIVER_LAUNCH = 5
-    STREAM = 6
-    WORDS = 7
+    DRIVER_ENCODE = 6
+    STREAM = 7
+    WORDS = 8
 
 
 class Repeater(enum.IntEnum):

@@ -28,14 +28,31 @@ class Constant:
 
 
 @dataclass(frozen=True)
+class Box:
+    """The tile that the GPU's copy engine moves at once, and how it lays that out."""
+
+    rows: int
+    columns: int
+    itemsize: int
+    swizzle: int
+
+
+@dataclass(frozen=True)
 class GpuFunction:
-    """`image` is PTX or a cubin. `padding` counts null arguments that follow the kernel's own."""
+    """`image` is PTX or a cubin. `padding` counts null arguments that follow the kernel's own.
+
+    So many blocks as `cluster` start together. One that `waits` for the kernel before it by itself
+    may be started early. It has one of the `boxes` for each of a launch's matrices.
+    """
 
     name: str
     image: bytes
     threads: int
     shared_memory: int
     padding: int
+    cluster: int = 1
+    waits: bool = False
+    boxes: tuple[Box, ...] = ()
 
     @property
     def is_cubin(self) -> bool:

@@ -32,6 +32,9 @@ class Launch:
     `count` is the number of tasks or thread blocks, and 0 skips the launch: a kernel with several
     tilings has a launch for each, all with one `kernel` number. `work` is about the CPU cycles.
     `effort` has the slot of its arithmetic operations, then those of its buffers' bytes.
+
+    On the GPU, the kernels of one `group` may run at once, and each but the first `follows`.
+    `matrices` are read by the copy engine: the slot of an address, and the first of a shape.
     """
 
     kernel: int
@@ -42,6 +45,9 @@ class Launch:
     count: int
     work: int
     effort: tuple[int, ...] = ()
+    group: int = 0
+    follows: bool = False
+    matrices: tuple[tuple[int, int], ...] = ()
 
 
 @dataclass(frozen=True)

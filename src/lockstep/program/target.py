@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-PRECISIONS = ("fp32", "tf32", "fp16")
+PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
 CPU_PRECISIONS = ("fp32", "bf16")
 TENSOR_CORE_CAPABILITY = 80
+HOPPER_CAPABILITY = 90
 
 
 @dataclass(frozen=True)
@@ -31,13 +32,22 @@ class CpuTarget:
 
 @dataclass(frozen=True)
 class CudaTarget:
-    """`capability` is 90 for sm_90. `triton` is the version for tensor-core kernels, if any."""
+    """`capability` is 90 for sm_90. `triton` is the version for tensor-core kernels, if any.
+
+    Weights may take up to `spare_memory` bytes more than they need, if that makes them faster.
+    """
 
     capability: int
     multiprocessors: int
     shared_memory: int
     triton: str | None
     host: CpuTarget
+    spare_memory: int = 512 << 20
+
+    @property
+    def overlaps_kernels(self) -> bool:
+        """Whether a kernel can start before the one before it has ended."""
+        return self.capability >= HOPPER_CAPABILITY
 
 
 Target = CpuTarget | CudaTarget
@@ -76,7 +86,8 @@ class Options:
     The `sizes` fix free dimensions of the inputs. A denotation is in lower case.
     `fixed_extents` do so too, by an input's position and axis, but other sizes only fail a guard.
     `wide_nodes` are the labels of nodes that stay float32 in `fp16`. `generic_kernels` name the
-    tensor-core functions that generic ones replace.
+    tensor-core functions that generic ones replace. With fixed sizes, `tile_ranks` tell which tile
+    each kernel takes, where 0 is the one that is estimated to be fastest.
     """
 
     precision: str = "fp32"
@@ -88,3 +99,4 @@ class Options:
     fixed_extents: tuple[tuple[int, int, int], ...] = ()
     wide_nodes: tuple[str, ...] = ()
     generic_kernels: tuple[str, ...] = ()
+    tile_ranks: tuple[int, ...] = ()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from lockstep.dtypes import Array, DType
-from lockstep.program.program import Program
+from lockstep.program.program import GpuFunction, Program
 from lockstep.program.target import Target
 from lockstep.runtime.capacity import Capacity
 from lockstep.runtime.cuda.tensors import GpuTensor, Tensor
@@ -17,17 +17,13 @@ from lockstep.runtime.native import Library
 from lockstep.runtime.values import Value
 
 if TYPE_CHECKING:
-    from lockstep.runtime.segments import SegmentState
+    from lockstep.runtime.segments import Recording, SegmentState
 
 
 @dataclass(frozen=True)
 class KernelCode:
-    """`padding` counts the null arguments that follow the kernel's own."""
-
     address: int
-    threads: int = 0
-    shared_memory: int = 0
-    padding: int = 0
+    on_gpu: GpuFunction | None = None
 
 
 @dataclass(frozen=True)
@@ -100,6 +96,10 @@ class Workspace(abc.ABC):
 
     @abc.abstractmethod
     def launch(self, segment: SegmentState) -> None: ...
+
+    def relaunch(self, recording: Recording) -> None:
+        recording.state.restore(recording)
+        self.launch(recording.state)
 
     @abc.abstractmethod
     def timed(self, launches: Sequence[Callable[[], None]]) -> list[tuple[int, int]]:

@@ -18,6 +18,8 @@ from lockstep.program.abi import Fault
 from lockstep.program.placement import host_placement, kernel_placement
 from lockstep.program.program import Program
 from lockstep.runtime.control import Control, Effort, Observer
+from lockstep.runtime.cuda.shortcut import StagedRun
+from lockstep.runtime.cuda.workspace import CudaWorkspace
 from lockstep.runtime.device import Installed, Workspace
 from lockstep.runtime.repeating import repeat_natively
 from lockstep.runtime.segments import Recording, SegmentState
@@ -52,7 +54,7 @@ class Execution:
         self._observer: Observer | None = None
         self._targets: Mapping[int, Value] | None = None
         self._outcomes: dict[int, bool] = {}
-        self._shortcut: Shortcut | None = None
+        self._shortcut: Shortcut | StagedRun | None = None
 
     def run(
         self,
@@ -82,13 +84,32 @@ class Execution:
         finally:
             self.values, self._targets, self._observer, self.control = {}, None, None, None
 
-    def keep_shortcut(self, feeds: Sequence[Any]) -> None:
+    def keep_shortcut(
+        self, feeds: Sequence[Any], inputs: Mapping[int, Value], outputs: Sequence[Value]
+    ) -> None:
         """For later runs like the one that has just ended."""
+        if isinstance(self.workspace, CudaWorkspace):
+            self._shortcut = self._staged_run(self.workspace, feeds, inputs, outputs)
+            return
         constants = {number: value.host for number, value in self._constants.items()}
         shortcut = Shortcut(
             self.program, self.workspace, feeds, self._states, self._outcomes, constants
         )
         self._shortcut = shortcut if shortcut.is_usable else None
+
+    def _staged_run(
+        self,
+        workspace: CudaWorkspace,
+        feeds: Sequence[Any],
+        inputs: Mapping[int, Value],
+        outputs: Sequence[Value],
+    ) -> StagedRun | None:
+        are_arrays = all(feed is None or type(feed) is np.ndarray for feed in feeds)
+        match self.program.body.steps:
+            case [steps.Segment() as segment] if are_arrays and all(x.is_fresh for x in outputs):
+                fed = [None if x is None else inputs[x.value] for x in self.program.inputs]
+                return StagedRun(workspace, self.record(segment), fed, outputs)
+        return None
 
     def take_shortcut(self, feeds: Sequence[Any]) -> list[Any] | None:
         """The outputs, if this run is like the one that was kept."""
@@ -118,10 +139,9 @@ class Execution:
             return False
         if self._may_have_faulted:
             self._clear_faults()
-        state.restore(recording)
         self._may_have_faulted = state.segment.may_fault
         workspace.follow_caller()
-        workspace.launch(state)
+        workspace.relaunch(recording)
         self.fetch(())
         return True
 

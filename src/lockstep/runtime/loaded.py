@@ -32,9 +32,7 @@ class LoadedProgram:
         self._last_shapes: tuple[object, dict[str, int]] = (None, {})
         segments = [step for step in program.body.all_steps() if isinstance(step, Segment)]
         self.is_random = any(SEED_SYMBOL in dict(segment.symbols) for segment in segments)
-        self._has_shortcut = (
-            device.name == "cpu" and not self.is_random and allows_shortcut(program)
-        )
+        self._has_shortcut = not self.is_random and allows_shortcut(program)
 
     def run(self, feeds: Sequence[Any], control: Control | None = None) -> list[Any]:
         """`feeds` has an entry for each input of the model, None where it is not fed."""
@@ -47,7 +45,7 @@ class LoadedProgram:
             values = execution.run(symbols, inputs, objects, control)
             arrays = execution.fetch(values)
             if self._has_shortcut and self._last_shapes is last_shapes:
-                execution.keep_shortcut(feeds)
+                execution.keep_shortcut(feeds, inputs, values)
         finally:
             self.give_back(execution)
         results = []

@@ -9,21 +9,26 @@ from dataclasses import dataclass
 from typing import Any
 
 from lockstep.errors import GuardFailed, InvalidArgument, OutOfMemory
-from lockstep.program.abi import MOST_ELEMENTS, Call, Launcher, Table
+from lockstep.program.abi import MOST_ELEMENTS, Table
 from lockstep.program.steps import Segment, SizeCheck
+from lockstep.runtime.calls import Calls
 from lockstep.runtime.capacity import describe_bytes
 from lockstep.runtime.device import Installed, Workspace
-from lockstep.runtime.native import word_address, words
+from lockstep.runtime.native import words
 from lockstep.runtime.values import Value
 
 
-@dataclass(frozen=True)
+@dataclass
 class Recording:
-    """A segment's table as it was launched, which holds while the arena stays where it is."""
+    """A segment's table as it was launched, which holds while the arena stays where it is.
+
+    `device_state` is the workspace's to use.
+    """
 
     state: SegmentState
     table: bytes
     generation: int
+    device_state: Any = None
 
 
 class SegmentState:
@@ -42,28 +47,8 @@ class SegmentState:
         self._names = [name for name, _ in segment.symbols]
         self.planned_for: list[int] | None = None
 
-        # A kernel's arguments are pointers into the table, so a new shape changes no record.
-        self._null = words(1)
-        self._arguments = []
-        self._calls = words(len(segment.launches) * Call.WORDS)
-        for number, launch in enumerate(segment.launches):
-            code = installed.kernels[launch.function]
-            pointers = [word_address(self.table, slot) for slot in launch.arguments]
-            self._arguments.append(words(len(pointers) + code.padding))
-            self._arguments[-1][:] = pointers + [word_address(self._null)] * code.padding
-            call = {
-                Call.FUNCTION: code.address,
-                Call.ARGUMENTS: word_address(self._arguments[-1]),
-                Call.COUNT: word_address(self.table, launch.count),
-                Call.WORK: word_address(self.table, launch.work),
-                Call.THREADS: code.threads,
-                Call.SHARED_MEMORY: code.shared_memory,
-            }
-            for field, value in call.items():
-                self._calls[number * Call.WORDS + field] = value
-        self.launcher = words(Launcher.WORDS)
-        self.launcher[Launcher.CALLS] = word_address(self._calls)
-        self.launcher[Launcher.CALL_COUNT] = len(segment.launches)
+        self._calls = Calls(segment.launches, installed.kernels, self.table)
+        self.launcher = self._calls.launcher(0, len(segment.launches))
 
     def prepare(self, symbols: dict[str, int], values: Mapping[int, Value]) -> None:
         """Fill in everything but the addresses of the outputs."""
@@ -80,9 +65,7 @@ class SegmentState:
 
     def launch_alone(self, number: int) -> None:
         """One of the segment's launches."""
-        launcher = words(Launcher.WORDS)
-        launcher[Launcher.CALLS] = word_address(self._calls, number * Call.WORDS)
-        launcher[Launcher.CALL_COUNT] = 1
+        launcher = self._calls.launcher(number, 1)
         self._workspace.check(self._workspace.call(self.launch, launcher, launcher))
 
     def is_planned_for_arena(self) -> bool:

@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from lockstep.compiler.codegen.built import Built, Source
+from lockstep.compiler.codegen.launches import BuiltKernel, Launches
 from lockstep.compiler.codegen.plan import Plan
 from lockstep.compiler.codegen.suppression import suppressor
 from lockstep.compiler.codegen.weights import Weights
@@ -17,16 +18,15 @@ from lockstep.compiler.ir.expressions import Tensor
 from lockstep.compiler.ir.ledger import Ledger
 from lockstep.compiler.ir.sizes import Size, Symbol
 from lockstep.compiler.ir.traversal import postorder, values_in
-from lockstep.compiler.schedule.costs import operations_of
 from lockstep.compiler.schedule.parameters import Instance
 from lockstep.compiler.schedule.scheduler import Schedule, schedule_segment
 from lockstep.compiler.schedule.segments import Cut, Floating, split_at_barriers, tensors_read
 from lockstep.program import steps
 from lockstep.program.program import Constant
-from lockstep.program.target import Target
+from lockstep.program.target import CudaTarget, Target
 
-# Its second argument says whether the kernel's output may be unaligned.
-KernelBuilder = Callable[[Instance, bool], Sequence[Built]]
+# It is told the kernel's number, and whether its output may be unaligned.
+KernelBuilder = Callable[[Instance, int, bool], Sequence[Built]]
 
 _NATIVE_HELPERS = {"non_max_suppression": suppressor}
 
@@ -91,13 +91,9 @@ class Assembler:
         addresses = {tensor: plan.new_slot() for tensor in (*graph.inputs, *graph.outputs)}
         slots = self._buffer_slots(schedule, plan, addresses)
         nbytes = schedule.nbytes()
-        launches = [
-            dataclasses.replace(launch, effort=_effort_slots(kernel, plan, nbytes))
-            for kernel in schedule.kernels
-            for launch in self._launches(
-                kernel, plan, slots, schedule.boundary.get(kernel.output) in stacked
-            )
-        ]
+        launches = Launches(plan, slots, nbytes, isinstance(self._target, CudaTarget))
+        unaligned = {buffer for buffer, x in schedule.boundary.items() if x in stacked}
+        records = launches.of([self._built(group, unaligned) for group in schedule.groups])
         outputs = [
             steps.SegmentOutput(
                 self.number(x), x.dtype, addresses[x], tuple(map(plan.size_slot, x.shape))
@@ -114,7 +110,7 @@ class Assembler:
             tuple((self.number(tensor), addresses[tensor]) for tensor in graph.inputs),
             tuple(outputs),
             tuple(plan.checks),
-            tuple(launches),
+            tuple(records),
             bool(sites),
             buffers,
         )
@@ -129,23 +125,14 @@ class Assembler:
             slots |= dict.fromkeys(members, plan.bin_slot(list(members.values())))
         return slots
 
-    def _launches(
-        self, kernel: Instance, plan: Plan, slots: Mapping[Tensor, int], is_unaligned: bool
-    ) -> list[steps.Launch]:
-        arguments = (*[slots[x] for x in kernel.buffers], *map(plan.size_slot, kernel.sizes))
-        number, kind = next(self._kernel_numbers), kernel.template.kernel.kind
-        launches = []
-        for built in self._build(kernel, is_unaligned):
-            plan.need_scratch(kernel.size_of(built.scratch))
-            for helper in built.helpers:
-                self._keep(helper, kernel.origins)
-            count, work = (
-                plan.size_slot(kernel.size_of(size)) for size in (built.count, built.work)
-            )
-            origins = tuple(sorted(kernel.origins))
-            function = self._keep(built.source, origins)
-            launches.append(steps.Launch(number, kind, origins, function, arguments, count, work))
-        return launches
+    def _built(self, group: Sequence[Instance], unaligned: Collection[Tensor]) -> list[BuiltKernel]:
+        built = []
+        for kernel, number in zip(group, self._kernel_numbers, strict=False):
+            ways = self._build(kernel, number, kernel.output in unaligned)
+            for source in (x for way in ways for x in (*way.helpers, way.source)):
+                self._keep(source, sorted(kernel.origins))
+            built.append(BuiltKernel(kernel, number, ways))
+        return built
 
     def _keep(self, source: Source, origins: Iterable[int] = ()) -> str:
         if source.name not in self.sources:
@@ -200,14 +187,6 @@ class Assembler:
         return tuple(
             steps.Result(self.number(x), x.dtype, tuple(map(extent, x.shape))) for x in tensors
         )
-
-
-def _effort_slots(kernel: Instance, plan: Plan, nbytes: Mapping[Tensor, Size]) -> tuple[int, ...]:
-    counts = [nbytes[buffer] for buffer in kernel.buffers]
-    fixed = sum(count for count in counts if isinstance(count, int))
-    varying = [count for count in counts if not isinstance(count, int)]
-    operations = kernel.size_of(operations_of(kernel.template.kernel))
-    return tuple(map(plan.size_slot, (operations, fixed, *varying)))
 
 
 def _buffers_written(

@@ -5,10 +5,21 @@ from __future__ import annotations
 import hashlib
 from dataclasses import dataclass
 
+from lockstep.compiler.ir.expressions import Tensor
 from lockstep.compiler.ir.sizes import Size
 
 # Stands for a function's name until its source is complete, and can be named by its content.
 PLACEHOLDER = "lockstep_unnamed"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """For a GPU kernel. `stages` of loads are in flight, and a thread has at most `registers`."""
+
+    warps: int
+    stages: int = 1
+    registers: int | None = None
+    cluster: int = 1
 
 
 @dataclass(frozen=True)
@@ -18,13 +29,25 @@ class Source:
     language: str
     name: str
     text: str
-    settings: tuple[int, ...] = ()
+    settings: Settings | None = None
 
 
-def named_source(language: str, purpose: str, text: str, settings: tuple[int, ...] = ()) -> Source:
+def named_source(
+    language: str, purpose: str, text: str, settings: Settings | None = None
+) -> Source:
     digest = hashlib.sha256(f"{settings}{text}".encode()).hexdigest()[:16]
     name = f"{purpose}_{digest}"
     return Source(language, name, text.replace(PLACEHOLDER, name), settings)
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A buffer as the GPU's copy engine sees it. Its rows are `stride` elements apart."""
+
+    buffer: Tensor
+    rows: Size
+    columns: Size
+    stride: Size
 
 
 @dataclass(frozen=True)
@@ -32,7 +55,8 @@ class Built:
     """One way to run a kernel. Its sizes are in terms of the template's parameters.
 
     `count` is the number of tasks or thread blocks, and is 0 for sizes at which another way is
-    taken. `work` is about the CPU cycles, and `scratch` the bytes that each CPU thread needs.
+    taken. `work` is about the CPU cycles, and `scratch` the bytes that each CPU thread needs, or
+    that the GPU's blocks share.
     """
 
     source: Source
@@ -40,3 +64,4 @@ class Built:
     work: Size = 0
     scratch: Size = 0
     helpers: tuple[Source, ...] = ()
+    matrices: tuple[Matrix, ...] = ()

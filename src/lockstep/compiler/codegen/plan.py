@@ -53,6 +53,11 @@ class Plan:
             self._slots[size] = self.new_slot(self._size(size))
         return self._slots[size]
 
+    def slots_in_a_row(self, values: Sequence[Size]) -> int:
+        """The first of them."""
+        computed = [self._size(size) for size in values]
+        return min([self.new_slot(value) for value in computed])
+
     def require(self, condition: Condition) -> None:
         values = tuple(self.size_slot(size) for size in condition.values)
         self.checks.append(Check(condition.message, values))
@@ -127,6 +132,7 @@ class Plan:
         return self.new_slot(function.add(self._read(Table.ARENA), start))
 
     def need_scratch(self, nbytes: Size) -> None:
+        """For each thread of the CPU."""
         if nbytes != 0:
             self._scratch_bytes = self._function.maximum(self._scratch_bytes, self._size(nbytes))
 

@@ -1,4 +1,4 @@
-"""The native code that every Program carries: launching a segment, and repeating one."""
+"""The native code that every Program carries: reading records, and repeating a segment."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ import functools
 
 from lockstep.compiler.codegen.built import Source
 from lockstep.compiler.codegen.llvm import builder as llvm
-from lockstep.compiler.codegen.llvm.builder import I8, I32, I64, POINTER, Function, Value
+from lockstep.compiler.codegen.llvm.builder import I8, I64, POINTER, Function, Value
 from lockstep.program import abi
-from lockstep.program.abi import Call, Carried, Launcher, Repeater, Stack
+from lockstep.program.abi import Carried, Repeater, Stack
 
 
 def record_at(function: Function, records: Value, number: Value, words: int) -> Value:
@@ -18,36 +18,6 @@ def record_at(function: Function, records: Value, number: Value, words: int) -> 
 def slot_value(function: Function, record: Value, field: int) -> Value:
     """The value in the slot that a field points to."""
     return function.load(I64, function.load(POINTER, record, field))
-
-
-@functools.cache
-def cuda_launcher() -> Source:
-    """Calls `cuLaunchKernel` for each launch that has thread blocks."""
-    module = llvm.Module()
-    function = module.function(abi.CUDA_LAUNCH, I64, [POINTER])
-    (launcher,) = function.arguments
-    calls, one = function.load(POINTER, launcher, Launcher.CALLS), llvm.constant(I32, 1)
-    with function.loop(0, function.load(I64, launcher, Launcher.CALL_COUNT)) as number:
-        call = record_at(function, calls, number, Call.WORDS)
-        blocks = slot_value(function, call, Call.COUNT)
-        with function.when(function.compare("sgt", blocks, 0)):
-            words = [
-                blocks,
-                *(function.load(I64, call, x) for x in (Call.THREADS, Call.SHARED_MEMORY)),
-            ]
-            grid, threads, shared = (function.convert("trunc", word, I32) for word in words)
-            status = function.call(
-                I32,
-                function.load(POINTER, launcher, Launcher.DRIVER_LAUNCH),
-                function.load(POINTER, call, Call.FUNCTION),
-                *(grid, one, one, threads, one, one, shared),
-                function.load(POINTER, launcher, Launcher.STREAM),
-                function.load(POINTER, call, Call.ARGUMENTS),
-                Value(POINTER, "null"),
-            )
-            with function.when(function.compare("ne", status, 0)):
-                function.finish(function.convert("zext", status, I64))
-    return Source("host", abi.CUDA_LAUNCH, str(module))
 
 
 @functools.cache

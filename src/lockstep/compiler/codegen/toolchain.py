@@ -6,6 +6,7 @@ import contextlib
 import contextvars
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
 
 from lockstep.compiler.codegen.built import Source
 from lockstep.compiler.codegen.cuda import compile_generic
@@ -14,6 +15,8 @@ from lockstep.compiler.codegen.llvm.machine import compile_object
 from lockstep.errors import CompilerError, LockstepError, some_of
 from lockstep.program.program import GpuFunction
 from lockstep.program.target import CpuTarget, Target
+
+_Code = TypeVar("_Code")
 
 # Told how many of how many functions are compiled.
 Progress = Callable[[int, int], None]
@@ -34,7 +37,8 @@ class Toolchain:
         self._labels, self._witness = labels, witness.get()
         self._thread = ThreadPoolExecutor(1, "lockstep-llvm")
         self._objects: list[Future[bytes]] = []
-        self._for_gpu: list[Source] = []
+        self._generic: list[Future[GpuFunction]] = []
+        self._tiled: list[Source] = []
         self._origins: dict[str, Iterable[int]] = {}
         self._finished = 0
 
@@ -49,23 +53,22 @@ class Toolchain:
         self._origins[source.name] = origins
         if source.language == "host":
             self._objects.append(self._thread.submit(self._compile_for_host, source))
+        elif source.language == "ptx":
+            self._generic.append(self._thread.submit(self._compile_generic, source))
         else:
-            self._for_gpu.append(source)
+            self._tiled.append(source)
 
     def finish(self) -> tuple[tuple[bytes, ...], tuple[GpuFunction, ...]]:
-        objects = []
-        for pending in self._objects:
-            objects.append(pending.result())
+        tiled = []
+        if not isinstance(self._target, CpuTarget):
+            tiled = compile_cubins(self._tiled, self._target, self._advance)
+        return self._results(self._objects), (*tiled, *self._results(self._generic))
+
+    def _results(self, pending: Sequence[Future[_Code]]) -> tuple[_Code, ...]:
+        for future in pending:
+            future.result()
             self._advance()
-        if isinstance(self._target, CpuTarget):
-            return tuple(objects), ()
-        tiled = [source for source in self._for_gpu if source.language == "triton"]
-        functions = compile_cubins(tiled, self._target, self._advance)
-        for source in (source for source in self._for_gpu if source.language == "ptx"):
-            with self._compiling(source):
-                functions.append(compile_generic(source, self._target))
-            self._advance()
-        return tuple(objects), tuple(functions)
+        return tuple(future.result() for future in pending)
 
     def nodes_of(self, function: str) -> list[str]:
         return [self._labels[origin] for origin in sorted(self._origins[function])]
@@ -97,7 +100,13 @@ class Toolchain:
         with self._compiling(source):
             return compile_object(source.text, self._host)
 
+    def _compile_generic(self, source: Source) -> GpuFunction:
+        assert not isinstance(self._target, CpuTarget)
+        with self._compiling(source):
+            return compile_generic(source, self._target)
+
     def _advance(self) -> None:
         self._finished += 1
         if self._progress is not None:
-            self._progress(self._finished, len(self._objects) + len(self._for_gpu))
+            total = len(self._objects) + len(self._generic) + len(self._tiled)
+            self._progress(self._finished, total)

@@ -21,12 +21,13 @@ class Decision:
 
 @dataclass
 class Ledger:
-    """`wide` are the origins of the options' `wide_nodes`."""
+    """`wide` are the origins of the options' `wide_nodes`. Rules have cost `spent_memory` bytes."""
 
     options: Options
     applied: list[Decision] = field(default_factory=list)
     declined: list[Decision] = field(default_factory=list)
     wide: frozenset[int] = frozenset()
+    spent_memory: int = 0
 
     def is_enabled(self, rule: str) -> bool:
         options = self.options

@@ -54,11 +54,15 @@ class Map(Compute):
 
 @dataclass(frozen=True, eq=False)
 class Reduce(Compute):
-    """`output[i]` is `body(i, r)` combined by `operation` over all `r` within `extents`."""
+    """`output[i]` is `body(i, r)` combined by `operation` over all `r` within `extents`.
+
+    Narrow modes store the result of one that `is_convolution` as they store that of a `Conv`.
+    """
 
     operation: str
     extents: Shape
     body: Expr
+    is_convolution: bool = False
 
     @property
     def over(self) -> Shape:

@@ -73,6 +73,9 @@ SCALAR_OPS: dict[str, ScalarOp] = {
     "rint": ScalarOp("f", np.rint),
     # A float32 rounded to the nearest float16.
     "round_half": ScalarOp("f", lambda x: x.astype(np.float16)),
+    # One instruction each on the GPU, in float32: two units in the last place off, no subnormals.
+    "rough_exp2": ScalarOp("f", np.exp2),
+    "rough_inverse": ScalarOp("f", np.reciprocal),
     "lt": ScalarOp("fi", np.less, compares=True),
     "le": ScalarOp("fi", np.less_equal, compares=True),
     "eq": ScalarOp("fib", np.equal, compares=True),

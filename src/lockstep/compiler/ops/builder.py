@@ -71,13 +71,16 @@ class Builder(Emitter):
         shape: Iterable[Size],
         extents: Iterable[Size],
         body: Callable[[Shape, Shape], Operand],
+        *,
+        is_convolution: bool = False,
     ) -> Tensor:
         """The tensor whose element `i` combines `body(i, r)` over all `r` within `extents`."""
         output, extents = self.tensor(dtype, shape), tuple(extents)
-        value = body(sizes.loop_indices(output.shape), sizes.loop_indices(extents, "r"))
+        at, over = sizes.loop_indices(output.shape), sizes.loop_indices(extents, "r")
+        value = ex.scalar(body(at, over), dtype)
         if all(extent == 1 for extent in extents):
-            return self._define(prim.Map(output, ex.scalar(value, dtype)))
-        return self._define(prim.Reduce(output, operation, extents, ex.scalar(value, dtype)))
+            return self._define(prim.Map(output, value))
+        return self._define(prim.Reduce(output, operation, extents, value, is_convolution))
 
     def host(
         self,

@@ -21,6 +21,7 @@ from lockstep.compiler.schedule.kernels import (
     substitute_in,
 )
 from lockstep.compiler.schedule.layouts import Layouts
+from lockstep.compiler.schedule.storage import NARROW_TYPES, nudged, nudged_values, without_nudge
 from lockstep.dtypes import DType, integer_type
 
 # Any symbolic extent: a buffer's length is known to the arena, and kernels do not need it.
@@ -32,10 +33,12 @@ def flat_buffer(name: str, dtype: DType) -> Tensor:
 
 
 class Buffers:
-    """The flat buffer behind each tensor. Those in `halved` hold float32 values as float16."""
+    """The flat buffer behind each tensor. Those in `narrowed` have the precision's own form."""
 
-    def __init__(self, layouts: Layouts, halved: Collection[Tensor]) -> None:
-        self._layouts, self._halved = layouts, halved
+    def __init__(self, layouts: Layouts, narrowed: Collection[Tensor], precision: str) -> None:
+        self._layouts = layouts
+        self._nudged = narrowed if precision == "tf32" else ()
+        self._types = {x: NARROW_TYPES[precision] for x in narrowed if x not in self._nudged}
         self.buffer_of: dict[Tensor, Tensor] = {}
 
     def flatten(self, kernel: Kernel) -> Kernel:
@@ -48,6 +51,7 @@ class Buffers:
         assert isinstance(indices, Load)
         flat = self._address(Load(place.tensor, indices.at, indices.guard))
         value = narrow.to_bits(kernel.value, dtype) if _is_encoded(dtype) else kernel.value
+        value = nudged(value) if place.tensor in self._nudged else value
         return dataclasses.replace(kernel, place=flat, value=value)
 
     def contents(self, constant: Tensor) -> Any:
@@ -58,12 +62,12 @@ class Buffers:
             return np.ascontiguousarray(values, constant.dtype.numpy).view(
                 self._buffer(constant).dtype.numpy
             )
-        return values
+        return nudged_values(values) if constant in self._nudged else values
 
     def _buffer(self, tensor: Tensor) -> Tensor:
         if tensor not in self.buffer_of:
-            dtype = DType.FLOAT16 if tensor in self._halved else tensor.dtype
-            if _is_encoded(dtype) or dtype.is_handle:
+            dtype = self._types.get(tensor, tensor.dtype)
+            if _is_encoded(tensor.dtype) or dtype.is_handle:
                 dtype = integer_type(8 * dtype.itemsize, signed=dtype.is_handle)
             self.buffer_of[tensor] = flat_buffer(tensor.name, dtype)
         return self.buffer_of[tensor]
@@ -75,6 +79,8 @@ class Buffers:
         if not isinstance(node, Load) or node.tensor.name == _PLACEHOLDER:
             return node
         flat, dtype = self._address(node), node.tensor.dtype
+        if node.tensor in self._nudged:
+            return without_nudge(flat)
         return (
             ex.select(node.guard, narrow.from_bits(flat, dtype), 0) if _is_encoded(dtype) else flat
         )
@@ -100,7 +106,7 @@ def merge_loops(kernel: Kernel) -> Kernel:
         for position in reversed(range(len(axes) - 1)):
             outer, inner = axes[position : position + 2]
             merged = Index(inner.name, outer.extent * inner.extent)
-            if _run_as_one(kernel, outer, inner, merged):
+            if run_as_one(kernel, outer, inner, merged):
                 axes = (*axes[:position], merged, *axes[position + 2 :])
                 changes: dict[str, Any] = {member: axes}
                 kernel = dataclasses.replace(
@@ -109,7 +115,7 @@ def merge_loops(kernel: Kernel) -> Kernel:
     return kernel
 
 
-def _run_as_one(kernel: Kernel, outer: Index, inner: Index, merged: Index) -> bool:
+def run_as_one(kernel: Kernel, outer: Index, inner: Index, merged: Index) -> bool:
     forward: dict[Leaf, Size] = {outer: 0, inner: merged}
     back: dict[Leaf, Size] = {merged: outer * inner.extent + inner}
     return all(

@@ -10,18 +10,21 @@ from lockstep.compiler.schedule.kernels import estimate
 from lockstep.compiler.schedule.parameters import Instance
 
 
-def assign_bins(kernels: Sequence[Instance], nbytes: Mapping[Tensor, Size]) -> list[list[Tensor]]:
+def assign_bins(
+    groups: Sequence[Sequence[Instance]], nbytes: Mapping[Tensor, Size]
+) -> list[list[Tensor]]:
     """Buffers in one bin are never alive together, so the plan holds for every shape.
 
     A bin is as large as its largest buffer, which only a run can tell.
     """
-    last_use = {x: step for step, kernel in enumerate(kernels) for x in kernel.buffers}
+    steps = [dict.fromkeys(x for kernel in group for x in kernel.buffers) for group in groups]
+    last_use = {x: step for step, buffers in enumerate(steps) for x in buffers}
     bins: list[list[Tensor]] = []
     capacities: list[int] = []
     bin_of: dict[Tensor, int] = {}
     free: list[int] = []
-    for step, kernel in enumerate(kernels):
-        temporaries = [buffer for buffer in kernel.buffers if buffer in nbytes]
+    for step, buffers in enumerate(steps):
+        temporaries = [buffer for buffer in buffers if buffer in nbytes]
         for buffer in (x for x in temporaries if x not in bin_of):
             needed = estimate(nbytes[buffer])
             if not free:

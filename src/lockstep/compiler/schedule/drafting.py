@@ -36,6 +36,8 @@ def draft(step: prim.Compute, drafts: Drafts) -> None:
         case prim.Map():
             kernel = kernels.LoopKernel(place, step.body, variables(at))
         case prim.Reduce():
+            if step.is_convolution:
+                drafts.depthwise_nodes |= step.origins
             kernel = kernels.LoopKernel(
                 place, ex.fold(step.operation, step.over, step.body), variables(at)
             )

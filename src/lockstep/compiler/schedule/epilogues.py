@@ -44,15 +44,20 @@ def possible_epilogues(drafts: Sequence[Kernel]) -> set[Tensor]:
 def fuse_epilogues(
     kernels: Sequence[Kernel], stored: Collection[Tensor], ledger: Ledger
 ) -> list[Kernel]:
-    """The merged kernel takes the map's place, where everything that it reads is ready."""
+    """The merged kernel takes the map's place, where everything that it reads is ready.
+
+    A map that joins branches goes to the longest. The others can then run beside that one's start.
+    """
     if not ledger.is_enabled("fuse_epilogue"):
         return list(kernels)
     reads: dict[Tensor, list[tuple[int, ex.Load]]] = defaultdict(list)
+    depths: Counter[Tensor] = Counter()
     for position, kernel in enumerate(kernels):
         for load in kernel.reads():
             reads[load.tensor].append((position, load))
+            depths[kernel.output] = max(depths[kernel.output], depths[load.tensor] + 1)
     result: list[Kernel | None] = list(kernels)
-    for position, kernel in reversed(list(enumerate(kernels))):
+    for position, kernel in sorted(enumerate(kernels), key=lambda x: (-depths[x[1].output], -x[0])):
         if not isinstance(kernel.value, ex.Accumulator) or kernel.output in stored:
             continue
         match reads[kernel.output]:

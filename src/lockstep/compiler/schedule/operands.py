@@ -14,8 +14,9 @@ from lockstep.compiler.ir.expressions import Expr, Load, Tensor
 from lockstep.compiler.ir.ledger import Ledger
 from lockstep.compiler.ir.sizes import Index, Shape, Size
 from lockstep.compiler.ir.traversal import guarded, inline, is_tangled, is_view, substitute
-from lockstep.compiler.schedule.kernels import Axes, Kernel, LoopKernel, variables
+from lockstep.compiler.schedule.kernels import Axes, Kernel, LoopKernel, variables, volume
 from lockstep.compiler.schedule.layouts import Layouts, walking_order
+from lockstep.compiler.schedule.splitting import fills_tensor_cores, split_weights
 from lockstep.dtypes import Array, DType
 from lockstep.program.target import CpuTarget, CudaTarget, Target
 
@@ -35,6 +36,7 @@ class Drafts:
     operands: set[Tensor] = dataclasses.field(default_factory=set)
     copies: dict[tuple[Tensor, DType], Tensor] = dataclasses.field(default_factory=dict)
     absorbed: frozenset[int] = frozenset()
+    depthwise_nodes: frozenset[int] = frozenset()
 
     def add(self, kernel: Kernel) -> None:
         self.kernels.append(kernel)
@@ -140,7 +142,26 @@ class Drafts:
             at, data = (*batch, column, *depths), _padded(values, -1, _GPU_ROW_MULTIPLE)
             dtype = self.readable_type(read.tensor.dtype if isinstance(read, Load) else read.dtype)
             tensor = Tensor(f"{name}.rows", dtype, data.shape, data)
+            if fills_tensor_cores(column.extent, volume(depths)) and self._splits(tensor, origins):
+                upper, lower = (
+                    self._weights(Tensor(f"{name}.half", dtype, data.shape, half), at)
+                    for half in split_weights(data)
+                )
+                return upper + lower
         return self._weights(tensor, at)
+
+    def _splits(self, weights: Tensor, origins: frozenset[int]) -> bool:
+        """Splitting beforehand spares the kernel that work, and takes twice the memory."""
+        target, values = self.target, weights.data
+        assert isinstance(target, CudaTarget) and values is not None
+        if self.ledger.options.precision != "fp32" or weights.dtype is not DType.FLOAT32:
+            return False
+        has_room = self.ledger.spent_memory + values.nbytes <= target.spare_memory
+        if not (target.triton and has_room and np.isfinite(values).all()):
+            return False
+        if is_allowed := self.ledger.allow("split_weights", origins):
+            self.ledger.spent_memory += values.nbytes
+        return is_allowed
 
     def packed_in_groups(
         self, read: Expr, batch: Axes, column: Index, depths: Axes, panel: int, group: int

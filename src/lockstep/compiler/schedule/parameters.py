@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from lockstep.compiler.ir import expressions as ex
@@ -19,11 +20,15 @@ _parameter_buffer = functools.cache(flat_buffer)
 
 @dataclass(frozen=True)
 class Template:
-    """A kernel whose only tensors are `buffers` and whose only symbols are `sizes`."""
+    """A kernel whose only tensors are `buffers` and whose only symbols are `sizes`.
+
+    `weights` are constant buffers that are worth fetching ahead, each with its number of elements.
+    """
 
     kernel: Kernel
     buffers: tuple[Tensor, ...]
     sizes: tuple[Symbol, ...]
+    weights: tuple[tuple[Tensor, int], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -44,10 +49,19 @@ class Instance:
         return sizes.substitute(size, dict(zip(self.template.sizes, self.sizes, strict=True)))
 
 
-def parameterize(kernel: Kernel) -> Instance:
+def parameterize(kernel: Kernel, constants: Mapping[Tensor, int]) -> Instance:
+    """Of the `constants`, tables that data picks a few rows from are no `weights`."""
     names = _Parameters()
     general = map_expressions(map_axes(kernel, names.index), names.expression)
-    template = Template(general, tuple(names.buffers.values()), tuple(names.sizes.values()))
+    streamed = {x.tensor for x in kernel.reads() if not x.computed} if constants else set()
+    weights = tuple(
+        (parameter, constants[buffer])
+        for buffer, parameter in names.buffers.items()
+        if buffer in constants and buffer in streamed
+    )
+    template = Template(
+        general, tuple(names.buffers.values()), tuple(names.sizes.values()), weights
+    )
     return Instance(template, tuple(names.buffers), tuple(names.sizes), kernel.origins)
 
 

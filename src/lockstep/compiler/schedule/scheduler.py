@@ -16,23 +16,31 @@ from lockstep.compiler.schedule.epilogues import fuse_epilogues
 from lockstep.compiler.schedule.fusion import fuse
 from lockstep.compiler.schedule.layouts import Layouts, order_loops
 from lockstep.compiler.schedule.operands import Drafts
+from lockstep.compiler.schedule.overlap import group_kernels
 from lockstep.compiler.schedule.parameters import Instance, parameterize
-from lockstep.compiler.schedule.storage import halved_tensors
+from lockstep.compiler.schedule.storage import narrowed_tensors
 from lockstep.compiler.schedule.verify import verify_kernels
 from lockstep.dtypes import Array
 from lockstep.errors import UnsupportedModel
-from lockstep.program.target import Target
+from lockstep.program.target import CudaTarget, Target
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """Each buffer of a kernel is in `boundary`, in `constants`, or in one of the arena's `bins`."""
+    """Each buffer of a kernel is in `boundary`, in `constants`, or in one of the arena's `bins`.
+
+    The kernels of one of the `groups` may run at once.
+    """
 
     conditions: list[prim.Condition]
-    kernels: list[Instance]
+    groups: list[list[Instance]]
     boundary: dict[Tensor, Tensor]
     constants: dict[Tensor, Array]
     bins: list[dict[Tensor, Size]]
+
+    @property
+    def kernels(self) -> list[Instance]:
+        return [kernel for group in self.groups for kernel in group]
 
     def nbytes(self) -> dict[Tensor, Size]:
         """Of every buffer."""
@@ -73,15 +81,15 @@ def _schedule(segment: prim.Graph, target: Target, ledger: Ledger) -> Schedule:
     kernels = fuse_epilogues(fuse(drafts.kernels, stored, boundary, ledger), stored, ledger)
     verify_kernels(kernels, segment)
     kernels = [order_loops(kernel, drafts.layouts) for kernel in kernels]
-    halved = (
-        halved_tensors(kernels, drafts.operands, boundary, ledger.wide)
-        if precision == "fp16"
-        else set()
-    )
-    buffers = Buffers(drafts.layouts, halved)
-    instances = [parameterize(merge_loops(buffers.flatten(kernel))) for kernel in kernels]
-
+    buffers = Buffers(drafts.layouts, narrowed_tensors(kernels, drafts, boundary), precision)
+    kernels = [merge_loops(buffers.flatten(kernel)) for kernel in kernels]
     tensors = buffers.buffer_of
+    if isinstance(target, CudaTarget) and target.overlaps_kernels:
+        counts = {buffer: x.data.size for x, buffer in tensors.items() if x.data is not None}
+        groups = group_kernels([parameterize(kernel, counts) for kernel in kernels], ledger)
+    else:
+        groups = [[parameterize(kernel, {})] for kernel in kernels]
+
     nbytes = {
         buffer: tensor.size * buffer.dtype.itemsize
         for tensor, buffer in tensors.items()
@@ -89,11 +97,8 @@ def _schedule(segment: prim.Graph, target: Target, ledger: Ledger) -> Schedule:
     }
     return Schedule(
         [step for step in segment.primitives if isinstance(step, prim.Condition)],
-        instances,
+        groups,
         {buffer: tensor for tensor, buffer in tensors.items() if tensor in boundary},
         {buffer: buffers.contents(x) for x, buffer in tensors.items() if x.data is not None},
-        [
-            {buffer: nbytes[buffer] for buffer in members}
-            for members in assign_bins(instances, nbytes)
-        ],
+        [{buffer: nbytes[buffer] for buffer in members} for members in assign_bins(groups, nbytes)],
     )

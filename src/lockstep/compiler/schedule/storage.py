@@ -1,4 +1,4 @@
-"""Which float32 tensors the `fp16` mode keeps as float16."""
+"""The float32 tensors that a narrow mode of the GPU keeps in the form that its products read."""
 
 from __future__ import annotations
 
@@ -6,30 +6,54 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from lockstep.compiler.ir.expressions import Tensor
-from lockstep.compiler.schedule.kernels import Kernel
-from lockstep.dtypes import DType
+from lockstep.compiler.ir import expressions as ex
+from lockstep.compiler.ir.expressions import Expr, Load, Tensor
+from lockstep.compiler.ir.traversal import loads_in
+from lockstep.compiler.schedule.kernels import Kernel, LoopKernel, SerialKernel
+from lockstep.compiler.schedule.operands import Drafts
+from lockstep.dtypes import Array, DType
 from lockstep.errors import UnsupportedModel
+from lockstep.program.target import CudaTarget
 
+NARROW_TYPES = {"fp16": DType.FLOAT16, "bf16": DType.BFLOAT16}
 _LARGEST_HALF = 65504.0
+# Half of the last place of TF32, in the bits of a float32.
+HALF_TF32_PLACE = 1 << 12
 
 
-def halved_tensors(
-    kernels: Sequence[Kernel],
-    operands: Collection[Tensor],
-    boundary: Collection[Tensor],
-    wide: frozenset[int],
+def narrowed_tensors(
+    kernels: Sequence[Kernel], drafts: Drafts, boundary: Collection[Tensor]
 ) -> set[Tensor]:
     """What a product reads is rounded anyway, and a convolution's result is an activation.
 
     Everything else stays wide, such as masks with huge values, coordinates, and sums before a norm.
-    So does all that a kernel with one of the `wide` nodes reads and writes.
+    So does all that a kernel with one of the ledger's `wide` nodes reads and writes.
     """
-    candidates = {*operands, *(kernel.output for kernel in kernels if kernel.kind == "conv")}
-    for kernel in (kernel for kernel in kernels if kernel.origins & wide):
+    target, precision = drafts.target, drafts.ledger.options.precision
+    if not isinstance(target, CudaTarget) or precision == "fp32":
+        return set()
+    if precision != "tf32":
+        candidates = drafts.operands | {x.output for x in kernels if _is_convolution(x, drafts)}
+    elif target.triton is None:
+        return set()
+    else:
+        candidates = drafts.operands - {x.output for x in kernels if isinstance(x, SerialKernel)}
+    for kernel in (kernel for kernel in kernels if kernel.origins & drafts.ledger.wide):
         candidates -= {kernel.output, *(load.tensor for load in kernel.reads())}
-    halved = {x for x in candidates if x.dtype is DType.FLOAT32 and x not in boundary}
-    for weights in (x.data for x in halved if x.data is not None and x.data.size):
+    narrowed = {x for x in candidates if x.dtype is DType.FLOAT32 and x not in boundary}
+    if precision == "fp16":
+        _require_halves([x.data for x in narrowed if x.data is not None and x.data.size])
+    return narrowed
+
+
+def _is_convolution(kernel: Kernel, drafts: Drafts) -> bool:
+    if isinstance(kernel, LoopKernel):
+        return bool(kernel.folds and kernel.origins & drafts.depthwise_nodes)
+    return kernel.kind == "conv"
+
+
+def _require_halves(arrays: Sequence[Array]) -> None:
+    for weights in arrays:
         largest = max(float(np.max(weights)), -float(np.min(weights)))
         if _LARGEST_HALF < largest < np.inf:
             raise UnsupportedModel(
@@ -37,4 +61,30 @@ def halved_tensors(
                 f"{_LARGEST_HALF:g}. Use the precision fp32 or tf32, or let `lockstep build` with "
                 "--inputs keep it wide."
             )
-    return halved
+
+
+def nudged(value: Expr) -> Expr:
+    """How `tf32` stores an operand: half a place of TF32 further from zero.
+
+    Tensor cores cut off the low bits, which then rounds to the nearest. Any other reader takes the
+    nudge back, and loses nothing. A NaN with every bit set would overflow, so it is replaced.
+    """
+    bits = ex.bitcast(ex.select(ex.is_nan(value), np.nan, value), DType.INT32)
+    return ex.bitcast(bits + HALF_TF32_PLACE, DType.FLOAT32)
+
+
+def nudged_values(values: Array) -> Array:
+    plain = np.where(np.isnan(values), np.float32(np.nan), values)
+    nudged_bits: Array = np.asarray(plain.view(np.int32) + np.int32(HALF_TF32_PLACE))
+    return nudged_bits.view(np.float32)
+
+
+def without_nudge(load: Load) -> Expr:
+    exact = ex.bitcast(ex.bitcast(load, DType.INT32) - HALF_TF32_PLACE, DType.FLOAT32)
+    return ex.select(load.guard, exact, 0)
+
+
+def nudged_load_in(operand: Expr) -> Load | None:
+    """The load, if the operand is nothing but the exact value of a nudged one."""
+    floats = [load for load in loads_in(operand) if load.dtype is DType.FLOAT32]
+    return next((load for load in floats if without_nudge(load) is operand), None)

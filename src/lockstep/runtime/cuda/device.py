@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import logging
 
@@ -18,6 +19,9 @@ from lockstep.runtime.native import Library
 from lockstep.runtime.processor import host_target
 
 _MOST_DYNAMIC_SHARED_MEMORY = 8
+_FIRST_TO_CAPTURE_EARLY_STARTS = 12030
+# The share of a card's memory that faster forms of the weights may take.
+_SPARE_SHARE = 16
 
 _log = logging.getLogger("lockstep")
 
@@ -48,8 +52,9 @@ class CudaDevice(Device):
         """Only a compile asks for it, so an engine neither looks for Triton nor misses it."""
         card = self.card
         triton = _triton_version(card) if self.allows_tensor_cores else None
+        spare = card.memory // _SPARE_SHARE if self._budget.capacity.nbytes == card.memory else 0
         return CudaTarget(
-            card.capability, card.multiprocessors, card.shared_memory, triton, host_target()
+            card.capability, card.multiprocessors, card.shared_memory, triton, host_target(), spare
         )
 
     def install(self, program: Program) -> Installed:
@@ -91,7 +96,8 @@ class CudaDevice(Device):
             driver.call(
                 "cuFuncSetAttribute", handle, _MOST_DYNAMIC_SHARED_MEMORY, function.shared_memory
             )
-        return KernelCode(handle, function.threads, function.shared_memory, function.padding)
+        waits = function.waits and driver.version >= _FIRST_TO_CAPTURE_EARLY_STARTS
+        return KernelCode(handle, dataclasses.replace(function, waits=waits))
 
     def new_workspace(self) -> Workspace:
         with self.card.entered():

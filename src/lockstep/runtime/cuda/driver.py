@@ -33,7 +33,8 @@ _FUNCTIONS: dict[str, list[Any]] = {
     "cuModuleUnload": [c_void_p],
     "cuModuleGetFunction": [_OUT, c_void_p, c_char_p],
     "cuFuncSetAttribute": [c_void_p, c_int, c_int],
-    "cuLaunchKernel": [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p],
+    "cuLaunchKernelEx": [c_void_p] * 4,
+    "cuTensorMapEncodeTiled": [c_void_p, c_int, c_uint, *[c_void_p] * 5, *[c_int] * 4],
     "cuPointerGetAttribute": [POINTER(c_int), c_int, c_void_p],
     "cuMemAlloc_v2": [_OUT, c_size_t],
     "cuMemFree_v2": [c_void_p],
@@ -78,7 +79,10 @@ class Driver:
         self._functions = {name: library[name] for name in _FUNCTIONS if hasattr(library, name)}
         for name, function in self._functions.items():
             function.argtypes = _FUNCTIONS[name]
-        self.launch_address = ctypes.cast(library.cuLaunchKernel, c_void_p).value
+        self.launch_address, self.encode_address = (
+            ctypes.cast(self._functions.get(name, 0), c_void_p).value
+            for name in ("cuLaunchKernelEx", "cuTensorMapEncodeTiled")
+        )
         version = c_int()
         self.attempt("cuDriverGetVersion", byref(version))
         # 12040 stands for CUDA 12.4. The toolkit's stub of this library gives no version.

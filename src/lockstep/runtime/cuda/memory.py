@@ -1,4 +1,4 @@
-"""Device memory for tensors outside the arena, and pinned memory to copy them through."""
+"""Device memory for tensors outside the arena."""
 
 from __future__ import annotations
 
@@ -109,33 +109,6 @@ class BufferPool:
         except OutOfMemory:
             self.has_run_out = True
             raise
-
-
-class Staging:
-    """Pinned memory, handed out front to back until the stream has been waited for."""
-
-    _SMALLEST, LARGEST = 1 << 20, 1 << 28
-
-    def __init__(self, card: Card) -> None:
-        self._card = card
-        self._blocks: list[Owned] = []
-        self._capacity = self._used = 0
-
-    def take(self, nbytes: int) -> int | None:
-        """An address, or None if the copy is too large to be worth pinning memory for."""
-        if self._used + nbytes > self._capacity:
-            capacity = max(2 * self._capacity, nbytes, self._SMALLEST)
-            if capacity > self.LARGEST:
-                return None
-            self._blocks.append(self._card.allocate_pinned(capacity))
-            self._capacity, self._used = capacity, 0
-        address = self._blocks[-1].handle + self._used
-        self._used += nbytes + -nbytes % ALIGNMENT
-        return address
-
-    def reset(self) -> None:
-        del self._blocks[:-1]
-        self._used = 0
 
 
 def words_at(memory: Owned, count: int) -> ctypes.Array[ctypes.c_int64]:

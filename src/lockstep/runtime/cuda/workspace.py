@@ -8,27 +8,23 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from lockstep.dtypes import Array, DType
 from lockstep.errors import InvalidArgument, OutOfMemory
-from lockstep.program.abi import Launcher
-from lockstep.program.memory import address_of
+from lockstep.program.abi import VECTOR_BYTES, Launcher
 from lockstep.runtime.cuda.card import Card, Owned
 from lockstep.runtime.cuda.copying import queue_copy
 from lockstep.runtime.cuda.driver import DEFAULT_STREAM
-from lockstep.runtime.cuda.memory import Budget, BufferPool, Staging, words_at
+from lockstep.runtime.cuda.memory import Budget, BufferPool, words_at
 from lockstep.runtime.cuda.tensors import GpuTensor, Tensor
 from lockstep.runtime.cuda.timing import time_on_stream
+from lockstep.runtime.cuda.transfers import Transfers
 from lockstep.runtime.device import Workspace
-from lockstep.runtime.segments import SegmentState
+from lockstep.runtime.segments import Recording, SegmentState
 from lockstep.runtime.values import Value
 
 _NON_BLOCKING, _RELAXED_CAPTURE = 1, 2
 _MOST_GRAPHS = 16
 _FEWEST_LAUNCHES_IN_A_GRAPH = 3
-# What tensor-core kernels assume of every buffer.
-_KERNEL_ALIGNMENT = 16
 
 
 class _Graphs:
@@ -49,7 +45,7 @@ class CudaWorkspace(Workspace):
         )
         self.stream, self.capacity = stream or self._owned_stream.handle, budget.capacity
         wait = functools.partial(card.driver.call, "cuStreamSynchronize", self.stream)
-        self._buffers, self._staging = BufferPool(budget, wait), Staging(card)
+        self._buffers, self._transfers = BufferPool(budget, wait), Transfers(card, self.stream)
         self._event, self._follows_caller = card.new_event(), False
         self._arena: Owned | None = None
         self._arena_bytes = 0
@@ -63,7 +59,7 @@ class CudaWorkspace(Workspace):
         if self._is_busy:
             # The run failed. Its copies may still be reading the caller's arrays.
             self._driver.attempt("cuStreamSynchronize", self.stream)
-            self._staging.reset()
+            self._transfers.reset()
             self._is_busy = False
         if self._buffers.has_run_out:
             # An arena that grew for a run which did not fit would starve those that do.
@@ -95,7 +91,7 @@ class CudaWorkspace(Workspace):
         if (
             isinstance(tensor, GpuTensor)
             and tensor.gpu == self._card.ordinal
-            and tensor.address % _KERNEL_ALIGNMENT == 0
+            and tensor.address % VECTOR_BYTES == 0
             and tensor.is_dense
         ):
             return Value(tensor.shape, tensor.dtype, None, tensor.address, tensor)
@@ -130,36 +126,27 @@ class CudaWorkspace(Workspace):
     def address_of(self, value: Value) -> int:
         if value.address is None:
             assert value.host is not None
-            nbytes, source = value.host.nbytes, address_of(value.host)
-            value.owner = self._buffers.lease(nbytes)
+            value.owner = self._buffers.lease(value.host.nbytes)
             value.address = value.owner.address
-            if nbytes:
-                if (staged := self._staging.take(nbytes)) is not None:
-                    source = ctypes.memmove(staged, source, nbytes)
-                self._is_busy = True
-                self._driver.call(
-                    "cuMemcpyHtoDAsync_v2", value.address, source, nbytes, self.stream
-                )
+            self.upload(value.address, value.host)
         return value.address
 
+    def upload(self, address: int, array: Array) -> None:
+        self._is_busy = True
+        self._transfers.upload(address, array)
+
+    def download(self, values: Sequence[Value]) -> list[Array]:
+        """Waits for all kernels, and gives new arrays."""
+        self._is_busy = True
+        arrays = self._transfers.download(values)
+        self._is_busy = False
+        return arrays
+
     def fetch(self, values: Sequence[Value]) -> list[Array]:
-        staged_copies = []
-        for value in values:
-            if value.host is None:
-                value.host = np.empty(value.shape, value.dtype.numpy)
-                if nbytes := value.host.nbytes:
-                    final, staged = address_of(value.host), self._staging.take(nbytes)
-                    self._is_busy = True
-                    self._driver.call(
-                        "cuMemcpyDtoHAsync_v2", staged or final, value.address, nbytes, self.stream
-                    )
-                    staged_copies += [(final, staged, nbytes)] if staged else []
-        if self._is_busy:
-            self._driver.call("cuStreamSynchronize", self.stream)
-            for copy in staged_copies:
-                ctypes.memmove(*copy)
-            self._staging.reset()
-            self._is_busy = False
+        missing = list({id(value): value for value in values if value.host is None}.values())
+        if missing or self._is_busy:
+            for value, array in zip(missing, self.download(missing), strict=True):
+                value.host = array
         return [value.host for value in values if value.host is not None]
 
     def shared_words(self, count: int) -> tuple[ctypes.Array[ctypes.c_int64], int]:
@@ -169,39 +156,56 @@ class CudaWorkspace(Workspace):
         )
 
     def call(self, function: Callable[[Any], int], record: Any, launcher: Any) -> int:
-        launcher[Launcher.DRIVER_LAUNCH] = self._driver.launch_address
-        launcher[Launcher.STREAM] = self.stream
+        self._aim(launcher, self.stream)
         self._is_busy = True
         return function(record)
+
+    def _aim(self, launcher: Any, stream: int) -> None:
+        launcher[Launcher.DRIVER_LAUNCH] = self._driver.launch_address
+        launcher[Launcher.DRIVER_ENCODE] = self._driver.encode_address
+        launcher[Launcher.STREAM] = stream
 
     def timed(self, launches: Sequence[Callable[[], None]]) -> list[tuple[int, int]]:
         return time_on_stream(self._card, self.stream, launches)
 
     def check(self, status: int) -> None:
         if status:
-            raise self._driver.error("cuLaunchKernel", status)
+            raise self._driver.error("cuLaunchKernelEx", status)
 
     def launch(self, segment: SegmentState) -> None:
         """The table holds every size and address, so an equal table means equal launches."""
-        graphs = segment.device_state
-        if graphs is None or graphs.arena != self.arena:
-            graphs = segment.device_state = _Graphs(self.arena)
-        table, known = bytes(segment.table), graphs.by_table
+        known, table = self._graphs_of(segment), bytes(segment.table)
         if table in known and len(segment.segment.launches) >= _FEWEST_LAUNCHES_IN_A_GRAPH:
             known[table] = graph = known.pop(table) or self._capture(segment)
-            self._is_busy = True
-            self._driver.call("cuGraphLaunch", graph.handle, self.stream)
+            self._launch_graph(graph)
             return
         known[table] = None
         if len(known) > _MOST_GRAPHS:
             del known[next(iter(known))]
         self.check(self.call(segment.launch, segment.launcher, segment.launcher))
 
+    def relaunch(self, recording: Recording) -> None:
+        if recording.device_state is None:
+            segment = recording.state
+            segment.restore(recording)
+            graph = self._graphs_of(segment).get(recording.table)
+            recording.device_state = graph or self._capture(segment)
+        self._launch_graph(recording.device_state)
+
+    def _graphs_of(self, segment: SegmentState) -> dict[bytes, Owned | None]:
+        if segment.device_state is None or segment.device_state.arena != self.arena:
+            segment.device_state = _Graphs(self.arena)
+        graphs: _Graphs = segment.device_state
+        return graphs.by_table
+
+    def _launch_graph(self, graph: Owned) -> None:
+        self._is_busy = True
+        self._driver.call("cuGraphLaunch", graph.handle, self.stream)
+
     def _capture(self, segment: SegmentState) -> Owned:
         """Never on a caller's stream, where other threads' work would be captured too."""
         driver, graph, stream = self._driver, ctypes.c_void_p(), self._owned_stream.handle
-        segment.launcher[Launcher.DRIVER_LAUNCH] = driver.launch_address
-        segment.launcher[Launcher.STREAM] = stream
+        self._aim(segment.launcher, stream)
         with self._card.capturing:
             driver.call("cuStreamBeginCapture_v2", stream, _RELAXED_CAPTURE)
             try:

@@ -6,39 +6,43 @@ import functools
 
 from lockstep.compiler.codegen.built import Built, Source
 from lockstep.compiler.codegen.cuda import contraction as generic
-from lockstep.compiler.codegen.cuda.frame import THREADS
-from lockstep.compiler.codegen.cuda.loops import build_loops, build_serial
+from lockstep.compiler.codegen.cuda.approximations import with_rough_activations
+from lockstep.compiler.codegen.cuda.geometry import WARP
+from lockstep.compiler.codegen.cuda.loops import build_loops, build_plain_sums, build_serial
+from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.cuda.tensor_cores import contraction as tiled
 from lockstep.compiler.codegen.cuda.tensor_cores.attention import build_attention
 from lockstep.compiler.codegen.legalize import legalize
 from lockstep.compiler.codegen.llvm.machine import compile_ptx
 from lockstep.compiler.schedule import kernels
-from lockstep.compiler.schedule.parameters import Template
 from lockstep.program.program import GpuFunction
 from lockstep.program.target import CudaTarget
 
 
 @functools.lru_cache(maxsize=2048)
-def build_cuda_kernel(
-    template: Template, target: CudaTarget, precision: str, is_unaligned: bool
-) -> list[Built]:
-    kernel = kernels.map_expressions(template.kernel, legalize)
+def build_cuda_kernel(request: Request) -> list[Built]:
+    kernel = request.template.kernel
+    if request.precision != "fp32":
+        kernel = kernels.map_expressions(kernel, with_rough_activations)
+    kernel = kernels.map_expressions(kernel, legalize)
     match kernel:
-        case kernels.ContractionKernel() if target.triton and tiled.suits_tensor_cores(kernel):
-            built = tiled.build_contraction(template, kernel, target, precision, is_unaligned)
-            if (oversized := tiled.is_oversized(kernel)) != 0:
-                built.append(generic.build_contraction(template, kernel, oversized))
-            return built
         case kernels.ContractionKernel():
-            return [generic.build_contraction(template, kernel)]
+            if not (request.target.triton and tiled.suits_tensor_cores(kernel)):
+                return generic.build_contraction(request, kernel)
+            built = tiled.build_contraction(request, kernel)
+            if (oversized := tiled.is_oversized(kernel)) != 0:
+                built.append(build_plain_sums(request, kernel, oversized))
+            return built
         case kernels.AttentionKernel():
-            return build_attention(template, kernel, target, precision, is_unaligned)
+            return build_attention(request, kernel)
         case kernels.SerialKernel():
-            return [build_serial(template, kernel)]
+            return [build_serial(request, kernel)]
     assert isinstance(kernel, kernels.LoopKernel)
-    return build_loops(template, kernel)
+    return build_loops(request, kernel)
 
 
 def compile_generic(source: Source, target: CudaTarget) -> GpuFunction:
+    assert source.settings is not None
     image = compile_ptx(source.text, target.capability).encode()
-    return GpuFunction(source.name, image, THREADS, 0, 0)
+    threads = source.settings.warps * WARP
+    return GpuFunction(source.name, image, threads, 0, 0, waits=target.overlaps_kernels)

@@ -3,131 +3,164 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import dataclass
 
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cuda.frame import Frame
+from lockstep.compiler.codegen.cuda.geometry import choose_by
+from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.llvm import builder as llvm
-from lockstep.compiler.codegen.llvm.builder import Value
-from lockstep.compiler.codegen.llvm.folds import at_position, loop_nest, unflatten
+from lockstep.compiler.codegen.llvm.builder import Value, Variable
+from lockstep.compiler.codegen.llvm.folds import at_position, unflatten
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr
 from lockstep.compiler.ir.sizes import Size
 from lockstep.compiler.schedule.kernels import Axes, ContractionKernel, volume
-from lockstep.compiler.schedule.parameters import Template
+from lockstep.program.abi import VECTOR_BYTES
 
-# The threads form a square, and each holds a square of sums, spaced `_SIDE` apart.
-_SIDE, _SUMS = 16, 4
-_TILE, _DEPTH = _SIDE * _SUMS, _SIDE
-# One more than the tile, so that the threads along the depth write to different banks.
-_PITCH = _TILE + 1
+# The threads form a square with this side, and each holds a smaller square of sums.
+_SIDE = 16
+_FEW_SUMS, _MANY_SUMS = 2, 4
+# A thread loads so many elements of each operand in a step.
+_LOADS = 4
 
 
-def build_contraction(template: Template, kernel: ContractionKernel, chosen: Size = 1) -> Built:
-    frame = Frame(template)
-    return frame.built(_Contraction(frame, kernel).emit() * chosen)
+def build_contraction(request: Request, kernel: ContractionKernel) -> list[Built]:
+    """Large tiles where they fill the GPU, and else small ones."""
+    large_tiles = sizes.product(_grid(kernel, _SIDE * _MANY_SUMS))
+    ways = choose_by(large_tiles, [(request.target.multiprocessors, _FEW_SUMS)], _MANY_SUMS)
+    return [_build(request, kernel, chosen, sums) for chosen, sums in ways]
+
+
+def _build(request: Request, kernel: ContractionKernel, chosen: Size, sums: int) -> Built:
+    frame = Frame(request, _SIDE * _SIDE)
+    return frame.built(_Contraction(frame, kernel, sums).emit() * chosen)
+
+
+def _grid(kernel: ContractionKernel, tile: int) -> list[Size]:
+    tiles = [sizes.ceil_divide(x, tile) for x in (volume(kernel.rows), kernel.column.extent)]
+    return [*(axis.extent for axis in kernel.batch), *tiles]
+
+
+@dataclass(frozen=True)
+class _Operand:
+    """The rows or columns that this thread loads, what it has loaded, and the block's tile."""
+
+    element: Expr
+    lines: list[Renderer]
+    loaded: list[Variable]
+    tile: Value
 
 
 class _Contraction:
-    def __init__(self, frame: Frame, kernel: ContractionKernel) -> None:
+    """Each thread holds `sums` by `sums` results. It loads a step while it multiplies the last."""
+
+    def __init__(self, frame: Frame, kernel: ContractionKernel, sums: int) -> None:
         self._frame, self._function, self._kernel = frame, frame.function, kernel
-        self._type = llvm.type_of(kernel.left.dtype)
-        self._down = frame.function.divide(frame.thread, _SIDE)
-        self._across = frame.function.binary("and", frame.thread, _SIDE - 1)
-        self._left_tile, self._right_tile = (
-            frame.shared(self._type, _DEPTH * _PITCH) for _ in range(2)
-        )
+        self._type, self._sums, self._tile = llvm.type_of(kernel.left.dtype), sums, _SIDE * sums
+        self._depth = _LOADS * frame.threads // self._tile
+        # Longer than the tile, so that the threads along the depth write to different banks.
+        self._pitch = self._tile + sums
+        self._down, self._across = self._digits(_SIDE)
+        self._line, self._place = self._digits(self._depth)
+
+    def _digits(self, base: int) -> tuple[Value, Value]:
+        function, thread = self._function, self._frame.thread
+        return function.divide(thread, base), function.binary("and", thread, base - 1)
 
     def emit(self) -> Size:
         frame, function, kernel = self._frame, self._function, self._kernel
-        tiles = [
-            sizes.ceil_divide(extent, _TILE)
-            for extent in (volume(kernel.rows), kernel.column.extent)
-        ]
-        extents = [*(axis.extent for axis in kernel.batch), *tiles]
+        extents = _grid(kernel, self._tile)
         with frame.pieces(sizes.product(extents)) as piece:
             *batch, row_tile, column_tile = unflatten(frame.scope, piece, extents)
             scope = frame.scope.at(zip(kernel.batch, batch, strict=True))
-            first_row, first_column = (
-                function.mul(row_tile, _TILE),
-                function.mul(column_tile, _TILE),
-            )
-            self._store(
-                scope, first_row, first_column, self._multiply(scope, first_row, first_column)
-            )
+            row, column = (function.mul(x, self._tile) for x in (row_tile, column_tile))
+            left = self._operand(scope, kernel.left, kernel.rows, row)
+            right = self._operand(scope, kernel.right, (kernel.column,), column)
+            self._store(scope, row, column, self._multiply(scope, left, right))
         return sizes.product(extents)
 
-    def _lines(self, scope: Renderer, axes: Axes, first: Value) -> list[Renderer]:
-        """The rows or columns that this thread loads. Past the last one, it repeats."""
+    def _operand(self, scope: Renderer, element: Expr, axes: Axes, first: Value) -> _Operand:
+        """Past the last row or column, it repeats."""
         function, last = self._function, scope.size(volume(axes) - 1)
-        positions = [function.add(function.add(first, self._down), i * _SIDE) for i in range(_SUMS)]
-        return [
-            at_position(scope, axes, function.minimum(position, last)) for position in positions
-        ]
-
-    def _multiply(self, scope: Renderer, first_row: Value, first_column: Value) -> list[Value]:
-        function, kernel = self._function, self._kernel
-        rows, columns = (
-            self._lines(scope, kernel.rows, first_row),
-            self._lines(scope, (kernel.column,), first_column),
+        positions = [function.add(first, line) for line in self._lines()]
+        return _Operand(
+            element,
+            [at_position(scope, axes, function.minimum(x, last)) for x in positions],
+            [function.variable(llvm.constant(self._type, 0)) for _ in positions],
+            self._frame.shared(self._type, self._depth * self._pitch),
         )
-        sums = [function.variable(llvm.constant(self._type, 0)) for _ in range(_SUMS * _SUMS)]
-        with (
-            loop_nest(scope, kernel.taps) as tap,
-            function.loop(0, scope.size(kernel.depth.extent), _DEPTH) as start,
-        ):
-            for operand, lines, tile in (
-                (kernel.left, rows, self._left_tile),
-                (kernel.right, columns, self._right_tile),
-            ):
-                self._stage(operand, lines, tile, tap, function.add(start, self._across))
-            self._frame.barrier()
-            with function.loop(0, _DEPTH) as step:
-                left = self._read(self._left_tile, step, self._down)
-                right = self._read(self._right_tile, step, self._across)
-                for number, total in enumerate(sums):
-                    total.set(
-                        function.multiply_add(
-                            left[number // _SUMS], right[number % _SUMS], total.get()
-                        )
-                    )
-            self._frame.barrier()
-        return [total.get() for total in sums]
 
-    def _stage(
-        self, operand: Expr, lines: list[Renderer], tile: Value, tap: Renderer, depth: Value
-    ) -> None:
-        function, kernel = self._function, self._kernel
-        extent = tap.size(kernel.depth.extent)
-        inside = function.minimum(depth, function.sub(extent, 1))
-        indices = [*((axis, tap.size(axis)) for axis in kernel.taps), (kernel.depth, inside)]
-        start = function.add(function.mul(self._across, _PITCH), self._down)
-        for number, line in enumerate(lines):
-            element = function.select(
-                function.compare("slt", depth, extent), line.at(indices).value(operand), 0
-            )
-            function.store(element, tile, function.add(start, number * _SIDE))
-
-    def _read(self, tile: Value, step: Value, first: Value) -> list[Value]:
-        start = self._function.add(self._function.mul(step, _PITCH), first)
+    def _lines(self) -> list[Value]:
         return [
-            self._function.load(self._type, tile, self._function.add(start, i * _SIDE))
-            for i in range(_SUMS)
+            self._function.add(self._line, x) for x in range(0, self._tile, self._tile // _LOADS)
         ]
+
+    def _multiply(self, scope: Renderer, left: _Operand, right: _Operand) -> list[Value]:
+        function, kernel = self._function, self._kernel
+        totals = [function.variable(llvm.constant(self._type, 0)) for _ in range(self._sums**2)]
+        extents = [
+            *(tap.extent for tap in kernel.taps),
+            sizes.ceil_divide(kernel.depth.extent, self._depth),
+        ]
+        steps = scope.size(sizes.product(extents))
+        with function.loop(0, function.add(steps, 1)) as step:
+            with function.when(function.compare("slt", step, steps)):
+                *taps, piece = unflatten(scope, step, extents)
+                for operand in (left, right):
+                    self._load(
+                        operand, taps, function.add(function.mul(piece, self._depth), self._place)
+                    )
+            with function.when(function.compare("sgt", step, 0)):
+                self._add_products(totals, left.tile, right.tile)
+            self._frame.barrier()
+            for operand in (left, right):
+                for line, loaded in zip(self._lines(), operand.loaded, strict=True):
+                    place = function.add(function.mul(self._place, self._pitch), line)
+                    function.store(loaded.get(), operand.tile, place)
+            self._frame.barrier()
+        return [total.get() for total in totals]
+
+    def _load(self, operand: _Operand, taps: list[Value], depth: Value) -> None:
+        function, kernel = self._function, self._kernel
+        for loaded in operand.loaded:
+            loaded.set(llvm.constant(self._type, 0))
+        with function.when(
+            function.compare("slt", depth, operand.lines[0].size(kernel.depth.extent))
+        ):
+            indices = [*zip(kernel.taps, taps, strict=True), (kernel.depth, depth)]
+            for line, loaded in zip(operand.lines, operand.loaded, strict=True):
+                loaded.set(line.at(indices).value(operand.element))
+
+    def _add_products(self, totals: list[Variable], left_tile: Value, right_tile: Value) -> None:
+        for place in range(self._depth):
+            left = self._read(left_tile, place, self._down)
+            right = self._read(right_tile, place, self._across)
+            for number, total in enumerate(totals):
+                row, column = divmod(number, self._sums)
+                total.set(self._function.multiply_add(left[row], right[column], total.get()))
+
+    def _read(self, tile: Value, place: int, square: Value) -> list[Value]:
+        function = self._function
+        start = function.add(function.mul(square, self._sums), place * self._pitch)
+        aligned = min(self._sums, 8 * VECTOR_BYTES // self._type.bits)
+        vector = function.load(self._type.times(self._sums), tile, start, aligned=aligned)
+        return [function.lane(vector, lane) for lane in range(self._sums)]
 
     def _store(
         self, scope: Renderer, first_row: Value, first_column: Value, sums: list[Value]
     ) -> None:
-        """A loop rather than sixteen copies of the epilogue."""
+        """A loop rather than a copy of the epilogue for each sum."""
         function, kernel = self._function, self._kernel
-        with function.loop(0, _SUMS) as down:
-            row = function.add(function.add(first_row, self._down), function.mul(down, _SIDE))
-            line = [self._pick(sums[i::_SUMS], down) for i in range(_SUMS)]
+        with function.loop(0, self._sums) as down:
+            row = function.add(function.add(first_row, down), function.mul(self._down, self._sums))
+            line = [self._pick(sums[i :: self._sums], down) for i in range(self._sums)]
             with function.when(function.compare("slt", row, scope.size(volume(kernel.rows)))):
                 pixel = at_position(scope, kernel.rows, row)
-                with function.loop(0, _SUMS) as across:
+                with function.loop(0, self._sums) as across:
                     column = function.add(
-                        function.add(first_column, self._across), function.mul(across, _SIDE)
+                        function.add(first_column, across), function.mul(self._across, self._sums)
                     )
                     with function.when(
                         function.compare("slt", column, scope.size(kernel.column.extent))

@@ -4,26 +4,48 @@ from __future__ import annotations
 
 import contextlib
 
-from lockstep.compiler.codegen.built import PLACEHOLDER, Built, named_source
-from lockstep.compiler.codegen.cuda.geometry import grid_for
+from lockstep.compiler.codegen.built import PLACEHOLDER, Built, Settings, named_source
+from lockstep.compiler.codegen.cuda.geometry import WARP, grid_for
+from lockstep.compiler.codegen.cuda.request import LINE_BYTES, Request
 from lockstep.compiler.codegen.llvm import builder as llvm
-from lockstep.compiler.codegen.llvm.builder import I32, I64, POINTER, Type, Value
+from lockstep.compiler.codegen.llvm.builder import I8, I32, I64, POINTER, Type, Value
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir.sizes import Size
-from lockstep.compiler.schedule.parameters import Template
-
-THREADS = 256
 
 
 class Frame:
-    """A kernel of `THREADS` threads a block. All its indices have 64 bits."""
+    """A kernel with so many `threads` in a block. All its indices have 64 bits."""
 
-    def __init__(self, template: Template) -> None:
-        self._module, self._kind = llvm.Module(), template.kernel.kind
-        types = [POINTER] * len(template.buffers) + [I64] * len(template.sizes)
+    def __init__(self, request: Request, threads: int = 256) -> None:
+        template, self._request, self.threads = request.template, request, threads
+        self._module = llvm.Module()
+        types = [POINTER] * len(template.buffers) + [I64] * len(template.sizes) + [POINTER, I64]
         self.function = self._module.function(PLACEHOLDER, llvm.VOID, types, is_gpu_kernel=True)
-        self.scope = Renderer.over(self.function, template, self.function.arguments)
+        *own, _scratch, self._follows = self.function.arguments
+        self.scope = Renderer.over(self.function, template, own)
+        self.scope.aligned = request.aligned_buffers
         self.thread = self._register("tid")
+        if request.target.overlaps_kernels:
+            self._take_over()
+
+    def _take_over(self) -> None:
+        """Fetches weights, waits for the kernel before this one, and lets the next one start."""
+        function = self.function
+        for buffer, lines in self._request.lines_to_fetch:
+            first = function.add(function.mul(self._register("ctaid"), self.threads), self.thread)
+            with function.loop(
+                first, lines, function.mul(self._register("nctaid"), self.threads)
+            ) as line:
+                address = function.offset(
+                    self.scope.buffers[buffer], I8, function.mul(line, LINE_BYTES)
+                )
+                function.assembly("prefetch.L2 [$0];", "l", address)
+        self._wait_if(function.compare("eq", self._follows, 0))
+        function.assembly("griddepcontrol.launch_dependents;", "")
+
+    def _wait_if(self, condition: Value) -> None:
+        with self.function.when(condition):
+            self.function.assembly("griddepcontrol.wait;", "~{memory}")
 
     def _register(self, name: str) -> Value:
         value = self.function.call(I32, f"llvm.nvvm.read.ptx.sreg.{name}.x")
@@ -63,4 +85,8 @@ class Frame:
         return function.convert("bitcast", function.convert("trunc", result, bits), value.type)
 
     def built(self, pieces: Size) -> Built:
-        return Built(named_source("ptx", self._kind, str(self._module)), grid_for(pieces))
+        if self._request.target.overlaps_kernels:
+            # A kernel that follows must not end before the one that it runs beside.
+            self._wait_if(self.function.compare("eq", self._register("ctaid"), 0))
+        kind, settings = self._request.template.kernel.kind, Settings(self.threads // WARP)
+        return Built(named_source("ptx", kind, str(self._module), settings), grid_for(pieces))

@@ -30,11 +30,12 @@ def exceeds(size: Size, limit: int) -> Size:
 def choose_by(size: Size, ways: Sequence[tuple[int, Way]], last: Way) -> list[tuple[Size, Way]]:
     """The first way whose limit `size` does not exceed, or else the last.
 
-    Each way that can occur comes with a factor that is 1 where it is chosen and 0 elsewhere.
+    Each way that can occur comes once, with a factor that is 1 where it is chosen and 0 elsewhere.
     """
-    choices: list[tuple[Size, Way]] = []
+    factors: dict[Way, Size] = {}
     undecided: Size = 1
     for limit, way in ways:
-        choices.append((undecided - exceeds(size, limit), way))
+        factors[way] = factors.get(way, 0) + undecided - exceeds(size, limit)
         undecided = exceeds(size, limit)
-    return [(factor, way) for factor, way in (*choices, (undecided, last)) if factor != 0]
+    factors[last] = factors.get(last, 0) + undecided
+    return [(factor, way) for way, factor in factors.items() if factor != 0]

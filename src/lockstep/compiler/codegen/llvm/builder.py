@@ -131,10 +131,10 @@ class Function:
     ) -> None:
         self.module, self._result = module, result
         self.arguments = [Value(type, f"%argument{i}") for i, type in enumerate(parameters)]
-        # A kernel writes one buffer, which no other argument overlaps.
-        convention, pointer = ("ptx_kernel ", "ptr noalias") if is_gpu_kernel else ("", "ptr")
-        declared = [f"{pointer if x.type == POINTER else x.type} {x.text}" for x in self.arguments]
-        self._header = f"define {convention}{result} @{name}({', '.join(declared)}) nounwind"
+        # A kernel's pointers are not `noalias`, or its loads could move ahead of its wait for the
+        # kernel before it.
+        convention, declared = "ptx_kernel " * is_gpu_kernel, ", ".join(map(str, self.arguments))
+        self._header = f"define {convention}{result} @{name}({declared}) nounwind"
         self._stack: list[str] = []
         self._lines: list[str] = []
         self._numbers = itertools.count()
@@ -233,6 +233,12 @@ class Function:
         type = first.type.times(len(picks))
         return self.emit(type, f"shufflevector {first}, {second}, {vector_of(I32, picks)}")
 
+    def joined(self, lanes: Sequence[Value]) -> Value:
+        vector = self.splat(lanes[0], len(lanes))
+        for number, lane in enumerate(lanes[1:], 1):
+            vector = self.emit(vector.type, f"insertelement {vector}, {lane}, i32 {number}")
+        return vector
+
     def bits_of(self, mask: Value) -> Value:
         """An integer with a bit for each lane."""
         return self.reinterpret(mask, Type(f"i{mask.type.lanes}"))
@@ -258,15 +264,24 @@ class Function:
         type = pointer.type.times(count.type.lanes)
         return self.emit(type, f"getelementptr {element.times(1)}, {pointer}, {count}")
 
-    def load(self, type: Type, pointer: Value, at: Operand | None = None) -> Value:
-        """`at` counts elements of `type`."""
+    def load(
+        self, type: Type, pointer: Value, at: Operand | None = None, *, aligned: int = 1
+    ) -> Value:
+        """`at` counts elements of `type`. The address is a multiple of so many as `aligned`."""
         pointer = pointer if at is None else self.offset(pointer, type, at)
-        return self.emit(type, f"load {type}, {pointer}, align {max(type.bits // 8, 1)}")
+        return self.emit(type, f"load {type}, {pointer}, align {max(type.bits // 8, 1) * aligned}")
 
-    def store(self, value: Operand, pointer: Value, at: Operand | None = None) -> None:
+    def store(
+        self, value: Operand, pointer: Value, at: Operand | None = None, *, aligned: int = 1
+    ) -> None:
         (value,) = _typed(value)
         pointer = pointer if at is None else self.offset(pointer, value.type, at)
-        self.emit(VOID, f"store {value}, {pointer}, align {max(value.type.bits // 8, 1)}")
+        self.emit(VOID, f"store {value}, {pointer}, align {max(value.type.bits // 8, 1) * aligned}")
+
+    def assembly(self, text: str, constraints: str, *arguments: Value) -> None:
+        """An instruction that has no result, and stays where it is."""
+        listed = ", ".join(map(str, arguments))
+        self.emit(VOID, f'call void asm sideeffect "{text}", "{constraints}"({listed})')
 
     def prefetch(self, pointer: Value) -> None:
         """Into the second-level cache. Any address will do."""

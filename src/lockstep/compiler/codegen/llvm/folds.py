@@ -89,20 +89,24 @@ def at_position(scope: Renderer, axes: Sequence[Index], position: Value) -> Rend
     return scope.at(zip(axes, indices, strict=True))
 
 
-def fold_in_each_lane(scope: Renderer, node: ex.Fold) -> Value:
+def fold_in_each_lane(
+    scope: Renderer, node: ex.Fold, most_unrolled: int = _MOST_UNROLLED_TAPS
+) -> Value:
     """Every lane, or every GPU thread, works through a fold of its own."""
     running = running_fold(scope, node, scope.width_of(node))
-    looped, unrolled = _split_for_unrolling(node.over)
+    looped, unrolled = _split_for_unrolling(node.over, most_unrolled)
     with loop_nest(scope, looped) as outer:
         for tap in itertools.product(*[range(sizes.high(axis.extent)) for axis in unrolled]):
             running.include(outer.at(zip(unrolled, tap, strict=True)), node.body)
     return running.result()
 
 
-def _split_for_unrolling(axes: Sequence[Index]) -> tuple[Sequence[Index], Sequence[Index]]:
+def _split_for_unrolling(
+    axes: Sequence[Index], most: int
+) -> tuple[Sequence[Index], Sequence[Index]]:
     for cut in range(len(axes)):
         taps = volume(tuple(axes[cut:]))
         # Beside an empty axis, the others may be of any length.
-        if isinstance(taps, int) and 0 < taps <= _MOST_UNROLLED_TAPS:
+        if isinstance(taps, int) and 0 < taps <= most:
             return axes[:cut], axes[cut:]
     return axes, ()

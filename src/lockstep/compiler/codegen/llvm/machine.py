@@ -13,9 +13,8 @@ from lockstep.errors import CompilerError
 from lockstep.program.target import CpuTarget
 
 # PTX 6.3 has the synchronous shuffles and every card up to Turing. The driver compiles it for
-# the newer ones, so one PTX serves them all.
-_PTX_FEATURES = "+ptx63"
-_PTX_MODELS = (50, 52, 53, 60, 61, 62, 70, 72, 75)
+# newer ones. From Hopper on, kernels start early, which needs PTX 7.8.
+_PTX_VERSIONS = dict.fromkeys((50, 52, 53, 60, 61, 62, 70, 72, 75), 63) | {90: 78}
 _LOCK = threading.Lock()
 
 
@@ -62,9 +61,9 @@ def compile_assembly(source: str, target: CpuTarget) -> str:
 
 @functools.lru_cache(maxsize=2048)
 def compile_ptx(source: str, capability: int) -> str:
-    model = max(known for known in _PTX_MODELS if known <= capability)
+    model = max(known for known in _PTX_VERSIONS if known <= capability)
     with _LOCK:
-        machine = _machine("nvptx64-nvidia-cuda", f"sm_{model}", _PTX_FEATURES)
+        machine = _machine("nvptx64-nvidia-cuda", f"sm_{model}", f"+ptx{_PTX_VERSIONS[model]}")
         ptx = str(machine.emit_assembly(_prepared(source, machine)))
     if undefined := re.findall(r"\.extern \.func.*", ptx):
         raise CompilerError(f"a GPU kernel calls {undefined[0]}, which does not exist")

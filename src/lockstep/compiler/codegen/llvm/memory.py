@@ -12,43 +12,72 @@ def stored_type(dtype: DType) -> Type:
     return Type(f"i{8 * dtype.itemsize}") if dtype.bits < 32 else llvm.type_of(dtype)
 
 
-def read(function: Function, dtype: DType, address: Value, lanes: int, mask: Value | None) -> Value:
-    """Elements in their computed type, zero where masked. `address` may have one for each lane."""
+def read(
+    function: Function,
+    dtype: DType,
+    address: Value,
+    lanes: int,
+    mask: Value | None,
+    aligned: int = 1,
+) -> Value:
+    """Elements in their computed type, zero where masked. `address` may have one for each lane.
+
+    A single address is a multiple of so many elements as `aligned`.
+    """
     type, alignment = stored_type(dtype).times(lanes), llvm.constant(llvm.I32, dtype.itemsize)
     zero = llvm.constant(type, 0)
     if mask is None and address.type.lanes == 1:
-        raw = function.load(type, address)
+        raw = function.load(type, address, aligned=aligned)
     elif mask is not None and mask.type.lanes == address.type.lanes == 1:
         result = function.variable(zero)
         with function.when(mask):
-            result.set(function.load(type, address))
+            result.set(function.load(type, address, aligned=aligned))
         raw = result.get()
     else:
         name = _masked("load" if address.type.lanes == 1 else "gather", type, address)
         raw = function.call(type, name, address, alignment, _all_lanes(function, mask, lanes), zero)
     if dtype is DType.FLOAT16:
         return function.convert("fpext", function.convert("bitcast", raw, llvm.HALF), llvm.FLOAT)
+    if dtype is DType.BFLOAT16:
+        bits = function.binary("shl", function.convert("zext", raw, llvm.I32), 16)
+        return function.convert("bitcast", bits, llvm.FLOAT)
     return function.compare("ne", raw, 0) if dtype is DType.BOOL else raw
 
 
 def write(
-    function: Function, dtype: DType, address: Value, value: Value, mask: Value | None
+    function: Function,
+    dtype: DType,
+    address: Value,
+    value: Value,
+    mask: Value | None,
+    aligned: int = 1,
 ) -> None:
     if dtype is DType.FLOAT16:
         value = function.convert(
             "bitcast", function.convert("fptrunc", value, llvm.HALF), stored_type(dtype)
         )
+    elif dtype is DType.BFLOAT16:
+        value = _rounded_to_bfloat16(function, value)
     elif dtype is DType.BOOL:
         value = function.convert("zext", value, llvm.I8)
     lanes, alignment = value.type.lanes, llvm.constant(llvm.I32, dtype.itemsize)
     if mask is None and address.type.lanes == 1:
-        function.store(value, address)
+        function.store(value, address, aligned=aligned)
     elif mask is not None and mask.type.lanes == address.type.lanes == 1:
         with function.when(mask):
-            function.store(value, address)
+            function.store(value, address, aligned=aligned)
     else:
         name = _masked("store" if address.type.lanes == 1 else "scatter", value.type, address)
         function.call(llvm.VOID, name, value, address, alignment, _all_lanes(function, mask, lanes))
+
+
+def _rounded_to_bfloat16(function: Function, value: Value) -> Value:
+    """To the nearest, and to even on a tie. Older GPUs have no instruction for it."""
+    bits = function.convert("bitcast", value, llvm.I32)
+    is_odd = function.binary("and", function.binary("lshr", bits, 16), 1)
+    rounded = function.binary("lshr", function.add(function.add(bits, 0x7FFF), is_odd), 16)
+    rounded = function.select(function.compare("uno", value, value), 0x7FC0, rounded)
+    return function.convert("trunc", rounded, stored_type(DType.BFLOAT16))
 
 
 def _masked(name: str, type: Type, address: Value) -> str:

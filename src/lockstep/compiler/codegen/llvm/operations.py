@@ -25,6 +25,10 @@ _COMPARISONS = {
     "ne": ("une", "ne", "ne"),
 }
 _INTRINSICS = {"abs": "fabs", **{x: x for x in ("fma", "sqrt", "floor", "ceil", "trunc", "rint")}}
+_GPU_INSTRUCTIONS = {
+    "rough_exp2": "llvm.nvvm.ex2.approx.ftz.f",
+    "rough_inverse": "llvm.nvvm.rcp.approx.ftz.f",
+}
 
 
 def emit_operation(function: Function, node: Apply, operands: Sequence[Value]) -> Value:
@@ -36,6 +40,9 @@ def emit_operation(function: Function, node: Apply, operands: Sequence[Value]) -
         return function.compare(_COMPARISONS[name][column], *operands)
     if name in _INTRINSICS:
         return function.intrinsic(_INTRINSICS[name], *operands)
+    if name in _GPU_INSTRUCTIONS:
+        lanes = [function.lane(first, lane) for lane in range(first.type.lanes)]
+        return function.joined([function.call(FLOAT, _GPU_INSTRUCTIONS[name], x) for x in lanes])
     match name:
         case "select":
             return function.select(*operands)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from lockstep.compiler.codegen.legalize import combine
@@ -19,7 +20,7 @@ from lockstep.compiler.ir.sizes import Index, Size, Symbol, Symbolic
 from lockstep.compiler.ir.traversal import postorder
 from lockstep.compiler.schedule.parameters import Template
 from lockstep.dtypes import DType
-from lockstep.program.abi import Fault
+from lockstep.program.abi import VECTOR_BYTES, Fault
 
 
 @dataclass(frozen=True)
@@ -38,11 +39,13 @@ class Lanes:
 class Renderer:
     """One scope of a function. What it has rendered is reused by the scopes made from it.
 
-    A value that does not depend on the lanes' index stays a scalar.
+    A value that does not depend on the lanes' index stays a scalar. The `aligned` buffers start at
+    a multiple of 16 bytes, which lets a GPU move whole vectors.
     """
 
     def __init__(self, function: Function, buffers: Mapping[Tensor, Value]) -> None:
         self.function, self.buffers = function, buffers
+        self.aligned: Collection[Tensor] = ()
         self.lanes: Lanes | None = None
         self.fold: Callable[[Renderer, ex.Fold], Value] | None = None
         self._values: dict[Expr | Symbolic, Value] = {}
@@ -56,8 +59,8 @@ class Renderer:
         scope._values.update(zip(template.sizes, arguments[len(template.buffers) :], strict=True))
         return scope
 
-    def define(self, symbol: Symbol, value: Value) -> None:
-        self._values[symbol] = value
+    def define(self, known: Symbol | Expr, value: Value) -> None:
+        self._values[known] = value
 
     def _without(self, stale: Callable[[Expr | Symbolic], bool]) -> Renderer:
         scope = copy.copy(self)
@@ -201,7 +204,8 @@ class Renderer:
             case ex.Load():
                 lanes = self.width_of(node)
                 address, mask = self._addresses(node, lanes), self._mask(node.guard, lanes)
-                return memory.read(self.function, node.tensor.dtype, address, lanes, mask)
+                aligned = self._alignment(node)
+                return memory.read(self.function, node.tensor.dtype, address, lanes, mask, aligned)
             case ex.Checked():
                 return self._checked(node)
             case ex.Fold() if self.fold is not None:
@@ -239,9 +243,17 @@ class Renderer:
     def store(self, place: ex.Load, value: Value) -> None:
         lanes = self.width()
         address, mask = self._addresses(place, lanes), self._mask(place.guard, lanes)
-        memory.write(
-            self.function, place.tensor.dtype, address, self.function.splat(value, lanes), mask
-        )
+        vector, aligned = self.function.splat(value, lanes), self._alignment(place)
+        memory.write(self.function, place.tensor.dtype, address, vector, mask, aligned)
+
+    def _alignment(self, load: ex.Load) -> int:
+        """The number of elements that the offset of a contiguous vector is a multiple of."""
+        if self.lanes is None or load.tensor not in self.aligned:
+            return 1
+        index, most = self.lanes.index, VECTOR_BYTES // load.tensor.dtype.itemsize
+        if sizes.stride_along(load.at[0], index) != 1:
+            return 1
+        return math.gcd(sizes.content(load.at[0] - index), self.lanes.count, most)
 
     def _checked(self, node: ex.Checked) -> Value:
         function, lanes = self.function, self.width_of(node)

@@ -36,7 +36,7 @@ def correlate(b: Builder, image: Tensor, weights: Tensor, window: Window, groups
             pixel = ex.load(image, (at[0], channel, *source), window.inside(source))
             return pixel * weights[at[1], 0, *tap]
 
-        return b.reduce("add", dtype, shape, window.taps, product)
+        return b.reduce("add", dtype, shape, window.taps, product, is_convolution=True)
     weights = views.reshape(b, weights, (filters, depth, *window.taps))
     geometry = window.strides, window.dilations, window.before
     return b.compute(prim.Conv(b.tensor(dtype, shape), image, weights, *geometry, groups))

@@ -2,96 +2,142 @@
 
 from __future__ import annotations
 
-from lockstep.compiler.codegen.built import Built, named_source
+from dataclasses import dataclass
+
+from lockstep.compiler.codegen.built import Built, Settings
+from lockstep.compiler.codegen.cuda.approximations import rough_exp
 from lockstep.compiler.codegen.cuda.geometry import choose_by
-from lockstep.compiler.codegen.cuda.tensor_cores.products import Products
-from lockstep.compiler.codegen.cuda.tensor_cores.tiling import Tile, side_for
-from lockstep.compiler.codegen.cuda.tensor_cores.writer import Scope, Writer
-from lockstep.compiler.codegen.legalize import legalize
+from lockstep.compiler.codegen.cuda.request import Request
+from lockstep.compiler.codegen.cuda.tensor_cores.products import Operand, Products
+from lockstep.compiler.codegen.cuda.tensor_cores.scope import Scope
+from lockstep.compiler.codegen.cuda.tensor_cores.tiles import SMALLEST_SIDE, side_for
+from lockstep.compiler.codegen.cuda.tensor_cores.writer import BLOCK, Writer
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
-from lockstep.compiler.ir.sizes import Size
+from lockstep.compiler.ir.expressions import Expr
+from lockstep.compiler.ir.sizes import Index, Size
 from lockstep.compiler.schedule.kernels import AttentionKernel, volume
-from lockstep.compiler.schedule.parameters import Template
 from lockstep.dtypes import DType
-from lockstep.program.target import CudaTarget
 
 _WHOLE_AXIS = 1 << 30
-_KEY_BLOCK_BYTES = 16 << 10
 _NEGATIVE_INFINITY = 'float("-inf")'
+_WARPS = 4
+# Wider heads leave no registers for the sums of many queries.
+_WIDEST_HEAD_BYTES = 512
 
 
-def build_attention(
-    template: Template,
-    kernel: AttentionKernel,
-    target: CudaTarget,
-    precision: str,
-    is_unaligned: bool,
-) -> list[Built]:
-    products = Products.of(precision, kernel.query, kernel.key, kernel.values)
-    depth, columns = (side_for(axis.extent, _WHOLE_AXIS) for axis in (kernel.depth, kernel.column))
-    head_bytes = max(depth, columns) * products.itemsize
-    keys = side_for(kernel.position.extent, min(max(_KEY_BLOCK_BYTES // head_bytes, 16), 64))
-    few, many = (
-        side_for(kernel.row.extent, most) for most in (16, 64 if head_bytes <= 512 else 16)
-    )
-    queries = volume((*kernel.batch, kernel.row))
-    ways = [(many * target.multiprocessors // 2, few)] if few < many else []
-    built = []
-    for chosen, rows in choose_by(queries, ways, many):
-        writer, tile = Writer(template, is_unaligned), Tile(rows, columns, depth, 4, 2)
-        blocks = _emit(writer, kernel, tile, keys, products) * chosen
-        built.append(
-            Built(
-                named_source("triton", kernel.kind, writer.text(), (tile.warps, tile.stages)),
-                blocks,
-            )
-        )
-    return built
+@dataclass(frozen=True)
+class _Blocks:
+    queries: int
+    keys: int
+    stages: int
 
 
-def _emit(
-    writer: Writer, kernel: AttentionKernel, tile: Tile, keys: int, products: Products
-) -> Size:
-    outer, let = Scope(writer), writer.let
-    extents = [volume(kernel.batch), sizes.ceil_divide(kernel.row.extent, tile.rows)]
-    batch, row_tile = outer.unflatten(let("tl.program_id(0)", "block"), extents)
-    scope = outer.at(kernel.batch, batch).over(
-        [kernel.row], f"{row_tile} * {tile.rows}", tile.rows, 0
-    )
-    queries = scope.over([kernel.depth], 0, tile.depth, 1)
-    query = products.operand(queries, kernel.query, (tile.rows, tile.depth), kernel.depth)
-    peak = let(f"tl.full(({tile.rows}, 1), {_NEGATIVE_INFINITY}, tl.float32)", "peak")
-    total = let(f"tl.zeros(({tile.rows}, 1), tl.float32)", "total")
-    sums = let(f"tl.zeros({(tile.rows, tile.columns)}, tl.float32)", "sums")
-    length = outer.narrow(kernel.position.extent)
+def build_attention(request: Request, kernel: AttentionKernel) -> list[Built]:
+    return [_Attention(request, kernel, x).build(chosen) for chosen, x in _choose(request, kernel)]
 
-    def exponential(argument: str) -> str:
-        return outer.given(let(argument)).value(
-            legalize(ex.apply("exp", ex.Accumulator(DType.FLOAT32)))
+
+def _choose(request: Request, kernel: AttentionKernel) -> list[tuple[Size, _Blocks]]:
+    """While the GPU is not full, few steps over the keys count. Then several blocks at once do."""
+    operands = [Operand.of(x) for x in (kernel.query, kernel.key, kernel.values)]
+    head = max(side_for(axis.extent, _WHOLE_AXIS) for axis in (kernel.depth, kernel.column))
+    head_bytes = head * Products.of(request.precision, *operands).itemsize
+
+    def blocks(queries: int, key_bytes: int, most_keys: int, stages: int) -> _Blocks:
+        queries = queries if head_bytes <= _WIDEST_HEAD_BYTES else SMALLEST_SIDE
+        keys = min(max(key_bytes // head_bytes, SMALLEST_SIDE), most_keys)
+        return _Blocks(
+            side_for(kernel.row.extent, queries), side_for(kernel.position.extent, keys), stages
         )
 
-    with writer.loop(0, length, keys) as first:
-        across = scope.over([kernel.position], first, keys, 1)
-        block = across.over([kernel.depth], 0, tile.depth, 0)
-        key = products.operand(block, kernel.key, (tile.depth, keys), kernel.depth)
-        scores = across.given(let(products.dot(query, key), "products")).value(kernel.score)
+    count = request.target.multiprocessors
+    ways = [(14 * count, blocks(16, 16 << 10, 128, 2)), (64 * count, blocks(64, 16 << 10, 128, 2))]
+    # A single query, as in decoding, takes the smallest block however many sequences there are.
+    queries = volume(kernel.batch) * (kernel.row.extent - SMALLEST_SIDE)
+    return choose_by(queries, ways, blocks(64, 8 << 10, 64, 3))
+
+
+class _Attention:
+    def __init__(self, request: Request, kernel: AttentionKernel, blocks: _Blocks) -> None:
+        self._kernel, self._rows, self._keys = kernel, blocks.queries, blocks.keys
+        self._depth, self._columns = (
+            side_for(x.extent, _WHOLE_AXIS) for x in (kernel.depth, kernel.column)
+        )
+        operands = map(Operand.of, (kernel.query, kernel.key, kernel.values))
+        self._products = Products.of(request.precision, *operands)
+        self._writer = Writer(request, Settings(_WARPS, blocks.stages))
+        self._outer, self._let = Scope(self._writer), self._writer.let
+
+    def build(self, chosen: Size) -> Built:
+        kernel, writer, let, rows = self._kernel, self._writer, self._let, self._rows
+        extents = [volume(kernel.batch), sizes.ceil_divide(kernel.row.extent, rows)]
+        batch, row_tile = self._outer.unflatten(let(BLOCK, "block"), extents)
+        scope = self._outer.at(kernel.batch, batch).over(
+            [kernel.row], f"{row_tile} * {rows}", rows, 0
+        )
+        writer.take_over()
+        queries = scope.over([kernel.depth], 0, self._depth, 1)
+        query = self._operand(queries, kernel.query, (rows, self._depth), kernel.depth)
+        peak = let(f"tl.full(({rows}, 1), {_NEGATIVE_INFINITY}, tl.float32)", "peak")
+        total = let(f"tl.zeros(({rows}, 1), tl.float32)", "total")
+        sums = let(f"tl.zeros({(rows, self._columns)}, tl.float32)", "sums")
+        length = self._outer.narrow(kernel.position.extent)
+        with writer.loop(0, length, self._keys) as first:
+            self._include(scope, first, self._scores(scope, first, query), peak, total, sums)
+        result = scope.over([kernel.column], 0, self._columns, 1).given(
+            self._mean(sums, total, length)
+        )
+        result.store(kernel.target, kernel.value, (rows, self._columns))
+        return writer.built(sizes.product(extents) * chosen)
+
+    def _operand(self, scope: Scope, element: Expr, shape: tuple[int, int], summed: Index) -> str:
+        operand = Operand.of(element)
+        tile = scope.load(operand.loads[0], shape, [summed])
+        return self._products.converted(self._writer, tile, operand.is_nudged)
+
+    def _scores(self, scope: Scope, first: str, query: str) -> str:
+        kernel, let = self._kernel, self._let
+        across = scope.over([kernel.position], first, self._keys, 1)
+        block = across.over([kernel.depth], 0, self._depth, 0)
+        key = self._operand(block, kernel.key, (self._depth, self._keys), kernel.depth)
+        across.load_ahead(kernel.score)
+        scores = across.given(let(self._products.dot(query, key), "products")).value(kernel.score)
         for exists in across.existing(frozenset([kernel.position])):
             scores = let(f"tl.where({exists}, {scores}, {_NEGATIVE_INFINITY})", "scores")
+        return scores
+
+    def _include(
+        self, scope: Scope, first: str, scores: str, peak: str, total: str, sums: str
+    ) -> None:
+        kernel, writer, let = self._kernel, self._writer, self._let
         higher = let(f"tl.maximum({peak}, tl.max({scores}, 1)[:, None])", "higher")
         # While every key so far is masked out, the weights must be zeros rather than NaN.
         shift = let(f"tl.where({higher} == {_NEGATIVE_INFINITY}, 0.0, {higher})", "shift")
-        weights, decay = exponential(f"{scores} - {shift}"), exponential(f"{peak} - {shift}")
-        down = scope.over([kernel.position], first, keys, 0).over(
-            [kernel.column], 0, tile.columns, 1
-        )
-        values = products.operand(down, kernel.values, (keys, tile.columns), kernel.position)
-        mixed = products.wide_dot(writer, weights, values, f"{sums} * {decay}")
-        writer.line(f"{sums} = {mixed}")
+        weights, decay = (self._exponential(f"{x} - {shift}") for x in (scores, peak))
         writer.line(f"{total} = {total} * {decay} + tl.sum({weights}, 1)[:, None]")
+        if kernel.clears_nan:
+            # The larger of NaN and zero is zero.
+            weights, decay = (let(f"tl.maximum({x}, 0.0)", "cleared") for x in (weights, decay))
+        down = scope.over([kernel.position], first, self._keys, 0).over(
+            [kernel.column], 0, self._columns, 1
+        )
+        values = self._operand(down, kernel.values, (self._keys, self._columns), kernel.position)
+        writer.line(
+            f"{sums} = {self._products.wide_dot(writer, weights, values, f'{sums} * {decay}')}"
+        )
         writer.line(f"{peak} = {higher}")
-    # With no keys at all, the mean is 0.
-    mean = let(f"{sums} * tl.div_rn(1.0, {total} + ({length} == 0))", "mean")
-    result = scope.over([kernel.column], 0, tile.columns, 1).given(mean)
-    result.store(kernel.target, kernel.value, (tile.rows, tile.columns))
-    return sizes.product(extents)
+
+    def _exponential(self, argument: str) -> str:
+        """Its error is that of rounding the argument, and the largest weights have the least."""
+        return self._outer.given(self._let(argument)).value(
+            rough_exp(ex.Accumulator(DType.FLOAT32))
+        )
+
+    def _mean(self, sums: str, total: str, length: str) -> str:
+        if self._kernel.clears_nan:
+            # A total of NaN or zero makes every weight NaN, and so zero.
+            factor = f"tl.where({total} > 0, tl.div_rn(1.0, {total}), 0.0)"
+        else:
+            # With no keys at all, the mean is 0.
+            factor = f"tl.div_rn(1.0, {total} + ({length} == 0))"
+        return self._let(f"{sums} * {factor}", "mean")

@@ -11,10 +11,11 @@ import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from lockstep.compiler.codegen.built import Source
 from lockstep.errors import TensorCoresFailed
-from lockstep.program.program import GpuFunction
+from lockstep.program.program import Box, GpuFunction
 from lockstep.program.target import CudaTarget
 
 _SCRIPT = Path(__file__).with_name("worker.py")
@@ -89,17 +90,16 @@ class _Worker:
         )
 
     def compile(self, source: Source) -> GpuFunction:
-        path, (warps, stages) = self._folder / f"{source.name}.json", source.settings
+        path, settings = self._folder / f"{source.name}.json", source.settings
+        assert settings is not None
         limits = {
             "capability": self._target.capability,
             "shared_memory": self._target.shared_memory,
         }
-        path.write_text(
-            json.dumps({"name": source.name, "warps": warps, "stages": stages} | limits)
-        )
+        path.write_text(json.dumps({"name": source.name} | vars(settings) | limits))
         path.with_suffix(".py").write_text(source.text)
         answer = self._ask(json.dumps(str(path)))
-        result = (
+        result: dict[str, Any] = (
             json.loads(answer)
             if answer
             else {"error": f"it ended with status {self._process.wait()}"}
@@ -107,7 +107,16 @@ class _Worker:
         if "error" in result:
             cause = " ".join(result["error"].split())[-_MOST_CAUSE_CHARACTERS:]
             raise TensorCoresFailed({source.name: f"Triton {self._target.triton} failed: {cause}"})
-        return GpuFunction(source.name, path.with_suffix(".cubin").read_bytes(), **result)
+        return GpuFunction(
+            source.name,
+            path.with_suffix(".cubin").read_bytes(),
+            result["threads"],
+            result["shared_memory"],
+            result["padding"],
+            settings.cluster,
+            self._target.overlaps_kernels,
+            tuple(Box(*box) for box in result["boxes"]),
+        )
 
     @property
     def has_ended(self) -> bool:

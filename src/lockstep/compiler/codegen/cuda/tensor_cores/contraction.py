@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
-from lockstep.compiler.codegen.built import Built, named_source
-from lockstep.compiler.codegen.cuda.geometry import MOST_32_BIT_ITEMS, exceeds
-from lockstep.compiler.codegen.cuda.tensor_cores.products import Products
-from lockstep.compiler.codegen.cuda.tensor_cores.tiling import Tile, contraction_tiles
-from lockstep.compiler.codegen.cuda.tensor_cores.writer import Scope, Writer
-from lockstep.compiler.ir import sizes
-from lockstep.compiler.ir.sizes import Size
-from lockstep.compiler.schedule.kernels import ContractionKernel, volume
-from lockstep.compiler.schedule.parameters import Template
-from lockstep.dtypes import DType
-from lockstep.program.target import CudaTarget
+import dataclasses
 
-# Below these sizes most of a tensor core's tile would be padding.
-_FEWEST_COLUMNS, _SHORTEST_SUM = 8, 16
+from lockstep.compiler.codegen.built import Built, Settings
+from lockstep.compiler.codegen.cuda.geometry import MOST_32_BIT_ITEMS, WARP, exceeds
+from lockstep.compiler.codegen.cuda.request import Request
+from lockstep.compiler.codegen.cuda.tensor_cores import loading
+from lockstep.compiler.codegen.cuda.tensor_cores.choosing import choose_tiles
+from lockstep.compiler.codegen.cuda.tensor_cores.products import Operand, Products, dot_with_halves
+from lockstep.compiler.codegen.cuda.tensor_cores.scope import Scope
+from lockstep.compiler.codegen.cuda.tensor_cores.tiles import Tile
+from lockstep.compiler.codegen.cuda.tensor_cores.writer import BLOCK, BLOCKS, SCRATCH, Writer
+from lockstep.compiler.ir import sizes
+from lockstep.compiler.ir.sizes import Index, Size
+from lockstep.compiler.schedule.kernels import ContractionKernel, volume
+from lockstep.compiler.schedule.splitting import fills_tensor_cores
+from lockstep.dtypes import DType
+
+# With more sums in a thread's share of the epilogue, its loads would not fit into the registers.
+_MOST_SUMS_AT_ONCE = 32
+# With so many tiles across, some rows of tiles run together, and share the weights in the cache.
+_MANY_TILES_ACROSS, _BAND = 32, 8
+_CLUSTER_BARRIER = "barrier.cluster.arrive.release.aligned; barrier.cluster.wait.acquire.aligned;"
 
 
 def suits_tensor_cores(kernel: ContractionKernel) -> bool:
-    is_wide = sizes.high(kernel.column.extent) >= _FEWEST_COLUMNS
-    is_deep = sizes.high(volume(kernel.taps) * kernel.depth.extent) >= _SHORTEST_SUM
-    return kernel.left.dtype is DType.FLOAT32 and is_wide and is_deep
+    terms = volume((*kernel.taps, kernel.depth))
+    return kernel.left.dtype is DType.FLOAT32 and fills_tensor_cores(kernel.column.extent, terms)
 
 
 def is_oversized(kernel: ContractionKernel) -> Size:
@@ -31,48 +38,151 @@ def is_oversized(kernel: ContractionKernel) -> Size:
     return exceeds(sizes.maximum(tiles, others), MOST_32_BIT_ITEMS)
 
 
-def build_contraction(
-    template: Template,
-    kernel: ContractionKernel,
-    target: CudaTarget,
-    precision: str,
-    is_unaligned: bool,
-) -> list[Built]:
-    products, built = Products.of(precision, kernel.left, kernel.right), []
-    for chosen, tile in contraction_tiles(kernel, target, products):
-        writer = Writer(template, is_unaligned)
-        blocks = _emit(writer, kernel, tile, products) * chosen * (1 - is_oversized(kernel))
-        built.append(
-            Built(
-                named_source("triton", kernel.kind, writer.text(), (tile.warps, tile.stages)),
-                blocks,
-            )
-        )
-    return built
-
-
-def _emit(writer: Writer, kernel: ContractionKernel, tile: Tile, products: Products) -> Size:
-    outer = Scope(writer)
-    extents = [
-        volume(kernel.batch),
-        sizes.ceil_divide(volume(kernel.rows), tile.rows),
-        sizes.ceil_divide(kernel.column.extent, tile.columns),
+def build_contraction(request: Request, kernel: ContractionKernel) -> list[Built]:
+    left, right = Operand.of(kernel.left), Operand.of(kernel.right)
+    rows = loading.rows_in_memory_order(kernel, left.loads[0])
+    # A single row needs a variable too, which masks the rest of its tile.
+    kernel = dataclasses.replace(kernel, rows=rows or (Index("row", 1),))
+    are_matrices = loading.matrices_of(kernel, left.loads + right.loads) is not None
+    return [
+        _Contraction(request, kernel, tile).build(chosen * (1 - is_oversized(kernel)))
+        for chosen, tile in choose_tiles(request, kernel, left, right, are_matrices)
     ]
-    batch, row_tile, column_tile = outer.unflatten(writer.let("tl.program_id(0)", "block"), extents)
-    scope = outer.at(kernel.batch, batch).over(
-        kernel.rows, f"{row_tile} * {tile.rows}", tile.rows, 0
-    )
-    scope = scope.over([kernel.column], f"{column_tile} * {tile.columns}", tile.columns, 1)
-    sums = writer.let(f"tl.zeros({(tile.rows, tile.columns)}, tl.float32)", "sums")
 
-    # The taps and the depth make one loop, so that loads run ahead across the end of a tap.
-    steps = [volume(kernel.taps), sizes.ceil_divide(kernel.depth.extent, tile.depth)]
-    with writer.loop(outer.narrow(sizes.product(steps))) as step:
-        tap, piece = scope.at((), step).unflatten(step, steps) if kernel.taps else ("0", step)
-        window, first = scope.at(kernel.taps, tap), f"{piece} * {tile.depth}"
-        across, down = (window.over([kernel.depth], first, tile.depth, side) for side in (1, 0))
-        left = products.operand(across, kernel.left, (tile.rows, tile.depth), kernel.depth)
-        right = products.operand(down, kernel.right, (tile.depth, tile.columns), kernel.depth)
-        writer.line(f"{sums} = {products.dot(left, right, sums)}")
-    scope.given(sums).store(kernel.target, kernel.value, (tile.rows, tile.columns))
-    return sizes.product(extents)
+
+class _Contraction:
+    def __init__(self, request: Request, kernel: ContractionKernel, tile: Tile) -> None:
+        self._request, self._kernel, self._tile = request, kernel, tile
+        self._left, self._right = Operand.of(kernel.left), Operand.of(kernel.right)
+        self._products = Products.of(request.precision, self._left, self._right)
+        self._writer = Writer(
+            request, Settings(tile.warps, tile.stages, tile.registers, tile.parts)
+        )
+        self._outer, self._let = Scope(self._writer), self._writer.let
+        self._grid = [
+            volume(kernel.batch),
+            sizes.ceil_divide(volume(kernel.rows), tile.rows),
+            sizes.ceil_divide(kernel.column.extent, tile.columns),
+        ]
+
+    def build(self, chosen: Size) -> Built:
+        tile, tiles = self._tile, sizes.product(self._grid)
+        if tile.is_persistent:
+            self._emit_persistent(self._outer.narrow(tiles))
+            blocks = sizes.minimum(tiles, self._request.target.multiprocessors)
+            return self._writer.built(blocks * chosen)
+        if tile.parts == 1:
+            self._emit_one()
+            return self._writer.built(tiles * chosen)
+        self._emit_part()
+        blocks = tiles * tile.parts * chosen
+        return self._writer.built(
+            blocks, blocks * tile.rows * tile.columns * DType.FLOAT32.itemsize
+        )
+
+    def _steps(self) -> str:
+        return self._outer.at((), "").narrow(
+            sizes.product(loading.steps_of(self._kernel, self._tile))
+        )
+
+    def _emit_one(self) -> None:
+        scope, row, column = self._corner(BLOCK)
+        self._finish(scope, row, column, self._sum(scope, row, column, 0, self._steps()))
+
+    def _emit_persistent(self, tiles: str) -> None:
+        """A block takes tile after tile, and loads the next one while it stores the last."""
+        self._writer.take_over()
+        # The epilogue counts for itself, so that nothing has to be kept through the inner loop.
+        finished = self._let(f"{BLOCK} - {BLOCKS}", "finished")
+        with self._writer.loop(BLOCK, tiles, BLOCKS, "flatten=True") as number:
+            sums = self._sum(*self._corner(number), 0, self._steps())
+            self._writer.line(f"{finished} += {BLOCKS}")
+            self._finish(*self._corner(finished), sums)
+
+    def _emit_part(self) -> None:
+        """The blocks of a cluster share a tile's sum. Each then adds up and finishes some rows."""
+        tile, let = self._tile, self._let
+        part, share = let(f"{BLOCK} % {tile.parts}", "part"), tile.rows // tile.parts
+        scope, row, column = self._corner(f"({BLOCK} // {tile.parts})")
+        bounds = [f"{self._steps()} * {x} // {tile.parts}" for x in (part, f"({part} + 1)")]
+        sums, rows = self._sum(scope, row, column, *bounds), scope.narrow(volume(self._kernel.rows))
+
+        def places(block: str, lines: str) -> str:
+            start = f"{SCRATCH} + tl.cast({block}, tl.int64) * {tile.rows * tile.columns}"
+            return f"{start} + {lines} * {tile.columns} + tl.arange(0, {tile.columns})[None, :]"
+
+        lines = let(f"tl.arange(0, {tile.rows})[:, None]", "lines")
+        self._writer.line(
+            f"tl.store({places(BLOCK, lines)}, {sums}, mask={row} + {lines} < {rows})"
+        )
+        self._writer.effect(_CLUSTER_BARRIER)
+        lines = let(f"({part} * {share} + tl.arange(0, {share}))[:, None]", "lines")
+        exists = let(f"{row} + {lines} < {rows}", "exists")
+        others = [places(f"{BLOCK} - {part} + {other}", lines) for other in range(tile.parts)]
+        parts = [let(f'tl.load({x}, {exists}, 0, cache_modifier=".cg")', "partial") for x in others]
+        self._store(
+            scope,
+            f"{row} + {part} * {share}",
+            column,
+            let(" + ".join(parts), "sums"),
+            (share, tile.columns),
+        )
+
+    def _corner(self, number: str) -> tuple[Scope, str, str]:
+        """The scope of a tile's batch, and the tile's first row and column."""
+        scope, (_, down, across) = self._outer.at((), number), self._grid
+        batch, row, column = scope.unflatten(number, self._grid)
+        if isinstance(across, int) and across >= _MANY_TILES_ACROSS and down != 1:
+            top = self._let(f"{row} // {_BAND} * {_BAND}", "top")
+            height = self._let(f"tl.minimum({scope.narrow(down)} - {top}, {_BAND})", "height")
+            within = self._let(f"({row} - {top}) * {across} + {column}", "within")
+            row, column = f"({top} + {within} % {height})", f"({within} // {height})"
+        return (
+            scope.at(self._kernel.batch, batch),
+            self._let(f"{row} * {self._tile.rows}", "row"),
+            self._let(f"{column} * {self._tile.columns}", "column"),
+        )
+
+    def _over(self, scope: Scope, row: str, column: str, shape: tuple[int, int]) -> Scope:
+        scope = scope.over(self._kernel.rows, row, shape[0], 0)
+        return scope.over([self._kernel.column], column, shape[1], 1)
+
+    def _sum(self, scope: Scope, row: str, column: str, *bounds: str | int) -> str:
+        writer, kernel, tile, products = self._writer, self._kernel, self._tile, self._products
+        loads, shape = self._left.loads + self._right.loads, (tile.rows, tile.columns)
+        loader = (
+            loading.BulkLoader(scope, kernel, tile, loads, (row, column))
+            if tile.loads_in_bulk
+            else loading.ThreadLoader(self._over(scope, row, column, shape), kernel, tile, loads)
+        )
+        sums = self._let(f"tl.zeros({shape}, tl.float32)", "sums")
+        if not tile.is_persistent:
+            writer.take_over()
+        with writer.loop(*bounds) as step:
+            left, right, *lower = loader.tiles(step)
+            left = products.converted(writer, left, self._left.is_nudged)
+            if lower:
+                writer.line(f"{sums} = {dot_with_halves(writer, left, right, lower[0], sums)}")
+            else:
+                right = products.converted(writer, right, self._right.is_nudged)
+                writer.line(f"{sums} = {products.dot(left, right, sums)}")
+        return sums
+
+    def _finish(self, scope: Scope, row: str, column: str, sums: str) -> None:
+        tile, slices, width = self._tile, [sums], self._tile.columns
+        while tile.rows * width > _MOST_SUMS_AT_ONCE * tile.warps * WARP:
+            width //= 2
+            slices = [half for whole in slices for half in self._halves(whole, width)]
+        for number, piece in enumerate(slices):
+            self._store(scope, row, f"{column} + {number * width}", piece, (tile.rows, width))
+
+    def _halves(self, sums: str, width: int) -> list[str]:
+        pairs = f"tl.permute(tl.reshape({sums}, {(self._tile.rows, 2, width)}), (0, 2, 1))"
+        halves = self._let(f"tl.split({pairs})", "halves")
+        return [self._let(f"{halves}[{side}]", "sums") for side in range(2)]
+
+    def _store(
+        self, scope: Scope, row: str, column: str, sums: str, shape: tuple[int, int]
+    ) -> None:
+        scope = self._over(scope, row, column, shape).given(sums)
+        scope.store(self._kernel.target, self._kernel.value, shape, self._kernel.rows)

@@ -4,43 +4,69 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from lockstep.compiler.codegen.cuda.tensor_cores.writer import Scope, Writer
+from lockstep.compiler.codegen.cuda.tensor_cores.writer import Writer, instruction
 from lockstep.compiler.ir import expressions as ex
-from lockstep.compiler.ir.expressions import Expr
-from lockstep.compiler.ir.sizes import Index
+from lockstep.compiler.ir.expressions import Expr, Load
+from lockstep.compiler.schedule.storage import HALF_TF32_PLACE, nudged_load_in
 from lockstep.dtypes import DType
 
-# The tensor cores would cut the low bits off, which biases every product towards zero.
-_ROUND_TO_TF32 = (
-    'tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [{}], tl.float32, True, 1)'
-)
+_NARROW_TYPES = {"fp16": "tl.float16", "bf16": "tl.bfloat16"}
+# From here on, rounding to TF32 could overflow.
+_HUGE = 2.0**127
+
+
+@dataclass(frozen=True)
+class Operand:
+    """One load, or the high and the low half of a weight. If nudged, it needs no rounding."""
+
+    loads: tuple[Load, ...]
+    is_nudged: bool = False
+
+    @staticmethod
+    def of(element: Expr) -> Operand:
+        match element:
+            case Load():
+                return Operand((element,))
+            case ex.Apply(name="add", operands=(Load() as upper, Load() as lower)):
+                return Operand((upper, lower))
+        load = nudged_load_in(element)
+        assert load is not None, "an operand is not in memory"
+        return Operand((load,), is_nudged=True)
+
+    @property
+    def itemsize(self) -> int:
+        return sum(load.tensor.dtype.itemsize for load in self.loads)
 
 
 @dataclass(frozen=True)
 class Products:
-    """`mode` is `fp16`, `tf32`, or `tf32x3`, which sums three products of high and low halves."""
+    """`mode` is `fp16`, `bf16`, `tf32`, or `tf32x3`, three products of high and low halves."""
 
     mode: str
     may_round: bool
 
     @staticmethod
-    def of(precision: str, *operands: Expr) -> Products:
+    def of(precision: str, *operands: Operand) -> Products:
         """Products of float16 operands are exact in float32, so they need no wider mode."""
-        halves = all(isinstance(x, ex.Load) and x.tensor.dtype is DType.FLOAT16 for x in operands)
+        halves = all(x.tensor.dtype is DType.FLOAT16 for y in operands for x in y.loads)
         mode = "fp16" if halves else {"fp32": "tf32x3"}.get(precision, precision)
         return Products(mode, may_round=precision != "fp32")
 
     @property
     def itemsize(self) -> int:
-        return 2 if self.mode == "fp16" else 4
+        return 2 if self.mode in _NARROW_TYPES else 4
 
-    def operand(self, scope: Scope, load: Expr, shape: tuple[int, int], summed: Index) -> str:
-        assert isinstance(load, ex.Load)
-        return self.converted(scope.writer, scope.load(load, shape, [summed]))
+    @property
+    def effort(self) -> int:
+        """The tensor cores' time, in that of a float16 product."""
+        return {"tf32": 2, "tf32x3": 6}.get(self.mode, 1)
 
-    def converted(self, writer: Writer, tile: str) -> str:
-        tile = f"{tile}.to({'tl.float16' if self.mode == 'fp16' else 'tl.float32'})"
-        return writer.let(_ROUND_TO_TF32.format(tile) if self.mode == "tf32" else tile, "operand")
+    def converted(self, writer: Writer, tile: str, is_nudged: bool = False) -> str:
+        tile = f"{tile}.to({_NARROW_TYPES.get(self.mode, 'tl.float32')})"
+        if self.mode == "tf32" and not is_nudged:
+            # The tensor cores would cut the low bits off, which biases every product towards zero.
+            tile = instruction("cvt.rna.tf32.f32").format(tile)
+        return writer.let(tile, "operand")
 
     def wide_dot(self, writer: Writer, left: str, right: str, addend: str) -> str:
         """`left` is float32. Beside float16, it keeps its accuracy as a high and a low half."""
@@ -50,5 +76,18 @@ class Products:
         return self.dot(high, right, addend)
 
     def dot(self, left: str, right: str, addend: str | None = None) -> str:
-        precision = "" if self.mode == "fp16" else f', input_precision="{self.mode}"'
+        precision = "" if self.mode in _NARROW_TYPES else f', input_precision="{self.mode}"'
         return f"tl.dot({left}, {right}, {addend}{precision})"
+
+
+def dot_with_halves(writer: Writer, left: str, upper: str, lower: str, addend: str) -> str:
+    """`tf32x3` with a right operand that is split already."""
+    let, single = writer.let, Products("tf32", may_round=False)
+    bits, size = let(f"{left}.to(tl.int32, bitcast=True)", "bits"), let(f"tl.abs({left})", "size")
+    rounded = f"tl.where({size} < {_HUGE}, {bits} + {HALF_TF32_PLACE}, {bits})"
+    high = let(f"({rounded} & {-2 * HALF_TF32_PLACE}).to(tl.float32, bitcast=True)", "high")
+    low = let(f'tl.where({size} == float("inf"), 0.0, {left} - {high})', "low")
+    step = single.dot(high, upper, single.dot(low, upper, single.dot(high, lower)))
+    # Tensor cores round their sums towards zero, which would add up over a long sum. Triton would
+    # move a plain addition back into them.
+    return f"tl.fma({let(step, 'products')}, 1.0, {addend})"

@@ -14,6 +14,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
+# A tensor map is followed by the two extents and the two strides of its matrix.
+_AFTER_A_MAP = 4
+
 
 def _compile(job: dict[str, Any], source: Path) -> Any:
     import triton
@@ -27,6 +30,7 @@ def _compile(job: dict[str, Any], source: Path) -> Any:
     hints = {(position,): [["tt.divisibility", 16]] for position in module.ALIGNED}
     # Rounding must be as on the CPU: no products fused on their own, no subnormals flushed.
     options = {"num_warps": job["warps"], "enable_fp_fusion": False, "enable_reflect_ftz": False}
+    options["maxnreg"] = job["registers"]
     for stages in range(job["stages"], 0, -1):
         kernel = triton.compile(
             ASTSource(getattr(module, job["name"]), module.SIGNATURE, {}, hints),
@@ -45,11 +49,13 @@ def _run(path: Path) -> dict[str, Any]:
         return {"error": f"{type(error).__name__}: {error} {error.__cause__ or ''}"}
     path.with_suffix(".cubin").write_bytes(kernel.asm["cubin"])
     # Triton appends arguments for scratch memory, which these kernels do not use.
+    maps = kernel.metadata.tensordesc_meta or []
     header = re.split(r"\.entry\b", kernel.asm["ptx"])[1].partition(")")[0]
     return {
         "threads": 32 * kernel.metadata.num_warps,
         "shared_memory": kernel.metadata.shared,
-        "padding": header.count(".param") - own_arguments,
+        "padding": header.count(".param") - own_arguments - _AFTER_A_MAP * len(maps),
+        "boxes": [[*x["block_size"], x["elem_size"], x["swizzle"]] for x in maps],
     }
 
 

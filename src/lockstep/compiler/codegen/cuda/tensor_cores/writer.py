@@ -1,75 +1,51 @@
-"""Writes one Triton function, rendering sizes and legalized expressions over tiles."""
+"""The text of one Triton function: its signature, its lines, and its place among its neighbours."""
 
 from __future__ import annotations
 
 import contextlib
-import copy
 import itertools
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from lockstep.compiler.codegen.built import PLACEHOLDER
-from lockstep.compiler.ir import expressions as ex
-from lockstep.compiler.ir import sizes
-from lockstep.compiler.ir.expressions import Expr
-from lockstep.compiler.ir.sizes import Index, Size, Symbolic
-from lockstep.compiler.ir.traversal import postorder
-from lockstep.compiler.schedule.parameters import Template
+from lockstep.compiler.codegen.built import PLACEHOLDER, Built, Matrix, Settings, named_source
+from lockstep.compiler.codegen.cuda.geometry import WARP
+from lockstep.compiler.codegen.cuda.request import LINE_BYTES, Request
+from lockstep.compiler.ir.sizes import Size
 from lockstep.dtypes import DType
-from lockstep.program.abi import Fault
 
+BLOCK, BLOCKS, SCRATCH = "tl.program_id(0)", "tl.num_programs(0)", "scratch"
 _PREAMBLE = (
     "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
 )
-
-_FORMS = {
-    **{
-        name: f"{{}} {sign} {{}}"
-        for name, sign in {"add": "+", "sub": "-", "mul": "*", "rem": "%"}.items()
-    },
-    **{
-        name: f"{{}} {sign} {{}}"
-        for name, sign in {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}.items()
-    },
-    **{name: f"{{}} {sign} {{}}" for name, sign in {"and": "&", "or": "|", "xor": "^"}.items()},
-    "shl": "{} << {}",
-    "shr": "{} >> {}",
-    "not": "~{}",
-    "div": "{} // {}",
-    "neg": "-{}",
-    **{name: f"tl.{name}({{}})" for name in ("abs", "floor", "ceil")},
-    **{name: f"libdevice.{name}({{}})" for name in ("rint", "trunc")},
-    "fma": "tl.fma({}, {}, {})",
-    "select": "tl.where({}, {}, {})",
-    "round_half": "{}.to(tl.float16).to(tl.float32)",
-}
-# Triton's own `/` and `sqrt` are approximate in float32, and its negation loses the sign of zero.
-_FLOAT_FORMS = {
-    DType.FLOAT32: {"div": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})", "neg": "{} * -1.0"},
-    DType.FLOAT64: {"div": "{} / {}", "sqrt": "tl.sqrt({})", "neg": "{} * -1.0"},
-}
 
 
 def type_name(dtype: DType) -> str:
     return "tl.int1" if dtype is DType.BOOL else f"tl.{dtype}"
 
 
-def _stored(dtype: DType) -> DType:
+def stored(dtype: DType) -> DType:
     return DType.UINT8 if dtype is DType.BOOL else dtype
 
 
 def _signature_name(dtype: DType) -> str:
+    if dtype is DType.BFLOAT16:
+        return "bf16"
     return f"{'fp' if dtype.is_float else 'i' if dtype.is_signed else 'u'}{dtype.bits}"
 
 
-class Writer:
-    """The function's text. A value is the name of a variable, or a literal."""
+def instruction(name: str) -> str:
+    """The form for a PTX instruction from one float32 to another."""
+    return f'tl.inline_asm_elementwise("{name} $0, $1;", "=r,r", [{{}}], tl.float32, True, 1)'
 
-    def __init__(self, template: Template, is_unaligned: bool) -> None:
-        self._template, self._is_unaligned = template, is_unaligned
+
+class Writer:
+    """A value is the name of a variable, or a literal."""
+
+    def __init__(self, request: Request, settings: Settings) -> None:
+        self._request, self._settings = request, settings
         self._lines: list[str] = []
         self._depth = 1
         self._numbers = itertools.count()
+        self._descriptors: dict[str, tuple[Matrix, list[int]]] = {}
 
     def line(self, text: str) -> None:
         self._lines.append("    " * self._depth + text)
@@ -80,203 +56,69 @@ class Writer:
         return name
 
     @contextlib.contextmanager
-    def loop(self, *bounds: str | int) -> Iterator[str]:
-        name = f"step{next(self._numbers)}"
-        self.line(f"for {name} in range({', '.join(map(str, bounds))}):")
+    def _nested(self, header: str) -> Iterator[None]:
+        self.line(f"{header}:")
         self._depth += 1
-        yield name
+        yield
         self._depth -= 1
 
-    def text(self) -> str:
+    @contextlib.contextmanager
+    def loop(self, *bounds: str | int) -> Iterator[str]:
+        """`bounds` are the arguments of `tl.range`."""
+        name = f"step{next(self._numbers)}"
+        with self._nested(f"for {name} in tl.range({', '.join(map(str, bounds))})"):
+            yield name
+
+    def effect(self, assembly: str, *addresses: str) -> None:
+        """PTX without a result. Triton wants one all the same, and a comment takes it."""
+        constraints, listed = ",".join(["=r", *"l" * len(addresses)]), ", ".join(addresses)
+        self.line(
+            f'tl.inline_asm_elementwise("{assembly} // $0", "{constraints}", [{listed}], '
+            "tl.int32, False, 1)"
+        )
+
+    def descriptor(self, matrix: Matrix, box: list[int]) -> str:
+        """An argument through which the copy engine loads tiles of the shape `box`."""
+        name = f"matrix{len(self._descriptors)}"
+        self._descriptors[name] = matrix, box
+        return name
+
+    def take_over(self) -> None:
+        """Fetches weights, waits for the kernel before this one, and lets the next one start."""
+        if not self._request.target.overlaps_kernels:
+            return
+        threads = self._settings.warps * WARP
+        for buffer, lines in self._request.lines_to_fetch:
+            with self.loop(BLOCK, -(-lines // threads), BLOCKS) as piece:
+                line = f"tl.minimum({piece} * {threads} + tl.arange(0, {threads}), {lines - 1})"
+                address = f"{buffer.name}.to(tl.int64) + {line} * {LINE_BYTES}"
+                self.effect("prefetch.global.L2 [$1];", address)
+        self._wait_if("follows == 0")
+        self.effect("griddepcontrol.launch_dependents;")
+
+    def _wait_if(self, condition: str) -> None:
+        with self._nested(f"if {condition}"):
+            self.effect("griddepcontrol.wait;")
+
+    def built(self, blocks: Size, scratch: Size = 0) -> Built:
+        if self._request.target.overlaps_kernels:
+            # A kernel that follows must not end before the one that it runs beside.
+            self._wait_if(f"{BLOCK} == 0")
+        kind = self._request.template.kernel.kind
+        source = named_source("triton", kind, self._text(), self._settings)
+        matrices = tuple(matrix for matrix, _ in self._descriptors.values())
+        return Built(source, blocks, scratch=scratch, matrices=matrices)
+
+    def _text(self) -> str:
         """A module with the function, its signature, and the arguments that are aligned."""
-        buffers, output = self._template.buffers, self._template.kernel.output
-        signature = {x.name: f"*{_signature_name(_stored(x.dtype))}" for x in buffers}
-        signature |= {size.name: "i64" for size in self._template.sizes}
-        aligned = [i for i, x in enumerate(buffers) if not (self._is_unaligned and x is output)]
+        template = self._request.template
+        signature = {x.name: f"*{_signature_name(stored(x.dtype))}" for x in template.buffers}
+        signature |= {size.name: "i64" for size in template.sizes}
+        signature |= {SCRATCH: "*fp32", "follows": "i64"}
+        for name, (matrix, box) in self._descriptors.items():
+            signature[name] = f"tensordesc<{_signature_name(matrix.buffer.dtype)}{box}>"
+        names = [SCRATCH, *(buffer.name for buffer in self._request.aligned_buffers)]
+        aligned = [position for position, name in enumerate(signature) if name in names]
         header = f"@triton.jit\ndef {PLACEHOLDER}({', '.join(signature)}):"
         described = f"SIGNATURE = {signature}\nALIGNED = {aligned}\n"
         return "\n".join([_PREAMBLE, described, header, *self._lines, ""])
-
-
-class Scope:
-    """Values for some loop variables, each a scalar or shaped to broadcast over a 2-D tile."""
-
-    def __init__(self, writer: Writer) -> None:
-        self.writer = writer
-        self._values: dict[Expr | Symbolic, str] = {}
-        self._bound: tuple[Index, ...] = ()
-        # For a variable that spans a tile: which of its values exist, or None if all do.
-        self._masks: dict[Index, str | None] = {}
-
-    def _inner(self) -> Scope:
-        scope = copy.copy(self)
-        scope._values, scope._masks = dict(self._values), dict(self._masks)
-        return scope
-
-    def at(self, axes: Sequence[Index], position: str) -> Scope:
-        """An inner scope for the loop variables at a row-major int32 position."""
-        scope = self._inner()
-        for axis, index in zip(
-            axes, self.unflatten(position, [x.extent for x in axes]), strict=True
-        ):
-            scope._values[axis] = self.writer.let(f"tl.cast({index}, tl.int64)", axis.name + "_")
-        scope._bound = (*self._bound, *axes)
-        return scope
-
-    def over(self, axes: Sequence[Index], first: str | int, count: int, side: int) -> Scope:
-        """An inner scope for `count` positions from `first` on, along one side of the tile."""
-        shaping = "[:, None]" if side == 0 else "[None, :]"
-        positions = self.writer.let(f"({first} + tl.arange(0, {count})){shaping}", "positions")
-        # This may be inside a loop, whose variables an outer scope must not remember.
-        inner, extent, mask = self._inner(), sizes.product(axis.extent for axis in axes), None
-        if sizes.modulo(extent, count) != 0:
-            mask = self.writer.let(f"{positions} < {inner.narrow(extent)}", "exists")
-        scope = inner.at(axes, positions)
-        scope._masks.update(dict.fromkeys(axes, mask))
-        return scope
-
-    def given(self, sums: str) -> Scope:
-        scope = self._inner()
-        scope._values[ex.Accumulator(DType.FLOAT32)] = sums
-        return scope
-
-    def unflatten(self, position: str, extents: Sequence[Size]) -> list[str]:
-        indices = []
-        for extent in map(self.narrow, reversed(extents[1:])):
-            indices.append(self.writer.let(f"{position} % {extent}"))
-            position = self.writer.let(f"{position} // {extent}")
-        return [position, *reversed(indices)] if extents else []
-
-    def existing(self, indices: frozenset[Index]) -> list[str]:
-        """The masks of the variables among `indices`."""
-        return list(
-            dict.fromkeys(mask for index, mask in self._masks.items() if mask and index in indices)
-        )
-
-    # Sizes
-
-    def narrow(self, size: Size) -> str:
-        """A size that the launch geometry keeps within 32 bits."""
-        return str(size) if isinstance(size, int) else f"{self.size(size)}.to(tl.int32)"
-
-    def size(self, size: Size) -> str:
-        if isinstance(size, int):
-            return str(size)
-        if isinstance(size, sizes.Symbol):
-            return size.name
-        if isinstance(size, sizes.Computed):
-            return self.value(size.value)
-        if size not in self._values:
-            self._values[size] = self.writer.let(self._size(size), "index")
-        return self._values[size]
-
-    def _size(self, size: Symbolic) -> str:
-        if isinstance(size, sizes.Operation):
-            return self._operation(size)
-        assert isinstance(size, sizes.Sum), f"{size} is not bound"
-
-        # Terms are added from the outermost variable inwards, so that sums can leave the loops.
-        def depth(term: tuple[sizes.Monomial, int]) -> int:
-            return max((self._bound.index(x) for atom in term[0] for x in atom.indices), default=-1)
-
-        products = [
-            [*map(self.size, atoms), *([str(factor)] if factor != 1 or not atoms else [])]
-            for atoms, factor in sorted(size.terms, key=depth)
-        ]
-        return " + ".join(map(" * ".join, products))
-
-    def _operation(self, size: sizes.Operation) -> str:
-        left, right = self.size(size.left), self.size(size.right)
-        if size.name in ("min", "max"):
-            return f"tl.{size.name}imum({left}, {right})"
-        if sizes.low(size.right) < 1:
-            right = self.writer.let(f"tl.maximum({right}, 1)")
-        if sizes.low(size.left) >= 0:
-            return f"{left} {size.name} {right}"
-        # Triton rounds quotients towards zero.
-        quotient = f"tl.where({left} < 0, {left} - {right} + 1, {left}) // {right}"
-        return quotient if size.name == "//" else f"{left} - {quotient} * {right}"
-
-    # Expressions
-
-    def value(self, root: Expr) -> str:
-        for node in postorder([root], self._values.__contains__):
-            if node not in self._values:
-                self._values[node] = self.writer.let(self._node(node))
-        return self._values[root]
-
-    def _node(self, node: Expr) -> str:
-        match node:
-            case ex.Const():
-                return _constant(node)
-            case ex.SizeValue():
-                return f"{self.size(node.size)}.to({type_name(node.dtype)})"
-            case ex.Load():
-                raw = self.load(node)
-                return (
-                    f"{raw} != 0"
-                    if node.dtype is DType.BOOL
-                    else f"{raw}.to({type_name(node.dtype)})"
-                )
-            case ex.Checked():
-                return self._checked(node)
-        assert isinstance(node, ex.Apply), f"{node} is not bound"
-        operands = [self._values[operand] for operand in node.operands]
-        if node.name in ("cast", "bitcast"):
-            return f"{operands[0]}.to({type_name(node.dtype)}, bitcast={node.name == 'bitcast'})"
-        return (_FORMS | _FLOAT_FORMS.get(node.dtype, {}))[node.name].format(*operands)
-
-    def _access(
-        self, load: ex.Load, shape: Sequence[int] | None, summed: Sequence[Index] = ()
-    ) -> tuple[str, str | None]:
-        """The addresses and the mask of a load or a store."""
-        masks = self.existing(load.indices.union(summed)) + (
-            [] if load.guard is ex.TRUE else [self.value(load.guard)]
-        )
-        mask = self.writer.let(" & ".join(masks), "mask") if masks else None
-        address = f"{load.tensor.name} + {self.size(load.at[0])}"
-        if shape is not None:
-            address = f"tl.broadcast_to({address}, {tuple(shape)})"
-        elif mask and not load.guard.indices <= sizes.indices_of(load.at[0]):
-            address += f" + tl.where({mask}, 0, 0)"  # Gives the addresses the mask's shape.
-        return address, mask
-
-    def load(
-        self, load: ex.Load, shape: Sequence[int] | None = None, summed: Sequence[Index] = ()
-    ) -> str:
-        """The elements in the type that they are stored in.
-
-        Past the end of a `summed` variable they are zero, even if the address does not depend on
-        it, as with an axis of one element.
-        """
-        address, mask = self._access(load, shape, summed)
-        return self.writer.let(
-            f"tl.load({address}{f', mask={mask}, other=0' if mask else ''})", "loaded"
-        )
-
-    def store(self, place: ex.Load, value: Expr, shape: Sequence[int]) -> None:
-        result = f"{self.value(value)}.to({type_name(_stored(place.tensor.dtype))})"
-        address, mask = self._access(place, shape)
-        self.writer.line(f"tl.store({address}, {result}, mask={mask})")
-
-    def _checked(self, node: ex.Checked) -> str:
-        let, given, extent = self.writer.let, self._values[node.value], self.size(node.extent)
-        outside = let(f"({given} < -{extent}) | ({given} >= {extent})", "outside")
-        faulty = let(
-            " & ".join([outside, self._values[node.guard], *self.existing(node.indices)]), "faulty"
-        )
-        zeros = let(f"tl.where({faulty}, 0, 0).to(tl.int64)")
-        record = let(f"{self.size(node.site)}.to(tl.pointer_type(tl.int64)) + {zeros}", "record")
-        self.writer.line(f"tl.store({record} + {Fault.INDEX:d}, {zeros} + {given}, mask={faulty})")
-        self.writer.line(
-            f"tl.store({record} + {Fault.EXTENT_PLUS_ONE:d}, {zeros} + {extent} + 1, mask={faulty})"
-        )
-        return f"tl.where({outside}, 0, tl.where({given} < 0, {given} + {extent}, {given}))"
-
-
-def _constant(node: ex.Const) -> str:
-    name = type_name(node.dtype)
-    if node.dtype.is_float and not (math.isfinite(node.value) and node.value):
-        bits = node.array.view(f"i{node.dtype.itemsize}").item()
-        return f"tl.full((), {bits}, tl.int{node.dtype.bits}).to({name}, bitcast=True)"
-    return f"tl.full((), {node.value + 0!r}, {name})"

@@ -1,0 +1,1 @@
+"""lockstep on the GPU beside `torch.compile`, on networks with seeded weights."""

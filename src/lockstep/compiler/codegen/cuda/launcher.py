@@ -1,0 +1,114 @@
+"""The host function that hands a segment's kernels to the driver."""
+
+from __future__ import annotations
+
+import functools
+
+from lockstep.compiler.codegen.built import Source
+from lockstep.compiler.codegen.llvm import builder as llvm
+from lockstep.compiler.codegen.llvm.builder import I32, I64, POINTER, Function, Operand, Value
+from lockstep.compiler.codegen.support import record_at, slot_value
+from lockstep.program import abi
+from lockstep.program.abi import Call, Launcher, Matrix, MatrixShape
+
+# The driver's numbers, and the words of its `CUlaunchAttribute`.
+_CLUSTER_SHAPE, _EARLY_START, _ATTRIBUTE_WORDS = 4, 6, 9
+_NO_INTERLEAVE, _FETCH_128_BYTES, _FILL_WITH_ZEROS = 0, 2, 0
+_UPPER_ONE = 1 << 32
+
+
+@functools.cache
+def cuda_launcher() -> Source:
+    """Launches each kernel that has thread blocks."""
+    module = llvm.Module()
+    function = module.function(abi.CUDA_LAUNCH, I64, [POINTER])
+    (launcher,) = function.arguments
+    calls, last_group = function.load(POINTER, launcher, Launcher.CALLS), function.variable(-1)
+    with function.loop(0, function.load(I64, launcher, Launcher.CALL_COUNT)) as number:
+        call = record_at(function, calls, number, Call.WORDS)
+        blocks = slot_value(function, call, Call.COUNT)
+        with function.when(function.compare("sgt", blocks, 0)):
+            matrices = function.load(POINTER, call, Call.MATRICES)
+            with function.loop(0, function.load(I64, call, Call.MATRIX_COUNT)) as which:
+                _encode(function, launcher, record_at(function, matrices, which, Matrix.WORDS))
+            _launch(function, launcher, call, blocks, _starts_early(function, call, last_group))
+    return Source("host", abi.CUDA_LAUNCH, str(module))
+
+
+def _starts_early(function: Function, call: Value, last_group: llvm.Variable) -> Value:
+    """A follower relies on the wait of its group's first kernel, which may have had no blocks."""
+    waits, follows, group = (
+        function.load(I64, call, field) for field in (Call.WAITS, Call.FOLLOWS, Call.GROUP)
+    )
+    is_led = function.compare("eq", group, last_group.get())
+    is_safe = function.binary("or", function.compare("eq", follows, 0), is_led)
+    last_group.set(group)
+    return function.binary("and", function.compare("ne", waits, 0), is_safe)
+
+
+def _launch(function: Function, launcher: Value, call: Value, blocks: Value, early: Value) -> None:
+    attributes, count = function.stack(I64, 2 * _ATTRIBUTE_WORDS), function.variable(0)
+
+    def add_attribute(*words: Operand) -> None:
+        _fill(function, record_at(function, attributes, count.get(), _ATTRIBUTE_WORDS), *words)
+        count.set(function.add(count.get(), 1))
+
+    with function.when(early):
+        add_attribute(_EARLY_START, 1)
+    cluster = function.load(I64, call, Call.CLUSTER)
+    with function.when(function.compare("sgt", cluster, 1)):
+        add_attribute(_CLUSTER_SHAPE, function.add(cluster, _UPPER_ONE), 1)
+    # `CUlaunchConfig` starts with six 32-bit numbers: the grid's three extents, then the block's.
+    configuration = _record(
+        function,
+        function.add(blocks, _UPPER_ONE),
+        function.add(function.mul(function.load(I64, call, Call.THREADS), _UPPER_ONE), 1),
+        _UPPER_ONE + 1,
+        function.load(I64, call, Call.SHARED_MEMORY),
+        function.load(I64, launcher, Launcher.STREAM),
+        attributes,
+        count.get(),
+    )
+    kernel, arguments = (function.load(POINTER, call, x) for x in (Call.FUNCTION, Call.ARGUMENTS))
+    launch = function.load(POINTER, launcher, Launcher.DRIVER_LAUNCH)
+    _call_driver(function, launch, configuration, kernel, arguments, Value(POINTER, "null"))
+
+
+def _encode(function: Function, launcher: Value, matrix: Value) -> None:
+    def number(field: int) -> Value:
+        return function.convert("trunc", function.load(I64, matrix, field), I32)
+
+    shape = function.load(POINTER, matrix, Matrix.SHAPE)
+    _call_driver(
+        function,
+        function.load(POINTER, launcher, Launcher.DRIVER_ENCODE),
+        function.load(POINTER, matrix, Matrix.MAP),
+        number(Matrix.TYPE),
+        llvm.constant(I32, 2),
+        slot_value(function, matrix, Matrix.ADDRESS),
+        function.offset(shape, I64, MatrixShape.COLUMNS),
+        function.offset(shape, I64, MatrixShape.ROW_BYTES),
+        function.offset(matrix, I64, Matrix.BOX),
+        _record(function, _UPPER_ONE + 1),  # Every element is taken, along both axes.
+        llvm.constant(I32, _NO_INTERLEAVE),
+        number(Matrix.SWIZZLE),
+        llvm.constant(I32, _FETCH_128_BYTES),
+        llvm.constant(I32, _FILL_WITH_ZEROS),
+    )
+
+
+def _record(function: Function, *words: Operand) -> Value:
+    record = function.stack(I64, len(words))
+    _fill(function, record, *words)
+    return record
+
+
+def _fill(function: Function, record: Value, *words: Operand) -> None:
+    for position, word in enumerate(words):
+        function.store(word, record, position)
+
+
+def _call_driver(function: Function, callee: Value, *arguments: Value) -> None:
+    status = function.call(I32, callee, *arguments)
+    with function.when(function.compare("ne", status, 0)):
+        function.finish(function.convert("zext", status, I64))

@@ -1,0 +1,38 @@
+"""All that the code of one GPU kernel depends on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from lockstep.compiler.ir.expressions import Tensor
+from lockstep.compiler.schedule.parameters import Template
+from lockstep.program.target import CudaTarget
+
+LINE_BYTES = 128
+# More would push out of the cache what was fetched first.
+_MOST_FETCHED_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Request:
+    """If `is_unaligned`, the output may start anywhere. `rank` picks a tile for fixed sizes."""
+
+    template: Template
+    target: CudaTarget
+    precision: str
+    is_unaligned: bool = False
+    rank: int = 0
+
+    @property
+    def aligned_buffers(self) -> list[Tensor]:
+        output = self.template.kernel.output
+        return [x for x in self.template.buffers if not (self.is_unaligned and x is output)]
+
+    @property
+    def lines_to_fetch(self) -> list[tuple[Tensor, int]]:
+        """The cache lines of weights that a kernel asks for while the one before it still runs."""
+        return [
+            (buffer, -(-min(count * buffer.dtype.itemsize, _MOST_FETCHED_BYTES) // LINE_BYTES))
+            for buffer, count in self.template.weights
+            if count
+        ]

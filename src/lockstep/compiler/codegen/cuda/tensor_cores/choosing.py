@@ -1,0 +1,116 @@
+"""Picks the few tiles that a contraction is compiled with, and the sizes at which each is taken."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from lockstep.compiler.codegen.cuda.geometry import choose_by
+from lockstep.compiler.codegen.cuda.request import Request
+from lockstep.compiler.codegen.cuda.tensor_cores.estimates import microseconds
+from lockstep.compiler.codegen.cuda.tensor_cores.products import Operand, Products
+from lockstep.compiler.codegen.cuda.tensor_cores.tiles import Problem, Tile, tiles_for
+from lockstep.compiler.ir import sizes
+from lockstep.compiler.ir.sizes import Size
+from lockstep.compiler.schedule.kernels import ContractionKernel, estimate, volume
+from lockstep.dtypes import Array
+
+# Each tile costs a compile, so it has to save this share of the time, on average over all sizes.
+_MOST_TILES, _WORTH_A_TILE = 4, 0.015
+# Each change of tile costs a test in the plan.
+_WORTH_A_CHANGE = 0.03
+# The multiply-adds of a layer that the choice is made for, and the sizes that are tried.
+_LEAST_WORK, _MOST_WORK = 1 << 22, 1 << 36
+_COUNTS = np.unique([(4 + step) << octave >> 2 for octave in range(24) for step in range(4)])
+_FEWEST_ROWS = 16
+
+
+def choose_tiles(
+    request: Request, kernel: ContractionKernel, left: Operand, right: Operand, are_matrices: bool
+) -> list[tuple[Size, Tile]]:
+    """Each tile with its factor from `choose_by`."""
+    problem = _problem(request, kernel, left, right, are_matrices)
+    batch, rows = volume(kernel.batch), volume(kernel.rows)
+    tiles = tiles_for(problem, request.target)
+    if not (isinstance(batch, int) or isinstance(rows, int)):
+        # Many short matrices would need far more scratch memory than their rows tell.
+        tiles = [tile for tile in tiles if tile.parts == 1]
+    batches, lengths = _typical_sizes(batch, rows, problem)
+    times = np.array([microseconds(x, problem, request.target, batches, lengths) for x in tiles])
+    if len(lengths) == 1:
+        ranking = np.argsort(times[:, 0], kind="stable")
+        return [(1, tiles[ranking[min(request.rank, len(tiles) - 1)]])]
+    losses = times / times.min(axis=0)
+    # The last size stands for all that are larger, where no tile may need scratch memory.
+    losses[[tile.parts > 1 for tile in tiles], -1] = np.inf
+    ranges = _ranges(losses, _best_few(losses))
+    limits = [(int(batches[last] * lengths[last]), tiles[tile]) for last, tile in ranges]
+    return choose_by(batch * rows, limits[:-1], limits[-1][1])
+
+
+def _problem(
+    request: Request, kernel: ContractionKernel, left: Operand, right: Operand, are_matrices: bool
+) -> Problem:
+    products = Products.of(request.precision, left, right)
+    extents = kernel.column.extent, volume(kernel.taps), kernel.depth.extent
+    columns, taps, depth = (max(estimate(extent), 1) for extent in extents)
+    results = [x for x in (kernel.target, *kernel.reads()) if kernel.column in x.indices]
+    return Problem(
+        tuple(sizes.high(volume(x)) for x in (kernel.rows, (kernel.column,), (kernel.depth,))),
+        columns,
+        taps,
+        depth,
+        left.itemsize,
+        right.itemsize,
+        products.itemsize,
+        products.effort,
+        sum(x.tensor.dtype.itemsize for x in results if not x.indices.isdisjoint(kernel.rows)),
+        all(isinstance(extent, int) for extent in extents),
+        are_matrices,
+    )
+
+
+def _typical_sizes(batch: Size, rows: Size, problem: Problem) -> tuple[Array, Array]:
+    """Numbers of matrices and of their rows, from small to large."""
+    if isinstance(batch, int) and isinstance(rows, int):
+        return np.array([batch]), np.array([rows])
+    if isinstance(rows, int):
+        batches, lengths = _COUNTS, np.full_like(_COUNTS, rows)
+    else:
+        step = sizes.content(rows)
+        lengths = step * _COUNTS[_COUNTS * step >= _FEWEST_ROWS].astype(float)
+        batches = np.full_like(lengths, batch if isinstance(batch, int) else 1)
+    work = batches * lengths * float(problem.columns * problem.taps * problem.depth)
+    first = min(int(np.searchsorted(work, _LEAST_WORK)), len(work) - 2)
+    stop = max(int(np.searchsorted(work, _MOST_WORK)), first + 2)
+    return batches[first:stop], lengths[first:stop]
+
+
+def _best_few(losses: Array) -> list[int]:
+    """`losses` has each tile's time at each size, over that of the best tile for the size."""
+
+    def mean_loss(tiles: list[int]) -> float:
+        return float(losses[tiles].min(axis=0).mean())
+
+    def completed(tiles: list[int]) -> list[int]:
+        return min(([*tiles, tile] for tile in range(len(losses))), key=mean_loss)
+
+    chosen = completed([])
+    while len(chosen) < _MOST_TILES:
+        more = completed(chosen)
+        for _ in more:
+            # The earlier ones were compromises for sizes that the new one now serves.
+            more = completed(more[1:])
+        if mean_loss(chosen) - mean_loss(more) < _WORTH_A_TILE:
+            break
+        chosen = more
+    return chosen
+
+
+def _ranges(losses: Array, tiles: list[int]) -> list[tuple[int, int]]:
+    """The last size of each range with its tile, from small to large."""
+    ranges: list[tuple[int, int]] = []
+    for size in reversed(range(losses.shape[1])):
+        best = min(tiles, key=lambda tile: losses[tile, size])
+        if not ranges or losses[ranges[-1][1], size] > losses[best, size] + _WORTH_A_CHANGE:
+            ranges.append((size, best))
+    return ranges[::-1]

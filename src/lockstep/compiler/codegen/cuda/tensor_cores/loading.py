@@ -1,0 +1,140 @@
+"""Two ways to bring a contraction's operands to the tensor cores, one step of the sum at a time."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from lockstep.compiler.codegen.built import Matrix
+from lockstep.compiler.codegen.cuda.tensor_cores.scope import Scope
+from lockstep.compiler.codegen.cuda.tensor_cores.tiles import Tile
+from lockstep.compiler.ir import expressions as ex
+from lockstep.compiler.ir import sizes
+from lockstep.compiler.ir.expressions import Expr, Load
+from lockstep.compiler.ir.sizes import Index, Size
+from lockstep.compiler.ir.traversal import loads_in, substitute
+from lockstep.compiler.schedule.kernels import Axes, ContractionKernel, volume
+from lockstep.dtypes import DType
+from lockstep.program.abi import VECTOR_BYTES
+
+_MOST_TAPS_IN_A_WORD = 31
+_MOST_REORDERED_AXES = 3
+# Stands for the guard of the left operand, where that is looked up.
+_TAP_IS_INSIDE = ex.load(ex.Tensor("inside", DType.BOOL, ()), ())
+
+
+def steps_of(kernel: ContractionKernel, tile: Tile) -> list[Size]:
+    """The taps and the depth make one loop, so that loads run ahead across the end of a tap."""
+    return [volume(kernel.taps), sizes.ceil_divide(kernel.depth.extent, tile.depth)]
+
+
+class ThreadLoader:
+    """Each thread works out its own addresses, which suits any layout and any window."""
+
+    def __init__(
+        self, scope: Scope, kernel: ContractionKernel, tile: Tile, loads: Sequence[Load]
+    ) -> None:
+        """`loads` are the left operand and then those of the right one."""
+        self._kernel, self._tile, self._loads = kernel, tile, list(loads)
+        self._steps = steps_of(kernel, tile)
+        self._piece, self._place = Index("piece", self._steps[1]), Index("place", tile.depth)
+        self._across, self._down = (scope.over([self._place], 0, tile.depth, x) for x in (1, 0))
+        self._taps_inside = self._look_ahead(loads[0].guard)
+        if self._taps_inside is not None:
+            self._loads[0] = Load(loads[0].tensor, loads[0].at, _TAP_IS_INSIDE)
+
+    def _look_ahead(self, guard: Expr) -> str | None:
+        """For each row, a bit for each tap that is inside the image, so the loop need not test."""
+        taps, count = self._kernel.taps, volume(self._kernel.taps)
+        if not (isinstance(count, int) and 1 < count <= _MOST_TAPS_IN_A_WORD):
+            return None
+        if guard.indices.isdisjoint(taps) or self._kernel.depth in guard.indices or loads_in(guard):
+            return None
+        word: Expr = ex.const(0, DType.INT32)
+        for bit, tap in enumerate(itertools.product(*[range(sizes.high(x.extent)) for x in taps])):
+            is_inside = substitute(guard, sizes.bind_indices(taps, tap))
+            word |= ex.select(is_inside, ex.const(1 << bit, DType.INT32), 0)
+        return self._across.value(word)
+
+    def tiles(self, step: str) -> list[str]:
+        kernel, tile, let = self._kernel, self._tile, self._across.writer.let
+        tap, piece = (
+            self._across.at((), step).unflatten(step, self._steps) if kernel.taps else ("0", step)
+        )
+        across, down = (
+            x.at(kernel.taps, tap).at([self._piece], piece) for x in (self._across, self._down)
+        )
+        if self._taps_inside is not None:
+            across = across.knowing(_TAP_IS_INSIDE, let(f"({self._taps_inside} >> {tap}) & 1 != 0"))
+        left, *right = map(self._within_step, self._loads)
+        return [
+            across.load(left, (tile.rows, tile.depth), kernel.rows),
+            *(down.load(load, (tile.depth, tile.columns)) for load in right),
+        ]
+
+    def _within_step(self, load: Load) -> Load:
+        depth, position = self._kernel.depth, self._piece * self._tile.depth + self._place
+        guard = substitute(load.guard, {depth: position})
+        if sizes.modulo(depth.extent, self._tile.depth) != 0:
+            guard &= ex.less(position, depth.extent)
+        moved = substitute(Load(load.tensor, load.at, ex.TRUE), {depth: position})
+        assert isinstance(moved, Load)
+        return Load(load.tensor, moved.at, guard)
+
+
+class BulkLoader:
+    """Hopper's copy engine loads whole tiles of plain matrices, with zeros past their ends."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        kernel: ContractionKernel,
+        tile: Tile,
+        loads: Sequence[Load],
+        corner: Sequence[str],
+    ) -> None:
+        """`corner` is the tile's first row and column."""
+        self._let, self._depth = scope.writer.let, tile.depth
+        self._row, self._column = corner
+        matrices = matrices_of(kernel, loads)
+        assert matrices is not None
+        left, *right = matrices
+        self._left = scope.writer.descriptor(left, [tile.rows, tile.depth])
+        self._right = [scope.writer.descriptor(x, [tile.columns, tile.depth]) for x in right]
+
+    def tiles(self, step: str) -> list[str]:
+        first = self._let(f"{step} * {self._depth}", "first")
+        return [
+            self._let(f"{self._left}.load([{self._row}, {first}])", "loaded"),
+            *(self._let(f"{x}.load([{self._column}, {first}]).T", "loaded") for x in self._right),
+        ]
+
+
+def matrices_of(kernel: ContractionKernel, loads: Sequence[Load]) -> list[Matrix] | None:
+    """The operands, if all are matrices that the copy engine can read."""
+    if kernel.batch or kernel.taps or not isinstance(kernel.depth.extent, int):
+        return None
+    lines = [kernel.rows, *[(kernel.column,)] * (len(loads) - 1)]
+    matrices = [_matrix(x, axes, kernel.depth) for x, axes in zip(loads, lines, strict=True)]
+    return None if None in matrices else [x for x in matrices if x is not None]
+
+
+def rows_in_memory_order(kernel: ContractionKernel, left: Load) -> Axes:
+    """The order of the rows that makes the left operand a matrix, if one does."""
+    orders = itertools.permutations(kernel.rows) if len(kernel.rows) <= _MOST_REORDERED_AXES else ()
+    return next((x for x in orders if _matrix(left, x, kernel.depth) is not None), kernel.rows)
+
+
+def _matrix(load: Load, axes: Axes, depth: Index) -> Matrix | None:
+    stride = sizes.stride_along(load.at[0], axes[-1]) if axes else None
+    if (
+        load.guard is not ex.TRUE
+        or not isinstance(stride, int)
+        or stride < sizes.high(depth.extent)
+    ):
+        return None
+    line = sizes.flatten_index(axes, [axis.extent for axis in axes])
+    is_aligned = stride * load.tensor.dtype.itemsize % VECTOR_BYTES == 0
+    if not is_aligned or load.at[0] != line * stride + depth:
+        return None
+    return Matrix(load.tensor, volume(axes), depth.extent, stride)

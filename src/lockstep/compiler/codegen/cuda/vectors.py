@@ -1,0 +1,83 @@
+"""Lets each thread take a short vector of neighbours, which one instruction loads or stores."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from lockstep.compiler.codegen.cuda.request import Request
+from lockstep.compiler.codegen.llvm import builder as llvm
+from lockstep.compiler.codegen.llvm.renderer import Lanes, Renderer
+from lockstep.compiler.ir import expressions as ex
+from lockstep.compiler.ir import sizes
+from lockstep.compiler.ir.expressions import Expr
+from lockstep.compiler.ir.sizes import Index, Leaf, Size
+from lockstep.compiler.ir.traversal import cost_of, loads_in, postorder, transform
+from lockstep.compiler.schedule.kernels import Axes, LoopKernel, map_expressions
+from lockstep.dtypes import DType
+from lockstep.program.abi import VECTOR_BYTES
+
+# Longer code would only cost compile time and registers.
+_MOST_INSTRUCTIONS = 512
+
+
+def lanes_for(request: Request, kernel: LoopKernel, axes: Sequence[Index], most: int = 8) -> int:
+    """For vectors along each of these axes."""
+    weights, roots = dict(request.template.weights), kernel.expressions()
+    moving = [x for x in postorder(roots) if not x.indices.isdisjoint(axes)]
+    streams = [x for x in loads_in(*roots) if x in moving and x.tensor not in weights]
+    if not any(sizes.stride_along(x.at[0], axis) == 1 for x in streams for axis in axes):
+        return 1
+    if any(map(_needs_scalars, moving)):
+        return 1
+    lanes = min(VECTOR_BYTES // max(x.tensor.dtype.itemsize for x in streams), most)
+    while lanes > 1 and (
+        any(sizes.modulo(axis.extent, lanes) != 0 for axis in axes)
+        or lanes * cost_of(kernel.value) > _MOST_INSTRUCTIONS
+    ):
+        lanes //= 2
+    return lanes
+
+
+def _needs_scalars(node: Expr) -> bool:
+    """The GPU has no registers for small integers, and a fault is reported for one index."""
+    if isinstance(node, ex.Load) and node.tensor.dtype is DType.BOOL:
+        return True
+    return isinstance(node, ex.Checked) or (node.dtype.is_integer and node.dtype.bits < 32)
+
+
+def in_vectors(kernel: LoopKernel, axes: Sequence[Index], lane: Index) -> LoopKernel:
+    """The `axes` then count vectors. A fold over one of them ends in a loop over the lane."""
+    if lane.extent == 1:
+        return kernel
+    coarse = {axis: Index(axis.name, axis.extent // lane.extent) for axis in axes}
+    positions: dict[Leaf, Size] = {x: y * lane.extent + lane for x, y in coarse.items()}
+
+    def renamed(loops: Axes) -> Axes:
+        return tuple(coarse.get(axis, axis) for axis in loops)
+
+    def rename_loops(node: Expr) -> Expr:
+        if isinstance(node, ex.Fold) and node.over[-1] in coarse:
+            return ex.Fold(node.operation, (*renamed(node.over), lane), node.body)
+        return node
+
+    def split(root: Expr) -> Expr:
+        return transform(transform(root, rename_loops), lambda x: _shared_test(x, lane), positions)
+
+    kernel = map_expressions(kernel, split)
+    return dataclasses.replace(kernel, rows=renamed(kernel.rows), inner=renamed(kernel.inner))
+
+
+def _shared_test(node: Expr, lane: Index) -> Expr:
+    """A test of indices without the lane, if it has one outcome for a whole vector."""
+    if isinstance(node, ex.Apply) and node.name in ("lt", "le") and lane in node.indices:
+        left, right = map(ex.exact_size, node.operands)
+        if left is not None and right is not None:
+            slack = right - left - (node.name == "lt")
+            if sizes.fits(slack, 64) and lane not in sizes.indices_of(slack // lane.extent):
+                return ex.at_most(0, slack // lane.extent)
+    return node
+
+
+def over_lanes(scope: Renderer, lane: Index) -> Renderer:
+    return scope.across(Lanes(lane, llvm.constant(llvm.I64, 0), sizes.high(lane.extent)))

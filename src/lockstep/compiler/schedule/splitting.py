@@ -1,0 +1,33 @@
+"""Float32 weights as the sum of two TF32 numbers, for the three products of the default mode."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from lockstep.compiler.ir.sizes import Size, high
+from lockstep.dtypes import Array
+
+# Below these sizes most of a tensor core's tile would be padding.
+_FEWEST_COLUMNS, _SHORTEST_SUM = 8, 16
+_TF32_BITS, _HALF_PLACE = -(1 << 13), 1 << 12
+_TINY, _NEGLIGIBLE_BESIDE = np.float32(2.0**-126), np.float32(2.0**-100)
+
+
+def fills_tensor_cores(columns: Size, terms: Size) -> bool:
+    return high(columns) >= _FEWEST_COLUMNS and high(terms) >= _SHORTEST_SUM
+
+
+def split_weights(values: Array) -> tuple[Array, Array]:
+    """The high and the low halves of finite values.
+
+    Both have the weight's sign, and the low one is not zero. So their products with an infinite
+    input agree with each other, and do not add up to NaN.
+    """
+    upper = (np.ascontiguousarray(values).view(np.int32) & np.int32(_TF32_BITS)).view(np.float32)
+    lower = values - upper
+    bits = lower.view(np.int32)
+    bits += np.int32(_HALF_PLACE)
+    bits &= np.int32(_TF32_BITS)
+    exact = np.nonzero(lower == 0)
+    lower[exact] = np.copysign(_TINY, upper[exact]) * (np.abs(upper[exact]) > _NEGLIGIBLE_BESIDE)
+    return upper, lower
