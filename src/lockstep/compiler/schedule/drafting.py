@@ -14,11 +14,10 @@ from lockstep.compiler.schedule import kernels, winograd
 from lockstep.compiler.schedule.kernels import Axes, estimate, variables
 from lockstep.compiler.schedule.narrowing import narrowed, without_zero_point
 from lockstep.compiler.schedule.operands import Drafts
+from lockstep.compiler.schedule.short_taps import has_short_taps, with_merged_taps
 from lockstep.compiler.schedule.tiles import panel_width
 from lockstep.program.target import CpuTarget
 
-# With so few channels, a tap is too short a run of products, so a row of taps becomes one run.
-_FEW_CHANNELS = 4
 _WORTH_A_STAGE = 64
 
 
@@ -130,8 +129,8 @@ def _convolution(step: prim.Conv, drafts: Drafts) -> kernels.Kernel:
     tile = winograd.tile_for(step, drafts.target)
     if tile is not None and drafts.ledger.allow("winograd", step.origins):
         return _winograd(step, tile, place, column, depth, drafts)
-    if _has_short_taps(step):
-        left, right, depth = _with_merged_taps(step, sample, padded, column, taps, drafts)
+    if has_short_taps(step):
+        left, right, depth = with_merged_taps(step, sample, padded, column, taps, drafts)
         taps = taps[:-1]
     else:
         left = _pixel(step, sample, group * channels + depth, padded)
@@ -189,37 +188,6 @@ def _operand(tensor: Tensor, at: Shape, guard: Expr = ex.TRUE) -> Expr:
     if 0 in tensor.shape:
         return ex.const(0, tensor.dtype)
     return ex.Load(tensor, _leading(tensor, at), guard)
-
-
-def _has_short_taps(step: prim.Conv) -> bool:
-    channels, last_window = step.weights.shape[1], step.weights.shape[-1]
-    is_plain = step.groups == 1 and step.dilations[-1] == 1 and step.weights.data is not None
-    has_pixels = 0 not in step.image.shape
-    return is_plain and has_pixels and last_window != 1 and sizes.high(channels) <= _FEW_CHANNELS
-
-
-def _with_merged_taps(
-    step: prim.Conv, sample: Size, padded: Shape, column: Index, taps: Shape, drafts: Drafts
-) -> tuple[Expr, Expr, Index]:
-    """In a padded copy with channels last, the taps of the last axis lie one after another."""
-    channels, *window = step.weights.shape[1:]
-    width = channels if isinstance(drafts.target, CpuTarget) else _FEW_CHANNELS
-    axes = zip(step.output.shape[2:], window, step.strides, step.dilations, strict=True)
-    reach = [(count - 1) * stride + (size - 1) * gap + 1 for count, size, stride, gap in axes]
-
-    def element(sample: Size, *at: Size) -> Expr:
-        pixel = _pixel(step, sample, at[-1], at[:-1])
-        assert isinstance(pixel, ex.Load)
-        return ex.load(step.image, pixel.at, pixel.guard & ex.less(at[-1], channels))
-
-    shape = (step.output.shape[0], *[sizes.maximum(extent, 0) for extent in reach], width)
-    dtype = drafts.readable_type(step.image.dtype)
-    image = drafts.define(step.image.name, dtype, shape, element, step.origins)
-    depth = Index("k", window[-1] * width)
-    tap, channel = depth // width, depth % width
-    left = image[sample, *padded[:-1], padded[-1] - taps[-1] + tap, channel]
-    right = ex.load(step.weights, (column, channel, *taps[:-1], tap), ex.less(channel, channels))
-    return left, right, depth
 
 
 def _contraction(

@@ -133,6 +133,7 @@ class AttentionKernel(Kernel):
     """The accumulator in `score` is `query · key` over `depth`.
 
     That in `value` is the mean of `values` over `position`, weighted by the scores' softmax.
+    `padded` has the value of `position`, in tensors whose rows go on past the last one.
     """
 
     batch: Axes
@@ -145,6 +146,7 @@ class AttentionKernel(Kernel):
     values: Expr
     score: Expr
     clears_nan: bool
+    padded: Index | None = None
 
     @property
     def axes(self) -> Axes:

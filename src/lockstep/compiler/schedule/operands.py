@@ -26,7 +26,10 @@ _GPU_ROW_MULTIPLE = 16
 
 @dataclasses.dataclass
 class Drafts:
-    """A segment's kernels before fusion. What contractions read stays stored, as `operands`."""
+    """A segment's kernels before fusion. What contractions read stays stored, as `operands`.
+
+    One that is `tailored` was laid out for its contraction, which reads it as it is.
+    """
 
     target: Target
     ledger: Ledger
@@ -35,6 +38,7 @@ class Drafts:
     definitions: dict[Tensor, LoopKernel] = dataclasses.field(default_factory=dict)
     operands: set[Tensor] = dataclasses.field(default_factory=set)
     copies: dict[tuple[Tensor, DType], Tensor] = dataclasses.field(default_factory=dict)
+    tailored: set[Tensor] = dataclasses.field(default_factory=set)
     absorbed: frozenset[int] = frozenset()
     depthwise_nodes: frozenset[int] = frozenset()
 
@@ -71,6 +75,8 @@ class Drafts:
         """
         if not isinstance(read, Load):
             return read
+        if read.tensor in self.tailored:
+            return self._pin(read, loops)
         for candidate, passed in reversed(self._views_behind(read)):
             fits = self._is_readable(candidate, loops, contiguous)
             if fits and (candidate is read or self.ledger.allow("read_view_in_place", passed)):
@@ -142,7 +148,7 @@ class Drafts:
             at, data = (*batch, column, *depths), _padded(values, -1, _GPU_ROW_MULTIPLE)
             dtype = self.readable_type(read.tensor.dtype if isinstance(read, Load) else read.dtype)
             tensor = Tensor(f"{name}.rows", dtype, data.shape, data)
-            if fills_tensor_cores(column.extent, volume(depths)) and self._splits(tensor, origins):
+            if fills_tensor_cores(volume(depths)) and self._splits(tensor, origins):
                 upper, lower = (
                     self._weights(Tensor(f"{name}.half", dtype, data.shape, half), at)
                     for half in split_weights(data)

@@ -18,6 +18,7 @@ from lockstep.compiler.schedule.layouts import Layouts, order_loops
 from lockstep.compiler.schedule.operands import Drafts
 from lockstep.compiler.schedule.overlap import group_kernels
 from lockstep.compiler.schedule.parameters import Instance, parameterize
+from lockstep.compiler.schedule.score_operands import store_score_operands
 from lockstep.compiler.schedule.storage import narrowed_tensors
 from lockstep.compiler.schedule.verify import verify_kernels
 from lockstep.dtypes import Array
@@ -79,6 +80,8 @@ def _schedule(segment: prim.Graph, target: Target, ledger: Ledger) -> Schedule:
             draft(step, drafts)
     stored = boundary | drafts.operands
     kernels = fuse_epilogues(fuse(drafts.kernels, stored, boundary, ledger), stored, ledger)
+    if isinstance(target, CudaTarget):
+        kernels = store_score_operands(kernels, drafts)
     verify_kernels(kernels, segment)
     kernels = [order_loops(kernel, drafts.layouts) for kernel in kernels]
     buffers = Buffers(drafts.layouts, narrowed_tensors(kernels, drafts, boundary), precision)

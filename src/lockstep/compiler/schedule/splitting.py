@@ -7,14 +7,14 @@ import numpy as np
 from lockstep.compiler.ir.sizes import Size, high
 from lockstep.dtypes import Array
 
-# Below these sizes most of a tensor core's tile would be padding.
-_FEWEST_COLUMNS, _SHORTEST_SUM = 8, 16
+# Below this, most of a tensor core's step would be padding.
+_SHORTEST_SUM = 16
 _TF32_BITS, _HALF_PLACE = -(1 << 13), 1 << 12
 _TINY, _NEGLIGIBLE_BESIDE = np.float32(2.0**-126), np.float32(2.0**-100)
 
 
-def fills_tensor_cores(columns: Size, terms: Size) -> bool:
-    return high(columns) >= _FEWEST_COLUMNS and high(terms) >= _SHORTEST_SUM
+def fills_tensor_cores(terms: Size) -> bool:
+    return high(terms) >= _SHORTEST_SUM
 
 
 def split_weights(values: Array) -> tuple[Array, Array]:

@@ -9,7 +9,7 @@ from lockstep.compiler.codegen.cuda.approximations import rough_exp
 from lockstep.compiler.codegen.cuda.geometry import choose_by
 from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.cuda.tensor_cores.products import Operand, Products
-from lockstep.compiler.codegen.cuda.tensor_cores.scope import Scope
+from lockstep.compiler.codegen.cuda.tensor_cores.scope import ACROSS, DOWN, Scope
 from lockstep.compiler.codegen.cuda.tensor_cores.tiles import SMALLEST_SIDE, side_for
 from lockstep.compiler.codegen.cuda.tensor_cores.writer import BLOCK, Writer
 from lockstep.compiler.ir import expressions as ex
@@ -17,6 +17,7 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr
 from lockstep.compiler.ir.sizes import Index, Size
 from lockstep.compiler.schedule.kernels import AttentionKernel, volume
+from lockstep.compiler.schedule.score_operands import MOST_KEYS_AT_ONCE, values_of_a_key
 from lockstep.dtypes import DType
 
 _WHOLE_AXIS = 1 << 30
@@ -51,7 +52,10 @@ def _choose(request: Request, kernel: AttentionKernel) -> list[tuple[Size, _Bloc
         )
 
     count = request.target.multiprocessors
-    ways = [(14 * count, blocks(16, 16 << 10, 128, 2)), (64 * count, blocks(64, 16 << 10, 128, 2))]
+    ways = [
+        (14 * count, blocks(16, 16 << 10, MOST_KEYS_AT_ONCE, 2)),
+        (64 * count, blocks(64, 16 << 10, MOST_KEYS_AT_ONCE, 2)),
+    ]
     # A single query, as in decoding, takes the smallest block however many sequences there are.
     queries = volume(kernel.batch) * (kernel.row.extent - SMALLEST_SIDE)
     return choose_by(queries, ways, blocks(64, 8 << 10, 64, 3))
@@ -73,10 +77,10 @@ class _Attention:
         extents = [volume(kernel.batch), sizes.ceil_divide(kernel.row.extent, rows)]
         batch, row_tile = self._outer.unflatten(let(BLOCK, "block"), extents)
         scope = self._outer.at(kernel.batch, batch).over(
-            [kernel.row], f"{row_tile} * {rows}", rows, 0
+            [kernel.row], f"{row_tile} * {rows}", rows, DOWN
         )
         writer.take_over()
-        queries = scope.over([kernel.depth], 0, self._depth, 1)
+        queries = scope.over([kernel.depth], 0, self._depth, ACROSS)
         query = self._operand(queries, kernel.query, (rows, self._depth), kernel.depth)
         peak = let(f"tl.full(({rows}, 1), {_NEGATIVE_INFINITY}, tl.float32)", "peak")
         total = let(f"tl.zeros(({rows}, 1), tl.float32)", "total")
@@ -84,7 +88,7 @@ class _Attention:
         length = self._outer.narrow(kernel.position.extent)
         with writer.loop(0, length, self._keys) as first:
             self._include(scope, first, self._scores(scope, first, query), peak, total, sums)
-        result = scope.over([kernel.column], 0, self._columns, 1).given(
+        result = scope.over([kernel.column], 0, self._columns, ACROSS).given(
             self._mean(sums, total, length)
         )
         result.store(kernel.target, kernel.value, (rows, self._columns))
@@ -97,14 +101,24 @@ class _Attention:
 
     def _scores(self, scope: Scope, first: str, query: str) -> str:
         kernel, let = self._kernel, self._let
-        across = scope.over([kernel.position], first, self._keys, 1)
-        block = across.over([kernel.depth], 0, self._depth, 0)
+        across = scope.over([kernel.position], first, self._keys, ACROSS)
+        block = across.over([kernel.depth], 0, self._depth, DOWN)
         key = self._operand(block, kernel.key, (self._depth, self._keys), kernel.depth)
-        across.load_ahead(kernel.score)
+        if kernel.padded is not None and kernel.padded in kernel.score.indices:
+            across = across.over([kernel.padded], first, self._keys, ACROSS)
+        for part in values_of_a_key(kernel):
+            across = across.knowing(part, self._for_each_key(first, part, scope))
+        across.load_ahead(kernel.score, [kernel.row])
         scores = across.given(let(self._products.dot(query, key), "products")).value(kernel.score)
         for exists in across.existing(frozenset([kernel.position])):
             scores = let(f"tl.where({exists}, {scores}, {_NEGATIVE_INFINITY})", "scores")
         return scores
+
+    def _for_each_key(self, first: str, value: Expr, scope: Scope) -> str:
+        """Triton has every warp load a short vector whole, but shares out one twice as long."""
+        twice = f"{DOWN} + tl.zeros((1, 2), tl.int32)"
+        pairs = scope.over([self._kernel.position], first, self._keys, twice).value(value)
+        return self._let(f"tl.split({pairs})[0]{ACROSS}", "keyed")
 
     def _include(
         self, scope: Scope, first: str, scores: str, peak: str, total: str, sums: str
@@ -118,8 +132,8 @@ class _Attention:
         if kernel.clears_nan:
             # The larger of NaN and zero is zero.
             weights, decay = (let(f"tl.maximum({x}, 0.0)", "cleared") for x in (weights, decay))
-        down = scope.over([kernel.position], first, self._keys, 0).over(
-            [kernel.column], 0, self._columns, 1
+        down = scope.over([kernel.position], first, self._keys, DOWN).over(
+            [kernel.column], 0, self._columns, ACROSS
         )
         values = self._operand(down, kernel.values, (self._keys, self._columns), kernel.position)
         writer.line(

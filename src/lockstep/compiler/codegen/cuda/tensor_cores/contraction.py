@@ -10,7 +10,7 @@ from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.cuda.tensor_cores import loading
 from lockstep.compiler.codegen.cuda.tensor_cores.choosing import choose_tiles
 from lockstep.compiler.codegen.cuda.tensor_cores.products import Operand, Products, dot_with_halves
-from lockstep.compiler.codegen.cuda.tensor_cores.scope import Scope
+from lockstep.compiler.codegen.cuda.tensor_cores.scope import ACROSS, DOWN, Scope
 from lockstep.compiler.codegen.cuda.tensor_cores.tiles import Tile
 from lockstep.compiler.codegen.cuda.tensor_cores.writer import BLOCK, BLOCKS, SCRATCH, Writer
 from lockstep.compiler.ir import sizes
@@ -28,7 +28,7 @@ _CLUSTER_BARRIER = "barrier.cluster.arrive.release.aligned; barrier.cluster.wait
 
 def suits_tensor_cores(kernel: ContractionKernel) -> bool:
     terms = volume((*kernel.taps, kernel.depth))
-    return kernel.left.dtype is DType.FLOAT32 and fills_tensor_cores(kernel.column.extent, terms)
+    return kernel.left.dtype is DType.FLOAT32 and fills_tensor_cores(terms)
 
 
 def is_oversized(kernel: ContractionKernel) -> Size:
@@ -59,6 +59,8 @@ class _Contraction:
             request, Settings(tile.warps, tile.stages, tile.registers, tile.parts)
         )
         self._outer, self._let = Scope(self._writer), self._writer.let
+        most = _MOST_SUMS_AT_ONCE * tile.warps * WARP // tile.rows
+        self._slice_width = min(tile.columns, most)
         self._grid = [
             volume(kernel.batch),
             sizes.ceil_divide(volume(kernel.rows), tile.rows),
@@ -87,7 +89,10 @@ class _Contraction:
 
     def _emit_one(self) -> None:
         scope, row, column = self._corner(BLOCK)
-        self._finish(scope, row, column, self._sum(scope, row, column, 0, self._steps()))
+        loader, shape = self._loader(scope, row, column), (self._tile.rows, self._slice_width)
+        self._writer.take_over()
+        first_slice = None if self._tile.registers else self._epilogue(scope, row, column, shape)
+        self._finish(scope, row, column, self._sum(loader, 0, self._steps()), first_slice)
 
     def _emit_persistent(self, tiles: str) -> None:
         """A block takes tile after tile, and loads the next one while it stores the last."""
@@ -95,7 +100,7 @@ class _Contraction:
         # The epilogue counts for itself, so that nothing has to be kept through the inner loop.
         finished = self._let(f"{BLOCK} - {BLOCKS}", "finished")
         with self._writer.loop(BLOCK, tiles, BLOCKS, "flatten=True") as number:
-            sums = self._sum(*self._corner(number), 0, self._steps())
+            sums = self._sum(self._loader(*self._corner(number)), 0, self._steps())
             self._writer.line(f"{finished} += {BLOCKS}")
             self._finish(*self._corner(finished), sums)
 
@@ -105,7 +110,10 @@ class _Contraction:
         part, share = let(f"{BLOCK} % {tile.parts}", "part"), tile.rows // tile.parts
         scope, row, column = self._corner(f"({BLOCK} // {tile.parts})")
         bounds = [f"{self._steps()} * {x} // {tile.parts}" for x in (part, f"({part} + 1)")]
-        sums, rows = self._sum(scope, row, column, *bounds), scope.narrow(volume(self._kernel.rows))
+        loader, rows = self._loader(scope, row, column), scope.narrow(volume(self._kernel.rows))
+        self._writer.take_over()
+        epilogue = self._epilogue(scope, f"{row} + {part} * {share}", column, (share, tile.columns))
+        sums = self._sum(loader, *bounds)
 
         def places(block: str, lines: str) -> str:
             start = f"{SCRATCH} + tl.cast({block}, tl.int64) * {tile.rows * tile.columns}"
@@ -120,13 +128,7 @@ class _Contraction:
         exists = let(f"{row} + {lines} < {rows}", "exists")
         others = [places(f"{BLOCK} - {part} + {other}", lines) for other in range(tile.parts)]
         parts = [let(f'tl.load({x}, {exists}, 0, cache_modifier=".cg")', "partial") for x in others]
-        self._store(
-            scope,
-            f"{row} + {part} * {share}",
-            column,
-            let(" + ".join(parts), "sums"),
-            (share, tile.columns),
-        )
+        self._store(epilogue, let(" + ".join(parts), "sums"), (share, tile.columns))
 
     def _corner(self, number: str) -> tuple[Scope, str, str]:
         """The scope of a tile's batch, and the tile's first row and column."""
@@ -144,20 +146,19 @@ class _Contraction:
         )
 
     def _over(self, scope: Scope, row: str, column: str, shape: tuple[int, int]) -> Scope:
-        scope = scope.over(self._kernel.rows, row, shape[0], 0)
-        return scope.over([self._kernel.column], column, shape[1], 1)
+        scope = scope.over(self._kernel.rows, row, shape[0], DOWN)
+        return scope.over([self._kernel.column], column, shape[1], ACROSS)
 
-    def _sum(self, scope: Scope, row: str, column: str, *bounds: str | int) -> str:
-        writer, kernel, tile, products = self._writer, self._kernel, self._tile, self._products
-        loads, shape = self._left.loads + self._right.loads, (tile.rows, tile.columns)
-        loader = (
-            loading.BulkLoader(scope, kernel, tile, loads, (row, column))
-            if tile.loads_in_bulk
-            else loading.ThreadLoader(self._over(scope, row, column, shape), kernel, tile, loads)
-        )
-        sums = self._let(f"tl.zeros({shape}, tl.float32)", "sums")
-        if not tile.is_persistent:
-            writer.take_over()
+    def _loader(self, scope: Scope, row: str, column: str) -> loading.Loader:
+        kernel, tile, loads = self._kernel, self._tile, self._left.loads + self._right.loads
+        if tile.loads_in_bulk:
+            return loading.BulkLoader(scope, kernel, tile, loads, (row, column))
+        scope = self._over(scope, row, column, (tile.rows, tile.columns))
+        return loading.ThreadLoader(scope, kernel, tile, loads)
+
+    def _sum(self, loader: loading.Loader, *bounds: str | int) -> str:
+        writer, products = self._writer, self._products
+        sums = self._let(f"tl.zeros({(self._tile.rows, self._tile.columns)}, tl.float32)", "sums")
         with writer.loop(*bounds) as step:
             left, right, *lower = loader.tiles(step)
             left = products.converted(writer, left, self._left.is_nudged)
@@ -168,21 +169,34 @@ class _Contraction:
                 writer.line(f"{sums} = {products.dot(left, right, sums)}")
         return sums
 
-    def _finish(self, scope: Scope, row: str, column: str, sums: str) -> None:
-        tile, slices, width = self._tile, [sums], self._tile.columns
-        while tile.rows * width > _MOST_SUMS_AT_ONCE * tile.warps * WARP:
+    def _epilogue(self, scope: Scope, row: str, column: str, shape: tuple[int, int]) -> Scope:
+        """A scope for some of the results, in which what they need besides the sums is loading."""
+        scope = self._over(scope, row, column, shape)
+        # A bias is in the cache. Only a small tile has registers to spare for it.
+        is_small = self._slice_width == self._tile.columns
+        scope.load_ahead(self._kernel.value, self._kernel.axes if is_small else self._kernel.rows)
+        return scope
+
+    def _finish(
+        self, scope: Scope, row: str, column: str, sums: str, first: Scope | None = None
+    ) -> None:
+        """Slice by slice, each with the loads of the next under way."""
+        slices, width, shape = [sums], self._tile.columns, (self._tile.rows, self._slice_width)
+        while width > self._slice_width:
             width //= 2
             slices = [half for whole in slices for half in self._halves(whole, width)]
-        for number, piece in enumerate(slices):
-            self._store(scope, row, f"{column} + {number * width}", piece, (tile.rows, width))
+        following = first or self._epilogue(scope, row, column, shape)
+        for number, piece in enumerate(slices, 1):
+            current = following
+            if number < len(slices):
+                following = self._epilogue(scope, row, f"{column} + {number * width}", shape)
+            self._store(current, piece, shape)
 
     def _halves(self, sums: str, width: int) -> list[str]:
         pairs = f"tl.permute(tl.reshape({sums}, {(self._tile.rows, 2, width)}), (0, 2, 1))"
         halves = self._let(f"tl.split({pairs})", "halves")
         return [self._let(f"{halves}[{side}]", "sums") for side in range(2)]
 
-    def _store(
-        self, scope: Scope, row: str, column: str, sums: str, shape: tuple[int, int]
-    ) -> None:
-        scope = self._over(scope, row, column, shape).given(sums)
-        scope.store(self._kernel.target, self._kernel.value, shape, self._kernel.rows)
+    def _store(self, epilogue: Scope, sums: str, shape: tuple[int, int]) -> None:
+        kernel = self._kernel
+        epilogue.given(sums).store(kernel.target, kernel.value, shape, kernel.rows)

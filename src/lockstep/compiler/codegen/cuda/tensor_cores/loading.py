@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Sequence
 
 from lockstep.compiler.codegen.built import Matrix
-from lockstep.compiler.codegen.cuda.tensor_cores.scope import Scope
+from lockstep.compiler.codegen.cuda.tensor_cores.scope import ACROSS, DOWN, Scope
 from lockstep.compiler.codegen.cuda.tensor_cores.tiles import Tile
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
@@ -38,7 +38,10 @@ class ThreadLoader:
         self._kernel, self._tile, self._loads = kernel, tile, list(loads)
         self._steps = steps_of(kernel, tile)
         self._piece, self._place = Index("piece", self._steps[1]), Index("place", tile.depth)
-        self._across, self._down = (scope.over([self._place], 0, tile.depth, x) for x in (1, 0))
+        self._position = self._piece * tile.depth + self._place
+        self._across, self._down = (
+            scope.over([self._place], 0, tile.depth, x) for x in (ACROSS, DOWN)
+        )
         self._taps_inside = self._look_ahead(loads[0].guard)
         if self._taps_inside is not None:
             self._loads[0] = Load(loads[0].tensor, loads[0].at, _TAP_IS_INSIDE)
@@ -73,7 +76,7 @@ class ThreadLoader:
         ]
 
     def _within_step(self, load: Load) -> Load:
-        depth, position = self._kernel.depth, self._piece * self._tile.depth + self._place
+        depth, position = self._kernel.depth, self._position
         guard = substitute(load.guard, {depth: position})
         if sizes.modulo(depth.extent, self._tile.depth) != 0:
             guard &= ex.less(position, depth.extent)
@@ -108,6 +111,9 @@ class BulkLoader:
             self._let(f"{self._left}.load([{self._row}, {first}])", "loaded"),
             *(self._let(f"{x}.load([{self._column}, {first}]).T", "loaded") for x in self._right),
         ]
+
+
+Loader = ThreadLoader | BulkLoader
 
 
 def matrices_of(kernel: ContractionKernel, loads: Sequence[Load]) -> list[Matrix] | None:

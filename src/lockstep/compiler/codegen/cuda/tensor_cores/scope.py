@@ -16,9 +16,11 @@ from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr
 from lockstep.compiler.ir.sizes import Index, Size, Symbolic
-from lockstep.compiler.ir.traversal import postorder
+from lockstep.compiler.ir.traversal import loads_in, postorder
 from lockstep.dtypes import DType
 from lockstep.program.abi import Fault
+
+DOWN, ACROSS = "[:, None]", "[None, :]"
 
 _FORMS = {
     **{
@@ -56,6 +58,8 @@ class Scope:
     def __init__(self, writer: Writer) -> None:
         self.writer = writer
         self._values: dict[Expr | Symbolic, str] = {}
+        # The loads that are under way, in the type that they are stored in.
+        self._loaded: dict[Expr, str] = {}
         self._bound: tuple[Index, ...] = ()
         # For a variable that spans a tile: which of its values exist, or None if all do.
         self._masks: dict[Index, str | None] = {}
@@ -63,6 +67,7 @@ class Scope:
     def _inner(self) -> Scope:
         scope = copy.copy(self)
         scope._values, scope._masks = dict(self._values), dict(self._masks)
+        scope._loaded = dict(self._loaded)
         return scope
 
     def at(self, axes: Sequence[Index], position: str) -> Scope:
@@ -75,9 +80,8 @@ class Scope:
         scope._bound = (*self._bound, *axes)
         return scope
 
-    def over(self, axes: Sequence[Index], first: str | int, count: int, side: int) -> Scope:
+    def over(self, axes: Sequence[Index], first: str | int, count: int, shaping: str) -> Scope:
         """An inner scope for `count` positions from `first` on, along one side of the tile."""
-        shaping = "[:, None]" if side == 0 else "[None, :]"
         positions = self.writer.let(f"({first} + tl.arange(0, {count})){shaping}", "positions")
         # This may be inside a loop, whose variables an outer scope must not remember.
         inner, extent, mask = self._inner(), sizes.product(axis.extent for axis in axes), None
@@ -160,11 +164,12 @@ class Scope:
                 self._values[node] = self.writer.let(self._node(node))
         return self._values[root]
 
-    def load_ahead(self, root: Expr) -> None:
-        """Renders the loads that `root` needs, so that they are under way while other work is."""
-        for node in postorder([root]):
-            if isinstance(node, ex.Load):
-                self.value(node)
+    def load_ahead(self, root: Expr, along: Sequence[Index]) -> None:
+        """Starts those loads of `root` that move `along` these axes, ahead of their use."""
+        for node in postorder([root], self._values.__contains__):
+            is_plain = isinstance(node, ex.Load) and len(loads_in(node)) == 1 and not node.computed
+            if isinstance(node, ex.Load) and is_plain and not node.indices.isdisjoint(along):
+                self._loaded[node] = self.load(node)
 
     def _node(self, node: Expr) -> str:
         match node:
@@ -173,7 +178,7 @@ class Scope:
             case ex.SizeValue():
                 return f"{self.size(node.size)}.to({type_name(node.dtype)})"
             case ex.Load():
-                raw = self.load(node)
+                raw = self._loaded.get(node) or self.load(node)
                 return (
                     f"{raw} != 0"
                     if node.dtype is DType.BOOL

@@ -60,6 +60,10 @@ def _run(path: Path) -> dict[str, Any]:
 
 
 def main() -> None:
+    from triton.runtime import cache
+
+    # Triton would hash all its own files, for the key of a cache that is thrown away.
+    cache.triton_key = str
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # Whatever the compiler prints must not mix with the answers.
     for line in sys.stdin:
