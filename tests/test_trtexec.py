@@ -114,6 +114,11 @@ def test_streams_fp16_and_profiles_on_cuda(trtexec):
     assert "Output binding for y with dimensions 1x9" in log and "has 20 queries" in log
 
 
+def test_bf16_builds_an_engine_in_that_precision(trtexec):
+    trtexec("--onnx=model.onnx --on=cpu --bf16 --saveEngine=narrow --skipInference")
+    assert EngineFile(Path("narrow")).precision == "bf16"
+
+
 def test_dumps_and_exports(trtexec, engine):
     assert EngineFile(engine).shapes.largest == {"x": (16, 64)}
     log = trtexec(
@@ -159,7 +164,6 @@ def test_losses(algorithm, loss):
     ("flags", "words"),
     [
         ("--int8", "--int8 is not supported"),
-        ("--bf16", "--bf16 is not supported"),
         ("--calib=table", "--calib is not supported"),
         ("--plugins=a.so", "--plugins is not supported"),
         ("--useDLACore=0", "--useDLACore is not supported"),

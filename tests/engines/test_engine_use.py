@@ -234,6 +234,12 @@ def test_tuning_keeps_a_variant_only_if_it_is_faster(tmp_path, monkeypatch, comp
         used.append(session.placement())
     assert used[0] == used[2] and (used[0] != used[1]) == (gain < 1) and not compiles
 
+    # The cache remembers it for the model itself.
+    session = InferenceSession(tmp_path / "model.onnx")
+    for rows, placement in zip((3, 5, 3), used, strict=True):
+        assert_multiplies(session, random(rows, 32))
+        assert session.placement() == placement
+
 
 def test_equal_weights_are_stored_once(tmp_path):
     path, report = build(tmp_path, targets=["sm_61", "sm_75"], tune=True, **RANGE)

@@ -23,6 +23,8 @@ from lockstep.program.engine import EngineFile
 from lockstep.program.program import Box, GpuFunction
 from lockstep.runtime.cuda import card as cards_module
 from lockstep.runtime.cuda import device as cuda
+from lockstep.runtime.cuda.workspace import CudaWorkspace
+from lockstep.tools.tile_tuning import measure_tile_ranks
 
 CPU, CUDA, TENSORRT = (f"{x}ExecutionProvider" for x in ("CPU", "CUDA", "Tensorrt"))
 HOPPER, BAD_IMAGE = ("NVIDIA H100", 90), 200
@@ -290,6 +292,25 @@ def test_wrong_options_of_the_provider_are_refused(options, message):
 # On a real GPU
 
 RANGE = {f"{x}_shapes": {"x": (n, 32)} for x, n in [("min", 1), ("opt", 3), ("max", 8)]}
+
+
+def test_cuda_tuning_takes_each_kernels_fastest_tile(real_gpu, monkeypatch):
+    device, measure = cuda.CudaDevice(), CudaWorkspace.milliseconds_of
+    model, calls = (
+        parse("(float[64, 2048] x) => (float y) { y = MatMul(x, w) }", w=random(2048, 64)),
+        [],
+    )
+
+    def third_is_fastest(*arguments):
+        calls.append(measure(*arguments))
+        return abs(len(calls) - 3) + 1
+
+    def compile_with(ranks):
+        return compile_for(model, device.target, tile_ranks=ranks).program
+
+    monkeypatch.setattr(CudaWorkspace, "milliseconds_of", third_is_fastest)
+    assert measure_tile_ranks(compile_with, device, [random(64, 2048)]) == (2,)
+    assert len(calls) > 3 and min(calls) > 0
 
 
 @pytest.mark.parametrize("settings", [{"targets": ["sm_50"]}, {"device": "cuda", "tune": True}])

@@ -15,7 +15,7 @@ from lockstep.compiler.ir import primitives as prim
 from lockstep.compiler.ops.assumptions import value_under
 from lockstep.compiler.pipeline import lower_variant
 from lockstep.errors import GuardFailed, InvalidArgument
-from lockstep.program.cache import file_digest
+from lockstep.program.cache import TUNED, CachedVariants, file_digest, wait_for_writes
 from lockstep.program.engine import EngineFile, PortableModel, is_engine
 from lockstep.program.program import Program
 from lockstep.program.shapes import Shape, ShapeRange, spell_shapes
@@ -90,6 +90,13 @@ class Blueprint:
 
     def compile(self, target: Target, options: Options, hints: Hints) -> Program:
         return self._read.compile(target, options, hints, self._progress)
+
+    def remember_as_tuned(self, program: Program, target: Target) -> None:
+        """Sessions that load the model itself then start with this variant, from the cache."""
+        if isinstance(self._source, Path) and not self.options.wide_nodes:
+            cache = CachedVariants(self._source, target, Options(self.options.precision))
+            cache.store(program, TUNED, self.model.external_files)
+            wait_for_writes()
 
     def portable_model(self) -> PortableModel:
         source = self._source

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from lockstep.errors import TensorCoresFailed
-from lockstep.program.cache import CachedVariants
+from lockstep.program.cache import TUNED, CachedVariants
 from lockstep.program.engine import EngineFile
 from lockstep.program.placement import placement_of
 from lockstep.program.program import Program
@@ -52,6 +52,10 @@ class Loader:
             program = self._cache.find(hints) or self._compile(hints)
             if (loaded := self._install(program)) is not None:
                 return loaded
+
+    def tuned(self) -> LoadedProgram | None:
+        program = self._cache.find(TUNED)
+        return None if program is None else self._install(program)
 
     def stored(self, *, first_too: bool = False) -> Iterator[LoadedProgram]:
         """Those that the cache has from earlier runs."""

@@ -76,7 +76,6 @@ IGNORED_PROVIDER_OPTIONS = {
 # Switches for what lockstep does not do. Setting one costs a warning that says what happens.
 UNAVAILABLE = {
     "trt_int8_enable": "only what the model itself quantizes is quantized",
-    "trt_bf16_enable": "nothing is rounded to bfloat16",
     "trt_dla_enable": "the model runs on the GPU",
     "trt_dump_ep_context_model": "no such model is written; use `lockstep build`",
     "trt_engine_decryption_enable": "engines are neither encrypted nor decrypted",
@@ -107,7 +106,13 @@ _NUMBERS = {
 _FLAGS = {
     CPU: (),
     CUDA: ("use_tf32", "use_tensor_cores"),
-    TENSORRT: ("use_tensor_cores", "trt_fp16_enable", "trt_engine_cache_enable", *UNAVAILABLE),
+    TENSORRT: (
+        "use_tensor_cores",
+        "trt_fp16_enable",
+        "trt_bf16_enable",
+        "trt_engine_cache_enable",
+        *UNAVAILABLE,
+    ),
 }
 
 # Programs read some ignored options back, to learn how the provider manages memory.
@@ -167,8 +172,9 @@ def checked_options(provider: str, given: Mapping[str, Any]) -> dict[str, str]:
 
 
 def precision_of(options: Mapping[str, str], default: str = "fp32") -> str:
-    if options.get("trt_fp16_enable") == "1":
-        default = "fp16"
+    for narrow in ("bf16", "fp16"):
+        if options.get(f"trt_{narrow}_enable") == "1":
+            default = narrow
     return options.get("precision", "tf32" if options.get("use_tf32") == "1" else default)
 
 

@@ -5,6 +5,7 @@ The compiler is imported only when something has to be compiled, so a warm start
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,7 +52,11 @@ def open_compiled(
         variants = engine_variants(EngineFile(source), device, options, progress)
     else:
         loader = Loader(source, device, options, progress)
-        variants = Variants(loader.variant({}), loader.variant, loader.stored())
+        if (tuned := loader.tuned()) is None:
+            variants = Variants(loader.variant({}), loader.variant, loader.stored())
+        else:
+            others = itertools.chain(map(loader.variant, [{}]), loader.stored())
+            variants = Variants(tuned, loader.variant, others, is_preferred=True)
     return Runner(variants.recent[0].program.signature, variants)
 
 

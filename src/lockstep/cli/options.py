@@ -30,7 +30,7 @@ Model = Annotated[
 On = Annotated[
     Device | None, Option(help="The device, by default cpu. reference is the NumPy interpreter.")
 ]
-_PRECISIONS = "tf32 and fp16 are for the GPU, bf16 for the CPU."
+_PRECISIONS = "tf32 and fp16 are for the GPU alone."
 Precision = Annotated[Mode, Option(help=_PRECISIONS)]
 OwnPrecision = Annotated[
     Mode | None, Option(help=f"By default fp32, or an engine's own. {_PRECISIONS}")

@@ -32,6 +32,8 @@ from lockstep.program.target import Options, Target
 from lockstep.program.versions import compiler_digest
 
 MOST_BYTES = 16 << 30
+# In the place of hints, this stands for the variant that tuning has found.
+TUNED: Mapping[str, int] = {"tuned": 1}
 _MOST_NOTES = 4096
 _MAGIC = b"LOCKSTEP PROGRAM"
 _WRITTEN_AT_ONCE_BYTES = 16 << 20
@@ -155,7 +157,8 @@ class CachedVariants:
         return self._read(self._path(hints))
 
     def others(self) -> Iterator[Program]:
-        paths = sorted(set(self._folder.glob(f"{self._key}-*.program")) - {self._path({})})
+        stored = set(self._folder.glob(f"{self._key}-*.program"))
+        paths = sorted(stored - {self._path({}), self._path(TUNED)})
         return filter(None, map(self._read, paths))
 
     def store(

@@ -128,6 +128,9 @@ class Execution:
             self.fetch(())
         return results
 
+    def planned_segments(self) -> list[SegmentState]:
+        return [state for state in self._states.values() if state.is_planned_for_arena()]
+
     def record(self, segment: steps.Segment) -> Recording:
         state = self._states[id(segment)]
         return Recording(state, bytes(state.table), self.workspace.generation)

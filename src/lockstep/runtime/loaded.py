@@ -98,6 +98,19 @@ class LoadedProgram:
         finally:
             self.give_back(execution)
 
+    @contextlib.contextmanager
+    def after_a_run(self, feeds: Sequence[Any]) -> Iterator[Execution]:
+        """The execution, whose kernels can then be launched again one by one."""
+        execution = self.borrow()
+        try:
+            started = self.start(execution, feeds)
+            # The arena may move during the first run, behind the segments that came earlier.
+            for _ in range(2):
+                execution.fetch(execution.run(*started))
+            yield execution
+        finally:
+            self.give_back(execution)
+
     def borrow(self) -> Execution:
         """An execution in a workspace that no other run is using, until it is given back."""
         try:

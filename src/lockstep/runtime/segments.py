@@ -65,8 +65,11 @@ class SegmentState:
 
     def launch_alone(self, number: int) -> None:
         """One of the segment's launches."""
-        launcher = self._calls.launcher(number, 1)
+        launcher = self.launcher_of(number)
         self._workspace.check(self._workspace.call(self.launch, launcher, launcher))
+
+    def launcher_of(self, number: int) -> Any:
+        return self._calls.launcher(number, 1)
 
     def is_planned_for_arena(self) -> bool:
         """A later segment may have moved the arena."""

@@ -10,10 +10,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from lockstep.api.provider_options import require_known
 from lockstep.errors import InvalidArgument
 from lockstep.program.shapes import Shape, ShapeRange
-from lockstep.program.target import CPU_PRECISIONS, PRECISIONS, Target
+from lockstep.program.target import Target
 from lockstep.tools.engines import Engine, Progress
 from lockstep.tools.isolation import call_isolated
 from lockstep.tools.targets import device_of, named_target
@@ -87,7 +86,6 @@ def build_engine(
             f"An engine is for one device, cpu or cuda, but the device and the targets ask for "
             f"{' and '.join(sorted(devices))}."
         )
-    require_known("precision", precision, dict.fromkeys([*PRECISIONS, *CPU_PRECISIONS]))
     engine = Engine(devices.pop(), str(precision))
     shapes = ShapeRange.of(min_shapes, opt_shapes, max_shapes)
     order = Order(

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lockstep.api.provider_options import require_known
 from lockstep.api.providers import CPU, CUDA
 from lockstep.api.runner import Runner, open_compiled, open_reference
 from lockstep.compat import import_real
@@ -33,10 +34,12 @@ class Engine:
 
     def __post_init__(self) -> None:
         if self.precision not in _PRECISIONS_OF.get(self.device, ["fp32"]):
-            place, device = ("GPU", "cuda") if self.precision in PRECISIONS else ("CPU", "cpu")
+            require_known("precision", self.precision, PRECISIONS)
+            devices = [x for x, known in _PRECISIONS_OF.items() if self.precision in known]
+            places = " and ".join("GPU" if x == "cuda" else "CPU" for x in devices)
             raise InvalidArgument(
-                f"The precision {self.precision} exists only on the {place}. Choose the device "
-                f"{device}, or the precision fp32."
+                f"The precision {self.precision} exists only on the {places}. Choose the device "
+                f"{' or '.join(devices)}, or the precision fp32."
             )
 
     @staticmethod

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +17,7 @@ from lockstep.runtime.device import Device
 from lockstep.runtime.loaded import LoadedProgram
 from lockstep.tools.building import Tuning
 from lockstep.tools.targets import name_of
+from lockstep.tools.tile_tuning import measure_tile_ranks
 from lockstep.tools.timing import time_interleaved
 
 _SECONDS = 0.3
@@ -42,8 +44,8 @@ def tune(
     best, times = None, {_GENERAL: _median_times([general], device, feeds)[0]}
     chosen, gain = _GENERAL, _WORTHWHILE
     seen = {_code_of(general)}
-    for name, other_target, other_options in _candidates(target, options):
-        program = blueprint.compile(other_target, other_options, hints)
+    compile_with = functools.partial(blueprint.compile, target, hints=hints)
+    for name, program in _candidates(compile_with, options, device, feeds):
         if _code_of(program) in seen:
             continue
         seen.add(_code_of(program))
@@ -53,18 +55,26 @@ def tune(
             times[name] = times[_GENERAL] * after / before
             if after / before < gain:
                 best, chosen, gain = program, name, after / before
+    if best is not None:
+        blueprint.remember_as_tuned(best, device.target)
     return best, Tuning(name_of(target), chosen, times)
 
 
-def _candidates(target: Target, options: Options) -> Iterator[tuple[str, Target, Options]]:
-    yield _FIXED, target, options
-    if isinstance(target, CpuTarget):
-        yield f"{_FIXED}, no Winograd", target, replace(options, disabled=("winograd",))
-    elif target.triton is not None:
-        # A kernel takes the largest tile that still keeps every multiprocessor busy.
-        for name, factor in (("smaller", 2), ("larger", 0.5)):
-            count = max(round(target.multiprocessors * factor), 1)
-            yield f"{_FIXED}, {name} tiles", replace(target, multiprocessors=count), options
+def _candidates(
+    compile_with: Callable[[Options], Program],
+    options: Options,
+    device: Device,
+    feeds: Sequence[Any],
+) -> Iterator[tuple[str, Program]]:
+    yield _FIXED, compile_with(options)
+    if isinstance(device.target, CpuTarget):
+        yield f"{_FIXED}, no Winograd", compile_with(replace(options, disabled=("winograd",)))
+    elif device.target.triton is not None:
+
+        def with_ranks(ranks: tuple[int, ...]) -> Program:
+            return compile_with(replace(options, tile_ranks=ranks))
+
+        yield f"{_FIXED}, measured tiles", with_ranks(measure_tile_ranks(with_ranks, device, feeds))
 
 
 def _code_of(program: Program) -> object:

@@ -25,6 +25,7 @@ from lockstep.runtime.values import Value
 _NON_BLOCKING, _RELAXED_CAPTURE = 1, 2
 _MOST_GRAPHS = 16
 _FEWEST_LAUNCHES_IN_A_GRAPH = 3
+_REPEATS = 8
 
 
 class _Graphs:
@@ -202,14 +203,21 @@ class CudaWorkspace(Workspace):
         self._is_busy = True
         self._driver.call("cuGraphLaunch", graph.handle, self.stream)
 
-    def _capture(self, segment: SegmentState) -> Owned:
+    def milliseconds_of(self, segment: SegmentState, number: int) -> float:
+        """One launch's time among repeats in a graph, where the host's delays do not count."""
+        graph = self._capture(segment, [segment.launcher_of(number)] * _REPEATS)
+        spans = self.timed([functools.partial(self._launch_graph, graph)] * _REPEATS)
+        return min(ended - began for began, ended in spans) / _REPEATS / 1e6
+
+    def _capture(self, segment: SegmentState, launchers: Sequence[Any] = ()) -> Owned:
         """Never on a caller's stream, where other threads' work would be captured too."""
         driver, graph, stream = self._driver, ctypes.c_void_p(), self._owned_stream.handle
-        self._aim(segment.launcher, stream)
         with self._card.capturing:
             driver.call("cuStreamBeginCapture_v2", stream, _RELAXED_CAPTURE)
             try:
-                self.check(segment.launch(segment.launcher))
+                for launcher in launchers or [segment.launcher]:
+                    self._aim(launcher, stream)
+                    self.check(segment.launch(launcher))
             finally:
                 driver.call("cuStreamEndCapture", stream, ctypes.byref(graph))
         try:

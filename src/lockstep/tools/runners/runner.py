@@ -10,7 +10,6 @@ from typing import Any, Self
 from lockstep.api.providers import CPU, CUDA
 from lockstep.diagnosis.running import RunFailed, Values
 from lockstep.errors import DeviceError, InvalidArgument
-from lockstep.program.target import CPU_PRECISIONS, PRECISIONS
 from lockstep.tools.engines import Engine
 from lockstep.tools.runners.process import Child, this_python
 from lockstep.tools.runners.releases import RELEASE, python_for
@@ -32,8 +31,6 @@ class ChildRunner:
         if not pinned and name not in (*_DEVICES, *_PROVIDERS):
             choices = ", ".join([*_DEVICES, *_PROVIDERS])
             raise InvalidArgument(f"{name!r} is no runner. Choose {choices} or onnxruntime==X.Y.Z.")
-        if precision not in (known := sorted({*PRECISIONS, *CPU_PRECISIONS})):
-            raise InvalidArgument(f"{precision!r} is no precision. Choose from {known}.")
         Engine(name, precision)
         self.name, self.seconds, self.version = name, seconds, ""
         self.is_lockstep = name in _DEVICES

@@ -20,6 +20,7 @@ SUPPORTED = {
     "maxShapes=SPEC": "The largest input shapes",
     "profile=N": "Start another set of the three shape flags",
     "fp16": "Compute in fp16",
+    "bf16": "Compute in bf16, unless --fp16 is given too",
     "best": "The same as --fp16",
     "stronglyTyped": "Take every type from the model, even with --fp16",
     "builderOptimizationLevel=N": "4 and 5 tune for the opt shapes",
@@ -77,7 +78,6 @@ _REFUSED_IN_A_BUILD = {
     "lockstep does not quantize, but runs a model's own Q/DQ nodes without this flag": (
         "int8 fp8 int4 calib calibProfile minShapesCalib optShapesCalib maxShapesCalib"
     ),
-    "lockstep has no bf16 mode. Use --fp16": "bf16",
     "An engine always holds its weights": "stripWeights stripAllWeights weightless",
     "Export the model to ONNX, and give it as --onnx": "uff uffInput uffNHWC deploy model output",
     "To build for other hardware, use `lockstep build --target`": "runtimePlatform",

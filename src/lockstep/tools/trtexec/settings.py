@@ -73,7 +73,7 @@ def parse_settings(words: Sequence[str]) -> Settings:
 
 def _precision(flags: Flags, device: str, warnings: list[str]) -> str:
     given = flags.values
-    narrowing = [name for name in ("fp16", "best") if name in given]
+    narrowing = [name for name in ("fp16", "best", "bf16") if name in given]
     layered = [name for name in ("layerPrecisions", "layerOutputTypes") if name in given]
     if "loadEngine" in given:
         flags.ignored += [*narrowing, *layered, *given.keys() & {"sparsity"}]
@@ -83,7 +83,8 @@ def _precision(flags: Flags, device: str, warnings: list[str]) -> str:
     if "stronglyTyped" in given:
         flags.ignored += narrowing
         narrowing = []
-    if narrowing and device == "cpu":
+    precision = "bf16" if narrowing == ["bf16"] else "fp16" if narrowing else "fp32"
+    if precision == "fp16" and device == "cpu":
         raise InvalidArgument(f"--{narrowing[0]} needs the GPU. Leave out that, or --on=cpu.")
     if "best" in narrowing:
         warnings.append("--best means fp16 here: lockstep does not quantize.")
@@ -97,7 +98,7 @@ def _precision(flags: Flags, device: str, warnings: list[str]) -> str:
                     f"--{name} is not supported. With --fp16 and --loadInputs, lockstep itself "
                     "finds the nodes that would overflow, and keeps them in fp32."
                 )
-    return "fp16" if narrowing else "fp32"
+    return precision
 
 
 def _profiles(flags: Flags) -> list[dict[str, str]]:
