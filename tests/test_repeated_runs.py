@@ -1,7 +1,8 @@
-"""Runs that repeat the shapes of earlier ones take a shortcut on the CPU."""
+"""Runs that repeat the shapes of earlier ones take a shortcut."""
 
 import numpy as np
 import pytest
+from support.engines import skip_unless_present
 from support.models import parse, random
 from support.sessions import LAYERS, calls_to, layers_of, session_on
 
@@ -9,8 +10,14 @@ import lockstep
 from lockstep.runtime.execution import Execution
 
 
-def test_repeated_shapes_skip_the_steps_and_follow_new_data(monkeypatch):
-    session, stepped = session_on("cpu", LAYERS), calls_to(monkeypatch, Execution, "run")
+@pytest.fixture(params=["cpu", "cuda"])
+def place(request):
+    skip_unless_present(request.param)
+    return request.param
+
+
+def test_repeated_shapes_skip_the_steps_and_follow_new_data(place, monkeypatch):
+    session, stepped = session_on(place, LAYERS), calls_to(monkeypatch, Execution, "run")
     rows = [3] * 6 + [900, 3, 3, 3, 5, 900, 900, 900]
     feeds = [random(count, 64, seed=seed) for seed, count in enumerate(rows)]
     results = [session.run(None, {"x": x})[0] for x in feeds]
@@ -19,7 +26,7 @@ def test_repeated_shapes_skip_the_steps_and_follow_new_data(monkeypatch):
     assert len(stepped) == 8
 
 
-def test_a_repeated_run_may_take_the_other_branch():
+def test_a_repeated_run_may_take_the_other_branch(place):
     model = parse("""(float[N] x, bool flag) => (float y, float z) {
         a = Neg(x)
         y = If(flag) <
@@ -28,7 +35,7 @@ def test_a_repeated_run_may_take_the_other_branch():
         >
         z = Abs(y)
     }""")
-    session = session_on("cpu", model)
+    session = session_on(place, model)
     for seed, flag in enumerate([True] * 4 + [False] * 4 + [True, False, True]):
         x = random(7, seed=seed)
         expected = np.maximum(-x, 0) if flag else np.concatenate([-x, x])
@@ -36,9 +43,9 @@ def test_a_repeated_run_may_take_the_other_branch():
         np.testing.assert_array_equal([y, z], [expected, abs(expected)])
 
 
-def test_a_repeated_run_reports_a_bad_index():
+def test_a_repeated_run_reports_a_bad_index(place):
     model = parse("(int64[N] i) => (float y) { y = Gather(table, i) }", table=random(4))
-    session = session_on("cpu", model)
+    session = session_on(place, model)
     for _ in range(2):
         for _ in range(4):
             np.testing.assert_array_equal(session.run(None, {"i": [3]}), [random(4)[3:]])
@@ -46,16 +53,16 @@ def test_a_repeated_run_reports_a_bad_index():
             session.run(None, {"i": [9]})
 
 
-def test_a_repeated_run_returns_no_input_and_no_array_twice():
+def test_a_repeated_run_returns_no_input_and_no_array_twice(place):
     model = parse("(float[N] x) => (float x, float y, float y) { y = Neg(x) }")
-    session, x = session_on("cpu", model), random(5)
+    session, x = session_on(place, model), random(5)
     for _ in range(4):
         same, first, second = session.run(None, {"x": x})
         assert not np.shares_memory(same, x) and not np.shares_memory(first, second)
 
 
-def test_a_large_output_is_recycled_only_when_no_view_of_it_is_left():
-    session = session_on("cpu", parse("(float[N] x) => (float y) { y = Neg(x) }"))
+def test_a_large_output_is_recycled_only_when_no_view_of_it_is_left(place):
+    session = session_on(place, parse("(float[N] x) => (float y) { y = Neg(x) }"))
 
     def run(number):
         return session.run(None, {"x": np.full(1 << 19, number, np.float32)})[0]

@@ -15,12 +15,13 @@ from support.engines import open_model, vector_widths
 
 from fuzzing.judging import Judge
 from lockstep.compiler.ir.ledger import Ledger
+from lockstep.program.target import PRECISIONS
 from lockstep.runtime.processor import TARGET_VARIABLE
 
 CPU_ENGINES = tuple(vector_widths())
 GPU_ENGINES = ("cuda", "cuda-generic")
 # These generate and compile code, but do not run it.
-COMPILERS = {"sm_90": "fp32", "sm_90-fp16": "fp16", "sm_90-generic": "fp32"}
+COMPILERS = {"sm_90": "fp32", "sm_90-generic": "fp32"} | {f"sm_90-{x}": x for x in PRECISIONS[1:]}
 ENGINES = (*CPU_ENGINES, *GPU_ENGINES, *COMPILERS, "unfused", "onnxruntime")
 
 _mprotect = ctypes.CDLL(None).mprotect

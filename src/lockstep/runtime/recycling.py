@@ -14,8 +14,8 @@ import numpy as np
 from lockstep.dtypes import Array
 from lockstep.program.memory import address_of, array_at
 
-SMALLEST_BYTES = 1 << 20
-_MOST_KEPT_BYTES, _MOST_KEPT_BLOCKS = 128 << 20, 32
+SMALLEST_BYTES = 1 << 17
+_MOST_KEPT_BYTES, _MOST_KEPT_BLOCKS = 128 << 20, 256
 
 
 class _Holder:
@@ -25,25 +25,31 @@ class _Holder:
         self.block = block
 
 
+def size_class(nbytes: int, smallest_step: int = 1) -> int:
+    """Four sizes for each power of two bound both the waste and the number of sizes."""
+    return nbytes + -nbytes % max(1 << max(nbytes.bit_length() - 3, 0), smallest_step)
+
+
 class Recycler:
     """For one thread at a time. It remembers the blocks that it gave out last."""
 
     def __init__(self) -> None:
         self._blocks: list[tuple[Array, weakref.ref[_Holder]]] = []
+        self._kept_bytes = 0
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         nbytes = math.prod(shape) * dtype.itemsize
         if not SMALLEST_BYTES <= nbytes <= _MOST_KEPT_BYTES:
             return np.empty(shape, dtype)
-        holder = _Holder(self._take(nbytes))
+        holder = _Holder(self._take(size_class(nbytes)))
         self._blocks.append((holder.block, weakref.ref(holder)))
-        del self._blocks[:-_MOST_KEPT_BLOCKS]
-        while sum(block.size for block, _ in self._blocks) > _MOST_KEPT_BYTES:
-            del self._blocks[0]
+        while self._kept_bytes > _MOST_KEPT_BYTES or len(self._blocks) > _MOST_KEPT_BLOCKS:
+            self._kept_bytes -= self._blocks.pop(0)[0].size
         return array_at(address_of(holder.block), shape, dtype, owner=holder)
 
     def _take(self, nbytes: int) -> Array:
         for position, (block, holder) in enumerate(self._blocks):
-            if holder() is None and nbytes <= block.size <= nbytes * 5 // 4:
+            if block.size == nbytes and holder() is None:
                 return self._blocks.pop(position)[0]
+        self._kept_bytes += nbytes
         return np.empty(nbytes, np.uint8)

@@ -26,10 +26,7 @@ _GPU_ROW_MULTIPLE = 16
 
 @dataclasses.dataclass
 class Drafts:
-    """A segment's kernels before fusion. What contractions read stays stored, as `operands`.
-
-    One that is `tailored` was laid out for its contraction, which reads it as it is.
-    """
+    """A segment's kernels before fusion. What contractions read stays stored, as `operands`."""
 
     target: Target
     ledger: Ledger
@@ -38,7 +35,6 @@ class Drafts:
     definitions: dict[Tensor, LoopKernel] = dataclasses.field(default_factory=dict)
     operands: set[Tensor] = dataclasses.field(default_factory=set)
     copies: dict[tuple[Tensor, DType], Tensor] = dataclasses.field(default_factory=dict)
-    tailored: set[Tensor] = dataclasses.field(default_factory=set)
     absorbed: frozenset[int] = frozenset()
     depthwise_nodes: frozenset[int] = frozenset()
 
@@ -75,8 +71,6 @@ class Drafts:
         """
         if not isinstance(read, Load):
             return read
-        if read.tensor in self.tailored:
-            return self._pin(read, loops)
         for candidate, passed in reversed(self._views_behind(read)):
             fits = self._is_readable(candidate, loops, contiguous)
             if fits and (candidate is read or self.ledger.allow("read_view_in_place", passed)):

@@ -14,6 +14,7 @@ from lockstep.errors import OutOfMemory
 from lockstep.program.abi import ALIGNMENT
 from lockstep.runtime.capacity import Capacity, describe_bytes
 from lockstep.runtime.cuda.card import Card, Owned
+from lockstep.runtime.recycling import size_class
 
 
 class Budget:
@@ -80,9 +81,7 @@ class BufferPool:
         self._ended: list[weakref.ref[Lease]] = []
 
     def lease(self, nbytes: int) -> Lease:
-        # Four sizes for each power of two bound both the waste and the number of sizes.
-        step = max(1 << max(nbytes.bit_length() - 3, 0), ALIGNMENT)
-        nbytes += -nbytes % step
+        nbytes = size_class(nbytes, ALIGNMENT)
         self._take_back()
         free = self._free[nbytes]
         lease = Lease(heapq.heappop(free)[1] if free else self.allocate(nbytes), free)

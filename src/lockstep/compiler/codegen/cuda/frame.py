@@ -20,7 +20,7 @@ class Frame:
         template, self._request, self.threads = request.template, request, threads
         self._module = llvm.Module()
         types = [POINTER] * len(template.buffers) + [I64] * len(template.sizes) + [POINTER, I64]
-        self.function = self._module.function(PLACEHOLDER, llvm.VOID, types, is_gpu_kernel=True)
+        self.function = self._module.function(PLACEHOLDER, llvm.VOID, types, gpu_threads=threads)
         *own, _scratch, self._follows = self.function.arguments
         self.scope = Renderer.over(self.function, template, own)
         self.scope.aligned = request.aligned_buffers

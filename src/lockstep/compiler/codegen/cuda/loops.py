@@ -30,7 +30,7 @@ from lockstep.compiler.schedule.kernels import (
 _SHORT_ACROSS, _SHORT_ALONG = 32, 8
 _MOST_UNROLLED_TAPS = 25
 # Small blocks spread a small tensor over more multiprocessors.
-_FOLDING_THREADS, _FOLDING_LANES = 128, 4
+_FOLDING_THREADS = 128
 # The threads for each multiprocessor from which sharing loads counts for more than their number.
 _ENOUGH_THREADS = 512
 
@@ -78,10 +78,8 @@ def _thread_for_each(frame: Frame, rows: Axes, emit: Callable[[Renderer], None])
 
 
 def _with_rows_in_vectors(request: Request, kernel: LoopKernel) -> tuple[LoopKernel, Index]:
-    axes, lanes = kernel.rows[-1:], 1
-    if kernel.across_rows:
-        lanes = lanes_for(request, kernel, axes, *[_FOLDING_LANES] * bool(kernel.folds))
-    lane = Index("lane", lanes)
+    axes = kernel.rows[-1:]
+    lane = Index("lane", lanes_for(request, kernel, axes) if kernel.across_rows else 1)
     return in_vectors(kernel, axes, lane), lane
 
 

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cuda.frame import Frame
-from lockstep.compiler.codegen.cuda.geometry import WARP, choose_by
+from lockstep.compiler.codegen.cuda.geometry import WARP, choose_by, exceeds
 from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.cuda.vectors import in_vectors, lanes_for, over_lanes
 from lockstep.compiler.codegen.llvm import builder as llvm
@@ -19,12 +20,13 @@ from lockstep.compiler.codegen.llvm.folds import Running, at_position, running_f
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
+from lockstep.compiler.ir.scalar_ops import neutral_element
 from lockstep.compiler.ir.sizes import Index, Leaf, Size
 from lockstep.compiler.ir.traversal import cost_of, loads_in, postorder
 from lockstep.compiler.schedule.addressing import run_as_one
 from lockstep.compiler.schedule.kernels import Axes, LoopKernel, substitute_in, volume
 
-_BLOCK = 256
+_BLOCK, _LARGEST_BLOCK = 256, 1024
 # So many steps of a member keep their loads in registers, or have them in flight at once.
 _MOST_STEPS, _MOST_UNROLLED_INSTRUCTIONS = 8, 1024
 _SECTOR_BYTES = 32
@@ -81,8 +83,11 @@ def _teams_across_rows(
     """With few rows, a block takes only as many as fill the smallest unit that memory delivers."""
     itemsize = min((load.tensor.dtype.itemsize for load in kernel.reads()), default=4)
     spacing = max(_SECTOR_BYTES // (itemsize * sizes.high(lane.extent)), 1)
-    few = WARP * request.target.multiprocessors
-    return choose_by(volume(kernel.rows), [(few, _Team(_BLOCK // spacing, spacing))], _ACROSS_WARPS)
+    small, large = (_Team(x // spacing, spacing, x) for x in (_BLOCK, _LARGEST_BLOCK))
+    narrow = choose_by(longest_loop(kernel), [(2 * small.members * _MOST_STEPS, small)], large)
+    is_wide = exceeds(volume(kernel.rows), WARP * request.target.multiprocessors // 2)
+    teams = [(is_wide, _ACROSS_WARPS), *(((1 - is_wide) * chosen, x) for chosen, x in narrow)]
+    return [(chosen, team) for chosen, team in teams if chosen != 0]
 
 
 def _with_common_loops(kernel: LoopKernel) -> LoopKernel:
@@ -108,8 +113,8 @@ def _with_common_loops(kernel: LoopKernel) -> LoopKernel:
     return dataclasses.replace(kernel, inner=common if kernel.inner else ())
 
 
-# It is given a point of some loops, and whether that exists, or None if it surely does.
-_Visit = Callable[[Renderer, Value | None], None]
+# A point of some loops, and whether it exists, or None if it surely does.
+_Point = tuple[Renderer, Value | None]
 
 
 class _Teamwork:
@@ -137,7 +142,7 @@ class _Teamwork:
         self._member, self._row = parts if is_across else parts[::-1]
         instructions = max(cost_of(kernel.value), 1) * sizes.high(lane.extent)
         self._steps = min(max(_MOST_UNROLLED_INSTRUCTIONS // instructions, 1), _MOST_STEPS)
-        self._kept: list[tuple[Renderer, Value | None]] = []
+        self._kept: list[_Point] = []
         self._totals: dict[Type, Value] = {}
 
     def emit(self) -> Size:
@@ -163,19 +168,18 @@ class _Teamwork:
             result = self._fold(row, fold)
             for scope in (row, *(point for point, _ in self._kept)):
                 scope.define(fold, result)
-        row.hoist(kernel.value)
-
-        def store(point: Renderer, is_inside: Value | None) -> None:
-            value = point.value(kernel.value)
+        if not kernel.inner:
             with function.when(
-                exists if is_inside is None else function.binary("and", exists, is_inside)
+                function.binary("and", exists, function.compare("eq", self._member, 0))
             ):
-                point.at([]).store(kernel.target, value)
-
-        if kernel.inner:
-            self._share(row, kernel.inner, store)
-        else:
-            store(row, function.compare("eq", self._member, 0))
+                row.at([]).store(kernel.target, row.value(kernel.value))
+            return
+        row.hoist(kernel.value)
+        with self._share(row, kernel.inner) as points:
+            values = [point.value(kernel.value) for point, _ in points]
+            for (point, is_inside), value in zip(points, values, strict=True):
+                with function.when(function.binary("and", exists, is_inside or 1)):
+                    point.at([]).store(kernel.target, value)
 
     def _load_ahead(self, row: Renderer) -> None:
         """A row that fits into the team's registers is read once, before any sum holds it up."""
@@ -192,7 +196,7 @@ class _Teamwork:
 
     def _points(
         self, row: Renderer, axes: Axes, first: Value, steps: int, all_exist: bool
-    ) -> list[tuple[Renderer, Value | None]]:
+    ) -> list[_Point]:
         """Those past the end repeat the last one."""
         function, count, points = self._function, row.size(volume(axes)), []
         for step in range(steps):
@@ -204,41 +208,45 @@ class _Teamwork:
             points.append((point if self._is_across else over_lanes(point, self._lane), exists))
         return points
 
-    def _share(self, row: Renderer, axes: Axes, visit: _Visit) -> None:
-        """Deals the points of some loops to the team's members, several to each at a time."""
+    @contextlib.contextmanager
+    def _share(self, row: Renderer, axes: Axes) -> Iterator[list[_Point]]:
+        """A loop that deals the points of some loops to the members, several to each at a time."""
         if self._kept:
-            for point in self._kept:
-                visit(*point)
+            yield self._kept
             return
         count, members = volume(axes), self._team.members
         steps = min(self._steps, max(math.ceil(sizes.high(count) / members), 1))
         all_exist = steps == 1 or sizes.modulo(count, members * steps) == 0
         with self._function.loop(self._member, row.size(count), members * steps) as first:
-            for point in self._points(row, axes, first, steps, all_exist):
-                visit(*point)
+            yield self._points(row, axes, first, steps, all_exist)
 
     def _fold(self, row: Renderer, node: ex.Fold) -> Value:
         function, lanes = self._function, sizes.high(self._lane.extent)
         running = running_fold(row, node, lanes)
         if self._is_uniform:
             row.hoist(node.body)
-        over = tuple(axis for axis in node.over if axis is not self._lane)
-        self._share(row, over, lambda point, exists: running.include(point, node.body, exists))
+        neutral = llvm.constant(
+            llvm.type_of(node.dtype).times(lanes), neutral_element(node.operation, node.dtype)
+        )
+        with self._share(row, tuple(x for x in node.over if x is not self._lane)) as points:
+            terms = [(point.vector(node.body), exists) for point, exists in points]
+            running.include_all(
+                [function.select(exists, x, neutral) if exists else x for x, exists in terms]
+            )
         totals = [function.lane(running.total.get(), lane) for lane in range(lanes)]
         if not self._is_across:
             totals = [functools.reduce(running.merge, totals)]
         elif row.width_of(node) == 1:
             totals = totals[:1]
-        return running.result(function.joined(self._merge_members(running, totals)))
+        for distance in (x for x in (16, 8, 4, 2, 1) if x >= self._team.spacing):
+            totals = [running.merge(x, self._frame.exchange(x, distance)) for x in totals]
+        if self._team.members * self._team.spacing > WARP:
+            totals = self._merge_warps(running, totals)
+        return running.result(function.joined(totals))
 
-    def _merge_members(self, running: Running, totals: list[Value]) -> list[Value]:
-        """Every member gets the same result: within a warp by exchanges, then through memory."""
-        frame, function, team = self._frame, self._function, self._team
-        for distance in (x for x in (16, 8, 4, 2, 1) if x >= team.spacing):
-            totals = [running.merge(x, frame.exchange(x, distance)) for x in totals]
-        if team.members * team.spacing <= WARP:
-            return totals
-        type = totals[0].type
+    def _merge_warps(self, running: Running, totals: list[Value]) -> list[Value]:
+        """The first warp merges what each has left in shared memory, and all read the result."""
+        frame, function, type = self._frame, self._function, totals[0].type
         if type not in self._totals:
             count = sizes.high(self._lane.extent) * frame.threads
             self._totals[type] = frame.shared(type if type.bits > 1 else llvm.I8, count)
@@ -247,11 +255,12 @@ class _Teamwork:
         for start, total in zip(starts, totals, strict=True):
             function.store(total, memory, function.add(frame.thread, start))
         frame.barrier()
-        merged = []
-        for start in starts:
-            places = [function.add(in_warp, start + x) for x in range(0, frame.threads, WARP)]
-            merged.append(
-                functools.reduce(running.merge, [function.load(type, memory, x) for x in places])
-            )
+        with function.when(function.compare("slt", frame.thread, WARP)):
+            for start in starts:
+                places = [function.add(in_warp, start + x) for x in range(0, frame.threads, WARP)]
+                parts = [function.load(type, memory, place) for place in places]
+                function.store(functools.reduce(running.merge, parts), memory, places[0])
+        frame.barrier()
+        merged = [function.load(type, memory, function.add(in_warp, start)) for start in starts]
         frame.barrier()
         return merged

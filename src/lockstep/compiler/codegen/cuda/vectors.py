@@ -19,9 +19,11 @@ from lockstep.program.abi import VECTOR_BYTES
 
 # Longer code would only cost compile time and registers.
 _MOST_INSTRUCTIONS = 512
+# A kernel with a fold gains more from many threads than from long vectors.
+_FOLDING_LANES = 4
 
 
-def lanes_for(request: Request, kernel: LoopKernel, axes: Sequence[Index], most: int = 8) -> int:
+def lanes_for(request: Request, kernel: LoopKernel, axes: Sequence[Index]) -> int:
     """For vectors along each of these axes."""
     weights, roots = dict(request.template.weights), kernel.expressions()
     moving = [x for x in postorder(roots) if not x.indices.isdisjoint(axes)]
@@ -30,7 +32,8 @@ def lanes_for(request: Request, kernel: LoopKernel, axes: Sequence[Index], most:
         return 1
     if any(map(_needs_scalars, moving)):
         return 1
-    lanes = min(VECTOR_BYTES // max(x.tensor.dtype.itemsize for x in streams), most)
+    lanes = VECTOR_BYTES // max(x.tensor.dtype.itemsize for x in streams)
+    lanes = min(lanes, _FOLDING_LANES) if kernel.folds else lanes
     while lanes > 1 and (
         any(sizes.modulo(axis.extent, lanes) != 0 for axis in axes)
         or lanes * cost_of(kernel.value) > _MOST_INSTRUCTIONS

@@ -96,9 +96,10 @@ class Module:
         self._functions: list[Function] = []
 
     def function(
-        self, name: str, result: Type, parameters: Sequence[Type], *, is_gpu_kernel: bool = False
+        self, name: str, result: Type, parameters: Sequence[Type], *, gpu_threads: int = 0
     ) -> Function:
-        self._functions.append(Function(self, name, result, parameters, is_gpu_kernel))
+        """With `gpu_threads`, it is a kernel with so many in a block."""
+        self._functions.append(Function(self, name, result, parameters, gpu_threads))
         return self._functions[-1]
 
     def __str__(self) -> str:
@@ -127,14 +128,15 @@ class Function:
         name: str,
         result: Type,
         parameters: Sequence[Type],
-        is_gpu_kernel: bool,
+        gpu_threads: int,
     ) -> None:
         self.module, self._result = module, result
         self.arguments = [Value(type, f"%argument{i}") for i, type in enumerate(parameters)]
         # A kernel's pointers are not `noalias`, or its loads could move ahead of its wait for the
         # kernel before it.
-        convention, declared = "ptx_kernel " * is_gpu_kernel, ", ".join(map(str, self.arguments))
-        self._header = f"define {convention}{result} @{name}({declared}) nounwind"
+        signature = f"{result} @{name}({', '.join(map(str, self.arguments))}) nounwind"
+        as_kernel = f'ptx_kernel {signature} "nvvm.maxntid"="{gpu_threads}"'
+        self._header = f"define {as_kernel if gpu_threads else signature}"
         self._stack: list[str] = []
         self._lines: list[str] = []
         self._numbers = itertools.count()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -29,6 +30,7 @@ class Running:
         self, scope: Renderer, operation: str, dtype: DType, length: Size, lanes: int
     ) -> None:
         self._scope, self._operation, self._result_type = scope, operation, llvm.type_of(dtype)
+        self._own_type = dtype
         is_long = sizes.high(length) > _LONGEST_FLOAT32_SUM
         widens = is_long and dtype is DType.FLOAT32 and operation in ("add", "mul")
         self.dtype = DType.FLOAT64 if widens else dtype
@@ -50,8 +52,17 @@ class Running:
             after = self.merge(before, widened(body))
         self.total.set(after if mask is None else function.select(mask, after, before))
 
+    def include_all(self, values: Sequence[Value]) -> None:
+        """A few values, which are combined in their own type before they are widened."""
+        function, before = self._scope.function, self.total.get()
+        few = functools.reduce(functools.partial(self._combine, self._own_type), values)
+        self.total.set(self.merge(before, function.convert("fpext", few, before.type)))
+
+    def _combine(self, dtype: DType, left: Value, right: Value) -> Value:
+        return self._scope.combine(self._operation, left, right, dtype)
+
     def merge(self, left: Value, right: Value) -> Value:
-        return self._scope.combine(self._operation, left, right, self.dtype)
+        return self._combine(self.dtype, left, right)
 
     def result(self, total: Value | None = None) -> Value:
         total = self.total.get() if total is None else total

@@ -12,7 +12,7 @@ from lockstep.compiler.codegen.cuda.tensor_cores.choosing import choose_tiles
 from lockstep.compiler.codegen.cuda.tensor_cores.products import Operand, Products, dot_with_halves
 from lockstep.compiler.codegen.cuda.tensor_cores.scope import ACROSS, DOWN, Scope
 from lockstep.compiler.codegen.cuda.tensor_cores.tiles import Tile
-from lockstep.compiler.codegen.cuda.tensor_cores.writer import BLOCK, BLOCKS, SCRATCH, Writer
+from lockstep.compiler.codegen.cuda.tensor_cores.writer import BLOCK, SCRATCH, Writer
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.sizes import Index, Size
 from lockstep.compiler.schedule.kernels import ContractionKernel, volume
@@ -69,10 +69,6 @@ class _Contraction:
 
     def build(self, chosen: Size) -> Built:
         tile, tiles = self._tile, sizes.product(self._grid)
-        if tile.is_persistent:
-            self._emit_persistent(self._outer.narrow(tiles))
-            blocks = sizes.minimum(tiles, self._request.target.multiprocessors)
-            return self._writer.built(blocks * chosen)
         if tile.parts == 1:
             self._emit_one()
             return self._writer.built(tiles * chosen)
@@ -93,16 +89,6 @@ class _Contraction:
         self._writer.take_over()
         first_slice = None if self._tile.registers else self._epilogue(scope, row, column, shape)
         self._finish(scope, row, column, self._sum(loader, 0, self._steps()), first_slice)
-
-    def _emit_persistent(self, tiles: str) -> None:
-        """A block takes tile after tile, and loads the next one while it stores the last."""
-        self._writer.take_over()
-        # The epilogue counts for itself, so that nothing has to be kept through the inner loop.
-        finished = self._let(f"{BLOCK} - {BLOCKS}", "finished")
-        with self._writer.loop(BLOCK, tiles, BLOCKS, "flatten=True") as number:
-            sums = self._sum(self._loader(*self._corner(number)), 0, self._steps())
-            self._writer.line(f"{finished} += {BLOCKS}")
-            self._finish(*self._corner(finished), sums)
 
     def _emit_part(self) -> None:
         """The blocks of a cluster share a tile's sum. Each then adds up and finishes some rows."""

@@ -29,7 +29,7 @@ class Tile:
     stages: int
     parts: int = 1
     loads_in_bulk: bool = False
-    is_persistent: bool = False
+    is_alone: bool = False
     registers: int | None = None
 
 
@@ -74,10 +74,13 @@ ANYWHERE = (
     Tile(64, 64, 256, 4, 3),
     Tile(64, 64, 128, 4, 4),
     Tile(64, 128, 128, 4, 3),
-    Tile(128, 64, 128, 4, 3),
     Tile(128, 64, 128, 8, 4),
     Tile(128, 128, 128, 8, 3),
     Tile(128, 256, 128, 8, 4),
+    Tile(128, 128, 128, 8, 6, is_alone=True),
+    Tile(128, 64, 128, 8, 7, is_alone=True),
+    Tile(64, 64, 256, 4, 5, is_alone=True),
+    Tile(256, 64, 128, 8, 3),
 )
 ON_HOPPER = (
     Tile(16, 64, 256, 4, 5, parts=4),
@@ -94,10 +97,12 @@ ON_HOPPER = (
     Tile(64, 64, 128, 4, 6, loads_in_bulk=True),
     Tile(64, 64, 128, 4, 6, parts=4, loads_in_bulk=True),
     Tile(128, 64, 128, 4, 3, loads_in_bulk=True),
-    Tile(128, 128, 128, 4, 3, loads_in_bulk=True),
     Tile(128, 128, 128, 8, 3, loads_in_bulk=True),
     Tile(128, 256, 128, 8, 4, loads_in_bulk=True),
-    Tile(128, 256, 128, 8, 4, loads_in_bulk=True, is_persistent=True),
+    Tile(128, 128, 128, 8, 6, loads_in_bulk=True, is_alone=True),
+    Tile(64, 128, 128, 4, 3, loads_in_bulk=True),
+    Tile(64, 64, 128, 4, 3, parts=4),
+    Tile(64, 128, 128, 4, 3, parts=4),
 )
 
 
@@ -134,13 +139,15 @@ def _fitted(tile: Tile, problem: Problem, target: CudaTarget) -> Tile:
     tile = dataclasses.replace(tile, rows=rows, columns=columns, depth=depth, warps=warps)
     # Two blocks share a multiprocessor where they can, so that one's end overlaps another's start.
     most = target.shared_memory // problem.stage_bytes(tile)
-    stages = min(tile.stages, most // 2 if most >= 2 * _FEWEST_STAGES else most)
-    if problem.is_fixed and not tile.is_persistent:
+    stages = min(
+        tile.stages, most // 2 if most >= 2 * _FEWEST_STAGES and not tile.is_alone else most
+    )
+    if problem.is_fixed:
         stages = min(stages, problem.steps(tile) + 1)
     half = _REGISTERS // (2 * warps * WARP)
     fits_twice = half < _MOST_REGISTERS_OF_A_THREAD and 2 * stages <= most
     registers = half if fits_twice and _registers_needed(tile, problem) <= half else None
-    return dataclasses.replace(tile, stages=stages, registers=registers)
+    return dataclasses.replace(tile, stages=stages, registers=registers, is_alone=False)
 
 
 def _is_possible(tile: Tile, problem: Problem, target: CudaTarget) -> bool:

@@ -64,7 +64,6 @@ class Writer:
 
     @contextlib.contextmanager
     def loop(self, *bounds: str | int) -> Iterator[str]:
-        """`bounds` are the arguments of `tl.range`."""
         name = f"step{next(self._numbers)}"
         with self._nested(f"for {name} in tl.range({', '.join(map(str, bounds))})"):
             yield name
