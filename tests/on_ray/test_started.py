@@ -5,9 +5,11 @@ import json
 import os
 import secrets
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -153,6 +155,20 @@ with connected(None):
     for form in ("numpy", "pyarrow"):
         rows = json.loads(Path(f"{model}.{form}").read_text())
         assert rows == [row["error"] or row["y"] for row in local]
+
+
+def test_a_server_that_is_stopped_as_soon_as_its_port_opens_ends_well(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = probe.getsockname()
+    command = [sys.executable, "-m", "lockstep", "serve", save(tmp_path), "--port", str(address[1])]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            with socket.socket() as client:
+                if client.connect_ex(address) == 0:
+                    break
+            time.sleep(0.05)
+        process.terminate()
+        assert process.wait(120) == 0
 
 
 @pytest.fixture

@@ -108,10 +108,13 @@ def serve(
     from lockstep.ray.server import serving
 
     service = Service(recipe, name or Path(model).stem, max_request_mb << 20)
-    with serving(service, host, port, workers) as url:
-        stopped = threading.Event()
+    stopped = threading.Event()
+
+    def catch_signals() -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: stopped.set())
+
+    with serving(service, host, port, workers, catch_signals) as url:
         say(f"Serving {url}/v2/models/{service.name} until Ctrl+C.")
         sys.stdout.flush()
         stopped.wait()

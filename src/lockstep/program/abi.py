@@ -7,6 +7,8 @@ import enum
 ALIGNMENT = 256
 # The widest load of a GPU thread. Its kernels take every buffer to start at a multiple of this.
 VECTOR_BYTES = 16
+# What the driver keeps of a multiprocessor's shared memory for each block.
+RESERVED_SHARED_BYTES = 1 << 10
 # In any tensor, stored or not. Below this, no count of bytes or of tasks overflows.
 MOST_ELEMENTS = 1 << 48
 
@@ -88,7 +90,9 @@ class Launcher(enum.IntEnum):
     DRIVER_LAUNCH = 5
     DRIVER_ENCODE = 6
     STREAM = 7
-    WORDS = 8
+    MULTIPROCESSORS = 8
+    SHARED_MEMORY = 9
+    WORDS = 10
 
 
 class Repeater(enum.IntEnum):

@@ -7,7 +7,7 @@ import dataclasses
 import io
 import re
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from lockstep.errors import InvalidArgument
@@ -19,8 +19,17 @@ _MOST_WAITING = 1024
 
 
 @contextlib.contextmanager
-def serving(service: Service, host: str, port: int, workers: int = 0) -> Iterator[str]:
-    """Gives the URL once requests are answered. 0 `workers` is one, or one for each GPU."""
+def serving(
+    service: Service,
+    host: str,
+    port: int,
+    workers: int = 0,
+    on_start: Callable[[], None] | None = None,
+) -> Iterator[str]:
+    """Gives the URL once requests are answered. 0 `workers` is one, or one for each GPU.
+
+    `on_start` is called once Ray has set its own signal handlers, and before the port opens.
+    """
     if not re.fullmatch(r"[\w.+-]*\w[\w.+-]*", service.name, re.ASCII):
         raise InvalidArgument(
             f"The name {service.name!r} does not fit in a URL. Give one of letters, digits, "
@@ -32,6 +41,8 @@ def serving(service: Service, host: str, port: int, workers: int = 0) -> Iterato
     with connected(None):
         from ray import serve
 
+        if on_start is not None:
+            on_start()
         logs = {"log_level": "WARNING", "enable_access_log": False}
         serve.start("HeadOnly", {"host": host, "port": port}, logging_config=logs)
         try:

@@ -93,9 +93,9 @@ class CudaDevice(Device):
         )
         handle = driver.handle("cuModuleGetFunction", owners[-1].handle, function.name.encode())
         if function.shared_memory:
-            driver.call(
-                "cuFuncSetAttribute", handle, _MOST_DYNAMIC_SHARED_MEMORY, function.shared_memory
-            )
+            # A launch may ask for more than the kernel needs, to spread its blocks.
+            most = max(function.shared_memory, self.card.shared_memory * 3 // 4)
+            driver.call("cuFuncSetAttribute", handle, _MOST_DYNAMIC_SHARED_MEMORY, most)
         waits = function.waits and driver.version >= _FIRST_TO_CAPTURE_EARLY_STARTS
         return KernelCode(handle, dataclasses.replace(function, waits=waits))
 

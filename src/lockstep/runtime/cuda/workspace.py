@@ -165,6 +165,8 @@ class CudaWorkspace(Workspace):
         launcher[Launcher.DRIVER_LAUNCH] = self._driver.launch_address
         launcher[Launcher.DRIVER_ENCODE] = self._driver.encode_address
         launcher[Launcher.STREAM] = stream
+        launcher[Launcher.MULTIPROCESSORS] = self._card.multiprocessors
+        launcher[Launcher.SHARED_MEMORY] = self._card.shared_memory
 
     def timed(self, launches: Sequence[Callable[[], None]]) -> list[tuple[int, int]]:
         return time_on_stream(self._card, self.stream, launches)

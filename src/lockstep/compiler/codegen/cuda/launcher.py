@@ -9,12 +9,14 @@ from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm.builder import I32, I64, POINTER, Function, Operand, Value
 from lockstep.compiler.codegen.support import record_at, slot_value
 from lockstep.program import abi
-from lockstep.program.abi import Call, Launcher, Matrix, MatrixShape
+from lockstep.program.abi import RESERVED_SHARED_BYTES, Call, Launcher, Matrix, MatrixShape
 
 # The driver's numbers, and the words of its `CUlaunchAttribute`.
 _CLUSTER_SHAPE, _EARLY_START, _ATTRIBUTE_WORDS = 4, 6, 9
 _NO_INTERLEAVE, _FETCH_128_BYTES, _FILL_WITH_ZEROS = 0, 2, 0
 _UPPER_ONE = 1 << 32
+# Shared memory is dealt out in multiples of this. With more blocks than these each, all evens out.
+_GRAIN, _LARGEST_SPREAD_SHARE = 128, 4
 
 
 @functools.cache
@@ -64,7 +66,7 @@ def _launch(function: Function, launcher: Value, call: Value, blocks: Value, ear
         function.add(blocks, _UPPER_ONE),
         function.add(function.mul(function.load(I64, call, Call.THREADS), _UPPER_ONE), 1),
         _UPPER_ONE + 1,
-        function.load(I64, call, Call.SHARED_MEMORY),
+        _shared_memory(function, launcher, call, blocks, early),
         function.load(I64, launcher, Launcher.STREAM),
         attributes,
         count.get(),
@@ -72,6 +74,29 @@ def _launch(function: Function, launcher: Value, call: Value, blocks: Value, ear
     kernel, arguments = (function.load(POINTER, call, x) for x in (Call.FUNCTION, Call.ARGUMENTS))
     launch = function.load(POINTER, launcher, Launcher.DRIVER_LAUNCH)
     _call_driver(function, launch, configuration, kernel, arguments, Value(POINTER, "null"))
+
+
+def _shared_memory(
+    function: Function, launcher: Value, call: Value, blocks: Value, early: Value
+) -> Value:
+    """So much that no multiprocessor has room for more than its share of a tensor-core kernel.
+
+    Blocks that start early would otherwise crowd onto those that are free first, and take up to
+    twice as long.
+    """
+    needed = function.load(I64, call, Call.SHARED_MEMORY)
+    share = function.ceil_divide(blocks, function.load(I64, launcher, Launcher.MULTIPROCESSORS))
+    whole = function.add(
+        function.load(I64, launcher, Launcher.SHARED_MEMORY), RESERVED_SHARED_BYTES
+    )
+    too_much = function.sub(
+        function.divide(whole, function.add(share, 1)), RESERVED_SHARED_BYTES - _GRAIN
+    )
+    is_crowding = function.binary(
+        "and", early, function.compare("sle", share, _LARGEST_SPREAD_SHARE)
+    )
+    spreads = function.binary("and", is_crowding, function.compare("sgt", needed, 0))
+    return function.select(spreads, function.maximum(needed, too_much), needed)
 
 
 def _encode(function: Function, launcher: Value, matrix: Value) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lockstep.compiler.codegen.built import Built, Settings
 from lockstep.compiler.codegen.cuda.approximations import rough_exp
@@ -25,6 +25,8 @@ _NEGATIVE_INFINITY = 'float("-inf")'
 _WARPS = 4
 # Wider heads leave no registers for the sums of many queries.
 _WIDEST_HEAD_BYTES = 512
+# Up to here, three stages of keys and values leave room for several blocks on a multiprocessor.
+_NARROW_HEAD_BYTES = 128
 
 
 @dataclass(frozen=True)
@@ -52,13 +54,16 @@ def _choose(request: Request, kernel: AttentionKernel) -> list[tuple[Size, _Bloc
         )
 
     count = request.target.multiprocessors
-    ways = [
-        (14 * count, blocks(16, 16 << 10, MOST_KEYS_AT_ONCE, 2)),
-        (64 * count, blocks(64, 16 << 10, MOST_KEYS_AT_ONCE, 2)),
-    ]
+    is_narrow = head_bytes < head * DType.FLOAT32.itemsize
+    few, many = blocks(16, 16 << 10, MOST_KEYS_AT_ONCE, 2), blocks(64, 16 << 10, 64, 3)
+    ways = [((14 if is_narrow else 32) * count, few), (256 * count, replace(many, stages=2))]
     # A single query, as in decoding, takes the smallest block however many sequences there are.
     queries = volume(kernel.batch) * (kernel.row.extent - SMALLEST_SIDE)
-    return choose_by(queries, ways, blocks(64, 8 << 10, 64, 3))
+    if request.precision == "tf32" and not is_narrow and 2 * head_bytes <= _WIDEST_HEAD_BYTES:
+        many = blocks(128, 16 << 10, 64, 2)
+    elif head_bytes > _NARROW_HEAD_BYTES:
+        many = replace(many, stages=2)
+    return choose_by(queries, ways, many)
 
 
 class _Attention:

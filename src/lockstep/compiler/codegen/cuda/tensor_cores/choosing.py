@@ -11,11 +11,12 @@ from lockstep.compiler.codegen.cuda.tensor_cores.products import Operand, Produc
 from lockstep.compiler.codegen.cuda.tensor_cores.tiles import Problem, Tile, tiles_for
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.sizes import Size
+from lockstep.compiler.ir.traversal import cost_of
 from lockstep.compiler.schedule.kernels import ContractionKernel, estimate, volume
 from lockstep.dtypes import Array
 
 # Each tile costs a compile, so it has to save this share of the time, on average over all sizes.
-_MOST_TILES, _WORTH_A_TILE = 4, 0.015
+_MOST_TILES, _WORTH_A_TILE = 5, 0.008
 # Each change of tile costs a test in the plan.
 _WORTH_A_CHANGE = 0.03
 # The multiply-adds of a layer that the choice is made for, and the sizes that are tried.
@@ -64,6 +65,7 @@ def _problem(
         products.itemsize,
         products.effort,
         sum(x.tensor.dtype.itemsize for x in results if not x.indices.isdisjoint(kernel.rows)),
+        cost_of(kernel.value),
         all(isinstance(extent, int) for extent in extents),
         are_matrices,
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from lockstep.compiler.codegen.built import Built, Settings
-from lockstep.compiler.codegen.cuda.geometry import MOST_32_BIT_ITEMS, WARP, exceeds
+from lockstep.compiler.codegen.cuda.geometry import MOST_32_BIT_ITEMS, exceeds
 from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.cuda.tensor_cores import loading
 from lockstep.compiler.codegen.cuda.tensor_cores.choosing import choose_tiles
@@ -19,8 +19,6 @@ from lockstep.compiler.schedule.kernels import ContractionKernel, volume
 from lockstep.compiler.schedule.splitting import fills_tensor_cores
 from lockstep.dtypes import DType
 
-# With more sums in a thread's share of the epilogue, its loads would not fit into the registers.
-_MOST_SUMS_AT_ONCE = 32
 # With so many tiles across, some rows of tiles run together, and share the weights in the cache.
 _MANY_TILES_ACROSS, _BAND = 32, 8
 _CLUSTER_BARRIER = "barrier.cluster.arrive.release.aligned; barrier.cluster.wait.acquire.aligned;"
@@ -59,8 +57,6 @@ class _Contraction:
             request, Settings(tile.warps, tile.stages, tile.registers, tile.parts)
         )
         self._outer, self._let = Scope(self._writer), self._writer.let
-        most = _MOST_SUMS_AT_ONCE * tile.warps * WARP // tile.rows
-        self._slice_width = min(tile.columns, most)
         self._grid = [
             volume(kernel.batch),
             sizes.ceil_divide(volume(kernel.rows), tile.rows),
@@ -85,7 +81,7 @@ class _Contraction:
 
     def _emit_one(self) -> None:
         scope, row, column = self._corner(BLOCK)
-        loader, shape = self._loader(scope, row, column), (self._tile.rows, self._slice_width)
+        loader, shape = self._loader(scope, row, column), (self._tile.rows, self._tile.slice_width)
         self._writer.take_over()
         first_slice = None if self._tile.registers else self._epilogue(scope, row, column, shape)
         self._finish(scope, row, column, self._sum(loader, 0, self._steps()), first_slice)
@@ -159,7 +155,7 @@ class _Contraction:
         """A scope for some of the results, in which what they need besides the sums is loading."""
         scope = self._over(scope, row, column, shape)
         # A bias is in the cache. Only a small tile has registers to spare for it.
-        is_small = self._slice_width == self._tile.columns
+        is_small = self._tile.slice_width == self._tile.columns
         scope.load_ahead(self._kernel.value, self._kernel.axes if is_small else self._kernel.rows)
         return scope
 
@@ -167,8 +163,8 @@ class _Contraction:
         self, scope: Scope, row: str, column: str, sums: str, first: Scope | None = None
     ) -> None:
         """Slice by slice, each with the loads of the next under way."""
-        slices, width, shape = [sums], self._tile.columns, (self._tile.rows, self._slice_width)
-        while width > self._slice_width:
+        slices, width, shape = [sums], self._tile.columns, (self._tile.rows, self._tile.slice_width)
+        while width > self._tile.slice_width:
             width //= 2
             slices = [half for whole in slices for half in self._halves(whole, width)]
         following = first or self._epilogue(scope, row, column, shape)
