@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Merely importing onnxruntime, as the tests do, starts its telemetry.
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test diagnosis conformance scaling ray packaging clients lint fuzz
+.PHONY: demo test diagnosis conformance scaling ray packaging clients lint fuzz sanitize
 
 demo: .venv/base.stamp
 	$(BIN)/lockstep demo
@@ -31,6 +31,13 @@ clients: .venv-clients/stamp
 
 fuzz: .venv/dev.stamp
 	PYTHONPATH=tests $(BIN)/python -m fuzzing $(FUZZ)
+
+# It needs a GPU, and compute-sanitizer from NVIDIA's toolkit.
+sanitize: .venv/dev.stamp
+	for tool in memcheck racecheck; do \
+		compute-sanitizer --tool $$tool --report-api-errors no --error-exitcode 1 \
+			$(BIN)/pytest -k cuda -m "not conformance and not diagnosis" || exit; \
+	done
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

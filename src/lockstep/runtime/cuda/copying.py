@@ -103,7 +103,7 @@ def queue_copy(card: Card, target: GpuTensor, source: GpuTensor, stream: int) ->
     grid, block = (min(-(-count // _THREADS), _MOST_BLOCKS), 1, 1), (_THREADS, 1, 1)
     arguments = ctypes.addressof(pointers)
     card.driver.call(
-        "cuLaunchKernelEx", _strided_copy(card), *grid, *block, 0, stream, arguments, None
+        "cuLaunchKernel", _strided_copy(card), *grid, *block, 0, stream, arguments, None
     )
 
 

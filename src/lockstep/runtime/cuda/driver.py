@@ -33,6 +33,7 @@ _FUNCTIONS: dict[str, list[Any]] = {
     "cuModuleUnload": [c_void_p],
     "cuModuleGetFunction": [_OUT, c_void_p, c_char_p],
     "cuFuncSetAttribute": [c_void_p, c_int, c_int],
+    "cuLaunchKernel": [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p],
     "cuLaunchKernelEx": [c_void_p] * 4,
     "cuTensorMapEncodeTiled": [c_void_p, c_int, c_uint, *[c_void_p] * 5, *[c_int] * 4],
     "cuPointerGetAttribute": [POINTER(c_int), c_int, c_void_p],
