@@ -1,11 +1,14 @@
 """What the GPU's kernels do for speed: tiles, vectors, stored forms, and running side by side."""
 
+import re
+
 import numpy as np
 import pytest
 from support.compiling import compile_for, gpu_target
 from support.engines import assert_same, open_model, relative_error, run, skip_unless_present
 from support.models import parse, random
 
+from lockstep.compiler.codegen import toolchain
 from lockstep.compiler.codegen.cuda import build_cuda_kernel
 from lockstep.compiler.codegen.cuda.tensor_cores import contraction, tiles
 from lockstep.compiler.schedule.splitting import split_weights
@@ -38,7 +41,7 @@ def test_the_halves_of_a_weight_are_tf32_numbers_of_its_sign():
 @pytest.mark.parametrize(
     ("shape", "weights", "product"),
     [
-        ((333, 1096), (1096, 264), "MatMul"),
+        ((336, 1096), (1096, 320), "MatMul"),
         ((1, 1096), (1096, 2200), "MatMul"),
         ((1100, 40), (40, 8300), "MatMul"),
         ((2, 72, 11, 13), (264, 72, 3, 3), "Conv<pads = [1, 1, 1, 1]>"),
@@ -61,6 +64,18 @@ def test_cuda_gives_exact_sums_with_every_tile(gpu, precision, shape, weights, p
     assert not runner.variants.recent[0].program.warnings
     for _ in range(2):
         assert_same(runner.run(feed), [feed["z"] - sums] * TILES, rtol=0, atol=1e-30)
+
+
+def test_a_slice_that_divides_the_result_is_masked_if_its_tile_does_not(monkeypatch):
+    monkeypatch.setattr(toolchain, "compile_cubins", lambda *_: [])
+    model = parse("(float[336, 2048] x) => (float y) { y = MatMul(x, w) }", w=random(2048, 320))
+    for rank in range(TILES):
+        sources = compile_for(model, gpu_target(90), precision="fp16", tile_ranks=(rank,)).sources
+        (text,) = [source.text for source in sources.values() if source.language == "triton"]
+        rows, columns = map(int, re.search(r"tl.zeros\(\((\d+), (\d+)", text).groups())
+        for mask in re.findall(r"tl.store\(tl.broadcast_to.*mask=(\w+)", text):
+            tests = re.search(f"{mask} = (.*)|$", text)[1] or ""
+            assert tests.count("exists") == (336 % rows > 0) + (320 % columns > 0)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)

@@ -85,6 +85,14 @@ def test_an_engine_built_without_a_gpu_needs_no_triton_on_one(
         assert ["Add --target sm_89" in x for x in caplog.messages] == [True] * (capability == 89)
 
 
+def test_kernels_for_sizes_beyond_32_bits_are_not_loaded_ahead(card, no_cubins):
+    driver = card(HOPPER)
+    session = InferenceSession(PRODUCT.SerializeToString(), providers=[CUDA])
+    session.run(None, {"x": X})
+    functions = session._runner.variants.recent[0].program.gpu_functions
+    assert driver.calls.count("cuModuleLoadData") == len(functions) - 1
+
+
 def test_another_card_or_precision_compiles(tmp_path, card, no_cubins, compiles, caplog):
     card(("Quadro P6000", 61))
     newer, _ = build(tmp_path, targets=["sm_90"])

@@ -42,7 +42,8 @@ class GpuFunction:
     """`image` is PTX or a cubin. `padding` counts null arguments that follow the kernel's own.
 
     So many blocks as `cluster` start together. One that `waits` for the kernel before it by itself
-    may be started early. It has one of the `boxes` for each of a launch's matrices.
+    may be started early. It has one of the `boxes` for each of a launch's matrices. One that
+    `is_rare` is left unloaded until a run needs it, which spares the driver a compile.
     """
 
     name: str
@@ -53,6 +54,7 @@ class GpuFunction:
     cluster: int = 1
     waits: bool = False
     boxes: tuple[Box, ...] = ()
+    is_rare: bool = False
 
     @property
     def is_cubin(self) -> bool:

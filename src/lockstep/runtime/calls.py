@@ -29,11 +29,23 @@ class Calls:
     def __init__(
         self, launches: Sequence[Launch], kernels: Mapping[str, KernelCode], table: Any
     ) -> None:
-        self._table = word_address(table)
+        self._table = table
         self._kept: list[Any] = []
         self._null = self._store([0])
         records = [self._call(launch, kernels[launch.function]) for launch in launches]
         self._first = self._store([word for record in records for word in record])
+        self._records = self._kept[-1]
+        self._unloaded = [
+            (number, launch.count, load)
+            for number, launch in enumerate(launches)
+            if (load := kernels[launch.function].load)
+        ]
+
+    def load_what_is_needed(self) -> None:
+        """For the sizes that the table is planned for."""
+        for number, count, load in self._unloaded:
+            if self._table[count] > 0:
+                self._records[number * Call.WORDS + Call.FUNCTION] = load()
 
     def launcher(self, first: int, count: int) -> Any:
         launcher = words(Launcher.WORDS)
@@ -48,7 +60,7 @@ class Calls:
         return word_address(record)
 
     def _slot(self, number: int) -> int:
-        return self._table + 8 * number
+        return word_address(self._table, number)
 
     def _call(self, launch: Launch, code: KernelCode) -> list[int]:
         call, arguments = [0] * Call.WORDS, list(map(self._slot, launch.arguments))

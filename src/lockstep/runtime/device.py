@@ -22,8 +22,11 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class KernelCode:
+    """If it has `load`, that gives the address once the kernel is needed."""
+
     address: int
     on_gpu: GpuFunction | None = None
+    load: Callable[[], int] | None = None
 
 
 @dataclass(frozen=True)

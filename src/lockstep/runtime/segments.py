@@ -90,6 +90,7 @@ class SegmentState:
             tuple([table[slot] for slot in x.shape]) for x in self.segment.outputs
         ]
         self._require_room()
+        self._calls.load_what_is_needed()
         workspace.reserve(table[Table.ARENA_BYTES], table[Table.SCRATCH_BYTES])
         if table[Table.ARENA] != workspace.arena:
             table[Table.ARENA] = workspace.arena

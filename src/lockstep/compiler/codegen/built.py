@@ -14,12 +14,16 @@ PLACEHOLDER = "lockstep_unnamed"
 
 @dataclass(frozen=True)
 class Settings:
-    """For a GPU kernel. `stages` of loads are in flight, and a thread has at most `registers`."""
+    """For a GPU kernel. `stages` of loads are in flight, and a thread has at most `registers`.
+
+    One that `is_rare` is for sizes that hardly ever occur.
+    """
 
     warps: int
     stages: int = 1
     registers: int | None = None
     cluster: int = 1
+    is_rare: bool = False
 
 
 @dataclass(frozen=True)

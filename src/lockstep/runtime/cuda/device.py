@@ -87,21 +87,29 @@ class CudaDevice(Device):
         return Installed(library, abi.CUDA_LAUNCH, kernels, owners[0].handle, owners)
 
     def _load(self, function: GpuFunction, owners: list[Owned]) -> KernelCode:
-        driver = self.card.driver
-        owners.append(
-            self.card.own(driver.handle("cuModuleLoadData", function.image), "cuModuleUnload")
-        )
-        handle = driver.handle("cuModuleGetFunction", owners[-1].handle, function.name.encode())
-        if function.shared_memory:
-            # A launch may ask for more than the kernel needs, to spread its blocks.
-            most = max(function.shared_memory, self.card.shared_memory * 3 // 4)
-            driver.call("cuFuncSetAttribute", handle, _MOST_DYNAMIC_SHARED_MEMORY, most)
-        waits = function.waits and driver.version >= _FIRST_TO_CAPTURE_EARLY_STARTS
-        return KernelCode(handle, dataclasses.replace(function, waits=waits))
+        waits = function.waits and self.card.driver.version >= _FIRST_TO_CAPTURE_EARLY_STARTS
+        function = dataclasses.replace(function, waits=waits)
+        load = functools.partial(_load_function, self.card, function, owners)
+        if function.is_rare:
+            return KernelCode(0, function, functools.cache(load))
+        return KernelCode(load(), function)
 
     def new_workspace(self) -> Workspace:
         with self.card.entered():
             return CudaWorkspace(self.card, self._budget, self._stream)
+
+
+def _load_function(card: Card, function: GpuFunction, owners: list[Owned]) -> int:
+    driver = card.driver
+    owners.append(
+        module := card.own(driver.handle("cuModuleLoadData", function.image), "cuModuleUnload")
+    )
+    handle = driver.handle("cuModuleGetFunction", module.handle, function.name.encode())
+    if function.shared_memory:
+        # A launch may ask for more than the kernel needs, to spread its blocks.
+        most = max(function.shared_memory, card.shared_memory * 3 // 4)
+        driver.call("cuFuncSetAttribute", handle, _MOST_DYNAMIC_SHARED_MEMORY, most)
+    return handle
 
 
 def _triton_version(card: Card) -> str | None:

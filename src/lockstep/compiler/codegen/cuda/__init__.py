@@ -44,5 +44,7 @@ def build_cuda_kernel(request: Request) -> list[Built]:
 def compile_generic(source: Source, target: CudaTarget) -> GpuFunction:
     assert source.settings is not None
     image = compile_ptx(source.text, target.capability).encode()
-    threads = source.settings.warps * WARP
-    return GpuFunction(source.name, image, threads, 0, 0, waits=target.overlaps_kernels)
+    threads, is_rare = source.settings.warps * WARP, source.settings.is_rare
+    return GpuFunction(
+        source.name, image, threads, 0, 0, waits=target.overlaps_kernels, is_rare=is_rare
+    )

@@ -84,9 +84,10 @@ class Frame:
             )
         return function.convert("bitcast", function.convert("trunc", result, bits), value.type)
 
-    def built(self, pieces: Size) -> Built:
+    def built(self, pieces: Size, *, is_rare: bool = False) -> Built:
         if self._request.target.overlaps_kernels:
             # A kernel that follows must not end before the one that it runs beside.
             self._wait_if(self.function.compare("eq", self._register("ctaid"), 0))
-        kind, settings = self._request.template.kernel.kind, Settings(self.threads // WARP)
+        kind = self._request.template.kernel.kind
+        settings = Settings(self.threads // WARP, is_rare=is_rare)
         return Built(named_source("ptx", kind, str(self._module), settings), grid_for(pieces))

@@ -65,7 +65,7 @@ def build_plain_sums(request: Request, kernel: ContractionKernel, chosen: Size) 
         result = result.given(result.value(sums), sums.dtype)
         result.store(kernel.target, result.value(kernel.value))
 
-    return frame.built(_thread_for_each(frame, kernel.axes, emit) * chosen)
+    return frame.built(_thread_for_each(frame, kernel.axes, emit) * chosen, is_rare=True)
 
 
 def _thread_for_each(frame: Frame, rows: Axes, emit: Callable[[Renderer], None]) -> Size:

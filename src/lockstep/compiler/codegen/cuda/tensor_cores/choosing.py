@@ -16,7 +16,8 @@ from lockstep.compiler.schedule.kernels import ContractionKernel, estimate, volu
 from lockstep.dtypes import Array
 
 # Each tile costs a compile, so it has to save this share of the time, on average over all sizes.
-_MOST_TILES, _WORTH_A_TILE = 5, 0.008
+# A network has many different convolutions, but repeats a few matmuls.
+_MOST_TILES, _WORTH_A_TILE = 5, {"conv": 0.018, "matmul": 0.008}
 # Each change of tile costs a test in the plan.
 _WORTH_A_CHANGE = 0.03
 # The multiply-adds of a layer that the choice is made for, and the sizes that are tried.
@@ -43,7 +44,7 @@ def choose_tiles(
     losses = times / times.min(axis=0)
     # The last size stands for all that are larger, where no tile may need scratch memory.
     losses[[tile.parts > 1 for tile in tiles], -1] = np.inf
-    ranges = _ranges(losses, _best_few(losses))
+    ranges = _ranges(losses, _best_few(losses, _WORTH_A_TILE[kernel.kind]))
     limits = [(int(batches[last] * lengths[last]), tiles[tile]) for last, tile in ranges]
     return choose_by(batch * rows, limits[:-1], limits[-1][1])
 
@@ -87,7 +88,7 @@ def _typical_sizes(batch: Size, rows: Size, problem: Problem) -> tuple[Array, Ar
     return batches[first:stop], lengths[first:stop]
 
 
-def _best_few(losses: Array) -> list[int]:
+def _best_few(losses: Array, least_gain: float) -> list[int]:
     """`losses` has each tile's time at each size, over that of the best tile for the size."""
 
     def mean_loss(tiles: list[int]) -> float:
@@ -102,7 +103,7 @@ def _best_few(losses: Array) -> list[int]:
         for _ in more:
             # The earlier ones were compromises for sizes that the new one now serves.
             more = completed(more[1:])
-        if mean_loss(chosen) - mean_loss(more) < _WORTH_A_TILE:
+        if mean_loss(chosen) - mean_loss(more) < least_gain:
             break
         chosen = more
     return chosen

@@ -128,8 +128,8 @@ class _Contraction:
         )
 
     def _over(self, scope: Scope, row: str, column: str, shape: tuple[int, int]) -> Scope:
-        scope = scope.over(self._kernel.rows, row, shape[0], DOWN)
-        return scope.over([self._kernel.column], column, shape[1], ACROSS)
+        scope = scope.over(self._kernel.rows, row, shape[0], DOWN, self._tile.rows)
+        return scope.over([self._kernel.column], column, shape[1], ACROSS, self._tile.columns)
 
     def _loader(self, scope: Scope, row: str, column: str) -> loading.Loader:
         kernel, tile, loads = self._kernel, self._tile, self._left.loads + self._right.loads

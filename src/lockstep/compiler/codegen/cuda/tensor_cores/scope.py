@@ -80,12 +80,17 @@ class Scope:
         scope._bound = (*self._bound, *axes)
         return scope
 
-    def over(self, axes: Sequence[Index], first: str | int, count: int, shaping: str) -> Scope:
-        """An inner scope for `count` positions from `first` on, along one side of the tile."""
+    def over(
+        self, axes: Sequence[Index], first: str | int, count: int, shaping: str, side: int = 0
+    ) -> Scope:
+        """An inner scope for `count` positions from `first` on, along one side of the tile.
+
+        If they are only part of a longer `side`, they may all lie past the end.
+        """
         positions = self.writer.let(f"({first} + tl.arange(0, {count})){shaping}", "positions")
         # This may be inside a loop, whose variables an outer scope must not remember.
         inner, extent, mask = self._inner(), sizes.product(axis.extent for axis in axes), None
-        if sizes.modulo(extent, count) != 0:
+        if sizes.modulo(extent, side or count) != 0:
             mask = self.writer.let(f"{positions} < {inner.narrow(extent)}", "exists")
         scope = inner.at(axes, positions)
         scope._masks.update(dict.fromkeys(axes, mask))
