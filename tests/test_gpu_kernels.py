@@ -161,6 +161,25 @@ def test_cuda_norms_of_fixed_widths(gpu, width):
     assert relative_error(run(model, feed, "cuda")[0], run(model, feed, "reference")[0]) < 1e-6
 
 
+def test_cuda_reads_a_stacked_value_at_any_alignment(gpu):
+    model = parse(
+        """(float[6] x, int64 trips) => (float last, float stack, float heads) {
+            last, stack, heads = Loop(trips, , x) <body = each(int64 i, bool go, float[6] old)
+                => (bool still, float[6] new, float[6] row, float[4] head) {
+                still = Identity(go)
+                row = Softmax(old)
+                front = Slice(row, zero, four)
+                head = Exp(front)
+                new = Add(old, row)
+            }>
+        }""",
+        zero=[0],
+        four=[4],
+    )
+    feed = {"x": random(6), "trips": np.array(5)}
+    assert_same(run(model, feed, "cuda"), run(model, feed, "reference"))
+
+
 BRANCHES = parse(
     """(float[A, 512] x, float[B, 512] z) => (float y, float u) {
     first = Softmax(z)

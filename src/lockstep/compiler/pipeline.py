@@ -17,6 +17,7 @@ from lockstep.compiler.codegen.toolchain import Progress, Toolchain
 from lockstep.compiler.frontend.model import Model
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
+from lockstep.compiler.ir.expressions import Tensor
 from lockstep.compiler.ir.ledger import Ledger
 from lockstep.compiler.ir.primitives import Condition, Graph
 from lockstep.compiler.ir.verify import verify_primitives
@@ -105,13 +106,13 @@ def _compile(
     launcher = thread_pool(host) if target is host else cuda_launcher()
     with Toolchain(target, host, lowered.labels, progress) as toolchain:
 
-        def build(kernel: Instance, number: int, is_unaligned: bool) -> Sequence[Built]:
+        def build(kernel: Instance, number: int, unaligned: tuple[Tensor, ...]) -> Sequence[Built]:
             with toolchain.blaming(kernel.origins):
                 if isinstance(target, CpuTarget):
                     return build_cpu_kernel(kernel.template, target)
                 precision = "fp32" if kernel.origins & ledger.wide else options.precision
                 rank = options.tile_ranks[number] if number < len(options.tile_ranks) else 0
-                request = Request(kernel.template, target, precision, is_unaligned, rank)
+                request = Request(kernel.template, target, precision, unaligned, rank)
                 return _gpu_kernel(request, options)
 
         toolchain.add(launcher)

@@ -25,8 +25,8 @@ from lockstep.program import steps
 from lockstep.program.program import Constant
 from lockstep.program.target import CudaTarget, Target
 
-# It is told the kernel's number, and whether its output may be unaligned.
-KernelBuilder = Callable[[Instance, int, bool], Sequence[Built]]
+# It is told the kernel's number, and which buffers of its template may be unaligned.
+KernelBuilder = Callable[[Instance, int, tuple[Tensor, ...]], Sequence[Built]]
 
 _NATIVE_HELPERS = {"non_max_suppression": suppressor}
 
@@ -128,7 +128,10 @@ class Assembler:
     def _built(self, group: Sequence[Instance], unaligned: Collection[Tensor]) -> list[BuiltKernel]:
         built = []
         for kernel, number in zip(group, self._kernel_numbers, strict=False):
-            ways = self._build(kernel, number, kernel.output in unaligned)
+            pairs = zip(kernel.template.buffers, kernel.buffers, strict=True)
+            ways = self._build(
+                kernel, number, tuple(x for x, buffer in pairs if buffer in unaligned)
+            )
             for source in (x for way in ways for x in (*way.helpers, way.source)):
                 self._keep(source, sorted(kernel.origins))
             built.append(BuiltKernel(kernel, number, ways))

@@ -23,7 +23,8 @@ def split_weights(values: Array) -> tuple[Array, Array]:
     Both have the weight's sign, and the low one is not zero. So their products with an infinite
     input agree with each other, and do not add up to NaN.
     """
-    upper = (np.ascontiguousarray(values).view(np.int32) & np.int32(_TF32_BITS)).view(np.float32)
+    values = np.ascontiguousarray(values, np.float32)
+    upper = (values.view(np.int32) & np.int32(_TF32_BITS)).view(np.float32)
     lower = values - upper
     bits = lower.view(np.int32)
     bits += np.int32(_HALF_PLACE)

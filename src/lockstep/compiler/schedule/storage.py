@@ -74,7 +74,7 @@ def nudged(value: Expr) -> Expr:
 
 
 def nudged_values(values: Array) -> Array:
-    plain = np.where(np.isnan(values), np.float32(np.nan), values)
+    plain = np.where(np.isnan(values), np.nan, values).astype(np.float32)
     nudged_bits: Array = np.asarray(plain.view(np.int32) + np.int32(HALF_TF32_PLACE))
     return nudged_bits.view(np.float32)
 

@@ -15,18 +15,17 @@ _MOST_FETCHED_BYTES = 16 << 20
 
 @dataclass(frozen=True)
 class Request:
-    """If `is_unaligned`, the output may start anywhere. `rank` picks a tile for fixed sizes."""
+    """The `unaligned` buffers may start anywhere. `rank` picks a tile for fixed sizes."""
 
     template: Template
     target: CudaTarget
     precision: str
-    is_unaligned: bool = False
+    unaligned: tuple[Tensor, ...] = ()
     rank: int = 0
 
     @property
     def aligned_buffers(self) -> list[Tensor]:
-        output = self.template.kernel.output
-        return [x for x in self.template.buffers if not (self.is_unaligned and x is output)]
+        return [buffer for buffer in self.template.buffers if buffer not in self.unaligned]
 
     @property
     def lines_to_fetch(self) -> list[tuple[Tensor, int]]:

@@ -41,7 +41,8 @@ def build_contraction(request: Request, kernel: ContractionKernel) -> list[Built
     rows = loading.rows_in_memory_order(kernel, left.loads[0])
     # A single row needs a variable too, which masks the rest of its tile.
     kernel = dataclasses.replace(kernel, rows=rows or (Index("row", 1),))
-    are_matrices = loading.matrices_of(kernel, left.loads + right.loads) is not None
+    matrices = loading.matrices_of(kernel, left.loads + right.loads)
+    are_matrices = matrices is not None and not any(x.buffer in request.unaligned for x in matrices)
     return [
         _Contraction(request, kernel, tile).build(chosen * (1 - is_oversized(kernel)))
         for chosen, tile in choose_tiles(request, kernel, left, right, are_matrices)

@@ -16,7 +16,7 @@ from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr
 from lockstep.compiler.ir.sizes import Index, Size, Symbolic
-from lockstep.compiler.ir.traversal import loads_in, postorder
+from lockstep.compiler.ir.traversal import postorder
 from lockstep.dtypes import DType
 from lockstep.program.abi import Fault
 
@@ -172,8 +172,7 @@ class Scope:
     def load_ahead(self, root: Expr, along: Sequence[Index]) -> None:
         """Starts those loads of `root` that move `along` these axes, ahead of their use."""
         for node in postorder([root], self._values.__contains__):
-            is_plain = isinstance(node, ex.Load) and len(loads_in(node)) == 1 and not node.computed
-            if isinstance(node, ex.Load) and is_plain and not node.indices.isdisjoint(along):
+            if isinstance(node, ex.Load) and _needs_no_data(node) and node.indices & set(along):
                 self._loaded[node] = self.load(node)
 
     def _node(self, node: Expr) -> str:
@@ -253,6 +252,10 @@ class Scope:
             f"tl.store({record} + {Fault.EXTENT_PLUS_ONE:d}, {zeros} + {extent} + 1, mask={faulty})"
         )
         return f"tl.where({outside}, 0, tl.where({given} < 0, {given} + {extent}, {given}))"
+
+
+def _needs_no_data(load: ex.Load) -> bool:
+    return not any(isinstance(x, ex.Load | ex.Accumulator) for x in postorder(load.children))
 
 
 def _constant(node: ex.Const) -> str:
