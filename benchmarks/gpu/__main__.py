@@ -22,9 +22,9 @@ from benchmarks.gpu.cases import CASES
 from benchmarks.gpu.trials import ONNXRUNTIME, PEER, Trial
 
 CONTEXT = multiprocessing.get_context("spawn")
-# These networks are timed in every mode, and the others in the first two.
+# The first two cases of these networks are timed in more modes than all others are.
 MAIN_NETWORKS, MAIN_CASES = ("resnet50", "bert-base"), slice(2)
-COMMON_MODES = ("fp16", "tf32")
+COMMON_MODES, MAIN_MODES = ("fp16", "tf32"), ("fp16", "tf32", "fp32", "generic")
 COMPILES_AT_ONCE = 3
 
 
@@ -33,7 +33,7 @@ def list_trials(arguments, folder):
         for case in CASES[network]:
             is_main = network in MAIN_NETWORKS and case in list(CASES[network])[MAIN_CASES]
             by_precision = defaultdict(list)
-            for mode in arguments.modes or (MODES if is_main else COMMON_MODES):
+            for mode in arguments.modes or (MAIN_MODES if is_main else COMMON_MODES):
                 by_precision[MODES[mode][1]].append(mode)
             for precision, modes in by_precision.items():
                 yield Trial(network, case, precision, tuple(modes), folder / f"{network}.onnx")
