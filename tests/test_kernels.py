@@ -15,7 +15,7 @@ from support.engines import (
 from support.models import parse, random
 
 import lockstep
-from lockstep.runtime.processor import TARGET_VARIABLE
+from lockstep.runtime.processor import TARGET_VARIABLE, host_target
 
 
 @pytest.fixture(params=[*vector_widths(), "cuda", "cuda-generic"])
@@ -154,6 +154,51 @@ def test_wide_3x3_convolution_with_a_residual_and_infinities(target, channels, f
     check(model, feeds, target)
     feeds[1]["x"][0, 5, 2, 3], feeds[1]["x"][1, 0, 6, 0] = np.inf, np.nan
     assert_same(run(model, feeds[1], target), run(model, feeds[1], "reference"), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("window", "dilations", "strides"),
+    [
+        ((2,), (1,), (1,)),
+        ((3,), (1,), (1,)),
+        ((4,), (2,), (1,)),
+        ((7,), (3,), (1,)),
+        ((11,), (5,), (1,)),
+        ((16,), (1,), (1,)),
+        ((1, 7), (1, 1), (2, 1)),
+        ((5, 1), (1, 1), (1, 1)),
+        ((2, 2), (1, 1), (1, 1)),
+        ((5, 3), (1, 1), (1, 1)),
+        ((3, 4), (2, 3), (1, 1)),
+        ((3, 1, 3), (1, 1, 1), (1, 1, 1)),
+    ],
+)
+def test_wide_convolution_with_any_window(target, window, dilations, strides):
+    spans = [(size - 1) * gap for size, gap in zip(window, dilations, strict=True)]
+    pads = spans + [0] * len(window) if len(window) == 1 else [0] * 2 * len(window)
+    graph = f"""(float[N, 32, {", ".join("DHW"[: len(window)])}] x) => (float y) {{
+        c = Conv<pads = {pads}, dilations = {list(dilations)}, strides = {list(strides)}>(x, w)
+        s = Sigmoid(c)
+        y = Mul(c, s)
+    }}"""
+    model = parse(graph, w=networks.weights(36, 32, *window))
+    lengths = {1: (1, 23, 24, 131, 700), 2: (1, 9, 31), 3: (1, 6)}[len(window)]
+    feeds = [{"x": random(2, 32, *[span + n for span in spans])} for n in lengths]
+    check(model, feeds, target, error=3e-6)
+    feeds[-1]["x"][0, 5].flat[40], feeds[-1]["x"][1, 0].flat[-1] = np.inf, np.nan
+    assert_same(run(model, feeds[-1], target), run(model, feeds[-1], "reference"), atol=1e-4)
+    if target == "cpu":
+        applied = compile_for(model, host_target()).ledger.applied
+        assert "winograd" in [decision.rule for decision in applied]
+
+
+def test_wide_convolution_of_an_image_that_is_one_pixel_repeated(target):
+    graph = """(float[2, 32, 1, 1] x) => (float y) {
+        image = Expand(x, shape)
+        y = Conv(image, w)
+    }"""
+    model = parse(graph, w=networks.weights(16, 32, 3, 3), shape=np.int64([2, 32, 9, 11]))
+    check(model, [{"x": random(2, 32, 1, 1)}], target)
 
 
 def test_wide_3x3_convolution_of_an_image_with_computed_extents(target):

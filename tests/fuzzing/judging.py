@@ -17,11 +17,12 @@ from lockstep.compiler.ir.interpreter import Interpreter
 from lockstep.compiler.ir.scalar_ops import SCALAR_OPS
 from lockstep.compiler.ir.traversal import is_view
 from lockstep.compiler.ops.lower import lower_model
-from lockstep.compiler.schedule.winograd import transforms
+from lockstep.compiler.schedule.winograd import method_for
 from lockstep.dtypes import DType
 from lockstep.errors import GuardFailed, LockstepError
 from lockstep.host import ObjectTable
 from lockstep.program.signature import input_symbols
+from lockstep.program.target import CPU_TARGETS
 from lockstep.runtime.variants import Variants
 
 # More runs are made only while some element is outside the spread.
@@ -34,14 +35,11 @@ _SMALLEST_WHOLE_OPERAND = 2.0**-113
 _ROUNDED = ("add", "sub", "mul", "div", "sqrt", "fma")
 
 
-def _largest_winograd_term(tile):
+def _largest_winograd_term(tiling):
     """How much larger than a pixel times a weight the terms are that their product is made of."""
-    matrices = vars(transforms(tile))
+    matrices = vars(tiling.transforms)
     paths = (np.abs(matrices[name]) for name in ("result", "filter", "patch"))
-    return np.einsum("oi,it,ip->otp", *paths).max() ** 2
-
-
-_WINOGRAD_GROWTH = _largest_winograd_term(4) / _SUM_ERROR
+    return np.einsum("oi,it,ip->otp", *paths).max()
 
 
 def _is_float(array):
@@ -189,10 +187,13 @@ class _NoisyInterpreter(Interpreter):
                 return self._growth(step.left.shape[-1:]) * magnitude
             if isinstance(step, prim.Scan):
                 return self._growth([step.source.shape[step.axis]]) * magnitude
-            if step.weights.shape[2:] == (3, 3):
+            if method := method_for(step, CPU_TARGETS["neon"]):
                 # Winograd's method spreads an error over its tile.
-                finite = np.where(np.isfinite(magnitude), magnitude, 0) * _WINOGRAD_GROWTH
-                return magnitude + finite.max((2, 3), keepdims=True, initial=0) * (step.groups == 1)
+                growth = np.prod(list(map(_largest_winograd_term, method.tilings))) / _SUM_ERROR
+                finite = np.where(np.isfinite(magnitude), magnitude, 0) * growth
+                return magnitude + finite.max(
+                    tuple(range(2, finite.ndim)), keepdims=True, initial=0
+                )
             return magnitude
         return np.zeros(values.shape) if isinstance(step, prim.Reduce | prim.Scatter) else None
 

@@ -141,21 +141,23 @@ def attention(s, x):
     return epilogue(s, product(s, weights, value))
 
 
-def _image(s, x, channels=None):
+def _image(s, x, channels=None, rank=None):
     if 3 <= x.rank <= 5 and is_fixed(x.shape[1]) and 0 < x.shape[1][0] <= 64 and not channels:
         return s.cast(x, *FLOATS)
-    rank = 2 if channels else s.choose(2, 2, 2, 1, 3)
-    spatial = [each(lambda n: n % (34 if rank < 3 else 9) or 1, s.extent(1)) for _ in range(rank)]
+    rank = rank or s.choose(2, 2, 2, 1, 3)
+    spatial = [
+        each(lambda n: n % {1: 150, 2: 34, 3: 9}[rank] or 1, s.extent(1)) for _ in range(rank)
+    ]
     batch = each(lambda n: n % 4, s.extent()) if s.chance(0.3) else 1
     shape = fixed(batch, channels or s.choose(3, 1, 2, 4, 6, 8, 16, 20), *spatial)
     return s.input(shape, x.dtype if x.dtype in FLOATS else F32)
 
 
-def _windows(s, x, *, is_pool=False):
+def _windows(s, x, *, is_pool=False, sizes=(3, 1, 2, 3, 5), strides=(1, 1, 2, 3)):
     """The attributes of a sliding window, and the extents of its result."""
     attributes, extents = {"kernel_shape": [], "strides": [], "dilations": [], "pads": []}, []
     for extent in x.shape[2:]:
-        size, stride, gap = s.choose(3, 1, 2, 3, 5), s.choose(1, 1, 2, 3), 1 + s.chance(0.15)
+        size, stride, gap = s.choose(*sizes), s.choose(*strides), 1 + s.chance(0.15)
         pads = [s.between(0, size - is_pool) if s.chance(0.3) else size // 2 for _ in range(2)]
         need(min(extent) and min(extent) + sum(pads) > (size - 1) * gap)
         need(not is_pool or gap == 1 or min(extent) > 2)
@@ -185,12 +187,9 @@ def convolution(s, x):
 
 def wide_convolution(s, x):
     """Of the size that Winograd's method takes."""
-    fits = x.rank == 4 and x.shape[1] in fixed(32, 48, 64) and 0 not in x.shape[2] + x.shape[3]
-    x = s.cast(x, F32) if fits else _image(s, x, s.choose(32, 48))
-    pads = [s.between(0, 2) if s.chance(0.3) else 1 for _ in range(4)]
-    extents = [each(lambda n, a=a: n + pads[a] + pads[a + 2] - 2, x.shape[2 + a]) for a in (0, 1)]
-    need(min(map(min, extents)) > 0)
-    attributes = {"kernel_shape": [3, 3], "pads": pads}
+    fits = x.rank in (3, 4) and x.shape[1] in fixed(32, 48, 64) and 0 not in sum(x.shape[2:], ())
+    x = s.cast(x, F32) if fits else _image(s, x, s.choose(32, 48), s.choose(2, 2, 1))
+    attributes, extents = _windows(s, x, sizes=(3, 3, 3, 1, 2, 4, 5, 7), strides=(1,))
     return _convolved(s, x, s.choose(32, 33, 48, 70), 1, attributes, extents)
 
 

@@ -17,6 +17,7 @@ from lockstep.compiler.schedule.kernels import (
     Axes,
     Kernel,
     ScatterKernel,
+    WinogradKernel,
     map_expressions,
     substitute_in,
 )
@@ -101,6 +102,8 @@ def _is_encoded(dtype: DType) -> bool:
 
 def merge_loops(kernel: Kernel) -> Kernel:
     """Two nested loops become one wherever every offset treats them as one."""
+    if isinstance(kernel, WinogradKernel):
+        return kernel
     for member in ("batch", "rows", "inner"):
         axes: Axes = getattr(kernel, member, ())
         for position in reversed(range(len(axes) - 1)):

@@ -126,9 +126,9 @@ def _convolution(step: prim.Conv, drafts: Drafts) -> kernels.Kernel:
     padded = tuple(p * stride + tap * dilation for p, tap, stride, dilation in axes)
     output_channel = group * column.extent + column
     place = step.output[sample, output_channel, *position]
-    tile = winograd.tile_for(step, drafts.target)
-    if tile is not None and drafts.ledger.allow("winograd", step.origins):
-        return _winograd(step, tile, place, column, depth, drafts)
+    method = winograd.method_for(step, drafts.target)
+    if method is not None and drafts.ledger.allow("winograd", step.origins):
+        return _winograd(step, method, place, column, depth, drafts)
     if has_short_taps(step):
         left, right, depth = with_merged_taps(step, sample, padded, column, taps, drafts)
         taps = taps[:-1]
@@ -146,34 +146,45 @@ def _convolution(step: prim.Conv, drafts: Drafts) -> kernels.Kernel:
 
 
 def _winograd(
-    step: prim.Conv, tile: int, place: Expr, column: Index, depth: Index, drafts: Drafts
+    step: prim.Conv,
+    method: winograd.Method,
+    place: Expr,
+    column: Index,
+    depth: Index,
+    drafts: Drafts,
 ) -> kernels.Kernel:
     sample, _, *position = loop_indices(step.output.shape)
-    taps = variables(loop_indices(step.weights.shape[2:], "t"))
-    reach = [sizes.round_up(extent, tile) + winograd.WINDOW - 1 for extent in step.output.shape[2:]]
+    taps, axes = loop_indices(step.weights.shape[2:], "t"), winograd.sliding_axes(step)
+    sliding = variables(tuple(position[axis] for axis in axes))
+    reach = [tiling.reach(x.extent) for tiling, x in zip(method.tilings, sliding, strict=True)]
     padded = variables(loop_indices(reach, "p"))
-    patch = drafts.strided(
-        _pixel(step, sample, depth, padded), variables((sample, *padded, depth)), step.origins
-    )
-    shifted = tuple(index + tap for index, tap in zip(position, taps, strict=True))
-    left, right = (
-        substitute(patch, sizes.bind_indices(padded, shifted)),
-        step.weights[column, depth, *taps],
-    )
-    loops = (), variables((sample, *position)), taps
+    tiled = dict(zip(axes, padded, strict=True))
+    source = tuple(tiled.get(axis, x * step.strides[axis]) for axis, x in enumerate(position))
+    walk = sample, *[tiled.get(axis, x) for axis, x in enumerate(position)], depth
+    patch = drafts.strided(_pixel(step, sample, depth, source), variables(walk), step.origins)
+    shifted = tuple(position[axis] + taps[axis] * step.dilations[axis] for axis in axes)
+    left = substitute(patch, sizes.bind_indices(padded, shifted))
+    right = step.weights[column, depth, *taps]
+    loops = (), variables((sample, *position)), variables(taps)
     direct = _contraction(
         "conv", step, place, left, right, loops, column, depth, drafts, may_narrow=False
     )
     assert isinstance(direct, kernels.ContractionKernel) and step.weights.data is not None
 
-    values = winograd.transformed_filters(step.weights.data, tile)
+    values = method.transformed(step.weights.data)
     point = Index("q", values.shape[1])
     read = Tensor(f"{step.weights}.winograd", left.dtype, values.shape, values)[
         column, point, depth
     ]
     filters = drafts.packed(read, (), column, (point, depth), direct.panel, step.origins)
     return kernels.WinogradKernel(
-        **vars(direct), tile=tile, padded=padded, point=point, patch=patch, filters=filters
+        **vars(direct),
+        method=method,
+        sliding=sliding,
+        padded=padded,
+        point=point,
+        patch=patch,
+        filters=filters,
     )
 
 

@@ -16,6 +16,7 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Index, Leaf, Shape, Size, Symbolic
 from lockstep.compiler.ir.traversal import postorder, transform
+from lockstep.compiler.schedule.winograd import Method
 from lockstep.dtypes import DType
 
 Axes = tuple[Index, ...]
@@ -116,12 +117,13 @@ class NarrowKernel(ContractionKernel):
 
 @dataclass(frozen=True)
 class WinogradKernel(ContractionKernel):
-    """A 3x3 convolution in square tiles of outputs, whose last two rows are the image's axes.
+    """A convolution in tiles of outputs along the `sliding` ones of its rows.
 
     `patch` is `left` at the `padded` position, and `filters` is `right` transformed, by `point`.
     """
 
-    tile: int
+    method: Method
+    sliding: Axes
     padded: Axes
     point: Index
     patch: Expr

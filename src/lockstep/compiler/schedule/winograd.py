@@ -1,27 +1,36 @@
-"""Winograd's minimal filtering, which does a 3x3 convolution in up to four times fewer products.
+"""Winograd's minimal filtering, which does a convolution in two to four times fewer products.
 
-For a tile of outputs, `Y = A (G g G^T * B d B^T) A^T`, with a filter `g` and a patch `d`.
+Along one axis, a tile of outputs is `A (G g * B d)`, with a filter `g` and a patch `d`.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.polynomial import polynomial
 
 from lockstep.compiler.ir import primitives as prim
+from lockstep.compiler.ir import sizes
+from lockstep.compiler.ir.sizes import Shape, Size
 from lockstep.compiler.schedule.tiles import lanes_of
 from lockstep.dtypes import Array, DType
 from lockstep.program.target import CpuTarget, Target
 
-WINDOW = 3
-# Besides infinity. Those for tiles of 4 have half the error of the usual 0, ±1, ±2.
-_POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
+# Points come in pairs of opposite signs, beside infinity and perhaps zero. Two pairs have half the
+# error of the usual 1 and 2.
+_PAIRS = {1: (1,), 2: (0.625, 1.5), 3: (0.5, 1, 2)}
+# By the number of axes, whose errors multiply. Eight points on one err less than six on two.
+_MOST_POINTS = {1: 8, 2: 6}
+_LONGEST_WINDOW = {1: 16, 2: 5}
+_LONGEST_TILE = {1: 6, 2: 4}
 _FEWEST_CHANNELS = 16
 # Larger filters come late in a network, where images are small and weights stream from memory.
 _MOST_FILTERS_FOR_LARGE_TILES = 256 * 256
+# With fewer tiles than this on a single axis, reading the larger filters takes more than it saves.
+_FEWEST_TILES = 4
 
 
 @dataclass(frozen=True)
@@ -31,10 +40,76 @@ class Transforms:
     result: Array
 
 
+@dataclass(frozen=True)
+class Tiling:
+    """The outputs of a tile lie `dilation` apart. A long window is cut into several `runs`."""
+
+    tile: int
+    window: int
+    dilation: int = 1
+    runs: int = 1
+
+    @property
+    def side(self) -> int:
+        """Of a patch."""
+        return self.tile + self.window - 1
+
+    @property
+    def points(self) -> int:
+        return self.runs * (self.tile - 1) + self.window
+
+    def tiles_in(self, extent: Size) -> Size:
+        return sizes.ceil_divide(extent, self.tile * self.dilation) * self.dilation
+
+    def reach(self, extent: Size) -> Size:
+        """How much of the padded image the patches cover."""
+        return self.tiles_in(extent) * self.tile + (self.window - 1) * self.dilation
+
+    @functools.cached_property
+    def transforms(self) -> Transforms:
+        patches, filters, results = [], [], []
+        for taps in np.array_split(range(self.window), self.runs):
+            run = _interpolation(self.tile, len(taps))
+            margins = (0, 0), (taps[0], self.window - 1 - taps[-1])
+            patches.append(np.pad(run.patch, margins))
+            filters.append(np.pad(run.filter, margins))
+            results.append(run.result)
+        return Transforms(np.vstack(patches), np.vstack(filters), np.hstack(results))
+
+
+@dataclass(frozen=True)
+class Method:
+    """A tiling for each axis whose window is longer than one."""
+
+    tilings: tuple[Tiling, ...]
+
+    @property
+    def points(self) -> int:
+        return math.prod(tiling.points for tiling in self.tilings)
+
+    def suits(self, extents: Shape) -> Size:
+        """1 if outputs of these extents fill enough of the tiles, and otherwise 0."""
+        if len(self.tilings) > 1 and all(tiling.dilation == 1 for tiling in self.tilings):
+            return 1
+        tiles = _FEWEST_TILES if len(self.tilings) == 1 else 1
+        return sizes.product(
+            sizes.clamp(extent + 1 - tiles * tiling.tile * tiling.dilation, 0, 1)
+            for tiling, extent in zip(self.tilings, extents, strict=True)
+        )
+
+    def transformed(self, weights: Array) -> Array:
+        """As `[filter][point][channel]`."""
+        matrix = functools.reduce(np.kron, [tiling.transforms.filter for tiling in self.tilings])
+        taps = weights.astype(np.float32, copy=False).reshape(*weights.shape[:2], -1)
+        with np.errstate(all="ignore"):
+            return np.asarray(matrix.astype(np.float32) @ taps.transpose(0, 2, 1))
+
+
 @functools.cache
-def transforms(tile: int) -> Transforms:
-    """B, G and A, from Lagrange interpolation at the points."""
-    points = np.array(_POINTS[tile], np.float64)
+def _interpolation(tile: int, window: int) -> Transforms:
+    """B, G and A, by Lagrange's formula."""
+    pairs, has_zero = divmod(tile + window - 2, 2)
+    points = np.array([0.0] * has_zero + [sign * x for x in _PAIRS[pairs] for sign in (1, -1)])
     others = [np.delete(points, i) for i in range(len(points))]
     bases = [np.append(polynomial.polyfromroots(roots), 0) for roots in others]
     scales = [np.prod(point - roots) for point, roots in zip(points, others, strict=True)]
@@ -43,30 +118,41 @@ def transforms(tile: int) -> Transforms:
         return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
 
     patch = np.vstack([*bases, polynomial.polyfromroots(points)])
-    return Transforms(patch, evaluation(WINDOW) / np.c_[[*scales, 1]], evaluation(tile).T)
+    return Transforms(patch, evaluation(window) / np.c_[[*scales, 1]], evaluation(tile).T)
 
 
-def tile_for(step: prim.Conv, target: Target) -> int | None:
-    """The side of a tile of outputs, if the method suits this convolution."""
-    weights = step.weights.data
-    if not isinstance(target, CpuTarget) or weights is None or weights.shape[2:] != (WINDOW,) * 2:
+def sliding_axes(step: prim.Conv) -> list[int]:
+    """Among the spatial ones."""
+    return [axis for axis, window in enumerate(step.weights.shape[2:]) if window != 1]
+
+
+def method_for(step: prim.Conv, target: Target) -> Method | None:
+    weights, axes = step.weights.data, sliding_axes(step)
+    if not isinstance(target, CpuTarget) or weights is None or len(axes) not in _MOST_POINTS:
         return None
-    filters, channels = weights.shape[:2]
-    is_plain = step.groups == 1 and {*step.strides, *step.dilations} == {1}
+    filters, channels, *window = weights.shape
+    extents = tuple(step.output.shape[2 + axis] for axis in axes)
+    is_plain = step.groups == 1 and all(step.strides[axis] == 1 for axis in axes)
     is_wide = (
         channels % lanes_of(target, DType.FLOAT32) == 0
         and min(filters, channels) >= _FEWEST_CHANNELS
     )
-    is_image = 1 not in step.output.shape[2:] and 0 not in step.image.shape
-    if not (is_plain and is_wide and is_image and step.output.dtype is DType.FLOAT32):
+    fits = max(window) <= _LONGEST_WINDOW[len(axes)] and 1 not in extents
+    is_single = step.output.dtype is DType.FLOAT32
+    if not (is_plain and is_wide and fits and is_single) or 0 in (*step.image.shape, *window):
         return None
-    return 4 if filters * channels <= _MOST_FILTERS_FOR_LARGE_TILES else 2
+    is_heavy = len(axes) > 1 and filters * channels > _MOST_FILTERS_FOR_LARGE_TILES
+    longest = 2 if is_heavy else _LONGEST_TILE[len(axes)]
+    method = Method(tuple(_tiling(window[x], step.dilations[x], len(axes), longest) for x in axes))
+    return None if method.suits(extents) == 0 else method
 
 
-def transformed_filters(weights: Array, tile: int) -> Array:
-    """As `[filter][point][channel]`."""
-    one_axis = transforms(tile).filter
-    both_axes = np.kron(one_axis, one_axis).astype(np.float32)
-    taps = weights.astype(np.float32, copy=False).reshape(*weights.shape[:2], WINDOW * WINDOW)
-    with np.errstate(all="ignore"):
-        return np.asarray(both_axes @ taps.transpose(0, 2, 1))
+def _tiling(window: int, dilation: int, axes: int, longest_tile: int) -> Tiling:
+    """The one with the fewest products for an output. On two axes, runs take too much memory."""
+    choices = [
+        Tiling(tile, window, dilation, runs)
+        for runs in range(1, window // 2 + 1 if axes == 1 else 2)
+        for tile in range(2, longest_tile + 1)
+        if tile + math.ceil(window / runs) - 1 <= _MOST_POINTS[axes]
+    ]
+    return min(choices, key=lambda tiling: tiling.points / tiling.tile)

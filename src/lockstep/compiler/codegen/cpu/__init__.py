@@ -20,7 +20,7 @@ def build_cpu_kernel(template: Template, target: CpuTarget) -> tuple[Built, ...]
     kernel = kernels.map_expressions(template.kernel, legalize)
     match kernel:
         case kernels.WinogradKernel():
-            return (build_winograd(template, kernel, target),)
+            return build_winograd(template, kernel, target)
         case kernels.ContractionKernel():
             return (build_contraction(template, kernel, target),)
         case kernels.AttentionKernel():

@@ -9,8 +9,8 @@ from __future__ import annotations
 import math
 
 from lockstep.compiler.codegen.built import Built
-from lockstep.compiler.codegen.cpu.contraction import store_panel_row
 from lockstep.compiler.codegen.cpu.dot_products import DotProduct
+from lockstep.compiler.codegen.cpu.epilogues import Row, store_tile
 from lockstep.compiler.codegen.cpu.frame import Frame
 from lockstep.compiler.codegen.cpu.microkernel import Microkernel, source_of
 from lockstep.compiler.codegen.cpu.vectors import for_each_vector, tail_mask
@@ -209,11 +209,13 @@ class _Attention:
             height = function.minimum(function.sub(count, first), micro.rows)
             panel = function.offset(self._values, FLOAT, function.mul(first_column, keys))
             micro.call(function, height, self._pointers, 1, keys, panel, self._sums)
-            with function.loop(0, height) as line:
+
+            def row_at(columns: Renderer, line: Value) -> Row:
                 query = function.add(first, line)
-                sums = function.offset(self._sums, FLOAT, function.mul(line, micro.width))
-                inverse = function.load(FLOAT, self._inverses, query)
-                result = scope.at([(kernel.row, function.add(start, query))])
-                store_panel_row(
-                    result, self._target, kernel, kernel.column, micro, first_column, sums, inverse
+                return Row(
+                    columns.at([(kernel.row, function.add(start, query))]),
+                    function.offset(self._sums, FLOAT, function.mul(line, micro.width)),
+                    function.load(FLOAT, self._inverses, query),
                 )
+
+            store_tile(scope, kernel, micro, first_column, height, row_at)

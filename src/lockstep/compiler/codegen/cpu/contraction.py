@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
+import functools
+
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cpu.dot_products import DotProduct
+from lockstep.compiler.codegen.cpu.epilogues import Row, prefetch_epilogue, store_tile
 from lockstep.compiler.codegen.cpu.frame import Frame, positions
-from lockstep.compiler.codegen.cpu.microkernel import CACHE_LINE, Microkernel, source_of
-from lockstep.compiler.codegen.cpu.vectors import for_each_vector, is_plain, lanes_for, tail_mask
+from lockstep.compiler.codegen.cpu.microkernel import Microkernel, source_of
 from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm.builder import I8, I64, POINTER, Value
 from lockstep.compiler.codegen.llvm.folds import loop_nest
-from lockstep.compiler.codegen.llvm.renderer import Lanes, Renderer
+from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr
 from lockstep.compiler.ir.sizes import Index
-from lockstep.compiler.ir.traversal import loads_in
 from lockstep.compiler.schedule.kernels import (
     Axes,
     ContractionKernel,
-    Kernel,
     NarrowKernel,
     estimate,
     volume,
@@ -49,61 +49,6 @@ def panel_address(
 ) -> Value:
     """Where the panel that starts at the column `first` lies."""
     return scope.at((axis, 0) for axis in depths).at([(column, first)]).address(as_load(packed))
-
-
-def prefetch_epilogue(row: Renderer, kernel: ContractionKernel, first_column: Value) -> None:
-    """A residual and the output arrive while the tile multiplies, rather than after it."""
-    function, pixel = row.function, row.at([(kernel.column, first_column)])
-    for access in (*loads_in(kernel.value), kernel.target):
-        is_contiguous = sizes.stride_along(access.at[0], kernel.column) == 1
-        if is_contiguous and not access.computed and not access.indices.isdisjoint(kernel.rows):
-            for line in range(0, kernel.panel * access.tensor.dtype.itemsize, CACHE_LINE):
-                function.prefetch(function.offset(pixel.address(access), I8, line))
-
-
-def store_panel_row(
-    scope: Renderer,
-    target: CpuTarget,
-    kernel: Kernel,
-    column: Index,
-    micro: Microkernel,
-    first_column: Value,
-    sums: Value,
-    factor: Value | None = None,
-) -> None:
-    """The epilogue for one row of a tile, whose sums may first be scaled by `factor`."""
-    function, roots, width = scope.function, [kernel.place, kernel.value], micro.width
-    stop = function.minimum(function.add(first_column, width), scope.size(column.extent))
-    scope.hoist(kernel.value)
-
-    def emit_vector(lanes: Renderer, first: Value) -> None:
-        vector = llvm.type_of(micro.dtype).times(lanes.width())
-        total = function.load(vector, sums, function.sub(first, first_column))
-        if factor is not None:
-            total = function.binary("fmul", total, function.splat(factor, vector.lanes))
-        lanes = lanes.given(total, micro.dtype)
-        lanes.store(kernel.target, lanes.value(kernel.value))
-
-    def emit_row(mask: Value | None = None) -> None:
-        """All registers of the row at once, whose chains hide each other's latency."""
-        emit_vector(scope.across(Lanes(column, first_column, width, mask)), first_column)
-
-    def emit_in_steps() -> None:
-        count = lanes_for(column, micro.lanes, roots)
-        for_each_vector(scope, target, column, count, emit_vector, (first_column, stop))
-
-    if sizes.high(column.extent) < width or not is_plain(roots, column, width):
-        emit_in_steps()
-    elif sizes.modulo(column.extent, width) == 0:
-        emit_row()
-    elif target.has_mask_registers:
-        emit_row(tail_mask(scope, first_column, stop, width))
-    else:
-        covered = function.sub(stop, first_column)
-        with function.when(function.compare("eq", covered, width)):
-            emit_row()
-        with function.when(function.compare("ne", covered, width)):
-            emit_in_steps()
 
 
 class _Contraction:
@@ -204,13 +149,14 @@ class _Contraction:
             ahead.set(
                 function.offset(ahead.get(), I8, function.mul(function.mul(taps, depth), advance))
             )
-            with function.loop(0, height) as row:
-                pixel = self._row(scope, function.add(first_row, row))
-                start = function.mul(row, micro.width)
-                sums = function.offset(self._sums, llvm.type_of(micro.dtype), start)
-                store_panel_row(
-                    pixel, self._target, kernel, kernel.column, micro, first_column, sums
-                )
+            row_at = functools.partial(self._summed_row, first_row)
+            store_tile(scope, kernel, micro, first_column, height, row_at)
+
+    def _summed_row(self, first_row: Value, scope: Renderer, number: Value) -> Row:
+        function, micro = self._function, self._micro
+        start = function.mul(number, micro.width)
+        sums = function.offset(self._sums, llvm.type_of(micro.dtype), start)
+        return Row(self._row(scope, function.add(first_row, number)), sums)
 
     def _row(self, scope: Renderer, number: Value) -> Renderer:
         function, axes = self._function, self._kernel.rows

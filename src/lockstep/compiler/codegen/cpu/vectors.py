@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from lockstep.compiler.codegen.llvm import builder as llvm
-from lockstep.compiler.codegen.llvm.builder import I64, Value
+from lockstep.compiler.codegen.llvm.builder import I64, Function, Value
 from lockstep.compiler.codegen.llvm.renderer import Lanes, Renderer, is_contiguous
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
@@ -17,6 +17,8 @@ from lockstep.program.target import CpuTarget
 FEWEST_LANES = 4
 # A masked tail of several registers costs little after so many whole steps.
 _STEPS_BEFORE_A_WIDE_TAIL = 4
+# An expression of more nodes than this is evaluated for so many registers at once.
+_LONG_CHAIN, _CHAINS = 30, 4
 
 
 def lanes_for(axis: Index, native: int, roots: Sequence[Expr], registers: int = 1) -> int:
@@ -86,3 +88,31 @@ def for_each_vector(
         whole = function.binary("and", stop, -lanes)
         emit(start, whole, masked=False)
         emit(whole, stop, masked=True)
+
+
+def store_in_turns(
+    function: Function,
+    place: ex.Load,
+    value: Expr,
+    count: Value,
+    scope_at: Callable[[Value], Renderer],
+    registers: int | None,
+) -> None:
+    """Stores `value` in each of `count` scopes, in which it takes so many `registers`.
+
+    The processor looks too few instructions ahead to overlap long chains, such as a sigmoid's.
+    So several scopes take turns, and past the end the last one is repeated. Code that is not worth
+    that much has no `registers`.
+    """
+    together = (
+        -(-_CHAINS // registers) if registers and len(postorder([value])) > _LONG_CHAIN else 1
+    )
+    with function.loop(0, count, together) as first:
+        others = [function.add(first, turn) for turn in range(1, together)]
+        numbers = [first, *[function.minimum(x, function.sub(count, 1)) for x in others]]
+        scopes = list(map(scope_at, numbers))
+        for node in postorder([value]) if others else ():
+            for scope in scopes:
+                scope.value(node)
+        for scope in scopes:
+            scope.store(place, scope.value(value))

@@ -11,7 +11,7 @@ import math
 from dataclasses import dataclass
 
 from lockstep.compiler.codegen.cpu.frame import Frame
-from lockstep.compiler.codegen.cpu.vectors import for_each_vector, lanes_for
+from lockstep.compiler.codegen.cpu.vectors import for_each_vector, lanes_for, store_in_turns
 from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm import memory
 from lockstep.compiler.codegen.llvm.builder import POINTER, Value
@@ -169,8 +169,13 @@ class WindowKernel:
         function, kernel, fold = self._function, self._kernel, self._window.fold
         value = replace(kernel.value, {fold: ex.Accumulator(fold.dtype)})
         scope.hoist(value)
-        with function.loop(start, stop) as position:
-            at = function.mul(function.sub(position, start), self._lanes)
-            result = function.load(self._result, self._results, at)
-            output = scope.at([(self._position, position)]).given(result, fold.dtype)
-            output.store(kernel.target, output.value(value))
+
+        def output_at(number: Value) -> Renderer:
+            result = function.load(self._result, self._results, function.mul(number, self._lanes))
+            position = function.add(start, number)
+            return scope.at([(self._position, position)]).given(result, fold.dtype)
+
+        registers = 1 if scope.tail is None else None
+        store_in_turns(
+            function, kernel.target, value, function.sub(stop, start), output_at, registers
+        )

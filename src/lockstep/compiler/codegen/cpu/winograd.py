@@ -1,29 +1,30 @@
-"""A 3x3 convolution as one small matrix product for each point of a transformed patch."""
+"""A convolution as one small matrix product for each point of a transformed patch."""
 
 from __future__ import annotations
 
-import itertools
+import dataclasses
+import math
 from collections.abc import Sequence
 
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cpu.contraction import (
     as_load,
+    build_contraction,
     microkernel_for,
     panel_address,
-    prefetch_epilogue,
-    store_panel_row,
 )
+from lockstep.compiler.codegen.cpu.epilogues import Row, prefetch_epilogue, store_tile
 from lockstep.compiler.codegen.cpu.frame import Frame, positions
 from lockstep.compiler.codegen.cpu.microkernel import source_of
-from lockstep.compiler.codegen.cpu.vectors import for_each_vector
+from lockstep.compiler.codegen.cpu.transforms import transform
 from lockstep.compiler.codegen.llvm import builder as llvm
-from lockstep.compiler.codegen.llvm.builder import FLOAT, I8, POINTER, Function, Value
+from lockstep.compiler.codegen.llvm.builder import FLOAT, I8, POINTER, Value
+from lockstep.compiler.codegen.llvm.folds import loop_nest
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import sizes
-from lockstep.compiler.schedule.kernels import WinogradKernel
+from lockstep.compiler.ir.sizes import Index
+from lockstep.compiler.schedule.kernels import WinogradKernel, volume
 from lockstep.compiler.schedule.parameters import Template
-from lockstep.compiler.schedule.winograd import WINDOW, transforms
-from lockstep.dtypes import Array
 from lockstep.program.target import CpuTarget
 
 _TILES_IN_A_BLOCK = 24
@@ -31,26 +32,16 @@ _TILES_IN_A_BLOCK = 24
 _PLANE_GAP = 16
 
 
-def build_winograd(template: Template, kernel: WinogradKernel, target: CpuTarget) -> Built:
-    return _Winograd(Frame(template), kernel, target).build()
-
-
-def _weighted_sum(function: Function, weights: Sequence[float], values: Sequence[Value]) -> Value:
-    terms = sorted((x for x in zip(weights, values, strict=True) if x[0]), key=lambda x: x[0] != 1)
-    factors = [llvm.constant(values[0].type, weight) for weight, _ in terms]
-    total = terms[0][1] if terms[0][0] == 1 else function.binary("fmul", factors[0], terms[0][1])
-    for factor, (_, value) in zip(factors[1:], terms[1:], strict=True):
-        total = function.multiply_add(factor, value, total)
-    return total
-
-
-def _sandwich(function: Function, matrix: Array, flat: Sequence[Value]) -> list[Value]:
-    """`matrix @ square @ matrix.T`, with both squares in row-major order."""
-    side = matrix.shape[1]
-    square = [flat[first : first + side] for first in range(0, len(flat), side)]
-    for _ in range(2):
-        square = [[_weighted_sum(function, row, line) for line in square] for row in matrix]
-    return list(itertools.chain(*square))
+def build_winograd(
+    template: Template, kernel: WinogradKernel, target: CpuTarget
+) -> tuple[Built, ...]:
+    """Outputs too short for their tiles are convolved directly."""
+    suits = kernel.method.suits(tuple(axis.extent for axis in kernel.sliding))
+    tiled = _Winograd(Frame(template), kernel, target).build()
+    if suits == 1:
+        return (tiled,)
+    ways = (tiled, suits), (build_contraction(template, kernel, target), 1 - suits)
+    return tuple(dataclasses.replace(way, count=way.count * chosen) for way, chosen in ways)
 
 
 class _Winograd:
@@ -69,10 +60,15 @@ class _Winograd:
         )
         self._micro = micro = microkernel_for(kernel, target)
         self._vector = FLOAT.times(micro.lanes)
-        self._side, self._channels = kernel.tile + WINDOW - 1, sizes.high(kernel.depth.extent)
-        self._points = self._side**2
-        *samples, height, width = (axis.extent for axis in kernel.rows)
-        self._grid = [*samples, *(sizes.ceil_divide(n, kernel.tile) for n in (height, width))]
+        self._tilings, self._points = kernel.method.tilings, kernel.method.points
+        self._channels, self._taps = (
+            sizes.high(kernel.depth.extent),
+            sizes.high(volume(kernel.taps)),
+        )
+        tilings = dict(zip(kernel.sliding, self._tilings, strict=True))
+        self._grid = [
+            tilings[x].tiles_in(x.extent) if x in tilings else x.extent for x in kernel.rows
+        ]
         self._blocks = sizes.ceil_divide(sizes.product(self._grid), _TILES_IN_A_BLOCK)
 
         room = _TILES_IN_A_BLOCK + micro.rows
@@ -84,8 +80,9 @@ class _Winograd:
         self._patches, self._products, self._zeros = (
             frame.function.offset(frame.scratch, FLOAT, at) for at in (0, products_at, zeros_at)
         )
-        self._pointers = frame.function.stack(POINTER, max(WINDOW**2 * micro.rows, self._points))
-        self._sums = frame.function.stack(FLOAT, kernel.tile**2 * micro.width)
+        self._pointers = frame.function.stack(POINTER, max(self._taps * micro.rows, self._points))
+        outputs = math.prod(tiling.tile for tiling in self._tilings)
+        self._sums = frame.function.stack(FLOAT, outputs * micro.width)
 
     def build(self) -> Built:
         frame, function, kernel = self._frame, self._function, self._kernel
@@ -108,37 +105,53 @@ class _Winograd:
         helpers = (source_of(self._micro),)
         return Built(frame.source(), self._blocks * panels, work, 4 * self._scratch_floats, helpers)
 
-    def _corner(self, indices: list[Value]) -> tuple[Renderer, Value, Value]:
-        """A tile's sample, and the row and the column of its first output."""
-        *sample, down, across = indices
-        scope = self._frame.scope.at(zip(self._kernel.rows, sample, strict=False))
-        top, left = (self._function.mul(index, self._kernel.tile) for index in (down, across))
-        return scope, top, left
+    def _corner(self, indices: list[Value]) -> tuple[Renderer, list[Value]]:
+        """A scope with the axes that are not tiled, and a tile's first output on the others."""
+        function, at = self._function, dict(zip(self._kernel.rows, indices, strict=True))
+        corner = []
+        for axis, tiling in zip(self._kernel.sliding, self._tilings, strict=True):
+            number = at.pop(axis)
+            # As many tiles as the dilation are woven into each other.
+            passed = function.mul(function.divide(number, tiling.dilation), tiling.dilation)
+            corner.append(function.add(number, function.mul(passed, tiling.tile - 1)))
+        return self._frame.scope.at(at.items()), corner
 
-    def _pixel(self, scope: Renderer, y: Value, x: Value) -> Value:
-        """The address of the channels at a position of the padded image."""
-        kernel, patch = self._kernel, as_load(self._kernel.patch)
-        scope = scope.at([*zip(kernel.padded, (y, x), strict=True), (kernel.depth, 0)])
-        return self._function.select(scope.value(patch.guard), scope.address(patch), self._zeros)
+    def _moved(self, start: Sequence[Value], steps: Sequence[Value]) -> list[Value]:
+        function = self._function
+        return [
+            function.add(first, function.mul(step, tiling.dilation))
+            for first, step, tiling in zip(start, steps, self._tilings, strict=True)
+        ]
+
+    def _list_pixels(
+        self, scope: Renderer, start: Sequence[Value], extents: Sequence[int], stride: int
+    ) -> None:
+        """Points to the channels of each pixel in a part of the padded image."""
+        function, kernel, patch = self._function, self._kernel, as_load(self._kernel.patch)
+        steps = [Index(f"step{axis}", extent) for axis, extent in enumerate(extents)]
+        with loop_nest(scope, steps) as inner:
+            position = self._moved(start, list(map(inner.size, steps)))
+            pixel = inner.at([*zip(kernel.padded, position, strict=True), (kernel.depth, 0)])
+            pointer = function.select(pixel.value(patch.guard), pixel.address(patch), self._zeros)
+            entry = inner.size(sizes.flatten_index(steps, extents) * stride)
+            function.store(pointer, self._pointers, entry)
 
     def _transform_patches(self, start: Value, stop: Value) -> None:
-        function, kernel, side = self._function, self._kernel, self._side
-        row = function.variable(self._patches)
+        function, row = self._function, self._function.variable(self._patches)
+        matrices = [tiling.transforms.patch for tiling in self._tilings]
         with positions(self._frame.scope, self._grid, start, stop) as indices:
-            scope, top, left = self._corner(indices)
-            with function.loop(0, side) as y, function.loop(0, side) as x:
-                pixel = self._pixel(scope, function.add(top, y), function.add(left, x))
-                function.store(pixel, self._pointers, function.add(function.mul(y, side), x))
-
-            def transform(lanes: Renderer, channel: Value) -> None:
-                pixels = (function.load(POINTER, self._pointers, i) for i in range(side**2))
-                patch = [function.load(self._vector, pixel, channel) for pixel in pixels]
-                points = _sandwich(function, transforms(kernel.tile).patch, patch)
+            self._list_pixels(*self._corner(indices), [x.side for x in self._tilings], 1)
+            with function.loop(0, self._channels, self._micro.lanes) as channel:
                 place = function.offset(row.get(), FLOAT, channel)
-                for number, point in enumerate(points):
-                    function.store(point, place, number * self._patch_plane)
 
-            for_each_vector(scope, self._target, kernel.depth, self._micro.lanes, transform)
+                def load(pixel: Value) -> Value:
+                    channels = function.load(POINTER, self._pointers, pixel)
+                    return function.load(self._vector, channels, channel)
+
+                def store(point: Value, value: Value) -> None:
+                    function.store(value, place, function.mul(point, self._patch_plane))
+
+                transform(function, self._vector, matrices, load, store)
             row.set(function.offset(row.get(), FLOAT, self._channels))
 
     def _multiply(self, count: Value, first_column: Value) -> None:
@@ -174,57 +187,78 @@ class _Winograd:
                 ahead.set(function.offset(ahead.get(), I8, function.mul(advance, self._channels)))
 
     def _finish_tiles(self, start: Value, stop: Value, first_column: Value) -> None:
-        function, kernel, micro = self._function, self._kernel, self._micro
-        products, (down, across) = function.variable(self._products), kernel.rows[-2:]
+        function, kernel = self._function, self._kernel
+        products = function.variable(self._products)
         with positions(self._frame.scope, self._grid, start, stop) as indices:
-            scope, top, left = self._corner(indices)
+            scope, corner = self._corner(indices)
             is_spoiled = self._transform_products(products.get())
-            products.set(function.offset(products.get(), FLOAT, micro.width))
-            bottom, right = (
-                function.minimum(function.add(first, kernel.tile), scope.size(axis.extent))
-                for first, axis in ((top, down), (left, across))
+            products.set(function.offset(products.get(), FLOAT, self._micro.width))
+            *lines, length = (
+                function.minimum(
+                    function.ceil_divide(
+                        function.maximum(function.sub(scope.size(axis.extent), first), 0),
+                        x.dilation,
+                    ),
+                    x.tile,
+                )
+                for axis, first, x in zip(kernel.sliding, corner, self._tilings, strict=True)
             )
-            with function.loop(top, bottom) as y, function.loop(left, right) as x:
-                number = function.add(
-                    function.mul(function.sub(y, top), kernel.tile), function.sub(x, left)
-                )
-                sums = function.offset(self._sums, FLOAT, function.mul(number, micro.width))
-                with function.when(is_spoiled):
-                    self._convolve_directly(scope, y, x, first_column, sums)
-                next_tile = scope.at([(down, y), (across, function.add(x, kernel.tile))])
-                prefetch_epilogue(next_tile, kernel, first_column)
-                pixel = scope.at([(down, y), (across, x)])
-                store_panel_row(
-                    pixel, self._target, kernel, kernel.column, micro, first_column, sums
-                )
+            with function.loop(0, lines[0] if lines else 1) as line:
+                first = self._moved(corner, [line] * len(lines) + [scope.size(0)])
+                floats = function.mul(line, self._tilings[-1].tile * self._micro.width)
+                sums = function.offset(self._sums, FLOAT, floats)
+                self._finish_line(scope, first, length, sums, first_column, is_spoiled)
+
+    def _finish_line(
+        self,
+        scope: Renderer,
+        first: Sequence[Value],
+        length: Value,
+        sums: Value,
+        first_column: Value,
+        is_spoiled: Value,
+    ) -> None:
+        """Stores the outputs of a tile that lie along its last axis."""
+        function, kernel, tiling = self._function, self._kernel, self._tilings[-1]
+
+        def row_at(outer: Renderer, number: Value) -> Row:
+            position = *first[:-1], function.add(first[-1], function.mul(number, tiling.dilation))
+            return Row(
+                outer.at(zip(kernel.sliding, position, strict=True)),
+                function.offset(sums, FLOAT, function.mul(number, self._micro.width)),
+            )
+
+        with function.when(is_spoiled), function.loop(0, length) as number:
+            self._convolve_directly(row_at(scope, number), first_column)
+        with function.loop(tiling.tile, 2 * tiling.tile) as of_next_tile:
+            prefetch_epilogue(row_at(scope, of_next_tile).scope, kernel, first_column)
+        store_tile(scope, kernel, self._micro, first_column, length, row_at)
 
     def _transform_products(self, products: Value) -> Value:
         """Fills in a tile's sums, and tells whether any of them is not finite."""
-        function, micro, side = self._function, self._micro, self._side
-        zero = llvm.constant(self._vector, 0)
+        function, micro, zero = self._function, self._micro, llvm.constant(self._vector, 0)
         spoilage = function.variable(zero)
         with function.loop(0, micro.width, micro.lanes) as column:
             source, result = (function.offset(x, FLOAT, column) for x in (products, self._sums))
-            flat = [
-                function.load(self._vector, source, i * self._product_plane) for i in range(side**2)
-            ]
-            sums = _sandwich(function, transforms(self._kernel.tile).result, flat)
-            for number, total in enumerate(sums):
-                function.store(total, result, number * micro.width)
+
+            def load(point: Value) -> Value:
+                return function.load(self._vector, source, function.mul(point, self._product_plane))
+
+            def store(output: Value, total: Value) -> None:
+                function.store(total, result, function.mul(output, micro.width))
                 spoilage.set(function.multiply_add(total, zero, spoilage.get()))
+
+            matrices = [tiling.transforms.result for tiling in self._tilings]
+            transform(function, self._vector, matrices, load, store)
         is_nan = function.compare("uno", spoilage.get(), zero)
         return function.compare("ne", function.bits_of(is_nan), 0)
 
-    def _convolve_directly(
-        self, scope: Renderer, y: Value, x: Value, first_column: Value, sums: Value
-    ) -> None:
+    def _convolve_directly(self, row: Row, first_column: Value) -> None:
         """The transforms smear an infinity over its tile as NaN. This gives the true sums."""
-        function, kernel, micro = self._function, self._kernel, self._micro
-        with function.loop(0, WINDOW) as down, function.loop(0, WINDOW) as across:
-            pixel = self._pixel(scope, function.add(y, down), function.add(x, across))
-            tap = function.add(function.mul(down, WINDOW), across)
-            function.store(pixel, self._pointers, function.mul(tap, micro.rows))
+        kernel, micro, scope = self._kernel, self._micro, row.scope
+        position = list(map(scope.size, kernel.sliding))
+        self._list_pixels(scope, position, [x.window for x in self._tilings], micro.rows)
         panel = panel_address(
             scope, kernel.right, kernel.column, first_column, (*kernel.taps, kernel.depth)
         )
-        micro.call(function, 1, self._pointers, WINDOW**2, self._channels, panel, sums)
+        micro.call(self._function, 1, self._pointers, self._taps, self._channels, panel, row.sums)

@@ -1,0 +1,88 @@
+"""Turns the sums of a register tile into stored results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from lockstep.compiler.codegen.cpu.microkernel import CACHE_LINE, Microkernel
+from lockstep.compiler.codegen.cpu.vectors import (
+    for_each_vector,
+    is_plain,
+    lanes_for,
+    store_in_turns,
+    tail_mask,
+)
+from lockstep.compiler.codegen.llvm import builder as llvm
+from lockstep.compiler.codegen.llvm.builder import I8, Value
+from lockstep.compiler.codegen.llvm.renderer import Lanes, Renderer
+from lockstep.compiler.ir import sizes
+from lockstep.compiler.ir.traversal import loads_in
+from lockstep.compiler.schedule.kernels import AttentionKernel, ContractionKernel
+
+
+@dataclass(frozen=True)
+class Row:
+    """`sums` points to those of the panel's first column. They are first scaled by `factor`."""
+
+    scope: Renderer
+    sums: Value
+    factor: Value | None = None
+
+
+def prefetch_epilogue(row: Renderer, kernel: ContractionKernel, first_column: Value) -> None:
+    """A residual and the output arrive while the tile multiplies, rather than after it."""
+    function, pixel = row.function, row.at([(kernel.column, first_column)])
+    for access in (*loads_in(kernel.value), kernel.target):
+        is_contiguous = sizes.stride_along(access.at[0], kernel.column) == 1
+        if is_contiguous and not access.computed and not access.indices.isdisjoint(kernel.rows):
+            for line in range(0, kernel.panel * access.tensor.dtype.itemsize, CACHE_LINE):
+                function.prefetch(function.offset(pixel.address(access), I8, line))
+
+
+def store_tile(
+    scope: Renderer,
+    kernel: ContractionKernel | AttentionKernel,
+    micro: Microkernel,
+    first_column: Value,
+    height: Value,
+    row_at: Callable[[Renderer, Value], Row],
+) -> None:
+    """`row_at` is told a scope for the columns, and a number below `height`."""
+    function, target, column = scope.function, micro.product.target, kernel.column
+    roots, width = [kernel.place, kernel.value], micro.width
+    stop = function.minimum(function.add(first_column, width), scope.size(column.extent))
+
+    def emit_columns(columns: Renderer, first: Value, registers: int | None = None) -> None:
+        vector = llvm.type_of(micro.dtype).times(columns.width())
+
+        def with_sums(number: Value) -> Renderer:
+            row = row_at(columns, number)
+            total = function.load(vector, row.sums, function.sub(first, first_column))
+            if row.factor is not None:
+                total = function.binary("fmul", total, function.splat(row.factor, vector.lanes))
+            return row.scope.given(total, micro.dtype)
+
+        columns.hoist(kernel.value)
+        store_in_turns(function, kernel.target, kernel.value, height, with_sums, registers)
+
+    def emit_whole(mask: Value | None = None) -> None:
+        columns = scope.across(Lanes(column, first_column, width, mask))
+        emit_columns(columns, first_column, micro.vectors)
+
+    def emit_in_steps() -> None:
+        lanes = lanes_for(column, micro.lanes, roots)
+        for_each_vector(scope, target, column, lanes, emit_columns, (first_column, stop))
+
+    if sizes.high(column.extent) < width or not is_plain(roots, column, width):
+        emit_in_steps()
+    elif sizes.modulo(column.extent, width) == 0:
+        emit_whole()
+    elif target.has_mask_registers:
+        emit_whole(tail_mask(scope, first_column, stop, width))
+    else:
+        covered = function.sub(stop, first_column)
+        with function.when(function.compare("eq", covered, width)):
+            emit_whole()
+        with function.when(function.compare("ne", covered, width)):
+            emit_in_steps()
