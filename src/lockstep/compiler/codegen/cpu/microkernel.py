@@ -21,7 +21,7 @@ from lockstep.compiler.schedule.tiles import lanes_of, tile_rows
 from lockstep.dtypes import DType
 
 CACHE_LINE = 64
-_UNROLL = 2
+_UNROLL, _SHORT_UNROLL = 2, 4
 # Heights at which the last, partial tile of a panel runs. Its spare rows repeat the last real one.
 _SHORT_TILES = (1, 2, 4)
 
@@ -108,17 +108,21 @@ class _Tile:
         function, kernel = self._function, self._kernel
         _, pointers, taps, depth, first_panel, output, first_prefetch, advance = function.arguments
         panel, prefetch = function.variable(first_panel), function.variable(first_prefetch)
-        unrolled = function.binary("and", depth, -_UNROLL)
+        unroll = _SHORT_UNROLL if len(self._sums) < kernel.rows else _UNROLL
+        unrolled = function.binary("and", depth, -unroll)
+        # Memory serves several streams faster than one, so each step follows its own.
+        stream = function.mul(function.mul(taps, function.divide(depth, unroll)), advance)
         with function.loop(0, taps) as tap:
             table = function.offset(pointers, POINTER, function.mul(tap, kernel.rows))
             rows = [function.load(POINTER, table, row) for row in range(len(self._sums))]
-            with function.loop(0, unrolled, _UNROLL) as first:
-                for step in range(_UNROLL):
+            with function.loop(0, unrolled, unroll) as first:
+                for step in range(unroll):
                     self._step(rows, function.add(first, step), panel)
-                    function.prefetch(prefetch.get())
-                    prefetch.set(function.offset(prefetch.get(), llvm.I8, advance))
-            with function.when(function.compare("ne", unrolled, depth)):
-                self._step(rows, unrolled, panel)
+                    ahead = function.mul(stream, step)
+                    function.prefetch(function.offset(prefetch.get(), llvm.I8, ahead))
+                prefetch.set(function.offset(prefetch.get(), llvm.I8, advance))
+            with function.loop(unrolled, depth) as last:
+                self._step(rows, last, panel)
         for row, sums in enumerate(self._sums):
             for column, total in enumerate(sums):
                 function.store(total.get(), output, row * kernel.width + column * kernel.lanes)
