@@ -13,6 +13,7 @@ from lockstep.compiler.codegen.cpu.dot_products import DotProduct
 from lockstep.compiler.codegen.cpu.epilogues import Row, store_tile
 from lockstep.compiler.codegen.cpu.frame import Frame
 from lockstep.compiler.codegen.cpu.microkernel import Microkernel, source_of
+from lockstep.compiler.codegen.cpu.prefetching import prefetch_runs
 from lockstep.compiler.codegen.cpu.vectors import for_each_vector, tail_mask
 from lockstep.compiler.codegen.legalize import legalize
 from lockstep.compiler.codegen.llvm import builder as llvm
@@ -21,6 +22,7 @@ from lockstep.compiler.codegen.llvm.renderer import Lanes, Renderer
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.sizes import Size
+from lockstep.compiler.ir.traversal import loads_in
 from lockstep.compiler.schedule.kernels import AttentionKernel, volume
 from lockstep.compiler.schedule.parameters import Template
 from lockstep.compiler.schedule.tiles import lanes_of, panel_width
@@ -95,7 +97,7 @@ class _Attention:
                 self._pack_values(scope.at([]))
             start, stop = frame.span(block, self._block, kernel.row)
             self._pack_queries(scope, start, stop)
-            self._multiply_keys(scope)
+            self._multiply_keys(scope, start)
             exists = tail_mask(scope, start, stop, self._block)
             self._softmax(scope.across(Lanes(kernel.row, start, self._block, exists)))
             self._mix_values(scope, start, stop)
@@ -144,7 +146,7 @@ class _Attention:
 
             for_each_vector(scope, self._target, kernel.depth, self._lanes, pack_square)
 
-    def _multiply_keys(self, scope: Renderer) -> None:
+    def _multiply_keys(self, scope: Renderer, start: Value) -> None:
         function, kernel, micro = self._function, self._kernel, self._scoring
         keys, depth = scope.size(kernel.position.extent), scope.size(kernel.depth.extent)
         assert isinstance(kernel.key, ex.Load)
@@ -153,10 +155,26 @@ class _Attention:
                 key = function.minimum(function.add(first, row), function.sub(keys, 1))
                 address = scope.at([(kernel.position, key), (kernel.depth, 0)]).address(kernel.key)
                 function.store(address, self._pointers, row)
+            step = function.divide(first, micro.rows)
+            with function.when(function.compare("slt", step, self._block)):
+                self._prefetch_next_head(scope, function.add(start, step))
             scores = function.offset(self._scores, FLOAT, function.mul(first, self._block))
             micro.call(
                 function, function.sub(keys, first), self._pointers, 1, depth, self._queries, scores
             )
+
+    def _prefetch_next_head(self, scope: Renderer, number: Value) -> None:
+        """One row of each operand. The rows of a head lie far apart."""
+        kernel = self._kernel
+        if not kernel.batch:
+            return
+        head = kernel.batch[-1], self._function.add(scope.size(kernel.batch[-1]), 1)
+        row = scope.at([head, (kernel.row, number), (kernel.position, number)])
+        for axis, accesses in (
+            (kernel.depth, loads_in(kernel.query, kernel.key)),
+            (kernel.column, [*loads_in(kernel.values), kernel.target]),
+        ):
+            prefetch_runs(row, accesses, axis, 0, sizes.high(axis.extent))
 
     def _softmax(self, scope: Renderer) -> None:
         """Leaves the exponentials in place of the products, and the inverses of their sums."""
@@ -172,19 +190,35 @@ class _Attention:
             function.store(score, place)
             # A NaN need not reach the peak, as its own exponential spoils the sum.
             peak.set(function.select(function.compare("ogt", score, peak.get()), score, peak.get()))
-        total = function.variable(llvm.constant(vector, 0))
-        exponential = legalize(ex.apply("exp", ex.Accumulator(_FLOAT32)))
-        with function.loop(0, keys) as key:
-            place = function.offset(self._scores, FLOAT, function.mul(key, self._block))
-            shifted = function.binary("fsub", function.load(vector, place), peak.get())
-            weight = scope.given(shifted, _FLOAT32).value(exponential)
-            function.store(weight, place)
-            total.set(function.binary("fadd", total.get(), weight))
+        total = function.variable(self._exponentiate(scope, peak.get()))
         if kernel.clears_nan:
             total.set(self._clear_spoiled(keys, total.get()))
         # The sum is at least 1, unless there are no keys, whose mean is 0.
         divisor = function.select(function.compare("olt", total.get(), 1), 1, total.get())
         function.store(function.binary("fdiv", 1, divisor), self._inverses)
+
+    def _exponentiate(self, scope: Renderer, peak: Value) -> Value:
+        """Two keys at a time, whose chains hide each other's latency. Returns the sums."""
+        function, block, keys = (
+            self._function,
+            self._block,
+            scope.size(self._kernel.position.extent),
+        )
+        # An odd last key is paired with a score that has no weight.
+        past_the_end = function.offset(self._scores, FLOAT, function.mul(keys, block))
+        function.store(llvm.constant(peak.type, -math.inf), past_the_end)
+        peaks = function.shuffle(peak, peak, range(2 * block))
+        totals = function.variable(llvm.constant(peaks.type, 0))
+        exponential = legalize(ex.apply("exp", ex.Accumulator(_FLOAT32)))
+        with function.loop(0, keys, 2) as key:
+            place = function.offset(self._scores, FLOAT, function.mul(key, block))
+            shifted = function.binary("fsub", function.load(peaks.type, place), peaks)
+            weights = scope.given(shifted, _FLOAT32).value(exponential)
+            function.store(weights, place)
+            totals.set(function.binary("fadd", totals.get(), weights))
+        both = totals.get()
+        even, odd = (function.shuffle(both, both, range(x, x + block)) for x in (0, block))
+        return function.binary("fadd", even, odd)
 
     def _clear_spoiled(self, keys: Value, total: Value) -> Value:
         """A sum of NaN makes all the weights of its query NaN. Returns the sums that are left."""

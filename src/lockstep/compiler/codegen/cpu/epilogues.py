@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from lockstep.compiler.codegen.cpu.microkernel import CACHE_LINE, Microkernel
+from lockstep.compiler.codegen.cpu.microkernel import Microkernel
+from lockstep.compiler.codegen.cpu.prefetching import prefetch_runs
 from lockstep.compiler.codegen.cpu.vectors import (
     for_each_vector,
     is_plain,
@@ -14,7 +15,7 @@ from lockstep.compiler.codegen.cpu.vectors import (
     tail_mask,
 )
 from lockstep.compiler.codegen.llvm import builder as llvm
-from lockstep.compiler.codegen.llvm.builder import I8, Value
+from lockstep.compiler.codegen.llvm.builder import Value
 from lockstep.compiler.codegen.llvm.renderer import Lanes, Renderer
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.traversal import loads_in
@@ -32,12 +33,9 @@ class Row:
 
 def prefetch_epilogue(row: Renderer, kernel: ContractionKernel, first_column: Value) -> None:
     """A residual and the output arrive while the tile multiplies, rather than after it."""
-    function, pixel = row.function, row.at([(kernel.column, first_column)])
-    for access in (*loads_in(kernel.value), kernel.target):
-        is_contiguous = sizes.stride_along(access.at[0], kernel.column) == 1
-        if is_contiguous and not access.computed and not access.indices.isdisjoint(kernel.rows):
-            for line in range(0, kernel.panel * access.tensor.dtype.itemsize, CACHE_LINE):
-                function.prefetch(function.offset(pixel.address(access), I8, line))
+    accesses = (*loads_in(kernel.value), kernel.target)
+    moving = [access for access in accesses if not access.indices.isdisjoint(kernel.rows)]
+    prefetch_runs(row, moving, kernel.column, first_column, kernel.panel)
 
 
 def store_tile(

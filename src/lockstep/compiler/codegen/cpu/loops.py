@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cpu.frame import Frame
 from lockstep.compiler.codegen.cpu.maps import emit_map, registers_for
+from lockstep.compiler.codegen.cpu.prefetching import prefetch_runs
 from lockstep.compiler.codegen.cpu.vectors import for_each_vector, lanes_for
 from lockstep.compiler.codegen.cpu.windows import WindowKernel, window_of
 from lockstep.compiler.codegen.llvm.builder import Value
@@ -16,8 +18,8 @@ from lockstep.compiler.codegen.llvm.serial import emit_row
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr
-from lockstep.compiler.ir.sizes import Size
-from lockstep.compiler.ir.traversal import cost_of
+from lockstep.compiler.ir.sizes import Index, Size
+from lockstep.compiler.ir.traversal import cost_of, loads_in
 from lockstep.compiler.schedule.kernels import LoopKernel, SerialKernel, SortKernel, volume
 from lockstep.compiler.schedule.parameters import Template
 from lockstep.compiler.schedule.tiles import lanes_of
@@ -28,6 +30,7 @@ from lockstep.program.target import CpuTarget
 _SPAN = 64
 # A term of fewer instructions than this takes less time than adding it to the total does.
 _SHORT_TERM = 8
+_STEPS_AHEAD = 24
 
 
 def build_loops(template: Template, kernel: LoopKernel, target: CpuTarget) -> Built:
@@ -67,17 +70,37 @@ def _across_rows(frame: Frame, kernel: LoopKernel, target: CpuTarget) -> Size:
     lanes = lanes_for(last, lanes_of(target, DType.FLOAT32), kernel.expressions(), registers)
     span = lanes if sizes.high(last.extent) <= _SPAN else _SPAN
     extents = [*(axis.extent for axis in outer), sizes.ceil_divide(last.extent, span)]
-    frame.scope.fold = fold_in_each_lane
+    frame.scope.fold = _fold_down_columns
 
     def emit_vector(scope: Renderer, first: Value) -> None:
         scope.hoist(kernel.value)
         with loop_nest(scope, kernel.inner) as element:
+            if kernel.inner:
+                _prefetch_ahead(element, [*loads_in(kernel.value), kernel.target], kernel.inner[-1])
             element.store(kernel.target, element.value(kernel.value))
 
     with frame.tasks(extents) as (*indices, piece):
         scope = frame.scope.at(zip(outer, indices, strict=True))
         for_each_vector(scope, target, last, lanes, emit_vector, frame.span(piece, span, last))
     return sizes.product(extents)
+
+
+def _fold_down_columns(scope: Renderer, node: ex.Fold) -> Value:
+    if sizes.high(node.over[-1].extent) <= _STEPS_AHEAD:
+        return fold_in_each_lane(scope, node)
+    running = running_fold(scope, node, scope.width_of(node))
+    with loop_nest(scope, node.over) as step:
+        _prefetch_ahead(step, loads_in(node.body), node.over[-1])
+        running.include(step, node.body)
+    return running.result()
+
+
+def _prefetch_ahead(scope: Renderer, accesses: Sequence[ex.Load], loop: Index) -> None:
+    """A vector is a small part of each line that this loop passes."""
+    if (lanes := scope.lanes) is not None:
+        ahead = scope.at([(loop, scope.function.add(scope.size(loop), _STEPS_AHEAD))])
+        moving = [x for x in accesses if loop in x.indices and scope.binds(x)]
+        prefetch_runs(ahead, moving, lanes.index, lanes.first, lanes.count)
 
 
 def _along_rows(frame: Frame, kernel: LoopKernel, target: CpuTarget) -> Size:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from lockstep.compiler.codegen.built import PLACEHOLDER, Source, named_source
 from lockstep.compiler.codegen.cpu.dot_products import DotProduct
+from lockstep.compiler.codegen.cpu.prefetching import CACHE_LINE
 from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm.builder import (
     I64,
@@ -20,7 +21,6 @@ from lockstep.compiler.codegen.llvm.builder import (
 from lockstep.compiler.schedule.tiles import lanes_of, tile_rows
 from lockstep.dtypes import DType
 
-CACHE_LINE = 64
 _UNROLL, _SHORT_UNROLL = 2, 4
 # Heights at which the last, partial tile of a panel runs. Its spare rows repeat the last real one.
 _SHORT_TILES = (1, 2, 4)

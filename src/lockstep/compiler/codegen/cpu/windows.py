@@ -11,6 +11,7 @@ import math
 from dataclasses import dataclass
 
 from lockstep.compiler.codegen.cpu.frame import Frame
+from lockstep.compiler.codegen.cpu.prefetching import prefetch_runs
 from lockstep.compiler.codegen.cpu.vectors import for_each_vector, lanes_for, store_in_turns
 from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm import memory
@@ -28,6 +29,7 @@ from lockstep.dtypes import DType
 from lockstep.program.target import CpuTarget
 
 _BLOCK = 8
+_USUAL_STRIDES = (1, 2)
 # The last axis of the window is unrolled for each pixel of a block, and the table is on the stack.
 _WIDEST_WINDOW, _MOST_TAPS, _COSTLIEST_TERM = 15, 512, 8
 
@@ -115,6 +117,7 @@ class WindowKernel:
             self._list_pixels(scope.at([(position, start), (self._channel, 0)]))
 
             def emit_vector(lanes: Renderer, first: Value) -> None:
+                self._prefetch_next_block(scope, stop, first)
                 self._fold_block(lanes, start, first)
                 self._finish_block(lanes, start, stop)
 
@@ -142,6 +145,21 @@ class WindowKernel:
                     exists = load.guard & ex.less(position + uses[0][0], position.extent)
                     pointer = function.select(line.value(exists), line.address(load), pointer)
                 function.store(pointer, entries, number)
+
+    def _prefetch_next_block(self, scope: Renderer, start: Value, first_channel: Value) -> None:
+        """Its outputs, and the last line of its windows, which no earlier block has read.
+
+        Both are dense, and each vector of channels fetches its share of them.
+        """
+        function, channels = self._function, self._channel.extent
+        last_line = [(axis, sizes.high(axis.extent) - 1) for axis in self._lines]
+        block = scope.at([(self._position, start), (self._tap, 0), *last_line])
+        for access in (self._window.pixel, self._kernel.target):
+            stride = sizes.stride_along(access.at[0], self._position)
+            for step in (x for x in _USUAL_STRIDES if stride == x * channels):
+                first = function.mul(first_channel, step * self._block)
+                length = self._lanes * step * self._block
+                prefetch_runs(block, [access], self._channel, first, length)
 
     def _fold_block(self, scope: Renderer, start: Value, first_channel: Value) -> None:
         function, window, fold = self._function, self._window, self._window.fold

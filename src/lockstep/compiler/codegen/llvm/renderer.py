@@ -96,11 +96,14 @@ class Renderer:
         scope._values[ex.Accumulator(dtype)] = sums
         return scope
 
+    def binds(self, node: Expr) -> bool:
+        return node.indices.issubset(self._bound)
+
     def hoist(self, root: Expr, *, only_folds: bool = False) -> None:
         """Render here all that `root` needs and that no inner loop changes."""
         waiting: set[Expr] = set()
         for node in postorder([root], self._values.__contains__, _is_fold):
-            ready = node.indices.issubset(self._bound) and not isinstance(node, ex.Accumulator)
+            ready = self.binds(node) and not isinstance(node, ex.Accumulator)
             # A fold binds its own variables, even where its body also occurs outside it.
             if not ready or not (_is_fold(node) or waiting.isdisjoint(node.children)):
                 waiting.add(node)
