@@ -45,6 +45,9 @@ def test_the_halves_of_a_weight_are_tf32_numbers_of_its_sign():
         ((1, 1096), (1096, 2200), "MatMul"),
         ((1100, 40), (40, 8300), "MatMul"),
         ((2, 72, 11, 13), (264, 72, 3, 3), "Conv<pads = [1, 1, 1, 1]>"),
+        # Just past one large tile, and short enough for a check of races.
+        ((130, 520), (520, 136), "MatMul"),
+        ((1, 40, 12, 11), (136, 40, 3, 3), "Conv<pads = [1, 1, 1, 1]>"),
     ],
 )
 def test_cuda_gives_exact_sums_with_every_tile(gpu, precision, shape, weights, product):

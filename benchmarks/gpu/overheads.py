@@ -1,6 +1,7 @@
 """What the GPU costs besides its kernels: `run`'s copies, new shapes, the first result, memory."""
 
 import argparse
+import compileall
 import ctypes
 import os
 import statistics
@@ -135,6 +136,8 @@ def main():
     parser.add_argument("--precision", choices=MODES.keys() - {"generic"}, default="fp16")
     parser.add_argument("--folder", type=Path, help="keeps the exported models")
     arguments = parser.parse_args()
+    # An installed package has its bytecode.
+    compileall.compile_dir(Path(lockstep.__file__).parent, quiet=2)
     times = "copies, µs", "`run` beyond them, µs", "new shape, ms", "empty cache, s", "engine, s"
     print_header("model", *times, "MiB: weights and arena")
     for network in arguments.models:
