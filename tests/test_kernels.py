@@ -157,6 +157,22 @@ def test_wide_3x3_convolution_with_a_residual_and_infinities(target, channels, f
 
 
 @pytest.mark.parametrize(
+    ("shape", "weights", "product"),
+    [
+        ((5, 128), (128, 1), "MatMul"),
+        ((1, 128), (128, 1), "MatMul"),
+        ((3, 70, 2048), (2048,), "MatMul"),
+        ((2, 16, 4, 90), (1, 16, 1, 1), "Conv"),
+        ((2, 32, 40), (1, 32, 7), "Conv"),
+        ((1, 64, 6, 7), (2, 32, 3, 3), "Conv<group = 2>"),
+    ],
+)
+def test_a_product_with_one_column(target, shape, weights, product):
+    graph = f"(float{list(shape)} x) => (float y) {{ y = {product}(x, w) }}"
+    check(parse(graph, w=random(*weights, seed=1)), [{"x": random(*shape)}], target)
+
+
+@pytest.mark.parametrize(
     ("window", "dilations", "strides"),
     [
         ((2,), (1,), (1,)),

@@ -182,4 +182,4 @@ class _Contraction:
 
     def _store(self, epilogue: Scope, sums: str, shape: tuple[int, int]) -> None:
         kernel = self._kernel
-        epilogue.given(sums).store(kernel.target, kernel.value, shape, kernel.rows)
+        epilogue.given(sums).store(kernel.target, kernel.value, shape)

@@ -231,11 +231,10 @@ class Scope:
             f"tl.load({address}{f', mask={mask}, other=0' if mask else ''})", "loaded"
         )
 
-    def store(
-        self, place: ex.Load, value: Expr, shape: Sequence[int], rows: Sequence[Index] = ()
-    ) -> None:
+    def store(self, place: ex.Load, value: Expr, shape: Sequence[int]) -> None:
+        """Masked along every side. An axis of one element is not in the address, but is padded."""
         result = f"{self.value(value)}.to({type_name(stored(place.tensor.dtype))})"
-        address, mask = self._access(place, shape, rows)
+        address, mask = self._access(place, shape, tuple(self._masks))
         self.writer.line(f"tl.store({address}, {result}, mask={mask})")
 
     def _checked(self, node: ex.Checked) -> str:
