@@ -150,12 +150,13 @@ class _Attention:
         function, kernel, micro = self._function, self._kernel, self._scoring
         keys, depth = scope.size(kernel.position.extent), scope.size(kernel.depth.extent)
         assert isinstance(kernel.key, ex.Load)
-        with function.loop(0, keys, micro.rows) as first:
+        steps = scope.size(sizes.ceil_divide(kernel.position.extent, micro.rows))
+        with function.loop(0, steps) as step:
+            first = function.mul(step, micro.rows)
             for row in range(micro.rows):
                 key = function.minimum(function.add(first, row), function.sub(keys, 1))
                 address = scope.at([(kernel.position, key), (kernel.depth, 0)]).address(kernel.key)
                 function.store(address, self._pointers, row)
-            step = function.divide(first, micro.rows)
             with function.when(function.compare("slt", step, self._block)):
                 self._prefetch_next_head(scope, function.add(start, step))
             scores = function.offset(self._scores, FLOAT, function.mul(first, self._block))
