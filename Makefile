@@ -3,13 +3,19 @@ BIN := .venv/bin
 # Merely importing onnxruntime, as the tests do, starts its telemetry.
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test diagnosis conformance scaling ray packaging clients lint fuzz sanitize
+.PHONY: demo test emulate diagnosis conformance scaling ray packaging clients lint fuzz sanitize
 
 demo: .venv/base.stamp
 	$(BIN)/lockstep demo
 
 test: .venv/dev.stamp
 	$(BIN)/pytest -n 2 -m "not conformance and not scaling and not diagnosis and not ray"
+
+# The GPU's kernels, on the CPU. It needs a C compiler. The tests left out are sized for a real card.
+EMULATED ?= cuda and not every_tile and not long_sums and not pooled_blocks and not generic-window
+emulate: .venv/dev.stamp
+	EMULATE_GPU=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 -k "$(EMULATED)" \
+		tests/test_kernels.py tests/test_gpu_kernels.py tests/test_regressions.py
 
 conformance: .venv/dev.stamp
 	$(BIN)/pytest -n 2 -m conformance

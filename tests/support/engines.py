@@ -1,5 +1,7 @@
 """Runs a model on lockstep's devices and on onnxruntime, and compares the results."""
 
+import os
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -12,6 +14,11 @@ from lockstep.runtime.cuda.device import CudaDevice
 from lockstep.runtime.processor import runnable_targets
 
 DEVICES = ["reference", "cpu", "cuda"]
+
+if os.environ.get("EMULATE_GPU"):
+    import emulation
+
+    emulation.install()
 
 
 def skip_unless_present(device):

@@ -1,0 +1,96 @@
+/* Runs the threads of a block as coroutines, which take turns wherever one has to wait. */
+#undef _FORTIFY_SOURCE /* It forbids a jump to another stack. */
+#include <math.h>
+#include <setjmp.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <ucontext.h>
+
+enum { WARP = 32, MOST_THREADS = 1024, WHOLE_BLOCK = MOST_THREADS / WARP, STACK_BYTES = 1 << 17 };
+
+static void (*kernel)(void *);
+static void *arguments;
+static int thread, threads, block, blocks, running, created;
+static long progress;
+static jmp_buf scheduler, places[MOST_THREADS];
+static char stacks[MOST_THREADS][STACK_BYTES], has_ended[MOST_THREADS];
+static int arrived[WHOLE_BLOCK + 1], rounds[WHOLE_BLOCK + 1], offered[MOST_THREADS];
+
+static void fail(const char *problem) {
+    fprintf(stderr, "Thread %d of block %d: %s\n", thread, block, problem);
+    abort();
+}
+
+/* Unlike swapcontext, this makes no system call. */
+static void switch_over(jmp_buf from, jmp_buf to) {
+    if (!_setjmp(from)) _longjmp(to, 1);
+}
+
+static void meet(int group, int members) {
+    int round = rounds[group];
+    progress++;
+    if (++arrived[group] == members) {
+        arrived[group] = 0;
+        rounds[group]++;
+    }
+    while (rounds[group] == round) switch_over(places[thread], scheduler);
+}
+
+int emulated_tid(void) { return thread; }
+int emulated_ctaid(void) { return block; }
+int emulated_nctaid(void) { return blocks; }
+float emulated_ex2(float x) { return exp2f(x); }
+float emulated_rcp(float x) { return 1 / x; }
+void emulated_barrier(int number) { meet(WHOLE_BLOCK, threads); }
+
+int emulated_shfl(int members, int value, int distance, int last) {
+    offered[thread] = value;
+    meet(thread / WARP, WARP);
+    value = offered[thread ^ distance];
+    meet(thread / WARP, WARP);
+    return value;
+}
+
+void require_alignment(uintptr_t address, long bytes) {
+    if (address % bytes) fail("a misaligned vector");
+}
+
+static void run_thread(void) {
+    for (;;) {
+        switch_over(places[thread], scheduler);
+        kernel(arguments);
+        has_ended[thread] = 1;
+        running--;
+        progress++;
+    }
+}
+
+static void create_thread(void) {
+    static ucontext_t context;
+    thread = created++;
+    getcontext(&context);
+    context.uc_stack = (stack_t){.ss_sp = stacks[thread], .ss_size = STACK_BYTES};
+    makecontext(&context, run_thread, 0);
+    if (!_setjmp(scheduler)) setcontext(&context);
+}
+
+static void run_in_turns(void) {
+    while (created < threads) create_thread();
+    for (thread = 0; thread < threads; thread++) has_ended[thread] = 0;
+    for (running = threads; running;) {
+        long before = progress;
+        for (thread = 0; thread < threads; thread++)
+            if (!has_ended[thread]) switch_over(scheduler, places[thread]);
+        if (progress == before) fail("a barrier that some threads never reach");
+    }
+}
+
+/* The last block goes first, so that a write past a block's share is not painted over. */
+void launch(void (*entry)(void *), void *values, int grid, int size, int waits) {
+    kernel = entry, arguments = values, blocks = grid, threads = size;
+    for (block = blocks - 1; block >= 0; block--) {
+        if (waits) run_in_turns();
+        else for (thread = 0; thread < threads; thread++) kernel(arguments);
+    }
+}

@@ -1,0 +1,59 @@
+"""Runs the LLVM IR of a generic GPU kernel as the host's code. It needs a C compiler."""
+
+import ctypes
+import functools
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+from lockstep.compiler.codegen.llvm.machine import compile_object
+from lockstep.runtime.native import Library
+from lockstep.runtime.processor import host_target
+
+_FOR_THE_HOST = {
+    r"llvm\.nvvm\.read\.ptx\.sreg\.(\w+)\.x": r"emulated_\1",
+    r"llvm\.nvvm\.(\w+)[\w.]+": r"emulated_\1",
+    r" addrspace\(3\)|ptx_kernel |.*asm sideeffect.*": "",
+    r"(?m)^(  (?:%\w+ = load|store) <\d+ x (?:float|double|i\d\d)>.*)ptr (%\w+), align (\d+)$": (
+        r"  call void @require_alignment(ptr \2, i64 \3)\n\1ptr \2, align 1"
+    ),
+}
+
+
+@functools.cache
+def _launch():
+    with tempfile.TemporaryDirectory() as folder:
+        source, library = Path(__file__).with_suffix(".c"), f"{folder}/threads.so"
+        subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", library, "-lm"], check=True)
+        launch = ctypes.CDLL(library, ctypes.RTLD_GLOBAL).launch
+    launch.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_int] * 3
+    return launch
+
+
+def _entry(name, types):
+    """A function that takes the kernel's arguments as an array of words."""
+    loads = [
+        f"%place{i} = getelementptr i64, ptr %words, i64 {i}\n%word{i} = load {kind}, ptr %place{i}"
+        for i, kind in enumerate(types)
+    ]
+    call = f"call void @{name}({', '.join(f'{kind} %word{i}' for i, kind in enumerate(types))})"
+    return "\n".join(["define void @entry(ptr %words) {", *loads, call, "ret void", "}"])
+
+
+class Kernel:
+    def __init__(self, text):
+        self._launch = _launch()
+        for pattern, replacement in _FOR_THE_HOST.items():
+            text = re.sub(pattern, replacement, text)
+        name, parameters = re.search(r"define void @(\w+)\((.*)\) nounwind", text).groups()
+        self._types = [parameter.split()[0] for parameter in parameters.split(", ")]
+        module = [text, "declare void @require_alignment(ptr, i64)", _entry(name, self._types)]
+        self._library = Library([compile_object("\n".join(module), host_target())], ["entry"])
+        self._waits = "emulated_barrier" in text or "emulated_shfl" in text
+
+    def prepare(self, blocks, threads, read_argument):
+        """A function that runs the kernel, with the values that its arguments have now."""
+        words = (ctypes.c_int64 * len(self._types))(*[read_argument()[0] for _ in self._types])
+        entry = self._library.address("entry")
+        return functools.partial(self._launch, entry, words, blocks, threads, self._waits)
