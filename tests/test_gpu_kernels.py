@@ -106,6 +106,19 @@ def test_cuda_constant_weights_keep_infinities_and_nan(gpu, precision):
     )
 
 
+@pytest.mark.parametrize("spread", [0.1, 1], ids=["even", "with weights below float16's range"])
+def test_cuda_float16_attention_keeps_infinite_values(gpu, spread):
+    graph = """(float16[40, 32] q, float16[32, 70] k, float16[70, 24] v) => (float16 y) {
+        scores = MatMul(q, k) weights = Softmax(scores) y = MatMul(weights, v)
+    }"""
+    feed = {"q": spread * random(40, 32), "k": random(32, 70, seed=1), "v": random(70, 24, seed=2)}
+    feed["v"][[3, 69, 9], [0, 1, 2]] = np.inf, -np.inf, np.nan
+    feed = {name: x.astype(np.float16) for name, x in feed.items()}
+    (expected,) = run(parse(graph), feed, "cpu")
+    assert np.isinf(expected[:, :2]).all() and np.isnan(expected[:, 2]).all()
+    assert_same(run(parse(graph), feed, "cuda"), [expected], rtol=1e-3, atol=1e-6)
+
+
 def test_cuda_split_weights_keep_the_whole_range(gpu):
     scales = (10.0 ** np.linspace(-24, 24, 64)).astype("f")
     x, w = random(50, 64) * scales, random(64, 32) / scales[:, None]

@@ -13,6 +13,7 @@ from lockstep.dtypes import DType
 _NARROW_TYPES = {"fp16": "tl.float16", "bf16": "tl.bfloat16"}
 # From here on, rounding to TF32 could overflow.
 _HUGE = 2.0**127
+_LEAST_FLOAT16 = 2.0**-24
 
 
 @dataclass(frozen=True)
@@ -69,11 +70,16 @@ class Products:
         return writer.let(tile, "operand")
 
     def wide_dot(self, writer: Writer, left: str, right: str, addend: str) -> str:
-        """`left` is float32. Beside float16, it keeps its accuracy as a high and a low half."""
-        high = self.converted(writer, left)
-        if self.mode == "fp16" and not self.may_round:
-            addend = self.dot(self.converted(writer, f"({left} - {high})"), right, addend)
-        return self.dot(high, right, addend)
+        """`left` is float32 from 0 to 1. Beside float16, it keeps its accuracy as two halves."""
+        if self.mode != "fp16" or self.may_round:
+            return self.dot(self.converted(writer, left), right, addend)
+        # Infinities must come from the high half alone, so that is zero only where `left` is.
+        high = self.converted(
+            writer, f"tl.where({left} > 0, tl.maximum({left}, {_LEAST_FLOAT16}), {left})"
+        )
+        rest = writer.let(self.dot(self.converted(writer, f"({left} - {high})"), right), "rest")
+        finite_rest = f'tl.where(tl.abs({rest}) < float("inf"), {rest}, 0.0)'
+        return self.dot(high, right, f"{addend} + {finite_rest}")
 
     def dot(self, left: str, right: str, addend: str | None = None) -> str:
         precision = "" if self.mode in _NARROW_TYPES else f', input_precision="{self.mode}"'
