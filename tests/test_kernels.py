@@ -208,6 +208,14 @@ def test_wide_convolution_with_any_window(target, window, dilations, strides):
         assert "winograd" in [decision.rule for decision in applied]
 
 
+@pytest.mark.parametrize("channels", [128, 192, 768])
+@pytest.mark.parametrize("window", [3, 5, 7])
+def test_winograds_method_keeps_a_deep_1d_convolution_within_a_millionth(channels, window):
+    graph = f"(float[1, {channels}, T] x) => (float y) {{ y = Conv(x, w) }}"
+    model = parse(graph, w=random(64, channels, window))
+    check(model, [{"x": np.maximum(random(1, channels, 200, seed=1), 0)}], "cpu", 1e-6)
+
+
 def test_wide_convolution_of_an_image_that_is_one_pixel_repeated(target):
     graph = """(float[2, 32, 1, 1] x) => (float y) {
         image = Expand(x, shape)

@@ -22,8 +22,9 @@ from lockstep.program.target import CpuTarget, Target
 # Points come in pairs of opposite signs, beside infinity and perhaps zero. Two pairs have half the
 # error of the usual 1 and 2.
 _PAIRS = {1: (1,), 2: (0.625, 1.5), 3: (0.5, 1, 2)}
-# By the number of axes, whose errors multiply. Eight points on one err less than six on two.
-_MOST_POINTS = {1: 8, 2: 6}
+# Eight points err twice as much as six. The errors of two axes multiply, and all grow with the root
+# of the channels, so only a short sum on a single axis can afford eight.
+_POINTS, _MOST_POINTS, _MOST_CHANNELS_FOR_MOST_POINTS = 6, 8, 128
 _LONGEST_WINDOW = {1: 16, 2: 5}
 _LONGEST_TILE = {1: 6, 2: 4}
 _FEWEST_CHANNELS = 16
@@ -128,7 +129,7 @@ def sliding_axes(step: prim.Conv) -> list[int]:
 
 def method_for(step: prim.Conv, target: Target) -> Method | None:
     weights, axes = step.weights.data, sliding_axes(step)
-    if not isinstance(target, CpuTarget) or weights is None or len(axes) not in _MOST_POINTS:
+    if not isinstance(target, CpuTarget) or weights is None or len(axes) not in _LONGEST_WINDOW:
         return None
     filters, channels, *window = weights.shape
     extents = tuple(step.output.shape[2 + axis] for axis in axes)
@@ -143,16 +144,18 @@ def method_for(step: prim.Conv, target: Target) -> Method | None:
         return None
     is_heavy = len(axes) > 1 and filters * channels > _MOST_FILTERS_FOR_LARGE_TILES
     longest = 2 if is_heavy else _LONGEST_TILE[len(axes)]
-    method = Method(tuple(_tiling(window[x], step.dilations[x], len(axes), longest) for x in axes))
+    is_short = len(axes) == 1 and channels <= _MOST_CHANNELS_FOR_MOST_POINTS
+    limits = len(axes), longest, _MOST_POINTS if is_short else _POINTS
+    method = Method(tuple(_tiling(window[x], step.dilations[x], *limits) for x in axes))
     return None if method.suits(extents) == 0 else method
 
 
-def _tiling(window: int, dilation: int, axes: int, longest_tile: int) -> Tiling:
+def _tiling(window: int, dilation: int, axes: int, longest_tile: int, most_points: int) -> Tiling:
     """The one with the fewest products for an output. On two axes, runs take too much memory."""
     choices = [
         Tiling(tile, window, dilation, runs)
         for runs in range(1, window // 2 + 1 if axes == 1 else 2)
         for tile in range(2, longest_tile + 1)
-        if tile + math.ceil(window / runs) - 1 <= _MOST_POINTS[axes]
+        if tile + math.ceil(window / runs) - 1 <= most_points
     ]
     return min(choices, key=lambda tiling: tiling.points / tiling.tile)
