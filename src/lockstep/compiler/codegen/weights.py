@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 
 from lockstep.dtypes import Array, DType
 from lockstep.program.abi import ALIGNMENT
 from lockstep.program.memory import aligned_bytes
+
+# One thread is bound by page faults and strided reads. A few fill the memory's bandwidth.
+_COPYING_THREADS = 4
 
 
 class Weights:
@@ -26,11 +31,16 @@ class Weights:
 
     def finish(self) -> Array:
         block = aligned_bytes(self._size)
-        for offset, values, dtype in self._entries.values():
+
+        def copy(entry: tuple[int, Array, DType]) -> None:
+            offset, values, dtype = entry
             end = offset + values.size * dtype.itemsize
             with np.errstate(all="ignore"):
                 np.copyto(
                     block[offset:end].view(dtype.numpy).reshape(values.shape), values, "unsafe"
                 )
             block[end : end + -end % ALIGNMENT] = 0
+
+        with ThreadPoolExecutor(_COPYING_THREADS, "lockstep-weights") as pool:
+            list(pool.map(copy, self._entries.values()))
         return block
