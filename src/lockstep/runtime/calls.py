@@ -33,8 +33,8 @@ class Calls:
         self._kept: list[Any] = []
         self._null = self._store([0])
         records = [self._call(launch, kernels[launch.function]) for launch in launches]
-        self._first = self._store([word for record in records for word in record])
-        self._records = self._kept[-1]
+        self._records = words(len(records) * Call.WORDS)
+        self._records[:] = [word for record in records for word in record]
         self._unloaded = [
             (number, launch.count, load)
             for number, launch in enumerate(launches)
@@ -49,7 +49,7 @@ class Calls:
 
     def launcher(self, first: int, count: int) -> Any:
         launcher = words(Launcher.WORDS)
-        launcher[Launcher.CALLS] = self._first + 8 * Call.WORDS * first
+        launcher[Launcher.CALLS] = word_address(self._records, Call.WORDS * first)
         launcher[Launcher.CALL_COUNT] = count
         return launcher
 

@@ -103,6 +103,7 @@ def _is_encoded(dtype: DType) -> bool:
 def merge_loops(kernel: Kernel) -> Kernel:
     """Two nested loops become one wherever every offset treats them as one."""
     if isinstance(kernel, WinogradKernel):
+        # Its tiles lie along particular rows, which must stay apart.
         return kernel
     for member in ("batch", "rows", "inner"):
         axes: Axes = getattr(kernel, member, ())

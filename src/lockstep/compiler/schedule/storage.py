@@ -11,14 +11,13 @@ from lockstep.compiler.ir.expressions import Expr, Load, Tensor
 from lockstep.compiler.ir.traversal import loads_in
 from lockstep.compiler.schedule.kernels import Kernel, LoopKernel, SerialKernel
 from lockstep.compiler.schedule.operands import Drafts
+from lockstep.compiler.schedule.splitting import HALF_TF32_PLACE
 from lockstep.dtypes import Array, DType
 from lockstep.errors import UnsupportedModel
 from lockstep.program.target import CudaTarget
 
 NARROW_TYPES = {"fp16": DType.FLOAT16, "bf16": DType.BFLOAT16}
 _LARGEST_HALF = 65504.0
-# Half of the last place of TF32, in the bits of a float32.
-HALF_TF32_PLACE = 1 << 12
 
 
 def narrowed_tensors(

@@ -104,14 +104,13 @@ def store_in_turns(
     So several scopes take turns, and past the end the last one is repeated. Code that is not worth
     that much has no `registers`.
     """
-    together = (
-        -(-_CHAINS // registers) if registers and len(postorder([value])) > _LONG_CHAIN else 1
-    )
+    chain = postorder([value])
+    together = -(-_CHAINS // registers) if registers and len(chain) > _LONG_CHAIN else 1
     with function.loop(0, count, together) as first:
         others = [function.add(first, turn) for turn in range(1, together)]
         numbers = [first, *[function.minimum(x, function.sub(count, 1)) for x in others]]
         scopes = list(map(scope_at, numbers))
-        for node in postorder([value]) if others else ():
+        for node in chain if others else ():
             for scope in scopes:
                 scope.value(node)
         for scope in scopes:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from lockstep.compiler.codegen.cuda.tensor_cores.writer import Writer, instruction
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir.expressions import Expr, Load
-from lockstep.compiler.schedule.storage import HALF_TF32_PLACE, nudged_load_in
+from lockstep.compiler.schedule.splitting import HALF_TF32_PLACE, TF32_BITS
+from lockstep.compiler.schedule.storage import nudged_load_in
 from lockstep.dtypes import DType
 
 _NARROW_TYPES = {"fp16": "tl.float16", "bf16": "tl.bfloat16"}
@@ -91,7 +92,7 @@ def dot_with_halves(writer: Writer, left: str, upper: str, lower: str, addend: s
     let, single = writer.let, Products("tf32", may_round=False)
     bits, size = let(f"{left}.to(tl.int32, bitcast=True)", "bits"), let(f"tl.abs({left})", "size")
     rounded = f"tl.where({size} < {_HUGE}, {bits} + {HALF_TF32_PLACE}, {bits})"
-    high = let(f"({rounded} & {-2 * HALF_TF32_PLACE}).to(tl.float32, bitcast=True)", "high")
+    high = let(f"({rounded} & {TF32_BITS}).to(tl.float32, bitcast=True)", "high")
     low = let(f'tl.where({size} == float("inf"), 0.0, {left} - {high})', "low")
     step = single.dot(high, upper, single.dot(low, upper, single.dot(high, lower)))
     # Tensor cores round their sums towards zero, which would add up over a long sum. Triton would
