@@ -41,6 +41,7 @@ def test_the_halves_of_a_weight_are_tf32_numbers_of_its_sign():
 @pytest.mark.parametrize(
     ("shape", "weights", "product"),
     [
+        ((333, 1096), (1096, 264), "MatMul"),
         ((336, 1096), (1096, 320), "MatMul"),
         ((1, 1096), (1096, 2200), "MatMul"),
         ((1100, 40), (40, 8300), "MatMul"),
@@ -76,7 +77,9 @@ def test_a_slice_that_divides_the_result_is_masked_if_its_tile_does_not(monkeypa
         sources = compile_for(model, gpu_target(90), precision="fp16", tile_ranks=(rank,)).sources
         (text,) = [source.text for source in sources.values() if source.language == "triton"]
         rows, columns = map(int, re.search(r"tl.zeros\(\((\d+), (\d+)", text).groups())
-        for mask in re.findall(r"tl.store\(tl.broadcast_to.*mask=(\w+)", text):
+        masks = re.findall(r"tl.store\(tl.broadcast_to.*mask=(\w+)", text)
+        assert masks
+        for mask in masks:
             tests = re.search(f"{mask} = (.*)|$", text)[1] or ""
             assert tests.count("exists") == (336 % rows > 0) + (320 % columns > 0)
 
