@@ -63,6 +63,8 @@ def test_processors():
     for chosen, level in (("avx2", "note"), ("neon", "problem")):
         narrowed = replace(machine(90), cpu=replace(ZEN, chosen=chosen))
         assert "Unset LOCKSTEP_CPU_TARGET to get avx512" in sole(narrowed, level, "cpu-target")
+    refused = replace(machine(90), cpu=replace(ZEN, features=["avx512f", "amx-tile"]))
+    assert "arch_prctl" in sole(refused, "note", "amx-refused")
 
 
 FAILED = Failure("error", "cuInit failed with CUDA_ERROR_SOMETHING")

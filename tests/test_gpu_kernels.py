@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support.compiling import compile_for, gpu_target
 from support.engines import assert_same, open_model, relative_error, run, skip_unless_present
-from support.models import parse, random
+from support.models import parse, random, whole
 
 from lockstep.compiler.codegen import toolchain
 from lockstep.compiler.codegen.cuda import build_cuda_kernel
@@ -22,11 +22,6 @@ UNMERGED = ("sibling_matmuls",)
 @pytest.fixture
 def gpu():
     skip_unless_present("cuda")
-
-
-def whole(*shape, seed=0):
-    """Numbers whose products and sums are exact in every precision."""
-    return np.round(random(*shape, seed=seed))
 
 
 def test_the_halves_of_a_weight_are_tf32_numbers_of_its_sign():

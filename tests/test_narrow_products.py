@@ -5,19 +5,23 @@ import re
 import ml_dtypes
 import numpy as np
 import pytest
+from emulation import amx
 from support import networks
 from support.compiling import compile_for
-from support.engines import open_model, relative_error, run
-from support.models import parse, random
+from support.engines import assert_same, open_model, relative_error, run
+from support.models import parse, random, whole
 from support.sessions import session_on
 
 from lockstep.compiler.codegen.llvm.machine import compile_assembly
 from lockstep.program.target import CPU_TARGETS
+from lockstep.runtime import processor
 from lockstep.runtime.processor import TARGET_VARIABLE, runnable_targets
 
 
-@pytest.fixture(params=runnable_targets())
+@pytest.fixture(params=[*runnable_targets(), *[amx.NAME] * ("avx2" in runnable_targets())])
 def each_target(request, monkeypatch):
+    if request.param == amx.NAME:
+        amx.install(monkeypatch)
     monkeypatch.setenv(TARGET_VARIABLE, request.param)
 
 
@@ -89,13 +93,70 @@ def test_bf16_rounds_the_operands_and_sums_in_float32(each_target):
 
 
 @pytest.mark.parametrize(
+    ("product", "weights", "shapes"),
+    [
+        ("MatMul", (17, 1), [(1, 17), (33, 17)]),
+        ("MatMul", (16, 16), [(16, 16), (17, 16), (0, 16)]),
+        ("MatMul", (1096, 300), [(1, 1096), (420, 1096)]),
+        ("MatMul", (3, 40, 33), [(3, 5, 40), (3, 70, 40)]),
+        ("MatMul", (15001, 5), [(35, 15001)]),
+        ("Conv<pads = [3, 3, 3, 3], strides = [2, 2]>", (20, 3, 7, 7), [(2, 3, 13, 18)]),
+        ("Conv<pads = [1, 1, 1, 1]>", (80, 64, 3, 3), [(1, 64, 1, 1), (2, 64, 9, 11)]),
+        ("Conv<pads = [1, 0, 2, 1], group = 3>", (12, 5, 3, 2), [(2, 15, 6, 7)]),
+        ("Conv<pads = [9, 9], dilations = [3]>", (48, 33, 5), [(1, 33, 2), (3, 33, 50)]),
+        ("ConvTranspose<strides = [2, 2]>", (24, 7, 3, 3), [(2, 24, 5, 6)]),
+    ],
+)
+def test_bf16_is_exact_on_whole_numbers(each_target, product, weights, shapes):
+    """An earlier run leaves NaN in the scratch memory, which no padding may let through."""
+    declared = [
+        str(x[0]) if len(set(x)) == 1 else f"free{i}"
+        for i, x in enumerate(zip(*shapes, strict=True))
+    ]
+    graph = f"(float[{', '.join(declared)}] x) => (float y) {{ y = {product}(x, w) }}"
+    model = parse(graph, w=whole(*weights, seed=1))
+    runner = open_model(model, "cpu", precision="bf16", disabled=("winograd",))
+    for shape in shapes:
+        runner.run({"x": np.full(shape, np.nan, np.float32)})
+        feed = {"x": whole(*shape)}
+        assert_same(runner.run(feed), run(model, feed, "reference"), rtol=0, atol=0)
+
+
+def test_bf16_rounds_no_value_that_more_than_products_read(each_target):
+    graph = """(float[N, 32] x) => (float y, float same, float z) {
+        a = Exp(x) y = MatMul(a, w) same = Softmax(a)
+        b = Sin(x) product = MatMul(b, w) z = Add(product, b)
+    }"""
+    model, feed = parse(graph, w=np.zeros((32, 32), np.float32)), {"x": random(9, 32)}
+    assert_same(run(model, feed, "cpu", precision="bf16"), run(model, feed, "cpu"), 0, 0)
+
+
+def test_a_narrow_result_is_not_read_by_a_product_in_vectors(each_target):
+    graph = """(float[1, 16, 4, 8] x, float[8, 5] v) => (float y, float z) {
+        a = Conv(x, w) y = Conv(a, w) z = MatMul(a, v)
+    }"""
+    model = parse(graph, w=np.sign(random(16, 16, 1, 1)))
+    feed = {"x": whole(1, 16, 4, 8), "v": whole(8, 5)}
+    assert_same(run(model, feed, "cpu", precision="bf16"), run(model, feed, "reference"), 0, 0)
+
+
+def test_amx_is_no_target_where_the_system_refuses_it(monkeypatch):
+    features = dict.fromkeys([x[1:] for x in CPU_TARGETS["amx"].features.split(",")], True)
+    monkeypatch.setattr(processor.llvm, "get_process_triple", lambda: CPU_TARGETS["amx"].triple)
+    monkeypatch.setattr(processor.llvm, "get_host_cpu_features", lambda: features)
+    for is_permitted, best in ((True, "amx"), (False, "avx512-bf16")):
+        monkeypatch.setattr(processor, "_permit_amx", lambda answer=is_permitted: answer)
+        assert next(iter(runnable_targets.__wrapped__())) == best
+
+
+@pytest.mark.parametrize(
     ("network", "feed"),
     [
         (networks.resnet, networks.resnet_feed(2, 40, 56)),
         (networks.bert_layer, networks.bert_feed(3, 37)),
     ],
 )
-def test_networks_in_bf16(network, feed):
+def test_networks_in_bf16(each_target, network, feed):
     (actual,) = session_on("cpu", network(), precision="bf16").run(None, feed)
     assert 1e-5 < relative_error(actual, run(network(), feed, "reference")[0]) < 1e-2
 
@@ -108,6 +169,8 @@ def test_networks_in_bf16(network, feed):
         ("avx512", "fp32", "vpmaddwd"),
         ("avx512-vnni", "fp32", "vpdpbusd"),
         ("avx512-bf16", "bf16", "vdpbf16ps"),
+        ("amx", "fp32", "tdpbusd"),
+        ("amx", "bf16", "tdpbf16ps"),
         ("neon", "bf16", "fmla"),
     ],
 )

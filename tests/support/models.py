@@ -20,3 +20,8 @@ def parse(graph, opset=21, domains=None, **weights):
 def random(*shape, dtype=np.float32, seed=0):
     """Normal values, seeded by the shape."""
     return np.asarray(np.random.default_rng([seed, *shape]).standard_normal(shape), dtype)
+
+
+def whole(*shape, seed=0):
+    """Numbers whose products and sums are exact in every precision."""
+    return np.round(random(*shape, seed=seed))

@@ -29,6 +29,11 @@ class CpuTarget:
     def has_integer_dot_products(self) -> bool:
         return self.has("avx512vnni") or self.has("avxvnni")
 
+    @property
+    def has_amx(self) -> bool:
+        """Intel's matrix unit, for bfloat16 and 8-bit integers."""
+        return self.has("amx-tile")
+
 
 @dataclass(frozen=True)
 class CudaTarget:
@@ -69,6 +74,7 @@ def _avx2(name: str, more_features: str = "") -> CpuTarget:
 CPU_TARGETS = {
     target.name: target
     for target in (
+        _avx512("amx", ",+avx512vnni,+avx512bf16,+amx-tile,+amx-bf16,+amx-int8"),
         _avx512("avx512-bf16", ",+avx512vnni,+avx512bf16"),
         _avx512("avx512-vnni", ",+avx512vnni"),
         _avx512("avx512"),

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import dataclasses
 import functools
 import math
 import os
+import sys
 from pathlib import Path
 
 import llvmlite.binding as llvm
@@ -15,6 +17,7 @@ from lockstep.errors import DeviceError, InvalidArgument
 from lockstep.program.target import CPU_TARGETS, CpuTarget
 
 TARGET_VARIABLE = "LOCKSTEP_CPU_TARGET"
+_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
 
 
 @functools.cache
@@ -27,7 +30,14 @@ def runnable_targets() -> dict[str, CpuTarget]:
         present = llvm.get_host_cpu_features() if triple.startswith("x86_64") else {}
         needs = {name: target.features.split(",") for name, target in CPU_TARGETS.items()}
         names = [name for name in needs if all(present.get(feature[1:]) for feature in needs[name])]
+    names = [name for name in names if not CPU_TARGETS[name].has_amx or _permit_amx()]
     return {name: dataclasses.replace(CPU_TARGETS[name], triple=triple) for name in names}
+
+
+def _permit_amx() -> bool:
+    """Linux kills a process that uses AMX unasked. Its consent holds for all threads and forks."""
+    request = map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA))
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*request)
 
 
 def host_target() -> CpuTarget:

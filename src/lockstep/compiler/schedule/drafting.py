@@ -15,7 +15,7 @@ from lockstep.compiler.schedule.kernels import Axes, estimate, variables
 from lockstep.compiler.schedule.narrowing import narrowed, without_zero_point
 from lockstep.compiler.schedule.operands import Drafts
 from lockstep.compiler.schedule.short_taps import has_short_taps, with_merged_taps
-from lockstep.compiler.schedule.tiles import panel_width
+from lockstep.compiler.schedule.tiles import amx_panel_width, panel_width
 from lockstep.program.target import CpuTarget
 
 _WORTH_A_STAGE = 64
@@ -126,7 +126,8 @@ def _convolution(step: prim.Conv, drafts: Drafts) -> kernels.Kernel:
     padded = tuple(p * stride + tap * dilation for p, tap, stride, dilation in axes)
     output_channel = group * column.extent + column
     place = step.output[sample, output_channel, *position]
-    method = winograd.method_for(step, drafts.target)
+    # The matrix unit does all the products sooner than vectors do a quarter of them.
+    method = None if drafts.rounds_for_amx else winograd.method_for(step, drafts.target)
     if method is not None and drafts.ledger.allow("winograd", step.origins):
         return _winograd(step, method, place, column, depth, drafts)
     if has_short_taps(step):
@@ -219,7 +220,7 @@ def _contraction(
     if any(0 in operand.shape for operand in step.inputs):
         at = loop_indices(step.output.shape)
         return kernels.LoopKernel(step.output[at], ex.const(0, dtype), variables(at))
-    narrow = narrowed(left, right, depth, drafts, step.origins) if may_narrow else None
+    narrow = narrowed(left, right, taps, depth, drafts, step.origins) if may_narrow else None
     panel = 0
     if isinstance(drafts.target, CpuTarget):
         purpose = name if narrow is None else "narrow"
@@ -232,6 +233,10 @@ def _contraction(
         right = drafts.packed(right, batch, column, (*taps, depth), panel, step.origins)
         return kernels.ContractionKernel(*members, left, right, panel, name)
     depths = (*taps, depth)
+    if narrow.is_for_amx:
+        panel = amx_panel_width(column.extent)
+        right = drafts.packed_for_amx(narrow.right, batch, column, depths, panel)
+        return kernels.AmxKernel(*members, left, right, panel, name, dtype)
     right = drafts.packed_in_groups(narrow.right, batch, column, depths, panel, narrow.group)
     return kernels.NarrowKernel(*members, left, right, panel, name, dtype)
 

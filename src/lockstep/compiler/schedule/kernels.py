@@ -116,6 +116,14 @@ class NarrowKernel(ContractionKernel):
 
 
 @dataclass(frozen=True)
+class AmxKernel(NarrowKernel):
+    """For the matrix unit, to which the taps and the depth are one sum, padded to whole steps.
+
+    Floats in `left` are rounded to bfloat16 as they are read, unless they are stored so.
+    """
+
+
+@dataclass(frozen=True)
 class WinogradKernel(ContractionKernel):
     """A convolution in tiles of outputs along the `sliding` ones of its rows.
 

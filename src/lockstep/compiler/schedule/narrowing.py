@@ -16,15 +16,17 @@ from lockstep.compiler.ir import narrow, sizes
 from lockstep.compiler.ir import primitives as prim
 from lockstep.compiler.ir.expressions import Expr, Load, Tensor
 from lockstep.compiler.ir.sizes import Index, loop_indices
-from lockstep.compiler.schedule.kernels import LoopKernel, variables
+from lockstep.compiler.schedule.kernels import Axes, LoopKernel, variables, volume
 from lockstep.compiler.schedule.operands import Drafts
+from lockstep.compiler.schedule.tiles import LANE_BYTES
 from lockstep.dtypes import DType
 from lockstep.program.target import CpuTarget
 
-LANE_BYTES = 4
 _DEEPEST_DEFINITION = 8
 # Without dot products of bytes, two products are first added in 16 bits, with saturation.
 _LARGEST_UNSATURATING_WEIGHT = (2**15 - 1) // (2 * 255)
+# Shorter sums of floats take no longer on the vector units, where they need no rounding.
+_SHORTEST_AMX_SUM = 16
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Narrowed:
 
     left: Load
     right: Expr
+    is_for_amx: bool
 
     @property
     def group(self) -> int:
@@ -40,31 +43,39 @@ class Narrowed:
 
 
 def narrowed(
-    left: Expr, right: Expr, depth: Index, drafts: Drafts, origins: frozenset[int]
+    left: Expr, right: Expr, taps: Axes, depth: Index, drafts: Drafts, origins: frozenset[int]
 ) -> Narrowed | None:
-    """For constant weights, and a depth that runs along one axis of `left` in whole groups."""
-    if not (isinstance(left, Load) and isinstance(right, Load) and right.tensor.data is not None):
+    """For constant weights, and except in floats on AMX, a depth along one axis in whole groups."""
+    target = drafts.target
+    if not (isinstance(target, CpuTarget) and isinstance(left, Load) and isinstance(right, Load)):
         return None
+    if right.tensor.data is None:
+        return None
+    if left.dtype is DType.FLOAT32 and drafts.rounds_for_amx:
+        terms = volume((*taps, depth))
+        is_long = isinstance(terms, int) and terms >= _SHORTEST_AMX_SUM
+        return Narrowed(left, _converted(right, DType.UINT16), True) if is_long else None
     steps = [sizes.stride_along(x, depth) for x in left.at if depth in sizes.indices_of(x)]
-    types = _narrow_types(left, right, drafts) if steps == [1] else None
+    types = _narrow_types(left, right, target, drafts) if steps == [1] else None
     if types is None or sizes.modulo(depth.extent, LANE_BYTES // types[0].itemsize) != 0:
         return None
     if left.dtype.is_integer and not drafts.ledger.allow("narrow_integers", origins):
         return None
-    return Narrowed(_stored_as(left, types[0], drafts, origins), _converted(right, types[1]))
+    operands = _stored_as(left, types[0], drafts, origins), _converted(right, types[1])
+    return Narrowed(*operands, target.has_amx and types[0] is DType.UINT8)
 
 
-def _narrow_types(left: Load, right: Load, drafts: Drafts) -> tuple[DType, DType] | None:
-    target = drafts.target
-    if not isinstance(target, CpuTarget):
-        return None
+def _narrow_types(
+    left: Load, right: Load, target: CpuTarget, drafts: Drafts
+) -> tuple[DType, DType] | None:
     if left.dtype is DType.FLOAT32 and drafts.ledger.options.precision == "bf16":
         return DType.UINT16, DType.UINT16
     if left.dtype is not DType.INT32 or not target.has("avx2"):
         return None
     choices = [(DType.INT16, DType.INT8), (DType.INT16, DType.INT16)]
     ranges = [_range_of(operand, drafts) for operand in (left, right)]
-    if target.has_integer_dot_products or max(map(abs, ranges[1])) <= _LARGEST_UNSATURATING_WEIGHT:
+    multiplies_bytes = target.has_integer_dot_products or target.has_amx
+    if multiplies_bytes or max(map(abs, ranges[1])) <= _LARGEST_UNSATURATING_WEIGHT:
         choices.insert(0, (DType.UINT8, DType.INT8))
     return next((types for types in choices if all(map(_holds, types, ranges))), None)
 

@@ -17,6 +17,7 @@ from lockstep.compiler.ir.traversal import guarded, inline, is_tangled, is_view,
 from lockstep.compiler.schedule.kernels import Axes, Kernel, LoopKernel, variables, volume
 from lockstep.compiler.schedule.layouts import Layouts, walking_order
 from lockstep.compiler.schedule.splitting import fills_tensor_cores, split_weights
+from lockstep.compiler.schedule.tiles import AMX_SIDE, LANE_BYTES
 from lockstep.dtypes import Array, DType
 from lockstep.program.target import CpuTarget, CudaTarget, Target
 
@@ -37,6 +38,11 @@ class Drafts:
     copies: dict[tuple[Tensor, DType], Tensor] = dataclasses.field(default_factory=dict)
     absorbed: frozenset[int] = frozenset()
     depthwise_nodes: frozenset[int] = frozenset()
+
+    @property
+    def rounds_for_amx(self) -> bool:
+        has_amx = isinstance(self.target, CpuTarget) and self.target.has_amx
+        return has_amx and self.ledger.options.precision == "bf16"
 
     def add(self, kernel: Kernel) -> None:
         self.kernels.append(kernel)
@@ -168,13 +174,27 @@ class Drafts:
     ) -> Expr:
         """Constant weights in panels, with `group` steps of the depth beside each other."""
         values = Grid((*batch, column, *depths), {}, {}).full(read)
+        return self._in_groups(values, batch, column, depths, panel, group)
+
+    def packed_for_amx(
+        self, read: Expr, batch: Axes, column: Index, depths: Axes, panel: int
+    ) -> Expr:
+        """As in `packed_in_groups`, but all `depths` are one, which is padded to whole steps."""
+        values = Grid((*batch, column, *depths), {}, {}).full(read)
+        group = LANE_BYTES // read.dtype.itemsize
+        values = _padded(values.reshape(*values.shape[: len(batch) + 1], -1), -1, AMX_SIDE * group)
+        depth = sizes.flatten_index(depths, [axis.extent for axis in depths])
+        return self._in_groups(values, batch, column, (depth,), panel, group)
+
+    def _in_groups(
+        self, values: Array, batch: Axes, column: Index, depths: Shape, panel: int, group: int
+    ) -> Expr:
         panels = _in_panels(values, len(batch), panel)
         data = panels.reshape(*panels.shape[:-2], -1, group, panel).swapaxes(-1, -2)
         *taps, depth = depths
         at = (*batch, column // panel, *taps, depth // group, column % panel, depth % group)
-        return self._weights(
-            Tensor(f"groups.{len(self.kernels)}", read.dtype, data.shape, data), at
-        )
+        name = f"groups.{len(self.kernels)}"
+        return self._weights(Tensor(name, DType.of(data.dtype), data.shape, data), at)
 
     def _weights(self, tensor: Tensor, at: Shape) -> Expr:
         self.layouts.fix_row_major(tensor)

@@ -1,4 +1,4 @@
-"""The float32 tensors that a narrow mode of the GPU keeps in the form that its products read."""
+"""The float32 tensors that a narrow mode keeps in the form that its products read."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir.expressions import Expr, Load, Tensor
 from lockstep.compiler.ir.traversal import loads_in
-from lockstep.compiler.schedule.kernels import Kernel, LoopKernel, SerialKernel
+from lockstep.compiler.schedule.kernels import AmxKernel, Kernel, LoopKernel, SerialKernel
 from lockstep.compiler.schedule.operands import Drafts
 from lockstep.compiler.schedule.splitting import HALF_TF32_PLACE
 from lockstep.dtypes import Array, DType
@@ -29,9 +29,11 @@ def narrowed_tensors(
     So does all that a kernel with one of the ledger's `wide` nodes reads and writes.
     """
     target, precision = drafts.target, drafts.ledger.options.precision
-    if not isinstance(target, CudaTarget) or precision == "fp32":
+    if drafts.rounds_for_amx:
+        candidates = _narrowed_for_amx(kernels, drafts)
+    elif not isinstance(target, CudaTarget) or precision == "fp32":
         return set()
-    if precision != "tf32":
+    elif precision != "tf32":
         candidates = drafts.operands | {x.output for x in kernels if _is_convolution(x, drafts)}
     elif target.triton is None:
         return set()
@@ -43,6 +45,31 @@ def narrowed_tensors(
     if precision == "fp16":
         _require_halves([x.data for x in narrowed if x.data is not None and x.data.size])
     return narrowed
+
+
+def _narrowed_for_amx(kernels: Sequence[Kernel], drafts: Drafts) -> set[Tensor]:
+    """What only the matrix unit multiplies, and what one convolution passes to another on it.
+
+    The latter halves the traffic of a residual. Rounding the inputs of depthwise convolutions and
+    norms too would add up to half to a network's error.
+    """
+    read_beside_amx, read_exactly, must_be_wide = set[Tensor](), set[Tensor](), set[Tensor]()
+    for kernel in kernels:
+        reads = {load.tensor for load in kernel.reads()}
+        if isinstance(kernel, AmxKernel):
+            read_beside_amx |= reads
+            read_exactly.update(
+                load.tensor for load in loads_in(kernel.value, *kernel.left.children)
+            )
+        elif isinstance(kernel, LoopKernel):
+            read_exactly |= reads
+        else:
+            # Products on the vector units cannot read a narrow operand.
+            must_be_wide |= reads
+    stored = [x for x in kernels if x.output in read_beside_amx]
+    must_be_wide.update(x.output for x in stored if isinstance(x, SerialKernel))
+    rounded = [x for x in stored if x.output not in read_exactly or _is_convolution(x, drafts)]
+    return {kernel.output for kernel in rounded} - must_be_wide
 
 
 def _is_convolution(kernel: Kernel, drafts: Drafts) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from lockstep.compiler.ir.sizes import Size
+from lockstep.compiler.ir.sizes import Size, high
 from lockstep.dtypes import DType
 from lockstep.program.target import CpuTarget
 
@@ -14,14 +14,22 @@ _VECTORS: dict[int, dict[str, tuple[int, ...]]] = {
     32: {"matmul": (3, 4, 2, 1), "conv": (4, 3, 2, 1), "narrow": (4, 3, 2, 1)},
 }
 
+LANE_BYTES = 4
+# An AMX register has so many rows, of as many lanes.
+AMX_SIDE = 16
+
 
 def lanes_of(target: CpuTarget, dtype: DType) -> int:
-    return target.vector_bytes // max(dtype.itemsize, 4)
+    return target.vector_bytes // max(dtype.itemsize, LANE_BYTES)
 
 
 def tile_rows(target: CpuTarget, vectors: int) -> int:
     """The rows whose sums fit beside one row of weights and one broadcast element."""
     return min((target.vector_registers - vectors - 1) // vectors, _MOST_ROWS)
+
+
+def amx_panel_width(columns: Size) -> int:
+    return AMX_SIDE if high(columns) <= AMX_SIDE else 2 * AMX_SIDE
 
 
 def panel_width(target: CpuTarget, dtype: DType, columns: Size, purpose: str = "matmul") -> int:

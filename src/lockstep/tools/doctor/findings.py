@@ -82,6 +82,14 @@ def _processor_findings(cpu: Processor) -> Iterator[Finding]:
             f"{', '.join(cpu.targets)}.",
             f"Unset {TARGET_VARIABLE} to get {cpu.targets[0]}.",
         )
+    elif "amx-tile" in cpu.features and "amx" not in cpu.targets:
+        yield Finding(
+            NOTE,
+            "amx-refused",
+            "The processor has AMX, but the system does not let this process use it. "
+            "bf16 and quantized models are slower without it.",
+            "Use Linux 5.16 or newer, and let a sandbox pass the system call arch_prctl.",
+        )
 
 
 def gpu_findings(cuda: Cuda) -> list[Finding]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 
 from lockstep.compiler.codegen.built import Built
+from lockstep.compiler.codegen.cpu.amx_contraction import build_amx_contraction
 from lockstep.compiler.codegen.cpu.attention import build_attention
 from lockstep.compiler.codegen.cpu.contraction import build_contraction
 from lockstep.compiler.codegen.cpu.loops import build_loops, build_serial
@@ -21,11 +22,13 @@ def build_cpu_kernel(template: Template, target: CpuTarget) -> tuple[Built, ...]
     match kernel:
         case kernels.WinogradKernel():
             return build_winograd(template, kernel, target)
+        case kernels.AmxKernel():
+            return (build_amx_contraction(template, kernel, target),)
         case kernels.ContractionKernel():
             return (build_contraction(template, kernel, target),)
         case kernels.AttentionKernel():
             return build_attention(template, kernel, target)
         case kernels.SerialKernel():
-            return (build_serial(template, kernel),)
+            return (build_serial(template, kernel, target),)
     assert isinstance(kernel, kernels.LoopKernel)
     return (build_loops(template, kernel, target),)

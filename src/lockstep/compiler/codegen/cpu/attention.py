@@ -38,7 +38,7 @@ def build_attention(
     """Few queries take blocks of one vector, and more take blocks of two."""
     is_long = sizes.clamp(kernel.row.extent - lanes_of(target, _FLOAT32), 0, 1)
     return tuple(
-        _Attention(Frame(template), kernel, target, vectors).build(chosen)
+        _Attention(Frame(template, target), kernel, target, vectors).build(chosen)
         for vectors, chosen in ((1, 1 - is_long), (2, is_long))
         if chosen != 0
     )
@@ -253,4 +253,4 @@ class _Attention:
                     function.load(FLOAT, self._inverses, query),
                 )
 
-            store_tile(scope, kernel, micro, first_column, height, row_at)
+            store_tile(scope, kernel, self._target, micro.width, first_column, height, row_at)

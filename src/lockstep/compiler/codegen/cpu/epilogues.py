@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from lockstep.compiler.codegen.cpu.microkernel import Microkernel
 from lockstep.compiler.codegen.cpu.prefetching import prefetch_runs
 from lockstep.compiler.codegen.cpu.vectors import (
     for_each_vector,
@@ -19,7 +18,10 @@ from lockstep.compiler.codegen.llvm.builder import Value
 from lockstep.compiler.codegen.llvm.renderer import Lanes, Renderer
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.traversal import loads_in
-from lockstep.compiler.schedule.kernels import AttentionKernel, ContractionKernel
+from lockstep.compiler.schedule.kernels import AttentionKernel, ContractionKernel, NarrowKernel
+from lockstep.compiler.schedule.tiles import lanes_of
+from lockstep.dtypes import DType
+from lockstep.program.target import CpuTarget
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,12 @@ class Row:
     scope: Renderer
     sums: Value
     factor: Value | None = None
+
+
+def sums_of(kernel: ContractionKernel | AttentionKernel) -> DType:
+    if isinstance(kernel, AttentionKernel):
+        return DType.FLOAT32
+    return kernel.sums if isinstance(kernel, NarrowKernel) else kernel.left.dtype
 
 
 def prefetch_epilogue(row: Renderer, kernel: ContractionKernel, first_column: Value) -> None:
@@ -41,35 +49,37 @@ def prefetch_epilogue(row: Renderer, kernel: ContractionKernel, first_column: Va
 def store_tile(
     scope: Renderer,
     kernel: ContractionKernel | AttentionKernel,
-    micro: Microkernel,
+    target: CpuTarget,
+    width: int,
     first_column: Value,
     height: Value,
     row_at: Callable[[Renderer, Value], Row],
 ) -> None:
     """`row_at` is told a scope for the columns, and a number below `height`."""
-    function, target, column = scope.function, micro.product.target, kernel.column
-    roots, width = [kernel.place, kernel.value], micro.width
+    function, column, roots = scope.function, kernel.column, [kernel.place, kernel.value]
+    dtype = sums_of(kernel)
+    native = lanes_of(target, dtype)
     stop = function.minimum(function.add(first_column, width), scope.size(column.extent))
 
     def emit_columns(columns: Renderer, first: Value, registers: int | None = None) -> None:
-        vector = llvm.type_of(micro.dtype).times(columns.width())
+        vector = llvm.type_of(dtype).times(columns.width())
 
         def with_sums(number: Value) -> Renderer:
             row = row_at(columns, number)
             total = function.load(vector, row.sums, function.sub(first, first_column))
             if row.factor is not None:
                 total = function.binary("fmul", total, function.splat(row.factor, vector.lanes))
-            return row.scope.given(total, micro.dtype)
+            return row.scope.given(total, dtype)
 
         columns.hoist(kernel.value)
         store_in_turns(function, kernel.target, kernel.value, height, with_sums, registers)
 
     def emit_whole(mask: Value | None = None) -> None:
         columns = scope.across(Lanes(column, first_column, width, mask))
-        emit_columns(columns, first_column, micro.vectors)
+        emit_columns(columns, first_column, width // native)
 
     def emit_in_steps() -> None:
-        lanes = lanes_for(column, micro.lanes, roots)
+        lanes = lanes_for(column, native, roots)
         for_each_vector(scope, target, column, lanes, emit_columns, (first_column, stop))
 
     if sizes.high(column.extent) < width or not is_plain(roots, column, width):

@@ -13,13 +13,15 @@ from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.sizes import Index, Size
 from lockstep.compiler.schedule.parameters import Template
+from lockstep.program.target import CpuTarget
 
 
 class Frame:
     """A function `(arguments, first task, end of tasks, scratch)` with its arguments loaded."""
 
-    def __init__(self, template: Template) -> None:
-        self._module, self._kind = llvm.Module(), template.kernel.kind
+    def __init__(self, template: Template, target: CpuTarget) -> None:
+        self._module = llvm.Module(rounds_to_bfloat16=target.has("avx512bf16"))
+        self._kind = template.kernel.kind
         function = self._module.function(PLACEHOLDER, llvm.VOID, [POINTER, I64, I64, POINTER])
         arguments, self.first_task, self.end_task, self.scratch = function.arguments
         types = [POINTER] * len(template.buffers) + [I64] * len(template.sizes)

@@ -34,7 +34,7 @@ _STEPS_AHEAD = 24
 
 
 def build_loops(template: Template, kernel: LoopKernel, target: CpuTarget) -> Built:
-    frame = Frame(template)
+    frame = Frame(template, target)
     scratch: Size = 0
     if (window := window_of(kernel)) is not None:
         sliding = WindowKernel(frame, kernel, window, target)
@@ -50,8 +50,8 @@ def build_loops(template: Template, kernel: LoopKernel, target: CpuTarget) -> Bu
     return Built(frame.source(), sizes.if_nonempty(tasks, volume(kernel.inner)), work, scratch)
 
 
-def build_serial(template: Template, kernel: SerialKernel) -> Built:
-    frame = Frame(template)
+def build_serial(template: Template, kernel: SerialKernel, target: CpuTarget) -> Built:
+    frame = Frame(template, target)
     with frame.tasks([axis.extent for axis in kernel.rows]) as indices:
         emit_row(frame.scope.at(zip(kernel.rows, indices, strict=True)), kernel)
     length = kernel.position.extent if isinstance(kernel, SortKernel) else volume(kernel.steps)

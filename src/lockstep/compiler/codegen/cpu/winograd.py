@@ -7,11 +7,10 @@ import math
 from collections.abc import Sequence
 
 from lockstep.compiler.codegen.built import Built
+from lockstep.compiler.codegen.cpu.blocks import as_load, panel_address
 from lockstep.compiler.codegen.cpu.contraction import (
-    as_load,
     build_contraction,
     microkernel_for,
-    panel_address,
 )
 from lockstep.compiler.codegen.cpu.epilogues import Row, prefetch_epilogue, store_tile
 from lockstep.compiler.codegen.cpu.frame import Frame, positions
@@ -37,7 +36,7 @@ def build_winograd(
 ) -> tuple[Built, ...]:
     """Outputs too short for their tiles are convolved directly."""
     suits = kernel.method.suits(tuple(axis.extent for axis in kernel.sliding))
-    tiled = _Winograd(Frame(template), kernel, target).build()
+    tiled = _Winograd(Frame(template, target), kernel, target).build()
     if suits == 1:
         return (tiled,)
     ways = (tiled, suits), (build_contraction(template, kernel, target), 1 - suits)
@@ -232,7 +231,7 @@ class _Winograd:
             self._convolve_directly(row_at(scope, number), first_column)
         with function.loop(tiling.tile, 2 * tiling.tile) as of_next_tile:
             prefetch_epilogue(row_at(scope, of_next_tile).scope, kernel, first_column)
-        store_tile(scope, kernel, self._micro, first_column, length, row_at)
+        store_tile(scope, kernel, self._target, kernel.panel, first_column, length, row_at)
 
     def _transform_products(self, products: Value) -> Value:
         """Fills in a tile's sums, and tells whether any of them is not finite."""

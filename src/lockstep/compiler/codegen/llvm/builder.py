@@ -91,7 +91,10 @@ def _typed(*operands: Operand) -> list[Value]:
 
 
 class Module:
-    def __init__(self) -> None:
+    """With `rounds_to_bfloat16`, its target has an instruction for that."""
+
+    def __init__(self, *, rounds_to_bfloat16: bool = False) -> None:
+        self.rounds_to_bfloat16 = rounds_to_bfloat16
         self.declarations: dict[str, str] = {}
         self._functions: list[Function] = []
 

@@ -72,7 +72,10 @@ def write(
 
 
 def _rounded_to_bfloat16(function: Function, value: Value) -> Value:
-    """To the nearest, and to even on a tie. Older GPUs have no instruction for it."""
+    """To the nearest, and to even on a tie. An x86 instruction flushes subnormal numbers."""
+    if function.module.rounds_to_bfloat16:
+        narrow = function.convert("fptrunc", value, Type("bfloat"))
+        return function.convert("bitcast", narrow, stored_type(DType.BFLOAT16))
     bits = function.convert("bitcast", value, llvm.I32)
     is_odd = function.binary("and", function.binary("lshr", bits, 16), 1)
     rounded = function.binary("lshr", function.add(function.add(bits, 0x7FFF), is_odd), 16)

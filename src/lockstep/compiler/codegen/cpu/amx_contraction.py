@@ -1,0 +1,131 @@
+"""Matmul and convolution on the matrix unit, which reads rows that are evenly spaced.
+
+So each block of rows is first gathered: all taps of a row one after another, in the narrow type.
+"""
+
+from __future__ import annotations
+
+from lockstep.compiler.codegen.built import Built
+from lockstep.compiler.codegen.cpu import amx
+from lockstep.compiler.codegen.cpu.blocks import (
+    BlockedContraction,
+    Blocking,
+    as_load,
+    panel_address,
+    panels_of,
+)
+from lockstep.compiler.codegen.cpu.epilogues import prefetch_epilogue
+from lockstep.compiler.codegen.cpu.frame import Frame
+from lockstep.compiler.codegen.cpu.prefetching import CACHE_LINE
+from lockstep.compiler.codegen.llvm import builder as llvm
+from lockstep.compiler.codegen.llvm import memory
+from lockstep.compiler.codegen.llvm.builder import I1, I8, VOID, Operand, Value
+from lockstep.compiler.codegen.llvm.folds import loop_nest
+from lockstep.compiler.codegen.llvm.renderer import Renderer
+from lockstep.compiler.ir import sizes
+from lockstep.compiler.schedule.kernels import AmxKernel, estimate, volume
+from lockstep.compiler.schedule.parameters import Template
+from lockstep.dtypes import DType
+from lockstep.program.target import CpuTarget
+
+# The weights pass by once for each block of rows, so more of them make the blocks longer. A block
+# stays in a core's cache, which has 2 MiB on processors with AMX.
+_WEIGHT_BYTES_FOR_A_TILE, _MOST_TILES, _MOST_BLOCK_BYTES = 32 << 10, 16, 896 << 10
+_CYCLES_IN_A_STEP, _CYCLES_TO_STORE_A_ROW = 96, 8
+
+
+def build_amx_contraction(template: Template, kernel: AmxKernel, target: CpuTarget) -> Built:
+    return _AmxContraction(Frame(template, target), kernel, target).build()
+
+
+class _AmxContraction(BlockedContraction):
+    def __init__(self, frame: Frame, kernel: AmxKernel, target: CpuTarget) -> None:
+        self._narrow = DType.BFLOAT16 if kernel.sums.is_float else DType.UINT8
+        self._sum_bytes = sizes.high(volume((*kernel.taps, kernel.depth))) * self._narrow.itemsize
+        self._steps = -(-self._sum_bytes // amx.ROW_BYTES)
+        # An odd number of lines spreads the rows over the sets of the cache. A spare one takes
+        # what the last store of a row overshoots.
+        self._stride = ((self._steps + 1) | 1) * amx.ROW_BYTES
+        self._step_bytes = kernel.panel * amx.ROW_BYTES
+        weight_bytes = estimate(self._steps * self._step_bytes * panels_of(kernel))
+        self._has_few_weights = weight_bytes < 2 * _WEIGHT_BYTES_FOR_A_TILE
+        fitting = _MOST_BLOCK_BYTES // (self._stride * amx.TILE_ROWS)
+        tiles = max(min(weight_bytes // _WEIGHT_BYTES_FOR_A_TILE, _MOST_TILES, fitting), 1)
+        self._microkernel = amx.microkernel(kernel.sums, kernel.panel)
+        blocking = Blocking(amx.TILE_ROWS, tiles * amx.TILE_ROWS, self._stride)
+        super().__init__(frame, kernel, target, blocking)
+
+    def build(self) -> Built:
+        with amx.Registers(self.function).configured():
+            self.emit_tasks()
+        cycles_in_a_row = self._steps * _CYCLES_IN_A_STEP // amx.TILE_ROWS + _CYCLES_TO_STORE_A_ROW
+        return self.built(cycles_in_a_row, self._microkernel)
+
+    def prepare_block(self, scope: Renderer, start: Value, stop: Value) -> None:
+        function, kernel = self.function, self.kernel
+        tap_number = sizes.flatten_index(kernel.taps, [tap.extent for tap in kernel.taps])
+        tap_start = tap_number * kernel.depth.extent * self._narrow.itemsize
+        row = function.variable(self.frame.scratch)
+        with self.each_row(scope, start, stop) as pixel:
+            if self._sum_bytes % amx.ROW_BYTES:
+                zeros = llvm.constant(I8.times(amx.ROW_BYTES), 0)
+                function.store(zeros, row.get(), (self._steps - 1) * amx.ROW_BYTES)
+            with loop_nest(pixel, kernel.taps) as tap:
+                destination = function.offset(row.get(), I8, tap.size(tap_start))
+                self._copy_depth(self.left_address(tap), destination)
+            row.set(function.offset(row.get(), I8, self._stride))
+
+    def _copy_depth(self, source: Value, destination: Value) -> None:
+        """The last vector may write zeros past the end, where the next tap is yet to come."""
+        depth, lanes = sizes.high(self.kernel.depth.extent), amx.ROW_BYTES // self._narrow.itemsize
+        rest = depth % lanes
+        with self.function.loop(0, depth - rest, lanes) as first:
+            self._copy_vector(source, destination, first, lanes)
+        if rest:
+            self._copy_vector(source, destination, depth - rest, rest)
+
+    def _copy_vector(self, source: Value, destination: Value, first: Operand, count: int) -> None:
+        function, stored = self.function, as_load(self.kernel.left).tensor.dtype
+        # What is narrow already moves as its bits.
+        read, written = (DType.UINT16,) * 2 if stored is DType.BFLOAT16 else (stored, self._narrow)
+        lanes = 1 << (count - 1).bit_length()
+        mask = (
+            None if count == lanes else llvm.vector_of(I1, [int(x < count) for x in range(lanes)])
+        )
+        address = function.offset(source, memory.stored_type(read), first)
+        values = memory.read(function, read, address, lanes, mask)
+        address = function.offset(destination, memory.stored_type(written), first)
+        memory.write(function, written, address, values, None)
+
+    def multiply_block(self, scope: Renderer, count: Value, first_column: Value) -> None:
+        function, kernel = self.function, self.kernel
+        panel = panel_address(
+            scope, kernel.right, kernel.column, first_column, (*kernel.taps, kernel.depth)
+        )
+        advance = self._prefetch_step(count)
+        ahead = function.variable(function.offset(panel, I8, self._steps * self._step_bytes))
+        with function.loop(0, count, amx.TILE_ROWS) as first_row:
+            height = function.minimum(function.sub(count, first_row), amx.TILE_ROWS)
+            rows = function.offset(self.frame.scratch, I8, function.mul(first_row, self._stride))
+            operands = height, rows, self._stride, self._steps, panel, self.sums
+            function.call(VOID, self._microkernel.name, *operands, ahead.get(), advance)
+            fetched = function.mul(advance, self._steps * amx.STREAMS)
+            ahead.set(function.offset(ahead.get(), I8, fetched))
+            self.store_sums(scope, first_row, height, first_column)
+
+    def _prefetch_step(self, rows: Value) -> Operand:
+        """The whole lines by which the tiles of so many rows together fetch the next panel."""
+        if self._has_few_weights:
+            return 0
+        function, lines = self.function, self._step_bytes // (amx.STREAMS * CACHE_LINE)
+        tiles = function.ceil_divide(rows, amx.TILE_ROWS)
+        return function.mul(function.ceil_divide(lines, tiles), CACHE_LINE)
+
+    def before_storing(self, row: Renderer, first_column: Value) -> None:
+        """A tile is multiplied too soon to hide a wait, so the next one's residual is fetched.
+
+        Past the end of the last axis, a dense tensor goes on with its next line.
+        """
+        for axis in self.kernel.rows[-1:]:
+            later = row.at([(axis, self.function.add(row.size(axis), amx.TILE_ROWS))])
+            prefetch_epilogue(later, self.kernel, first_column)

@@ -1,0 +1,139 @@
+"""The loops around a contraction's microkernel, whether that uses vectors or the matrix unit."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from lockstep.compiler.codegen.built import Built, Source
+from lockstep.compiler.codegen.cpu.epilogues import Row, store_tile, sums_of
+from lockstep.compiler.codegen.cpu.frame import Frame, positions
+from lockstep.compiler.codegen.llvm import builder as llvm
+from lockstep.compiler.codegen.llvm.builder import I8, I32, I64, Value
+from lockstep.compiler.codegen.llvm.renderer import Renderer
+from lockstep.compiler.ir import expressions as ex
+from lockstep.compiler.ir import sizes
+from lockstep.compiler.ir.expressions import Expr
+from lockstep.compiler.ir.sizes import Index, Size
+from lockstep.compiler.schedule.kernels import Axes, ContractionKernel, volume
+from lockstep.program.target import CpuTarget
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """A block has up to `longest` rows, in whole tiles. A row takes `row_bytes` of scratch."""
+
+    tile_rows: int
+    longest: int
+    row_bytes: Size
+
+
+def as_load(operand: Expr) -> ex.Load:
+    assert isinstance(operand, ex.Load)
+    return operand
+
+
+def panels_of(kernel: ContractionKernel) -> Size:
+    return sizes.ceil_divide(kernel.column.extent, kernel.panel)
+
+
+def panel_address(
+    scope: Renderer, packed: Expr, column: Index, first: Value, depths: Axes
+) -> Value:
+    """Where the panel that starts at the column `first` lies."""
+    return scope.at((axis, 0) for axis in depths).at([(column, first)]).address(as_load(packed))
+
+
+class BlockedContraction(abc.ABC):
+    """A task is one panel of columns for one block of rows.
+
+    Scratch memory holds the prepared block, each row's indices, and the zeros that padding reads.
+    """
+
+    def __init__(
+        self, frame: Frame, kernel: ContractionKernel, target: CpuTarget, blocking: Blocking
+    ) -> None:
+        self.frame, self.function, self.kernel = frame, frame.function, kernel
+        self._target, self._tile_rows = target, blocking.tile_rows
+        self._rows = volume(kernel.rows)
+        self._blocks = sizes.ceil_divide(self._rows, blocking.longest)
+        self._extents = [*(x.extent for x in kernel.batch), self._blocks, panels_of(kernel)]
+
+        indices_at = blocking.longest * blocking.row_bytes
+        zeros_at = indices_at + 8 * blocking.longest * len(kernel.rows)
+        left_bytes = kernel.depth.extent * as_load(kernel.left).tensor.dtype.itemsize
+        self._zero_words = sizes.ceil_divide(left_bytes, 4)
+        self._scratch_bytes = zeros_at + 4 * self._zero_words
+        self._indices, self._zeros = (
+            frame.function.offset(frame.scratch, I8, frame.scope.size(at))
+            for at in (indices_at, zeros_at)
+        )
+        self._sum = llvm.type_of(sums_of(kernel))
+        self.sums = frame.function.stack(self._sum, blocking.tile_rows * kernel.panel)
+
+    @abc.abstractmethod
+    def prepare_block(self, scope: Renderer, start: Value, stop: Value) -> None:
+        """Puts what the microkernel needs of these rows into scratch memory, for all panels."""
+
+    @abc.abstractmethod
+    def multiply_block(self, scope: Renderer, count: Value, first_column: Value) -> None:
+        """Computes and stores one panel for the `count` rows that are prepared."""
+
+    def emit_tasks(self) -> None:
+        frame, function, kernel = self.frame, self.function, self.kernel
+        if as_load(kernel.left).guard is not ex.TRUE:
+            with function.loop(0, frame.scope.size(self._zero_words)) as position:
+                function.store(llvm.constant(I32, 0), self._zeros, position)
+        with frame.tasks(self._extents) as (*batch, block, panel):
+            scope = frame.scope.at(zip(kernel.batch, batch, strict=True))
+            start, stop = (
+                frame.share_start(function.add(block, x), self._blocks, self._rows, self._tile_rows)
+                for x in (0, 1)
+            )
+            with frame.when_new(panel):
+                self.prepare_block(scope.at([]), start, stop)
+            self.multiply_block(scope, function.sub(stop, start), function.mul(panel, kernel.panel))
+
+    def built(self, cycles_in_a_row: Size, microkernel: Source) -> Built:
+        kernel, count = self.kernel, sizes.product(self._extents)
+        work = volume(kernel.batch) * (self._rows + 8) * panels_of(kernel) * cycles_in_a_row
+        return Built(self.frame.source(), count, work, self._scratch_bytes, (microkernel,))
+
+    @contextlib.contextmanager
+    def each_row(self, scope: Renderer, start: Value, stop: Value) -> Iterator[Renderer]:
+        """Yields a scope at the start of the row's depth, and notes its indices for `row`."""
+        function, axes = self.function, self.kernel.rows
+        noted = function.variable(self._indices)
+        with positions(scope, [axis.extent for axis in axes], start, stop) as indices:
+            for axis, index in enumerate(indices):
+                function.store(index, noted.get(), axis)
+            noted.set(function.offset(noted.get(), I64, len(indices)))
+            yield scope.at([*zip(axes, indices, strict=True), (self.kernel.depth, 0)])
+
+    def left_address(self, tap: Renderer) -> Value:
+        left = as_load(self.kernel.left)
+        return self.function.select(tap.value(left.guard), tap.address(left), self._zeros)
+
+    def row(self, scope: Renderer, number: Value) -> Renderer:
+        """By its number in the block."""
+        function, axes = self.function, self.kernel.rows
+        indices = function.offset(self._indices, I64, function.mul(number, len(axes)))
+        return scope.at((axis, function.load(I64, indices, i)) for i, axis in enumerate(axes))
+
+    def store_sums(
+        self, scope: Renderer, first_row: Value, height: Value, first_column: Value
+    ) -> None:
+        function, kernel = self.function, self.kernel
+
+        def row_at(columns: Renderer, number: Value) -> Row:
+            row = self.row(columns, function.add(first_row, number))
+            self.before_storing(row, first_column)
+            start = function.mul(number, kernel.panel)
+            return Row(row, function.offset(self.sums, self._sum, start))
+
+        store_tile(scope, kernel, self._target, kernel.panel, first_column, height, row_at)
+
+    def before_storing(self, row: Renderer, first_column: Value) -> None:  # noqa: B027
+        """A place for prefetches between the rows of the epilogue."""
