@@ -117,6 +117,27 @@ def test_cuda_float16_attention_keeps_infinite_values(gpu, spread):
     assert_same(run(parse(graph), feed, "cuda"), [expected], rtol=1e-3, atol=1e-6)
 
 
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_cuda_attention_gives_no_weight_to_keys_past_the_end(gpu, precision):
+    """They would score 0, which is far above every real key here."""
+    graph = """(float[B, 60, 32] q, float[B, 32, N] k, float[B, N, 32] v, float[B, 1, N] bias)
+        => (float y) {
+        a = Neg(q) b = Neg(k) c = Neg(v) products = MatMul(a, b) scaled = Mul(products, eighth)
+        scores = Add(scaled, bias) weights = Softmax(scores) y = MatMul(weights, c)
+    }"""
+    model = parse(graph, eighth=np.float32(0.125))
+    runner = open_model(model, "cuda", precision=precision)
+    for batch, keys in [(1, 129), (100, 63), (100, 128), (100, 129)]:
+        feed = {
+            "q": whole(batch, 60, 32),
+            "k": whole(batch, 32, keys, seed=1),
+            "v": whole(batch, keys, 32, seed=2),
+            "bias": whole(batch, 1, keys, seed=3) - 30,
+        }
+        (expected,) = run(model, feed, "reference")
+        assert relative_error(runner.run(feed)[0], expected) < ERRORS[precision]
+
+
 def test_cuda_split_weights_keep_the_whole_range(gpu):
     scales = (10.0 ** np.linspace(-24, 24, 64)).astype("f")
     x, w = random(50, 64) * scales, random(64, 32) / scales[:, None]

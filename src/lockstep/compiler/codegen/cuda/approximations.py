@@ -1,6 +1,6 @@
-"""Activations from the GPU's own exponential and inverse, for the modes that round anyway.
+"""Shorter arithmetic for the modes that round anyway, such as the GPU's own exponential.
 
-They are within 2e-6 of the exact ones, which is far below what those modes round off.
+Activations are within 2e-6 of the exact ones, which is far below what those modes round off.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import math
 from lockstep.compiler.codegen.elementary.floats import polynomial
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir.expressions import Apply, Const, Expr
-from lockstep.compiler.ir.traversal import transform
+from lockstep.compiler.ir.traversal import postorder, transform
 from lockstep.dtypes import DType
 
 # log2(erfc(x)) / x for positive x, with the least absolute error in erfc (6e-7). It keeps falling.
@@ -24,6 +24,23 @@ def rough_exp(x: Expr, factor: float = 1.0) -> Expr:
 
 def with_rough_activations(root: Expr) -> Expr:
     return transform(root, _rough)
+
+
+def with_fused_products(root: Expr) -> Expr:
+    """A multiple of the accumulator and the sum that takes it become one instruction.
+
+    Other products may lead to an index or a comparison, where a last place matters.
+    """
+    return transform(root, _fused)
+
+
+def _fused(node: Expr) -> Expr:
+    if isinstance(node, Apply) and node.name == "add" and node.dtype is DType.FLOAT32:
+        for product, addend in (node.operands, node.operands[::-1]):
+            is_product = isinstance(product, Apply) and product.name == "mul"
+            if is_product and ex.Accumulator(node.dtype) in postorder([product]):
+                return ex.apply("fma", *product.operands, addend)
+    return node
 
 
 def _rough(node: Expr) -> Expr:

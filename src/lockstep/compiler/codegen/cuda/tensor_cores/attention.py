@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from lockstep.compiler.codegen.built import Built, Settings
-from lockstep.compiler.codegen.cuda.approximations import rough_exp
-from lockstep.compiler.codegen.cuda.geometry import choose_by
+from lockstep.compiler.codegen.cuda.approximations import rough_exp, with_fused_products
+from lockstep.compiler.codegen.cuda.geometry import choose_by, exceeds
 from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.cuda.tensor_cores.products import Operand, Products
 from lockstep.compiler.codegen.cuda.tensor_cores.scope import ACROSS, DOWN, Scope
@@ -56,14 +56,19 @@ def _choose(request: Request, kernel: AttentionKernel) -> list[tuple[Size, _Bloc
     count = request.target.multiprocessors
     is_narrow = head_bytes < head * DType.FLOAT32.itemsize
     few, many = blocks(16, 16 << 10, MOST_KEYS_AT_ONCE, 2), blocks(64, 16 << 10, 64, 3)
-    ways = [((14 if is_narrow else 32) * count, few), (256 * count, replace(many, stages=2))]
+    shallow = replace(many, stages=2)
     # A single query, as in decoding, takes the smallest block however many sequences there are.
     queries = volume(kernel.batch) * (kernel.row.extent - SMALLEST_SIDE)
     if request.precision == "tf32" and not is_narrow and 2 * head_bytes <= _WIDEST_HEAD_BYTES:
-        many = blocks(128, 16 << 10, 64, 2)
+        larger = choose_by(queries, [(256 * count, shallow)], blocks(128, 16 << 10, 64, 2))
     elif head_bytes > _NARROW_HEAD_BYTES:
-        many = replace(many, stages=2)
-    return choose_by(queries, ways, many)
+        larger = [(1, shallow)]
+    else:
+        # A third stage pays only where there is a third step.
+        larger = choose_by(kernel.position.extent, [(2 * many.keys, shallow)], many)
+    is_many = exceeds(queries, (14 if is_narrow else 32) * count)
+    ways = [(1 - is_many, few), *((is_many * factor, x) for factor, x in larger)]
+    return [(factor, x) for factor, x in ways if factor != 0]
 
 
 class _Attention:
@@ -72,6 +77,8 @@ class _Attention:
         self._depth, self._columns = (
             side_for(x.extent, _WHOLE_AXIS) for x in (kernel.depth, kernel.column)
         )
+        rounds = request.precision != "fp32"
+        self._score = with_fused_products(kernel.score) if rounds else kernel.score
         operands = map(Operand.of, (kernel.query, kernel.key, kernel.values))
         self._products = Products.of(request.precision, *operands)
         self._writer = Writer(request, Settings(_WARPS, blocks.stages))
@@ -114,10 +121,18 @@ class _Attention:
         for part in values_of_a_key(kernel):
             across = across.knowing(part, self._for_each_key(first, part, scope))
         across.load_ahead(kernel.score, [kernel.row])
-        scores = across.given(let(self._products.dot(query, key), "products")).value(kernel.score)
-        for exists in across.existing(frozenset([kernel.position])):
-            scores = let(f"tl.where({exists}, {scores}, {_NEGATIVE_INFINITY})", "scores")
+        scores = across.given(let(self._products.dot(query, key), "products")).value(self._score)
+        if across.existing(frozenset([kernel.position])):
+            self._mask_the_last_block(scope, first, scores)
         return scores
+
+    def _mask_the_last_block(self, scope: Scope, first: str, scores: str) -> None:
+        """The loop is bound by its instructions, of which the mask would be an eighth."""
+        position, writer = self._kernel.position, self._writer
+        length = scope.at((), "").narrow(position.extent)
+        with writer.when(f"{first} + {self._keys} > {length}"):
+            exists = f"({first} + tl.arange(0, {self._keys})){ACROSS} < {length}"
+            writer.line(f"{scores} = tl.where({exists}, {scores}, {_NEGATIVE_INFINITY})")
 
     def _for_each_key(self, first: str, value: Expr, scope: Scope) -> str:
         """Triton has every warp load a short vector whole, but shares out one twice as long."""

@@ -17,7 +17,7 @@ from lockstep.dtypes import Array
 
 # Each tile costs a compile, so it has to save this share of the time, on average over all sizes.
 # A network has many different convolutions, but repeats a few matmuls.
-_MOST_TILES, _WORTH_A_TILE = 5, {"conv": 0.018, "matmul": 0.008}
+_MOST_TILES, _WORTH_A_TILE = 6, {"conv": 0.018, "matmul": 0.005}
 # Each change of tile costs a test in the plan.
 _WORTH_A_CHANGE = 0.03
 # The multiply-adds of a layer that the choice is made for, and the sizes that are tried.

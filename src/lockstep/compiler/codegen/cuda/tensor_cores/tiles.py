@@ -100,6 +100,7 @@ ON_HOPPER = (
     Tile(64, 64, 128, 4, 6, parts=8),
     Tile(64, 128, 128, 4, 3, parts=4),
     Tile(128, 128, 128, 8, 3, parts=2),
+    Tile(64, 32, 256, 4, 6, parts=2, loads_in_bulk=True, is_alone=True),
     Tile(64, 64, 128, 4, 6, loads_in_bulk=True),
     Tile(64, 64, 128, 4, 6, parts=4, loads_in_bulk=True),
     Tile(64, 128, 128, 4, 3, loads_in_bulk=True),

@@ -68,6 +68,9 @@ class Writer:
         with self._nested(f"for {name} in tl.range({', '.join(map(str, bounds))})"):
             yield name
 
+    def when(self, condition: str) -> contextlib.AbstractContextManager[None]:
+        return self._nested(f"if {condition}")
+
     def effect(self, assembly: str, *addresses: str) -> None:
         """PTX without a result. Triton wants one all the same, and a comment takes it."""
         constraints, listed = ",".join(["=r", *"l" * len(addresses)]), ", ".join(addresses)
@@ -96,7 +99,7 @@ class Writer:
         self.effect("griddepcontrol.launch_dependents;")
 
     def _wait_if(self, condition: str) -> None:
-        with self._nested(f"if {condition}"):
+        with self.when(condition):
             self.effect("griddepcontrol.wait;")
 
     def built(self, blocks: Size, scratch: Size = 0) -> Built:
