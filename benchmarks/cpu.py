@@ -25,11 +25,12 @@ from lockstep.tools.timing import time_interleaved
 
 @dataclass(frozen=True)
 class Measurement:
-    """`milliseconds` has the engines whose result was right."""
+    """Of the engines whose result was right."""
 
     model: str
     threads: int
     milliseconds: dict[str, float]
+    errors: dict[str, float]
 
 
 def open_peers(path: Path, threads: int, arguments) -> dict:
@@ -70,9 +71,9 @@ def time_model(cache: Cache, name: str, threads: int, arguments) -> list[Measure
         calls = {x: functools.partial(sessions[x].run, None, feed) for x in errors}
         timings = time_interleaved(calls, arguments.seconds, arguments.rounds)
         times = {engine: timing.median_ms for engine, timing in timings.items()}
-        measurements.append(Measurement(name, threads, times))
+        measurements.append(Measurement(name, threads, times, errors))
         cells = [
-            f"{times[x]:.4g} ({errors[x]:.0e})" if x in times else "-"
+            f"{times[x]:.4g} ({errors[x]:.1e})" if x in times else "-"
             for x in ("lockstep", *arguments.peers)
         ]
         speeds = [spell(speed(measurements[-1:], peer)) for peer in arguments.peers]
@@ -101,6 +102,18 @@ def summarize(measurements: list[Measurement], names: list[str], arguments) -> d
         }
         for name, group in (groups | {"all cases": measurements}).items()
     }
+
+
+def print_errors(measurements: list[Measurement], names: list[str], engines: list[str]) -> None:
+    print("\nThe largest distance from onnxruntime, in the cases that all engines got right.\n")
+    print_header("model", *engines)
+    for name in names:
+        cases = [
+            x.errors for x in measurements if x.model == name and len(x.errors) == len(engines)
+        ]
+        print_row(
+            name, *(f"{max(x[engine] for x in cases):.1e}" if cases else "-" for engine in engines)
+        )
 
 
 @contextlib.contextmanager
@@ -146,6 +159,7 @@ def main() -> int:
     print_header("model", *(f"{peer}, {n} thread(s)" for peer, n in speeds["all cases"]))
     for name, row in speeds.items():
         print_row(name, *map(spell, row.values()))
+    print_errors(measurements, names, ["lockstep", *arguments.peers])
     if arguments.chart:
         from benchmarks.charts import draw_speeds
 
