@@ -252,6 +252,7 @@ def test_bench_times_nothing_if_the_results_differ(command):
 
 def test_engines_take_turns_at_going_first():
     order = []
+    assert timing.time_interleaved({}) == {}
     timing.time_interleaved({name: lambda name=name: order.append(name) for name in "ab"}, 0, 2)
     assert "".join(order) == "aabbbbaa"
 

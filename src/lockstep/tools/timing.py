@@ -40,7 +40,7 @@ def time_interleaved(
         for name in order:
             _wait_until_idle()
             samples[name] += _turn(calls[name], seconds / rounds)
-        order.append(order.pop(0))
+        order = order[1:] + order[:1]
     return {name: Timing.of(taken) for name, taken in samples.items()}
 
 
