@@ -12,9 +12,11 @@ from support.engines import assert_same, open_model, relative_error, run
 from support.models import parse, random, whole
 from support.sessions import session_on
 
+from lockstep.api.runner import open_compiled
 from lockstep.compiler.codegen.llvm.machine import compile_assembly
-from lockstep.program.target import CPU_TARGETS
+from lockstep.program.target import CPU_TARGETS, Options
 from lockstep.runtime import processor
+from lockstep.runtime.cpu import CpuDevice
 from lockstep.runtime.processor import TARGET_VARIABLE, runnable_targets
 
 
@@ -138,6 +140,23 @@ def test_a_narrow_result_is_not_read_by_a_product_in_vectors(each_target):
     model = parse(graph, w=np.sign(random(16, 16, 1, 1)))
     feed = {"x": whole(1, 16, 4, 8), "v": whole(8, 5)}
     assert_same(run(model, feed, "cpu", precision="bf16"), run(model, feed, "reference"), 0, 0)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_thread_never_reuses_rows_that_it_prepared_for_other_data(each_target, precision):
+    """Each layer is one block of rows, which a thread prepares once for all its chunks."""
+    graph = """(float[1, 128, 7, 7] x) => (float y) {
+        a = Conv<pads = [1, 1, 1, 1]>(x, w) b = Conv<pads = [1, 1, 1, 1]>(a, w) y = Conv(b, v)
+    }"""
+    model = parse(graph, w=random(128, 128, 3, 3) / 30, v=random(512, 128, 1, 1))
+    alone, *shared = (
+        open_compiled(model.SerializeToString(), CpuDevice(threads), Options(precision))
+        for threads in (1, 2, 5)
+    )
+    for seed in range(8):
+        feed = {"x": random(1, 128, 7, 7, seed=seed)}
+        for runner in shared:
+            assert_same(runner.run(feed), alone.run(feed), rtol=0, atol=0)
 
 
 def test_amx_is_no_target_where_the_system_refuses_it(monkeypatch):

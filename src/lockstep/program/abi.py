@@ -145,16 +145,22 @@ class Pool(enum.IntEnum):
     CHUNKS = 19
     SCRATCH = 20
     SCRATCH_STRIDE = 21
+    JOB = 22
     FINISHED = 32
     WORDS = 48
 
 
 class Worker(enum.IntEnum):
-    """`CHUNKS` holds the first chunk left in its upper half, and the end in its lower half."""
+    """`CHUNKS` holds the first chunk left in its upper half, and the end in its lower half.
+
+    The thread itself notes the `LAST_TASK` that it ran, and the number of that one's job.
+    """
 
     CHUNKS = 0
     SLEEPING = 1
     LOCK = 2
+    LAST_JOB = 8
+    LAST_TASK = 9
     WORDS = 16
 
 

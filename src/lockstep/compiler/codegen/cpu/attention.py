@@ -93,7 +93,7 @@ class _Attention:
         ]
         with frame.tasks(extents) as (*batch, block):
             scope = frame.scope.at(zip(kernel.batch, batch, strict=True))
-            with frame.when_new(block):
+            with frame.when_new(block, extents[-1]):
                 self._pack_values(scope.at([]))
             start, stop = frame.span(block, self._block, kernel.row)
             self._pack_queries(scope, start, stop)

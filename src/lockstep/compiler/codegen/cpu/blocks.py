@@ -92,7 +92,7 @@ class BlockedContraction(abc.ABC):
                 frame.share_start(function.add(block, x), self._blocks, self._rows, self._tile_rows)
                 for x in (0, 1)
             )
-            with frame.when_new(panel):
+            with frame.when_new(panel, self._extents[-1]):
                 self.prepare_block(scope.at([]), start, stop)
             self.multiply_block(scope, function.sub(stop, start), function.mul(panel, kernel.panel))
 

@@ -15,15 +15,20 @@ from lockstep.compiler.ir.sizes import Index, Size
 from lockstep.compiler.schedule.parameters import Template
 from lockstep.program.target import CpuTarget
 
+NO_TASK = -1
+
 
 class Frame:
-    """A function `(arguments, first task, end of tasks, scratch)` with its arguments loaded."""
+    """A function `(arguments, first task, end of tasks, scratch, earlier)`, its arguments loaded.
+
+    `earlier` is the last task of this launch that used the same scratch memory, or `NO_TASK`.
+    """
 
     def __init__(self, template: Template, target: CpuTarget) -> None:
         self._module = llvm.Module(rounds_to_bfloat16=target.has("avx512bf16"))
         self._kind = template.kernel.kind
-        function = self._module.function(PLACEHOLDER, llvm.VOID, [POINTER, I64, I64, POINTER])
-        arguments, self.first_task, self.end_task, self.scratch = function.arguments
+        function = self._module.function(PLACEHOLDER, llvm.VOID, [POINTER, I64, I64, POINTER, I64])
+        arguments, self.first_task, self.end_task, self.scratch, self._earlier = function.arguments
         types = [POINTER] * len(template.buffers) + [I64] * len(template.sizes)
         values = [
             function.load(x, function.load(POINTER, arguments, i)) for i, x in enumerate(types)
@@ -36,13 +41,18 @@ class Frame:
         return positions(self.scope, extents, self.first_task, self.end_task)
 
     @contextlib.contextmanager
-    def when_new(self, last_index: Value) -> Iterator[None]:
-        """For what a run of tasks shares: emitted where it starts, or where this call joins it."""
+    def when_new(self, last_index: Value, length: Size) -> Iterator[None]:
+        """For what a run of `length` tasks shares in scratch memory, unless it is there already.
+
+        A run often spans several calls, as the pool deals out small chunks.
+        """
         function = self.function
+        into_run = function.sub(self._earlier, function.sub(self.first_task, last_index))
+        joins_run = function.compare("uge", into_run, self.scope.size(length))
         starts_run = function.compare("eq", last_index, 0)
-        with function.when(function.binary("or", self._is_first_task.get(), starts_run)):
+        with function.when(function.select(self._is_first_task.get(), joins_run, starts_run)):
             yield
-            self._is_first_task.set(llvm.constant(llvm.I1, 0))
+        self._is_first_task.set(llvm.constant(llvm.I1, 0))
 
     def share_start(self, share: Value, shares: Size, items: Size, multiple: int) -> Value:
         """Where a share begins, when items are spread evenly in whole multiples."""

@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 
 from lockstep.compiler.codegen.built import Source
+from lockstep.compiler.codegen.cpu.frame import NO_TASK
 from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm.builder import (
     I8,
@@ -106,15 +107,19 @@ class _Pool:
         )
         own = function.mul(thread, self.get(Pool.SCRATCH_STRIDE))
         scratch = function.offset(self.get(Pool.SCRATCH, POINTER), I8, own)
-        function.call(
-            VOID,
-            self.get(Pool.FUNCTION, POINTER),
-            self.get(Pool.ARGUMENTS, POINTER),
-            first,
-            end,
-            scratch,
-        )
+        kernel, arguments = (self.get(x, POINTER) for x in (Pool.FUNCTION, Pool.ARGUMENTS))
+        earlier = self._note_last_task(thread, function.sub(end, 1))
+        function.call(VOID, kernel, arguments, first, end, scratch, earlier)
         self.update("add", self.field(Pool.FINISHED), 1)
+
+    def _note_last_task(self, thread: Operand, task: Value) -> Value:
+        """Returns the one that was noted before, if that was of the same job."""
+        function, job = self._function, self.get(Pool.JOB)
+        places = [self.worker_field(thread, x) for x in (Worker.LAST_JOB, Worker.LAST_TASK)]
+        last_job, last_task = (function.load(I64, place) for place in places)
+        for place, value in zip(places, (job, task), strict=True):
+            function.store(value, place)
+        return function.select(function.compare("eq", last_job, job), last_task, NO_TASK)
 
     def lock_of(self, thread: Value) -> Value:
         return self._function.load(POINTER, self.worker_field(thread, Worker.LOCK))
@@ -175,14 +180,15 @@ def _emit_launch(function: Function, target: CpuTarget) -> None:
                 Pool.ARGUMENTS: arguments,
                 Pool.TASKS: tasks,
                 Pool.CHUNKS: chunks,
+                Pool.SCRATCH: scratch,
+                Pool.SCRATCH_STRIDE: stride,
+                Pool.JOB: function.add(pool.get(Pool.JOB), 1),
             }
-            for field, value in (
-                job | {Pool.SCRATCH: scratch, Pool.SCRATCH_STRIDE: stride}
-            ).items():
+            for field, value in job.items():
                 function.store(value, pool.field(field))
             _emit_share(function, pool, chunks)
         with function.when(function.compare("sgt", function.select(is_shared, 0, tasks), 0)):
-            function.call(VOID, kernel, arguments, 0, tasks, scratch)
+            function.call(VOID, kernel, arguments, 0, tasks, scratch, NO_TASK)
 
 
 def _emit_share(function: Function, pool: _Pool, chunks: Value) -> None:

@@ -95,7 +95,7 @@ class _Winograd:
                 frame.share_start(function.add(block, x), self._blocks, tiles, self._micro.rows)
                 for x in (0, 1)
             )
-            with frame.when_new(panel):
+            with frame.when_new(panel, panels):
                 self._transform_patches(start, stop)
             first_column = function.mul(panel, kernel.panel)
             self._multiply(function.sub(stop, start), first_column)
