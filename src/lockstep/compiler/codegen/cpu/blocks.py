@@ -26,7 +26,7 @@ class Blocking:
     """A block has up to `longest` rows, in whole tiles. A row takes `row_bytes` of scratch."""
 
     tile_rows: int
-    longest: int
+    longest: Size
     row_bytes: Size
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cpu.blocks import (
     BlockedContraction,
@@ -48,7 +46,7 @@ class _Contraction(BlockedContraction):
         self._taps, self._depth = volume(kernel.taps), kernel.depth.extent // micro.product.group
         self._panel_bytes = self._taps * self._depth * micro.step_bytes
         is_cached = estimate(self._panel_bytes * panels_of(kernel)) <= _CACHED_WEIGHT_BYTES
-        longest = math.ceil((_SHORT_BLOCK if is_cached else _LONG_BLOCK) / micro.rows) * micro.rows
+        longest = sizes.round_up(_SHORT_BLOCK if is_cached else _LONG_BLOCK, micro.rows)
         super().__init__(frame, kernel, target, Blocking(micro.rows, longest, 8 * self._taps))
 
     def build(self) -> Built:

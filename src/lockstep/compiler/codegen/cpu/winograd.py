@@ -7,11 +7,8 @@ import math
 from collections.abc import Sequence
 
 from lockstep.compiler.codegen.built import Built
-from lockstep.compiler.codegen.cpu.blocks import as_load, panel_address
-from lockstep.compiler.codegen.cpu.contraction import (
-    build_contraction,
-    microkernel_for,
-)
+from lockstep.compiler.codegen.cpu.blocks import as_load, panel_address, panels_of
+from lockstep.compiler.codegen.cpu.contraction import build_contraction, microkernel_for
 from lockstep.compiler.codegen.cpu.epilogues import Row, prefetch_epilogue, store_tile
 from lockstep.compiler.codegen.cpu.frame import Frame, positions
 from lockstep.compiler.codegen.cpu.microkernel import source_of
@@ -87,7 +84,7 @@ class _Winograd:
         frame, function, kernel = self._frame, self._function, self._kernel
         with function.loop(0, self._channels, self._micro.lanes) as channel:
             function.store(llvm.constant(self._vector, 0), self._zeros, channel)
-        panels = sizes.ceil_divide(kernel.column.extent, kernel.panel)
+        panels = panels_of(kernel)
         tiles = sizes.product(self._grid)
         with frame.tasks([self._blocks, panels]) as (block, panel):
             # Blocks are whole tiles of the microkernel, spread evenly.
