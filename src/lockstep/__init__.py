@@ -37,6 +37,7 @@ from lockstep.errors import (
 
 # Not in `__all__`, where it would hide the built-in constant.
 from lockstep.errors import NotImplemented as NotImplemented
+from lockstep.host.randomness import set_seed
 from lockstep.program.signature import Metadata as ModelMetadata
 
 __version__ = "0.1.0"
@@ -73,4 +74,5 @@ __all__ = [
     "preload_dlls",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
+    "set_seed",
 ]

@@ -81,6 +81,7 @@ def some_of(names: list[str], most: int = 8) -> str:
     return ", ".join(names[:most]) + rest
 
 
-def describe_bad_index(site: str, index: int, extent: int) -> str:
+def describe_fault(site: str, index: int, extent: int) -> str:
+    """The message for a value that a kernel found out of range. `site` is its template."""
     valid = f"from {-extent} to {extent - 1}" if extent else "none, as the axis is empty"
-    return f"{site}: index {index} is out of range (valid: {valid}). Check the input that holds it."
+    return site.format(value=index, extent=extent, last=extent - 1, valid=valid)

@@ -4,6 +4,10 @@ import numpy as np
 import pytest
 from support.engines import open_model, run
 from support.models import parse
+from support.sessions import session_on
+
+import lockstep
+from lockstep.host import randomness
 
 COUNT = 40_000
 ZEROS = {"x": np.zeros(COUNT, np.float32)}
@@ -75,3 +79,76 @@ def test_dropout_drops_only_while_training(device):
     assert np.array_equal(values, kept * 4) and abs(kept.mean() - 0.25) < 0.015
     values, kept = runner.run(feed | {"on": np.array(False)})
     assert kept.all() and np.array_equal(values, feed["x"])
+
+
+SEEDED = like("RandomUniformLike<seed=7.0>")
+FEW = {"x": np.zeros(8, np.float32)}
+
+
+def stream(runner, feeds):
+    return np.array([runner.run(feed)[0] for feed in feeds])
+
+
+def test_a_seeded_stream_continues_and_a_new_session_restarts_it(device):
+    samples = stream(open_model(SEEDED, device), [FEW] * 6)
+    assert len(np.unique(samples)) == samples.size
+    np.testing.assert_array_equal(samples, stream(open_model(SEEDED, "reference"), [FEW] * 6))
+
+
+def test_a_failed_guard_neither_repeats_nor_skips_samples(device):
+    model = parse(
+        """(float[N] x, float[M] other) => (float y, float z) {
+            y = RandomUniformLike<seed=7.0>(x)
+            z = Add(x, other)
+        }"""
+    )
+    steady, changing = (
+        stream(open_model(model, device), [FEW | {"other": FEW["x"][:n]} for n in lengths])
+        for lengths in ([8, 8, 8, 8, 8], [8, 1, 8, 1, 1])
+    )
+    np.testing.assert_array_equal(changing, steady)
+
+
+def test_a_sample_may_decide_an_axis(device):
+    model = parse(
+        """(float[2, 3] x) => (float y) {
+            sample = RandomUniform<shape=[1], high=2.0, seed=3.0>()
+            axis = Cast<to=7>(sample)
+            y = ReduceSum<keepdims=0>(x, axis)
+        }"""
+    )
+    runner = open_model(model, device)
+    assert {len(runner.run({"x": np.ones((2, 3), np.float32)})[0]) for _ in range(16)} == {2, 3}
+
+
+def test_bound_and_verified_runs_follow_the_same_stream(caplog):
+    expected = stream(open_model(SEEDED, "reference"), [FEW] * 4)
+    settings = lockstep.SessionOptions()
+    settings.verify = True
+    verified = session_on("cpu", SEEDED, settings)
+    np.testing.assert_array_equal([verified.run(["y"], FEW)[0] for _ in range(4)], expected)
+    assert not caplog.records
+
+    session, target = session_on("cpu", SEEDED), np.empty(8, np.float32)
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", FEW["x"])
+    binding.bind_ortvalue_output("y", lockstep.OrtValue.ortvalue_from_numpy(target))
+    for samples in expected:
+        session.run_with_iobinding(binding)
+        np.testing.assert_array_equal(target, samples)
+
+
+def test_set_seed_fixes_the_streams_of_later_sessions(device, monkeypatch):
+    monkeypatch.setattr(randomness, "_default_seed", None)
+    model = like("RandomUniformLike")
+
+    def samples(seed, where):
+        lockstep.set_seed(seed)
+        runner = open_model(model, where)
+        lockstep.set_seed(99)
+        return stream(runner, [FEW] * 3)
+
+    first = samples(-5, device)
+    assert len(np.unique(first)) == first.size
+    np.testing.assert_array_equal(first, samples(-5, "reference"))
+    assert not np.isin(first, samples(6, "reference")).any()

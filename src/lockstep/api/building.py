@@ -15,6 +15,7 @@ from lockstep.compiler.ir import primitives as prim
 from lockstep.compiler.ops.assumptions import value_under
 from lockstep.compiler.pipeline import lower_variant
 from lockstep.errors import GuardFailed, InvalidArgument
+from lockstep.host.randomness import RandomStream
 from lockstep.program.cache import TUNED, CachedVariants, file_digest, wait_for_writes
 from lockstep.program.engine import EngineFile, PortableModel, is_engine
 from lockstep.program.program import Program
@@ -119,6 +120,8 @@ def _only_shape(port: Port) -> Shape | None:
 
 class _Probe:
     """Stands for a variant. Whether that covers a run does not depend on the target."""
+
+    random_stream: RandomStream
 
     def __init__(self, hints: Hints, graph: prim.Graph, load: Callable[[], LoadedProgram]) -> None:
         self.hints, self._load = hints, load

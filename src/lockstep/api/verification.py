@@ -47,18 +47,21 @@ class _VerifiedRunner(Runner):
         feeds = arrange_feed(self.signature, feed)
 
         def run_variant(variant: LoadedProgram) -> list[Any]:
+            if variant in self.passed:
+                return variant.run(feeds, *control)
+            reference = open_reference(self.source)
+            reference.variants.random_stream.put_back(variant.random_stream.peek())
             results = variant.run(feeds, *control)
-            if variant not in self.passed:
-                self._check(feed, results)
-                self.passed.add(variant)
+            self._check(feed, results, reference.run(feed))
+            self.passed.add(variant)
             return results
 
         return self.variants.attempt(run_variant)
 
-    def _check(self, feed: Values, results: list[Any]) -> None:
+    def _check(self, feed: Values, results: list[Any], wanted: list[Any]) -> None:
         names = [port.name for port in self.signature.outputs]
         actual = dict(zip(names, results, strict=True))
-        expected = dict(zip(names, _run_reference(self.source, feed), strict=True))
+        expected = dict(zip(names, wanted, strict=True))
         found = differences(actual, expected, self.options.precision)
         if all(difference.is_acceptable for difference in found):
             return

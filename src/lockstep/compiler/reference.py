@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import random
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +11,8 @@ from lockstep.compiler.ir.interpreter import Interpreter
 from lockstep.compiler.ops.lower import Lowered
 from lockstep.errors import GuardFailed
 from lockstep.host import ObjectTable
-from lockstep.program.signature import SEED_SYMBOL, Signature, feed_shapes, input_symbols
+from lockstep.host.randomness import RandomStream
+from lockstep.program.signature import Signature, feed_shapes, input_symbols
 
 InterpreterMaker = Callable[[dict[str, int], ObjectTable, Sequence[str]], Interpreter]
 
@@ -22,12 +22,13 @@ class ReferenceVariant:
         self, signature: Signature, lowered: Lowered, interpreter: InterpreterMaker = Interpreter
     ) -> None:
         self._signature, self._lowered, self._interpreter = signature, lowered, interpreter
+        self.random_stream = RandomStream()
 
     def run(self, feeds: Sequence[Any]) -> list[Any]:
         """`feeds` has an entry for each input of the model, None where it is not fed."""
         graph, inputs = self._lowered.graph, self._lowered.inputs
         shapes = feed_shapes(self._signature, feeds)
-        symbols = input_symbols(shapes) | {SEED_SYMBOL: random.getrandbits(62)}
+        symbols = input_symbols(shapes) | self.random_stream.take()
         if [x and x.rank for x in inputs] != [None if x is None else len(x) for x in shapes]:
             raise GuardFailed(symbols)
         objects = ObjectTable(self._lowered.strings)

@@ -9,9 +9,6 @@ from typing import Any
 
 from lockstep.dtypes import DType
 
-# A fresh random number for each run.
-SEED_SYMBOL = "seed"
-
 _ONNX_NAMES = {DType.FLOAT32: "float", DType.FLOAT64: "double"}
 
 

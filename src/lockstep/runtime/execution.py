@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from lockstep.dtypes import Array
-from lockstep.errors import InvalidArgument, OutOfMemory, describe_bad_index
+from lockstep.errors import InvalidArgument, OutOfMemory, describe_fault
 from lockstep.host import ObjectTable, call_host_function
 from lockstep.program import steps
 from lockstep.program.abi import Fault
@@ -161,7 +161,7 @@ class Execution:
                 record = self._faults[number * Fault.WORDS : (number + 1) * Fault.WORDS]
                 if record[Fault.EXTENT_PLUS_ONE]:
                     extent = record[Fault.EXTENT_PLUS_ONE] - 1
-                    raise InvalidArgument(describe_bad_index(site, record[Fault.INDEX], extent))
+                    raise InvalidArgument(describe_fault(site, record[Fault.INDEX], extent))
             self._may_have_faulted = False
         return arrays
 

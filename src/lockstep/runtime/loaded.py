@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,8 +10,9 @@ import numpy as np
 
 from lockstep.errors import GuardFailed
 from lockstep.host import ObjectTable
+from lockstep.host.randomness import RANDOM_SYMBOLS, RandomStream
 from lockstep.program.program import Program
-from lockstep.program.signature import SEED_SYMBOL, feed_shapes, input_symbols
+from lockstep.program.signature import feed_shapes, input_symbols
 from lockstep.program.steps import Segment
 from lockstep.runtime.control import Control
 from lockstep.runtime.cuda.tensors import GpuTensor
@@ -31,7 +31,8 @@ class LoadedProgram:
         self._names = [port.name for port in program.signature.inputs]
         self._last_shapes: tuple[object, dict[str, int]] = (None, {})
         segments = [step for step in program.body.all_steps() if isinstance(step, Segment)]
-        self.is_random = any(SEED_SYMBOL in dict(segment.symbols) for segment in segments)
+        self.is_random = any(name in RANDOM_SYMBOLS for x in segments for name, _ in x.symbols)
+        self.random_stream = RandomStream()
         self._has_shortcut = not self.is_random and allows_shortcut(program)
 
     def run(self, feeds: Sequence[Any], control: Control | None = None) -> list[Any]:
@@ -81,7 +82,7 @@ class LoadedProgram:
             if [None if shape is None else len(shape) for shape in shapes] != self._ranks:
                 raise GuardFailed(symbols)
             self._last_shapes = shapes, symbols
-        return symbols | {SEED_SYMBOL: int.from_bytes(os.urandom(7))} if self.is_random else symbols
+        return symbols | self.random_stream.take() if self.is_random else symbols
 
     @contextlib.contextmanager
     def resident(self, feeds: Sequence[Any]) -> Iterator[Callable[[], None]]:

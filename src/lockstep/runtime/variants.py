@@ -8,13 +8,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 from lockstep.errors import GuardFailed, UnsupportedModel
-from lockstep.program.signature import SEED_SYMBOL
+from lockstep.host.randomness import RANDOM_SYMBOLS, RandomStream
 
 MOST_VARIANTS = 32
 _MOST_COMPILES_IN_A_RUN = 256
 
 
 class Runnable(Protocol):
+    random_stream: RandomStream
+
     def run(self, feeds: Sequence[Any]) -> list[Any]:
         """Raises `GuardFailed` if this variant does not cover the feeds."""
 
@@ -27,6 +29,7 @@ class Variants(Generic[Variant]):
 
     Before that, the `stored` ones are tried, each loaded only when its turn comes. A `first`
     that `is_preferred` is faster than others that cover its runs too, so every run starts with it.
+    All share its random stream, and a run that fails a guard starts again with the same samples.
     """
 
     def __init__(
@@ -38,6 +41,7 @@ class Variants(Generic[Variant]):
         is_preferred: bool = False,
     ) -> None:
         self._preferred = first if is_preferred else None
+        self.random_stream = first.random_stream = RandomStream()
         self._build, self._stored = build, iter(stored)
         self._locks: dict[int, threading.Lock] = {}
         # The most recently used comes first. It is replaced whole, so runs read it without a lock.
@@ -54,8 +58,8 @@ class Variants(Generic[Variant]):
         if self._preferred is None or self._preferred is latest:
             try:
                 return latest.run(feeds)
-            except GuardFailed:
-                pass
+            except GuardFailed as failure:
+                self.random_stream.put_back(failure.symbols)
         return self.attempt(lambda variant: variant.run(feeds))
 
     def attempt(self, run: Callable[[Variant], list[Any]]) -> list[Any]:
@@ -70,8 +74,11 @@ class Variants(Generic[Variant]):
             try:
                 results = run(variant)
             except GuardFailed as failure:
+                self.random_stream.put_back(failure.symbols)
                 # The attempt that got furthest knows the most.
-                known = {name: x for name, x in failure.symbols.items() if name != SEED_SYMBOL}
+                known = {
+                    name: x for name, x in failure.symbols.items() if name not in RANDOM_SYMBOLS
+                }
                 hints = known if is_new else max(hints, known, key=len)
             else:
                 if variant is not self.recent[0]:
@@ -99,4 +106,5 @@ class Variants(Generic[Variant]):
             return variant, True
 
     def _promote(self, variant: Variant) -> None:
+        variant.random_stream = self.random_stream
         self.recent = (variant, *[x for x in self.recent if x is not variant])[:MOST_VARIANTS]

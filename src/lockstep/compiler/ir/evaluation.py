@@ -15,7 +15,7 @@ from lockstep.compiler.ir.scalar_ops import evaluate_op
 from lockstep.compiler.ir.sizes import Computed, Index, Operation, Shape, Size, Symbol
 from lockstep.compiler.ir.traversal import postorder
 from lockstep.dtypes import Array
-from lockstep.errors import CompilerError, InvalidArgument, describe_bad_index
+from lockstep.errors import CompilerError, InvalidArgument, describe_fault
 
 _SIZE_OPERATIONS: dict[str, Any] = {
     "//": lambda left, right: left // np.maximum(right, 1),
@@ -139,7 +139,7 @@ class Grid:
         extent = self._integer(node.extent)
         inside = (index >= -extent) & (index < extent)
         if np.any(bad := guard & ~inside):
-            raise InvalidArgument(describe_bad_index(str(node.site), int(index[bad][0]), extent))
+            raise InvalidArgument(describe_fault(str(node.site), int(index[bad][0]), extent))
         return np.where(inside, np.where(index < 0, index + extent, index), 0)
 
 

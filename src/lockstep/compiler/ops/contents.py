@@ -14,7 +14,9 @@ from lockstep.compiler.ir.primitives import Map, Reduce
 from lockstep.compiler.ir.scalar_ops import neutral_element
 from lockstep.compiler.ir.sizes import Shape, Size
 from lockstep.compiler.ir.traversal import postorder, transform
+from lockstep.compiler.ops.assumptions import symbols_in
 from lockstep.compiler.ops.depth import is_too_deep
+from lockstep.host.randomness import RANDOM_SYMBOLS
 
 MOST_ELEMENTS = 64
 
@@ -40,6 +42,9 @@ def domain_of(primitive: Map | Reduce) -> Shape:
 
 def evaluate_elements(primitive: Map | Reduce, known: Contents) -> list[Expr] | None:
     """The output's elements in row-major order, unless one of them needs memory or is too deep."""
+    if any(symbol.name in RANDOM_SYMBOLS for symbol in symbols_in(primitive.body)):
+        # Samples are data: no variant is compiled for one run's seed.
+        return None
     extents = primitive.extents if isinstance(primitive, Reduce) else ()
     variables = sizes.loop_indices(primitive.output.shape) + sizes.loop_indices(extents, "r")
     elements = []

@@ -218,8 +218,12 @@ class Emitter:
                 ex.at_most(-extent, known) & ex.less(known, extent), problem, known, extent
             )
             return known + extent * sizes.if_negative(known)
-        site = sizes.FaultSite(self.label, 0, sizes.INT64_MAX)
-        return ex.to_size(ex.checked(index, extent, guard, site))
+        problem = "index {value} is out of range (valid: {valid}). Check the input that holds it"
+        return ex.to_size(ex.checked(index, extent, guard, self._fault_site(problem)))
+
+    def _fault_site(self, problem: str) -> sizes.FaultSite:
+        """`problem` may have the fields of `describe_fault`."""
+        return sizes.FaultSite(f"{_without_fields(self.label)}: {problem}.", 0, sizes.INT64_MAX)
 
     def _settled(self, condition: Expr) -> bool | None:
         if condition is ex.TRUE or condition in self.scope.holding:

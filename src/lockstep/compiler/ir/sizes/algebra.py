@@ -99,7 +99,7 @@ class Symbol(Leaf):
 
 
 class FaultSite(Symbol):
-    """The address where kernels record a bad index. Its name tells the user whose index it is."""
+    """The address where kernels record a value out of range. Its name is the error's template."""
 
 
 class Index(Leaf):

@@ -1,4 +1,4 @@
-"""Random operators. Each value is a hash of a seed and its position, so no state is carried."""
+"""Random operators. Each value is a hash of a seed, the run's number and its position."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from lockstep.compiler.ops.reducing import reduce_axes
 from lockstep.compiler.ops.registry import operator
 from lockstep.compiler.ops.requirements import require_rank
 from lockstep.dtypes import DType
-from lockstep.program.signature import SEED_SYMBOL
+from lockstep.host.randomness import RUN_SYMBOL, SEED_SYMBOL
 
 _SIGNIFICANT_BITS = {DType.BFLOAT16: 8, DType.FLOAT16: 11, DType.FLOAT32: 24, DType.FLOAT64: 53}
 
@@ -32,11 +32,13 @@ def _hash(key: Expr, counter: Operand) -> Expr:
 
 
 def _key(b: Builder, seed: float | None) -> Expr:
-    """Differs between nodes and between iterations of a loop; without a seed, between runs too."""
-    source: Size = Symbol(SEED_SYMBOL, 0, sizes.INT64_MAX)
-    if seed is not None:
-        source = zlib.crc32(repr(float(seed)).encode())
-    key = _hash(ex.scalar(source, DType.UINT64), zlib.crc32(str(b.node.site).encode()))
+    """Differs between runs, between nodes and between iterations of a loop."""
+    if seed is None:
+        source = ex.scalar(Symbol(SEED_SYMBOL, 0, sizes.INT64_MAX), DType.UINT64)
+    else:
+        start = ex.const(zlib.crc32(repr(float(seed)).encode()), DType.UINT64)
+        source = _hash(start, Symbol(RUN_SYMBOL, 0, sizes.INT64_MAX))
+    key = _hash(source, zlib.crc32(str(b.node.site).encode()))
     for symbol in sorted(b.scope.changing, key=lambda symbol: symbol.name):
         key = _hash(key, symbol)
     return key
