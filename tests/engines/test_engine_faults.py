@@ -14,8 +14,7 @@ from support.processes import python
 
 import lockstep
 from lockstep import InferenceSession
-from lockstep.compiler import pipeline
-from lockstep.compiler.codegen import toolchain
+from lockstep.compiler.codegen import assembly, toolchain
 from lockstep.errors import CompilerError
 from lockstep.program import container, storage
 from lockstep.tools.building import build_engine
@@ -208,7 +207,7 @@ def test_an_abort_in_the_compiler_names_the_nodes(tmp_path, monkeypatch, capsys)
 
 @pytest.mark.parametrize(
     ("module", "function", "targets"),
-    [(pipeline, "build_cpu_kernel", []), (toolchain, "compile_generic", ["sm_61"])],
+    [(assembly, "build_cpu_kernel", []), (toolchain, "compile_generic", ["sm_61"])],
 )
 def test_an_exception_in_the_compiler_names_the_nodes(
     tmp_path, monkeypatch, module, function, targets

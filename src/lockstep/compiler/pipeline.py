@@ -2,30 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from lockstep.compiler.codegen import support
-from lockstep.compiler.codegen.assembly import Assembler
-from lockstep.compiler.codegen.built import Built, Source
-from lockstep.compiler.codegen.cpu import build_cpu_kernel
-from lockstep.compiler.codegen.cpu.threads import thread_pool
-from lockstep.compiler.codegen.cuda import build_cuda_kernel
-from lockstep.compiler.codegen.cuda.launcher import cuda_launcher
-from lockstep.compiler.codegen.cuda.request import Request
+from lockstep.compiler.codegen.assembly import generate_code
+from lockstep.compiler.codegen.built import Source
 from lockstep.compiler.codegen.toolchain import Progress, Toolchain
 from lockstep.compiler.frontend.model import Model
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
-from lockstep.compiler.ir.expressions import Tensor
 from lockstep.compiler.ir.ledger import Ledger
 from lockstep.compiler.ir.primitives import Condition, Graph
 from lockstep.compiler.ir.verify import verify_primitives
 from lockstep.compiler.ops.lower import Lowered, lower_model
 from lockstep.compiler.rewrite.driver import rewrite
-from lockstep.compiler.schedule.parameters import Instance
+from lockstep.compiler.schedule.context import Context
+from lockstep.compiler.schedule.scheduler import schedule_graph
+from lockstep.compiler.schedule.steps import Schedule
 from lockstep.errors import TensorCoresFailed
-from lockstep.program.program import Program, ProgramInput
+from lockstep.program.program import Program
 from lockstep.program.signature import dimension_symbol
 from lockstep.program.target import CpuTarget, Options, Target
 
@@ -36,6 +31,7 @@ class Compilation:
 
     program: Program
     graph: Graph
+    schedule: Schedule
     sources: Mapping[str, Source]
     ledger: Ledger
 
@@ -49,9 +45,9 @@ def compile_model(
     ledger: Ledger | None = None,
 ) -> Compilation:
     """A caller's own `ledger` sees the decisions even of a compile that fails."""
-    lowered, ledger = lower_variant(model, options, hints), ledger or Ledger(options)
+    ledger = ledger or Ledger(options.disabled, options.limit if options.optimize else 0)
+    lowered = lower_variant(model, options, hints)
     verify_primitives(lowered.graph.primitives, lowered.graph.inputs)
-    ledger.wide = frozenset(i for i, x in enumerate(lowered.labels) if x in options.wide_nodes)
     warnings: list[str] = []
     while True:
         try:
@@ -59,7 +55,6 @@ def compile_model(
         except TensorCoresFailed as failure:
             options = replace(options, generic_kernels=(*options.generic_kernels, *failure.causes))
             del ledger.applied[:], ledger.declined[:]
-            ledger.spent_memory = 0
 
 
 def lower_variant(model: Model, options: Options, hints: Mapping[str, int]) -> Lowered:
@@ -78,13 +73,6 @@ def lower_variant(model: Model, options: Options, hints: Mapping[str, int]) -> L
     return replace(lowered, graph=graph)
 
 
-def _gpu_kernel(request: Request, options: Options) -> Sequence[Built]:
-    built = build_cuda_kernel(request)
-    if any(way.source.name in options.generic_kernels for way in built):
-        return build_cuda_kernel(replace(request, target=replace(request.target, triton=None)))
-    return built
-
-
 def _compile(
     model: Model,
     lowered: Lowered,
@@ -101,29 +89,12 @@ def _compile(
     graph = rewrite(
         lowered.graph, ledger, [] if has_attention else ["attention", "masked_attention"]
     )
-
+    wide = frozenset(i for i, label in enumerate(lowered.labels) if label in options.wide_nodes)
+    context = Context(target=target, precision=options.precision, wide=wide, ledger=ledger)
+    schedule = schedule_graph(graph, context, {})
     host = target if isinstance(target, CpuTarget) else target.host
-    launcher = thread_pool(host) if target is host else cuda_launcher()
     with Toolchain(target, host, lowered.labels, progress) as toolchain:
-
-        def build(kernel: Instance, number: int, unaligned: tuple[Tensor, ...]) -> Sequence[Built]:
-            with toolchain.blaming(kernel.origins):
-                if isinstance(target, CpuTarget):
-                    return build_cpu_kernel(kernel.template, target)
-                precision = "fp32" if kernel.origins & ledger.wide else options.precision
-                rank = options.tile_ranks[number] if number < len(options.tile_ranks) else 0
-                request = Request(kernel.template, target, precision, unaligned, rank)
-                return _gpu_kernel(request, options)
-
-        toolchain.add(launcher)
-        toolchain.add(support.repeater())
-        assembler = Assembler(target, ledger, build, toolchain.add)
-        inputs = [
-            ProgramInput(assembler.number(x), x.dtype, x.rank) if x else None
-            for x in lowered.inputs
-        ]
-        body = assembler.block(graph, {})
-        weights = assembler.weights.finish()
+        code = generate_code(schedule, lowered.inputs, target, options, toolchain)
         try:
             objects, gpu_functions = toolchain.finish()
         except TensorCoresFailed as failure:
@@ -131,16 +102,18 @@ def _compile(
             warnings.append(failure.warning("compile", nodes))
             raise
     program = Program(
-        model.signature,
-        tuple(inputs),
-        tuple(assembler.constants),
-        body,
-        lowered.strings,
-        lowered.labels,
-        tuple(assembler.fault_sites),
-        objects,
-        gpu_functions,
-        weights,
-        tuple(warnings),
+        signature=model.signature,
+        inputs=code.inputs,
+        constants=code.constants,
+        body=code.body,
+        strings=lowered.strings,
+        labels=lowered.labels,
+        fault_sites=code.fault_sites,
+        objects=objects,
+        gpu_functions=gpu_functions,
+        weights=code.weights,
+        warnings=tuple(warnings),
     )
-    return Compilation(program, graph, assembler.sources, ledger)
+    return Compilation(
+        program=program, graph=graph, schedule=schedule, sources=code.sources, ledger=ledger
+    )

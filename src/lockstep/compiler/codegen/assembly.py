@@ -1,47 +1,76 @@
-"""Turns a graph into the steps of a Program, collecting the sources and weights that they need."""
+"""Code generation for a whole schedule: the steps of a Program, with their sources and weights."""
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
+from lockstep.compiler.codegen import support
 from lockstep.compiler.codegen.built import Built, Source
+from lockstep.compiler.codegen.cpu import build_cpu_kernel
+from lockstep.compiler.codegen.cpu.threads import thread_pool
+from lockstep.compiler.codegen.cuda import build_cuda_kernel
+from lockstep.compiler.codegen.cuda.launcher import cuda_launcher
+from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.launches import BuiltKernel, Launches
 from lockstep.compiler.codegen.plan import Plan
 from lockstep.compiler.codegen.suppression import suppressor
+from lockstep.compiler.codegen.toolchain import Toolchain
 from lockstep.compiler.codegen.weights import Weights
-from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import primitives as prim
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Tensor
-from lockstep.compiler.ir.ledger import Ledger
 from lockstep.compiler.ir.sizes import Size, Symbol
 from lockstep.compiler.ir.traversal import postorder, values_in
 from lockstep.compiler.schedule.parameters import Instance
-from lockstep.compiler.schedule.scheduler import Schedule, schedule_segment
-from lockstep.compiler.schedule.segments import Cut, Floating, split_at_barriers, tensors_read
+from lockstep.compiler.schedule.steps import HostStep, Schedule, Segment
+from lockstep.dtypes import Array
 from lockstep.program import steps
-from lockstep.program.program import Constant
-from lockstep.program.target import CudaTarget, Target
-
-# It is told the kernel's number, and which buffers of its template may be unaligned.
-KernelBuilder = Callable[[Instance, int, tuple[Tensor, ...]], Sequence[Built]]
+from lockstep.program.program import Constant, ProgramInput
+from lockstep.program.target import CpuTarget, CudaTarget, Options, Target
 
 _NATIVE_HELPERS = {"non_max_suppression": suppressor}
 
 
-class Assembler:
-    """Each new source is passed to `submit` as soon as it exists, with its kernel's nodes."""
+@dataclass(frozen=True)
+class Code:
+    """The parts of a Program that code generation gives, and the sources of its kernels."""
 
-    def __init__(
-        self,
-        target: Target,
-        ledger: Ledger,
-        build: KernelBuilder,
-        submit: Callable[[Source, Iterable[int]], None],
-    ) -> None:
-        self._target, self._ledger, self._build, self._submit = target, ledger, build, submit
+    inputs: tuple[ProgramInput | None, ...]
+    constants: tuple[Constant, ...]
+    body: steps.Block
+    fault_sites: tuple[str, ...]
+    weights: Array
+    sources: Mapping[str, Source]
+
+
+def generate_code(
+    schedule: Schedule,
+    inputs: Sequence[Tensor | None],
+    target: Target,
+    options: Options,
+    toolchain: Toolchain,
+) -> Code:
+    """The `toolchain` gets each source as soon as it exists, and compiles it meanwhile."""
+    toolchain.add(thread_pool(target) if isinstance(target, CpuTarget) else cuda_launcher())
+    toolchain.add(support.repeater())
+    assembler = _Assembler(target, options, toolchain)
+    numbered = [ProgramInput(assembler.number(x), x.dtype, x.rank) if x else None for x in inputs]
+    body = assembler.block(schedule)
+    return Code(
+        inputs=tuple(numbered),
+        constants=tuple(assembler.constants),
+        body=body,
+        fault_sites=tuple(assembler.fault_sites),
+        weights=assembler.weights.finish(),
+        sources=assembler.sources,
+    )
+
+
+class _Assembler:
+    def __init__(self, target: Target, options: Options, toolchain: Toolchain) -> None:
+        self._target, self._options, self._toolchain = target, options, toolchain
         self._numbers: dict[Tensor, int] = {}
         self._kernel_numbers = itertools.count()
         self.weights = Weights()
@@ -63,90 +92,84 @@ class Assembler:
     def _all(self, tensors: Iterable[Tensor]) -> tuple[int, ...]:
         return tuple(map(self.number, tensors))
 
-    def block(
-        self, graph: prim.Graph, outer: Floating, stacked: Collection[Tensor] = ()
-    ) -> steps.Block:
-        """`stacked` outputs are written into the middle of a loop's stack, at any alignment."""
-        parts = split_at_barriers(graph, outer)
-        made = [part.barrier.outputs if isinstance(part, Cut) else part.outputs for part in parts]
-        last_use = {x: i for i, part in enumerate(parts) for x in (*made[i], *tensors_read(part))}
-        released: list[list[Tensor]] = [[] for _ in parts]
-        for tensor in dict.fromkeys(itertools.chain(*made)):
-            if tensor not in graph.outputs:
-                released[last_use[tensor]].append(tensor)
+    def block(self, schedule: Schedule) -> steps.Block:
         built = [
-            self._barrier(x) if isinstance(x, Cut) else self._segment(x, stacked) for x in parts
+            self._segment(x) if isinstance(x, Segment) else self._host_step(x)
+            for x in schedule.steps
         ]
-        return steps.Block(tuple(built), tuple(map(self._all, released)), self._all(graph.outputs))
+        released = tuple(map(self._all, schedule.released))
+        return steps.Block(tuple(built), released, self._all(schedule.outputs))
 
     # Segments
 
-    def _segment(self, graph: prim.Graph, stacked: Collection[Tensor]) -> steps.Segment:
-        schedule, plan = schedule_segment(graph, self._target, self._ledger), Plan()
-        for condition in schedule.conditions:
-            plan.require(condition)
+    def _segment(self, segment: Segment) -> steps.Segment:
+        graph, plan = segment.graph, Plan()
+        for step in graph.primitives:
+            if isinstance(step, prim.Condition):
+                plan.require(step)
         for step in graph.primitives:
             for tensor in step.outputs:
                 plan.require_countable(tensor.shape, min(step.origins, default=None))
         addresses = {tensor: plan.new_slot() for tensor in (*graph.inputs, *graph.outputs)}
-        slots = self._buffer_slots(schedule, plan, addresses)
-        nbytes = schedule.nbytes()
+        slots = self._buffer_slots(segment, plan, addresses)
+        nbytes = segment.nbytes()
         launches = Launches(plan, slots, nbytes, isinstance(self._target, CudaTarget))
-        unaligned = {buffer for buffer, x in schedule.boundary.items() if x in stacked}
-        records = launches.of([self._built(group, unaligned) for group in schedule.groups])
+        records = launches.of([list(map(self._built, group)) for group in segment.groups])
         outputs = [
             steps.SegmentOutput(
                 self.number(x), x.dtype, addresses[x], tuple(map(plan.size_slot, x.shape))
             )
             for x in graph.outputs
         ]
-        buffers = _buffers_written(schedule, plan, nbytes)
+        buffers = _buffers_written(segment, plan, nbytes)
         sites = [symbol.name for symbol in plan.symbols if isinstance(symbol, sizes.FaultSite)]
         self.fault_sites.update(dict.fromkeys(sites))
         return steps.Segment(
-            self._keep(plan.finish()),
-            plan.slot_count,
-            tuple((symbol.name, slot) for symbol, slot in plan.symbols.items()),
-            tuple((self.number(tensor), addresses[tensor]) for tensor in graph.inputs),
-            tuple(outputs),
-            tuple(plan.checks),
-            tuple(records),
-            bool(sites),
-            buffers,
+            plan=self._keep(plan.finish()),
+            slots=plan.slot_count,
+            symbols=tuple((symbol.name, slot) for symbol, slot in plan.symbols.items()),
+            inputs=tuple((self.number(tensor), addresses[tensor]) for tensor in graph.inputs),
+            outputs=tuple(outputs),
+            checks=tuple(plan.checks),
+            launches=tuple(records),
+            may_fault=bool(sites),
+            buffers=buffers,
         )
 
     def _buffer_slots(
-        self, schedule: Schedule, plan: Plan, addresses: Mapping[Tensor, int]
+        self, segment: Segment, plan: Plan, addresses: Mapping[Tensor, int]
     ) -> dict[Tensor, int]:
-        slots = {buffer: addresses[tensor] for buffer, tensor in schedule.boundary.items()}
-        for buffer, values in schedule.constants.items():
+        slots = {buffer: addresses[tensor] for buffer, tensor in segment.boundary.items()}
+        for buffer, values in segment.constants.items():
             slots[buffer] = plan.weights_slot(self.weights.add(values, buffer.dtype))
-        for members in schedule.bins:
+        for members in segment.bins:
             slots |= dict.fromkeys(members, plan.bin_slot(list(members.values())))
         return slots
 
-    def _built(self, group: Sequence[Instance], unaligned: Collection[Tensor]) -> list[BuiltKernel]:
-        built = []
-        for kernel, number in zip(group, self._kernel_numbers, strict=False):
-            pairs = zip(kernel.template.buffers, kernel.buffers, strict=True)
-            ways = self._build(
-                kernel, number, tuple(x for x, buffer in pairs if buffer in unaligned)
-            )
-            for source in (x for way in ways for x in (*way.helpers, way.source)):
-                self._keep(source, sorted(kernel.origins))
-            built.append(BuiltKernel(kernel, number, ways))
-        return built
+    def _built(self, kernel: Instance) -> BuiltKernel:
+        number, ranks = next(self._kernel_numbers), self._options.tile_ranks
+        ways: Sequence[Built]
+        with self._toolchain.blaming(kernel.origins):
+            if isinstance(self._target, CpuTarget):
+                ways = build_cpu_kernel(kernel.template, self._target)
+            else:
+                rank = ranks[number] if number < len(ranks) else 0
+                request = Request(kernel.template, self._target, rank)
+                ways = build_cuda_kernel(request, self._options.generic_kernels)
+        for source in (x for way in ways for x in (*way.helpers, way.source)):
+            self._keep(source, sorted(kernel.origins))
+        return BuiltKernel(kernel, number, ways)
 
     def _keep(self, source: Source, origins: Iterable[int] = ()) -> str:
         if source.name not in self.sources:
             self.sources[source.name] = source
-            self._submit(source, origins)
+            self._toolchain.add(source, origins)
         return source.name
 
     # Steps on the host
 
-    def _barrier(self, cut: Cut) -> steps.Step:
-        step, origin = cut.barrier, min(cut.barrier.origins)
+    def _host_step(self, host_step: HostStep) -> steps.Step:
+        step, origin = host_step.barrier, min(host_step.barrier.origins)
         results = self._results(step.results, step.binds)
         match step:
             case prim.ReadBack():
@@ -157,26 +180,29 @@ class Assembler:
                 arguments, helper = self._all(step.arguments), _NATIVE_HELPERS.get(step.function)
                 native = None if helper is None else self._keep(helper(), step.origins)
                 return steps.HostCall(
-                    origin, step.function, arguments, step.attributes, results, native
+                    origin=origin,
+                    function=step.function,
+                    arguments=arguments,
+                    attributes=step.attributes,
+                    results=results,
+                    native=native,
                 )
             case prim.If():
-                first, second = (self.block(branch, cut.floating) for branch in step.branches)
+                first, second = map(self.block, host_step.blocks)
                 return steps.Branch(origin, self.number(step.condition), (first, second), results)
         assert isinstance(step, prim.Loop)
-        body = _with_own_outputs(step.body)
-        stack_count = len(step.results) - len(step.initial)
-        block = self.block(body, cut.floating, body.outputs[len(body.outputs) - stack_count :])
+        block = self.block(host_step.blocks[0])
         return steps.Repeat(
-            origin,
-            self.number(step.trips),
-            self.number(step.condition) if step.condition else None,
-            self._all(step.initial),
-            step.iteration.name,
-            self._results(body.inputs, step.varying),
-            block,
-            self.block(_empty_stacks(step), {}),
-            results,
-            _is_uniform(step, block),
+            origin=origin,
+            trips=self.number(step.trips),
+            condition=self.number(step.condition) if step.condition else None,
+            initial=self._all(step.initial),
+            iteration=step.iteration.name,
+            carried=self._results(step.body.inputs, step.varying),
+            body=block,
+            empty_stacks=self.block(host_step.blocks[1]),
+            results=results,
+            is_uniform=_is_uniform(step, block),
         )
 
     def _results(
@@ -193,37 +219,14 @@ class Assembler:
 
 
 def _buffers_written(
-    schedule: Schedule, plan: Plan, nbytes: Mapping[Tensor, Size]
+    segment: Segment, plan: Plan, nbytes: Mapping[Tensor, Size]
 ) -> tuple[tuple[int, int], ...]:
     """For each count of bytes, the first node that writes so many, and the count's slot."""
     writers: dict[Size, int] = {}
-    for kernel in schedule.kernels:
+    for kernel in segment.kernels:
         if kernel.origins:
             writers.setdefault(nbytes[kernel.output], max(kernel.origins))
     return tuple((origin, plan.size_slot(size)) for size, origin in writers.items())
-
-
-def _with_own_outputs(body: prim.Graph) -> prim.Graph:
-    """Gives each output a buffer of its own, which the next iteration cannot overwrite."""
-    copies, outputs = [], []
-    computed = {step.output for step in body.primitives if isinstance(step, prim.Compute)}
-    for position, tensor in enumerate(body.outputs):
-        if tensor not in computed or tensor in outputs:
-            element = tensor[sizes.loop_indices(tensor.shape)]
-            tensor = Tensor(f"{tensor}.output{position}", tensor.dtype, tensor.shape)
-            copies.append(prim.Map(tensor, element))
-        outputs.append(tensor)
-    return dataclasses.replace(body, primitives=(*body.primitives, *copies), outputs=tuple(outputs))
-
-
-def _empty_stacks(loop: prim.Loop) -> prim.Graph:
-    maps = []
-    for stack in loop.results[len(loop.initial) :]:
-        shape = (0, *[0 if extent in loop.binds else extent for extent in stack.shape[1:]])
-        maps.append(
-            prim.Map(Tensor(f"{stack}.empty", stack.dtype, shape), ex.const(0, stack.dtype))
-        )
-    return prim.Graph((), tuple(maps), tuple(step.output for step in maps))
 
 
 def _is_uniform(loop: prim.Loop, block: steps.Block) -> bool:

@@ -5,8 +5,6 @@ from __future__ import annotations
 import logging
 from dataclasses import dataclass, field
 
-from lockstep.program.target import Options
-
 _log = logging.getLogger("lockstep")
 
 
@@ -21,18 +19,15 @@ class Decision:
 
 @dataclass
 class Ledger:
-    """`wide` are the origins of the options' `wide_nodes`. Rules have cost `spent_memory` bytes."""
+    """Counts the rules that are applied. It refuses the `disabled` ones, and all after `limit`."""
 
-    options: Options
+    disabled: tuple[str, ...] = ()
+    limit: int | None = None
     applied: list[Decision] = field(default_factory=list)
     declined: list[Decision] = field(default_factory=list)
-    wide: frozenset[int] = frozenset()
-    spent_memory: int = 0
 
     def is_enabled(self, rule: str) -> bool:
-        options = self.options
-        within_limit = options.limit is None or len(self.applied) < options.limit
-        return options.optimize and within_limit and rule not in options.disabled
+        return (self.limit is None or len(self.applied) < self.limit) and rule not in self.disabled
 
     def allow(self, rule: str, origins: frozenset[int]) -> bool:
         """Ask just before applying a rule. A yes is counted."""

@@ -138,7 +138,7 @@ class _Planner:
     def _try_inline(self, kernel: LoopKernel, reads: list[_Read]) -> bool:
         if kernel.output in self._stored or len(reads) > _MOST_READS:
             return False
-        if not self._ledger.options.optimize or any(is_tangled(read.load) for read in reads):
+        if self._ledger.limit == 0 or any(is_tangled(read.load) for read in reads):
             return False
         roots = list(dict.fromkeys(read.root for read in reads))
         cost, sources = cost_of(kernel.value), len(loads_in(kernel.value))

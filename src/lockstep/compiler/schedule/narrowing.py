@@ -68,7 +68,7 @@ def narrowed(
 def _narrow_types(
     left: Load, right: Load, target: CpuTarget, drafts: Drafts
 ) -> tuple[DType, DType] | None:
-    if left.dtype is DType.FLOAT32 and drafts.ledger.options.precision == "bf16":
+    if left.dtype is DType.FLOAT32 and drafts.context.precision == "bf16":
         return DType.UINT16, DType.UINT16
     if left.dtype is not DType.INT32 or not target.has("avx2"):
         return None

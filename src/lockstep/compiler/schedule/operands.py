@@ -14,6 +14,7 @@ from lockstep.compiler.ir.expressions import Expr, Load, Tensor
 from lockstep.compiler.ir.ledger import Ledger
 from lockstep.compiler.ir.sizes import Index, Shape, Size
 from lockstep.compiler.ir.traversal import guarded, inline, is_tangled, is_view, substitute
+from lockstep.compiler.schedule.context import Context
 from lockstep.compiler.schedule.kernels import Axes, Kernel, LoopKernel, variables, volume
 from lockstep.compiler.schedule.layouts import Layouts, walking_order
 from lockstep.compiler.schedule.splitting import fills_tensor_cores, split_weights
@@ -29,8 +30,7 @@ _GPU_ROW_MULTIPLE = 16
 class Drafts:
     """A segment's kernels before fusion. What contractions read stays stored, as `operands`."""
 
-    target: Target
-    ledger: Ledger
+    context: Context
     layouts: Layouts
     kernels: list[Kernel] = dataclasses.field(default_factory=list)
     definitions: dict[Tensor, LoopKernel] = dataclasses.field(default_factory=dict)
@@ -40,9 +40,17 @@ class Drafts:
     depthwise_nodes: frozenset[int] = frozenset()
 
     @property
+    def target(self) -> Target:
+        return self.context.target
+
+    @property
+    def ledger(self) -> Ledger:
+        return self.context.ledger
+
+    @property
     def rounds_for_amx(self) -> bool:
         has_amx = isinstance(self.target, CpuTarget) and self.target.has_amx
-        return has_amx and self.ledger.options.precision == "bf16"
+        return has_amx and self.context.precision == "bf16"
 
     def add(self, kernel: Kernel) -> None:
         self.kernels.append(kernel)
@@ -160,13 +168,13 @@ class Drafts:
         """Splitting beforehand spares the kernel that work, and takes twice the memory."""
         target, values = self.target, weights.data
         assert isinstance(target, CudaTarget) and values is not None
-        if self.ledger.options.precision != "fp32" or weights.dtype is not DType.FLOAT32:
+        if self.context.precision != "fp32" or weights.dtype is not DType.FLOAT32:
             return False
-        has_room = self.ledger.spent_memory + values.nbytes <= target.spare_memory
+        has_room = self.context.spent_memory + values.nbytes <= target.spare_memory
         if not (target.triton and has_room and np.isfinite(values).all()):
             return False
         if is_allowed := self.ledger.allow("split_weights", origins):
-            self.ledger.spent_memory += values.nbytes
+            self.context.spent_memory += values.nbytes
         return is_allowed
 
     def packed_in_groups(

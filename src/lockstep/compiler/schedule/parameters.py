@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from lockstep.compiler.ir import expressions as ex
@@ -23,12 +23,15 @@ class Template:
     """A kernel whose only tensors are `buffers` and whose only symbols are `sizes`.
 
     `weights` are constant buffers that are worth fetching ahead, each with its number of elements.
+    The `unaligned` buffers may start anywhere.
     """
 
     kernel: Kernel
     buffers: tuple[Tensor, ...]
     sizes: tuple[Symbol, ...]
-    weights: tuple[tuple[Tensor, int], ...] = ()
+    precision: str
+    weights: tuple[tuple[Tensor, int], ...]
+    unaligned: tuple[Tensor, ...]
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,9 @@ class Instance:
         return sizes.substitute(size, dict(zip(self.template.sizes, self.sizes, strict=True)))
 
 
-def parameterize(kernel: Kernel, constants: Mapping[Tensor, int]) -> Instance:
+def parameterize(
+    kernel: Kernel, precision: str, constants: Mapping[Tensor, int], unaligned: Collection[Tensor]
+) -> Instance:
     """Of the `constants`, tables that data picks a few rows from are no `weights`."""
     names = _Parameters()
     general = map_expressions(map_axes(kernel, names.index), names.expression)
@@ -60,7 +65,12 @@ def parameterize(kernel: Kernel, constants: Mapping[Tensor, int]) -> Instance:
         if buffer in constants and buffer in streamed
     )
     template = Template(
-        general, tuple(names.buffers.values()), tuple(names.sizes.values()), weights
+        kernel=general,
+        buffers=tuple(names.buffers.values()),
+        sizes=tuple(names.sizes.values()),
+        precision=precision,
+        weights=weights,
+        unaligned=tuple(x for buffer, x in names.buffers.items() if buffer in unaligned),
     )
     return Instance(template, tuple(names.buffers), tuple(names.sizes), kernel.origins)
 

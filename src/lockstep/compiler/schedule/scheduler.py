@@ -1,80 +1,96 @@
-"""Takes one segment from primitives to kernels over planned memory."""
+"""The scheduler: from a graph of primitives to kernels over planned memory."""
 
 from __future__ import annotations
 
 import contextlib
-from dataclasses import dataclass, replace
+import itertools
+from collections.abc import Collection
+from dataclasses import replace
 
 from lockstep.compiler.ir import primitives as prim
 from lockstep.compiler.ir.expressions import Tensor
-from lockstep.compiler.ir.ledger import Ledger
-from lockstep.compiler.ir.sizes import Size
+from lockstep.compiler.schedule import segments
 from lockstep.compiler.schedule.addressing import Buffers, merge_loops
 from lockstep.compiler.schedule.arena import assign_bins
+from lockstep.compiler.schedule.context import Context
 from lockstep.compiler.schedule.drafting import draft
 from lockstep.compiler.schedule.epilogues import fuse_epilogues
 from lockstep.compiler.schedule.fusion import fuse
 from lockstep.compiler.schedule.layouts import Layouts, order_loops
 from lockstep.compiler.schedule.operands import Drafts
 from lockstep.compiler.schedule.overlap import group_kernels
-from lockstep.compiler.schedule.parameters import Instance, parameterize
+from lockstep.compiler.schedule.parameters import parameterize
 from lockstep.compiler.schedule.score_operands import store_score_operands
+from lockstep.compiler.schedule.segments import Cut, Floating
+from lockstep.compiler.schedule.steps import HostStep, Schedule, Segment
 from lockstep.compiler.schedule.storage import narrowed_tensors
 from lockstep.compiler.schedule.verify import verify_kernels
-from lockstep.dtypes import Array
 from lockstep.errors import UnsupportedModel
-from lockstep.program.target import CudaTarget, Target
+from lockstep.program.target import CudaTarget
 
 
-@dataclass(frozen=True)
-class Schedule:
-    """Each buffer of a kernel is in `boundary`, in `constants`, or in one of the arena's `bins`.
-
-    The kernels of one of the `groups` may run at once.
-    """
-
-    conditions: list[prim.Condition]
-    groups: list[list[Instance]]
-    boundary: dict[Tensor, Tensor]
-    constants: dict[Tensor, Array]
-    bins: list[dict[Tensor, Size]]
-
-    @property
-    def kernels(self) -> list[Instance]:
-        return [kernel for group in self.groups for kernel in group]
-
-    def nbytes(self) -> dict[Tensor, Size]:
-        """Of every buffer."""
-        stored = self.boundary | self.constants
-        counts = {buffer: x.size * buffer.dtype.itemsize for buffer, x in stored.items()}
-        return counts | {buffer: size for members in self.bins for buffer, size in members.items()}
+def schedule_graph(
+    graph: prim.Graph, context: Context, outer: Floating, stacked: Collection[Tensor] = ()
+) -> Schedule:
+    """`stacked` outputs are written into the middle of a loop's stack, at any alignment."""
+    parts = segments.split_at_barriers(graph, outer)
+    made = [part.barrier.outputs if isinstance(part, Cut) else part.outputs for part in parts]
+    last_use = {
+        x: i for i, part in enumerate(parts) for x in (*made[i], *segments.tensors_read(part))
+    }
+    released: list[list[Tensor]] = [[] for _ in parts]
+    for tensor in dict.fromkeys(itertools.chain(*made)):
+        if tensor not in graph.outputs:
+            released[last_use[tensor]].append(tensor)
+    steps = [
+        _host_step(x, context) if isinstance(x, Cut) else _segment_or_simpler(x, context, stacked)
+        for x in parts
+    ]
+    return Schedule(steps=tuple(steps), released=tuple(map(tuple, released)), outputs=graph.outputs)
 
 
-def schedule_segment(segment: prim.Graph, target: Target, ledger: Ledger) -> Schedule:
-    """If that fails, the rule to blame is left out of this segment, or else all rules are."""
-    start = len(ledger.applied)
+def _host_step(cut: Cut, context: Context) -> HostStep:
+    step = cut.barrier
+    if isinstance(step, prim.Loop):
+        body = segments.with_own_outputs(step.body)
+        stacked = body.outputs[len(body.outputs) - len(step.results) + len(step.initial) :]
+        blocks = [
+            schedule_graph(body, context, cut.floating, stacked),
+            schedule_graph(segments.empty_stacks(step), context, {}),
+        ]
+    else:
+        blocks = [schedule_graph(x, context, cut.floating) for x in prim.subgraphs(step)]
+    return HostStep(step, tuple(blocks))
+
+
+def _segment_or_simpler(
+    graph: prim.Graph, context: Context, stacked: Collection[Tensor]
+) -> Segment:
+    """If scheduling fails, the rule to blame is left out of this segment, or else all rules are."""
+    ledger, start = context.ledger, len(context.ledger.applied)
     try:
-        return _schedule(segment, target, ledger)
+        return _segment(graph, context, stacked)
     except (UnsupportedModel, MemoryError):
         raise
     except Exception as error:
-        tried, options = ledger.applied[start:], ledger.options
+        tried = ledger.applied[start:]
         # The last rule may have failed before it was counted.
         rules = dict.fromkeys(["fuse_epilogue", *(decision.rule for decision in reversed(tried))])
-        ways = {x: replace(options, disabled=(*options.disabled, x)) for x in rules}
-        for name, fewer in (ways | {"fusion": replace(options, optimize=False)}).items():
+        ways = {x: replace(ledger, disabled=(*ledger.disabled, x)) for x in rules}
+        for name, stricter in (ways | {"fusion": replace(ledger, limit=0)}).items():
             del ledger.applied[start:]
             with contextlib.suppress(Exception):
-                schedule = _schedule(segment, target, replace(ledger, options=fewer))
+                segment = _segment(graph, replace(context, ledger=stricter), stacked)
                 origins = frozenset().union(*(x.origins for x in tried if x.rule == name))
                 ledger.report_undone(name, origins, error)
-                return schedule
+                return segment
         raise
 
 
-def _schedule(segment: prim.Graph, target: Target, ledger: Ledger) -> Schedule:
-    boundary, precision = {*segment.inputs, *segment.outputs}, ledger.options.precision
-    drafts = Drafts(target, ledger, Layouts(boundary))
+def _segment(segment: prim.Graph, context: Context, stacked: Collection[Tensor]) -> Segment:
+    target, ledger = context.target, context.ledger
+    boundary, precision = {*segment.inputs, *segment.outputs}, context.precision
+    drafts = Drafts(context, Layouts(boundary))
     for step in segment.primitives:
         if isinstance(step, prim.Compute):
             draft(step, drafts)
@@ -87,21 +103,24 @@ def _schedule(segment: prim.Graph, target: Target, ledger: Ledger) -> Schedule:
     buffers = Buffers(drafts.layouts, narrowed_tensors(kernels, drafts, boundary), precision)
     kernels = [merge_loops(buffers.flatten(kernel)) for kernel in kernels]
     tensors = buffers.buffer_of
-    if isinstance(target, CudaTarget) and target.overlaps_kernels:
-        counts = {buffer: x.data.size for x, buffer in tensors.items() if x.data is not None}
-        groups = group_kernels([parameterize(kernel, counts) for kernel in kernels], ledger)
-    else:
-        groups = [[parameterize(kernel, {})] for kernel in kernels]
-
+    overlaps = isinstance(target, CudaTarget) and target.overlaps_kernels
+    counts = {y: x.data.size for x, y in tensors.items() if overlaps and x.data is not None}
+    unaligned = {tensors[x] for x in stacked if x in tensors}
+    instances = [
+        parameterize(x, context.precision_of(x.origins), counts, unaligned) for x in kernels
+    ]
+    groups = group_kernels(instances, ledger) if overlaps else [[x] for x in instances]
     nbytes = {
         buffer: tensor.size * buffer.dtype.itemsize
         for tensor, buffer in tensors.items()
         if tensor.data is None and tensor not in boundary
     }
-    return Schedule(
-        [step for step in segment.primitives if isinstance(step, prim.Condition)],
-        groups,
-        {buffer: tensor for tensor, buffer in tensors.items() if tensor in boundary},
-        {buffer: buffers.contents(x) for x, buffer in tensors.items() if x.data is not None},
-        [{buffer: nbytes[buffer] for buffer in members} for members in assign_bins(groups, nbytes)],
+    return Segment(
+        graph=segment,
+        groups=groups,
+        boundary={buffer: tensor for tensor, buffer in tensors.items() if tensor in boundary},
+        constants={
+            buffer: buffers.contents(x) for x, buffer in tensors.items() if x.data is not None
+        },
+        bins=[{x: nbytes[x] for x in members} for members in assign_bins(groups, nbytes)],
     )

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import primitives as prim
+from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Tensor
 from lockstep.compiler.ir.traversal import cost_of, is_view
 
@@ -103,3 +105,27 @@ def _with_boundaries(
             continue
         needed.update(tensors_read(result[-1]))
     return result[::-1]
+
+
+def with_own_outputs(body: prim.Graph) -> prim.Graph:
+    """Gives each output a buffer of its own, which the next iteration cannot overwrite."""
+    copies, outputs = [], []
+    computed = {step.output for step in body.primitives if isinstance(step, prim.Compute)}
+    for position, tensor in enumerate(body.outputs):
+        if tensor not in computed or tensor in outputs:
+            element = tensor[sizes.loop_indices(tensor.shape)]
+            tensor = Tensor(f"{tensor}.output{position}", tensor.dtype, tensor.shape)
+            copies.append(prim.Map(tensor, element))
+        outputs.append(tensor)
+    return replace(body, primitives=(*body.primitives, *copies), outputs=tuple(outputs))
+
+
+def empty_stacks(loop: prim.Loop) -> prim.Graph:
+    """What a loop stacks if it never runs."""
+    maps = []
+    for stack in loop.results[len(loop.initial) :]:
+        shape = (0, *[0 if extent in loop.binds else extent for extent in stack.shape[1:]])
+        maps.append(
+            prim.Map(Tensor(f"{stack}.empty", stack.dtype, shape), ex.const(0, stack.dtype))
+        )
+    return prim.Graph((), tuple(maps), tuple(step.output for step in maps))

@@ -26,9 +26,9 @@ def narrowed_tensors(
     """What a product reads is rounded anyway, and a convolution's result is an activation.
 
     Everything else stays wide, such as masks with huge values, coordinates, and sums before a norm.
-    So does all that a kernel with one of the ledger's `wide` nodes reads and writes.
+    So does all that a kernel with one of the `wide` nodes reads and writes.
     """
-    target, precision = drafts.target, drafts.ledger.options.precision
+    target, precision = drafts.target, drafts.context.precision
     if drafts.rounds_for_amx:
         candidates = _narrowed_for_amx(kernels, drafts)
     elif not isinstance(target, CudaTarget) or precision == "fp32":
@@ -39,7 +39,7 @@ def narrowed_tensors(
         return set()
     else:
         candidates = drafts.operands - {x.output for x in kernels if isinstance(x, SerialKernel)}
-    for kernel in (kernel for kernel in kernels if kernel.origins & drafts.ledger.wide):
+    for kernel in (kernel for kernel in kernels if kernel.origins & drafts.context.wide):
         candidates -= {kernel.output, *(load.tensor for load in kernel.reads())}
     narrowed = {x for x in candidates if x.dtype is DType.FLOAT32 and x not in boundary}
     if precision == "fp16":

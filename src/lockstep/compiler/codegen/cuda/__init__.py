@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Collection
+from dataclasses import replace
 
 from lockstep.compiler.codegen.built import Built, Source
 from lockstep.compiler.codegen.cuda import contraction as generic
@@ -19,8 +21,16 @@ from lockstep.program.program import GpuFunction
 from lockstep.program.target import CudaTarget
 
 
+def build_cuda_kernel(request: Request, refused: Collection[str]) -> list[Built]:
+    """It is generic if one of its tensor-core functions is among the `refused` ones."""
+    built = _build(request)
+    if any(way.source.name in refused for way in built):
+        return _build(replace(request, target=replace(request.target, triton=None)))
+    return built
+
+
 @functools.lru_cache(maxsize=2048)
-def build_cuda_kernel(request: Request) -> list[Built]:
+def _build(request: Request) -> list[Built]:
     kernel = request.template.kernel
     if request.precision != "fp32":
         kernel = kernels.map_expressions(kernel, with_rough_activations)

@@ -15,17 +15,23 @@ _MOST_FETCHED_BYTES = 16 << 20
 
 @dataclass(frozen=True)
 class Request:
-    """The `unaligned` buffers may start anywhere. `rank` picks a tile for fixed sizes."""
+    """`rank` picks a tile for fixed sizes."""
 
     template: Template
     target: CudaTarget
-    precision: str
-    unaligned: tuple[Tensor, ...] = ()
     rank: int = 0
 
     @property
+    def precision(self) -> str:
+        return self.template.precision
+
+    @property
+    def unaligned(self) -> tuple[Tensor, ...]:
+        return self.template.unaligned
+
+    @property
     def aligned_buffers(self) -> list[Tensor]:
-        return [buffer for buffer in self.template.buffers if buffer not in self.unaligned]
+        return [x for x in self.template.buffers if x not in self.template.unaligned]
 
     @property
     def lines_to_fetch(self) -> list[tuple[Tensor, int]]:

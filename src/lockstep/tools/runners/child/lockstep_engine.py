@@ -67,7 +67,9 @@ def run(
     options = Options(precision, optimize, tuple(disabled), limit)
 
     def build(hints: Mapping[str, int]) -> LoadedProgram:
-        ledger = _ReportingLedger(options, report=report, labels=loaded.labels)
+        ledger = _ReportingLedger(
+            options.disabled, limit if optimize else 0, report=report, labels=loaded.labels
+        )
         compiled = compile_model(loaded, hardware.target, options, hints, ledger=ledger)
         return LoadedProgram(compiled.program, hardware)
 

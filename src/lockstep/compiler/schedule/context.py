@@ -1,0 +1,25 @@
+"""What all segments of a variant are scheduled for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from lockstep.compiler.ir.ledger import Ledger
+from lockstep.program.target import Target
+
+
+@dataclass
+class Context:
+    """`wide` are the origins of the options' `wide_nodes`.
+
+    `spent_memory` counts the bytes that weights have taken of the target's `spare_memory`.
+    """
+
+    target: Target
+    precision: str
+    wide: frozenset[int]
+    ledger: Ledger
+    spent_memory: int = 0
+
+    def precision_of(self, origins: frozenset[int]) -> str:
+        return "fp32" if origins & self.wide else self.precision
