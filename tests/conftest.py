@@ -5,6 +5,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import pytest
 from support.engines import DEVICES, skip_unless_present
+from support.undone import nothing_is_undone, undoes_an_optimization, undone_notes  # noqa: F401
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -55,6 +55,7 @@ def verifying(model, provider="CPUExecutionProvider"):
         (lambda step: step.missing, "AttributeError"),
     ],
 )
+@pytest.mark.usefixtures("undoes_an_optimization")
 def test_a_broken_rewrite_is_undone_with_a_warning(monkeypatch, caplog, change, reason):
     plant(monkeypatch, change)
     assert_same(run(MODEL, FEED, "cpu"), run(MODEL, FEED, "reference"))
@@ -66,6 +67,7 @@ def test_a_broken_rewrite_is_undone_with_a_warning(monkeypatch, caplog, change, 
     [lambda contraction, reader, load: reader, lambda *parts: parts[3]],
     ids=["wrong", "raises"],
 )
+@pytest.mark.usefixtures("undoes_an_optimization")
 def test_a_broken_fusion_is_undone_and_the_others_stay(monkeypatch, caplog, merge):
     monkeypatch.setattr(epilogues, "_merged", merge)
     model = parse(
