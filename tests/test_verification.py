@@ -126,9 +126,9 @@ def test_verify_names_the_first_wrong_node_at_every_run(monkeypatch):
 
 @pytest.mark.parametrize("provider", lockstep.get_available_providers(), ids=str.lower)
 def test_verify_checks_each_variant_once(monkeypatch, provider):
-    checked, reference = [], verification._run_reference
+    checked, reference = [], verification.open_reference
     monkeypatch.setattr(
-        verification, "_run_reference", lambda *x: checked.append(x) or reference(*x)
+        verification, "open_reference", lambda *x: checked.append(x) or reference(*x)
     )
     session = verifying(MODEL, provider)
     for rows, bias_rows, count in [(5, 5, 1), (7, 7, 1), (5, 1, 2), (5, 5, 2), (3, 1, 2)]:
