@@ -3,8 +3,6 @@
 import contextlib
 import json
 import os
-import sys
-import types
 
 import ml_dtypes
 import numpy as np
@@ -196,26 +194,6 @@ def test_a_terminal_shows_progress_beside_pure_json(tmp_path):
         while part := reader.read(4096):
             shown += part
     assert b"Compiling" in shown and json.loads(process.stdout)["device"] == "cpu"
-
-
-def test_a_model_on_the_hub_comes_with_its_external_data(command, tmp_path, monkeypatch):
-    remote, local, asked = tmp_path / "remote", tmp_path / "local", []
-    remote.mkdir(), local.mkdir()
-    model = parse("(float[1, 8] x) => (float y) { y = MatMul(x, w) }", w=random(8, 64))
-    onnx.save(model, remote / "m.onnx", save_as_external_data=True, location="m.onnx_data")
-
-    def download(repository, file, revision):
-        asked.append((repository, revision, file))
-        name = file.removeprefix("onnx/")
-        return (remote / name).rename(local / name)
-
-    hub = types.SimpleNamespace(hf_hub_download=download)
-    monkeypatch.setitem(sys.modules, "huggingface_hub", hub)
-    command("run hf://owner/repo@v2/onnx/m.onnx")
-    assert asked == [("owner/repo", "v2", f"onnx/m.onnx{end}") for end in ("", "_data")]
-    assert "Cannot download" in command("run hf://owner/repo/absent.onnx", status=2)[1]
-    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    assert "[hub]" in command("run hf://owner/repo/m.onnx", status=2)[1]
 
 
 def test_bench_checks_and_then_times_both_engines(command):

@@ -6,49 +6,77 @@ import mmap
 import posixpath
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from lockstep.errors import InvalidArgument, NoSuchFile
 
-_ADDRESS = re.compile(r"hf://(?P<repository>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<file>.+)")
+if TYPE_CHECKING:
+    from huggingface_hub import HfUri
+
 # How protobuf encodes the entry {"location": name} of a tensor, up to the length of the name.
 _LOCATION = re.compile(rb"\x0a\x08location\x12([\x80-\xff]?[\x01-\x7f])")
 
 
 def locate_model(name: str) -> Path:
-    """`name` is a path, or `hf://owner/repo[@revision]/file.onnx`, which is downloaded."""
+    """`name` is a path, or an `hf://` address, which is downloaded."""
     if not name.startswith("hf://"):
         path = Path(name).absolute()
         if not path.is_file():
             fault = "is not a file" if path.exists() else "does not exist"
             raise NoSuchFile(f"{name!r} {fault}. Give the path of an .onnx file.")
         return path
-    if (address := _ADDRESS.fullmatch(name)) is None:
-        raise InvalidArgument(f"{name!r} names no file. Write it as hf://owner/repo/file.onnx.")
-    repository, revision, file = address.groups()
-    path = _download(repository, revision, file)
+    address = _parse(name)
+    path = _download(address, file := address.path_in_repo)
     for location in _external_locations(path):
         sibling = posixpath.normpath(posixpath.join(posixpath.dirname(file), location))
-        # A location outside the repository is left for the loader to refuse.
+        # The loader refuses a location that is outside the repository or absent, if a tensor
+        # has it. A note of the model's, or a file inside an engine, looks the same here.
         if not sibling.startswith(("/", "../")):
-            _download(repository, revision, sibling)
+            _download_if_present(address, sibling)
     return path
 
 
-def _download(repository: str, revision: str | None, file: str) -> Path:
+def _parse(name: str) -> HfUri:
     try:
-        from huggingface_hub import hf_hub_download
+        from huggingface_hub import parse_hf_uri
     except ImportError:
         raise InvalidArgument(
-            "Models on the Hub need huggingface_hub. Install lockstep with the extra [hub]."
+            "Models on the Hub need huggingface_hub 1.15 or newer. Install lockstep with the extra "
+            "[hub]."
         ) from None
+    advice = "Write it as hf://owner/repo/file.onnx."
     try:
-        return Path(hf_hub_download(repository, file, revision=revision))
+        address = parse_hf_uri(name)
+    except ValueError as error:
+        raise InvalidArgument(f"{str(error).rstrip('.')}. {advice}") from None
+    if not address.path_in_repo or address.type == "bucket":
+        raise InvalidArgument(f"{name!r} names no file in a repository. {advice}")
+    return address
+
+
+def _download(address: HfUri, file: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(
+            hf_hub_download(address.id, file, repo_type=address.type, revision=address.revision)
+        )
     except Exception as error:  # Its errors, and its HTTP client's, have no common base.
         reason = str(error).strip().partition("\n")[0].rstrip(".")
         raise NoSuchFile(
-            f"Cannot download {file!r} from {repository!r}: {reason}. "
+            f"Cannot download {file!r} from {address.id!r}: {reason}. "
             "Check the names, the network, and your access to the repository."
         ) from error
+
+
+def _download_if_present(address: HfUri, file: str) -> None:
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
+    try:
+        _download(address, file)
+    except NoSuchFile as error:
+        if not isinstance(error.__cause__, RemoteEntryNotFoundError):
+            raise
 
 
 def _external_locations(model: Path) -> list[str]:

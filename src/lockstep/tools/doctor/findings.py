@@ -103,7 +103,9 @@ def gpu_findings(cuda: Cuda) -> list[Finding]:
             findings.append(Finding(PROBLEM, "gpu-refused", message, f"{refusal[1]}."))
         elif gpu.capability >= TENSOR_CORE_CAPABILITY and not cuda.triton:
             message = f"Triton is not installed, so the tensor cores of the {gpu.name} stay unused."
-            fix = "Run `pip install 'triton>=3.6'`, or install lockstep with the extra [cuda]."
+            fix = (
+                "Run `pip install 'triton>=3.6,<3.10'`, or install lockstep with the extra [cuda]."
+            )
             findings.append(Finding(PROBLEM, "triton-missing", message, fix))
     return findings
 
