@@ -6,11 +6,14 @@ import functools
 import logging
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+
+from lockstep.threads import Threads
 
 # Given the outputs, the caller's own data, and the text of the error, which is empty on success.
 Callback = Callable[[list[Any], Any, str], object]
+
+_MOST_THREADS = min(32, (os.cpu_count() or 1) + 4)
 
 _log = logging.getLogger("lockstep")
 
@@ -30,6 +33,6 @@ def run_in_background(run: Callable[[], list[Any]], callback: Callback, user_dat
 
 
 @functools.cache
-def _executor(process: int) -> ThreadPoolExecutor:
+def _executor(process: int) -> Threads:
     """One for each process, as threads do not survive a fork."""
-    return ThreadPoolExecutor(thread_name_prefix="lockstep-async")
+    return Threads(_MOST_THREADS, "lockstep-async")

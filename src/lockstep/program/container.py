@@ -5,7 +5,6 @@ Engines of format 1 have this layout, so it cannot change. Every byte is under a
 
 from __future__ import annotations
 
-import contextlib
 import json
 import mmap
 import os
@@ -20,6 +19,7 @@ import numpy as np
 from lockstep.dtypes import Array
 from lockstep.program.memory import aligned_bytes
 from lockstep.program.storage import identity_of, is_trusted, recall, remember
+from lockstep.threads import Threads
 
 MAGIC_BYTES = 16
 _ALIGNMENT = 256
@@ -44,12 +44,7 @@ def _checksums(content: Array) -> list[int]:
     pieces = [content[at : at + _PIECE_BYTES].data for at in range(0, content.size, _PIECE_BYTES)]
     if len(pieces) <= 1:
         return list(map(zlib.crc32, pieces))
-    from concurrent.futures import ThreadPoolExecutor
-
-    # A pool takes no work once the interpreter exits, which is when a cache entry may be written.
-    with contextlib.suppress(RuntimeError), ThreadPoolExecutor(_MOST_THREADS) as threads:
-        return list(threads.map(zlib.crc32, pieces))
-    return list(map(zlib.crc32, pieces))
+    return list(Threads(_MOST_THREADS, "lockstep-checksums").map(zlib.crc32, pieces))
 
 
 class ContainerWriter:

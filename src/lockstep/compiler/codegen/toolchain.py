@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import TypeVar
 
 from lockstep.compiler.codegen.built import Source
@@ -15,6 +15,7 @@ from lockstep.compiler.codegen.llvm.machine import compile_object
 from lockstep.errors import CompilerError, LockstepError, some_of
 from lockstep.program.program import GpuFunction
 from lockstep.program.target import CpuTarget, Target
+from lockstep.threads import Threads
 
 _Code = TypeVar("_Code")
 
@@ -35,7 +36,7 @@ class Toolchain:
     ) -> None:
         self._target, self._host, self._progress = target, host, progress
         self._labels, self._witness = labels, witness.get()
-        self._thread = ThreadPoolExecutor(1, "lockstep-llvm")
+        self._thread = Threads(1, "lockstep-llvm")
         self._objects: list[Future[bytes]] = []
         self._generic: list[Future[GpuFunction]] = []
         self._tiled: list[Source] = []

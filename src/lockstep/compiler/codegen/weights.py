@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 
 from lockstep.dtypes import Array, DType
 from lockstep.program.abi import ALIGNMENT
 from lockstep.program.memory import aligned_bytes
+from lockstep.threads import Threads
 
 # One thread is bound by page faults and strided reads. A few fill the memory's bandwidth.
 _COPYING_THREADS = 4
@@ -41,6 +40,6 @@ class Weights:
                 )
             block[end : end + -end % ALIGNMENT] = 0
 
-        with ThreadPoolExecutor(_COPYING_THREADS, "lockstep-weights") as pool:
+        with Threads(_COPYING_THREADS, "lockstep-weights") as pool:
             list(pool.map(copy, self._entries.values()))
         return block

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import json
 import os
 import queue
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -17,11 +17,15 @@ from lockstep.compiler.codegen.built import Source
 from lockstep.errors import TensorCoresFailed
 from lockstep.program.program import Box, GpuFunction
 from lockstep.program.target import CudaTarget
+from lockstep.threads import Threads
 
 _SCRIPT = Path(__file__).with_name("worker.py")
 _MOST_WORKERS = 16
 _MOST_REMEMBERED = 2048
 _MOST_CAUSE_CHARACTERS = 400
+_MEMORY_FOLDER = "/dev/shm"
+# For the files of one kernel in each worker.
+_SCRATCH_BYTES = 48 << 20
 
 # Variants of a model share most of their kernels.
 _compiled: dict[tuple[str, CudaTarget], GpuFunction] = {}
@@ -38,7 +42,7 @@ def compile_cubins(
     missing = [source for source in sources if source.name not in functions]
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
     count = max(min(len(missing), cores, _MOST_WORKERS), 1)
-    with tempfile.TemporaryDirectory(prefix="lockstep") as folder:
+    with tempfile.TemporaryDirectory(prefix="lockstep", dir=_scratch_parent()) as folder:
         workers = [_Worker(Path(folder), target) for _ in range(count if missing else 0)]
         idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
         for worker in workers:
@@ -56,7 +60,7 @@ def compile_cubins(
             finally:
                 idle.put(worker)
 
-        threads = concurrent.futures.ThreadPoolExecutor(count)
+        threads = Threads(count, "lockstep-triton")
         try:
             for function in threads.map(compile_one, missing):
                 if function is not None:
@@ -73,12 +77,20 @@ def compile_cubins(
     return [functions[source.name] for source in sources]
 
 
+def _scratch_parent() -> str | None:
+    """A folder in memory, since a kernel's source holds the model's scalar constants."""
+    is_usable = os.access(_MEMORY_FOLDER, os.W_OK)
+    has_room = is_usable and shutil.disk_usage(_MEMORY_FOLDER).free >= _SCRATCH_BYTES
+    return _MEMORY_FOLDER if has_room else None
+
+
 class _Worker:
     def __init__(self, folder: Path, target: CudaTarget) -> None:
-        self._folder, self._target = folder, target
+        self._folder, self._target = Path(tempfile.mkdtemp(dir=folder)), target
         environment = {
             "PYTHONPATH": os.pathsep.join(sys.path),
-            "TRITON_CACHE_DIR": str(folder / "cache"),
+            "TRITON_CACHE_DIR": str(self._folder / "cache"),
+            "TMPDIR": str(self._folder),
         }
         self._process = subprocess.Popen(
             [sys.executable, "-P", str(_SCRIPT)],
@@ -90,6 +102,8 @@ class _Worker:
         )
 
     def compile(self, source: Source) -> GpuFunction:
+        shutil.rmtree(self._folder)
+        self._folder.mkdir()
         path, settings = self._folder / f"{source.name}.json", source.settings
         assert settings is not None
         limits = {
