@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lockstep.errors import OutOfMemory
+from lockstep.runtime.cgroups import memory_limits
 
 _ADDRESSABLE = 1 << 47
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,5 @@ def host_capacity() -> Capacity:
         fields = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
         swap = 1024 * int(fields["SwapTotal:"])
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") + swap)
-        for path in _CONTAINER_LIMITS:
-            with contextlib.suppress(OSError, ValueError):
-                limits.append(int(Path(path).read_text()) + swap)
+        limits += [limit + swap for limit in memory_limits()]
     return Capacity(min(limits), "this machine has")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import dataclasses
 import functools
@@ -15,6 +14,7 @@ import llvmlite.binding as llvm
 
 from lockstep.errors import DeviceError, InvalidArgument
 from lockstep.program.target import CPU_TARGETS, CpuTarget
+from lockstep.runtime.cgroups import processor_quotas
 
 TARGET_VARIABLE = "LOCKSTEP_CPU_TARGET"
 _ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
@@ -57,14 +57,11 @@ def host_target() -> CpuTarget:
 
 
 def default_threads() -> int:
-    """One for each physical core that the affinity mask and the container's quota allow."""
+    """One for each physical core that the affinity mask and the control groups' quotas allow."""
     has_affinity = hasattr(os, "sched_getaffinity")
     allowed = os.sched_getaffinity(0) if has_affinity else range(os.cpu_count() or 1)
-    count = len({_core_of(processor) for processor in allowed})
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        count = min(count, math.ceil(int(quota) / int(period)))
-    return count
+    cores = len({_core_of(processor) for processor in allowed})
+    return math.ceil(min([cores, *processor_quotas()]))
 
 
 def _core_of(processor: int) -> str:
