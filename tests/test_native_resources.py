@@ -49,3 +49,22 @@ def test_the_end_of_a_lease_runs_no_python_that_could_swallow_ctrl_c(monkeypatch
     sys.setprofile(None)
     assert "call" not in events
     assert pool.lease(100).address == address != kept.address
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_unloaded_code_leaves_nothing_behind(tmp_path):
+    (path := tmp_path / "model.onnx").write_bytes(LAYERS)
+    script = """
+        import mmap, sys, lockstep
+        from lockstep.runtime.native import Library
+        program = lockstep.InferenceSession(sys.argv[1])._runner.variants.recent[0].program
+
+        def resident_after(count):
+            for _ in range(count):
+                Library(program.objects, program.host_functions())
+            return int(open("/proc/self/statm").read().split()[1]) * mmap.PAGESIZE
+
+        before = resident_after(100)
+        print(resident_after(400) - before)
+    """
+    assert int(run_script(script, path).stdout) < 1 << 20

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
-import uuid
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -16,8 +14,8 @@ from lockstep.errors import CompilerError
 _RECORD_FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 
 
-@functools.cache
-def _linker() -> Any:
+def _new_linker() -> Any:
+    """One for each library, as a linker keeps some 10 KB of every library that it has unloaded."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     # The older linker maps code and constants apart, and aborts if they end up over 2 GB apart.
@@ -28,13 +26,14 @@ class Library:
     """The code stays mapped for as long as this object lives."""
 
     def __init__(self, objects: Iterable[bytes], names: Iterable[str]) -> None:
+        self._linker = _new_linker()
         builder = llvm.JITLibraryBuilder().add_current_process()
         for image in objects:
             builder.add_object_img(image)
         for name in dict.fromkeys(names):
             builder.export_symbol(name)
         try:
-            self._linked = builder.link(_linker(), uuid.uuid4().hex)
+            self._linked = builder.link(self._linker, "program")
         except RuntimeError as error:
             raise CompilerError(
                 f"Generated code did not link. Please report this: {error}"
