@@ -227,7 +227,7 @@ def test_events_enclose_the_copies_and_the_kernels(trtexec, monkeypatch, tmp_pat
     assert times == {(UPLOAD_MS, 3 * KERNEL_MS, DOWNLOAD_MS)}
     assert "Selected Device: Quadro P6000" in log and "Throughput: 148.148 qps" in log
     assert mock.copies[-2] == ("up", x.tobytes()) and len(mock.copies[-1][1]) == x.nbytes
-    assert mock.calls.count("cuStreamBeginCapture_v2") == 1
+    assert mock.calls.count("cuGraphInstantiateWithFlags") == 1
     trtexec(f"--loadEngine=out.trt --infStreams=2 --noDataTransfers {line}")
     assert [run["latencyMs"] for run in read("times.json")] == [3 * KERNEL_MS] * 20
 
@@ -240,7 +240,7 @@ def test_a_run_that_waits_is_not_queued_behind_another(monkeypatch, tmp_path):
     feeds, pace = arrange_feed(runner.signature, feed), Pace(0, 0, 3, 0, 1, True)
     with gpu_lanes(device.card, runner.variants.recent[0], feeds, pace) as (lane,):
         assert [len(lane.submit()), len(lane.submit()), len(lane.drain())] == [0, 1, 1]
-    assert mock.calls.count("cuCtxPushCurrent_v2") == mock.calls.count("cuCtxPopCurrent_v2")
+    assert mock.thread.gpu is None
 
 
 def test_an_endless_measurement_ends_with_ctrl_c():

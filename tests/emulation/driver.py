@@ -9,6 +9,7 @@ import numpy as np
 from support.mock_driver import MockDriver, _store
 
 from emulation import threads, tiles
+from lockstep.program.memory import array_at
 
 ELF = b"\x7fELF"
 _ALIGNMENT, _POISONED_BYTES = 256, 1 << 24
@@ -22,28 +23,22 @@ def _words_at(address):
 
 class EmulatedDriver(MockDriver):
     def __init__(self):
-        self._allocations, self._images, self._kernels, self._graph = {}, {}, {}, None
+        self._images, self._kernels = {}, {}
         super().__init__(cards=[("Emulated H100", 90)], version=12080)
 
     def _DeviceGetAttribute(self, result, attribute, number):
         values = {_MULTIPROCESSORS: 132, _MAJOR: 9, _MINOR: 0, _SHARED_MEMORY: 227 << 10}
         _store(result, ctypes.c_int, values[attribute])
 
-    def _MemAlloc(self, result, nbytes, flags=0):
+    def _allocate(self, nbytes):
         raw = np.empty(nbytes + _ALIGNMENT, np.uint8)
         memory = raw[-raw.ctypes.data % _ALIGNMENT :][:nbytes]
         memory[:_POISONED_BYTES] = 0xFF  # What is read before it is written is NaN.
-        self._allocations[memory.ctypes.data] = memory
-        _store(result, ctypes.c_void_p, memory.ctypes.data)
-
-    def _MemFree(self, address):
-        del self._allocations[address]
-
-    _MemHostAlloc, _MemFreeHost = _MemAlloc, _MemFree
+        return memory.ctypes.data, memory
 
     def _memory_at(self, address, kind):
         """Up to the end of its allocation."""
-        for start, memory in self._allocations.items():
+        for start, memory in self._memory.copy().items():
             if 0 <= address - start < memory.size:
                 rest = memory[address - start :]
                 return rest[: rest.size - rest.size % kind.itemsize].view(kind)
@@ -51,8 +46,6 @@ class EmulatedDriver(MockDriver):
 
     def _queue(self, work):
         self.calls.clear()
-        if self._graph is not None:
-            return self._graph.append(work)
         try:
             work()
         except Exception:
@@ -88,26 +81,32 @@ class EmulatedDriver(MockDriver):
             )
         return self._kernels[image]
 
-    def _LaunchKernelEx(self, configuration, function, arguments, extra):
-        blocks, _, _, size = (ctypes.c_uint * 4).from_address(configuration)
+    def _prepare(self, function, geometry, arguments):
+        blocks, _, _, size = (ctypes.c_uint * 4).from_address(geometry)
         numbers = itertools.count()
 
         def read_argument():
             return _words_at(_words_at(arguments)[next(numbers)])
 
         try:
-            run = self._kernel(self._images[function]).prepare(blocks, size, read_argument)
+            return self._kernel(self._images[function]).prepare(blocks, size, read_argument)
         except Exception:
             traceback.print_exc()
-            return _INVALID_VALUE
-        return self._queue(run)
+            return None
 
-    def _StreamBeginCapture(self, stream, mode):
-        self._graph = []
+    def _LaunchKernel(self, function, *rest):
+        """Only the strided copy is launched this way. It is PTX, so NumPy stands in for it."""
+        words = _words_at(_words_at(rest[-2])[0])
+        target, source, _, itemsize, rank = words[:5]
+        shape, *strides = (
+            (*words[5 + i : 5 + 3 * rank : 3], itemsize if i == 0 else 1) for i in range(3)
+        )
+        to, origin = (
+            array_at(x, shape, np.dtype("u1"), y)
+            for x, y in zip((target, source), strides, strict=True)
+        )
+        return self._queue(functools.partial(np.copyto, to, origin))
 
-    def _StreamEndCapture(self, stream, result):
-        _store(result, ctypes.c_void_p, graph := next(self._handles))
-        self._graphs[graph], self._graph = self._graph, None
-
-    def _GraphLaunch(self, graph, stream):
-        return next(filter(None, map(self._queue, self._graphs[graph])), 0)
+    def _GraphExecDestroy(self, graph):
+        for node in self.graphs.pop(graph):
+            node.work = None

@@ -4,8 +4,10 @@ Its clock moves by a fixed time for each copy and each kernel, so that events ca
 """
 
 import ctypes
+import dataclasses
 import itertools
 import sys
+import threading
 import types
 
 # `device` is imported so that its `open_card` is there to be replaced.
@@ -13,21 +15,43 @@ from lockstep.runtime.cuda import card, device, driver  # noqa: F401
 
 UPLOAD_MS, KERNEL_MS, DOWNLOAD_MS = 0.5, 2.0, 0.25
 PASCAL = ("Quadro P6000", 61)
-_INVALID_CONTEXT, _INVALID_HANDLE = 201, 400
+_INVALID_VALUE, _INVALID_CONTEXT, _INVALID_HANDLE = 1, 201, 400
+_FIRST_CONTEXT, _CLUSTER_SHAPE = 1000, 4
 
 
 def _store(address, kind, value):
     kind.from_address(address).value = value
 
 
+def _word(address):
+    return ctypes.c_int64.from_address(address).value
+
+
+@dataclasses.dataclass
+class Node:
+    """`edges` pair an earlier node with the bytes of the edge's data."""
+
+    work: object
+    edges: list
+    cluster: tuple = (1, 1, 1)
+
+
+class _Thread(threading.local):
+    gpu = None
+
+
 class MockDriver:
-    """`cards` are pairs of a name and a capability. `calls` lists the functions called so far."""
+    """`cards` are pairs of a name and a capability. `calls` lists the functions called so far.
+
+    `opened` are the cards that have a context, and `thread.gpu` is the one whose context is
+    current. `graphs` holds each graph's nodes, and `allocated` each address's card and bytes.
+    """
 
     def __init__(self, cards=(PASCAL,), version=12040, status=0, lacks=()):
         self.cards, self.version, self.status = cards, version, status
         self.calls, self.copies, self.clock = [], [], 0.0
-        self._handles, self._memory, self._events = itertools.count(16), [], {}
-        self._depth, self._captured, self._graphs = 0, None, {}
+        self.opened, self.thread, self.graphs, self.allocated = set(), _Thread(), {}, {}
+        self._handles, self._memory, self._events, self._nodes = itertools.count(16), {}, {}, {}
         self._functions = {x: self._export(x) for x in driver._FUNCTIONS if x not in lacks}
 
     def __getattr__(self, name):
@@ -42,12 +66,14 @@ class MockDriver:
         declared = driver._FUNCTIONS[name]
         numbers = (ctypes.c_int, ctypes.c_uint, ctypes.c_size_t)
         kinds = [kind if kind in numbers else ctypes.c_void_p for kind in declared]
-        needs_context = name.startswith(("cuMem", "cuEvent", "cuStream", "cuModule", "cuLaunch"))
+        needs_context = name.startswith(
+            ("cuMem", "cuEvent", "cuStream", "cuModule", "cuLaunch", "cuGraph")
+        )
         body = getattr(self, "_" + name.removeprefix("cu").removesuffix("_v2"), None)
 
         def call(*arguments):
             self.calls.append(name)
-            if needs_context and not self._depth:
+            if needs_context and self.thread.gpu is None:
                 return _INVALID_CONTEXT
             if body is not None:
                 return body(*arguments) or 0
@@ -79,17 +105,42 @@ class MockDriver:
     def _DeviceTotalMem(self, result, number):
         _store(result, ctypes.c_size_t, 24 << 30)
 
-    def _CtxPushCurrent(self, context):
-        self._depth += 1
+    def _DevicePrimaryCtxRetain(self, result, number):
+        self.opened.add(number)
+        _store(result, ctypes.c_void_p, _FIRST_CONTEXT + number)
 
-    def _CtxPopCurrent(self, result):
-        self._depth -= 1
+    def _CtxGetCurrent(self, result):
+        gpu = self.thread.gpu
+        _store(result, ctypes.c_void_p, None if gpu is None else _FIRST_CONTEXT + gpu)
 
-    def _MemAlloc(self, result, nbytes, flags=0):
-        self._memory.append(ctypes.create_string_buffer(nbytes))
-        _store(result, ctypes.c_void_p, ctypes.addressof(self._memory[-1]))
+    def _CtxSetCurrent(self, context):
+        self.thread.gpu = context and context - _FIRST_CONTEXT
 
-    _MemHostAlloc = _MemAlloc
+    def _allocate(self, nbytes):
+        """The address, and what keeps the memory alive."""
+        memory = ctypes.create_string_buffer(nbytes)
+        return ctypes.addressof(memory), memory
+
+    def _MemHostAlloc(self, result, nbytes, flags):
+        address, memory = self._allocate(nbytes)
+        self._memory[address] = memory
+        _store(result, ctypes.c_void_p, address)
+
+    def _MemFreeHost(self, address):
+        del self._memory[address]
+
+    def _MemAlloc(self, result, nbytes):
+        self._MemHostAlloc(result, nbytes, 0)
+        self.allocated[_word(result)] = self.thread.gpu, nbytes
+
+    def _MemFree(self, address):
+        del self._memory[address], self.allocated[address]
+
+    def _PointerGetAttribute(self, result, attribute, address):
+        for start, (gpu, nbytes) in self.allocated.copy().items():
+            if 0 <= (address or 0) - start < nbytes:
+                return _store(result, ctypes.c_int, gpu)
+        return _INVALID_VALUE
 
     def _MemHostGetDevicePointer(self, result, address, flags):
         _store(result, ctypes.c_void_p, address)
@@ -105,24 +156,54 @@ class MockDriver:
         self.copies.append((direction, ctypes.string_at(source, nbytes)))
         self.clock += milliseconds
 
-    def _LaunchKernelEx(self, *arguments):
-        if self._captured is None:
+    def _prepare(self, function, geometry, arguments):
+        """A function that runs the kernel, with the values that its arguments have now."""
+
+        def run():
             self.clock += KERNEL_MS
-        else:
-            self._captured += KERNEL_MS
 
-    def _StreamBeginCapture(self, stream, mode):
-        self._captured = 0.0
+        return run
 
-    def _StreamEndCapture(self, stream, result):
+    def _queue(self, work):
+        work()
+
+    def _LaunchKernelEx(self, configuration, function, arguments, extra):
+        work = self._prepare(function, configuration, arguments)
+        return self._queue(work) if work else _INVALID_VALUE
+
+    def _prepare_node(self, parameters):
+        return self._prepare(_word(parameters), parameters + 8, _word(parameters + 40))
+
+    def _GraphCreate(self, result, flags):
         _store(result, ctypes.c_void_p, graph := next(self._handles))
-        self._graphs[graph], self._captured = self._captured, None
+        self.graphs[graph] = []
+
+    def _GraphAddKernelNode(self, result, graph, earlier, count, parameters):
+        edges = [(self._nodes[_word(earlier + 8 * i)], bytes(8)) for i in range(count)]
+        _store(result, ctypes.c_void_p, handle := next(self._handles))
+        self._nodes[handle] = node = Node(self._prepare_node(parameters), edges)
+        self.graphs[graph].append(node)
+        return 0 if node.work else _INVALID_VALUE
+
+    def _GraphKernelNodeSetAttribute(self, node, attribute, value):
+        self._nodes[node].cluster = tuple((ctypes.c_uint * 3).from_address(value))
+        return 0 if attribute == _CLUSTER_SHAPE else _INVALID_VALUE
+
+    def _GraphAddDependencies(self, graph, first, then, data, count):
+        self._nodes[_word(then)].edges.append(
+            (self._nodes[_word(first)], ctypes.string_at(data, 8))
+        )
 
     def _GraphInstantiateWithFlags(self, result, graph, flags):
-        _store(result, ctypes.c_void_p, graph)
+        """Refuses all but a chain, since the kernels rely on the order of a stream."""
+        nodes = self.graphs[graph]
+        for first, then in itertools.pairwise(nodes):
+            if [id(node) for node, _ in then.edges] != [id(first)]:
+                return _INVALID_VALUE
+        return _store(result, ctypes.c_void_p, graph)
 
     def _GraphLaunch(self, graph, stream):
-        self.clock += self._graphs[graph]
+        return next(filter(None, (self._queue(node.work) for node in self.graphs[graph])), 0)
 
     def _EventRecord(self, event, stream):
         self._events[event] = self.clock

@@ -109,7 +109,7 @@ class IOBinding:
     def synchronize_inputs(self) -> None:
         """Waits for all streams of the GPUs that hold bound memory."""
         bound = (*self._inputs.values(), *self._outputs.values())
-        for gpu in {x.gpu for x in bound if isinstance(x, GpuTensor)}:
+        for gpu in {x.gpu for x in bound if isinstance(x, GpuTensor) and x.nbytes}:
             open_card(gpu).synchronize()
 
     def synchronize_outputs(self) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import sys
 import weakref
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint8, c_void_p, py_object, pythonapi
 from typing import Any
@@ -12,6 +14,7 @@ import numpy as np
 from lockstep.dtypes import DType
 from lockstep.errors import InvalidArgument
 from lockstep.program.memory import array_at
+from lockstep.runtime.cuda.card import open_card
 from lockstep.runtime.cuda.driver import DEFAULT_STREAM
 from lockstep.runtime.cuda.tensors import GpuTensor, Tensor, dense_strides, dtype_of
 
@@ -73,13 +76,22 @@ def is_on_gpu(value: Any) -> bool:
     return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in (_CUDA, _MANAGED)
 
 
+def _capsule_from_gpu(value: Any) -> Any:
+    """The producer makes the default stream wait for its current one, on its current device."""
+    gpu = value.__dlpack_device__()[1]
+    # PyTorch keeps a current device of its own, and refuses to export from any other.
+    torch = sys.modules.get("torch")
+    selected = contextlib.nullcontext()
+    if torch is not None and isinstance(value, torch.Tensor):
+        selected = torch.cuda.device(gpu)
+    with open_card(gpu).entered(), selected:
+        return value.__dlpack__(stream=DEFAULT_STREAM)
+
+
 def from_dlpack(value: Any, subject: str) -> Tensor:
-    """A producer on a GPU makes the default stream wait for its current one."""
     try:
         if hasattr(value, "__dlpack__"):
-            value = (
-                value.__dlpack__(stream=DEFAULT_STREAM) if is_on_gpu(value) else value.__dlpack__()
-            )
+            value = _capsule_from_gpu(value) if is_on_gpu(value) else value.__dlpack__()
     except (BufferError, RuntimeError) as error:
         raise InvalidArgument(f"{subject} cannot be shared through DLPack: {error}") from error
     if not _is_valid(value, _UNUSED):

@@ -12,7 +12,7 @@ from lockstep.api.dlpack import from_dlpack, is_on_gpu
 from lockstep.dtypes import DType
 from lockstep.errors import DeviceError, InvalidArgument
 from lockstep.program.memory import array_at
-from lockstep.runtime.cuda.card import Card, open_card
+from lockstep.runtime.cuda.card import Card, gpu_at, open_card
 from lockstep.runtime.cuda.driver import DEFAULT_STREAM
 from lockstep.runtime.cuda.tensors import GpuTensor, Tensor, bounds_of, dense_strides
 
@@ -76,7 +76,7 @@ def at_pointer(
     tensor = GpuTensor.dense(gpu, address, shape, dtype)
     first, end = bounds_of(tensor)
     # A wild access would end every use of the GPU in this process.
-    if first < end and open_card(gpu).gpus_at(first, end - 1) != [gpu, gpu]:
+    if first < end and not gpu_at(first) == gpu_at(end - 1) == gpu:
         raise InvalidArgument(
             f"{subject} takes {tensor.nbytes:,} bytes from {address:#x}, which are not memory of "
             f"GPU {gpu}. Check the pointer, the shape and the device."
@@ -96,10 +96,10 @@ def gpu_tensor_of(value: Any, subject: str) -> GpuTensor | None:
         raise InvalidArgument(f"{subject} is masked or byte-swapped. Pass a plain array.")
     dtype, shape = element_type(interface["typestr"], subject), tuple(interface["shape"])
     address, is_read_only = interface["data"]
-    (gpu,) = [0] if 0 in shape else _card(0).gpus_at(address)
+    gpu = 0 if 0 in shape else gpu_at(address)
     if gpu is None:
         raise InvalidArgument(f"{subject} points to {address:#x}, which is not a GPU's memory.")
-    if (stream := interface.get("stream")) not in (None, 0, DEFAULT_STREAM):
+    if 0 not in shape and (stream := interface.get("stream")) not in (None, 0, DEFAULT_STREAM):
         card = _card(gpu)
         with card.entered():
             card.order(stream, DEFAULT_STREAM, card.new_event())

@@ -43,13 +43,9 @@ class Choice:
 
 def get_available_providers() -> list[str]:
     """The providers that work on this machine, the fastest first."""
-    from lockstep.runtime.cuda.card import open_card
+    from lockstep.runtime.cuda.presence import has_usable_gpu
 
-    try:
-        open_card(0)
-    except DeviceError:
-        return [CPU]
-    return [TENSORRT, CUDA, CPU]
+    return [TENSORRT, CUDA, CPU] if has_usable_gpu() else [CPU]
 
 
 def list_providers(

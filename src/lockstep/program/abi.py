@@ -80,7 +80,10 @@ class MatrixShape(enum.IntEnum):
 
 
 class Launcher(enum.IntEnum):
-    """The argument of a launch function, which returns 0 or a driver's error code."""
+    """The argument of a launch function, which returns 0 or a driver's error code.
+
+    With `NODES`, the GPU's function launches nothing, and fills in a `Node` for each call there.
+    """
 
     CALLS = 0
     CALL_COUNT = 1
@@ -92,7 +95,21 @@ class Launcher(enum.IntEnum):
     STREAM = 7
     MULTIPROCESSORS = 8
     SHARED_MEMORY = 9
-    WORDS = 10
+    NODES = 10
+    WORDS = 11
+
+
+class Node(enum.IntEnum):
+    """A launch as the driver's `CUDA_KERNEL_NODE_PARAMS`, and whether it starts early.
+
+    `GEOMETRY` is four words: the extents of the grid and of a block, and the shared memory.
+    """
+
+    FUNCTION = 0
+    GEOMETRY = 1
+    ARGUMENTS = 5
+    STARTS_EARLY = 7
+    WORDS = 8
 
 
 class Repeater(enum.IntEnum):
@@ -134,7 +151,10 @@ class Stack(enum.IntEnum):
 
 
 class Pool(enum.IntEnum):
-    """A thread pool, followed by a `Worker` for each thread. Busy words have their own lines."""
+    """A thread pool, followed by a `Worker` for each thread. Busy words have their own lines.
+
+    The launch function that sets `TAKEN` has the pool to itself, and clears it when it returns.
+    """
 
     THREADS = 0
     ACQUIRE = 1
@@ -147,6 +167,7 @@ class Pool(enum.IntEnum):
     SCRATCH_STRIDE = 21
     JOB = 22
     FINISHED = 32
+    TAKEN = 40
     WORDS = 48
 
 

@@ -29,7 +29,7 @@ class Calls:
     def __init__(
         self, launches: Sequence[Launch], kernels: Mapping[str, KernelCode], table: Any
     ) -> None:
-        self._table = table
+        self.launches, self.table = launches, table
         self._kept: list[Any] = []
         self._null = self._store([0])
         records = [self._call(launch, kernels[launch.function]) for launch in launches]
@@ -44,8 +44,12 @@ class Calls:
     def load_what_is_needed(self) -> None:
         """For the sizes that the table is planned for."""
         for number, count, load in self._unloaded:
-            if self._table[count] > 0:
+            if self.table[count] > 0:
                 self._records[number * Call.WORDS + Call.FUNCTION] = load()
+
+    def cluster_of(self, number: int) -> int:
+        """How many blocks of a launch start together."""
+        return int(self._records[number * Call.WORDS + Call.CLUSTER])
 
     def launcher(self, first: int, count: int) -> Any:
         launcher = words(Launcher.WORDS)
@@ -60,7 +64,7 @@ class Calls:
         return word_address(record)
 
     def _slot(self, number: int) -> int:
-        return word_address(self._table, number)
+        return word_address(self.table, number)
 
     def _call(self, launch: Launch, code: KernelCode) -> list[int]:
         call, arguments = [0] * Call.WORDS, list(map(self._slot, launch.arguments))

@@ -103,15 +103,9 @@ class _CpuWorkspace(Workspace):
     def call(self, function: Callable[[Any], int], record: Any, launcher: Any) -> int:
         launcher[Launcher.SCRATCH] = self._scratch_address
         launcher[Launcher.SCRATCH_STRIDE] = self._scratch_stride
-        pool = thread_pool(self._threads, self._worker_code) if self._threads > 1 else None
-        if pool is None or not pool.in_use.acquire(blocking=False):
-            launcher[Launcher.POOL] = 0
-            return function(record)
-        try:
-            launcher[Launcher.POOL] = pool.address
-            return function(record)
-        finally:
-            pool.in_use.release()
+        if self._threads > 1:
+            launcher[Launcher.POOL] = thread_pool(self._threads, self._worker_code).address
+        return function(record)
 
     def launch(self, segment: SegmentState) -> None:
         self.call(segment.launch, segment.launcher, segment.launcher)

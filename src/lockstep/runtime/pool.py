@@ -27,12 +27,11 @@ def _entry_point(function: Any) -> int:
 
 
 class ThreadPool:
-    """The caller is thread 0. One run at a time holds `in_use`."""
+    """Worker threads for the process. The caller of a launch function serves as thread 0."""
 
     def __init__(self, threads: int, code: bytes) -> None:
         # Linked on its own, so that no model's code stays mapped for the sake of the pool.
         library = Library([code], [abi.WORKER])
-        self.in_use = threading.Lock()
         record = aligned_bytes(8 * (Pool.WORDS + threads * Worker.WORDS)).view(np.int64)
         record[:] = 0
         record[Pool.THREADS] = threads

@@ -47,8 +47,8 @@ class SegmentState:
         self._names = [name for name, _ in segment.symbols]
         self.planned_for: list[int] | None = None
 
-        self._calls = Calls(segment.launches, installed.kernels, self.table)
-        self.launcher = self._calls.launcher(0, len(segment.launches))
+        self.calls = Calls(segment.launches, installed.kernels, self.table)
+        self.launcher = self.calls.launcher(0, len(segment.launches))
 
     def prepare(self, symbols: dict[str, int], values: Mapping[int, Value]) -> None:
         """Fill in everything but the addresses of the outputs."""
@@ -69,7 +69,7 @@ class SegmentState:
         self._workspace.check(self._workspace.call(self.launch, launcher, launcher))
 
     def launcher_of(self, number: int) -> Any:
-        return self._calls.launcher(number, 1)
+        return self.calls.launcher(number, 1)
 
     def is_planned_for_arena(self) -> bool:
         """A later segment may have moved the arena."""
@@ -90,7 +90,7 @@ class SegmentState:
             tuple([table[slot] for slot in x.shape]) for x in self.segment.outputs
         ]
         self._require_room()
-        self._calls.load_what_is_needed()
+        self.calls.load_what_is_needed()
         workspace.reserve(table[Table.ARENA_BYTES], table[Table.SCRATCH_BYTES])
         if table[Table.ARENA] != workspace.arena:
             table[Table.ARENA] = workspace.arena

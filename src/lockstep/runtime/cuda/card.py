@@ -6,7 +6,6 @@ import contextlib
 import ctypes
 import functools
 import os
-import threading
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -84,33 +83,45 @@ class Card:
         self.memory, self.shared_memory = gpu.memory, gpu.shared_memory
         self.multiprocessors = gpu.multiprocessors
         device = driver.integer("cuDeviceGet", ordinal)
-        # Waiting for the whole context would ruin a graph that another thread is capturing.
-        self.capturing = threading.Lock()
         self._process = os.getpid()
         self._context = driver.handle("cuDevicePrimaryCtxRetain", device)
 
-    def enter(self) -> None:
-        if status := self.driver.attempt("cuCtxPushCurrent_v2", self._context):
-            if os.getpid() != self._process:
-                raise DeviceError(
-                    "CUDA cannot be used after a fork. Start processes with the method 'spawn'."
-                )
-            raise self.driver.error("cuCtxPushCurrent", status)
+    def current_context(self) -> int | None:
+        """The calling thread's, which may be another library's."""
+        context = ctypes.c_void_p()
+        if status := self.driver.attempt("cuCtxGetCurrent", ctypes.byref(context)):
+            raise self._refusal("cuCtxGetCurrent", status)
+        return context.value
 
-    def leave(self) -> None:
-        """Gives the thread back the context that it had, which may be another library's."""
-        self.driver.attempt("cuCtxPopCurrent_v2", None)
+    def enter(self) -> None:
+        if status := self.driver.attempt("cuCtxSetCurrent", self._context):
+            raise self._refusal("cuCtxSetCurrent", status)
+
+    def return_to(self, context: int | None) -> None:
+        """Unlike a pop, this does no harm if an interrupt causes it twice or before `enter`."""
+        if context != self._context:
+            self.driver.attempt("cuCtxSetCurrent", context)
+
+    def _refusal(self, function: str, status: int) -> DeviceError:
+        if os.getpid() == self._process:
+            return self.driver.error(function, status)
+        return DeviceError(
+            "CUDA cannot be used after a fork. Start processes with the method 'spawn'."
+        )
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
-        self.enter()
+        previous = self.current_context()
         try:
+            self.enter()
             yield
-        finally:
-            self.leave()
+            self.return_to(previous)
+        except BaseException:
+            self.return_to(previous)
+            raise
 
     def synchronize(self) -> None:
-        with self.entered(), self.capturing:
+        with self.entered():
             self.driver.call("cuCtxSynchronize")
 
     def new_event(self, *, is_timed: bool = False) -> Owned:
@@ -122,26 +133,14 @@ class Card:
         self.driver.call("cuEventRecord", event.handle, first)
         self.driver.call("cuStreamWaitEvent", then, event.handle, 0)
 
-    def gpus_at(self, *addresses: int) -> list[int | None]:
-        """For each address, the number of the GPU that it belongs to, if any."""
-        gpu, attempt = ctypes.c_int(), self.driver.attempt
-        with self.entered():
-            return [
-                None
-                if attempt("cuPointerGetAttribute", ctypes.byref(gpu), _POINTER_DEVICE, address)
-                else gpu.value
-                for address in addresses
-            ]
-
     def own(self, handle: int, destructor: str) -> Owned:
         owned = Owned(handle)
         weakref.finalize(owned, self._destroy, destructor, handle).atexit = False
         return owned
 
     def _destroy(self, destructor: str, handle: int) -> None:
-        if not self.driver.attempt("cuCtxPushCurrent_v2", self._context):
+        with contextlib.suppress(DeviceError), self.entered():
             self.driver.attempt(destructor, handle)
-            self.leave()
 
     def allocate(self, nbytes: int) -> Owned:
         address = ctypes.c_void_p()
@@ -171,6 +170,13 @@ class Owned:
 
     def __init__(self, handle: int) -> None:
         self.handle = handle
+
+
+def gpu_at(address: int) -> int | None:
+    """The number of the GPU that the address belongs to, if any. Asking needs no context."""
+    gpu = ctypes.c_int()
+    arguments = ctypes.byref(gpu), _POINTER_DEVICE, address
+    return None if load_driver().attempt("cuPointerGetAttribute", *arguments) else gpu.value
 
 
 open_card = functools.cache(Card)

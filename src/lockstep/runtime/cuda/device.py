@@ -19,7 +19,8 @@ from lockstep.runtime.native import Library
 from lockstep.runtime.processor import host_target
 
 _MOST_DYNAMIC_SHARED_MEMORY = 8
-_FIRST_TO_CAPTURE_EARLY_STARTS = 12030
+# Graphs have edges for programmatic dependent launch from CUDA 12.3 on.
+_FIRST_WITH_PROGRAMMATIC_EDGES = 12030
 # The share of a card's memory that faster forms of the weights may take.
 _SPARE_SHARE = 16
 
@@ -87,7 +88,7 @@ class CudaDevice(Device):
         return Installed(library, abi.CUDA_LAUNCH, kernels, owners[0].handle, owners)
 
     def _load(self, function: GpuFunction, owners: list[Owned]) -> KernelCode:
-        waits = function.waits and self.card.driver.version >= _FIRST_TO_CAPTURE_EARLY_STARTS
+        waits = function.waits and self.card.driver.version >= _FIRST_WITH_PROGRAMMATIC_EDGES
         function = dataclasses.replace(function, waits=waits)
         load = functools.partial(_load_function, self.card, function, owners)
         if function.is_rare:

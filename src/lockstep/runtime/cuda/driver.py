@@ -11,7 +11,7 @@ from typing import Any
 from lockstep.errors import DeviceError
 
 OLDEST_DRIVER = 12000  # CUDA 12.0, which driver 525 brought.
-_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 # The legacy default stream, under the number that the driver, DLPack and CUDA arrays all give it.
 DEFAULT_STREAM = 1
 _OUT = POINTER(c_void_p)
@@ -27,8 +27,8 @@ _FUNCTIONS: dict[str, list[Any]] = {
     "cuDeviceTotalMem_v2": [_OUT, c_int],
     "cuCtxSynchronize": [],
     "cuDevicePrimaryCtxRetain": [_OUT, c_int],
-    "cuCtxPushCurrent_v2": [c_void_p],
-    "cuCtxPopCurrent_v2": [_OUT],
+    "cuCtxGetCurrent": [_OUT],
+    "cuCtxSetCurrent": [c_void_p],
     "cuModuleLoadData": [_OUT, c_char_p],
     "cuModuleUnload": [c_void_p],
     "cuModuleGetFunction": [_OUT, c_void_p, c_char_p],
@@ -54,8 +54,10 @@ _FUNCTIONS: dict[str, list[Any]] = {
     "cuStreamCreate": [_OUT, c_uint],
     "cuStreamDestroy_v2": [c_void_p],
     "cuStreamSynchronize": [c_void_p],
-    "cuStreamBeginCapture_v2": [c_void_p, c_int],
-    "cuStreamEndCapture": [c_void_p, _OUT],
+    "cuGraphCreate": [_OUT, c_uint],
+    "cuGraphAddKernelNode": [_OUT, c_void_p, c_void_p, c_size_t, c_void_p],
+    "cuGraphKernelNodeSetAttribute": [c_void_p, c_int, c_void_p],
+    "cuGraphAddDependencies_v2": [*[c_void_p] * 4, c_size_t],
     "cuGraphInstantiateWithFlags": [_OUT, c_void_p, ctypes.c_uint64],
     "cuGraphDestroy": [c_void_p],
     "cuGraphExecDestroy": [c_void_p],
@@ -70,10 +72,10 @@ class Driver:
 
     def __init__(self) -> None:
         try:
-            library = ctypes.CDLL(_LIBRARY)
+            library = ctypes.CDLL(LIBRARY)
         except OSError as error:
             raise DeviceError(
-                f"the NVIDIA driver is not installed ({_LIBRARY} cannot be loaded). Install driver "
+                f"the NVIDIA driver is not installed ({LIBRARY} cannot be loaded). Install driver "
                 "525 or newer; in a container, start it with access to the GPU"
             ) from error
         # An old driver lacks some functions, but can still name its cards for the refusal.

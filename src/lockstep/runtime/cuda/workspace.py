@@ -1,4 +1,4 @@
-"""One run's share of a GPU: a stream, an arena, staging memory and captured graphs."""
+"""One run's share of a GPU: a stream, an arena, staging memory and CUDA graphs."""
 
 from __future__ import annotations
 
@@ -10,19 +10,21 @@ from typing import Any
 
 from lockstep.dtypes import Array, DType
 from lockstep.errors import InvalidArgument, OutOfMemory
-from lockstep.program.abi import VECTOR_BYTES, Launcher
+from lockstep.program.abi import VECTOR_BYTES, Launcher, Node
 from lockstep.runtime.cuda.card import Card, Owned
 from lockstep.runtime.cuda.copying import queue_copy
 from lockstep.runtime.cuda.driver import DEFAULT_STREAM
+from lockstep.runtime.cuda.graphs import Graph
 from lockstep.runtime.cuda.memory import Budget, BufferPool, words_at
 from lockstep.runtime.cuda.tensors import GpuTensor, Tensor
 from lockstep.runtime.cuda.timing import time_on_stream
 from lockstep.runtime.cuda.transfers import Transfers
 from lockstep.runtime.device import Workspace
+from lockstep.runtime.native import word_address, words
 from lockstep.runtime.segments import Recording, SegmentState
 from lockstep.runtime.values import Value
 
-_NON_BLOCKING, _RELAXED_CAPTURE = 1, 2
+_NON_BLOCKING = 1
 _MOST_GRAPHS = 16
 _FEWEST_LAUNCHES_IN_A_GRAPH = 3
 _REPEATS = 8
@@ -33,7 +35,7 @@ class _Graphs:
 
     def __init__(self, arena: int) -> None:
         self.arena = arena
-        self.by_table: dict[bytes, Owned | None] = {}
+        self.by_table: dict[bytes, Graph | None] = {}
 
 
 class CudaWorkspace(Workspace):
@@ -53,6 +55,7 @@ class CudaWorkspace(Workspace):
         self._is_busy = False
 
     def begin(self) -> None:
+        self._callers_context = self._card.current_context()
         self._card.enter()
 
     def end(self) -> None:
@@ -66,7 +69,7 @@ class CudaWorkspace(Workspace):
             # An arena that grew for a run which did not fit would starve those that do.
             self._buffers.has_run_out = False
             self._set_arena(None, 0)
-        self._card.leave()
+        self._card.return_to(self._callers_context)
 
     def reserve(self, arena_bytes: int, scratch_bytes: int) -> None:
         if arena_bytes > self._arena_bytes:
@@ -157,16 +160,13 @@ class CudaWorkspace(Workspace):
         )
 
     def call(self, function: Callable[[Any], int], record: Any, launcher: Any) -> int:
-        self._aim(launcher, self.stream)
-        self._is_busy = True
-        return function(record)
-
-    def _aim(self, launcher: Any, stream: int) -> None:
         launcher[Launcher.DRIVER_LAUNCH] = self._driver.launch_address
         launcher[Launcher.DRIVER_ENCODE] = self._driver.encode_address
-        launcher[Launcher.STREAM] = stream
+        launcher[Launcher.STREAM] = self.stream
         launcher[Launcher.MULTIPROCESSORS] = self._card.multiprocessors
         launcher[Launcher.SHARED_MEMORY] = self._card.shared_memory
+        self._is_busy = True
+        return function(record)
 
     def timed(self, launches: Sequence[Callable[[], None]]) -> list[tuple[int, int]]:
         return time_on_stream(self._card, self.stream, launches)
@@ -179,7 +179,7 @@ class CudaWorkspace(Workspace):
         """The table holds every size and address, so an equal table means equal launches."""
         known, table = self._graphs_of(segment), bytes(segment.table)
         if table in known and len(segment.segment.launches) >= _FEWEST_LAUNCHES_IN_A_GRAPH:
-            known[table] = graph = known.pop(table) or self._capture(segment)
+            known[table] = graph = known.pop(table) or self._new_graph(segment)
             self._launch_graph(graph)
             return
         known[table] = None
@@ -192,39 +192,35 @@ class CudaWorkspace(Workspace):
             segment = recording.state
             segment.restore(recording)
             graph = self._graphs_of(segment).get(recording.table)
-            recording.device_state = graph or self._capture(segment)
+            recording.device_state = graph or self._new_graph(segment)
         self._launch_graph(recording.device_state)
 
-    def _graphs_of(self, segment: SegmentState) -> dict[bytes, Owned | None]:
+    def _graphs_of(self, segment: SegmentState) -> dict[bytes, Graph | None]:
         if segment.device_state is None or segment.device_state.arena != self.arena:
             segment.device_state = _Graphs(self.arena)
         graphs: _Graphs = segment.device_state
         return graphs.by_table
 
-    def _launch_graph(self, graph: Owned) -> None:
+    def _launch_graph(self, graph: Graph) -> None:
         self._is_busy = True
         self._driver.call("cuGraphLaunch", graph.handle, self.stream)
 
     def milliseconds_of(self, segment: SegmentState, number: int) -> float:
         """One launch's time among repeats in a graph, where the host's delays do not count."""
-        graph = self._capture(segment, [segment.launcher_of(number)] * _REPEATS)
+        nodes = self._described(segment, number, 1)
+        graph = Graph(self._card, segment.calls, nodes, [number] * _REPEATS)
         spans = self.timed([functools.partial(self._launch_graph, graph)] * _REPEATS)
         return min(ended - began for began, ended in spans) / _REPEATS / 1e6
 
-    def _capture(self, segment: SegmentState, launchers: Sequence[Any] = ()) -> Owned:
-        """Never on a caller's stream, where other threads' work would be captured too."""
-        driver, graph, stream = self._driver, ctypes.c_void_p(), self._owned_stream.handle
-        with self._card.capturing:
-            driver.call("cuStreamBeginCapture_v2", stream, _RELAXED_CAPTURE)
-            try:
-                for launcher in launchers or [segment.launcher]:
-                    self._aim(launcher, stream)
-                    self.check(segment.launch(launcher))
-            finally:
-                driver.call("cuStreamEndCapture", stream, ctypes.byref(graph))
-        try:
-            return self._card.own(
-                driver.handle("cuGraphInstantiateWithFlags", graph, 0), "cuGraphExecDestroy"
-            )
-        finally:
-            driver.attempt("cuGraphDestroy", graph)
+    def _new_graph(self, segment: SegmentState) -> Graph:
+        launches = segment.segment.launches
+        chosen = [number for number, x in enumerate(launches) if segment.table[x.count] > 0]
+        return Graph(self._card, segment.calls, self._described(segment, 0, len(launches)), chosen)
+
+    def _described(self, segment: SegmentState, first: int, count: int) -> Any:
+        """A `Node` record for each of the segment's launches, of which these are filled in."""
+        nodes = words(len(segment.segment.launches) * Node.WORDS)
+        launcher = segment.calls.launcher(first, count)
+        launcher[Launcher.NODES] = word_address(nodes, first * Node.WORDS)
+        self.check(self.call(segment.launch, launcher, launcher))
+        return nodes

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-# The first run in a workspace allocates, and the second captures a CUDA graph.
+# The first run in a workspace allocates, and the second builds a CUDA graph.
 _FEWEST_WARM_UPS = 2
 
 

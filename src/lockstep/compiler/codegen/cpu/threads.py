@@ -158,7 +158,11 @@ def _emit_launch(function: Function, target: CpuTarget) -> None:
         function.load(POINTER, launcher, x)
         for x in (Launcher.CALLS, Launcher.SCRATCH, Launcher.POOL)
     )
-    has_pool = function.compare("ne", function.load(I64, launcher, Launcher.POOL), 0)
+    pool, is_taken = _Pool(function, address, target), function.variable(1)
+    # A lock in Python would stay held for ever if an interrupt came just after it was acquired.
+    with function.when(function.compare("ne", function.load(I64, launcher, Launcher.POOL), 0)):
+        is_taken.set(pool.update("xchg", pool.field(Pool.TAKEN), 1))
+    has_pool = function.compare("eq", is_taken.get(), 0)
     with function.loop(0, function.load(I64, launcher, Launcher.CALL_COUNT)) as number:
         call = record_at(function, calls, number, Call.WORDS)
         kernel, arguments = (
@@ -170,7 +174,6 @@ def _emit_launch(function: Function, target: CpuTarget) -> None:
         )
         is_shared = function.binary("and", has_pool, function.compare("sgt", chunks, 1))
         with function.when(is_shared):
-            pool = _Pool(function, address, target)
             chunks = function.minimum(
                 chunks, function.mul(pool.get(Pool.THREADS), _CHUNKS_FOR_A_THREAD)
             )
@@ -189,6 +192,8 @@ def _emit_launch(function: Function, target: CpuTarget) -> None:
             _emit_share(function, pool, chunks)
         with function.when(function.compare("sgt", function.select(is_shared, 0, tasks), 0)):
             function.call(VOID, kernel, arguments, 0, tasks, scratch, NO_TASK)
+    with function.when(has_pool):
+        pool.update("xchg", pool.field(Pool.TAKEN), 0)
 
 
 def _emit_share(function: Function, pool: _Pool, chunks: Value) -> None:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 
 from lockstep.compiler.codegen.built import Source
 from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm.builder import I32, I64, POINTER, Function, Operand, Value
 from lockstep.compiler.codegen.support import record_at, slot_value
 from lockstep.program import abi
-from lockstep.program.abi import RESERVED_SHARED_BYTES, Call, Launcher, Matrix, MatrixShape
+from lockstep.program.abi import RESERVED_SHARED_BYTES, Call, Launcher, Matrix, MatrixShape, Node
 
 # The driver's numbers, and the words of its `CUlaunchAttribute`.
 _CLUSTER_SHAPE, _EARLY_START, _ATTRIBUTE_WORDS = 4, 6, 9
@@ -21,11 +22,12 @@ _GRAIN, _LARGEST_SPREAD_SHARE = 128, 4
 
 @functools.cache
 def cuda_launcher() -> Source:
-    """Launches each kernel that has thread blocks."""
+    """Launches each kernel that has thread blocks, or describes it as a node of a CUDA graph."""
     module = llvm.Module()
     function = module.function(abi.CUDA_LAUNCH, I64, [POINTER])
     (launcher,) = function.arguments
     calls, last_group = function.load(POINTER, launcher, Launcher.CALLS), function.variable(-1)
+    nodes, nodes_address = (function.load(x, launcher, Launcher.NODES) for x in (POINTER, I64))
     with function.loop(0, function.load(I64, launcher, Launcher.CALL_COUNT)) as number:
         call = record_at(function, calls, number, Call.WORDS)
         blocks = slot_value(function, call, Call.COUNT)
@@ -33,7 +35,14 @@ def cuda_launcher() -> Source:
             matrices = function.load(POINTER, call, Call.MATRICES)
             with function.loop(0, function.load(I64, call, Call.MATRIX_COUNT)) as which:
                 _encode(function, launcher, record_at(function, matrices, which, Matrix.WORDS))
-            _launch(function, launcher, call, blocks, _starts_early(function, call, last_group))
+            early = _starts_early(function, call, last_group)
+            geometry = _geometry(function, launcher, call, blocks, early)
+            with function.when(function.compare("eq", nodes_address, 0)):
+                _launch(function, launcher, call, geometry, early)
+            with function.when(function.compare("ne", nodes_address, 0)):
+                _describe(
+                    function, record_at(function, nodes, number, Node.WORDS), call, geometry, early
+                )
     return Source("host", abi.CUDA_LAUNCH, str(module))
 
 
@@ -48,7 +57,30 @@ def _starts_early(function: Function, call: Value, last_group: llvm.Variable) ->
     return function.binary("and", function.compare("ne", waits, 0), is_safe)
 
 
-def _launch(function: Function, launcher: Value, call: Value, blocks: Value, early: Value) -> None:
+def _geometry(
+    function: Function, launcher: Value, call: Value, blocks: Value, early: Value
+) -> list[Operand]:
+    """Seven 32-bit numbers in four words: the grid's extents, the block's, the shared memory."""
+    return [
+        function.add(blocks, _UPPER_ONE),
+        function.add(function.mul(function.load(I64, call, Call.THREADS), _UPPER_ONE), 1),
+        _UPPER_ONE + 1,
+        _shared_memory(function, launcher, call, blocks, early),
+    ]
+
+
+def _describe(
+    function: Function, node: Value, call: Value, geometry: Sequence[Operand], early: Value
+) -> None:
+    function.store(function.load(I64, call, Call.FUNCTION), node, Node.FUNCTION)
+    _fill(function, function.offset(node, I64, Node.GEOMETRY), *geometry)
+    function.store(function.load(I64, call, Call.ARGUMENTS), node, Node.ARGUMENTS)
+    function.store(function.convert("zext", early, I64), node, Node.STARTS_EARLY)
+
+
+def _launch(
+    function: Function, launcher: Value, call: Value, geometry: Sequence[Operand], early: Value
+) -> None:
     attributes, count = function.stack(I64, 2 * _ATTRIBUTE_WORDS), function.variable(0)
 
     def add_attribute(*words: Operand) -> None:
@@ -60,17 +92,8 @@ def _launch(function: Function, launcher: Value, call: Value, blocks: Value, ear
     cluster = function.load(I64, call, Call.CLUSTER)
     with function.when(function.compare("sgt", cluster, 1)):
         add_attribute(_CLUSTER_SHAPE, function.add(cluster, _UPPER_ONE), 1)
-    # `CUlaunchConfig` starts with six 32-bit numbers: the grid's three extents, then the block's.
-    configuration = _record(
-        function,
-        function.add(blocks, _UPPER_ONE),
-        function.add(function.mul(function.load(I64, call, Call.THREADS), _UPPER_ONE), 1),
-        _UPPER_ONE + 1,
-        _shared_memory(function, launcher, call, blocks, early),
-        function.load(I64, launcher, Launcher.STREAM),
-        attributes,
-        count.get(),
-    )
+    stream = function.load(I64, launcher, Launcher.STREAM)
+    configuration = _record(function, *geometry, stream, attributes, count.get())
     kernel, arguments = (function.load(POINTER, call, x) for x in (Call.FUNCTION, Call.ARGUMENTS))
     launch = function.load(POINTER, launcher, Launcher.DRIVER_LAUNCH)
     _call_driver(function, launch, configuration, kernel, arguments, Value(POINTER, "null"))
