@@ -26,6 +26,7 @@ assert importlib.util.find_spec("onnxruntime")
 import onnxruntime
 for name in ("onnxruntime", "onnxruntime-gpu"):
     assert importlib.metadata.version(name) == onnxruntime.__version__
+assert onnxruntime.get_version_string() == onnxruntime.__version__
 assert [int(x) for x in onnxruntime.__version__.split(".")[:2]] >= [1, 19]
 assert onnxruntime.capi.onnxruntime_pybind11_state.InvalidProtobuf is lockstep.InvalidProtobuf
 from onnxruntime.capi import _pybind_state, build_and_package_info

@@ -111,10 +111,9 @@ def test_disabling_optimization_stops_fusion():
     assert_same(session.run(None, {"x": X}), [-EXPECTED[0]])
 
 
-@pytest.mark.parametrize("setting", [{"intra_op_num_threads": -1}, {"log_severity_level": 5}])
-def test_options_out_of_range_are_refused(setting):
-    with pytest.raises(InvalidArgument, match=next(iter(setting))):
-        InferenceSession(PAIR, SessionOptions(**setting))
+def test_a_severity_out_of_range_is_refused():
+    with pytest.raises(InvalidArgument, match="log_severity_level"):
+        InferenceSession(PAIR, SessionOptions(log_severity_level=5))
 
 
 def test_the_first_listed_provider_runs_the_model(providers):

@@ -1,12 +1,27 @@
 """An ONNX inference engine whose CPU and GPU give the same answer."""
 
+from lockstep.api.allocators import (
+    OrtAllocatorType,
+    OrtArenaCfg,
+    OrtMemoryInfo,
+    OrtMemType,
+    create_and_register_allocator,
+    create_and_register_allocator_v2,
+)
 from lockstep.api.binding import IOBinding
+from lockstep.api.binding import IOBinding as SessionIOBinding
 from lockstep.api.environment import (
+    copy_tensors,
     disable_telemetry_events,
     enable_telemetry_events,
     get_all_providers,
+    get_build_info,
     get_device,
+    get_version_string,
+    has_collective_ops,
     preload_dlls,
+    print_debug_info,
+    set_global_thread_pool_sizes,
 )
 from lockstep.api.logs import set_default_logger_severity, set_default_logger_verbosity
 from lockstep.api.options import (
@@ -21,6 +36,7 @@ from lockstep.api.providers import get_available_providers
 from lockstep.api.session import InferenceSession, NodeArg
 from lockstep.api.values import OrtValue
 from lockstep.errors import (
+    CompilerError,
     DeviceError,
     EngineError,
     EPFail,
@@ -44,6 +60,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "IGNORED_PROVIDER_OPTIONS",
+    "CompilerError",
     "DeviceError",
     "EPFail",
     "EngineError",
@@ -60,19 +77,32 @@ __all__ = [
     "ModelMetadata",
     "NoSuchFile",
     "NodeArg",
+    "OrtAllocatorType",
+    "OrtArenaCfg",
+    "OrtMemType",
+    "OrtMemoryInfo",
     "OrtValue",
     "OutOfMemory",
     "RunOptions",
     "RuntimeException",
+    "SessionIOBinding",
     "SessionOptions",
     "UnsupportedModel",
+    "copy_tensors",
+    "create_and_register_allocator",
+    "create_and_register_allocator_v2",
     "disable_telemetry_events",
     "enable_telemetry_events",
     "get_all_providers",
     "get_available_providers",
+    "get_build_info",
     "get_device",
+    "get_version_string",
+    "has_collective_ops",
     "preload_dlls",
+    "print_debug_info",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
+    "set_global_thread_pool_sizes",
     "set_seed",
 ]

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from lockstep.api.entries import check_entry
 from lockstep.errors import InvalidArgument, RuntimeException, UnsupportedModel
 
 
@@ -30,14 +32,11 @@ class ExecutionOrder(enum.IntEnum):
     MEMORY_EFFICIENT = 2
 
 
-# The entry that names the rewrites and fusions to leave out, separated by `;` or `,`.
-DISABLED_RULES = "optimization.disable_specified_optimizers"
-
-
 @dataclass(slots=True)
 class SessionOptions:
-    """`intra_op_num_threads` of 0 means one thread for each core that the process may use.
+    """The settings of a session.
 
+    `intra_op_num_threads` of 0 or less means one thread for each core that the process may use.
     `log_severity_level` is 0 (verbose) to 4 (fatal only); at -1, the `lockstep` logger's own level
     decides. `verify` checks the first run of each variant against the reference interpreter.
 
@@ -51,6 +50,7 @@ class SessionOptions:
     enable_profiling: bool = False
     profile_file_prefix: str = "onnxruntime_profile_"
     verify: bool = False
+    use_per_session_threads: bool = True
 
     execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
     execution_order: ExecutionOrder = ExecutionOrder.DEFAULT
@@ -61,11 +61,11 @@ class SessionOptions:
     logid: str = ""
     optimized_model_filepath: str = ""
     use_deterministic_compute: bool = False
-    use_per_session_threads: bool = True
 
     _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
     _by_name: dict[str, int] = field(default_factory=dict, init=False, repr=False)
     _by_denotation: dict[str, int] = field(default_factory=dict, init=False, repr=False)
+    _providers: dict[str, dict[str, str]] = field(default_factory=dict, init=False, repr=False)
 
     def add_free_dimension_override_by_name(self, name: str, size: int, /) -> None:
         """Compiles the model for this one size of the inputs' dimensions that have the name."""
@@ -75,15 +75,18 @@ class SessionOptions:
         self._by_denotation[denotation.lower()] = _size(denotation, size)
 
     def add_session_config_entry(self, key: str, value: str, /) -> None:
-        """Only `optimization.disable_specified_optimizers` has an effect."""
+        check_entry(key, value)
         self._entries[key] = value
 
     def get_session_config_entry(self, key: str, /) -> str:
         return _entry(self._entries, key)
 
+    def add_provider(self, name: str, options: Mapping[str, str], /) -> None:
+        """For a session that is given no `providers`."""
+        self._providers[name] = dict(options)
+
     def has_providers(self) -> bool:
-        """Providers are given to the session, never to its options."""
-        return False
+        return bool(self._providers)
 
     def register_custom_ops_library(self, path: str, /) -> None:
         raise UnsupportedModel(
@@ -113,7 +116,13 @@ class RunOptions:
     _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
 
     def add_run_config_entry(self, key: str, value: str, /) -> None:
+        check_entry(key, value)
         self._entries[key] = value
+
+    def add_active_adapter(self, adapter: Any, /) -> None:
+        raise UnsupportedModel(
+            "lockstep does not load LoRA adapters. Put the adapter's parameters into the feed."
+        )
 
     def get_run_config_entry(self, key: str, /) -> str:
         return _entry(self._entries, key)

@@ -26,6 +26,7 @@ class Profile:
         self.start_time_ns, self._origin = time.time_ns(), time.perf_counter_ns()
         self._stem = f"{prefix}_{time.strftime('%Y-%m-%d_%H-%M-%S')}"
         self._events: list[tuple[Placement | str, int, int, int]] = []
+        self._process, self._is_written = os.getpid(), False
 
     def observe(self, what: Placement | str, began: int, ended: int, *_: object) -> None:
         if len(self._events) < MOST_EVENTS:
@@ -57,7 +58,16 @@ class Profile:
                     f"The profile cannot be written to {name!r}: {error.strerror}. Create the "
                     "folder, or choose another profile_file_prefix."
                 ) from None
+        self._is_written, self._events = True, []
         return name
+
+    def rescue(self) -> None:
+        """Writes the profile of a session that ends without `end_profiling`."""
+        if not self._is_written and self._process == os.getpid():
+            try:
+                self.write()
+            except InvalidArgument as error:
+                _log.warning("%s", error)
 
     def _entry(self, what: Placement | str, began: int, ended: int, thread: int) -> dict[str, Any]:
         entry = {

@@ -64,12 +64,10 @@ IGNORED_PROVIDER_OPTIONS = {
         "trt_max_workspace_size",
         "trt_min_subgraph_size",
         "trt_onnx_model_folder_path",
-        "trt_op_types_to_exclude",
         "trt_sparsity_enable",
         "trt_tactic_sources",
         "trt_timing_cache_enable",
         "trt_timing_cache_path",
-        "trt_weight_stripped_engine_enable",
     ),
 }
 
@@ -77,15 +75,18 @@ IGNORED_PROVIDER_OPTIONS = {
 UNAVAILABLE = {
     "trt_int8_enable": "only what the model itself quantizes is quantized",
     "trt_dla_enable": "the model runs on the GPU",
-    "trt_dump_ep_context_model": "no such model is written; use `lockstep build`",
-    "trt_engine_decryption_enable": "engines are neither encrypted nor decrypted",
 }
+# These keep plain weights out of a cached engine, and lockstep's engines always hold them.
+_CONCEALING = ("trt_engine_decryption_enable", "trt_weight_stripped_engine_enable")
+# What the precisions `fp16` and `bf16` narrow.
+_PRODUCTS = frozenset(("Attention", "Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"))
 _PROFILE = tuple(f"trt_profile_{bound}_shapes" for bound in ("min", "opt", "max"))
 _TEXTS = {
     TENSORRT: (
         "trt_engine_cache_path",
         "trt_engine_cache_prefix",
         "trt_extra_plugin_lib_paths",
+        "trt_op_types_to_exclude",
         *_PROFILE,
     )
 }
@@ -95,6 +96,7 @@ _VARIABLES = {
         "trt_fp16_enable": "ORT_TENSORRT_FP16_ENABLE",
         "trt_engine_cache_enable": "ORT_TENSORRT_ENGINE_CACHE_ENABLE",
         "trt_engine_cache_path": "ORT_TENSORRT_CACHE_PATH",
+        "trt_engine_decryption_enable": "ORT_TENSORRT_ENGINE_DECRYPTION_ENABLE",
     }
 }
 
@@ -112,6 +114,8 @@ _FLAGS = {
         "trt_bf16_enable",
         "trt_engine_cache_enable",
         *UNAVAILABLE,
+        "trt_dump_ep_context_model",
+        *_CONCEALING,
     ),
 }
 
@@ -142,9 +146,10 @@ _DEFAULTS = {
 
 def checked_options(provider: str, given: Mapping[str, Any]) -> dict[str, str]:
     """With the defaults filled in. A flag comes out as 0 or 1."""
-    numbers, flags = _NUMBERS[provider], _FLAGS[provider]
-    texts = ("precision", *_TEXTS.get(provider, ()))
-    known = (*texts, *numbers, *flags, *IGNORED_PROVIDER_OPTIONS[provider])
+    numbers, flags, known = _NUMBERS[provider], _FLAGS[provider], _names(provider)
+    if provider == CPU:
+        # Programs pass one set of options to whichever provider they have found.
+        given = {name: x for name, x in given.items() if name in known or name not in _names(CUDA)}
     options = dict(_DEFAULTS[provider])
     variables = _VARIABLES.get(provider, {})
     inherited = {name: os.environ[x] for name, x in variables.items() if os.environ.get(x)}
@@ -162,13 +167,40 @@ def checked_options(provider: str, given: Mapping[str, Any]) -> dict[str, str]:
         options[name] = text
     choices = CPU_PRECISIONS if provider == CPU else PRECISIONS
     require_known(f"precision of {provider}", precision_of(options), choices)
+    _refuse_unsupported(options)
+    profile_of(options)
+    return options
+
+
+def _names(provider: str) -> tuple[str, ...]:
+    effective = ("precision", *_TEXTS.get(provider, ()), *_NUMBERS[provider], *_FLAGS[provider])
+    return (*effective, *IGNORED_PROVIDER_OPTIONS[provider])
+
+
+def _refuse_unsupported(options: Mapping[str, str]) -> None:
+    if options.get("trt_dump_ep_context_model") == "1":
+        raise InvalidArgument(
+            "lockstep does not support trt_dump_ep_context_model. `lockstep build` writes a "
+            "compiled model."
+        )
+    for name in _CONCEALING:
+        if options.get(name) == options.get("trt_engine_cache_enable") == "1":
+            raise InvalidArgument(
+                f"lockstep does not support {name}: the cached engine would hold the plain "
+                "weights. Leave out that option, or trt_engine_cache_enable."
+            )
+    excluded = _PRODUCTS.intersection(options.get("trt_op_types_to_exclude", "").split(","))
+    if excluded and (precision := precision_of(options)) in ("fp16", "bf16"):
+        raise InvalidArgument(
+            f"trt_op_types_to_exclude cannot keep {', '.join(sorted(excluded))} out of "
+            f"{precision}. Use fp32, or an engine from `lockstep build --precision fp16 --inputs`, "
+            "whose nodes stay in float32 where they would overflow."
+        )
     if options.get("trt_extra_plugin_lib_paths"):
         raise InvalidArgument(
             "lockstep cannot load TensorRT's plugins. Leave out trt_extra_plugin_lib_paths, and "
             "define those operators as ONNX functions."
         )
-    profile_of(options)
-    return options
 
 
 def precision_of(options: Mapping[str, str], default: str = "fp32") -> str:
@@ -187,11 +219,13 @@ def profile_of(options: Mapping[str, str]) -> ShapeRange:
 
 def require_known(what: str, name: str, known: Collection[str]) -> None:
     if name not in known:
-        lowered = {choice.lower(): choice for choice in known}
-        nearest = difflib.get_close_matches(str(name).lower(), lowered, 1, 0.75)
-        advice = (
-            f"Did you mean {lowered[nearest[0]]!r}?"
-            if nearest
-            else f"Choose from {', '.join(known)}."
-        )
-        raise InvalidArgument(f"{name!r} is no {what} in lockstep. {advice}")
+        raise InvalidArgument(describe_unknown(what, name, known))
+
+
+def describe_unknown(what: str, name: str, known: Collection[str]) -> str:
+    lowered = {choice.lower(): choice for choice in known}
+    nearest = difflib.get_close_matches(str(name).lower(), lowered, 1, 0.75)
+    advice = (
+        f"Did you mean {lowered[nearest[0]]!r}?" if nearest else f"Choose from {', '.join(known)}."
+    )
+    return f"{name!r} is no {what} in lockstep. {advice}"

@@ -8,6 +8,7 @@ import functools
 import logging
 import os
 import re
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,9 +16,11 @@ from typing import Any
 
 from lockstep.api.background import Callback, run_in_background
 from lockstep.api.binding import IOBinding
+from lockstep.api.entries import DISABLED_RULES, NO_CPU
+from lockstep.api.environment import global_threads
 from lockstep.api.feeds import host_feed
 from lockstep.api.logs import severity
-from lockstep.api.options import DISABLED_RULES, GraphOptimizationLevel, RunOptions, SessionOptions
+from lockstep.api.options import GraphOptimizationLevel, RunOptions, SessionOptions
 from lockstep.api.profiling import Profile
 from lockstep.api.providers import (
     CPU,
@@ -44,7 +47,7 @@ _IGNORED_KEYWORDS = ("enable_fallback", "read_config_from_model")
 
 @dataclass(frozen=True)
 class NodeArg:
-    """An input or output as the model declares it. A dimension is a number, a name or None."""
+    """An input or output of the model. A dimension is a number, a name or None."""
 
     name: str
     type: str
@@ -53,6 +56,11 @@ class NodeArg:
 
 def _node_arg(port: Port) -> NodeArg:
     return NodeArg(port.name, str(port.type), list(port.type.shape or ()))
+
+
+def _threads(settings: SessionOptions) -> int:
+    own = settings.use_per_session_threads
+    return max(settings.intra_op_num_threads if own else global_threads(), 0)
 
 
 def _compile_options(settings: SessionOptions, precision: str) -> Options:
@@ -94,15 +102,14 @@ class InferenceSession:
         if disabled_optimizers:
             rules = [settings._entries.get(DISABLED_RULES, ""), *disabled_optimizers]
             settings.add_session_config_entry(DISABLED_RULES, ";".join(filter(None, rules)))
-        if (threads := settings.intra_op_num_threads) < 0:
-            raise InvalidArgument(f"intra_op_num_threads must be 0 or more, not {threads}.")
         with severity(settings.log_severity_level):
             if unknown := [name for name in keywords if name not in _IGNORED_KEYWORDS]:
                 _log.warning("InferenceSession has no argument %s, and ignores it.", unknown)
             if settings.optimized_model_filepath:
                 _log.warning("optimized_model_filepath is not written: lockstep has its own cache.")
+        providers = providers or list(settings._providers.items())
         if not providers and (engine := self.__engine()) and engine.device == "cuda":
-            providers = [CUDA, CPU]
+            providers = [CUDA] if settings._entries.get(NO_CPU) == "1" else [CUDA, CPU]
         self.__start(list_providers(providers, provider_options))
 
     def __engine(self) -> EngineFile | None:
@@ -113,6 +120,8 @@ class InferenceSession:
         self._profile = Profile(settings.profile_file_prefix) if settings.enable_profiling else None
         with self.__controlled("session_initialization", None):
             self.__load(listed)
+        if self._profile is not None:
+            weakref.finalize(self, self._profile.rescue)
 
     @contextlib.contextmanager
     def __controlled(self, name: str, options: RunOptions | None) -> Iterator[Control]:
@@ -124,8 +133,13 @@ class InferenceSession:
 
     def __load(self, listed: dict[str, dict[str, str]]) -> None:
         """Changes nothing if it fails."""
+        if CPU in listed and self._settings._entries.get(NO_CPU) == "1":
+            raise InvalidArgument(
+                f"The entry {NO_CPU} forbids the CPU, but the providers are {list(listed)}. List "
+                f"{CUDA} alone, or leave the entry out."
+            )
         with severity(self._settings.log_severity_level):
-            source, threads = self._source, self._settings.intra_op_num_threads
+            source, threads = self._source, _threads(self._settings)
             choice = choose_provider(listed, threads, self.__engine())
             options = _compile_options(self._settings, choice.precision)
             if TENSORRT in choice.providers:
@@ -268,6 +282,9 @@ class InferenceSession:
 
     def enable_fallback(self) -> None:
         """Has no effect: a run that fails raises its error."""
+
+    def set_ep_dynamic_options(self, options: Mapping[str, str]) -> None:
+        """Has no effect: these are hints on power and priority for other providers."""
 
     def placement(self) -> list[Placement]:
         """Every kernel and host step of the variant that ran last, with its original nodes."""
