@@ -112,7 +112,7 @@ def _compile(
         objects=objects,
         gpu_functions=gpu_functions,
         weights=code.weights,
-        warnings=tuple(warnings),
+        warnings=tuple(dict.fromkeys([*ledger.warnings, *warnings])),
     )
     return Compilation(
         program=program, graph=graph, schedule=schedule, sources=code.sources, ledger=ledger

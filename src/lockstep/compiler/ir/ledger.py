@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import logging
 from dataclasses import dataclass, field
-
-_log = logging.getLogger("lockstep")
 
 
 @dataclass(frozen=True)
@@ -25,6 +22,7 @@ class Ledger:
     limit: int | None = None
     applied: list[Decision] = field(default_factory=list)
     declined: list[Decision] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
     def is_enabled(self, rule: str) -> bool:
         return (self.limit is None or len(self.applied) < self.limit) and rule not in self.disabled
@@ -36,7 +34,12 @@ class Ledger:
         return enabled
 
     def report_undone(self, rule: str, origins: frozenset[int], error: Exception) -> None:
-        """A fault in an optimization costs speed, but never keeps a model from loading."""
+        """A fault in an optimization costs speed, but never keeps a model from loading.
+
+        The Program keeps the warning, so that it is logged at each load.
+        """
         reason = f"it failed with {type(error).__name__}: {error}"
         self.declined.append(Decision(rule, origins, reason))
-        _log.warning("The optimization '%s' was undone, as %s. Please report this.", rule, reason)
+        self.warnings.append(
+            f"The optimization '{rule}' was undone, as {reason}. Please report this."
+        )
