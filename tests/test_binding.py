@@ -6,6 +6,7 @@ import weakref
 import ml_dtypes
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from support.engines import assert_same, skip_unless_present
 from support.models import parse, random
@@ -13,6 +14,7 @@ from support.sessions import LAYERS, PAIR, WEIGHTS, calls_to, layers_of, session
 
 import lockstep
 from lockstep import InvalidArgument, OrtValue
+from lockstep.api.devices import OrtDevice
 from lockstep.runtime.execution import Execution
 
 X, N = random(4, 3), np.arange(4)
@@ -56,13 +58,13 @@ def test_raw_pointers_are_read_and_written_by_each_run(places):
     assert binding.get_outputs()[0].data_ptr() == y.data_ptr()
 
 
-def test_outputs_bound_to_a_device_are_never_overwritten(places):
+def test_outputs_bound_anew_to_a_device_are_never_overwritten(places):
     runs_on, place = places
     session, kept = session_on(runs_on, PAIR), []
     binding = lockstep.IOBinding(session)
-    binding.bind_output("m", place)
-    binding.bind_output("y", place)
     for rows in (4, 4, 2, 0, 4):
+        binding.bind_output("m", place)
+        binding.bind_output("y", place)
         binding.bind_ortvalue_input("x", value_on(place, X[:rows] + len(kept)))
         binding.bind_cpu_input("n", N[:rows])
         session.run_with_iobinding(binding)
@@ -284,3 +286,51 @@ def test_shared_memory_lives_exactly_as_long_as_its_users():
         assert alive() is None
     finally:
         gc.enable()
+
+
+def test_an_output_bound_without_a_buffer_shows_each_later_run(places):
+    runs_on, place = places
+    session, rows = session_on(runs_on, LAYERS), random(4, 64)
+    x, binding = value_on(place, rows), session.io_binding()
+    binding.bind_ortvalue_input("x", x)
+    binding.bind_output("y", OrtDevice.make(place, 0))
+    session.run_with_iobinding(binding)
+    (y,) = binding.get_outputs()
+    for scale in range(2, 8):
+        if scale < 6:
+            x.update_inplace(rows * scale)
+        else:
+            binding.bind_cpu_input("x", rows * scale)
+        session.run_with_iobinding(binding)
+        assert_same(y.numpy(), layers_of(rows * scale))
+        assert binding.get_outputs()[0].data_ptr() == y.data_ptr()
+    binding.bind_ortvalue_input("x", y)
+    for _ in range(4):
+        expected = layers_of(y.numpy())
+        session.run_with_iobinding(binding)
+        assert_same(y.numpy(), expected)
+
+
+def test_another_shape_or_binding_again_gives_an_output_new_memory(place):
+    session = session_on(place, LAYERS)
+    binding, feeds, kept = session.io_binding(), [random(n, 64, seed=n) for n in (4, 5, 4)], []
+    binding.bind_output("y", place)
+    for number, x in enumerate([*feeds, -feeds[2]]):
+        if number == len(feeds):
+            binding.bind_output("y", place)
+        binding.bind_cpu_input("x", x)
+        session.run_with_iobinding(binding)
+        kept.append((binding.get_outputs()[0], layers_of(x)))
+    for y, expected in kept:
+        assert_same(y.numpy(), expected)
+
+
+@pytest.mark.parametrize("name", ["cpu", "cuda"])
+def test_an_ortdevice_describes_itself_as_in_onnxruntime(name):
+    ours, theirs = OrtDevice.make(name, 1), onnxruntime.OrtDevice.make(name, 1)
+    for method in ("device_type", "device_id", "device_vendor_id", "device_mem_type"):
+        assert getattr(ours, method)() == getattr(theirs, method)()
+    native = OrtDevice(getattr(OrtDevice, name)(), ours.default_memory(), 1)
+    assert (native.device_type(), native.device_id()) == (theirs.device_type(), 1)
+    with pytest.raises(InvalidArgument, match="'cpu' or 'cuda', not 'dml'"):
+        OrtDevice.make("dml", 0)

@@ -154,9 +154,9 @@ def test_cuda_threads_share_a_callers_stream(torch):
 def test_cuda_outputs_go_to_torch_and_outlive_the_session(torch, name):
     session = session_on("cuda", parse(f"({name}[N, 64] x) => ({name} y) {{ y = Neg(x) }}"))
     x, binding = torch.from_numpy(ROWS).to("cuda", getattr(torch, name)), session.io_binding()
-    binding.bind_output("y", "cuda")
     kept = []
     for scale in (1, 2, 4):
+        binding.bind_output("y", "cuda")
         binding.bind_ortvalue_input("x", OrtValue.from_dlpack(x * scale))
         session.run_with_iobinding(binding)
         kept.append(torch.from_dlpack(binding.get_outputs()[0]))

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from lockstep.api.devices import OrtDevice, gpu_number
 from lockstep.api.feeds import accept, arrange_feed, host_feed
-from lockstep.api.interchange import at_pointer, gpu_number
+from lockstep.api.interchange import at_pointer
 from lockstep.api.runner import Runner
 from lockstep.api.values import OrtValue, writable
 from lockstep.errors import InvalidArgument
@@ -51,7 +52,7 @@ class IOBinding:
     def bind_input(
         self,
         name: str,
-        device_type: str,
+        device_type: str | OrtDevice,
         device_id: int,
         element_type: Any,
         shape: Sequence[int],
@@ -66,13 +67,13 @@ class IOBinding:
     def bind_output(
         self,
         name: str,
-        device_type: str = "cpu",
+        device_type: str | OrtDevice = "cpu",
         device_id: int = 0,
         element_type: Any = None,
         shape: Sequence[int] | None = None,
         buffer_ptr: int | None = None,
     ) -> None:
-        """Without a pointer, each run gives the output new memory on that device."""
+        """Without a pointer, a run allocates the output, and later ones reuse it while it fits."""
         gpu = gpu_number(device_type, device_id)
         if buffer_ptr is None:
             _port("output", name, self._output_ports)
@@ -144,7 +145,7 @@ class IOBinding:
                 # The check needs the inputs and outputs on the host, and before any is overwritten.
                 runner.run_under(control or Control(), host_feed(self._inputs))
             destinations = [self._outputs.get(name) for name in names]
-            self._last = runner, BoundRun(names, destinations, feeds)
+            self._last = runner, BoundRun(names, destinations)
         given = [self._inputs.get(port.name) for port in runner.signature.inputs]
         is_stable = all(x is y for x, y in zip(feeds, given, strict=True))
         run = functools.partial(

@@ -8,31 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from lockstep.api.devices import usable_card
 from lockstep.api.dlpack import from_dlpack, is_on_gpu
 from lockstep.dtypes import DType
-from lockstep.errors import DeviceError, InvalidArgument
+from lockstep.errors import InvalidArgument
 from lockstep.program.memory import array_at
-from lockstep.runtime.cuda.card import Card, gpu_at, open_card
+from lockstep.runtime.cuda.card import gpu_at
 from lockstep.runtime.cuda.driver import DEFAULT_STREAM
 from lockstep.runtime.cuda.tensors import GpuTensor, Tensor, bounds_of, dense_strides
 
 _MOST_BYTES = 1 << 62
-
-
-def gpu_number(device_type: str, device_id: int) -> int | None:
-    """onnxruntime's name of a device as the number of a GPU that works, or None for the host."""
-    if device_type == "cpu":
-        return None
-    if device_type not in ("cuda", "gpu"):
-        raise InvalidArgument(f"The device type must be 'cpu' or 'cuda', not {device_type!r}.")
-    return _card(operator.index(device_id)).ordinal
-
-
-def _card(ordinal: int) -> Card:
-    try:
-        return open_card(ordinal)
-    except DeviceError as error:
-        raise DeviceError(f"The device 'cuda' cannot be used: {error}.") from error
 
 
 def element_type(given: Any, subject: str) -> DType:
@@ -100,7 +85,7 @@ def gpu_tensor_of(value: Any, subject: str) -> GpuTensor | None:
     if gpu is None:
         raise InvalidArgument(f"{subject} points to {address:#x}, which is not a GPU's memory.")
     if 0 not in shape and (stream := interface.get("stream")) not in (None, 0, DEFAULT_STREAM):
-        card = _card(gpu)
+        card = usable_card(gpu)
         with card.entered():
             card.order(stream, DEFAULT_STREAM, card.new_event())
     strides = tuple(interface.get("strides") or dense_strides(shape, dtype))

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from lockstep.api import dlpack
-from lockstep.api.interchange import checked_shape, element_type, gpu_number, gpu_tensor_of
+from lockstep.api.devices import OrtDevice, gpu_number
+from lockstep.api.interchange import checked_shape, element_type, gpu_tensor_of
 from lockstep.dtypes import Array, DType
 from lockstep.errors import InvalidArgument
 from lockstep.program.memory import address_of
@@ -28,12 +29,17 @@ class OrtValue:
 
     @classmethod
     def ortvalue_from_numpy(
-        cls, numpy_obj: Array, /, device_type: str = "cpu", device_id: int = 0
+        cls,
+        numpy_obj: Array,
+        /,
+        device_type: str | OrtDevice = "cpu",
+        device_id: int = 0,
+        vendor_id: int = -1,
     ) -> OrtValue:
         """On the CPU it shares the array's memory."""
         if not isinstance(numpy_obj, np.ndarray):
             raise InvalidArgument(f"{_SUBJECT} needs an array, not a {type(numpy_obj).__name__}.")
-        gpu = gpu_number(device_type, device_id)
+        gpu = gpu_number(device_type, device_id, vendor_id)
         if gpu is not None or numpy_obj.dtype.kind not in "OSU":
             element_type(numpy_obj.dtype, _SUBJECT)
         return cls(np.asarray(numpy_obj).view() if gpu is None else clone(numpy_obj, gpu))
@@ -48,10 +54,16 @@ class OrtValue:
 
     @classmethod
     def ortvalue_from_shape_and_type(
-        cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu", device_id: int = 0
+        cls,
+        shape: Sequence[int],
+        element_type: Any,
+        device_type: str | OrtDevice = "cpu",
+        device_id: int = 0,
+        vendor_id: int = -1,
     ) -> OrtValue:
         """Its contents are undefined."""
-        return cls(_uninitialized(shape, element_type, gpu_number(device_type, device_id)))
+        gpu = gpu_number(device_type, device_id, vendor_id)
+        return cls(_uninitialized(shape, element_type, gpu))
 
     @classmethod
     def from_dlpack(cls, data: Any, /) -> OrtValue:

@@ -29,11 +29,15 @@ from lockstep.runtime.segments import Recording
 from lockstep.runtime.values import Value
 
 
-@dataclass(frozen=True)
+@dataclass
 class NewMemory:
-    """Each run gives the output memory of its own, on this GPU or on the host."""
+    """An output that lockstep allocates, on this GPU or on the host.
+
+    As in onnxruntime, later runs write to the same `tensor`. One of another shape replaces it.
+    """
 
     gpu: int | None
+    tensor: Tensor | None = None
 
 
 # None is for an output that is not wanted.
@@ -59,12 +63,10 @@ class BoundRun:
     Any other gets a copy once all kernels have finished.
     """
 
-    def __init__(
-        self, names: Sequence[str], destinations: Sequence[Destination], feeds: Sequence[Any]
-    ) -> None:
+    def __init__(self, names: Sequence[str], destinations: Sequence[Destination]) -> None:
         self._names, self._destinations = names, destinations
-        self._tensors = {i: x for i, x in enumerate(destinations) if isinstance(x, _TENSORS)}
-        self._entangled = self._find_entangled(feeds)
+        self._tensors: dict[int, Tensor] = {}
+        self._entangled: set[int] = set()
         self._replay: _Replay | None = None
 
     def _find_entangled(self, feeds: Sequence[Any]) -> set[int]:
@@ -101,7 +103,11 @@ class BoundRun:
         self, variant: LoadedProgram, feeds: Sequence[Any], control: Control | None, is_stable: bool
     ) -> list[Any]:
         """Feeds that are `is_stable` will be the same memory in each later run."""
-        self._replay, execution = None, variant.borrow()
+        self._replay = None
+        buffers = [x.tensor if isinstance(x, NewMemory) else x for x in self._destinations]
+        self._tensors = {position: x for position, x in enumerate(buffers) if x is not None}
+        self._entangled = self._find_entangled(feeds)
+        execution = variant.borrow()
         try:
             execution.workspace.follow_caller()
             symbols, inputs, objects = variant.start(execution, feeds)
@@ -135,11 +141,11 @@ class BoundRun:
         return targets
 
     def _deliver(self, execution: Execution, values: list[Value], written: set[int]) -> list[Any]:
-        for position, tensor in self._tensors.items():
-            self._require_fit(position, tensor, values[position])
+        fitting = {i: x for i, x in self._tensors.items() if self._fits(i, x, values[i])}
         for position in written:
             values[position].is_fresh = False
-        results, copies = list(self._destinations), []
+        results: list[Any] = [fitting.get(position) for position in range(len(values))]
+        copies = []
         for position, (value, to) in enumerate(zip(values, self._destinations, strict=True)):
             if to is None or position in written:
                 continue
@@ -147,25 +153,30 @@ class BoundRun:
             source: Any = value.host if is_on_host else execution.workspace.expose(value)
             if value.dtype.is_handle:
                 results[position] = copy.deepcopy(execution.objects.decode(source, value.dtype))
-            elif isinstance(to, NewMemory):
+            elif isinstance(to, NewMemory) and position not in fitting:
                 is_kept = value.is_fresh and gpu_of(source) == to.gpu
-                results[position] = source if is_kept else clone(source, to.gpu)
+                results[position] = to.tensor = source if is_kept else clone(source, to.gpu)
                 value.is_fresh = False
             else:
                 # The result may be an input, which the copy of another output overwrites.
                 is_safe = value.is_fresh or not self._entangled
-                copies.append((to, source if is_safe else clone(source, gpu_of(source))))
+                copies.append(
+                    (fitting[position], source if is_safe else clone(source, gpu_of(source)))
+                )
         for target, source in copies:
             assign(target, source)
         return results
 
-    def _require_fit(self, position: int, tensor: Tensor, value: Value) -> None:
-        if (tensor.shape, dtype_of(tensor)) != (value.shape, value.dtype):
+    def _fits(self, position: int, tensor: Tensor, value: Value) -> bool:
+        """A buffer of the caller's has to."""
+        fits = (tensor.shape, dtype_of(tensor)) == (value.shape, value.dtype)
+        if not fits and not isinstance(self._destinations[position], NewMemory):
             raise InvalidArgument(
                 f"Output {self._names[position]!r} is {value.dtype} of the shape "
                 f"{list(value.shape)}, but its buffer is {dtype_of(tensor)} of the shape "
                 f"{list(tensor.shape)}. Bind one that fits, or bind the output to a device alone."
             )
+        return fits
 
 
 def _goes_to_host(value: Value, to: Destination) -> bool:
