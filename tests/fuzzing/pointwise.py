@@ -60,8 +60,15 @@ def arithmetic(s, x):
         other = s.operand((*[s.extent()] * s.chance(0.4), *grown), x.dtype)
     operator = s.choose("Add", "Add", "Mul", "Mul", "Sub", "Max", "Min", "Div", "Mod")
     attributes = {"fmod": int(x.dtype in FLOATS or s.chance(0.5))} if operator == "Mod" else {}
-    s.is_portable &= x.dtype in FLOATS or operator not in ("Div", "Mod")
-    return combined(s, operator, [x, other][:: s.choose(1, -1)], **attributes)
+    left, right = [x, other][:: s.choose(1, -1)]
+    if x.dtype in INTEGERS and operator in ("Div", "Mod"):
+        s.is_portable, right = False, _without_zeros(s, right)
+    return combined(s, operator, [left, right], **attributes)
+
+
+def _without_zeros(s, x):
+    is_zero = s.helper("Equal", [x, s.constant(0, x.dtype)], dtype=BOOL)
+    return s.helper("Where", [is_zero, s.constant(3, x.dtype), x], dtype=x.dtype)
 
 
 def choice(s, x):
