@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from support.models import random
 from support.scoring import count_runs, expected, sample, save
 
-from lockstep import InvalidArgument
+from lockstep import InferenceSession, InvalidArgument
 from lockstep.program.cache import CachedVariants
 from lockstep.ray import Predictor
 from lockstep.tools.building import build_engine
@@ -53,7 +53,6 @@ def test_a_bad_row_keeps_its_place_and_harms_no_other(tmp_path, bad, cause):
 def test_rows_of_one_shape_share_runs(tmp_path, monkeypatch):
     predictor = Predictor(save(tmp_path), batch_size=8)
     table = pa.table({"ids": [sample(key) for key in range(30)]})
-    predictor(table)
     feeds = count_runs(monkeypatch)
     predictor(table)
     assert [feed["ids"].shape for feed in feeds] == [(n, t) for t in (1, 2, 3) for n in (8, 2)]
@@ -69,11 +68,41 @@ def test_rows_of_one_shape_share_runs(tmp_path, monkeypatch):
 )
 def test_rows_that_would_affect_each_other_run_alone(tmp_path, caplog, body, result):
     predictor = Predictor(save(tmp_path, f"(float[N] x) => (float y) {{ {body} }}"))
-    # Equal rows prove nothing, and must not use up the checks.
-    for _ in range(4):
-        predictor(pa.table({"x": [5.0, 5.0]}))
-    assert predictor(pa.table({"x": [1.0, 2.0, 3.0]}))["y"].to_pylist() == result
-    assert caplog.text.count("runs alone") == 1
+    for _ in range(2):
+        assert predictor(pa.table({"x": [1.0, 2.0, 3.0]}))["y"].to_pylist() == result
+    assert caplog.text.count("one by one") == 1
+    assert "Softmax node" in caplog.text or "ReduceMax node" in caplog.text
+
+
+def test_a_late_outlier_changes_no_other_row_of_a_quantized_model(tmp_path):
+    graph = """(float[N, 4] x) => (float y)
+        { q, s, z = DynamicQuantizeLinear(x) y = DequantizeLinear(q, s, z) }"""
+    predictor, x = Predictor(save(tmp_path, graph), batch_size=4), random(40, 4)
+    clean = predictor({"x": x})["y"].to_pylist()
+    x[-1, 0] = -9999
+    assert predictor({"x": x})["y"].to_pylist()[:-1] == clean[:-1]
+    assert_allclose(clean, x.clip(-9, 9)[:-1].tolist() + clean[-1:], atol=0.02)
+
+
+def test_a_row_that_raises_anything_fails_alone(tmp_path, monkeypatch):
+    predictor, run = Predictor(save(tmp_path)), InferenceSession.run
+
+    def fussy(session, names, feed):
+        if 7 in feed["ids"]:
+            raise KeyError("seven")
+        return run(session, names, feed)
+
+    monkeypatch.setattr(InferenceSession, "run", fussy)
+    errors = predictor(pa.table({"ids": [[1], [7], [2]]}))["error"].to_pylist()
+    assert errors == [None, "lockstep failed with KeyError: 'seven'", None]
+
+
+def test_rows_share_a_run_only_if_their_other_inputs_agree(tmp_path, monkeypatch):
+    predictor = Predictor(save(tmp_path, "(float[N] x, float[1] b) => (float y) { y = Div(x, b) }"))
+    feeds = count_runs(monkeypatch)
+    result = predictor(pa.table({"x": [1.0, 2.0, 3.0], "b": [0.0, -0.0, 0.0]}))
+    assert result["y"].to_pylist() == [np.inf, -np.inf, np.inf]
+    assert [feed["x"].tolist() for feed in feeds] == [[1, 3], [2]]
 
 
 def test_each_row_gets_its_own_scalar_and_its_own_default(tmp_path):

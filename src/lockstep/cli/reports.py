@@ -96,6 +96,10 @@ def print_inspection(engine: Engine, result: Inspection) -> None:
         ["", "name", "type", "shape"], rows + [_port_row("output", x) for x in result.outputs]
     )
     say("", f"Unsupported operators: {', '.join(result.unsupported) or 'none'}")
+    if result.rows is not None and result.rows.is_proved:
+        say("Rows are proved independent, so `batch` and `serve` merge them.")
+    elif result.rows is not None:
+        say(f"Rows are not proved independent, as {result.rows.obstacle}.")
     if result.target is not None:
         _print_steps(engine, result)
     if result.is_partial:

@@ -56,7 +56,8 @@ class Endpoint:
     def __init__(self, service: Service) -> None:
         self._service, self.model = service, Model(service.recipe)
         size = service.recipe.batch_size
-        self._batcher = Batcher(Merger(self.model, size), size)
+        self.merger = Merger(self.model, size)
+        self._batcher = Batcher(self.merger, size)
         self._metadata: dict[str, object] = {
             "name": service.name,
             "versions": [_VERSION],
@@ -128,11 +129,14 @@ class Endpoint:
                 HTTPStatus.UNSUPPORTED_MEDIA_TYPE,
                 f"The encoding {encoding!r:.40} is unknown here. Use gzip, deflate or none.",
             )
+        stream = zlib.decompressobj(_ANY_HEADER)
         try:
-            plain = zlib.decompressobj(_ANY_HEADER).decompress(body, self._service.most_bytes + 1)
+            plain = stream.decompress(body, self._service.most_bytes + 1)
         except zlib.error as error:
             raise InvalidArgument(f"The request is not valid {encoding}: {error}.") from None
         self._require_room(len(plain))
+        if not stream.eof:
+            raise InvalidArgument(f"The request is not valid {encoding}: its checksum is cut off.")
         return plain
 
     def _require_room(self, size: int) -> None:

@@ -9,30 +9,29 @@ from collections.abc import Hashable, Iterator, Sequence
 import numpy as np
 
 from lockstep.dtypes import Array
-from lockstep.errors import DeviceError, LockstepError
+from lockstep.errors import DeviceError, Fail, LockstepError
 from lockstep.ray.models import Model, Tensors
-from lockstep.tools.outputs import compare
 
 Outcome = Tensors | LockstepError
-
-# How many merged runs of unequal feeds must agree with separate runs before merging is trusted.
-_CHECKED_RUNS = 3
 
 _log = logging.getLogger("lockstep")
 
 
 class Merger:
-    """Joins feeds along their first axis, up to `most_rows`, where all other extents agree.
+    """Joins feeds along their first axis, up to `most_rows`, where that is proved to be harmless.
 
     An open first axis need not be a batch: a model may normalize over it, or choose one scale for
-    a whole tensor. So the first merged runs are repeated feed by feed, and a difference ends
-    merging for good.
+    a whole tensor. Inputs without such an axis apply to all rows, so feeds must agree in them.
     """
 
     def __init__(self, model: Model, most_rows: int) -> None:
         self._model, self._most_rows = model, most_rows
-        self._checks_left = _CHECKED_RUNS
-        self._may_merge = all(port.shape[0] is None for port in model.inputs if port.shape)
+        self._has_warned = False
+
+    def warn_ahead(self) -> None:
+        """Says what is known without a feed, if that is that rows will not be merged."""
+        if self._most_rows > 1 and (proof := self._model.prover.usual).obstacle:
+            self._warn("may be run" if proof.is_partial else "are run", proof.obstacle)
 
     def run(self, feeds: Sequence[Tensors]) -> list[Outcome]:
         outcomes: dict[int, Outcome] = {}
@@ -41,82 +40,85 @@ class Merger:
         return [outcomes[position] for position in range(len(feeds))]
 
     def _groups(self, feeds: Sequence[Tensors]) -> Iterator[list[int]]:
+        if self._most_rows == 1 or len(feeds) == 1:
+            yield from ([position] for position in range(len(feeds)))
+            return
+        counts = [self._rows(feed) if self._model.takes(feed) else 0 for feed in feeds]
+        if not any(counts):
+            self.warn_ahead()
         alike: dict[Hashable, list[int]] = defaultdict(list)
         for position, feed in enumerate(feeds):
-            alike[_form(feed) if _rows(feed) else position].append(position)
+            alike[self._form(feed) if counts[position] else position].append(position)
         for positions in alike.values():
+            is_proved = counts[positions[0]] and self._is_proved(feeds[positions[0]])
+            most_rows = self._most_rows if is_proved else -1
             group: list[int] = []
             rows = 0
             for position in positions:
-                if group and rows + _rows(feeds[position]) > self._most_rows:
+                if group and rows + counts[position] > most_rows:
                     yield group
                     group, rows = [], 0
                 group.append(position)
-                rows += _rows(feeds[position])
+                rows += counts[position]
             yield group
 
-    def _run_group(self, feeds: list[Tensors]) -> list[Outcome]:
-        if len(feeds) == 1 or not self._may_merge:
-            return list(map(self._run_alone, feeds))
-        merged = self._run_alone(_join(feeds))
-        if isinstance(merged, LockstepError):
-            half = len(feeds) // 2
-            return self._run_group(feeds[:half]) + self._run_group(feeds[half:])
-        counts = list(map(_rows, feeds))
-        for name, array in merged.items():
-            if array.shape[:1] != (sum(counts),):
-                self._stop_merging(f"output {name!r} does not have one entry for each row")
-                return self._run_group(feeds)
-        shares = _split(merged, counts)
-        return self._checked(feeds, shares) if self._checks_left else list(shares)
+    def _is_proved(self, feed: Tensors) -> bool:
+        obstacle = self._model.prover.obstacle({name: x.shape for name, x in feed.items()})
+        if obstacle is not None:
+            self._warn("are run", obstacle)
+        return obstacle is None
 
-    def _run_alone(self, feed: Tensors) -> Outcome:
+    def _warn(self, verb: str, obstacle: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            _log.warning("Rows and requests %s one by one, as %s.", verb, obstacle)
+
+    def _run_group(self, feeds: list[Tensors]) -> list[Outcome]:
         try:
-            return self._model.run(feed)
+            if len(feeds) == 1:
+                return [self._model.run(feeds[0])]
+            return [*_split(self._model.run(self._join(feeds)), list(map(self._rows, feeds)))]
         except DeviceError:
             raise
-        except LockstepError as error:
-            return error
+        except Exception as error:
+            if len(feeds) == 1:
+                return [as_outcome(error)]
+        half = len(feeds) // 2
+        return self._run_group(feeds[:half]) + self._run_group(feeds[half:])
 
-    def _checked(self, feeds: list[Tensors], shares: list[Tensors]) -> list[Outcome]:
-        outcomes = list(map(self._run_alone, feeds))
-        for share, alone in zip(shares, outcomes, strict=True):
-            if isinstance(alone, LockstepError) or not all(
-                x.is_acceptable for x in compare(share, alone, self._model.precision)
-            ):
-                self._stop_merging("a row's result depends on the rows beside it, or is random")
-                return outcomes
-        if any(not np.array_equal(feed[x], feeds[0][x]) for feed in feeds for x in feed):
-            self._checks_left -= 1
-        return outcomes
+    def _rows(self, feed: Tensors) -> int:
+        """The first extent that all inputs with rows share. 0 if there is none."""
+        extents = {len(x) for name, x in feed.items() if self._model.has_rows(name, x)}
+        return extents.pop() if len(extents) == 1 else 0
 
-    def _stop_merging(self, reason: str) -> None:
-        self._may_merge = False
-        _log.warning("Each row or request now runs alone, as %s.", reason)
+    def _form(self, feed: Tensors) -> Hashable:
+        """Equal for feeds that can be joined."""
+        return frozenset(
+            (name, x.dtype, x.shape[1:] if self._model.has_rows(name, x) else _contents(x))
+            for name, x in feed.items()
+        )
 
-
-def _rows(feed: Tensors) -> int:
-    """The first extent that all but the scalars share. 0 if there is none."""
-    extents = {len(array) for array in feed.values() if array.ndim}
-    return extents.pop() if len(extents) == 1 else 0
-
-
-def _form(feed: Tensors) -> Hashable:
-    """Equal for feeds that can be joined. A scalar applies to all rows, so its value counts."""
-    return frozenset(
-        (name, array.dtype, array.shape[1:] if array.ndim else repr(array.item()))
-        for name, array in feed.items()
-    )
+    def _join(self, feeds: list[Tensors]) -> Tensors:
+        return {
+            name: np.concatenate([x[name] for x in feeds])
+            if self._model.has_rows(name, first)
+            else first
+            for name, first in feeds[0].items()
+        }
 
 
-def _join(feeds: list[Tensors]) -> Tensors:
-    return {
-        name: np.concatenate([feed[name] for feed in feeds]) if first.ndim else first
-        for name, first in feeds[0].items()
-    }
+def as_outcome(error: Exception) -> LockstepError:
+    """Whatever one row raises is that row's result, and no reason to fail the others."""
+    if isinstance(error, LockstepError):
+        return error
+    return Fail(f"lockstep failed with {type(error).__name__}: {error}")
 
 
-def _split(outputs: Tensors, counts: list[int]) -> list[dict[str, Array]]:
+def _contents(array: Array) -> Hashable:
+    return array.shape, repr(array.tolist()) if array.dtype == object else array.tobytes()
+
+
+def _split(outputs: Tensors, counts: list[int]) -> list[Tensors]:
     ends = np.cumsum(counts).tolist()
     return [
         {name: array[end - count : end] for name, array in outputs.items()}

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import filelock
 
+from lockstep.api.feeds import arrange_feed
 from lockstep.api.options import SessionOptions
 from lockstep.api.providers import CPU, CUDA
 from lockstep.api.session import InferenceSession, NodeArg
+from lockstep.compiler.frontend.load import load_model
+from lockstep.compiler.rows.proof import has_rows
+from lockstep.compiler.rows.prover import Prover
 from lockstep.dtypes import Array, DType
 from lockstep.errors import InvalidArgument
 from lockstep.program import cache
@@ -50,18 +56,38 @@ class Model:
     """A session whose inputs and chosen outputs are all tensors."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self._session = _open_session(recipe)
-        self.precision = recipe.engine.precision
+        self.recipe, self._path = recipe, locate_model(recipe.model)
+        self._session = _open_session(recipe, self._path)
         advice = "Feed this model through lockstep.InferenceSession."
         self.inputs = [_tensor_port(x, advice) for x in self._session.get_inputs()]
         defaults = self._session.get_overridable_initializers()
         self._defaults = [_tensor_port(x, advice) for x in defaults]
+        self._declared = {port.name: port.shape for port in self.inputs + self._defaults}
         outputs = {x.name: x for x in self._session.get_outputs()}
         if unknown := [name for name in recipe.outputs if name not in outputs]:
             raise InvalidArgument(f"The model has no output {unknown}. It has {list(outputs)}.")
         advice = f"Choose others of {list(outputs)} with --only, or `outputs` in Python."
         chosen = dict.fromkeys(recipe.outputs or outputs)
         self.outputs = [_tensor_port(outputs[name], advice) for name in chosen]
+
+    def __reduce__(self) -> tuple[type[Model], tuple[Recipe]]:
+        return Model, (self.recipe,)
+
+    @functools.cached_property
+    def prover(self) -> Prover:
+        return Prover(lambda: load_model(self._path), [port.name for port in self.outputs])
+
+    def takes(self, feed: Tensors) -> bool:
+        """Whether the feed's names, types and shapes are as declared."""
+        try:
+            arrange_feed(self.prover.signature, feed)
+        except InvalidArgument:
+            return False
+        return True
+
+    def has_rows(self, name: str, array: Array) -> bool:
+        """Whether merged feeds are joined in this input."""
+        return has_rows(self._declared[name], array.ndim)
 
     def inputs_among(self, names: Collection[str]) -> list[TensorPort]:
         """All required inputs, which must be among the names, and those with a default that are."""
@@ -83,8 +109,8 @@ def _tensor_port(declared: NodeArg, advice: str) -> TensorPort:
     return TensorPort(declared.name, _DTYPES[declared.type], shape)
 
 
-def _open_session(recipe: Recipe) -> InferenceSession:
-    engine, path = recipe.engine, locate_model(recipe.model)
+def _open_session(recipe: Recipe, path: Path) -> InferenceSession:
+    engine = recipe.engine
     if engine.device not in ("cpu", "cuda"):
         raise InvalidArgument(f"On Ray, the device is cpu or cuda, not {engine.device}.")
     if engine.device == "cuda":

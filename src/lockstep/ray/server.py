@@ -37,7 +37,7 @@ def serving(
         )
     port = _free_port(host, port)
     # Finds what is wrong with the model before Ray starts, and compiles it for the workers.
-    Endpoint(service)
+    Endpoint(service).merger.warn_ahead()
     with connected(None):
         from ray import serve
 

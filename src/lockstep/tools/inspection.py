@@ -14,8 +14,9 @@ from lockstep.compiler.frontend.model import Model
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import primitives as prim
 from lockstep.compiler.ir.text import format_graph
-from lockstep.compiler.ops.lower import lower_model, unsupported_operators
+from lockstep.compiler.ops.lower import Lowered, lower_model, unsupported_operators
 from lockstep.compiler.pipeline import Compilation, compile_model
+from lockstep.compiler.rows.proof import prove
 from lockstep.errors import DeviceError
 from lockstep.program.engine import FORMAT, EngineFile
 from lockstep.program.placement import Placement, placement_of
@@ -55,6 +56,14 @@ class Code:
 
 
 @dataclass(frozen=True)
+class RowIndependence:
+    """Whether each output row is proved to depend on its own input row alone, or else why not."""
+
+    is_proved: bool
+    obstacle: str | None
+
+
+@dataclass(frozen=True)
 class Inspection:
     """A variant that `is_partial` stops where it needs a number that only a run can give."""
 
@@ -62,6 +71,7 @@ class Inspection:
     outputs: list[Declaration]
     nodes: int
     unsupported: list[str]
+    rows: RowIndependence | None = None
     target: str | None = None
     is_partial: bool = False
     steps: list[Placement] = field(default_factory=list)
@@ -118,7 +128,9 @@ def inspect_engine(path: Path) -> tuple[EngineSummary, Inspection]:
         engine.wide_nodes,
         targets,
     )
-    report = _outline(load_model(engine.portable_model()))
+    report = _outline(model := load_model(engine.portable_model()))
+    if not report.unsupported:
+        report = dataclasses.replace(report, rows=_rows(model, lower_model(model, {})))
     if engine.is_current:
         shown = shown or engine.targets[0]
         steps = placement_of(next(engine.programs(shown)), engine.device)
@@ -155,6 +167,9 @@ def inspect_model(
     is_compiled = engine.device != "reference"
     device = engine.new_device() if is_compiled and target is None else CpuDevice()
     hints = {} if feed is None else _covering_hints(model, feed, device, progress)
+    lowered = lower_model(model, hints)
+    report = dataclasses.replace(report, rows=_rows(model, lowered))
+    graph, labels = lowered.graph, lowered.labels
     if is_compiled:
         target = target or device.target
         compiled = compile_model(model, target, Options(engine.precision), hints, progress)
@@ -166,11 +181,13 @@ def inspect_model(
             declined=_declined(compiled),
             code=_code(compiled) if with_code else None,
         )
-    else:
-        lowered = lower_model(model, hints)
-        graph, labels = lowered.graph, lowered.labels
     ir = format_graph(graph, labels) if with_ir else None
     return dataclasses.replace(report, is_partial=_is_partial(graph), ir=ir)
+
+
+def _rows(model: Model, lowered: Lowered) -> RowIndependence:
+    obstacle = prove(model.signature, lowered).obstacle
+    return RowIndependence(is_proved=obstacle is None, obstacle=obstacle)
 
 
 def _declaration(port: Port) -> Declaration:

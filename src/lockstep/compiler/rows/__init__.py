@@ -1,0 +1,1 @@
+"""Dependence analysis along the batch axis: whether feeds may share a run."""

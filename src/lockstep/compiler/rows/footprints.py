@@ -1,0 +1,61 @@
+"""The footprint of a primitive: what one point of its loop nest may depend on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from lockstep.compiler.ir import expressions as ex
+from lockstep.compiler.ir import primitives as prim
+from lockstep.compiler.ir.expressions import Expr, Tensor
+from lockstep.compiler.ir.sizes import Shape, loop_indices
+from lockstep.compiler.ir.traversal import values_in
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The result at the loop variables `at` is a function of `reads`, for all values of `over`.
+
+    Where the position along an axis matters by itself, that variable is among the reads.
+    """
+
+    at: Shape
+    reads: tuple[Expr, ...]
+    over: Shape = ()
+
+
+def footprint_of(step: prim.Compute) -> Footprint | None:
+    """None for a kind of primitive that the analysis does not know."""
+    at = loop_indices(step.output.shape)
+    match step:
+        case prim.Map():
+            return Footprint(at=at, reads=(step.body,))
+        case prim.Reduce():
+            return Footprint(at=at, reads=(step.body,), over=step.over)
+        case prim.MatMul():
+            *leading, row, column = at
+            (depth,) = loop_indices(step.left.shape[-1:], "r")
+            reads = step.left[*leading, row, depth], step.right[*leading, depth, column]
+            return Footprint(at=at, reads=reads, over=(depth,))
+        case prim.Conv():
+            pixel = loop_indices(step.image.shape[1:], "r")
+            weight = loop_indices(step.weights.shape, "w")
+            loads = step.image[at[0], *pixel], step.weights[weight]
+            positions = values_in((*at[1:], *step.pads))
+            return Footprint(at=at, reads=(*loads, *positions), over=pixel + weight)
+        case prim.Scan():
+            return _along(step.source, at, step.axis)
+        case prim.Sort():
+            return _along(step.keys, at, step.keys.rank - 1)
+        case prim.Scatter():
+            # Its loops run over the updates, and a store has to stay in its row just as a load.
+            target = ex.load(step.base, step.at, step.guard)
+            update = loop_indices(step.extents, "r")
+            return Footprint(at=update, reads=(target, step.value, step.guard))
+    return None
+
+
+def _along(source: Tensor, at: Shape, axis: int) -> Footprint:
+    """Each element depends on a whole line of `source`, and on its own place in that."""
+    (place,) = loop_indices([source.shape[axis]], "r")
+    line = source[*at[:axis], place, *at[axis + 1 :]]
+    return Footprint(at=at, reads=(line, *values_in([at[axis]])), over=(place,))
