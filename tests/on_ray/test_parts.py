@@ -13,9 +13,10 @@ from support.scoring import expected, sample, save
 from lockstep import Fail
 from lockstep.cli import main
 from lockstep.ray import job
+from lockstep.ray.finding import take_inventory
 from lockstep.ray.models import Recipe
 from lockstep.ray.parts import PartWriter, unify_types
-from lockstep.ray.pieces import cut
+from lockstep.ray.pieces import cut, read_footers
 from lockstep.ray.scoring import Layout, Scorer
 from lockstep.tools.engines import Engine
 
@@ -31,6 +32,11 @@ def writer(tmp_path):
     return PartWriter(Scorer(Recipe(str(save(tmp_path)), Engine()), Layout()))
 
 
+def pieces_of(source, output, size):
+    found = take_inventory(source)
+    return cut(read_footers(found), found.feeds, source, output, size)
+
+
 def write_rows(path, keys, bad=()):
     path.parent.mkdir(exist_ok=True)
     ids = [[99] if key in bad else sample(key) for key in keys]
@@ -41,11 +47,11 @@ def test_each_row_comes_out_once_though_pieces_are_scored_twice(tmp_path, source
     write_rows(source / "year=2023" / "a.parquet", range(25), bad=[0, 1, 2, 3])
     write_rows(source / "year=2024" / "b.parquet", range(25, 50), bad=[42])
     write_rows(source / "_temporary" / "c.parquet", range(5))
-    pieces = cut(source, tmp_path / "out", 4)
+    pieces = pieces_of(source, tmp_path / "out", 4)
     failures = [failure for piece in pieces for failure in writer.write(piece)]
     for piece in pieces:
         writer.write(piece)
-    unify_types(pieces, pieces[:1])
+    unify_types(pieces)
     identities = [(x.file[-9:], x.row) for x in failures]
     assert identities == [*(("a.parquet", row) for row in range(4)), ("b.parquet", 17)]
     rows = parquet.read_table(tmp_path / "out").to_pylist()
@@ -60,7 +66,7 @@ def test_the_rows_of_a_damaged_row_group_are_reported(tmp_path, source, writer):
     with path.open("r+b") as file:
         file.seek(parquet.read_metadata(path).row_group(1).column(0).data_page_offset)
         file.write(b"\xff" * 16)
-    failures = [x for piece in cut(path, tmp_path / "out", 4) for x in writer.write(piece)]
+    failures = [x for piece in pieces_of(path, tmp_path / "out", 4) for x in writer.write(piece)]
     assert [failure.row for failure in failures] == list(range(10, 20))
     assert parquet.read_table(tmp_path / "out").num_rows == 20
 
@@ -71,8 +77,8 @@ def test_each_feed_gives_a_file_or_a_failure(tmp_path, source, writer):
     np.savez(source / "index.npz", ids=[[1, 77]])
     np.savez(source / "name.npz", other=[[1]])
     np.savez(source / "type.npz", ids=np.int32([[1]]))
-    (source / "zip.npz").write_text("damaged")
-    (piece,) = cut(source, tmp_path / "out", 32)
+    (source / "zip.npz").write_bytes(b"PK\x03\x04damaged")
+    (piece,) = pieces_of(source, tmp_path / "out", 32)
     causes = ["index 77", "['ids'] are missing", "int32", "not an .npz file"]
     for cause, failure in zip(causes, writer.write(piece), strict=True):
         assert cause in failure.error
@@ -103,7 +109,7 @@ def test_a_job_stops_after_three_losses_without_progress(tmp_path, source, write
     ("words", "cause"),
     [
         ("batch model.onnx absent --output out", "does not exist"),
-        ("batch model.onnx empty --output out", "0 .parquet and 0 .npz"),
+        ("batch model.onnx empty --output out", "holds no Parquet or .npz file"),
         ("batch model.onnx model.onnx --output out", "cannot be read as Parquet"),
         ("batch model.onnx in --output in", "not an empty folder"),
         ("batch model.onnx other.parquet --output out", "other.parquet: The model's inputs"),

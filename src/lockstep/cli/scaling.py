@@ -24,6 +24,8 @@ from lockstep.tools.hub import locate_model
 if TYPE_CHECKING:
     from lockstep.ray.models import Recipe
 
+_SHOWN_HIDDEN = 10
+
 _On = Annotated[
     Device | None, Option(metavar="cpu|cuda", help="By default cpu, or an engine's own.")
 ]
@@ -78,12 +80,16 @@ def batch(
         say(f"Scored {summary.rows - summary.failed:,} of {summary.rows:,} rows into {output}.")
         if summary.interruptions:
             say(f"Losses of workers, whose rows others took over: {summary.interruptions}.")
+        if hidden := summary.hidden:
+            names = ", ".join(hidden[:_SHOWN_HIDDEN] + ["..."] * (len(hidden) > _SHOWN_HIDDEN))
+            say(f"Hidden files and folders that were passed over: {len(hidden):,} ({names}).")
         say(*summary.warnings)
         for failure in summary.first_failures:
             row = "" if failure.row is None else f", row {failure.row}"
             say(f"{failure.file}{row}: {failure.error}")
-    if summary.failed:
-        complain(f"{summary.failed:,} of the rows failed. {output / FAILURES} lists them all.")
+    counts = {"of the rows": summary.failed, "whole file(s)": summary.failed_files}
+    if failed := [f"{count:,} {what}" for what, count in counts.items() if count]:
+        complain(f"{' and '.join(failed)} failed. {output / FAILURES} lists them all.")
         raise typer.Exit(FAULT_FOUND)
 
 

@@ -18,9 +18,18 @@ _LIST_ARRAYS = (pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray)
 
 def read_cell(name: str, cell: Any) -> Array:
     """`cell` is an Arrow scalar: a number, a string, nested lists or a tensor."""
+    try:
+        return _read_cell(name, cell)
+    except (UnicodeDecodeError, pa.ArrowException, OverflowError) as error:
+        raise InvalidArgument(f"Column {name!r} cannot be read: {error}.") from None
+
+
+def _read_cell(name: str, cell: Any) -> Array:
     if not cell.is_valid:
         raise InvalidArgument(f"Column {name!r} is null.")
     if isinstance(cell, pa.FixedShapeTensorScalar):
+        if cell.value.values.null_count:
+            raise InvalidArgument(f"Column {name!r} holds a null.")
         return np.asarray(cell.to_numpy())
     if not isinstance(cell, pa.ListScalar):
         value = cell.as_py()
@@ -59,6 +68,8 @@ def make_column(cells: Sequence[Array | None]) -> Any:
 
 def _flat_column(values: Array) -> Any:
     """Types that Arrow lacks, such as bfloat16, are widened, which is exact."""
+    if values.dtype.kind in "SMm":
+        return pa.array(values)
     dtype = DType.of(values.dtype)
     if dtype is DType.STRING:
         return pa.array(values, pa.large_string())
@@ -69,9 +80,17 @@ def as_table(batch: Any) -> Any:
     """`batch` is an Arrow table, a dict of NumPy arrays or a pandas data frame."""
     if isinstance(batch, pa.Table):
         return batch
-    return pa.table({name: _as_column(np.asarray(batch[name])) for name in batch})
+    return pa.table({name: _as_column(name, batch[name]) for name in batch})
 
 
-def _as_column(values: Array) -> Any:
-    has_tensors = values.dtype == object and any(np.ndim(x) > 1 for x in values.flat)
-    return make_column(list(values)) if values.ndim > 1 or has_tensors else pa.array(values)
+def _as_column(name: str, column: Any) -> Any:
+    values = np.asarray(column)
+    cells = values.flat if values.dtype == object else ()
+    ranks = {cell.ndim for cell in cells if isinstance(cell, np.ndarray)}
+    if len(ranks) > 1:
+        raise InvalidArgument(f"Column {name!r} holds arrays of the unequal ranks {sorted(ranks)}.")
+    if values.ndim > 1 or max(ranks, default=0) > 1:
+        return make_column(list(values))
+    # NumPy would turn pandas' nullable integers into floats.
+    is_numpy = isinstance(getattr(column, "dtype", values.dtype), np.dtype)
+    return pa.array(values if is_numpy or ranks else column)

@@ -15,13 +15,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import pyarrow.parquet as parquet
-
 from lockstep.errors import Fail, InvalidArgument, LockstepError
 from lockstep.ray.cluster import capacities, connected
+from lockstep.ray.finding import Failure, Inventory, take_inventory
 from lockstep.ray.models import Recipe
-from lockstep.ray.parts import PARTIAL_FILES, Failure, PartWriter, unify_types
-from lockstep.ray.pieces import Piece, Rows, cut
+from lockstep.ray.parts import PARTIAL_FILES, PartWriter, unify_types
+from lockstep.ray.pieces import Footer, Piece, cut, read_footers
 from lockstep.ray.scoring import Layout, Scorer
 
 # Readers of Parquet pass over names that start like these.
@@ -46,10 +45,16 @@ class Job:
 
 @dataclass
 class Summary:
-    """`rows` includes the `failed` ones. `interruptions` counts the times workers were lost."""
+    """`rows` includes the `failed` ones, but not those of the `failed_files`.
+
+    `hidden` are the files and folders that were passed over for their names. `interruptions`
+    counts the times that workers were lost.
+    """
 
     rows: int = 0
     failed: int = 0
+    failed_files: int = 0
+    hidden: list[str] = field(default_factory=list)
     interruptions: int = 0
     first_failures: list[Failure] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -66,28 +71,45 @@ def run_job(job: Job, progress: Callable[[int, int], None] | None = None) -> Sum
     """`progress` is told how many of how many rows are done."""
     if job.output.exists() and (not job.output.is_dir() or any(job.output.iterdir())):
         raise InvalidArgument(f"{str(job.output)!r} is not an empty folder. Choose a new one.")
-    pieces = cut(job.source, job.output, job.recipe.batch_size)
-    columns = {x: parquet.read_schema(x).names for x in _tables(pieces)}
+    found = take_inventory(job.source)
+    footers = read_footers(found)
+    _require_input(job, found, footers)
     if job.address is None:
-        _check(job, columns)
+        _set_aside(job, _check(job, footers), found, footers)
     job.output.mkdir(parents=True, exist_ok=True)
-    summary, hopeless, total = Summary(), [], sum(piece.count for piece in pieces)
     with _tidied(job.output), connected(job.address):
         if job.address is not None:
-            _check_on_cluster(job, columns)
+            _set_aside(job, _check_on_cluster(job, footers), found, footers)
+        pieces = cut(footers, found.feeds, job.source, job.output, job.recipe.batch_size)
+        summary = Summary(failed_files=len(found.failures), hidden=list(map(str, found.hidden)))
+        _record_failures(found.failures, summary, job.output)
+        total = sum(piece.count for piece in pieces)
         for report in _reports(job, pieces, summary):
             _record(report, summary, job.output)
-            if isinstance(report.piece, Rows) and len(report.failures) == report.piece.count:
-                hopeless.append(report.piece)
             if progress is not None:
                 progress(summary.rows, total)
-    unify_types([piece for piece in pieces if isinstance(piece, Rows)], hopeless)
+    unify_types(pieces)
     (job.output / _FINISHED).touch()
     return summary
 
 
-def _tables(pieces: list[Piece]) -> list[Path]:
-    return list(dict.fromkeys(piece.file for piece in pieces if isinstance(piece, Rows)))
+def _require_input(job: Job, found: Inventory, footers: dict[Path, Footer]) -> None:
+    if footers or found.feeds:
+        return
+    if not found.failures:
+        raise InvalidArgument(f"{str(job.source)!r} holds no Parquet or .npz file.")
+    first, count = found.failures[0], len(found.failures)
+    others = f" None of the {count:,} files can be scored." if count > 1 else ""
+    raise InvalidArgument(f"{first.file}: {first.error}{others}")
+
+
+def _set_aside(
+    job: Job, unfit: dict[Path, str], found: Inventory, footers: dict[Path, Footer]
+) -> None:
+    for path, cause in unfit.items():
+        del footers[path]
+        found.fail(path, cause)
+    _require_input(job, found, footers)
 
 
 @contextlib.contextmanager
@@ -103,11 +125,15 @@ def _tidied(output: Path) -> Iterator[None]:
 def _record(report: _Report, summary: Summary, output: Path) -> None:
     summary.rows += report.piece.count
     summary.failed += len(report.failures)
-    summary.first_failures += report.failures[: _SHOWN_FAILURES - len(summary.first_failures)]
     summary.warnings = list(dict.fromkeys(summary.warnings + report.warnings))
-    if report.failures:
+    _record_failures(report.failures, summary, output)
+
+
+def _record_failures(failures: list[Failure], summary: Summary, output: Path) -> None:
+    summary.first_failures += failures[: _SHOWN_FAILURES - len(summary.first_failures)]
+    if failures:
         with (output / FAILURES).open("a") as file:
-            file.writelines(f"{json.dumps(vars(failure))}\n" for failure in report.failures)
+            file.writelines(f"{json.dumps(vars(failure))}\n" for failure in failures)
 
 
 def _open_scorer(job: Job) -> Scorer:
@@ -122,23 +148,24 @@ def _open_scorer(job: Job) -> Scorer:
     return Scorer(job.recipe, job.layout)
 
 
-def _check(job: Job, columns: dict[Path, list[str]]) -> None:
-    """Finds what would fail every row before any worker starts, and compiles the model for them."""
-    scorer = _open_scorer(job)
-    for file, names in columns.items():
+def _check(job: Job, footers: dict[Path, Footer]) -> dict[Path, str]:
+    """The tables whose columns would fail every row. It also compiles the model for the workers."""
+    scorer, unfit = _open_scorer(job), {}
+    for file, footer in footers.items():
         try:
-            scorer.passed_through(names, ["error"])
+            scorer.passed_through(footer.columns, ["error"])
         except InvalidArgument as error:
-            raise InvalidArgument(f"{file}: {error}") from None
+            unfit[file] = str(error)
+    return unfit
 
 
-def _check_on_cluster(job: Job, columns: dict[Path, list[str]]) -> None:
+def _check_on_cluster(job: Job, footers: dict[Path, Footer]) -> dict[Path, str]:
     """This machine may lack the workers' hardware."""
     import ray
 
     job, resources = _sized(job)
     try:
-        ray.get(ray.remote(max_calls=1, **resources)(_check).remote(job, columns))
+        return dict(ray.get(ray.remote(max_calls=1, **resources)(_check).remote(job, footers)))
     except ray.exceptions.RayTaskError as error:
         if isinstance(error.cause, LockstepError):
             raise error.cause from None

@@ -10,7 +10,6 @@ import contextlib
 import uuid
 import zipfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,24 +17,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as parquet
 
-from lockstep.errors import LockstepError
+from lockstep.errors import InvalidArgument, LockstepError
+from lockstep.ray.finding import Failure
 from lockstep.ray.merging import Outcome
 from lockstep.ray.models import Tensors
 from lockstep.ray.pieces import Feeds, Piece, Rows
 from lockstep.ray.scoring import Scorer
+from lockstep.ray.tables import opened, read_group
 from lockstep.tools.archives import read_arrays, write_arrays
 from lockstep.tools.feeds import with_narrow_type
 
 PARTIAL_FILES = ".*.partial"
-
-
-@dataclass(frozen=True)
-class Failure:
-    """`row` counts from 0 within the file. An .npz file is one row, and has None."""
-
-    file: str
-    row: int | None
-    error: str
 
 
 class PartWriter:
@@ -50,21 +42,26 @@ class PartWriter:
     def _write_rows(self, piece: Rows) -> list[Failure]:
         try:
             table = self._read_group(piece.file, piece.group).slice(piece.start, piece.count)
-        except (OSError, pa.ArrowException) as error:
+        except Exception as error:  # Arrow's errors for damaged files have no common base.
             errors = [f"Row group {piece.group} cannot be read: {error}"] * piece.count
         else:
-            result = self._scorer.score_table(table)
-            with _written_whole(piece.output) as partial:
-                parquet.write_table(result, partial)
-            errors = result.columns[-1].to_pylist()
+            errors = self._write_scored(table, piece.output)
         first = piece.group_start + piece.start
         return [Failure(str(piece.file), row, x) for row, x in enumerate(errors, first) if x]
+
+    def _write_scored(self, table: Any, output: Path) -> list[str]:
+        """Returns each row's error, or None."""
+        try:
+            result = self._scorer.score_table(table)
+            _write_table(result, output)
+        except (pa.ArrowException, InvalidArgument) as error:
+            return [f"The result cannot be written: {error}"] * len(table)
+        return list(result.columns[-1].to_pylist())
 
     def _read_group(self, file: Path, group: int) -> Any:
         if (file, group) not in self._groups:
             self._groups.clear()
-            with parquet.ParquetFile(file) as opened:
-                self._groups[file, group] = opened.read_row_group(group)
+            self._groups[file, group] = read_group(file, group)
         return self._groups[file, group]
 
     def _write_feeds(self, piece: Feeds) -> list[Failure]:
@@ -89,6 +86,8 @@ class PartWriter:
             others = {name: arrays.pop(name) for name in self._scorer.passed_through(arrays)}
         except LockstepError as error:
             return error, {}
+        except Exception as error:  # A damaged archive or header makes its parsers raise anything.
+            return InvalidArgument(f"It is not an .npz file that can be read: {error!r}."), {}
         for port in self._scorer.model.inputs_among(arrays):
             arrays[port.name] = with_narrow_type(arrays[port.name], port.dtype)
         return arrays, others
@@ -110,17 +109,41 @@ def _written_whole(path: Path) -> Iterator[Path]:
     partial.replace(path)
 
 
-def unify_types(pieces: Sequence[Rows], hopeless: Sequence[Rows]) -> None:
-    """A piece without one good row has untyped outputs. Readers want one schema for a folder."""
-    good = next(iter(set(pieces) - set(hopeless)), None)
-    if good is None:
-        return
-    types = {field.name: field.type for field in parquet.read_schema(good.output)}
-    for path in (piece.output for piece in hopeless if piece.output.exists()):
-        table = parquet.ParquetFile(path).read()
-        fields = [
-            field.with_type(types.get(field.name, field.type)) if field.type == pa.null() else field
-            for field in table.schema
-        ]
-        with _written_whole(path) as partial:
-            parquet.write_table(table.cast(pa.schema(fields)), partial)
+def _write_table(table: Any, path: Path) -> None:
+    with _written_whole(path) as partial, partial.open("wb") as file:
+        parquet.write_table(table, file)
+
+
+def unify_types(pieces: Sequence[Piece]) -> None:
+    """Readers want one schema for a folder, but a piece's types may be less specific than others'.
+
+    Its outputs are untyped if it has no good row, and its timestamps may not need nanoseconds.
+    """
+    schemas = {}
+    for path in (x.output for x in pieces if isinstance(x, Rows) and x.output.exists()):
+        with opened(path) as file:
+            schemas[path] = file.schema_arrow
+    types: dict[str, Any] = {}
+    for field in (field for schema in schemas.values() for field in schema):
+        if field.name not in types or _is_refined_by(types[field.name], field.type):
+            types[field.name] = field.type
+    for path, schema in schemas.items():
+        refined = {x.name: types[x.name] for x in schema if _is_refined_by(x.type, types[x.name])}
+        if refined:
+            _retype(path, refined)
+
+
+def _is_refined_by(old: Any, new: Any) -> bool:
+    in_nanoseconds = str(old).replace("timestamp[us", "timestamp[ns")
+    return bool(old != new) and (old == pa.null() or in_nanoseconds == str(new) != str(old))
+
+
+def _retype(path: Path, types: dict[str, Any]) -> None:
+    with opened(path) as file:
+        table = file.read()
+    for position, field in enumerate(table.schema):
+        # A date that nanoseconds cannot reach stays as it is.
+        with contextlib.suppress(pa.ArrowException):
+            column = table.column(position).cast(types.get(field.name, field.type))
+            table = table.set_column(position, field.with_type(column.type), column)
+    _write_table(table, path)

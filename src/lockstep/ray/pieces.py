@@ -1,17 +1,14 @@
-"""Finds the input of a job, and cuts it into pieces that workers take one at a time."""
+"""Cuts the input of a job into pieces that workers take one at a time."""
 
 from __future__ import annotations
 
-import glob
 from dataclasses import dataclass
 from pathlib import Path
 
-import pyarrow as pa
-import pyarrow.parquet as parquet
+from lockstep.errors import InvalidArgument
+from lockstep.ray.finding import Inventory
+from lockstep.ray.tables import opened
 
-from lockstep.errors import InvalidArgument, NoSuchFile
-
-_PARQUET_SUFFIXES, _FEED_SUFFIX = (".parquet", ".parq", ".pq"), ".npz"
 # Enough for an even load and a moving bar; the cap bounds the memory that a piece's outputs take.
 _WANTED_PIECES, _MOST_BATCHES = 64, 32
 
@@ -42,54 +39,48 @@ class Feeds:
 Piece = Rows | Feeds
 
 
-def cut(source: Path, output: Path, batch_size: int) -> list[Piece]:
-    files = _find_files(source)
+@dataclass(frozen=True)
+class Footer:
+    """The names of a Parquet file's columns, and the number of rows in each of its row groups."""
+
+    columns: list[str]
+    groups: list[int]
+
+
+def read_footers(found: Inventory) -> dict[Path, Footer]:
+    """A table whose footer is damaged is added to the failures instead."""
+    footers = {}
+    for path in found.tables:
+        try:
+            footers[path] = _read_footer(path)
+        except Exception as error:  # Arrow's errors for damaged files have no common base.
+            found.fail(path, f"It cannot be read as Parquet: {error}")
+    return footers
+
+
+def _read_footer(path: Path) -> Footer:
+    with opened(path) as file:
+        metadata = file.metadata
+        groups = [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
+        if sum(groups) != metadata.num_rows or min(groups, default=0) < 0:
+            raise InvalidArgument(f"its row groups do not add up to its {metadata.num_rows} rows.")
+        return Footer(columns=file.schema_arrow.names, groups=groups)
+
+
+def cut(
+    footers: dict[Path, Footer], feeds: list[Path], source: Path, output: Path, batch_size: int
+) -> list[Piece]:
     root = source if source.is_dir() else source.parent
-    if files[0].suffix.lower() == _FEED_SUFFIX:
-        pairs = tuple((file, output / file.relative_to(root)) for file in files)
-        return [Feeds(pairs[i : i + batch_size]) for i in range(0, len(pairs), batch_size)]
-    groups = {file: _row_groups(file) for file in files}
-    batches = sum(map(sum, groups.values())) // (_WANTED_PIECES * batch_size)
+    batches = sum(sum(x.groups) for x in footers.values()) // (_WANTED_PIECES * batch_size)
     size = min(max(batches, 1), _MOST_BATCHES) * batch_size
     pieces: list[Piece] = []
-    for file, counts in groups.items():
+    for file, footer in footers.items():
         # Folders are kept, since the name of one may hold a column, as in year=2024.
         folder, first = output / file.parent.relative_to(root), 0
-        for group, count in enumerate(counts):
+        for group, count in enumerate(footer.groups):
             for start in range(0, count, size):
                 part = folder / f"part-{len(pieces):08}.parquet"
                 pieces.append(Rows(file, group, first, start, min(size, count - start), part))
             first += count
-    return pieces
-
-
-def _find_files(source: Path) -> list[Path]:
-    if source.is_file():
-        return [source]
-    if not source.is_dir():
-        raise NoSuchFile(f"{str(source)!r} does not exist. Give a Parquet file or a folder.")
-    # Unlike Path.rglob, this follows links to folders.
-    names = sorted(map(Path, glob.glob("**", root_dir=source, recursive=True)))
-    shown = [source / x for x in names if not any(map(_is_hidden, x.parts))]
-    files = [path for path in shown if not path.is_dir()]
-    tables = [file for file in files if file.suffix.lower() in _PARQUET_SUFFIXES]
-    feeds = [file for file in files if file.suffix.lower() == _FEED_SUFFIX]
-    if bool(tables) == bool(feeds):
-        raise InvalidArgument(
-            f"{str(source)!r} holds {len(tables)} .parquet and {len(feeds)} .npz files. "
-            "Give a folder with one of the two kinds."
-        )
-    return tables or feeds
-
-
-def _is_hidden(name: str) -> bool:
-    """Writers of Parquet keep their own records under such names. A feed is never one of them."""
-    return name.startswith("_") and not name.lower().endswith(_FEED_SUFFIX)
-
-
-def _row_groups(file: Path) -> list[int]:
-    try:
-        metadata = parquet.read_metadata(file)
-    except (OSError, pa.ArrowException) as error:
-        raise InvalidArgument(f"{str(file)!r} cannot be read as Parquet: {error}") from None
-    return [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
+    pairs = tuple((file, output / file.relative_to(root)) for file in feeds)
+    return pieces + [Feeds(pairs[i : i + batch_size]) for i in range(0, len(pairs), batch_size)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,8 +14,9 @@ from lockstep.dtypes import Array
 from lockstep.errors import InvalidArgument, LockstepError
 from lockstep.ray.columns import make_column, read_cell
 from lockstep.ray.conversion import convert
-from lockstep.ray.merging import Merger, Outcome
+from lockstep.ray.merging import Merger, Outcome, as_outcome
 from lockstep.ray.models import Model, Recipe, TensorPort, Tensors
+from lockstep.text import harmless
 
 
 @dataclass(frozen=True)
@@ -32,11 +34,13 @@ class Scorer:
 
     def passed_through(self, names: Collection[str], extra: Sequence[str] = ()) -> list[str]:
         """Those that are no input. Refuses names with which nothing could be scored."""
+        if repeated := _repeated(list(names)):
+            raise InvalidArgument(f"There are several columns named {repeated}. Rename them.")
         inputs = [port.name for port in self.model.inputs_among(names)]
         others = [name for name in names if name not in inputs]
         added = [*(port.name for port in self.model.outputs), *extra]
         result = [*others, *(self._layout.prefix + name for name in added)]
-        if twice := sorted({name for name in result if result.count(name) > 1}):
+        if twice := _repeated(result):
             raise InvalidArgument(
                 f"The result would have {twice} twice. Tell the new names apart with --prefix, "
                 "or `prefix` in Python."
@@ -55,18 +59,22 @@ class Scorer:
 
     def score_table(self, table: Any) -> Any:
         """The last column holds each row's error, or null."""
-        result = {name: table[name] for name in self.passed_through(table.column_names, ["error"])}
+        kept = table.select(self.passed_through(table.column_names, ["error"]))
         ports = self.model.inputs_among(table.column_names)
         columns = {port: table[port.name] for port in ports}
         outcomes = self.score_feeds([self._feed(columns, row) for row in range(len(table))])
         if not self._layout.whole_feeds:
             outcomes = list(map(_one_sample, outcomes))
-        outcomes = _of_one_rank(outcomes)
+        outcomes = _of_one_rank(list(map(_with_valid_text, outcomes)))
+        added = {}
         for name in (self._layout.prefix + port.name for port in self.model.outputs):
             cells = [None if isinstance(x, LockstepError) else x[name] for x in outcomes]
-            result[name] = make_column(cells)
-        errors = [str(x) if isinstance(x, LockstepError) else None for x in outcomes]
-        return pa.table(result | {f"{self._layout.prefix}error": pa.array(errors, pa.string())})
+            added[name] = make_column(cells)
+        errors = [harmless(str(x)) if isinstance(x, LockstepError) else None for x in outcomes]
+        added[f"{self._layout.prefix}error"] = pa.array(errors, pa.string())
+        # The fields are kept too, since the metadata of one may say what its values mean.
+        fields = [*kept.schema, *(pa.field(name, x.type) for name, x in added.items())]
+        return pa.table([*kept.columns, *added.values()], schema=pa.schema(fields))
 
     def _feed(self, columns: dict[TensorPort, Any], row: int) -> Outcome:
         feed: Tensors = {}
@@ -75,9 +83,13 @@ class Scorer:
                 array = convert(port.name, read_cell(port.name, column[row]), port.dtype)
                 is_whole = self._layout.whole_feeds or port not in self.model.inputs
                 feed[port.name] = array if is_whole else _as_batch(port, array)
-        except InvalidArgument as error:
-            return error
+        except Exception as error:
+            return as_outcome(error)
         return feed
+
+
+def _repeated(names: list[str]) -> list[str]:
+    return sorted(name for name, count in Counter(names).items() if count > 1)
 
 
 def _as_batch(port: TensorPort, sample: Array) -> Array:
@@ -102,6 +114,20 @@ def _one_sample(outcome: Outcome) -> Outcome:
                 "outputs keep all their axes."
             )
     return {name: array.reshape(array.shape[1:]) for name, array in outcome.items()}
+
+
+def _with_valid_text(outcome: Outcome) -> Outcome:
+    """A model passes on bytes that are not UTF-8, which a column of strings cannot hold."""
+    if isinstance(outcome, LockstepError):
+        return outcome
+    for name, array in outcome.items():
+        try:
+            "".join(array.flat if array.dtype == object else ()).encode()
+        except UnicodeEncodeError:
+            return InvalidArgument(
+                f"Output {name!r} holds a string that is not UTF-8. Convert the row's text to it."
+            )
+    return outcome
 
 
 def _of_one_rank(outcomes: list[Outcome]) -> list[Outcome]:
