@@ -8,13 +8,12 @@ from support.compiling import compile_for, gpu_target
 from support.engines import assert_same, open_model, relative_error, run, skip_unless_present
 from support.models import parse, random, whole
 
-from lockstep.compiler.codegen import toolchain
-from lockstep.compiler.codegen.cuda import build_cuda_kernel
+from lockstep.compiler.codegen import cuda, toolchain
 from lockstep.compiler.codegen.cuda.tensor_cores import contraction, tiles
 from lockstep.compiler.schedule.splitting import split_weights
 from lockstep.program.target import PRECISIONS
 
-TILES = len(tiles.ANYWHERE + tiles.ON_HOPPER)
+TILES = len(tiles.TILES)
 ERRORS = {"fp32": 1e-6, "tf32": 6e-4, "fp16": 1e-3, "bf16": 8e-3}
 UNMERGED = ("sibling_matmuls",)
 
@@ -251,9 +250,9 @@ def test_cuda_a_follower_waits_when_its_leader_is_empty(gpu):
 
 def test_cuda_sizes_beyond_32_bits_take_the_plain_kernel(gpu, monkeypatch):
     monkeypatch.setattr(contraction, "MOST_32_BIT_ITEMS", 500)
-    build_cuda_kernel.cache_clear()
+    cuda._build.cache_clear()
     w = whole(40, 24)
     runner = open_model(parse("(float[N, 40] x) => (float y) { y = MatMul(x, w) }", w=w), "cuda")
-    build_cuda_kernel.cache_clear()
+    cuda._build.cache_clear()
     for x in (whole(250, 40), whole(251, 40)):
         assert_same(runner.run({"x": x}), [x @ w], 0, 1e-30)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from lockstep.program.cards import CardSpec, card_spec
+
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
 CPU_PRECISIONS = ("fp32", "bf16")
 TENSOR_CORE_CAPABILITY = 80
-HOPPER_CAPABILITY = 90
 
 
 @dataclass(frozen=True)
@@ -50,9 +51,13 @@ class CudaTarget:
     spare_memory: int = 512 << 20
 
     @property
+    def spec(self) -> CardSpec:
+        return card_spec(self.capability)
+
+    @property
     def overlaps_kernels(self) -> bool:
         """Whether a kernel can start before the one before it has ended."""
-        return self.capability >= HOPPER_CAPABILITY
+        return self.spec.has("dependent launch")
 
 
 Target = CpuTarget | CudaTarget
@@ -63,11 +68,27 @@ _X86 = "x86_64-unknown-linux-gnu"
 
 
 def _avx512(name: str, more_features: str = "") -> CpuTarget:
-    return CpuTarget(name, _X86, "x86-64-v4", _AVX512 + more_features, 64, 32, True)
+    return CpuTarget(
+        name=name,
+        triple=_X86,
+        model="x86-64-v4",
+        features=_AVX512 + more_features,
+        vector_bytes=64,
+        vector_registers=32,
+        has_mask_registers=True,
+    )
 
 
 def _avx2(name: str, more_features: str = "") -> CpuTarget:
-    return CpuTarget(name, _X86, "x86-64-v3", _AVX2 + more_features, 32, 16, False)
+    return CpuTarget(
+        name=name,
+        triple=_X86,
+        model="x86-64-v3",
+        features=_AVX2 + more_features,
+        vector_bytes=32,
+        vector_registers=16,
+        has_mask_registers=False,
+    )
 
 
 # The best comes first. Those with a suffix add dot products of 8-bit integers, or of bfloat16 too.
@@ -80,7 +101,15 @@ CPU_TARGETS = {
         _avx512("avx512"),
         _avx2("avx2-vnni", ",+avxvnni"),
         _avx2("avx2"),
-        CpuTarget("neon", "aarch64-unknown-linux-gnu", "generic", "+neon", 16, 32, False),
+        CpuTarget(
+            name="neon",
+            triple="aarch64-unknown-linux-gnu",
+            model="generic",
+            features="+neon",
+            vector_bytes=16,
+            vector_registers=32,
+            has_mask_registers=False,
+        ),
     )
 }
 

@@ -7,25 +7,11 @@ import dataclasses
 import importlib.metadata
 
 from lockstep.errors import InvalidArgument
-from lockstep.program.target import CPU_TARGETS, TENSOR_CORE_CAPABILITY, CudaTarget, Target
+from lockstep.program.cards import CARDS
+from lockstep.program.target import CPU_TARGETS, CudaTarget, Target
 from lockstep.runtime.processor import host_target, runnable_targets
 
-# The multiprocessors of a typical card of each capability, and a block's KiB of shared memory.
-_CARDS = {
-    50: (5, 48),
-    52: (16, 48),
-    60: (56, 48),
-    61: (20, 48),
-    70: (80, 96),
-    75: (40, 64),
-    80: (108, 163),
-    86: (82, 99),
-    89: (128, 99),
-    90: (132, 227),
-    100: (148, 227),
-    120: (170, 99),
-}
-_GPU_NAMES = {f"sm_{capability}": capability for capability in _CARDS}
+_GPU_NAMES = {f"sm_{capability}": capability for capability in CARDS}
 
 
 def named_target(name: str) -> Target:
@@ -35,11 +21,11 @@ def named_target(name: str) -> Target:
         known = ", ".join([*CPU_TARGETS, *_GPU_NAMES])
         raise InvalidArgument(f"{name!r} is no target. Choose from {known}.")
     capability, triton = _GPU_NAMES[name], None
-    if capability >= TENSOR_CORE_CAPABILITY:
+    spec = CARDS[capability]
+    if spec.has("tensor cores"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             triton = importlib.metadata.version("triton")
-    multiprocessors, kibibytes = _CARDS[capability]
-    return CudaTarget(capability, multiprocessors, kibibytes << 10, triton, host_target())
+    return CudaTarget(capability, spec.multiprocessors, spec.shared_memory, triton, host_target())
 
 
 def with_portable_host(target: Target) -> Target:

@@ -15,7 +15,7 @@ from lockstep.errors import DeviceError, InvalidArgument, OutOfMemory
 from lockstep.program.engine import Compiled, EngineFile, is_engine, write_engine
 from lockstep.program.shapes import Shape, ShapeRange, spell_shapes
 from lockstep.program.signature import Signature, feed_shapes
-from lockstep.program.target import TENSOR_CORE_CAPABILITY, CudaTarget, Options, Target
+from lockstep.program.target import CudaTarget, Options, Target
 from lockstep.runtime.device import Device
 from lockstep.runtime.fitness import Hardware
 from lockstep.tools.building import Build, Order
@@ -112,9 +112,7 @@ def _fitted(target: Target, device: Device | None) -> Target:
     if device is not None and _is_present(target, device):
         target = device.target
     elif (
-        isinstance(target, CudaTarget)
-        and target.triton is None
-        and target.capability >= TENSOR_CORE_CAPABILITY
+        isinstance(target, CudaTarget) and target.triton is None and target.spec.has("tensor cores")
     ):
         _log.warning(
             "Triton is not installed, so the code for %s leaves the tensor cores unused. "

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from lockstep.program.target import TENSOR_CORE_CAPABILITY
+from lockstep.program.cards import card_spec
 from lockstep.runtime.cuda.card import Gpu, shortcoming
 
 GENERIC, TENSOR_CORES = "generic", "tensor cores"
@@ -69,7 +69,7 @@ class Cuda:
         """The kinds of kernels that run on the card. A session takes the last."""
         if shortcoming(gpu, self.version or 0):
             return []
-        has_tensor_cores = gpu.capability >= TENSOR_CORE_CAPABILITY and self.triton
+        has_tensor_cores = card_spec(gpu.capability).has("tensor cores") and self.triton
         return [GENERIC, TENSOR_CORES] if has_tensor_cores else [GENERIC]
 
 

@@ -30,14 +30,15 @@ def choose_tiles(
     request: Request, kernel: ContractionKernel, left: Operand, right: Operand, are_matrices: bool
 ) -> list[tuple[Size, Tile]]:
     """Each tile with its factor from `choose_by`."""
-    problem = _problem(request, kernel, left, right, are_matrices)
+    problem = problem_of(request, kernel, left, right, are_matrices)
     batch, rows = volume(kernel.batch), volume(kernel.rows)
     tiles = tiles_for(problem, request.target)
     if not (isinstance(batch, int) or isinstance(rows, int)):
         # Many short matrices would need far more scratch memory than their rows tell.
         tiles = [tile for tile in tiles if tile.parts == 1]
     batches, lengths = _typical_sizes(batch, rows, problem)
-    times = np.array([microseconds(x, problem, request.target, batches, lengths) for x in tiles])
+    target, costs = request.target, request.target.spec.costs
+    times = np.array([microseconds(x, problem, target, costs, batches, lengths) for x in tiles])
     if len(lengths) == 1:
         ranking = np.argsort(times[:, 0], kind="stable")
         return [(1, tiles[ranking[min(request.rank, len(tiles) - 1)]])]
@@ -49,7 +50,7 @@ def choose_tiles(
     return choose_by(batch * rows, limits[:-1], limits[-1][1])
 
 
-def _problem(
+def problem_of(
     request: Request, kernel: ContractionKernel, left: Operand, right: Operand, are_matrices: bool
 ) -> Problem:
     products = Products.of(request.precision, left, right)
@@ -57,18 +58,22 @@ def _problem(
     columns, taps, depth = (max(estimate(extent), 1) for extent in extents)
     results = [x for x in (kernel.target, *kernel.reads()) if kernel.column in x.indices]
     return Problem(
-        tuple(sizes.high(volume(x)) for x in (kernel.rows, (kernel.column,), (kernel.depth,))),
-        columns,
-        taps,
-        depth,
-        left.itemsize,
-        right.itemsize,
-        products.itemsize,
-        products.effort,
-        sum(x.tensor.dtype.itemsize for x in results if not x.indices.isdisjoint(kernel.rows)),
-        cost_of(kernel.value),
-        all(isinstance(extent, int) for extent in extents),
-        are_matrices,
+        bounds=tuple(
+            sizes.high(volume(x)) for x in (kernel.rows, (kernel.column,), (kernel.depth,))
+        ),
+        columns=columns,
+        taps=taps,
+        depth=depth,
+        left_bytes=left.itemsize,
+        right_bytes=right.itemsize,
+        itemsize=products.itemsize,
+        effort=products.effort,
+        result_bytes=sum(
+            x.tensor.dtype.itemsize for x in results if not x.indices.isdisjoint(kernel.rows)
+        ),
+        epilogue=cost_of(kernel.value),
+        is_fixed=all(isinstance(extent, int) for extent in extents),
+        are_matrices=are_matrices,
     )
 
 

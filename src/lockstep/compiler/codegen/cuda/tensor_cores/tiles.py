@@ -10,13 +10,15 @@ from lockstep.compiler.codegen.cuda.geometry import WARP
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.sizes import Size
 from lockstep.program.abi import RESERVED_SHARED_BYTES
-from lockstep.program.target import HOPPER_CAPABILITY, CudaTarget
+from lockstep.program.cards import CardSpec
+from lockstep.program.target import CudaTarget
 
 SMALLEST_SIDE = 16
 _REGISTERS, _MOST_REGISTERS_OF_A_THREAD, _REGISTERS_BESIDE_SUMS = 1 << 16, 256, 64
 _FEWEST_STAGES, _MOST_BLOCKS_AT_ONCE = 3, 8
 # With more sums in a thread's share of the epilogue, its loads would not fit into the registers.
 _MOST_SUMS_AT_ONCE = 32
+_LARGE_ROWS, _LARGE_COLUMNS, _WARPS_OF_A_SMALL_TILE = 128, 64, 4
 
 
 @dataclass(frozen=True)
@@ -77,36 +79,43 @@ class Problem:
 
 
 # Depths are in bytes here.
-ANYWHERE = (
-    Tile(16, 32, 256, 4, 6),
-    Tile(64, 16, 256, 4, 6),
-    Tile(64, 32, 128, 4, 6),
-    Tile(64, 64, 256, 4, 3),
-    Tile(64, 64, 128, 4, 4),
-    Tile(64, 128, 128, 4, 3),
-    Tile(128, 64, 128, 8, 4),
-    Tile(128, 128, 128, 8, 3),
-    Tile(128, 128, 128, 8, 6, is_alone=True),
-    Tile(128, 256, 128, 8, 4),
-    Tile(256, 64, 128, 8, 3),
-)
-ON_HOPPER = (
-    Tile(16, 64, 256, 4, 5, parts=4),
-    Tile(16, 64, 256, 4, 5, parts=8),
-    Tile(64, 32, 256, 4, 4, parts=4),
-    Tile(64, 64, 128, 4, 6, parts=2),
-    Tile(64, 64, 128, 4, 3, parts=4),
-    Tile(64, 64, 128, 4, 6, parts=4),
-    Tile(64, 64, 128, 4, 6, parts=8),
-    Tile(64, 128, 128, 4, 3, parts=4),
-    Tile(128, 128, 128, 8, 3, parts=2),
-    Tile(64, 32, 256, 4, 6, parts=2, loads_in_bulk=True, is_alone=True),
-    Tile(64, 64, 128, 4, 6, loads_in_bulk=True),
-    Tile(64, 64, 128, 4, 6, parts=4, loads_in_bulk=True),
-    Tile(64, 128, 128, 4, 3, loads_in_bulk=True),
-    Tile(128, 128, 128, 8, 3, loads_in_bulk=True),
-    Tile(128, 128, 128, 8, 6, loads_in_bulk=True, is_alone=True),
-    Tile(128, 256, 128, 8, 4, loads_in_bulk=True),
+TILES = (
+    Tile(rows=16, columns=32, depth=256, warps=4, stages=6),
+    Tile(rows=64, columns=16, depth=256, warps=4, stages=6),
+    Tile(rows=64, columns=32, depth=128, warps=4, stages=6),
+    Tile(rows=64, columns=64, depth=256, warps=4, stages=3),
+    Tile(rows=64, columns=64, depth=128, warps=4, stages=4),
+    Tile(rows=64, columns=128, depth=128, warps=4, stages=3),
+    Tile(rows=128, columns=64, depth=128, warps=8, stages=4),
+    Tile(rows=128, columns=128, depth=128, warps=8, stages=3),
+    Tile(rows=128, columns=128, depth=128, warps=8, stages=6, is_alone=True),
+    Tile(rows=128, columns=256, depth=128, warps=8, stages=4),
+    Tile(rows=256, columns=64, depth=128, warps=8, stages=3),
+    Tile(rows=16, columns=64, depth=256, warps=4, stages=5, parts=4),
+    Tile(rows=16, columns=64, depth=256, warps=4, stages=5, parts=8),
+    Tile(rows=64, columns=32, depth=256, warps=4, stages=4, parts=4),
+    Tile(rows=64, columns=64, depth=128, warps=4, stages=6, parts=2),
+    Tile(rows=64, columns=64, depth=128, warps=4, stages=3, parts=4),
+    Tile(rows=64, columns=64, depth=128, warps=4, stages=6, parts=4),
+    Tile(rows=64, columns=64, depth=128, warps=4, stages=6, parts=8),
+    Tile(rows=64, columns=128, depth=128, warps=4, stages=3, parts=4),
+    Tile(rows=128, columns=128, depth=128, warps=8, stages=3, parts=2),
+    Tile(
+        rows=64,
+        columns=32,
+        depth=256,
+        warps=4,
+        stages=6,
+        parts=2,
+        loads_in_bulk=True,
+        is_alone=True,
+    ),
+    Tile(rows=64, columns=64, depth=128, warps=4, stages=6, loads_in_bulk=True),
+    Tile(rows=64, columns=64, depth=128, warps=4, stages=6, parts=4, loads_in_bulk=True),
+    Tile(rows=64, columns=128, depth=128, warps=4, stages=3, loads_in_bulk=True),
+    Tile(rows=128, columns=128, depth=128, warps=8, stages=3, loads_in_bulk=True),
+    Tile(rows=128, columns=128, depth=128, warps=8, stages=6, loads_in_bulk=True, is_alone=True),
+    Tile(rows=128, columns=256, depth=128, warps=8, stages=4, loads_in_bulk=True),
 )
 
 
@@ -116,10 +125,8 @@ def side_for(extent: Size, most: int) -> int:
 
 
 def tiles_for(problem: Problem, target: CudaTarget) -> list[Tile]:
-    """Clusters and the copy engine are for Hopper alone, the only card that they were tried on."""
-    shapes = ANYWHERE + (ON_HOPPER if target.capability == HOPPER_CAPABILITY else ())
-    fitted = dict.fromkeys(_fitted(tile, problem, target) for tile in shapes)
-    return [tile for tile in fitted if _is_possible(tile, problem)]
+    fitted = dict.fromkeys(_fitted(tile, problem, target) for tile in TILES)
+    return [tile for tile in fitted if _is_possible(tile, problem, target.spec)]
 
 
 def blocks_at_once(tile: Tile, problem: Problem, target: CudaTarget) -> int:
@@ -142,7 +149,8 @@ def _registers_needed(tile: Tile, problem: Problem) -> int:
 def _fitted(tile: Tile, problem: Problem, target: CudaTarget) -> Tile:
     sides = tile.rows, tile.columns, tile.depth // problem.itemsize
     rows, columns, depth = map(side_for, problem.bounds, sides)
-    warps = tile.warps if rows >= 128 and columns >= 64 else min(tile.warps, 4)
+    is_large = rows >= _LARGE_ROWS and columns >= _LARGE_COLUMNS
+    warps = tile.warps if is_large else min(tile.warps, _WARPS_OF_A_SMALL_TILE)
     tile = dataclasses.replace(tile, rows=rows, columns=columns, depth=depth, warps=warps)
     # Two blocks share a multiprocessor where they can, so that one's end overlaps another's start.
     most = target.shared_memory // problem.stage_bytes(tile)
@@ -156,9 +164,10 @@ def _fitted(tile: Tile, problem: Problem, target: CudaTarget) -> Tile:
     return dataclasses.replace(tile, stages=stages, registers=registers, is_alone=False)
 
 
-def _is_possible(tile: Tile, problem: Problem) -> bool:
+def _is_possible(tile: Tile, problem: Problem, spec: CardSpec) -> bool:
     if tile.stages < 2 or _registers_needed(tile, problem) > _MOST_REGISTERS_OF_A_THREAD:
         return False
-    if tile.parts > 1 and not (problem.is_fixed and problem.steps(tile) > 1):
+    may_split = spec.has("clusters") and problem.is_fixed and problem.steps(tile) > 1
+    if tile.parts > 1 and not may_split:
         return False
-    return problem.are_matrices or not tile.loads_in_bulk
+    return (spec.has("tma") and problem.are_matrices) or not tile.loads_in_bulk

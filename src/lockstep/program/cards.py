@@ -1,0 +1,87 @@
+"""What the compiler knows of each generation of NVIDIA's GPUs."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+# TMA is the Tensor Memory Accelerator. With programmatic dependent launch, a kernel can start
+# before the one before it has ended.
+Feature = Literal["tensor cores", "tma", "clusters", "dependent launch"]
+
+
+class Costs(NamedTuple):
+    """The constants of the cost model that picks tiles. `benchmarks.gpu.costs` fits them.
+
+    Times are in microseconds, and rates are for a microsecond. The defaults are an H200's, on which
+    the tile with the least estimate is 4 to 8% slower than the best one on average.
+    """
+
+    # The rates of one multiprocessor, and those of the cache and the memory that all share.
+    loaded_bytes: float = 440e3
+    stored_bytes: float = 183e3
+    float16_products: float = 4.05e6
+    instructions: float = 114e3
+    cache_bytes: float = 13.1e6
+    memory_bytes: float = 4.63e6
+    # How much more a load costs under a window, and if it is split in registers.
+    window_surcharge: float = 0.21
+    splitting_surcharge: float = 0.28
+    tma_speedup: float = 1.43
+    slowdown_without_warp_groups: float = 1.45
+    # What a block waits for.
+    start_wait: float = 0.79
+    tma_start_wait: float = 0.62
+    step_wait: float = 0.009
+    load_wait: float = 0.085
+    slice_wait: float = 0.2
+    cluster_wait: float = 0.27
+    partial_sum_wait: float = 0.3 / 32
+    slowdown_of_two_warp_groups: float = 1.6
+    # What keeps a multiprocessor busy besides the main loop.
+    block_time: float = 0.21
+    exchanged_sum_time: float = 0.097e-3
+    slowdown_of_a_lone_epilogue: float = 2.3
+    # Large clusters leave multiprocessors unused. A last wave that is not full runs a bit faster.
+    share_used_by_clusters: float = 0.64
+    thin_wave_gain: float = 0.14
+
+
+class CardSpec(NamedTuple):
+    """A typical card of one compute capability. `shared_memory` is the most bytes for a block.
+
+    `features` are those that lockstep uses there, which may be fewer than the card has.
+    """
+
+    multiprocessors: int
+    shared_memory: int
+    features: tuple[Feature, ...] = ()
+    costs: Costs = Costs()
+
+    def has(self, feature: Feature) -> bool:
+        return feature in self.features
+
+
+_AMPERE: tuple[Feature, ...] = ("tensor cores",)
+# TMA and clusters have run on Hopper alone.
+_BLACKWELL: tuple[Feature, ...] = (*_AMPERE, "dependent launch")
+_HOPPER: tuple[Feature, ...] = (*_BLACKWELL, "tma", "clusters")
+
+CARDS = {
+    50: CardSpec(multiprocessors=5, shared_memory=48 << 10),
+    52: CardSpec(multiprocessors=16, shared_memory=48 << 10),
+    60: CardSpec(multiprocessors=56, shared_memory=48 << 10),
+    61: CardSpec(multiprocessors=20, shared_memory=48 << 10),
+    70: CardSpec(multiprocessors=80, shared_memory=96 << 10),
+    75: CardSpec(multiprocessors=40, shared_memory=64 << 10),
+    80: CardSpec(multiprocessors=108, shared_memory=163 << 10, features=_AMPERE),
+    86: CardSpec(multiprocessors=82, shared_memory=99 << 10, features=_AMPERE),
+    89: CardSpec(multiprocessors=128, shared_memory=99 << 10, features=_AMPERE),
+    90: CardSpec(multiprocessors=132, shared_memory=227 << 10, features=_HOPPER),
+    100: CardSpec(multiprocessors=148, shared_memory=227 << 10, features=_BLACKWELL),
+    120: CardSpec(multiprocessors=170, shared_memory=99 << 10, features=_BLACKWELL),
+}
+
+
+def card_spec(capability: int) -> CardSpec:
+    """A capability that is not listed counts as the newest one before it."""
+    return CARDS[max((known for known in CARDS if known <= capability), default=min(CARDS))]
