@@ -30,13 +30,13 @@ def measure_tile_ranks(
     for rank in range(_TRIED):
         program = compile_with((rank,) * count) if rank else first
         with contextlib.suppress(GuardFailed, TensorCoresFailed):
-            for kernel, time in _kernel_times(program, device, feeds, known).items():
+            for kernel, time in kernel_times(program, device, feeds, known).items():
                 if kernel not in best or time < best[kernel] * _WORTHWHILE:
                     ranks[kernel], best[kernel] = rank, time
     return tuple(ranks)
 
 
-def _kernel_times(
+def kernel_times(
     program: Program, device: Device, feeds: Sequence[Any], known: dict[str, float]
 ) -> dict[int, float]:
     """Equal kernels are timed once, and so make the same choice and still share their code."""
