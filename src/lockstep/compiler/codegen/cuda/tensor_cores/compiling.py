@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import json
 import os
 import queue
@@ -26,6 +27,9 @@ _MOST_CAUSE_CHARACTERS = 400
 _MEMORY_FOLDER = "/dev/shm"
 # For the files of one kernel in each worker.
 _SCRATCH_BYTES = 48 << 20
+# What the CUDA 12 assembler of every allowed Triton knows. Other cards came out with driver 580.
+_CUDA_12_CAPABILITIES = (80, 86, 87, 89, 90, 100, 120)
+_ASSEMBLER_VARIABLES = ("TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH")
 
 # Variants of a model share most of their kernels.
 _compiled: dict[tuple[str, CudaTarget], GpuFunction] = {}
@@ -84,20 +88,41 @@ def _scratch_parent() -> str | None:
     return _MEMORY_FOLDER if has_room else None
 
 
+def _environment(folder: Path, target: CudaTarget) -> dict[str, str]:
+    """A worker's variables.
+
+    Triton's own settings are left out. They are meant for the user's kernels, and would change
+    ours unseen by the cache's key.
+    """
+    variables = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("TRITON_") or name in _ASSEMBLER_VARIABLES
+    }
+    variables |= {
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        "TRITON_CACHE_DIR": str(folder / "cache"),
+        "TMPDIR": str(folder),
+    }
+    spec = importlib.util.find_spec("triton")
+    if spec and spec.origin and target.capability in _CUDA_12_CAPABILITIES:
+        # Triton's wheel has a CUDA 13 assembler too, whose cubins need driver 580. The version of
+        # the PTX follows the assembler's. A Triton without its own keeps the user's.
+        assembler = Path(spec.origin).parent / "backends" / "nvidia" / "bin" / "ptxas"
+        if assembler.exists():
+            variables |= dict.fromkeys(_ASSEMBLER_VARIABLES, str(assembler))
+    return variables
+
+
 class _Worker:
     def __init__(self, folder: Path, target: CudaTarget) -> None:
         self._folder, self._target = Path(tempfile.mkdtemp(dir=folder)), target
-        environment = {
-            "PYTHONPATH": os.pathsep.join(sys.path),
-            "TRITON_CACHE_DIR": str(self._folder / "cache"),
-            "TMPDIR": str(self._folder),
-        }
         self._process = subprocess.Popen(
             [sys.executable, "-P", str(_SCRIPT)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env=os.environ | environment,
+            env=_environment(self._folder, target),
             text=True,
         )
 

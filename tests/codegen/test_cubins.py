@@ -1,0 +1,34 @@
+"""A driver loads the cubins of its own major version of CUDA, and 525 is the first for CUDA 12."""
+
+import dataclasses
+import importlib.util
+import re
+import struct
+from pathlib import Path
+
+import pytest
+from support.compiling import compile_for, gpu_target
+from support.models import parse, random
+
+TOOLS = Path(importlib.util.find_spec("triton").origin).parent / "backends" / "nvidia" / "bin"
+ABI_VERSION_AT, ELF_VERSION_AT = 8, 20
+
+
+def toolkit_of(cubin):
+    """The major version. ABI 7 has it in the ELF header, and ABI 8 in a note."""
+    if cubin[ABI_VERSION_AT] == 7:
+        return struct.unpack_from("<I", cubin, ELF_VERSION_AT)[0] // 10
+    return int(re.search(rb"Cuda compilation tools, release (\d+)", cubin)[1])
+
+
+@pytest.mark.parametrize("capability", [80, 90, 100, 120])
+def test_cubins_are_for_cuda_12_whatever_the_environment_says(capability, monkeypatch):
+    monkeypatch.setenv("TRITON_PTXAS_PATH", str(TOOLS / "ptxas-blackwell"))
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    model = parse("(float[16, 64] x) => (float y) { y = MatMul(x, w) }", w=random(64, 64))
+    target = dataclasses.replace(gpu_target(86), capability=capability)
+    program = compile_for(model, target, precision="fp16").program
+    cubins = [function.image for function in program.gpu_functions if function.is_cubin]
+    assert {toolkit_of(cubin) for cubin in cubins} == {12}
+    # Drivers before Blackwell's know no later ABI.
+    assert capability >= 100 or {cubin[ABI_VERSION_AT] for cubin in cubins} == {7}
