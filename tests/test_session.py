@@ -128,7 +128,7 @@ def test_the_first_listed_provider_runs_the_model(providers):
     ("listed", "options", "message"),
     [
         (["CudaExecutionProvider"], None, f"Did you mean '{CUDA}'"),
-        (["Abacus", CPU], None, "is no provider"),
+        (["Abacus"], None, "is no provider"),
         (CPU, None, "must be a list"),
         ([CPU], [{}, {}], "same length"),
         ([CPU], ["fp32"], "A provider is a name or a pair"),

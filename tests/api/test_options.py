@@ -74,6 +74,16 @@ def test_options_of_tensorrt_that_cannot_be_kept_are_refused(options):
     assert providers.list_providers([(TENSORRT, dict(list(options.items())[1:]))], None)
 
 
+@pytest.mark.parametrize(
+    "listed",
+    [["Abacus", CPU], [CPU, "Abacus"], [("Abacus", {"beads": 1}), "DmlExecutionProvider", CPU]],
+)
+def test_an_unknown_provider_costs_one_warning(listed, caplog):
+    assert InferenceSession(PAIR, None, listed).get_providers() == [CPU]
+    (record,) = caplog.records
+    assert "'Abacus' is no provider" in record.message and "runs on the CPU" in record.message
+
+
 def test_the_cpu_passes_over_the_options_of_cuda():
     session = InferenceSession(PAIR, None, [CPU], [{"device_id": 0, "use_tf32": 1}])
     assert session.get_provider_options() == {CPU: {}}

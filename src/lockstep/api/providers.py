@@ -10,7 +10,13 @@ from typing import Any
 from lockstep.api.provider_options import CPU as CPU
 from lockstep.api.provider_options import CUDA as CUDA
 from lockstep.api.provider_options import TENSORRT as TENSORRT
-from lockstep.api.provider_options import UNAVAILABLE, checked_options, precision_of, require_known
+from lockstep.api.provider_options import (
+    UNAVAILABLE,
+    checked_options,
+    describe_unknown,
+    precision_of,
+    require_known,
+)
 from lockstep.errors import DeviceError, InvalidArgument
 from lockstep.program.engine import EngineFile
 from lockstep.runtime.cpu import CpuDevice
@@ -22,6 +28,7 @@ ProviderOptions = Sequence[Mapping[str, Any]] | Mapping[str, Mapping[str, Any]]
 
 _log = logging.getLogger("lockstep")
 
+_OURS = (TENSORRT, CUDA, CPU)
 _ONLY_IN_ONNXRUNTIME = tuple(
     f"{name}ExecutionProvider"
     for name in (
@@ -55,7 +62,8 @@ def list_providers(
     providers = providers or [CPU]
     if isinstance(parallel, Mapping):
         for name in parallel:
-            _require_provider(name)
+            if name not in providers:
+                _require_provider(name)
         parallel = [parallel.get(x, {}) if isinstance(x, str) else {} for x in providers]
     if isinstance(providers, str) or (parallel and len(parallel) != len(providers)):
         raise InvalidArgument(
@@ -67,19 +75,20 @@ def list_providers(
             entry = entry, parallel[position] if parallel else {}
         match entry:
             case (str() as name, Mapping() as options):
-                _require_provider(name)
-                is_ours = name not in _ONLY_IN_ONNXRUNTIME
-                listed.setdefault(name, checked_options(name, options) if is_ours else {})
+                listed.setdefault(name, checked_options(name, options) if name in _OURS else {})
             case _:
                 raise InvalidArgument(
                     f"A provider is a name or a pair (name, options), not {entry!r}."
                 )
+    if not any(name in _OURS for name in listed):
+        for name in listed:
+            _require_provider(name)
     return listed
 
 
 def _require_provider(name: str) -> None:
     if name not in _ONLY_IN_ONNXRUNTIME:
-        require_known("provider", name, [TENSORRT, CUDA, CPU])
+        require_known("provider", name, _OURS)
 
 
 def choose_provider(
@@ -89,8 +98,11 @@ def choose_provider(
 
     On its own device, an `engine`'s precision holds unless the provider's options ask for one.
     """
-    reasons = []
+    unknown = [name for name in listed if name not in (*_OURS, *_ONLY_IN_ONNXRUNTIME)]
+    reasons = [describe_unknown("provider", name, _OURS) for name in unknown]
     for name, options in listed.items():
+        if name in unknown:
+            continue
         try:
             device = _open_device(name, options, threads)
         except DeviceError as error:
