@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import itertools
 import struct
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from lockstep.dtypes import DType
@@ -56,16 +56,76 @@ def type_of(dtype: DType) -> Type:
     return Type(f"i{dtype.bits}")
 
 
+def _operator(on_integers: str, on_floats: str = "", *, is_reflected: bool = False) -> _Operator:
+    def emit(one: Value, other: Operand) -> Value:
+        left, right = (other, one) if is_reflected else (one, other)
+        opcode = on_floats if one.type.is_float else on_integers
+        return _function_of(one, other).binary(opcode, left, right)
+
+    return emit
+
+
+def _comparison(on_integers: str, on_floats: str) -> _Operator:
+    def emit(left: Value, right: Operand) -> Value:
+        predicate = on_floats if left.type.is_float else on_integers
+        return _function_of(left, right).compare(predicate, left, right)
+
+    return emit
+
+
 @dataclass(frozen=True)
 class Value:
+    """An SSA value or a constant. Its operators emit instructions into its `function`.
+
+    Integers compare as signed, while `//`, `%` and `>>` take them as unsigned. A comparison with
+    NaN is false. `==` is Python's own, so `equals` and `differs_from` stand for it.
+    """
+
     type: Type
     text: str
+    function: Function | None = field(default=None, compare=False, repr=False)
 
     def __str__(self) -> str:
         return f"{self.type} {self.text}"
 
+    def __bool__(self) -> bool:
+        assert self.type.element != "i1", "a condition is known only when the code runs"
+        return True
+
+    def __add__(self, other: Operand) -> Value:
+        """A pointer moves by so many bytes."""
+        function = _function_of(self, other)
+        if self.type.element.startswith("ptr"):
+            return function.offset(self, I8, other)
+        return function.binary("fadd" if self.type.is_float else "add", self, other)
+
+    __radd__ = _operator("add", "fadd", is_reflected=True)
+    __sub__, __rsub__ = _operator("sub", "fsub"), _operator("sub", "fsub", is_reflected=True)
+    __mul__, __rmul__ = _operator("mul", "fmul"), _operator("mul", "fmul", is_reflected=True)
+    __truediv__, __rtruediv__ = _operator("", "fdiv"), _operator("", "fdiv", is_reflected=True)
+    __floordiv__, __rfloordiv__ = _operator("udiv"), _operator("udiv", is_reflected=True)
+    __mod__, __lshift__, __rshift__ = _operator("urem"), _operator("shl"), _operator("lshr")
+    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
+    __lt__, __le__ = _comparison("slt", "olt"), _comparison("sle", "ole")
+    __gt__, __ge__ = _comparison("sgt", "ogt"), _comparison("sge", "oge")
+    equals, differs_from = _comparison("eq", "oeq"), _comparison("ne", "une")
+
+    def __invert__(self) -> Value:
+        return self ^ -1
+
+    def __abs__(self) -> Value:
+        return _function_of(self).intrinsic("fabs", self)
+
 
 Operand: TypeAlias = Value | int
+_Operator: TypeAlias = Callable[[Value, Operand], Value]
+
+
+def _function_of(*operands: Operand) -> Function:
+    for operand in operands:
+        if isinstance(operand, Value) and operand.function is not None:
+            return operand.function
+    raise AssertionError("an operator needs a value of a function, such as `function.constant`")
 
 
 def constant(type: Type, number: float) -> Value:
@@ -134,7 +194,7 @@ class Function:
         gpu_threads: int,
     ) -> None:
         self.module, self._result = module, result
-        self.arguments = [Value(type, f"%argument{i}") for i, type in enumerate(parameters)]
+        self.arguments = [Value(x, f"%argument{i}", self) for i, x in enumerate(parameters)]
         # A kernel's pointers are not `noalias`, or its loads could move ahead of its wait for the
         # kernel before it.
         signature = f"{result} @{name}({', '.join(map(str, self.arguments))}) nounwind"
@@ -155,9 +215,13 @@ class Function:
     def emit(self, type: Type, instruction: str) -> Value:
         name = f"%v{next(self._numbers)}"
         self._lines.append(f"  {instruction}" if type == VOID else f"  {name} = {instruction}")
-        return Value(type, name)
+        return Value(type, name, self)
 
     # Arithmetic
+
+    def constant(self, type: Type, number: float) -> Value:
+        """One that operators can start from."""
+        return Value(type, constant(type, number).text, self)
 
     def binary(self, opcode: str, left: Operand, right: Operand) -> Value:
         left, right = _typed(left, right)
@@ -180,10 +244,15 @@ class Function:
         return self.divide(self.sub(self.add(dividend, divisor), 1), divisor)
 
     def minimum(self, left: Operand, right: Operand) -> Value:
-        return self.select(self.compare("slt", left, right), left, right)
+        """Beside a NaN it is `right`, and so is the maximum."""
+        left, right = _typed(left, right)
+        is_less = self.compare("olt" if left.type.is_float else "slt", left, right)
+        return self.select(is_less, left, right)
 
     def maximum(self, left: Operand, right: Operand) -> Value:
-        return self.select(self.compare("sgt", left, right), left, right)
+        left, right = _typed(left, right)
+        is_greater = self.compare("ogt" if left.type.is_float else "sgt", left, right)
+        return self.select(is_greater, left, right)
 
     def multiply_add(self, left: Value, right: Value, addend: Value) -> Value:
         if addend.type.is_float:
@@ -248,6 +317,16 @@ class Function:
         """An integer with a bit for each lane."""
         return self.reinterpret(mask, Type(f"i{mask.type.lanes}"))
 
+    def any_lane(self, mask: Value) -> Value:
+        return self.bits_of(mask).differs_from(0)
+
+    def reduce_lanes(self, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+        """By halves, for a number of lanes that is a power of two."""
+        while (half := vector.type.lanes // 2) > 0:
+            low, high = (self.shuffle(vector, vector, range(x, x + half)) for x in (0, half))
+            vector = combine(low, high)
+        return vector
+
     def lane(self, vector: Value, number: Operand) -> Value:
         if vector.type.lanes == 1:
             return vector
@@ -259,7 +338,7 @@ class Function:
         name = f"%v{next(self._numbers)}"
         alignment = 64 if count > 1 else max(type.bits * type.lanes // 8, 1)
         self._stack.append(f"  {name} = alloca {type}, i32 {count}, align {alignment}")
-        return Value(POINTER, name)
+        return Value(POINTER, name, self)
 
     def variable(self, initial: Operand) -> Variable:
         return Variable(self, _typed(initial)[0])

@@ -74,9 +74,7 @@ class Renderer:
 
     def at(self, indices: Iterable[tuple[Index, Operand]]) -> Renderer:
         """An inner scope in which loop variables have these values."""
-        values = {
-            index: x if isinstance(x, Value) else llvm.constant(I64, x) for index, x in indices
-        }
+        values = {index: x if isinstance(x, Value) else self.size(x) for index, x in indices}
         scope = self._without(lambda key: not key.indices.isdisjoint(values))
         scope._values.update(values.items())
         scope._bound = (*[index for index in self._bound if index not in values], *values)
@@ -129,7 +127,7 @@ class Renderer:
 
     def size(self, size: Size) -> Value:
         if isinstance(size, int):
-            return llvm.constant(I64, size)
+            return self.function.constant(I64, size)
         if size in self._values:
             return self._values[size]
         scope = self._here()
@@ -199,7 +197,7 @@ class Renderer:
     def _node(self, node: Expr) -> Value:
         match node:
             case ex.Const():
-                return llvm.constant(llvm.type_of(node.dtype), node.value)
+                return self.function.constant(llvm.type_of(node.dtype), node.value)
             case ex.SizeValue():
                 return self.function.convert(
                     "trunc", self.size(node.size), llvm.type_of(node.dtype)
