@@ -17,6 +17,7 @@ from lockstep.compiler.codegen.cpu.prefetching import prefetch_runs
 from lockstep.compiler.codegen.cpu.vectors import for_each_vector, tail_mask
 from lockstep.compiler.codegen.legalize import legalize
 from lockstep.compiler.codegen.llvm import builder as llvm
+from lockstep.compiler.codegen.llvm.blocked_sums import BLOCK_TERMS, carry, needs_compensation
 from lockstep.compiler.codegen.llvm.builder import FLOAT, POINTER, Function, Value
 from lockstep.compiler.codegen.llvm.renderer import Lanes, Renderer
 from lockstep.compiler.ir import expressions as ex
@@ -69,7 +70,8 @@ class _Attention:
         self._scoring = Microkernel(product, vectors)
         self._block = block = self._scoring.width
         across = panel_width(target, _FLOAT32, kernel.column.extent) // lanes
-        self._mixing = Microkernel(product, across, block)
+        self._is_long = needs_compensation(kernel.position.extent)
+        self._mixing = Microkernel(product, across, left_stride=block, is_compensated=self._is_long)
 
         keys = kernel.position.extent
         scores_at = sizes.round_up(kernel.depth.extent, lanes) * block
@@ -209,14 +211,18 @@ class _Attention:
         past_the_end = function.offset(self._scores, FLOAT, function.mul(keys, block))
         function.store(llvm.constant(peak.type, -math.inf), past_the_end)
         peaks = function.shuffle(peak, peak, range(2 * block))
-        totals = function.variable(llvm.constant(peaks.type, 0))
+        partial, totals = (function.variable(llvm.constant(peaks.type, 0)) for _ in range(2))
         exponential = legalize(ex.apply("exp", ex.Accumulator(_FLOAT32)))
-        with function.loop(0, keys, 2) as key:
-            place = function.offset(self._scores, FLOAT, function.mul(key, block))
-            shifted = function.binary("fsub", function.load(peaks.type, place), peaks)
-            weights = scope.given(shifted, _FLOAT32).value(exponential)
-            function.store(weights, place)
-            totals.set(function.binary("fadd", totals.get(), weights))
+        with function.loop(0, keys, BLOCK_TERMS) as start:
+            with function.loop(start, function.minimum(start + BLOCK_TERMS, keys), 2) as key:
+                place = function.offset(self._scores, FLOAT, key * block)
+                shifted = function.load(peaks.type, place) - peaks
+                weights = scope.given(shifted, _FLOAT32).value(exponential)
+                function.store(weights, place)
+                partial.set(partial.get() + weights)
+            total, rest = carry(function, totals.get(), partial.get(), is_compensated=self._is_long)
+            totals.set(total)
+            partial.set(rest)
         both = totals.get()
         even, odd = (function.shuffle(both, both, range(x, x + block)) for x in (0, block))
         return function.binary("fadd", even, odd)

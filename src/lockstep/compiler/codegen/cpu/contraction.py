@@ -13,6 +13,7 @@ from lockstep.compiler.codegen.cpu.dot_products import DotProduct
 from lockstep.compiler.codegen.cpu.epilogues import prefetch_epilogue, sums_of
 from lockstep.compiler.codegen.cpu.frame import Frame
 from lockstep.compiler.codegen.cpu.microkernel import Microkernel, source_of
+from lockstep.compiler.codegen.llvm.blocked_sums import needs_compensation
 from lockstep.compiler.codegen.llvm.builder import I8, POINTER, Value
 from lockstep.compiler.codegen.llvm.folds import loop_nest
 from lockstep.compiler.codegen.llvm.renderer import Renderer
@@ -35,7 +36,8 @@ def build_contraction(template: Template, kernel: ContractionKernel, target: Cpu
 def microkernel_for(kernel: ContractionKernel, target: CpuTarget) -> Microkernel:
     sums = sums_of(kernel)
     product = DotProduct(kernel.left.dtype, kernel.right.dtype, sums, target)
-    return Microkernel(product, kernel.panel // lanes_of(target, sums))
+    is_long = sums.is_float and needs_compensation(volume((*kernel.taps, kernel.depth)))
+    return Microkernel(product, kernel.panel // lanes_of(target, sums), is_compensated=is_long)
 
 
 class _Contraction(BlockedContraction):

@@ -134,9 +134,4 @@ def _fold_over_lanes(scope: Renderer, node: ex.Fold, target: CpuTarget) -> Value
 
     with loop_nest(scope, outer) as inner:
         for_each_vector(inner, target, last, lanes, include)
-    total = running.total.get()
-    while lanes > 1:
-        lanes //= 2
-        halves = [scope.function.shuffle(total, total, range(x, x + lanes)) for x in (0, lanes)]
-        total = running.merge(*halves)
-    return running.result(total)
+    return running.result(scope.function.reduce_lanes(running.total.get(), running.merge))

@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from lockstep.compiler.codegen.built import PLACEHOLDER, Source, named_source
 from lockstep.compiler.codegen.cpu.dot_products import DotProduct
 from lockstep.compiler.codegen.cpu.prefetching import CACHE_LINE
 from lockstep.compiler.codegen.llvm import builder as llvm
+from lockstep.compiler.codegen.llvm.blocked_sums import (
+    BLOCK_TERMS,
+    BLOCK_TERMS_UNDER_A_WINDOW,
+    carry,
+)
 from lockstep.compiler.codegen.llvm.builder import (
     I64,
     POINTER,
@@ -37,6 +43,7 @@ class Microkernel:
     product: DotProduct
     vectors: int
     left_stride: int = 1
+    is_compensated: bool = False
 
     @property
     def dtype(self) -> DType:
@@ -98,34 +105,76 @@ def source_of(kernel: Microkernel) -> Source:
 
 
 class _Tile:
+    """The sums of one block are in registers, and those of the blocks before it in the output."""
+
     def __init__(self, function: Function, kernel: Microkernel, rows: int) -> None:
         self._function, self._kernel = function, kernel
-        self._vector = llvm.type_of(kernel.dtype).times(kernel.lanes)
-        zero = llvm.constant(self._vector, 0)
-        self._sums = [[function.variable(zero) for _ in range(kernel.vectors)] for _ in range(rows)]
+        self._zero = function.constant(llvm.type_of(kernel.dtype).times(kernel.lanes), 0)
+        self._sums = [
+            [function.variable(self._zero) for _ in range(kernel.vectors)] for _ in range(rows)
+        ]
+        _, self._pointers, self._taps, self._depth, panel, self._output, ahead, self._advance = (
+            function.arguments
+        )
+        self._panel, self._ahead = function.variable(panel), function.variable(ahead)
+        self._unroll = _SHORT_UNROLL if rows < kernel.rows else _UNROLL
+        # Memory serves several streams faster than one, so each unrolled step follows its own.
+        self._stream = self._taps * (self._depth // self._unroll) * self._advance
+        self._terms_in_registers = function.variable(0)
+        self._has_carried = function.variable(llvm.constant(llvm.I1, 0))
 
     def emit(self) -> None:
         function, kernel = self._function, self._kernel
-        _, pointers, taps, depth, first_panel, output, first_prefetch, advance = function.arguments
-        panel, prefetch = function.variable(first_panel), function.variable(first_prefetch)
-        unroll = _SHORT_UNROLL if len(self._sums) < kernel.rows else _UNROLL
-        unrolled = function.binary("and", depth, -unroll)
-        # Memory serves several streams faster than one, so each step follows its own.
-        stream = function.mul(function.mul(taps, function.divide(depth, unroll)), advance)
-        with function.loop(0, taps) as tap:
-            table = function.offset(pointers, POINTER, function.mul(tap, kernel.rows))
+        with function.loop(0, self._taps) as tap:
+            table = function.offset(self._pointers, POINTER, tap * kernel.rows)
             rows = [function.load(POINTER, table, row) for row in range(len(self._sums))]
-            with function.loop(0, unrolled, unroll) as first:
-                for step in range(unroll):
-                    self._step(rows, function.add(first, step), panel)
-                    ahead = function.mul(stream, step)
-                    function.prefetch(function.offset(prefetch.get(), llvm.I8, ahead))
-                prefetch.set(function.offset(prefetch.get(), llvm.I8, advance))
-            with function.loop(unrolled, depth) as last:
-                self._step(rows, last, panel)
-        for row, sums in enumerate(self._sums):
-            for column, total in enumerate(sums):
-                function.store(total.get(), output, row * kernel.width + column * kernel.lanes)
+            if kernel.dtype.is_float:
+                self._add_in_blocks(rows)
+            else:
+                self._add_products(rows, 0, self._depth)
+        with function.when(self._has_carried.get()):
+            for place, total in self._places():
+                total.set(function.load(self._zero.type, self._output, place) + total.get())
+        for place, total in self._places():
+            function.store(total.get(), self._output, place)
+
+    def _places(self) -> Iterator[tuple[int, Variable]]:
+        """Each register, with its position in the output."""
+        for number, total in enumerate(itertools.chain(*self._sums)):
+            yield number * self._kernel.lanes, total
+
+    def _add_in_blocks(self, rows: Sequence[Value]) -> None:
+        function, held = self._function, self._terms_in_registers
+        block = function.select(self._taps > 1, BLOCK_TERMS_UNDER_A_WINDOW, BLOCK_TERMS)
+        with function.loop(0, self._depth, block) as start:
+            length = function.minimum(self._depth - start, block)
+            with function.when(held.get() + length > block):
+                self._carry()
+                held.set(llvm.constant(I64, 0))
+            held.set(held.get() + length)
+            self._add_products(rows, start, start + length)
+
+    def _carry(self) -> None:
+        function, is_compensated = self._function, self._kernel.is_compensated
+        with function.when(~self._has_carried.get()):
+            for place, _ in self._places():
+                function.store(self._zero, self._output, place)
+            self._has_carried.set(llvm.constant(llvm.I1, 1))
+        for place, block in self._places():
+            earlier = function.load(self._zero.type, self._output, place)
+            total, rest = carry(function, earlier, block.get(), is_compensated=is_compensated)
+            function.store(total, self._output, place)
+            block.set(rest)
+
+    def _add_products(self, rows: Sequence[Value], start: Operand, stop: Value) -> None:
+        function, unrolled = self._function, stop & -self._unroll
+        with function.loop(start, unrolled, self._unroll) as first:
+            for step in range(self._unroll):
+                self._step(rows, first + step, self._panel)
+                function.prefetch(self._ahead.get() + self._stream * step)
+            self._ahead.set(self._ahead.get() + self._advance)
+        with function.loop(unrolled, stop) as last:
+            self._step(rows, last, self._panel)
 
     def _step(self, rows: Sequence[Value], position: Value, panel: Variable) -> None:
         function, kernel, start = self._function, self._kernel, panel.get()

@@ -10,6 +10,12 @@ from lockstep.compiler.codegen.cuda.frame import Frame
 from lockstep.compiler.codegen.cuda.geometry import choose_by
 from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.llvm import builder as llvm
+from lockstep.compiler.codegen.llvm.blocked_sums import (
+    BLOCK_TERMS,
+    BLOCK_TERMS_UNDER_A_WINDOW,
+    carry,
+    needs_compensation,
+)
 from lockstep.compiler.codegen.llvm.builder import Value, Variable
 from lockstep.compiler.codegen.llvm.folds import at_position, unflatten
 from lockstep.compiler.codegen.llvm.renderer import Renderer
@@ -99,7 +105,10 @@ class _Contraction:
 
     def _multiply(self, scope: Renderer, left: _Operand, right: _Operand) -> list[Value]:
         function, kernel = self._function, self._kernel
-        totals = [function.variable(llvm.constant(self._type, 0)) for _ in range(self._sums**2)]
+        blocks, totals = (
+            [function.variable(llvm.constant(self._type, 0)) for _ in range(self._sums**2)]
+            for _ in range(2)
+        )
         extents = [
             *(tap.extent for tap in kernel.taps),
             sizes.ceil_divide(kernel.depth.extent, self._depth),
@@ -113,14 +122,28 @@ class _Contraction:
                         operand, taps, function.add(function.mul(piece, self._depth), self._place)
                     )
             with function.when(function.compare("sgt", step, 0)):
-                self._add_products(totals, left.tile, right.tile)
+                self._add_products(blocks, left.tile, right.tile)
+            self._carry(step, blocks, totals)
             self._frame.barrier()
             for operand in (left, right):
                 for line, loaded in zip(self._lines(), operand.loaded, strict=True):
                     place = function.add(function.mul(self._place, self._pitch), line)
                     function.store(loaded.get(), operand.tile, place)
             self._frame.barrier()
-        return [total.get() for total in totals]
+        return [x.get() + y.get() for x, y in zip(totals, blocks, strict=True)]
+
+    def _carry(self, step: Value, blocks: list[Variable], totals: list[Variable]) -> None:
+        """Moves the sums into the totals, if this step has completed a block of terms."""
+        function, terms = self._function, volume((*self._kernel.taps, self._kernel.depth))
+        length = BLOCK_TERMS_UNDER_A_WINDOW if self._kernel.taps else BLOCK_TERMS
+        if not self._type.is_float or sizes.high(terms) <= length:
+            return
+        is_long = needs_compensation(terms)
+        with function.when((step % (length // self._depth)).equals(0)):
+            for block, total in zip(blocks, totals, strict=True):
+                carried, rest = carry(function, total.get(), block.get(), is_compensated=is_long)
+                total.set(carried)
+                block.set(rest)
 
     def _load(self, operand: _Operand, taps: list[Value], depth: Value) -> None:
         function, kernel = self._function, self._kernel

@@ -21,6 +21,9 @@ from lockstep.dtypes import DType
 
 # With so many tiles across, some rows of tiles run together, and share the weights in the cache.
 _MANY_TILES_ACROSS, _BAND = 32, 8
+# Each block of a long sum drains the pipeline, and their total takes registers. So blocks are as
+# long as the operands' precision allows, and a sum of a few is taken whole.
+_BLOCK_TERMS, _BLOCK_TERMS_OF_ROUNDED_OPERANDS, _MOST_MERGED_BLOCKS = 1024, 4096, 8
 _CLUSTER_BARRIER = "barrier.cluster.arrive.release.aligned; barrier.cluster.wait.acquire.aligned;"
 
 
@@ -139,10 +142,29 @@ class _Contraction:
         scope = self._over(scope, row, column, (tile.rows, tile.columns))
         return loading.ThreadLoader(scope, kernel, tile, loads)
 
-    def _sum(self, loader: loading.Loader, *bounds: str | int) -> str:
+    def _sum(self, loader: loading.Loader, start: str | int, stop: str) -> str:
+        """A long one is taken in blocks with Kahan's compensation, or its error would grow."""
+        kernel, writer, let = self._kernel, self._writer, self._let
+        zeros = f"tl.zeros({(self._tile.rows, self._tile.columns)}, tl.float32)"
+        sums = let(zeros, "sums")
+        block = (
+            _BLOCK_TERMS if self._products.mode == "tf32x3" else _BLOCK_TERMS_OF_ROUNDED_OPERANDS
+        )
+        if sizes.high(volume((*kernel.taps, kernel.depth))) <= _MOST_MERGED_BLOCKS * block:
+            self._add_products(loader, sums, start, stop)
+            return sums
+        totals, steps = let(zeros, "totals"), block // self._tile.depth
+        with writer.loop(start, stop, steps) as first:
+            self._add_products(loader, sums, first, f"tl.minimum({first} + {steps}, {stop})")
+            carried = let(f"{totals} + {sums}", "carried")
+            lost = f"{sums} - ({carried} - {totals})"
+            writer.line(f'{sums} = tl.where(tl.abs({carried}) < float("inf"), {lost}, 0.0)')
+            writer.line(f"{totals} = {carried}")
+        return totals
+
+    def _add_products(self, loader: loading.Loader, sums: str, start: str | int, stop: str) -> None:
         writer, products = self._writer, self._products
-        sums = self._let(f"tl.zeros({(self._tile.rows, self._tile.columns)}, tl.float32)", "sums")
-        with writer.loop(*bounds) as step:
+        with writer.loop(start, stop) as step:
             left, right, *lower = loader.tiles(step)
             left = products.converted(writer, left, self._left.is_nudged)
             if lower:
@@ -150,7 +172,6 @@ class _Contraction:
             else:
                 right = products.converted(writer, right, self._right.is_nudged)
                 writer.line(f"{sums} = {products.dot(left, right, sums)}")
-        return sums
 
     def _epilogue(self, scope: Scope, row: str, column: str, shape: tuple[int, int]) -> Scope:
         """A scope for some of the results, in which what they need besides the sums is loading."""
