@@ -16,6 +16,7 @@ from lockstep.compiler.schedule.narrowing import narrowed, without_zero_point
 from lockstep.compiler.schedule.operands import Drafts
 from lockstep.compiler.schedule.short_taps import has_short_taps, with_merged_taps
 from lockstep.compiler.schedule.tiles import amx_panel_width, panel_width
+from lockstep.dtypes import Array
 from lockstep.program.target import CpuTarget
 
 _WORTH_A_STAGE = 64
@@ -128,8 +129,9 @@ def _convolution(step: prim.Conv, drafts: Drafts) -> kernels.Kernel:
     place = step.output[sample, output_channel, *position]
     # The matrix unit does all the products sooner than vectors do a quarter of them.
     method = None if drafts.rounds_for_amx else winograd.method_for(step, drafts.target)
-    if method is not None and drafts.ledger.allow("winograd", step.origins):
-        return _winograd(step, method, place, column, depth, drafts)
+    importance = None if method is None else winograd.channel_importance(step)
+    if method and importance is not None and drafts.ledger.allow("winograd", step.origins):
+        return _winograd(step, method, importance, place, column, depth, drafts)
     if has_short_taps(step):
         left, right, depth = with_merged_taps(step, sample, padded, column, taps, drafts)
         taps = taps[:-1]
@@ -149,6 +151,7 @@ def _convolution(step: prim.Conv, drafts: Drafts) -> kernels.Kernel:
 def _winograd(
     step: prim.Conv,
     method: winograd.Method,
+    importance: Array,
     place: Expr,
     column: Index,
     depth: Index,
@@ -178,6 +181,8 @@ def _winograd(
         column, point, depth
     ]
     filters = drafts.packed(read, (), column, (point, depth), direct.panel, step.origins)
+    scales = Tensor(f"{step.weights}.importance", left.dtype, importance.shape, importance)
+    drafts.layouts.fix_row_major(scales)
     return kernels.WinogradKernel(
         **vars(direct),
         method=method,
@@ -186,6 +191,7 @@ def _winograd(
         point=point,
         patch=patch,
         filters=filters,
+        importance=ex.Load(scales, (depth,), ex.TRUE),
     )
 
 

@@ -128,6 +128,7 @@ class WinogradKernel(ContractionKernel):
     """A convolution in tiles of outputs along the `sliding` ones of its rows.
 
     `patch` is `left` at the `padded` position, and `filters` is `right` transformed, by `point`.
+    `importance` is the typical size of the weights for the channel at `depth`.
     """
 
     method: Method
@@ -136,6 +137,7 @@ class WinogradKernel(ContractionKernel):
     point: Index
     patch: Expr
     filters: Expr
+    importance: Expr
 
 
 @dataclass(frozen=True)

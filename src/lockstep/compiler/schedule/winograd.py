@@ -1,6 +1,8 @@
 """Winograd's minimal filtering, which does a convolution in two to four times fewer products.
 
-Along one axis, a tile of outputs is `A (G g * B d)`, with a filter `g` and a patch `d`.
+Along one axis, a tile of outputs is `A (G g * B d)`, with a filter `g` and a patch `d`. Each
+output errs in proportion to the whole patch and the whole filter. So the method takes only dense
+filters, and its kernel leaves a tile to the direct method unless its windows are alike in size.
 """
 
 from __future__ import annotations
@@ -32,6 +34,11 @@ _FEWEST_CHANNELS = 16
 _MOST_FILTERS_FOR_LARGE_TILES = 256 * 256
 # With fewer tiles than this on a single axis, reading the larger filters takes more than it saves.
 _FEWEST_TILES = 4
+# In a dense filter, each tap has this share of weights that are not far below the filter's mean.
+_DENSE_SHARE, _FAR_BELOW = 0.75, 2.0**-7
+# Weights that are whole multiples of a power of two, in up to so many bits, count as integers do.
+_INTEGER_BITS = 8
+_LEAST_IMPORTANCE = 2.0**-60
 
 
 @dataclass(frozen=True)
@@ -148,6 +155,43 @@ def method_for(step: prim.Conv, target: Target) -> Method | None:
     limits = len(axes), longest, _MOST_POINTS if is_short else _POINTS
     method = Method(tuple(_tiling(window[x], step.dilations[x], *limits) for x in axes))
     return None if method.suits(extents) == 0 else method
+
+
+def channel_importance(step: prim.Conv) -> Array | None:
+    """Each channel's typical weight beside the largest, or None if the weights do not suit.
+
+    They do not if a filter ignores part of its window, as a masked or a pruned one does, or if its
+    sums of integers are exact in the direct method.
+    """
+    weights = step.weights.data
+    assert weights is not None
+    magnitudes = np.abs(weights, dtype=np.float32).reshape(*weights.shape[:2], -1)
+    peaks = magnitudes.max(axis=(1, 2))
+    if not (np.isfinite(peaks).all() and peaks.any()):
+        return None
+    if not peaks.all():
+        magnitudes, peaks = magnitudes[peaks > 0], peaks[peaks > 0]
+    if _has_integer_filter(magnitudes.reshape(len(peaks), -1), peaks):
+        return None
+    magnitudes /= peaks[:, None, None]
+    magnitudes /= magnitudes.mean(axis=(1, 2), keepdims=True)
+    typical = magnitudes.mean(axis=0).mean(axis=1)
+    is_used = magnitudes >= _FAR_BELOW * typical[:, None]
+    if np.count_nonzero(is_used, axis=1).min() < _DENSE_SHARE * len(typical):
+        return None
+    return np.asarray(np.maximum(typical / typical.max(), _LEAST_IMPORTANCE), np.float32)
+
+
+def _has_integer_filter(filters: Array, peaks: Array) -> bool:
+    """A few weights clear most filters."""
+    shifts = np.maximum(_INTEGER_BITS - np.frexp(peaks)[1], 0)[:, None]
+
+    def are_whole(values: Array, shifts: Array) -> Array:
+        scaled = np.ldexp(values, shifts)
+        return np.asarray((scaled == np.rint(scaled)).all(axis=1))
+
+    suspects = are_whole(filters[:, :_FEWEST_CHANNELS], shifts)
+    return bool(are_whole(filters[suspects], shifts[suspects]).any())
 
 
 def _tiling(window: int, dilation: int, axes: int, longest_tile: int, most_points: int) -> Tiling:

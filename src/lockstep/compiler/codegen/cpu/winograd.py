@@ -12,9 +12,10 @@ from lockstep.compiler.codegen.cpu.contraction import build_contraction, microke
 from lockstep.compiler.codegen.cpu.epilogues import Row, prefetch_epilogue, store_tile
 from lockstep.compiler.codegen.cpu.frame import Frame, positions
 from lockstep.compiler.codegen.cpu.microkernel import source_of
+from lockstep.compiler.codegen.cpu.patch_ranges import PatchRange
 from lockstep.compiler.codegen.cpu.transforms import transform
 from lockstep.compiler.codegen.llvm import builder as llvm
-from lockstep.compiler.codegen.llvm.builder import FLOAT, I8, POINTER, Value
+from lockstep.compiler.codegen.llvm.builder import FLOAT, I8, I32, POINTER, Operand, Value
 from lockstep.compiler.codegen.llvm.folds import loop_nest
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import sizes
@@ -43,8 +44,8 @@ def build_winograd(
 class _Winograd:
     """A task is one panel of columns for one block of tiles.
 
-    Scratch memory holds the patches `[point][tile][channel]`, the products `[point][tile][column]`
-    and the zeros that padding points to.
+    Scratch memory holds the patches `[point][tile][channel]`, the products `[point][tile][column]`,
+    the zeros that padding points to, and a word for each tile that says if its patch is uneven.
     """
 
     def __init__(self, frame: Frame, kernel: WinogradKernel, target: CpuTarget) -> None:
@@ -72,13 +73,20 @@ class _Winograd:
         self._product_plane = room * micro.width + _PLANE_GAP
         products_at = self._points * self._patch_plane
         zeros_at = products_at + self._points * self._product_plane
-        self._scratch_floats = zeros_at + self._channels
-        self._patches, self._products, self._zeros = (
-            frame.function.offset(frame.scratch, FLOAT, at) for at in (0, products_at, zeros_at)
+        uneven_at = zeros_at + self._channels
+        self._scratch_floats = uneven_at + room
+        self._patches, self._products, self._zeros, self._uneven = (
+            frame.function.offset(frame.scratch, FLOAT, at)
+            for at in (0, products_at, zeros_at, uneven_at)
         )
         self._pointers = frame.function.stack(POINTER, max(self._taps * micro.rows, self._points))
         outputs = math.prod(tiling.tile for tiling in self._tilings)
-        self._sums = frame.function.stack(FLOAT, outputs * micro.width)
+        # The microkernel writes whole tiles of its own, also at the end of the last line.
+        self._sums = frame.function.stack(FLOAT, (outputs + micro.rows) * micro.width)
+        importance = frame.scope.at([(kernel.depth, 0)]).address(as_load(kernel.importance))
+        self._range = PatchRange(
+            frame.function, self._tilings, self._channels, micro.lanes, importance
+        )
 
     def build(self) -> Built:
         frame, function, kernel = self._frame, self._function, self._kernel
@@ -119,8 +127,17 @@ class _Winograd:
             for first, step, tiling in zip(start, steps, self._tilings, strict=True)
         ]
 
+    def _along(self, first: Sequence[Value], number: Value) -> list[Value]:
+        """The position of an output in the line that starts at `first`."""
+        return [*first[:-1], first[-1] + number * self._tilings[-1].dilation]
+
     def _list_pixels(
-        self, scope: Renderer, start: Sequence[Value], extents: Sequence[int], stride: int
+        self,
+        scope: Renderer,
+        start: Sequence[Value],
+        extents: Sequence[int],
+        table: Value,
+        stride: int,
     ) -> None:
         """Points to the channels of each pixel in a part of the padded image."""
         function, kernel, patch = self._function, self._kernel, as_load(self._kernel.patch)
@@ -130,25 +147,48 @@ class _Winograd:
             pixel = inner.at([*zip(kernel.padded, position, strict=True), (kernel.depth, 0)])
             pointer = function.select(pixel.value(patch.guard), pixel.address(patch), self._zeros)
             entry = inner.size(sizes.flatten_index(steps, extents) * stride)
-            function.store(pointer, self._pointers, entry)
+            function.store(pointer, table, entry)
+
+    def _outputs_of(self, scope: Renderer, corner: Sequence[Value]) -> tuple[Operand, Value]:
+        """How many lines of a tile lie in the image, and how many outputs of each."""
+        function = self._function
+        *lines, length = (
+            function.minimum(
+                function.ceil_divide(
+                    function.maximum(scope.size(axis.extent) - first, 0), x.dilation
+                ),
+                x.tile,
+            )
+            for axis, first, x in zip(self._kernel.sliding, corner, self._tilings, strict=True)
+        )
+        return lines[0] if lines else 1, length
 
     def _transform_patches(self, start: Value, stop: Value) -> None:
-        function, row = self._function, self._function.variable(self._patches)
-        matrices = [tiling.transforms.patch for tiling in self._tilings]
+        function, number = self._function, self._function.variable(0)
         with positions(self._frame.scope, self._grid, start, stop) as indices:
-            self._list_pixels(*self._corner(indices), [x.side for x in self._tilings], 1)
-            with function.loop(0, self._channels, self._micro.lanes) as channel:
-                place = function.offset(row.get(), FLOAT, channel)
+            scope, corner = self._corner(indices)
+            self._list_pixels(scope, corner, [x.side for x in self._tilings], self._pointers, 1)
+            self._range.measure(self._pointers)
+            self._transform_patch(
+                function.offset(self._patches, FLOAT, number.get() * self._channels)
+            )
+            is_uneven = self._range.is_uneven(*self._outputs_of(scope, corner))
+            function.store(function.convert("zext", is_uneven, I32), self._uneven, number.get())
+            number.set(number.get() + 1)
 
-                def load(pixel: Value) -> Value:
-                    channels = function.load(POINTER, self._pointers, pixel)
-                    return function.load(self._vector, channels, channel)
+    def _transform_patch(self, row: Value) -> None:
+        function, matrices = self._function, [tiling.transforms.patch for tiling in self._tilings]
+        with function.loop(0, self._channels, self._micro.lanes) as channel:
+            place = function.offset(row, FLOAT, channel)
 
-                def store(point: Value, value: Value) -> None:
-                    function.store(value, place, function.mul(point, self._patch_plane))
+            def load(pixel: Value) -> Value:
+                channels = function.load(POINTER, self._pointers, pixel)
+                return function.load(self._vector, channels, channel)
 
-                transform(function, self._vector, matrices, load, store)
-            row.set(function.offset(row.get(), FLOAT, self._channels))
+            def store(point: Value, value: Value) -> None:
+                function.store(value, place, point * self._patch_plane)
+
+            transform(function, self._vector, matrices, load, store)
 
     def _multiply(self, count: Value, first_column: Value) -> None:
         function, kernel, micro = self._function, self._kernel, self._micro
@@ -183,27 +223,20 @@ class _Winograd:
                 ahead.set(function.offset(ahead.get(), I8, function.mul(advance, self._channels)))
 
     def _finish_tiles(self, start: Value, stop: Value, first_column: Value) -> None:
-        function, kernel = self._function, self._kernel
-        products = function.variable(self._products)
+        function, width, number = self._function, self._micro.width, self._function.variable(0)
         with positions(self._frame.scope, self._grid, start, stop) as indices:
             scope, corner = self._corner(indices)
-            is_spoiled = self._transform_products(products.get())
-            products.set(function.offset(products.get(), FLOAT, self._micro.width))
-            *lines, length = (
-                function.minimum(
-                    function.ceil_divide(
-                        function.maximum(function.sub(scope.size(axis.extent), first), 0),
-                        x.dilation,
-                    ),
-                    x.tile,
-                )
-                for axis, first, x in zip(kernel.sliding, corner, self._tilings, strict=True)
-            )
-            with function.loop(0, lines[0] if lines else 1) as line:
-                first = self._moved(corner, [line] * len(lines) + [scope.size(0)])
-                floats = function.mul(line, self._tilings[-1].tile * self._micro.width)
-                sums = function.offset(self._sums, FLOAT, floats)
-                self._finish_line(scope, first, length, sums, first_column, is_spoiled)
+            products = function.offset(self._products, FLOAT, number.get() * width)
+            is_spoiled = self._transform_products(products)
+            is_spoiled |= function.load(I32, self._uneven, number.get()).differs_from(0)
+            number.set(number.get() + 1)
+            lines, length = self._outputs_of(scope, corner)
+            with function.loop(0, lines) as line:
+                first = self._moved(corner, [line] * (len(corner) - 1) + [scope.size(0)])
+                sums = function.offset(self._sums, FLOAT, line * (self._tilings[-1].tile * width))
+                with function.when(is_spoiled):
+                    self._convolve_directly(scope, first, length, sums, first_column)
+                self._finish_line(scope, first, length, sums, first_column)
 
     def _finish_line(
         self,
@@ -212,20 +245,16 @@ class _Winograd:
         length: Value,
         sums: Value,
         first_column: Value,
-        is_spoiled: Value,
     ) -> None:
         """Stores the outputs of a tile that lie along its last axis."""
         function, kernel, tiling = self._function, self._kernel, self._tilings[-1]
 
         def row_at(outer: Renderer, number: Value) -> Row:
-            position = *first[:-1], function.add(first[-1], function.mul(number, tiling.dilation))
             return Row(
-                outer.at(zip(kernel.sliding, position, strict=True)),
+                outer.at(zip(kernel.sliding, self._along(first, number), strict=True)),
                 function.offset(sums, FLOAT, function.mul(number, self._micro.width)),
             )
 
-        with function.when(is_spoiled), function.loop(0, length) as number:
-            self._convolve_directly(row_at(scope, number), first_column)
         with function.loop(tiling.tile, 2 * tiling.tile) as of_next_tile:
             prefetch_epilogue(row_at(scope, of_next_tile).scope, kernel, first_column)
         store_tile(scope, kernel, self._target, kernel.panel, first_column, length, row_at)
@@ -246,15 +275,21 @@ class _Winograd:
 
             matrices = [tiling.transforms.result for tiling in self._tilings]
             transform(function, self._vector, matrices, load, store)
-        is_nan = function.compare("uno", spoilage.get(), zero)
-        return function.compare("ne", function.bits_of(is_nan), 0)
+        return function.any_lane(function.compare("uno", spoilage.get(), zero))
 
-    def _convolve_directly(self, row: Row, first_column: Value) -> None:
-        """The transforms smear an infinity over its tile as NaN. This gives the true sums."""
-        kernel, micro, scope = self._kernel, self._micro, row.scope
-        position = list(map(scope.size, kernel.sliding))
-        self._list_pixels(scope, position, [x.window for x in self._tilings], micro.rows)
-        panel = panel_address(
-            scope, kernel.right, kernel.column, first_column, (*kernel.taps, kernel.depth)
-        )
-        micro.call(self._function, 1, self._pointers, self._taps, self._channels, panel, row.sums)
+    def _convolve_directly(
+        self, scope: Renderer, first: Sequence[Value], length: Value, sums: Value, column: Value
+    ) -> None:
+        """The true sums of a line whose patch is uneven, or has an infinity that became NaN."""
+        function, kernel, micro = self._function, self._kernel, self._micro
+        depths, windows = (*kernel.taps, kernel.depth), [x.window for x in self._tilings]
+        panel = panel_address(scope, kernel.right, kernel.column, column, depths)
+        with function.loop(0, length, micro.rows) as start:
+            with function.loop(0, micro.rows) as row:
+                position = self._along(first, function.minimum(start + row, length - 1))
+                table = function.offset(self._pointers, POINTER, row)
+                self._list_pixels(scope, position, windows, table, micro.rows)
+            results = function.offset(sums, FLOAT, start * micro.width)
+            micro.call(
+                function, length - start, self._pointers, self._taps, self._channels, panel, results
+            )
