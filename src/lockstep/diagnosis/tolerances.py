@@ -39,8 +39,17 @@ def default_tolerance(dtype: DType, precision: str = "fp32") -> float:
 
 
 def flatten(values: Mapping[str, Any]) -> dict[str, Array]:
-    """A sequence becomes `name.0`, `name.1`, ..., and a map `name.keys` and `name.values`."""
-    return dict(leaf for name, value in values.items() for leaf in _leaves(name, value))
+    """A sequence becomes `name.0`, `name.1`, ..., and a map `name.keys` and `name.values`.
+
+    Such a name gets underscores at its end if another value has it.
+    """
+    arrays: dict[str, Array] = {}
+    for owner, value in values.items():
+        for name, array in _leaves(owner, value):
+            while name != owner and (name in values or name in arrays):
+                name += "_"
+            arrays[name] = array
+    return arrays
 
 
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, Array]]:

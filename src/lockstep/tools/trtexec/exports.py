@@ -22,9 +22,12 @@ Record = dict[str, Any]
 
 
 def write_json(path: Path, content: object) -> None:
+    """JSON has no word for infinity, but parsers read a number beyond a double's range as that."""
     try:
         with path.open("w", encoding="ascii") as file:
-            json.dump(content, file, allow_nan=False)
+            for piece in json.JSONEncoder().iterencode(content):
+                is_infinite = piece.endswith("Infinity")
+                file.write(piece.replace("Infinity", "1e999") if is_infinite else piece)
             file.write("\n")
     except OSError as error:
         raise InvalidArgument(f"Cannot write {str(path)!r}: {error.strerror}.") from None
@@ -44,14 +47,13 @@ def _elements(array: Array) -> list[Any]:
 
 
 def output_records(outputs: Mapping[str, Array]) -> list[Record]:
-    """JSON has no NaN or infinity: they become null."""
+    """JSON has no NaN, which becomes null."""
     return [
         {
             "name": name,
             "dimensions": dimensions(array.shape),
             "values": [
-                None if isinstance(x, float) and not math.isfinite(x) else x
-                for x in _elements(array)
+                None if isinstance(x, float) and math.isnan(x) else x for x in _elements(array)
             ],
         }
         for name, array in outputs.items()

@@ -47,6 +47,13 @@ def parse_settings(words: Sequence[str]) -> Settings:
         raise InvalidArgument("There is no model. Give --onnx=FILE or --loadEngine=FILE.")
     if "loadEngine" in given and "saveEngine" in given:
         raise InvalidArgument("--loadEngine and --saveEngine exclude each other. Keep one.")
+    if "loadEngine" in given and "onnx" in given:
+        if given.keys() & {"refit", "timeRefit"}:
+            raise InvalidArgument(
+                "lockstep cannot refit an engine with the weights of --onnx. Leave out "
+                "--loadEngine, to build a new one."
+            )
+        flags.ignored.append("onnx")
     for flag in ("saveEngine", *_EXPORTS):
         if flag in given and (Path(given[flag]).is_dir() or not Path(given[flag]).parent.is_dir()):
             raise InvalidArgument(f"--{flag}={given[flag]} must name a file in an existing folder.")
