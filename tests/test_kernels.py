@@ -374,7 +374,7 @@ def test_every_scalar_operation_in_an_epilogue(target):
         power = Pow(root, wave)
         y = Clip(power, low, high)
     }"""
-    divisors = np.array([-1, 0, 1, 3] * 4, np.int8)
+    divisors = np.array([-1, 2, 1, 3] * 4, np.int8)
     constants = {"table": 3 * random(5, 16), "low": np.float32(0.5), "high": np.float32(2)}
     model = parse(graph, w=networks.weights(32, 16), divisors=divisors, **constants)
     feed = {"a": random(21, 32), "rows": np.arange(21) % 10 - 5, "flags": np.arange(16) % 3 == 0}

@@ -11,6 +11,7 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.evaluation import evaluate_scalar
 from lockstep.compiler.ir.traversal import inline
 from lockstep.dtypes import DType
+from lockstep.errors import InvalidArgument
 
 
 def test_a_constant_zero_times_infinity_is_nan(device):
@@ -50,15 +51,15 @@ def test_a_hash_of_sizes_wraps(device, source, dtype, code, factor):
     assert_matches_onnxruntime(model, {"x": random(9)}, device)
 
 
-def test_dividing_by_positions_gives_zero_at_the_first(device):
+def test_dividing_by_positions_fails_at_the_first(device):
     graph = """(float[N] x) => (int64 y) {
         length = Size(x)
         positions = Range(zero, length, one)
         following = Add(positions, one)
         y = Div(following, positions)
     }"""
-    results = run(parse(graph, zero=0, one=1), {"x": random(4)}, device)
-    assert_same(results, [np.array([0, 2, 1, 1])])
+    with pytest.raises(InvalidArgument, match="divided by zero"):
+        run(parse(graph, zero=0, one=1), {"x": random(4)}, device)
 
 
 def test_a_chain_of_tangling_views_is_cut(device):

@@ -183,9 +183,12 @@ def test_integer_division_never_signals(place, name):
     }}""")
     lowest = np.iinfo(name).min
     a, b = (np.array(x).astype(name) for x in ([7, 0, lowest, lowest, 7], [0, 0, 0, -1, 2]))
-    quotient, *remainders = session_on(place, model).run(None, {"a": a, "b": b})
-    assert quotient[3:].tolist() == [lowest, 3]
-    assert [x[3:].tolist() for x in remainders] == [[0, 1]] * 2
+    session = session_on(place, model)
+    with pytest.raises(InvalidArgument, match="divided by zero"):
+        session.run(None, {"a": a, "b": b})
+    quotient, *remainders = session.run(None, {"a": a[3:], "b": b[3:]})
+    assert quotient.tolist() == [lowest, 3]
+    assert [x.tolist() for x in remainders] == [[0, 1]] * 2
 
 
 def test_sizes_divided_by_zero_never_signal(place):
@@ -193,7 +196,8 @@ def test_sizes_divided_by_zero_never_signal(place):
         n = Shape(x)  m = Shape(z)  q = Div(n, m)  r = Mod(n, m)
     }""")
     session = session_on(place, model)
-    assert [x.shape for x in session.run(None, {"x": random(7), "z": random(0)})] == [(1,), (1,)]
+    with pytest.raises(InvalidArgument, match=r"Div node .* divided by zero"):
+        session.run(None, {"x": random(7), "z": random(0)})
     assert session.run(None, {"x": random(7), "z": random(2)}) == [3, 1]
 
 

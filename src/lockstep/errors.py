@@ -84,4 +84,6 @@ def some_of(names: list[str], most: int = 8) -> str:
 def describe_fault(site: str, index: int, extent: int) -> str:
     """The message for a value that a kernel found out of range. `site` is its template."""
     valid = f"from {-extent} to {extent - 1}" if extent else "none, as the axis is empty"
-    return site.format(value=index, extent=extent, last=extent - 1, valid=valid)
+    # A position that may not count from the end was checked less the extent, if it is negative.
+    position = index + extent if index < 0 else index
+    return site.format(index=index, valid=valid, position=position, last=extent - 1)

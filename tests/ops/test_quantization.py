@@ -247,7 +247,9 @@ def test_gather_from_a_quantized_table(table, zeros, device):
         **({} if zeros is None else {"zero": zeros}),
     )
     runner = assert_matches_onnxruntime(model, {"i": np.array([[0, 6, -1], [3, 3, -7]])}, device)
-    assert not runner.run({"i": np.array([[7, -8]])})[0].any()
+    for index in (7, -8):
+        with pytest.raises(InvalidArgument, match=f"GatherBlockQuantized .* index {index} is out"):
+            runner.run({"i": np.array([[0, index]])})
 
 
 def test_dynamically_quantized_lstm(device, tmp_path):

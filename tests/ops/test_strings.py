@@ -6,7 +6,7 @@ from support.lowered import lower
 from support.models import parse
 
 from lockstep.compiler.ir import primitives as prim
-from lockstep.errors import InvalidGraph
+from lockstep.errors import InvalidArgument, InvalidGraph
 
 
 def texts(values):
@@ -60,6 +60,7 @@ MATCH = "(string[N] x) => (bool y) { y = RegexFullMatch(x) }"
         r"\Qa.b\E|\x{e9}.*",
         r"(?i)(?P<word>É|A)\D*",
         r"[]a[]+|[[:^digit:]]",
+        r"ab$\n|\p{Arabic}4|(?U)a.*|\C\Ct.",
     ],
 )
 def test_patterns_mean_what_they_do_in_re2(device, pattern):
@@ -67,9 +68,16 @@ def test_patterns_mean_what_they_do_in_re2(device, pattern):
     assert_matches_onnxruntime(with_attributes(MATCH, pattern=pattern), {"x": x}, device)
 
 
-def test_a_bad_pattern_is_refused_at_load():
+def test_a_pattern_never_backtracks():
+    model = with_attributes(MATCH, pattern="(a+)+b")
+    feed = {"x": texts(["a" * 100_000, "aab", "\udcff"])}
+    assert open_model(model, "cpu").run(feed)[0].tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize("pattern", ["(a", r"(a)\1", "a(?=b)"])
+def test_a_bad_pattern_is_refused_at_load(pattern):
     with pytest.raises(InvalidGraph, match=r"RegexFullMatch node .* is not valid"):
-        lower(with_attributes(MATCH, pattern="(a"))
+        lower(with_attributes(MATCH, pattern=pattern))
 
 
 @pytest.mark.parametrize(("mode", "kind"), [("TF", "int32"), ("IDF", "int64"), ("TFIDF", "string")])
@@ -100,3 +108,40 @@ def test_ngrams(device, mode, kind):
         expected = {"TF": counts, "IDF": (counts > 0) * weights, "TFIDF": counts * weights}
         assert_same(runner.run(feed), [expected[mode]])
     assert_same(runner.run({"x": tokens(np.zeros((2, 0)))}), [np.zeros((2, 9), np.float32)])
+
+
+def tokenizer(shape, **attributes):
+    graph = f"(string{shape} x) => (string y) {{ y = com.microsoft.Tokenizer(x) }}"
+    model = parse(graph, domains={"com.microsoft": 1})
+    settings = {"mark": 0, "mincharnum": 1, "pad_value": "#"} | attributes
+    model.graph.node[0].attribute.extend(onnx.helper.make_attribute(*x) for x in settings.items())
+    return model
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        {"tokenexp": r"\w+"},
+        {"tokenexp": "a|ab|é.", "mark": 1},
+        {"tokenexp": r"\b\pL*", "mincharnum": 3},
+        {"tokenexp": "."},
+        {"separators": [""], "mark": 1},
+        {"separators": [" ", ",|,,", "^a"], "mincharnum": 2, "pad_value": ""},
+        {"separators": [";*", "b"], "mark": 1},
+    ],
+    ids=str,
+)
+def test_tokenizer(device, attributes):
+    words = texts(["ab abc,,été a", "", "x\ny;;aab", "日本語 éé, 42", " ", "a"]).reshape(2, 3)
+    feeds = [{"x": x} for x in (words, words[:1, 1:2], words[:, :0], words[:0])]
+    assert_matches_onnxruntime(tokenizer("[N, C]", **attributes), feeds, device)
+
+
+def test_tokenizer_of_a_vector_and_its_refusals():
+    feeds = [{"x": texts(["a b", "c"])}, {"x": texts([])}]
+    runner = assert_matches_onnxruntime(tokenizer("[C]", separators=[" "]), feeds, "cpu")
+    with pytest.raises(InvalidArgument, match=r"Tokenizer node .* not valid UTF-8"):
+        runner.run({"x": texts(["\udcff"])})
+    for attributes in ({}, {"tokenexp": "("}, {"tokenexp": ".", "mincharnum": 2}):
+        with pytest.raises(InvalidGraph, match="Tokenizer node"):
+            lower(tokenizer("[C]", **attributes))

@@ -70,6 +70,7 @@ class Expr(Interned):
         leaves = frozenset().union(*map(sizes.leaves_of, own_sizes))
         self.computed = sorted((x for x in leaves if isinstance(x, Computed)), key=by_digest)
         self.children = (*operands, *[leaf.value for leaf in self.computed])
+        self.may_fault: bool = any(child.may_fault for child in self.children)
         self.indices: frozenset[Index] = frozenset().union(
             *[operand.indices for operand in operands], *map(sizes.indices_of, own_sizes)
         )
@@ -183,6 +184,7 @@ class Checked(Expr):
     def __init__(self, value: Expr, extent: Size, guard: Expr, site: Size) -> None:
         super().__init__(DType.INT64, (value, guard), (extent, site))
         self.value, self.extent, self.guard, self.site = value, extent, guard, site
+        self.may_fault = True
 
 
 class Fold(Expr):
@@ -246,6 +248,9 @@ def load(tensor: Tensor, at: Shape, guard: Expr = TRUE) -> Expr:
         raise TypeMismatch(f"a tensor of rank {tensor.rank} was given {len(at)} indices")
     if guard is FALSE or 0 in tensor.shape:
         return const(0, tensor.dtype)
+    for index, extent in zip(at, tensor.shape, strict=True):
+        if extent == 1 and not isinstance(index, int):
+            guard &= keeping_checks(index)
     at = tuple(0 if extent == 1 else index for index, extent in zip(at, tensor.shape, strict=True))
     if tensor.data is not None:
         fixed = [index for index in at if isinstance(index, int)]
@@ -254,6 +259,12 @@ def load(tensor: Tensor, at: Shape, guard: Expr = TRUE) -> Expr:
             element = tensor.data[tuple(fixed)] if inside else 0
             return select(guard, const(element, tensor.dtype), 0)
     return Load(tensor, at, guard)
+
+
+def keeping_checks(index: Size) -> Expr:
+    """A condition that always holds, and makes the checks in an index that is otherwise unused."""
+    computed = sorted((x for x in sizes.leaves_of(index) if isinstance(x, Computed)), key=by_digest)
+    return all_of(equal(x.value, x.value) for x in computed if x.value.may_fault)
 
 
 def _unify(operands: Iterable[Operand]) -> tuple[Expr, ...]:
@@ -344,7 +355,7 @@ def select(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
     chosen, other = _unify((if_true, if_false))
     if condition.dtype is not DType.BOOL:
         raise TypeMismatch(f"a condition must be bool, not {condition.dtype}")
-    if isinstance(condition, Const) or chosen is other:
+    if isinstance(condition, Const) or (chosen is other and not condition.may_fault):
         return other if condition is FALSE else chosen
     if isinstance(chosen, Load) and chosen.guard is condition and other is const(0, other.dtype):
         return chosen
@@ -373,6 +384,8 @@ def bitcast(value: Expr, dtype: DType) -> Expr:
 
 
 def checked(value: Expr, extent: Size, guard: Expr, site: Size) -> Expr:
+    if guard is FALSE and extent == 0:
+        return const(0, DType.INT64)
     size = exact_size(value)
     if size is not None and sizes.is_nonnegative(size) and sizes.is_less(size, extent):
         return value

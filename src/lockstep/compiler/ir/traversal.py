@@ -11,6 +11,7 @@ from lockstep.compiler.ir.scalar_ops import SCALAR_OPS
 from lockstep.compiler.ir.sizes import Index, Leaf, Shape, Size
 
 _LONGEST_INDICES = 100
+_CHECK_COST = 2
 
 
 def postorder(
@@ -52,7 +53,9 @@ def cost_of(root: Expr) -> int:
     """A rough count of the instructions that one evaluation takes, leaving out index tests."""
     cost = 0
     for node in postorder([root]):
-        if isinstance(node, Apply) and not any(isinstance(x, SizeValue) for x in node.operands):
+        if isinstance(node, Checked):
+            cost += _CHECK_COST
+        elif isinstance(node, Apply) and not any(isinstance(x, SizeValue) for x in node.operands):
             cost += SCALAR_OPS[node.name].cost if node.name in SCALAR_OPS else 1
     return cost
 
@@ -145,4 +148,9 @@ def inline(load: Load, body: Expr) -> Expr:
         # The reader's own fold may have a variable of the same name, which must stay apart.
         brought = frozenset().union(*(sizes.indices_of(at.get(x, 0)) for x in fold.indices))
         at |= {x: Index(f"{x.name}_", x.extent) for x in fold.over if x in brought}
-    return guarded(substitute(body, at), load.guard)
+    value = substitute(body, at)
+    # A body that is the same all along an axis would drop the checks of that axis's index.
+    for variable, index in at.items() if load.may_fault else ():
+        if variable not in body.indices:
+            value = ex.select(ex.keeping_checks(index), value, 0)
+    return guarded(value, load.guard)

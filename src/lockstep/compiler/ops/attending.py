@@ -15,6 +15,7 @@ from lockstep.compiler.ops.broadcasting import stretch
 from lockstep.compiler.ops.builder import Builder
 from lockstep.compiler.ops.families.products import matrix_product
 from lockstep.compiler.ops.families.softmax import softmax_over
+from lockstep.compiler.ops.indexing import take
 from lockstep.compiler.ops.operands import require_one_type
 from lockstep.compiler.ops.requirements import require_rank, require_shape
 from lockstep.compiler.ops.views import replaced
@@ -113,6 +114,13 @@ def attend(
     weights = softmax_over(b, scores, [scores.rank - 1], value.dtype)
     output = views.reshape(b, matrix_product(b, weights, value), (*shape[:3], depth))
     return Attended(output, views.reshape(b, products, shape), views.reshape(b, weights, shape))
+
+
+def angles_at(b: Builder, cache: Tensor, positions: Tensor, tokens: Size) -> Tensor:
+    """The rows of a cache of cosines or sines, for a position of each of the `tokens`."""
+    require_rank(b, positions, 1, "position_ids", or_more=True)
+    b.require_equal(positions.shape[-1], tokens, "the numbers of position_ids and of tokens")
+    return take(b, cache, positions, 0, from_end=False)
 
 
 def rotate(b: Builder, x: Tensor, cosines: Tensor, sines: Tensor, interleaved: bool) -> Tensor:

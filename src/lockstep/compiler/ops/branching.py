@@ -13,12 +13,12 @@ from lockstep.compiler.ops.builder import Builder
 from lockstep.compiler.ops.emitter import Scope
 from lockstep.compiler.ops.operands import single_value
 from lockstep.dtypes import DType
-from lockstep.errors import InvalidGraph, UnsupportedModel
+from lockstep.errors import InvalidArgument, InvalidGraph, UnsupportedModel
 
 Branch = Callable[[], Sequence[Tensor]]
 
-# What stops the lowering of a graph that may never run.
-OBSTACLES = (InvalidGraph, UnsupportedModel, Undecided)
+# What stops the lowering of a graph that may never run. Constant folding raises the first.
+OBSTACLES = (InvalidArgument, InvalidGraph, UnsupportedModel, Undecided)
 
 
 @dataclass(frozen=True)

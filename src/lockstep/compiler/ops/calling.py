@@ -5,20 +5,24 @@ from __future__ import annotations
 import functools
 import inspect
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from lockstep.compiler.frontend.model import printable
 from lockstep.compiler.frontend.schemas import (
     TAKES_ANY_ATTRIBUTE,
+    find_schema,
     mistyped_attribute,
     takes_more_than_numbers,
 )
 from lockstep.compiler.ir.expressions import Tensor, TypeMismatch
 from lockstep.compiler.ops.builder import Builder
-from lockstep.compiler.ops.registry import Lowering
+from lockstep.compiler.ops.registry import CONVERSION_ADVICE, OLDEST_OPSET, Lowering
 from lockstep.dtypes import DType
-from lockstep.errors import InvalidGraph
+from lockstep.errors import InvalidGraph, UnsupportedModel
+
+# Of the operators for which the standard has no schema.
+_TAKES_STRINGS = frozenset([("com.microsoft", "Tokenizer")])
 
 _signature_of = functools.cache(inspect.signature)
 
@@ -29,6 +33,14 @@ def _is_needed(parameter: inspect.Parameter) -> bool:
     return bool(parameter.annotation == "Tensor")
 
 
+def _is_outdated(b: Builder, unknown: Collection[str]) -> bool:
+    """Whether an opset before the oldest defines attributes that are `unknown` to the lowering."""
+    if b.node.domain or b.opset >= OLDEST_OPSET:
+        return False
+    schema = find_schema("", b.node.op_type, b.opset)
+    return schema is not None and any(name in schema.attributes for name in unknown)
+
+
 def call_lowering(b: Builder, lowering: Lowering, inputs: Sequence[Tensor | None]) -> Any:
     signature = _signature_of(lowering)
     attributes = {name: x for name, x in b.node.attributes.items() if not name.startswith("_")}
@@ -37,6 +49,10 @@ def call_lowering(b: Builder, lowering: Lowering, inputs: Sequence[Tensor | None
     try:
         bound = signature.bind(b, *inputs, **attributes)
     except TypeError as error:
+        if _is_outdated(b, attributes.keys() - signature.parameters.keys()):
+            raise UnsupportedModel(
+                f"{b.label}: its opset {b.opset} is too old ({error}): {CONVERSION_ADVICE}."
+            ) from None
         raise b.invalid(f"its inputs and attributes do not fit opset {b.opset} ({error})") from None
     for name, value in bound.arguments.items():
         is_left_out = None in value if isinstance(value, tuple) else value is None
@@ -52,7 +68,8 @@ def check_node(b: Builder, inputs: Sequence[Tensor | None]) -> None:
     for position, x in enumerate(inputs):
         if x is not None and x.dtype.is_handle:
             strings = x.dtype is DType.STRING
-            if not takes_more_than_numbers(b.node, b.opset, position, strings):
+            is_listed = strings and (b.node.domain, b.node.op_type) in _TAKES_STRINGS
+            if not (is_listed or takes_more_than_numbers(b.node, b.opset, position, strings)):
                 kind = "strings" if strings else "a sequence, a map or an optional"
                 name = printable(b.node.inputs[position])
                 raise TypeMismatch(f"its input {name} cannot be {kind}")

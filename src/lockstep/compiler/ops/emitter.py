@@ -205,25 +205,47 @@ class Emitter:
         self._state(prim.Condition(ex.equal(size, value)))
         return value
 
-    def checked_index(self, index: Expr, extent: Size, guard: Expr = ex.TRUE) -> Size:
+    def checked_index(self, index: Expr, extent: Size) -> Size:
         """An index from data, negative ones counting from the end. A bad one fails the run.
 
         It is 0 then, so a load at it needs the guard `extent > 0`.
         """
         index = ex.cast(index, DType.INT64)
         known = ex.exact_size(index)
-        if known is not None and not index.indices and guard is ex.TRUE:
+        if known is not None and not index.indices:
             problem = "index {} is out of range for an axis of length {}"
             self.require(
                 ex.at_most(-extent, known) & ex.less(known, extent), problem, known, extent
             )
             return known + extent * sizes.if_negative(known)
-        problem = "index {value} is out of range (valid: {valid}). Check the input that holds it"
-        return ex.to_size(ex.checked(index, extent, guard, self._fault_site(problem)))
+        site = self._fault_site("index {index} is out of range (valid: {valid})")
+        return ex.to_size(ex.checked(index, extent, ex.TRUE, site))
+
+    def checked_position(self, value: Expr, extent: Size, name: str = "index") -> Size:
+        """Like `checked_index`, for a position or a length, which is never negative."""
+        value = ex.cast(value, DType.INT64)
+        known = ex.exact_size(value)
+        if known is not None and not value.indices:
+            problem = f"{name} {{}} is out of range (valid: from 0 to {{}})"
+            self.require(ex.within(known, extent), problem, known, extent - 1)
+            return known
+        site = self._fault_site(name + " {position} is out of range (valid: from 0 to {last})")
+        beyond_the_start = ex.select(value < 0, value - extent, value)
+        return ex.to_size(ex.checked(beyond_the_start, extent, ex.TRUE, site))
+
+    def checked_value(self, value: Expr, is_bad: Expr, problem: str) -> Expr:
+        """`value`, whose use fails the run wherever it `is_bad`."""
+        if isinstance(is_bad, ex.Const):
+            self.require(~is_bad, problem)
+            return value
+        # No index lies in an empty axis, so this records a fault under its guard, and gives zero.
+        zero = ex.checked(ex.const(0, DType.INT64), 0, is_bad, self._fault_site(problem))
+        return ex.select(ex.equal(zero, 0), value, 0)
 
     def _fault_site(self, problem: str) -> sizes.FaultSite:
         """`problem` may have the fields of `describe_fault`."""
-        return sizes.FaultSite(f"{_without_fields(self.label)}: {problem}.", 0, sizes.INT64_MAX)
+        message = f"{_without_fields(self.label)}: {problem}. Check the input that holds it."
+        return sizes.FaultSite(message, 0, sizes.INT64_MAX)
 
     def _settled(self, condition: Expr) -> bool | None:
         if condition is ex.TRUE or condition in self.scope.holding:

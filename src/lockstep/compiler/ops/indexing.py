@@ -17,19 +17,25 @@ from lockstep.compiler.ops.views import replaced
 from lockstep.dtypes import DType
 
 
-def index_reader(b: Builder, indices: Tensor, extent: Size) -> Callable[[Shape], Size]:
-    """The element of `indices` at a position, as an index into an axis of length `extent`."""
+def index_reader(
+    b: Builder, indices: Tensor, extent: Size, *, from_end: bool = True
+) -> Callable[[Shape], Size]:
+    """The element of `indices` at a position, as an index into an axis of length `extent`.
+
+    A negative one counts `from_end`, or else fails the run.
+    """
     _require_usable(b, indices, extent)
     if 0 in indices.shape:
         return lambda at: 0
     known = indices.data
     if known is not None and isinstance(extent, int):
         known = known.astype(np.int64)
-        if np.all((known >= -extent) & (known < extent)):
+        if np.all((known >= (-extent if from_end else 0)) & (known < extent)):
             # Checked once and for all, so shape arithmetic can see through the look-up.
             positions = b.constant(known % extent, DType.INT64)
             return lambda at: ex.to_size(positions[at])
-    return lambda at: b.checked_index(indices[at], extent)
+    check = b.checked_index if from_end else b.checked_position
+    return lambda at: check(indices[at], extent)
 
 
 def tuple_reader(b: Builder, indices: Tensor, shape: Shape) -> tuple[int, Callable[[Shape], Shape]]:
@@ -67,9 +73,9 @@ def require_within(b: Builder, indices: Tensor, x: Tensor, axis: int) -> None:
         b.require(ex.at_most(indices.shape[other], x.shape[other]), problem, indices.shape, x.shape)
 
 
-def take(b: Builder, x: Tensor, indices: Tensor, axis: int) -> Tensor:
-    """NumPy's `take`."""
-    index, end = index_reader(b, indices, x.shape[axis]), axis + indices.rank
+def take(b: Builder, x: Tensor, indices: Tensor, axis: int, *, from_end: bool = True) -> Tensor:
+    """NumPy's `take`. See `index_reader`."""
+    index, end = index_reader(b, indices, x.shape[axis], from_end=from_end), axis + indices.rank
 
     def body(*at: Size) -> Expr:
         return x[(*at[:axis], index(at[axis:end]), *at[end:])]

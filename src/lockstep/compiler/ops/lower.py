@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 from lockstep.compiler.frontend import functions
 from lockstep.compiler.frontend.model import Body, FunctionKey, Model, Node, printable
+from lockstep.compiler.frontend.schemas import find_schema
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Tensor
 from lockstep.compiler.ir.primitives import Condition, Graph
@@ -20,7 +21,7 @@ from lockstep.compiler.ops.branching import branch
 from lockstep.compiler.ops.builder import Builder
 from lockstep.compiler.ops.calling import call_lowering, check_node, explain_failure
 from lockstep.compiler.ops.containers import Container
-from lockstep.compiler.ops.registry import find_lowering
+from lockstep.compiler.ops.registry import CONVERSION_ADVICE, OLDEST_OPSET, find_lowering
 from lockstep.dtypes import DType
 from lockstep.errors import InvalidGraph, LockstepError, UnsupportedModel
 from lockstep.program.signature import Port, ValueType, dimension_symbol, rank_symbol
@@ -47,6 +48,13 @@ class Lowered:
 
 def lower_model(model: Model, hints: Mapping[str, int]) -> Lowered:
     if unknown := unsupported_operators(model):
+        opset = model.opsets.get("", OLDEST_OPSET)
+        outdated = [name for name in unknown if find_schema("", name, opset)]
+        if outdated and opset < OLDEST_OPSET:
+            raise UnsupportedModel(
+                f"The model's opset {opset} is too old for {', '.join(outdated)}: "
+                f"{CONVERSION_ADVICE}."
+            )
         raise UnsupportedModel(
             f"The model uses operators that lockstep does not have: {', '.join(unknown)}. "
             "Export it without them, or define them as functions in the model."

@@ -11,6 +11,12 @@ from typing import Any, TypeVar
 Lowering = Callable[..., Any]
 Function = TypeVar("Function", bound=Lowering)
 
+OLDEST_OPSET = 7
+CONVERSION_ADVICE = (
+    f"lockstep runs opset {OLDEST_OPSET} and later. Export the model again, or convert it with "
+    "`onnx.version_converter.convert_version(model, 13)`"
+)
+
 _LOWERINGS: dict[tuple[str, str], dict[int, Lowering]] = {}
 
 

@@ -13,6 +13,8 @@ from lockstep.compiler.ops.attributes import require_choice
 from lockstep.compiler.ops.builder import Builder
 
 _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+# Up to this width, a loop of a fixed length gains more than the taps outside the axis cost.
+WIDEST_WHOLE_WINDOW = 64
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,27 @@ class Window:
             ex.within(index, extent) if self.overhangs or after != 0 else ex.at_most(0, index)
             for index, extent, after in axes
         )
+
+    @property
+    def steps(self) -> Shape:
+        """The extents of a loop over the taps that can meet a pixel, however wide the window is."""
+        return tuple(
+            sizes.minimum(taps, sizes.maximum(sizes.ceil_divide(extent, dilation), 1))
+            if taps > WIDEST_WHOLE_WINDOW
+            else taps
+            for taps, extent, dilation in zip(self.taps, self.image, self.dilations, strict=True)
+        )
+
+    def visit(self, position: Shape, step: Shape) -> tuple[Shape, Expr]:
+        """Where one of the `steps` lies in the image, and whether that is a pixel."""
+        starts = self.source(position, (0,) * len(step))
+        axes = zip(starts, self.dilations, self.taps, self.steps, strict=True)
+        skipped = [
+            0 if steps == taps else sizes.clamp(sizes.ceil_divide(-start, gap), 0, taps - steps)
+            for start, gap, taps, steps in axes
+        ]
+        source = self.source(position, tuple(x + y for x, y in zip(skipped, step, strict=True)))
+        return source, self.inside(source)
 
 
 def sliding_window(

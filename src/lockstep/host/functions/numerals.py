@@ -28,9 +28,12 @@ def format_numbers(values: Array) -> Array:
 def _parse_integer(text: str) -> int:
     """Modulo 2**64, so that signed and unsigned values both keep every digit."""
     try:
-        return int(text) % (1 << 64)
+        number = int(text)
     except ValueError:
-        return int(float(text)) % (1 << 64)
+        number = int(float(text))
+    if not -(1 << 63) <= number < 1 << 64:
+        raise OverflowError
+    return number % (1 << 64)
 
 
 @host_function
@@ -41,6 +44,7 @@ def parse_numbers(texts: Array, *, whole: bool) -> Array:
         try:
             numbers.append(parse(text))
         except (ValueError, OverflowError):
-            raise ValueError(f"{text!r} is not {'an integer' if whole else 'a number'}.") from None
+            kind = "an integer of at most 64 bits" if whole else "a number"
+            raise ValueError(f"{text!r} is not {kind}.") from None
     values = np.array(numbers, np.uint64).view(np.int64) if whole else np.array(numbers, np.float64)
     return values.reshape(texts.shape)

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from lockstep.dtypes import Array
 from lockstep.host.calling import host_function
-from lockstep.host.patterns import compile_re2
 
 _CASE_CHANGES: dict[str, Callable[[str], str]] = {"LOWER": str.lower, "UPPER": str.upper}
 
@@ -50,10 +48,3 @@ def normalize_strings(texts: Array, *, stopwords: list[str], exact: bool, case: 
     dropped = {_in_case(word, compared) for word in stopwords}
     kept = [_in_case(text, case) for text in texts.flat if _in_case(text, compared) not in dropped]
     return _texts(kept or [""], (*texts.shape[:-1], -1))
-
-
-@host_function
-def full_match(texts: Array, *, pattern: str) -> Array:
-    compiled: re.Pattern[str] = compile_re2(pattern)
-    matches = [compiled.fullmatch(text) is not None for text in texts.flat]
-    return np.array(matches, bool).reshape(texts.shape)

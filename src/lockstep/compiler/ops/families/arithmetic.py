@@ -7,10 +7,11 @@ import math
 from collections.abc import Callable
 
 from lockstep.compiler.ir import expressions as ex
+from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Tensor
-from lockstep.compiler.ops.broadcasting import elementwise
+from lockstep.compiler.ops.broadcasting import broadcast_shapes, elementwise
 from lockstep.compiler.ops.builder import Builder
-from lockstep.compiler.ops.operands import numeric
+from lockstep.compiler.ops.operands import numeric, require_one_type
 from lockstep.compiler.ops.registry import operator
 from lockstep.dtypes import DType
 
@@ -92,7 +93,7 @@ _UNARY: dict[str, Callable[[Expr], Expr]] = {
 
 for _name, _function in _UNARY.items():
     operator(_name)(_unary(_function))
-for _name in ("Add", "Sub", "Mul", "Div"):
+for _name in ("Add", "Sub", "Mul"):
     operator(_name)(_binary(_name.lower()))
 for _name, _operation in {"Sum": "add", "Min": "min", "Max": "max"}.items():
     operator(_name)(_variadic(_operation))
@@ -101,6 +102,35 @@ for _name, _operation in {"Sum": "add", "Min": "min", "Max": "max"}.items():
 @operator("Mean")
 def mean(b: Builder, first: Tensor, *rest: Tensor) -> Tensor:
     return _combine_tensors(b, "add", [first, *rest], 1 + len(rest))
+
+
+def _divided(b: Builder, function: Callable[[Expr, Expr], Expr], x: Tensor, y: Tensor) -> Tensor:
+    """`function` of dividends and divisors. An integer divisor of zero fails the run."""
+    require_one_type(x, y)
+    if not y.dtype.is_integer:
+        return numeric(b, function, x, y)
+    problem = "an integer is divided by zero"
+    has_elements = ex.less(0, sizes.product(broadcast_shapes(b, x.shape, y.shape)))
+    if y.data is not None:
+        b.require(~has_elements | bool(y.data.all()), problem)
+    elif y in b.scope.known:
+        # A condition, unlike a check in a kernel, keeps shape arithmetic symbolic.
+        nonzero = ex.all_of(ex.apply("ne", divisor, 0) for divisor in b.scope.known[y])
+        b.require(~has_elements | nonzero, problem)
+    else:
+
+        def checked(dividend: Expr, divisor: Expr) -> Expr:
+            # A kernel may evaluate a broadcast divisor ahead of a loop that turns out empty.
+            is_bad = ex.equal(divisor, 0) & has_elements
+            return function(dividend, b.checked_value(divisor, is_bad, problem))
+
+        return numeric(b, checked, x, y)
+    return numeric(b, function, x, y)
+
+
+@operator("Div")
+def div(b: Builder, x: Tensor, y: Tensor) -> Tensor:
+    return _divided(b, Expr.__truediv__, x, y)
 
 
 def _floored_remainder(x: Expr, y: Expr) -> Expr:
@@ -115,7 +145,7 @@ def _floored_remainder(x: Expr, y: Expr) -> Expr:
 
 @operator("Mod")
 def mod(b: Builder, x: Tensor, y: Tensor, *, fmod: int = 0) -> Tensor:
-    return numeric(b, functools.partial(ex.apply, "rem") if fmod else _floored_remainder, x, y)
+    return _divided(b, functools.partial(ex.apply, "rem") if fmod else _floored_remainder, x, y)
 
 
 def _multiplied(base: Expr, count: int) -> Expr:

@@ -16,7 +16,6 @@ from lockstep.compiler.ops.broadcasting import read_broadcast, require_stretchab
 from lockstep.compiler.ops.builder import Builder
 from lockstep.compiler.ops.families.products import matrix_product
 from lockstep.compiler.ops.families.softmax import softmax_over
-from lockstep.compiler.ops.indexing import take
 from lockstep.compiler.ops.operands import single_value
 from lockstep.compiler.ops.reducing import reduce_axes
 from lockstep.compiler.ops.registry import operator
@@ -74,11 +73,13 @@ class _Masking:
         return self.b.map(x.dtype, x.shape, lambda *at: ex.select(sees[at], x[at], 0))
 
 
-def _full_mask(b: Builder, mask: Tensor, shape: Shape) -> Tensor:
-    """A mask that is shorter than the keys hides the rest of them."""
+def _full_mask(b: Builder, mask: Tensor, shape: Shape, score_type: DType) -> Tensor:
+    """A mask that is shorter than the keys hides the rest of them. Integers add, as floats do."""
     require_rank(b, mask, 1, "attn_mask", or_more=True)
     given, length = mask.shape[-1], shape[3]
     b.require(ex.at_most(given, length), "attn_mask covers {} of {} keys", given, length)
+    if mask.dtype.is_integer:
+        mask = views.converted(b, mask, score_type)
     hidden = 0 if mask.dtype is DType.BOOL else -math.inf
 
     def body(*at: Size) -> Expr:
@@ -88,6 +89,14 @@ def _full_mask(b: Builder, mask: Tensor, shape: Shape) -> Tensor:
     padded = b.map(mask.dtype, (*mask.shape[:-1], length), body)
     require_stretchable(b, padded, shape)
     return padded
+
+
+def _checked_lengths(b: Builder, lengths: Tensor, shape: Shape) -> Tensor:
+    name = "nonpad_kv_seqlen"
+    require_shape(b, lengths, shape[:1], name)
+    return b.map(
+        DType.INT64, shape[:1], lambda n: b.checked_position(lengths[n], shape[3] + 1, name)
+    )
 
 
 @operator("Attention", since=23)
@@ -121,9 +130,9 @@ def attention(
     attending.require_attendable(b, query, key, value)
     key, value = attending.after_past(b, past_key, key), attending.after_past(b, past_value, value)
     shape, factor = attending.scores_shape(query, key), attending.scale_for(query, scale)
-    if lengths:
-        require_shape(b, lengths, shape[:1], "nonpad_kv_seqlen")
-    mask, past_length = mask and _full_mask(b, mask, shape), past_key.shape[2] if past_key else 0
+    lengths = lengths and _checked_lengths(b, lengths, shape)
+    mask = mask and _full_mask(b, mask, shape, query.dtype.computed)
+    past_length = past_key.shape[2] if past_key else 0
     ahead = 0 if is_causal else right_window_size
     masking = _Masking(b, shape, mask, lengths, past_length, left_window_size, ahead)
     stages: list[attending.Score] = [
@@ -206,7 +215,9 @@ def rotary_embedding(
     b.require(ex.at_most(0, rotated), "rotary_embedding_dim is {}, which is below 0", rotated)
     cosines, sines = (_leading_pairs(b, cache, rotated) for cache in (cosines, sines))
     if positions:
-        cosines, sines = take(b, cosines, positions, 0), take(b, sines, positions, 0)
+        cosines, sines = (
+            attending.angles_at(b, cache, positions, heads.shape[2]) for cache in (cosines, sines)
+        )
     result = attending.rotate(b, heads, cosines, sines, bool(interleaved))
     return result if x.rank == 4 else attending.merge_heads(b, result)
 

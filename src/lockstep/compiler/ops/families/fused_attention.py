@@ -62,9 +62,14 @@ def _mask_reader(b: Builder, mask: Tensor, shape: Shape) -> Callable[[Shape], Ex
         problem = "a mask of {} entries does not fit a batch of {}"
         b.require(forms[0] | forms[1] | forms[2], problem, entries, batch)
 
+        def end(n: Size) -> Expr:
+            return b.checked_value(mask[n], mask[n] < 0, "a length in the mask is negative")
+
+        ends = b.map(mask.dtype, [batch], end)
+
         def is_inside(at: Shape) -> Expr:
-            start, end = ex.load(mask, (batch + at[0],), forms[1]), mask[at[0]]
-            return ex.at_most(start, at[3]) & ex.less(at[3], end)
+            start = ex.load(mask, (batch + at[0],), forms[1])
+            return ex.at_most(start, at[3]) & ex.less(at[3], ends[at[0]])
 
         return is_inside
     if mask.rank not in (2, 3):

@@ -85,7 +85,10 @@ def embed_layer_normalization(
     (batch, length), dtype = tokens.shape, token_table.dtype
     positions = positions or b.map(DType.INT64, [length], lambda position: position)
     lookups = [(token_table, tokens), (position_table, positions), (segment_table, segments)]
-    total = _wide_sum(b, *[take(b, table, ids, 0) for table, ids in lookups if table and ids])
+    if segments and not segment_table:
+        raise b.invalid("it has segment_ids, but no segment_embedding")
+    rows = [take(b, table, ids, 0, from_end=False) for table, ids in lookups if table and ids]
+    total = _wide_sum(b, *rows)
     values = normalizing.standardize(b, total, [total.rank - 1], epsilon).values
     if mask:
         require_shape(b, mask, tokens.shape, "mask")

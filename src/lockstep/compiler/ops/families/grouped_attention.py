@@ -13,7 +13,6 @@ from lockstep.compiler.ir.sizes import Shape, Size
 from lockstep.compiler.ops import attending, normalizing, views
 from lockstep.compiler.ops.broadcasting import require_stretchable, stretch
 from lockstep.compiler.ops.builder import Builder
-from lockstep.compiler.ops.indexing import take
 from lockstep.compiler.ops.operands import require_one_type, single_value
 from lockstep.compiler.ops.registry import operator
 from lockstep.compiler.ops.requirements import require_rank, require_shape
@@ -47,19 +46,33 @@ class _Cache:
 
 
 def _cache(
-    b: Builder, query: Tensor, lasts: Tensor, counts: Tensor | None, total: Size, stored: Size
+    b: Builder,
+    query: Tensor,
+    lasts: Tensor,
+    counts: Tensor | None,
+    bias: Tensor | None,
+    total: Size,
+    stored: Size,
 ) -> _Cache:
-    """`lasts` are the positions of the newest tokens, and `counts` the numbers of new ones."""
+    """`lasts` are the positions of the newest tokens, and `counts` the numbers of new ones.
+
+    Only `starts` checks them, which keeps the checks out of the attention kernel.
+    """
     batch, _, length, _ = query.shape
     b.require_equal(lasts.size, batch, "the size of seqlens_k and the batch's")
     b.require(ex.at_most(length, total), "{} tokens exceed the total length {}", length, total)
     if counts:
         require_shape(b, counts, (batch,), "query_seqlens")
     lasts, capacity = views.reshape(b, lasts, [batch]), sizes.maximum(total, stored)
-    ends = b.map(DType.INT64, [batch], lambda n: b.checked_index(lasts[n], capacity) + 1)
+    covered = sizes.minimum(capacity, bias.shape[3]) if bias else capacity
+    ends = b.map(DType.INT64, [batch], lambda n: ex.cast(lasts[n], DType.INT64) + 1)
 
-    def start(n: Size) -> Expr:
-        return ex.apply("max", ends[n] - (ex.cast(counts[n], DType.INT64) if counts else length), 0)
+    def start(n: Size) -> Size:
+        new = b.checked_position(counts[n], length + 1, "query_seqlens") if counts else length
+        past = ex.scalar(b.checked_position(lasts[n], covered, "seqlens_k") + 1 - new)
+        # A first prompt may be padded on the right, and so have fewer tokens than positions.
+        past = ex.select(ex.equal(length, total), ex.apply("max", past, 0), past)
+        return b.checked_position(past, stored + 1, "by seqlens_k, the length of the past")
 
     return _Cache(b.map(DType.INT64, [batch], start), ends, capacity)
 
@@ -97,10 +110,11 @@ def _attend_with_sinks(
     return attending.attend(b, query, key, value, score_or_sink)
 
 
-def _bias_reader(b: Builder, bias: Tensor, query: Tensor) -> Callable[[Shape], Expr]:
+def _bias_reader(b: Builder, bias: Tensor, query: Tensor, total: Size) -> Callable[[Shape], Expr]:
     """The bias covers the total length, which a preallocated cache exceeds."""
     require_rank(b, bias, 4, "attention_bias")
     shape = (*query.shape[:3], bias.shape[3])
+    b.require(ex.at_most(total, shape[3]), "attention_bias covers {} of {} keys", shape[3], total)
     require_stretchable(b, bias, shape)
     stretched = stretch(b, bias, shape)
     return lambda at: ex.load(stretched, at, ex.less(at[3], shape[3]))
@@ -153,21 +167,26 @@ def group_query_attention(
     b.require_equal(query.shape[2], key.shape[2], "the numbers of queries and of new keys")
     for past in filter(None, (past_key, past_value)):
         require_rank(b, past, 4, "the past")
+    if (past_key is None) != (past_value is None):
+        raise b.invalid("past_key and past_value go together")
+    if past_key and past_value:
+        b.require_equal(past_key.shape[2], past_value.shape[2], "the lengths of the two pasts")
     single_value(b, total, "total_sequence_length")
-    cache = _cache(b, query, lasts, counts, b.sizes(total)[0], past_key.shape[2] if past_key else 0)
+    length, stored = b.sizes(total)[0], past_key.shape[2] if past_key else 0
+    read_bias = _bias_reader(b, bias, query, length) if bias else None
+    cache = _cache(b, query, lasts, counts, bias, length, stored)
     if do_rotary:
         if cosines is None or sines is None:
             raise b.invalid("do_rotary needs cos_cache and sin_cache")
         positions = positions or b.map(
             DType.INT64, (query.shape[0], query.shape[2]), lambda n, step: cache.starts[n] + step
         )
-        angles = take(b, cosines, positions, 0), take(b, sines, positions, 0)
+        angles = [attending.angles_at(b, x, positions, query.shape[2]) for x in (cosines, sines)]
         query, key = (
             attending.rotate(b, x, *angles, bool(rotary_interleaved)) for x in (query, key)
         )
     key, value = cache.updated(b, past_key, key), cache.updated(b, past_value, value)
     factor = attending.scale_for(query, scale or None)
-    read_bias = _bias_reader(b, bias, query) if bias else None
 
     def score(product: Expr, at: Shape) -> Expr:
         result = attending.soft_capped(product * factor, softcap)

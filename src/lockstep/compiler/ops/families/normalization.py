@@ -18,12 +18,18 @@ from lockstep.compiler.ops.requirements import (
     require_rank,
     require_shape,
 )
+from lockstep.compiler.ops.windows import WIDEST_WHOLE_WINDOW
 from lockstep.dtypes import DType
 
 
 def _stashed(b: Builder, x: Tensor, stash_type: int) -> Tensor:
     """`x` in the type for statistics. One narrower than the computed type would gain nothing."""
     return views.converted(b, x, DType.FLOAT64) if stash_type == DType.FLOAT64.value else x
+
+
+def _statistics_type(b: Builder, x: Tensor, stash_type: int) -> DType:
+    """Exporters write 0, which names no type, for statistics that need none of their own."""
+    return element_type(stash_type, b.label) if stash_type else x.dtype.computed
 
 
 @operator("LayerNormalization")
@@ -39,7 +45,7 @@ def layer_normalization(
 ) -> list[Tensor]:
     axes = range(b.axis(axis, x.rank), x.rank)
     values, *statistics = normalizing.standardize(b, _stashed(b, x, stash_type), axes, epsilon)
-    stash = element_type(stash_type, b.label)
+    stash = _statistics_type(b, x, stash_type)
     result = normalizing.scale_and_shift(b, values, scale, shift, scale.dtype)
     return [result, *[views.converted(b, statistic, stash) for statistic in statistics]]
 
@@ -59,7 +65,7 @@ def rms_normalization(
     axes, x = range(b.axis(axis, x.rank), x.rank), _stashed(b, x, stash_type)
     values, factor = normalizing.divide_by_root_mean_square(b, x, axes, epsilon)
     result = normalizing.scale_and_shift(b, values, scale, None, scale.dtype)
-    return [result, views.converted(b, factor, element_type(stash_type, b.label))]
+    return [result, views.converted(b, factor, _statistics_type(b, x, stash_type))]
 
 
 def _along_channels(b: Builder, parameter: Tensor, x: Tensor, name: str) -> Tensor:
@@ -203,10 +209,15 @@ def local_response_normalization(
     if size < 1:
         raise b.invalid(f"size must be positive, but is {size}")
 
+    width = sizes.minimum(size, x.shape[1]) if size > WIDEST_WHOLE_WINDOW else size
+
     def square(at: Shape, window: Shape) -> Expr:
-        channel = at[1] + window[0] - (size - 1) // 2
+        first = at[1] - (size - 1) // 2
+        if width != size:
+            first += sizes.clamp(-first, 0, size - width)
+        channel = first + window[0]
         value = ex.load(x, views.replaced(at, 1, channel), ex.within(channel, x.shape[1]))
         return value * value
 
-    sums = b.reduce("add", x.dtype.computed, x.shape, [size], square)
+    sums = b.reduce("add", x.dtype.computed, x.shape, [width], square)
     return elementwise(b, lambda v, s: v * ex.apply("pow", bias + alpha / size * s, -beta), x, sums)

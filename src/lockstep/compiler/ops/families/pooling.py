@@ -76,13 +76,12 @@ def _pool(
 ) -> Tensor:
     """Combine `term` of the pixels under each window. Padding takes no part."""
 
-    def body(at: Shape, tap: Shape) -> Expr:
-        source = window.source(at[2:], tap)
-        inside = window.inside(source)
+    def body(at: Shape, step: Shape) -> Expr:
+        source, inside = window.visit(at[2:], step)
         pixel = term(ex.load(x, (*at[:2], *source), inside))
         return ex.select(inside, pixel, neutral_element(operation, pixel.dtype))
 
-    return b.reduce(operation, dtype, (*x.shape[:2], *window.output), window.taps, body)
+    return b.reduce(operation, dtype, (*x.shape[:2], *window.output), window.steps, body)
 
 
 def average_pool(
@@ -141,21 +140,20 @@ def max_pool(b: Builder, x: Tensor, *, storage_order: int = 0, **geometry: Any) 
     if not b.wants(1):
         return [peaks]
 
-    def matching_tap(at: Shape, tap: Shape) -> Expr:
-        source = window.source(at[2:], tap)
-        inside = window.inside(source)
+    def matching_step(at: Shape, step: Shape) -> Expr:
+        source, inside = window.visit(at[2:], step)
         pixel = ex.load(x, (*at[:2], *source), inside)
         is_peak = inside & (ex.equal(pixel, peaks[at]) | ex.is_nan(pixel))
-        last = sizes.product(window.taps) - 1
-        return ex.select(is_peak, sizes.flatten_index(tap, window.taps), last)
+        last = sizes.product(window.steps) - 1
+        return ex.select(is_peak, sizes.flatten_index(step, window.steps), last)
 
-    first_taps = b.reduce("min", DType.INT64, peaks.shape, window.taps, matching_tap)
-    step = -1 if storage_order else 1
+    first_steps = b.reduce("min", DType.INT64, peaks.shape, window.steps, matching_step)
+    order = -1 if storage_order else 1
 
     def flat_position(*at: Size) -> Size:
-        tap = sizes.unflatten_index(ex.to_size(first_taps[at]), window.taps)
-        source = window.source(at[2:], tap)
-        return sizes.flatten_index(at[:2] + source[::step], x.shape[:2] + window.image[::step])
+        step = sizes.unflatten_index(ex.to_size(first_steps[at]), window.steps)
+        source, _ = window.visit(at[2:], step)
+        return sizes.flatten_index(at[:2] + source[::order], x.shape[:2] + window.image[::order])
 
     return [peaks, b.map(DType.INT64, peaks.shape, flat_position)]
 
@@ -188,7 +186,7 @@ def max_unpool(
     shape = tuple(sizes.maximum(extent, 0) for extent in shape)
     count, source = sizes.product(shape), sizes.loop_indices(x.shape, "r")
     zeros = b.map(x.dtype, [count], lambda i: 0)
-    target = (b.checked_index(positions[source], count),)
+    target = (b.checked_position(positions[source], count),)
     output = b.tensor(x.dtype, [count])
     b.emit(prim.Scatter(output, zeros, x.shape, target, x[source], ex.less(0, count), None))
     return views.reshape(b, output, shape)

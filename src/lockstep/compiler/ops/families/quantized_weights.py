@@ -88,7 +88,7 @@ def _unpacked(
     if block_of:
         require_rank(b, block_of, 1, "g_idx")
         b.require(ex.at_most(shape[1], block_of.size), "g_idx has only {} entries", block_of.size)
-    listed = block_of and index_reader(b, block_of, blocks)
+    listed = block_of and index_reader(b, block_of, blocks, from_end=False)
 
     def weight(row: Size, column: Size) -> Expr:
         block = row, listed((column,)) if listed else column // block_size
@@ -116,7 +116,6 @@ def gather_block_quantized(
     gather_axis: int = 0,
     quantize_axis: int = 1,
 ) -> Tensor:
-    """Unlike in Gather, an index out of range gives zeros."""
     require_choice(b, "bits", bits, (2, 4, 8))
     is_packed = codes.dtype is DType.UINT8
     width = bits if is_packed else 8
@@ -128,20 +127,14 @@ def gather_block_quantized(
     if zero_points:
         length = sizes.ceil_divide(scales.shape[-1] * width, 8)
         require_shape(b, zero_points, (*scales.shape[:-1], length), "zero_points")
-    extent, end = shape[gathered], gathered + indices.rank
-    usable = ex.less(0, extent) | ex.equal(indices.size, 0)
-    b.require(usable, "it has {} indices into an axis that is empty", indices.size)
+    index, end = index_reader(b, indices, shape[gathered]), gathered + indices.rank
     default = _middle(bits) if is_packed else ex.const(0, DType.INT32)
 
     def element(*at: Size) -> Expr:
-        index = ex.cast(indices[at[gathered:end]], DType.INT64)
-        index = ex.select(index < 0, index + extent, index)
-        inside = (index >= 0) & (index < extent)
-        source = (*at[:gathered], sizes.clamp(ex.to_size(index), 0, extent - 1), *at[end:])
+        source = (*at[:gathered], index(at[gathered:end]), *at[end:])
         block = replaced(source, blocked, source[blocked] // block_size if block_size > 0 else 0)
         block = tuple(sizes.minimum(i, n - 1) for i, n in zip(block, scales.shape, strict=True))
         zero_point = _field(zero_points, block, width) if zero_points else default
-        value = real_value(_field(codes, source, width), scales[block], zero_point)
-        return ex.select(inside, value, 0)
+        return real_value(_field(codes, source, width), scales[block], zero_point)
 
     return b.map(scales.dtype, replaced(shape, gathered, *indices.shape), element)

@@ -187,6 +187,8 @@ def dropout(
     if training is ex.FALSE:
         return _unchanged(b, x, DType.BOOL)
     given = ex.cast(single_value(b, ratio, "ratio"), x.dtype) if ratio else ex.const(0.5, x.dtype)
+    is_bad = training & ~((given >= 0) & (given < 1))
+    given = b.checked_value(given, is_bad, "the ratio must be at least 0 and below 1")
     dropped = ex.select(training, given, 0)
     draws = random_uniform_like(b, x, dtype=x.dtype.computed.value, seed=seed)
     kept = b.map(DType.BOOL, x.shape, lambda *at: draws[at] >= dropped)

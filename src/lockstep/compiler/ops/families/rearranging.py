@@ -143,9 +143,10 @@ def reverse_sequence(
     require_shape(b, lengths, (x.shape[batch_axis],), "sequence_lens")
 
     def body(*at: Size) -> Expr:
-        time, length = at[time_axis], lengths[at[batch_axis]]
+        time, steps = at[time_axis], x.shape[time_axis]
+        length = b.checked_position(lengths[at[batch_axis]], steps + 1, "the sequence length")
         source = ex.select(ex.less(time, length), length - 1 - time, time)
-        return x[replaced(at, time_axis, b.checked_index(source, x.shape[time_axis]))]
+        return x[replaced(at, time_axis, ex.to_size(source))]
 
     return b.map(x.dtype, x.shape, body)
 

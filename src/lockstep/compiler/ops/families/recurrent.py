@@ -282,10 +282,7 @@ class _Layer:
 
     def _checked_lengths(self, lengths: Tensor) -> Tensor:
         def checked(entry: Size) -> Size:
-            # The second term keeps a negative length from counting from the end.
-            length = lengths[entry]
-            below_zero = self._b.checked_index(length, 0, length < 0)
-            return self._b.checked_index(length, self._steps + 1, length >= 0) + below_zero
+            return self._b.checked_position(lengths[entry], self._steps + 1, "the sequence length")
 
         return self._b.map(DType.INT64, [self._batch], checked)
 

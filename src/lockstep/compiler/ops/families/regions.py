@@ -63,7 +63,7 @@ def roi_align(
     def term(at: Shape, sample: Shape) -> Expr:
         taps, near = zip(*[locate(at[0], i, at[2 + i], sample[i]) for i in (0, 1)], strict=True)
         taken = ex.all_of(ex.less(sample[axis], samples(at[0], axis)) for axis in (0, 1))
-        plane = b.checked_index(batches[at[0]], image.shape[0]), at[1]
+        plane = b.checked_position(batches[at[0]], image.shape[0], "the batch index"), at[1]
         counts = taken & ex.all_of(near)
         terms = weighted_pixels(image, plane, taps, counts)
         if averages:
@@ -115,7 +115,7 @@ def max_roi_pool(
         firsts, ends = zip(bounds(at, 0), bounds(at, 1), strict=True)
         source = [first + offset for first, offset in zip(firsts, step, strict=True)]
         inside = ex.all_of(map(ex.less, source, ends))
-        batch = b.checked_index(boxes[at[0], 0], image.shape[0])
+        batch = b.checked_position(boxes[at[0], 0], image.shape[0], "the batch index")
         return ex.select(inside, ex.load(image, (batch, at[1], *source), inside), -math.inf)
 
     peaks = b.reduce("max", image.dtype, shape, _largest(b, shape[0], span), pixel)

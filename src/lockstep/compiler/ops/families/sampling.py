@@ -67,6 +67,7 @@ _TAPS: dict[str, Callable[[Expr], list[Tap]]] = {
 
 
 @operator("GridSample")
+@operator("GridSample", domain="com.microsoft")
 def grid_sample(
     b: Builder,
     image: Tensor,

@@ -120,8 +120,11 @@ def tensor_scatter(
     def target(at: Shape) -> Shape:
         if starts is None:
             return at
+        start = starts[at[0]]
         if mode == "circular":
-            return replaced(at, axis, (ex.to_size(starts[at[0]]) + at[axis]) % capacity)
-        return replaced(at, axis, b.checked_index(starts[at[0]] + at[axis], capacity))
+            start = b.checked_value(start, start < 0, "a write index is negative")
+            return replaced(at, axis, (ex.to_size(start) % capacity + at[axis]) % capacity)
+        first = b.checked_position(start, capacity - length + 1, "the write index")
+        return replaced(at, axis, first + at[axis])
 
     return _scatter(b, cache, update, target, "none")

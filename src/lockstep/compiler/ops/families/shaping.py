@@ -159,8 +159,8 @@ def slice_by_attributes(
     axes, steps = axes or range(len(starts)), steps or [1] * len(starts)
     if not len(starts) == len(ends) == len(axes) == len(steps):
         raise b.invalid("starts, ends, axes and steps must have one length")
-    for given, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        axis = b.axis(given, x.rank)
+    axes = distinct_axes(b, axes, x.rank)
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         first, count, stride = _slice_range(b, x.shape[axis], start, end, step)
         if _picks_one(b, start, end, step) and not b.varies(count) and b.assume(ex.equal(count, 1)):
             count = 1

@@ -150,11 +150,16 @@ def mel_weight_matrix(
     filters = _count(b, num_mel_bins, 0, "num_mel_bins", least=0)
     length = _count(b, dft_length, 0, "dft_length")
     rate = ex.cast(single_value(b, sample_rate, "sample_rate"), wide)
-    # The mel scale's constant factor cancels out.
-    lowest, highest = (
-        ex.apply("log1p", ex.cast(single_value(b, edge, "an edge"), wide) / 700)
-        for edge in (lower_edge_hertz, upper_edge_hertz)
-    )
+
+    def mel(edge: Tensor) -> Expr:
+        """Without the scale's constant factor, which cancels out."""
+        hertz = ex.cast(single_value(b, edge, "an edge"), wide)
+        frequency = ex.apply("floor", hertz * (length + 1) / rate)
+        is_bad = ~((frequency >= 0) & (frequency <= (length + 1) // 2))
+        problem = "an edge does not lie between 0 and half the sample rate"
+        return ex.apply("log1p", b.checked_value(hertz, is_bad, problem) / 700)
+
+    lowest, highest = mel(lower_edge_hertz), mel(upper_edge_hertz)
 
     def corner(index: Size) -> Expr:
         hertz = 700 * ex.apply("expm1", lowest + (highest - lowest) / (filters + 2) * index)

@@ -11,7 +11,7 @@ from lockstep.compiler.ops.broadcasting import broadcast_shapes, stretch
 from lockstep.compiler.ops.builder import Builder
 from lockstep.compiler.ops.registry import operator
 from lockstep.dtypes import DType
-from lockstep.host.patterns import compile_re2
+from lockstep.host.functions.patterns import compile_pattern
 
 
 def _require_text(*tensors: Tensor) -> None:
@@ -59,11 +59,53 @@ def string_normalizer(
     )
 
 
+def _require_patterns(b: Builder, *patterns: str) -> None:
+    try:
+        for pattern in patterns:
+            compile_pattern(pattern)
+    except ValueError as error:
+        raise b.invalid(str(error)) from None
+
+
 @operator("RegexFullMatch")
 def regex_full_match(b: Builder, x: Tensor, *, pattern: str = "") -> list[Tensor]:
     _require_text(x)
-    try:
-        compile_re2(pattern)
-    except ValueError as error:
-        raise b.invalid(str(error)) from None
+    _require_patterns(b, pattern)
     return b.host("full_match", [x], [(DType.BOOL, x.shape)], pattern=pattern)
+
+
+@operator("Tokenizer", domain="com.microsoft")
+def tokenizer(
+    b: Builder,
+    x: Tensor,
+    *,
+    mark: int,
+    mincharnum: int,
+    pad_value: str,
+    separators: Sequence[str] = (),
+    tokenexp: str = "",
+) -> list[Tensor]:
+    """An input without strings gives an output without an axis for tokens, as specified."""
+    _require_text(x)
+    if x.rank not in (1, 2):
+        raise b.invalid(f"its input must have rank 1 or 2, but has the shape {list(x.shape)}")
+    if not (separators or tokenexp) or mincharnum < 1:
+        raise b.invalid("it needs separators or tokenexp, and a mincharnum of at least 1")
+    tokenexp = "" if separators else tokenexp
+    if list(separators) == [""] or tokenexp == ".":
+        if mincharnum > 1:
+            raise b.invalid(f"its tokens are single characters, but mincharnum is {mincharnum}")
+        separators, tokenexp = (), ""
+    _require_patterns(b, tokenexp, *separators)
+    if not b.guard(ex.less(0, x.size)):
+        return [b.map(x.dtype, (*x.shape[:-1], 0), lambda *at: 0)]
+    return b.host(
+        "tokenize",
+        [x],
+        [(DType.STRING, (*x.shape, None))],
+        pattern=tokenexp,
+        separators=list(separators),
+        shortest=mincharnum,
+        marks=bool(mark),
+        pad=pad_value,
+    )

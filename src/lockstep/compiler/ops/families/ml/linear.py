@@ -14,6 +14,7 @@ from lockstep.compiler.ops import activations
 from lockstep.compiler.ops.attributes import require_choice
 from lockstep.compiler.ops.builder import Builder
 from lockstep.compiler.ops.families.ml import DOMAIN
+from lockstep.compiler.ops.families.ml.distances import squared_distances
 from lockstep.compiler.ops.families.ml.scores import (
     attribute_matrix,
     best_label,
@@ -93,14 +94,7 @@ def _kernel_values(
     shape = (x.shape[0], len(vectors))
     if kernel == "RBF":
         _require_features(b, x, vectors)
-        centres = b.constant(vectors.T, x.dtype)
-
-        # Expanding the square into a matrix product would cancel for nearby points.
-        def square(at: Shape, feature: Shape) -> Expr:
-            difference = x[at[0], feature[0]] - centres[feature[0], at[1]]
-            return difference * difference
-
-        distances = b.reduce("add", x.dtype, shape, vectors.shape[1:], square)
+        distances = squared_distances(b, x, b.constant(vectors.T, x.dtype))
         return b.map(x.dtype, shape, lambda *at: ex.apply("exp", distances[at] * -gamma))
     products = _affine(b, x, vectors, ())
 

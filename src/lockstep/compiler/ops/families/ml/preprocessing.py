@@ -62,7 +62,13 @@ def normalizer(b: Builder, x: Tensor, *, norm: str = "MAX") -> Tensor:
 @operator("Binarizer", domain=DOMAIN)
 def binarizer(b: Builder, x: Tensor, *, threshold: float = 0.0) -> Tensor:
     wide = x.dtype if x.dtype.is_float else DType.FLOAT64
-    return b.map(x.dtype, x.shape, lambda *at: ex.cast(ex.cast(x[at], wide) > threshold, x.dtype))
+
+    def body(*at: Size) -> Expr:
+        is_nan = ex.is_nan(x[at]) if x.dtype.is_float else ex.FALSE
+        value = b.checked_value(x[at], is_nan, "a value is NaN")
+        return ex.cast(ex.cast(value, wide) > threshold, x.dtype)
+
+    return b.map(x.dtype, x.shape, body)
 
 
 @operator("Imputer", domain=DOMAIN)
@@ -94,7 +100,9 @@ def _as_rows(b: Builder, x: Tensor) -> Tensor:
 @operator("ArrayFeatureExtractor", domain=DOMAIN)
 def array_feature_extractor(b: Builder, x: Tensor, indices: Tensor) -> Tensor:
     x = _as_rows(b, x)
-    return indexing.take(b, x, views.reshape(b, indices, [indices.size]), x.rank - 1)
+    return indexing.take(
+        b, x, views.reshape(b, indices, [indices.size]), x.rank - 1, from_end=False
+    )
 
 
 @operator("FeatureVectorizer", domain=DOMAIN)
