@@ -197,7 +197,7 @@ def test_repeated_runs_replay_and_survive_other_runs_between_them(place, monkeyp
     stepped = calls_to(monkeypatch, Execution, "run")
     for _ in range(5):
         session.run_with_iobinding(binding)
-    assert len(stepped) == 1
+    assert len(stepped) == 2
     # The second of these moves the arena.
     for other in (random(8, 64), random(900, 64), random(8, 64)):
         assert_same(session.run(None, {"x": other}), [layers_of(other)])

@@ -133,7 +133,8 @@ class IOBinding:
         ]
 
     def _run(self, runner: Runner, control: Control | None, is_verified: bool) -> None:
-        if self._last is not None and self._last[0] is runner and self._last[1].replay(control):
+        last = self._last if self._results else None
+        if last is not None and last[0] is runner and last[1].replay(control):
             return
         feeds, names = arrange_feed(runner.signature, self._inputs), runner.output_names
         if not self._outputs or not self._outputs.keys() <= set(names):

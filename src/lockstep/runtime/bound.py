@@ -11,7 +11,6 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from lockstep.errors import InvalidArgument
-from lockstep.program.steps import Segment
 from lockstep.runtime.control import Control
 from lockstep.runtime.cuda.copying import assign, clone
 from lockstep.runtime.cuda.tensors import (
@@ -25,7 +24,7 @@ from lockstep.runtime.cuda.tensors import (
 )
 from lockstep.runtime.execution import Execution
 from lockstep.runtime.loaded import LoadedProgram
-from lockstep.runtime.segments import Recording
+from lockstep.runtime.replay import Replay
 from lockstep.runtime.values import Value
 
 
@@ -46,16 +45,6 @@ Destination: TypeAlias = Tensor | NewMemory | None
 _TENSORS = (np.ndarray, GpuTensor)
 
 
-@dataclass(frozen=True)
-class _Replay:
-    """A run that was one segment over the caller's memory. `values` own its unwanted outputs."""
-
-    variant: LoadedProgram
-    execution: Execution
-    recording: Recording
-    values: Sequence[Value]
-
-
 class BoundRun:
     """One destination for each output of the model, for any number of runs.
 
@@ -67,7 +56,8 @@ class BoundRun:
         self._names, self._destinations = names, destinations
         self._tensors: dict[int, Tensor] = {}
         self._entangled: set[int] = set()
-        self._replay: _Replay | None = None
+        self._recorded: tuple[LoadedProgram, Replay, Sequence[Any]] | None = None
+        self._has_run = False
 
     def _find_entangled(self, feeds: Sequence[Any]) -> set[int]:
         """The destinations that may share memory with an input or with each other."""
@@ -87,23 +77,22 @@ class BoundRun:
         return entangled
 
     def replay(self, control: Control | None) -> bool:
-        """Repeats the last run on what its inputs hold now, if that takes no more than a launch."""
-        replay = self._replay
-        if replay is None or (control is not None and control.observer is not None):
+        """Repeats the last run on what its inputs hold now, if it was recorded."""
+        if self._recorded is None or not (control is None or control.allows_replay()):
             return False
-        if control is not None:
-            control.stop_if_asked()
-        execution = replay.variant.borrow()
+        variant, replay, feeds = self._recorded
+        execution = variant.borrow()
         try:
-            return execution is replay.execution and execution.replay(replay.recording)
+            execution.workspace.follow_caller()
+            return execution.workspace is replay.workspace and replay.run(feeds) is not None
         finally:
-            replay.variant.give_back(execution)
+            variant.give_back(execution)
 
     def run(
         self, variant: LoadedProgram, feeds: Sequence[Any], control: Control | None, is_stable: bool
     ) -> list[Any]:
         """Feeds that are `is_stable` will be the same memory in each later run."""
-        self._replay = None
+        self._recorded = None
         buffers = [x.tensor if isinstance(x, NewMemory) else x for x in self._destinations]
         self._tensors = {position: x for position, x in enumerate(buffers) if x is not None}
         self._entangled = self._find_entangled(feeds)
@@ -123,8 +112,12 @@ class BoundRun:
                 and numbers[position] not in numbers[:position]
             }
             results = self._deliver(execution, values, written)
-            if is_stable and all(x is None or i in written for i, (_, x) in enumerate(pairs)):
-                self._replay = _recorded(variant, execution, feeds, values)
+            # Many programs bind anew for each run, so only a second one is worth recording.
+            is_direct = all(x is None or i in written for i, (_, x) in enumerate(pairs))
+            if self._has_run and is_stable and is_direct and _can_replay(variant, execution, feeds):
+                replay = Replay(execution, feeds, inputs, values, is_bound=True)
+                self._recorded = variant, replay, feeds
+            self._has_run = True
             return results
         finally:
             variant.give_back(execution)
@@ -185,13 +178,7 @@ def _goes_to_host(value: Value, to: Destination) -> bool:
     return value.dtype.is_handle or (to.gpu if isinstance(to, NewMemory) else gpu_of(to)) is None
 
 
-def _recorded(
-    variant: LoadedProgram, execution: Execution, feeds: Sequence[Any], values: Sequence[Value]
-) -> _Replay | None:
-    match variant.program.body.steps:
-        case [Segment() as segment] if not variant.is_random:
-            fed = [x for x in feeds if x is not None]
-            in_place = execution.workspace.in_place
-            if all(isinstance(x, _TENSORS) and in_place(x) is not None for x in fed):
-                return _Replay(variant, execution, execution.record(segment), values)
-    return None
+def _can_replay(variant: LoadedProgram, execution: Execution, feeds: Sequence[Any]) -> bool:
+    in_place = execution.workspace.in_place
+    are_direct = all(not isinstance(x, GpuTensor) or in_place(x) for x in feeds)
+    return variant.can_replay and are_direct and Replay.can_follow(execution)

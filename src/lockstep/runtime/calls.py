@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from lockstep.program.abi import Call, Launcher, Matrix, MatrixShape
 from lockstep.program.program import Box, GpuFunction
 from lockstep.program.steps import Launch
-from lockstep.runtime.device import KernelCode
-from lockstep.runtime.native import word_address, words
+from lockstep.runtime.native import Library, word_address, words
 
 _MAP_BYTES = 128
 # The copy engine only moves bits, so the driver's unsigned types serve for floats too.
@@ -23,13 +23,36 @@ _DESCRIPTION = (
 )
 
 
-class Calls:
-    """A kernel's arguments are pointers into the `table`, so a new shape changes no record."""
+@dataclass(frozen=True)
+class KernelCode:
+    """If it has `load`, that gives the address once the kernel is needed."""
 
-    def __init__(
-        self, launches: Sequence[Launch], kernels: Mapping[str, KernelCode], table: Any
-    ) -> None:
-        self.launches, self.table = launches, table
+    address: int
+    on_gpu: GpuFunction | None = None
+    load: Callable[[], int] | None = None
+
+
+@dataclass(frozen=True)
+class Installed:
+    """A Program's code and weights on a device. They stay there while `owners` live."""
+
+    library: Library
+    launch_function: str
+    kernels: Mapping[str, KernelCode]
+    weights: int
+    owners: Any = None
+
+
+class Calls:
+    """A kernel's arguments are pointers into the `table`, so a new shape changes no record.
+
+    The native `function` takes the `Launcher` record `all`. `graphs` is the workspace's to use.
+    """
+
+    def __init__(self, launches: Sequence[Launch], installed: Installed, table: Any) -> None:
+        self.launches, self.table, kernels = launches, table, installed.kernels
+        self.function = installed.library.function(installed.launch_function)
+        self.graphs: Any = None
         self._kept: list[Any] = []
         self._null = self._store([0])
         records = [self._call(launch, kernels[launch.function]) for launch in launches]
@@ -40,6 +63,7 @@ class Calls:
             for number, launch in enumerate(launches)
             if (load := kernels[launch.function].load)
         ]
+        self.all = self.launcher(0, len(launches))
 
     def load_what_is_needed(self) -> None:
         """For the sizes that the table is planned for."""

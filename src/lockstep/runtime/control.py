@@ -26,7 +26,7 @@ class Switch(Protocol):
     terminate: bool
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Control:
     """With an `observer`, kernels are launched one by one, and loops step from the host."""
 
@@ -36,3 +36,7 @@ class Control:
     def stop_if_asked(self) -> None:
         if self.switch is not None and self.switch.terminate:
             raise Fail("The run was stopped, because `terminate` is set in its RunOptions.")
+
+    def allows_replay(self) -> bool:
+        """A run that is to stop or to be observed goes step by step."""
+        return self.observer is None and (self.switch is None or not self.switch.terminate)

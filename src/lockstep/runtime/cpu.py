@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,16 +14,17 @@ from lockstep.program.abi import ALIGNMENT, Launcher
 from lockstep.program.memory import address_of, aligned_bytes
 from lockstep.program.program import Program
 from lockstep.program.steps import Segment
+from lockstep.runtime.calls import Calls, Installed, KernelCode
 from lockstep.runtime.capacity import host_capacity
 from lockstep.runtime.cuda.copying import clone
 from lockstep.runtime.cuda.tensors import GpuTensor, Tensor
-from lockstep.runtime.device import Device, Installed, KernelCode, Workspace
+from lockstep.runtime.device import Device
 from lockstep.runtime.native import Library, word_address, words
 from lockstep.runtime.pool import thread_pool
 from lockstep.runtime.processor import default_threads, host_target
 from lockstep.runtime.recycling import Recycler
-from lockstep.runtime.segments import SegmentState
 from lockstep.runtime.values import Value
+from lockstep.runtime.workspace import Workspace
 
 
 class CpuDevice(Device):
@@ -51,7 +53,7 @@ class _CpuWorkspace(Workspace):
         self._threads, self._worker_code, self.capacity = threads, worker_code, host_capacity()
         self._arena = self._scratch = aligned_bytes(0)
         self._scratch_address = self._scratch_stride = 0
-        self._recycler = Recycler()
+        self.recycler = Recycler()
 
     def begin(self) -> None:
         """The CPU needs no preparation."""
@@ -71,7 +73,7 @@ class _CpuWorkspace(Workspace):
             self._scratch_address, self._scratch_stride = address_of(self._scratch), stride
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Value:
-        array = self._recycler.empty(shape, dtype.numpy)
+        array = self.recycler.empty(shape, dtype.numpy)
         return Value(shape, dtype, array, address_of(array), is_fresh=True)
 
     def follow_caller(self) -> None:
@@ -107,8 +109,11 @@ class _CpuWorkspace(Workspace):
             launcher[Launcher.POOL] = thread_pool(self._threads, self._worker_code).address
         return function(record)
 
-    def launch(self, segment: SegmentState) -> None:
-        self.call(segment.launch, segment.launcher, segment.launcher)
+    def launch(self, calls: Calls) -> None:
+        self.call(calls.function, calls.all, calls.all)
+
+    def record(self, calls: Calls) -> Callable[[], object]:
+        return functools.partial(self.call, calls.function, calls.all, calls.all)
 
     def timed(self, launches: Sequence[Callable[[], None]]) -> list[tuple[int, int]]:
         times = []

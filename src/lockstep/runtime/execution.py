@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import time
 from collections.abc import Mapping, Sequence
@@ -11,50 +10,47 @@ from typing import Any
 import numpy as np
 
 from lockstep.dtypes import Array
-from lockstep.errors import InvalidArgument, OutOfMemory, describe_fault
+from lockstep.errors import OutOfMemory
 from lockstep.host import ObjectTable, call_host_function
 from lockstep.program import steps
-from lockstep.program.abi import Fault
 from lockstep.program.placement import host_placement, kernel_placement
 from lockstep.program.program import Program
+from lockstep.runtime.calls import Installed
 from lockstep.runtime.control import Control, Effort, Observer
-from lockstep.runtime.cuda.shortcut import StagedRun
-from lockstep.runtime.cuda.workspace import CudaWorkspace
-from lockstep.runtime.device import Installed, Workspace
+from lockstep.runtime.faults import Faults
 from lockstep.runtime.repeating import repeat_natively
-from lockstep.runtime.segments import Recording, SegmentState
-from lockstep.runtime.shortcut import Shortcut
+from lockstep.runtime.segments import SegmentState
 from lockstep.runtime.values import Value
+from lockstep.runtime.workspace import Workspace
 
 
 class Execution:
-    """`symbols`, `values`, `objects` and `control` belong to the current run."""
+    """The interpreter of a Program's steps. `states` and `outcomes` go by the `id` of a step.
+
+    `symbols`, `values`, `objects` and `control` belong to the current run.
+    """
 
     def __init__(
         self, program: Program, installed: Installed, workspace: Workspace, device: str
     ) -> None:
         self.program, self.installed, self.workspace = program, installed, workspace
         self._device = device
-        self._states: dict[int, SegmentState] = {}
-        self._faults, address = workspace.shared_words(len(program.fault_sites) * Fault.WORDS)
-        self._sites = {
-            name: address + 8 * Fault.WORDS * i for i, name in enumerate(program.fault_sites)
-        }
-        self._may_have_faulted = False
-        self._constants = {}
+        self.states: dict[int, SegmentState] = {}
+        self.faults = Faults(program.fault_sites, workspace) if program.fault_sites else None
+        self.constants = {}
         for constant in program.constants:
             raw = program.weights[constant.offset :]
             host: Array = np.ndarray(constant.shape, constant.dtype.numpy, raw)
             address = installed.weights + constant.offset
-            self._constants[constant.value] = Value(constant.shape, constant.dtype, host, address)
+            self.constants[constant.value] = Value(constant.shape, constant.dtype, host, address)
         self.symbols: dict[str, int] = {}
         self.values: dict[int, Value] = {}
         self.objects = ObjectTable()
         self.control: Control | None = None
         self._observer: Observer | None = None
         self._targets: Mapping[int, Value] | None = None
-        self._outcomes: dict[int, bool] = {}
-        self._shortcut: Shortcut | StagedRun | None = None
+        self.outcomes: dict[int, bool] = {}
+        self.replay: Any = None
 
     def run(
         self,
@@ -68,9 +64,10 @@ class Execution:
 
         A segment writes an output into its entry in `targets`, if that has its shape and type.
         """
-        if self._may_have_faulted:
-            self._clear_faults()
-        self.symbols, self.values = symbols | self._sites, inputs | self._constants
+        self.symbols, self.values = dict(symbols), inputs | self.constants
+        if self.faults is not None:
+            self.faults.clear()
+            self.symbols |= self.faults.addresses
         self.objects, self.control, self._targets = objects, control, targets
         self._observer = None if control is None else control.observer
         try:
@@ -84,85 +81,14 @@ class Execution:
         finally:
             self.values, self._targets, self._observer, self.control = {}, None, None, None
 
-    def keep_shortcut(
-        self, feeds: Sequence[Any], inputs: Mapping[int, Value], outputs: Sequence[Value]
-    ) -> None:
-        """For later runs like the one that has just ended."""
-        if isinstance(self.workspace, CudaWorkspace):
-            self._shortcut = self._staged_run(self.workspace, feeds, inputs, outputs)
-            return
-        constants = {number: value.host for number, value in self._constants.items()}
-        shortcut = Shortcut(
-            self.program, self.workspace, feeds, self._states, self._outcomes, constants
-        )
-        self._shortcut = shortcut if shortcut.is_usable else None
-
-    def _staged_run(
-        self,
-        workspace: CudaWorkspace,
-        feeds: Sequence[Any],
-        inputs: Mapping[int, Value],
-        outputs: Sequence[Value],
-    ) -> StagedRun | None:
-        are_arrays = all(feed is None or type(feed) is np.ndarray for feed in feeds)
-        match self.program.body.steps:
-            case [steps.Segment() as segment] if are_arrays and all(x.is_fresh for x in outputs):
-                fed = [None if x is None else inputs[x.value] for x in self.program.inputs]
-                return StagedRun(workspace, self.record(segment), fed, outputs)
-        return None
-
-    def take_shortcut(self, feeds: Sequence[Any]) -> list[Any] | None:
-        """The outputs, if this run is like the one that was kept."""
-        if (shortcut := self._shortcut) is None:
-            return None
-        if self._may_have_faulted:
-            self._clear_faults()
-        self._may_have_faulted = shortcut.may_fault
-        try:
-            results = shortcut.run(feeds)
-        except MemoryError:
-            results = None
-        if results is None:
-            self._shortcut = None
-        elif shortcut.may_fault:
-            self.fetch(())
-        return results
-
     def planned_segments(self) -> list[SegmentState]:
-        return [state for state in self._states.values() if state.is_planned_for_arena()]
-
-    def record(self, segment: steps.Segment) -> Recording:
-        state = self._states[id(segment)]
-        return Recording(state, bytes(state.table), self.workspace.generation)
-
-    def replay(self, recording: Recording) -> bool:
-        """Runs a segment again and waits for it, unless the arena has moved."""
-        state, workspace = recording.state, self.workspace
-        if recording.generation != workspace.generation:
-            return False
-        if self._may_have_faulted:
-            self._clear_faults()
-        self._may_have_faulted = state.segment.may_fault
-        workspace.follow_caller()
-        workspace.relaunch(recording)
-        self.fetch(())
-        return True
-
-    def _clear_faults(self) -> None:
-        """An earlier run ended before its kernels did."""
-        self.workspace.fetch([])
-        ctypes.memset(self._faults, 0, ctypes.sizeof(self._faults))
+        return [state for state in self.states.values() if state.is_planned_for_arena()]
 
     def fetch(self, values: Sequence[Value]) -> list[Array]:
-        """Nothing reaches the host without passing here, so no bad index goes unreported."""
+        """Nothing reaches the host without passing here, so no fault goes unreported."""
         arrays = self.workspace.fetch(values)
-        if self._may_have_faulted:
-            for number, site in enumerate(self.program.fault_sites):
-                record = self._faults[number * Fault.WORDS : (number + 1) * Fault.WORDS]
-                if record[Fault.EXTENT_PLUS_ONE]:
-                    extent = record[Fault.EXTENT_PLUS_ONE] - 1
-                    raise InvalidArgument(describe_fault(site, record[Fault.INDEX], extent))
-            self._may_have_faulted = False
+        if self.faults is not None:
+            self.faults.check()
         return arrays
 
     def run_block(self, block: steps.Block) -> list[Value]:
@@ -179,7 +105,7 @@ class Execution:
                 case steps.HostCall():
                     self._bind(step.results, self._host_call(step))
                 case steps.Branch():
-                    holds = self._outcomes[id(step)] = bool(self._read(step.condition).item())
+                    holds = self.outcomes[id(step)] = bool(self._read(step.condition).item())
                     self._bind(step.results, self.run_block(step.blocks[0 if holds else 1]))
                 case steps.Repeat():
                     self._bind(step.results, self._repeat(step))
@@ -188,13 +114,12 @@ class Execution:
         return [values[value] for value in block.outputs]
 
     def prepared(self, segment: steps.Segment) -> SegmentState:
-        state = self._states.get(id(segment))
+        state = self.states.get(id(segment))
         if state is None:
-            state = self._states[id(segment)] = SegmentState(
+            state = self.states[id(segment)] = SegmentState(
                 segment, self.installed, self.workspace, self.program.labels
             )
         state.prepare(self.symbols, self.values)
-        self._may_have_faulted |= segment.may_fault
         return state
 
     def _segment(self, segment: steps.Segment) -> None:
@@ -207,7 +132,7 @@ class Execution:
         if self._observer is not None:
             self._launch_observed(state, self._observer)
         elif segment.launches:
-            self.workspace.launch(state)
+            self.workspace.launch(state.calls)
 
     def _launch_observed(self, state: SegmentState, observer: Observer) -> None:
         chosen = {i: x for i, x in enumerate(state.segment.launches) if state.table[x.count] > 0}
@@ -272,11 +197,14 @@ class Execution:
         if (
             loop.is_uniform
             and self._observer is None
-            and (loop.condition is None or (self.workspace.is_synchronous and not has_stacks))
+            and (loop.condition is None or (self.workspace.uses_host_memory and not has_stacks))
         ):
             self.symbols[loop.iteration] = 0
             self._bind(loop.carried, carried)
-            return repeat_natively(self, loop, trips)
+            (segment,) = loop.body.steps
+            assert isinstance(segment, steps.Segment)
+            state = self.prepared(segment)
+            return repeat_natively(state, loop, trips, self.symbols, self.control, self.fetch)
         rows: list[list[Value]] = []
         for iteration in range(trips):
             self.symbols[loop.iteration] = iteration

@@ -13,13 +13,14 @@ from lockstep.host import ObjectTable
 from lockstep.host.randomness import RANDOM_SYMBOLS, RandomStream
 from lockstep.program.program import Program
 from lockstep.program.signature import feed_shapes, input_symbols
-from lockstep.program.steps import Segment
+from lockstep.program.steps import Branch, Segment
 from lockstep.runtime.control import Control
 from lockstep.runtime.cuda.tensors import GpuTensor
-from lockstep.runtime.device import Device, Workspace
+from lockstep.runtime.device import Device
 from lockstep.runtime.execution import Execution
-from lockstep.runtime.shortcut import allows_shortcut
+from lockstep.runtime.replay import Replay
 from lockstep.runtime.values import Value
+from lockstep.runtime.workspace import Workspace
 
 
 class LoadedProgram:
@@ -33,20 +34,29 @@ class LoadedProgram:
         segments = [step for step in program.body.all_steps() if isinstance(step, Segment)]
         self.is_random = any(name in RANDOM_SYMBOLS for x in segments for name, _ in x.symbols)
         self.random_stream = RandomStream()
-        self._has_shortcut = not self.is_random and allows_shortcut(program)
+        ports = (*program.signature.inputs, *program.signature.outputs)
+        # The host must have nothing to do but launch and branch.
+        self.can_replay = not (
+            self.is_random
+            or any(port.type.stored.is_handle for port in ports)
+            or any(not isinstance(step, Segment | Branch) for step in program.body.all_steps())
+        )
 
     def run(self, feeds: Sequence[Any], control: Control | None = None) -> list[Any]:
         """`feeds` has an entry for each input of the model, None where it is not fed."""
         execution = self.borrow()
         try:
-            if control is None and (outputs := execution.take_shortcut(feeds)) is not None:
-                return outputs
+            if execution.replay and (control is None or control.allows_replay()):
+                outputs: list[Any] | None = execution.replay.run(feeds)
+                if outputs is not None:
+                    return outputs
+                execution.replay = None
             last_shapes = self._last_shapes
             symbols, inputs, objects = self.start(execution, feeds)
             values = execution.run(symbols, inputs, objects, control)
             arrays = execution.fetch(values)
-            if self._has_shortcut and self._last_shapes is last_shapes:
-                execution.keep_shortcut(feeds, inputs, values)
+            if self._last_shapes is last_shapes and self._is_repeatable(execution, feeds, values):
+                execution.replay = Replay(execution, feeds, inputs, values, is_bound=False)
         finally:
             self.give_back(execution)
         results = []
@@ -57,6 +67,17 @@ class LoadedProgram:
             )
             value.is_fresh = False
         return results
+
+    def _is_repeatable(
+        self, execution: Execution, feeds: Sequence[Any], values: list[Value]
+    ) -> bool:
+        """The caller owns each result, so each must be an array of its own."""
+        return (
+            self.can_replay
+            and len({id(value) for value in values if value.is_fresh}) == len(values)
+            and all(feed is None or type(feed) is np.ndarray for feed in feeds)
+            and Replay.can_follow(execution)
+        )
 
     def start(
         self, execution: Execution, feeds: Sequence[Any]

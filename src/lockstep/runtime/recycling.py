@@ -5,8 +5,10 @@ The system takes a page fault for every page of a new one, which can cost more t
 
 from __future__ import annotations
 
+import functools
 import math
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,7 @@ import numpy as np
 from lockstep.dtypes import Array
 from lockstep.program.memory import address_of, array_at
 
-SMALLEST_BYTES = 1 << 17
+_SMALLEST_BYTES = 1 << 17
 _MOST_KEPT_BYTES, _MOST_KEPT_BLOCKS = 128 << 20, 256
 
 
@@ -39,13 +41,18 @@ class Recycler:
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         nbytes = math.prod(shape) * dtype.itemsize
-        if not SMALLEST_BYTES <= nbytes <= _MOST_KEPT_BYTES:
+        if not _SMALLEST_BYTES <= nbytes <= _MOST_KEPT_BYTES:
             return np.empty(shape, dtype)
         holder = _Holder(self._take(size_class(nbytes)))
         self._blocks.append((holder.block, weakref.ref(holder)))
         while self._kept_bytes > _MOST_KEPT_BYTES or len(self._blocks) > _MOST_KEPT_BLOCKS:
             self._kept_bytes -= self._blocks.pop(0)[0].size
         return array_at(address_of(holder.block), shape, dtype, owner=holder)
+
+    def maker(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], Array]:
+        """Like `empty` at each call, with no Python in between for a small array."""
+        is_small = math.prod(shape) * dtype.itemsize < _SMALLEST_BYTES
+        return functools.partial(np.empty if is_small else self.empty, shape, dtype)
 
     def _take(self, nbytes: int) -> Array:
         for position, (block, holder) in enumerate(self._blocks):

@@ -3,39 +3,40 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
+from lockstep.dtypes import Array
 from lockstep.program import abi, steps
 from lockstep.program.abi import Carried, Repeater, Stack
 from lockstep.runtime.capacity import describe_bytes
+from lockstep.runtime.control import Control
 from lockstep.runtime.native import word_address, words
 from lockstep.runtime.segments import SegmentState
 from lockstep.runtime.values import Value
-
-if TYPE_CHECKING:
-    from lockstep.runtime.execution import Execution
 
 # Python gets a turn this often, so that Ctrl-C and `terminate` stop an endless loop.
 _MOST_ITERATIONS_IN_A_CALL = 1024
 _MOST_CYCLES_IN_A_CALL = 100_000_000
 
 
-def repeat_natively(execution: Execution, loop: steps.Repeat, trips: int) -> list[Value]:
-    """The first iteration's symbols and carried values are bound already."""
-    (segment,) = loop.body.steps
-    assert isinstance(segment, steps.Segment)
-    state, workspace, library = (
-        execution.prepared(segment),
-        execution.workspace,
-        execution.installed.library,
-    )
-    buffers = _Buffers(execution, state, loop, trips)
+def repeat_natively(
+    state: SegmentState,
+    loop: steps.Repeat,
+    trips: int,
+    symbols: dict[str, int],
+    control: Control | None,
+    fetch: Callable[[list[Value]], list[Array]],
+) -> list[Value]:
+    """`state` is prepared for the first iteration. `fetch` reports faults."""
+    segment, workspace, library = state.segment, state.workspace, state.installed.library
+    buffers = _Buffers(state, loop, trips)
     record = words(Repeater.WORDS)
     fields = {
         Repeater.PLAN: library.address(segment.plan),
         Repeater.TABLE: word_address(state.table),
-        Repeater.LAUNCH: library.address(execution.installed.launch_function),
-        Repeater.LAUNCHER: word_address(state.launcher),
+        Repeater.LAUNCH: library.address(state.installed.launch_function),
+        Repeater.LAUNCHER: word_address(state.calls.all),
         Repeater.ITERATION_SLOT: buffers.slot_address(dict(segment.symbols).get(loop.iteration)),
         Repeater.CONDITION: buffers.condition.address if buffers.condition else 0,
         Repeater.CARRIED: word_address(buffers.carried_records),
@@ -50,15 +51,15 @@ def repeat_natively(execution: Execution, loop: steps.Repeat, trips: int) -> lis
     cycles = max(sum([state.table[launch.work] for launch in segment.launches]), 1)
     at_once = min(_MOST_CYCLES_IN_A_CALL // cycles + 1, _MOST_ITERATIONS_IN_A_CALL)
     while record[Repeater.ITERATION] < trips:
-        if execution.control is not None:
-            execution.control.stop_if_asked()
+        if control is not None:
+            control.stop_if_asked()
         record[Repeater.STOP] = min(trips, record[Repeater.ITERATION] + at_once)
-        status = workspace.call(repeat, record, state.launcher)
+        status = workspace.call(repeat, record, state.calls.all)
         if status > 0:
-            execution.symbols[loop.iteration] = record[Repeater.ITERATION]
-            raise state.failure(status, execution.symbols)
+            symbols[loop.iteration] = record[Repeater.ITERATION]
+            raise state.failure(status, symbols)
         workspace.check(-status)
-        if buffers.condition and not execution.fetch([buffers.condition])[0].item():
+        if buffers.condition and not fetch([buffers.condition])[0].item():
             break
     last = (record[Repeater.ITERATION] - 1) % 2
     return [pair[last] for pair in buffers.pairs] + buffers.stacks
@@ -67,11 +68,9 @@ def repeat_natively(execution: Execution, loop: steps.Repeat, trips: int) -> lis
 class _Buffers:
     """The memory that the iterations write, and the records that move the table along it."""
 
-    def __init__(
-        self, execution: Execution, state: SegmentState, loop: steps.Repeat, trips: int
-    ) -> None:
+    def __init__(self, state: SegmentState, loop: steps.Repeat, trips: int) -> None:
         self._state, self._unused = state, words(1)
-        workspace, table = execution.workspace, state.table
+        workspace, table = state.workspace, state.table
         described = {
             x.value: (x, shape)
             for x, shape in zip(state.segment.outputs, state.output_shapes, strict=True)
@@ -100,7 +99,7 @@ class _Buffers:
         needed = trips * sum([math.prod(shape) * x.dtype.itemsize for x, shape in stacked])
         if needed > workspace.capacity.nbytes:
             raise workspace.capacity.refusal(
-                f"{execution.program.labels[loop.origin]} needs {describe_bytes(needed)} for the "
+                f"{state.labels[loop.origin]} needs {describe_bytes(needed)} for the "
                 f"outputs of its {trips:,} iterations"
             )
         self.stacks = [allocate(output, (trips, *shape)) for output, shape in stacked]

@@ -5,81 +5,62 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
 
 from lockstep.errors import GuardFailed, InvalidArgument, OutOfMemory
 from lockstep.program.abi import MOST_ELEMENTS, Table
 from lockstep.program.steps import Segment, SizeCheck
-from lockstep.runtime.calls import Calls
+from lockstep.runtime.calls import Calls, Installed
 from lockstep.runtime.capacity import describe_bytes
-from lockstep.runtime.device import Installed, Workspace
 from lockstep.runtime.native import words
 from lockstep.runtime.values import Value
-
-
-@dataclass
-class Recording:
-    """A segment's table as it was launched, which holds while the arena stays where it is.
-
-    `device_state` is the workspace's to use.
-    """
-
-    state: SegmentState
-    table: bytes
-    generation: int
-    device_state: Any = None
+from lockstep.runtime.workspace import Workspace
 
 
 class SegmentState:
-    """`device_state` is the workspace's to use."""
+    """The table is `planned_for` a generation of the arena and some sizes, or was `restored`."""
 
     def __init__(
         self, segment: Segment, installed: Installed, workspace: Workspace, labels: Sequence[str]
     ) -> None:
-        self.segment, self._workspace, self._labels = segment, workspace, labels
+        self.segment, self.installed = segment, installed
+        self.workspace, self.labels = workspace, labels
         self.plan = installed.library.function(segment.plan)
-        self.launch = installed.library.function(installed.launch_function)
         self.table = words(segment.slots)
         self.table[Table.WEIGHTS] = installed.weights
+        self.calls = Calls(segment.launches, installed, self.table)
         self.output_shapes: list[tuple[int, ...]] = []
-        self.device_state: Any = None
         self._names = [name for name, _ in segment.symbols]
         self.planned_for: list[int] | None = None
-
-        self.calls = Calls(segment.launches, installed.kernels, self.table)
-        self.launcher = self.calls.launcher(0, len(segment.launches))
+        self.restored: bytes | None = None
 
     def prepare(self, symbols: dict[str, int], values: Mapping[int, Value]) -> None:
         """Fill in everything but the addresses of the outputs."""
-        sizes = [self._workspace.generation, *[symbols[name] for name in self._names]]
+        self.restored = None
+        sizes = [self.workspace.generation, *[symbols[name] for name in self._names]]
         if sizes != self.planned_for:
             self._plan(symbols)
-            self.planned_for = [self._workspace.generation, *sizes[1:]]
+            self.planned_for = [self.workspace.generation, *sizes[1:]]
         for value, slot in self.segment.inputs:
-            self.table[slot] = self._workspace.address_of(values[value])
+            self.table[slot] = self.workspace.address_of(values[value])
 
-    def restore(self, recording: Recording) -> None:
-        self.forget_plan()
-        ctypes.memmove(self.table, recording.table, len(recording.table))
+    def restore(self, table: bytes) -> None:
+        ctypes.memmove(self.table, table, len(table))
+        self.planned_for, self.restored = None, table
 
     def launch_alone(self, number: int) -> None:
         """One of the segment's launches."""
-        launcher = self.launcher_of(number)
-        self._workspace.check(self._workspace.call(self.launch, launcher, launcher))
-
-    def launcher_of(self, number: int) -> Any:
-        return self.calls.launcher(number, 1)
+        launcher = self.calls.launcher(number, 1)
+        self.workspace.check(self.workspace.call(self.calls.function, launcher, launcher))
 
     def is_planned_for_arena(self) -> bool:
         """A later segment may have moved the arena."""
-        return self.planned_for is not None and self.planned_for[0] == self._workspace.generation
+        return self.planned_for is not None and self.planned_for[0] == self.workspace.generation
 
     def forget_plan(self) -> None:
         self.planned_for = None
 
     def _plan(self, symbols: dict[str, int]) -> None:
-        table, workspace = self.table, self._workspace
+        table, workspace = self.table, self.workspace
         self.forget_plan()
         for name, slot in self.segment.symbols:
             table[slot] = symbols[name]
@@ -97,7 +78,7 @@ class SegmentState:
             self.plan(table)
 
     def _require_room(self) -> None:
-        table, capacity = self.table, self._workspace.capacity
+        table, capacity = self.table, self.workspace.capacity
         needed = table[Table.ARENA_BYTES] + table[Table.SCRATCH_BYTES]
         for output, shape in zip(self.segment.outputs, self.output_shapes, strict=True):
             needed += math.prod(shape) * output.dtype.itemsize
@@ -105,7 +86,7 @@ class SegmentState:
             need = f"The run needs {describe_bytes(needed)}"
             if buffers := self.segment.buffers:
                 origin, slot = max(buffers, key=lambda buffer: table[buffer[1]])
-                need += f", of which {self._labels[origin]} writes {describe_bytes(table[slot])}"
+                need += f", of which {self.labels[origin]} writes {describe_bytes(table[slot])}"
             raise capacity.refusal(need)
 
     def failure(self, number: int, symbols: dict[str, int]) -> Exception:
@@ -120,7 +101,7 @@ class SegmentState:
     def _too_large(self, check: SizeCheck) -> OutOfMemory:
         extents = [ctypes.c_double.from_buffer(self.table, 8 * x).value for x in check.shape]
         shape = ", ".join([f"{extent:.0f}" for extent in extents])
-        maker = "The model" if check.origin is None else self._labels[check.origin]
+        maker = "The model" if check.origin is None else self.labels[check.origin]
         return OutOfMemory(
             f"{maker} would make a tensor of the shape [{shape}], but none may have more than "
             f"{MOST_ELEMENTS:,} elements. Check the values that decide its size."

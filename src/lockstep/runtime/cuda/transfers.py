@@ -20,9 +20,9 @@ _LEAST_PINNED, _MOST_PINNED = 1 << 20, 1 << 28
 class Transfers:
     """Small arrays go through pinned memory, so that a copy does not wait for the stream."""
 
-    def __init__(self, card: Card, stream: int) -> None:
+    def __init__(self, card: Card, stream: int, recycler: Recycler) -> None:
         self._card, self._call, self._stream = card, card.driver.call, stream
-        self._recycler = Recycler()
+        self._recycler = recycler
         self._blocks: list[Owned] = []
         self._capacity = self._used = 0
 

@@ -11,6 +11,7 @@ from typing import Any
 from lockstep.dtypes import Array, DType
 from lockstep.errors import InvalidArgument, OutOfMemory
 from lockstep.program.abi import VECTOR_BYTES, Launcher, Node
+from lockstep.runtime.calls import Calls
 from lockstep.runtime.cuda.card import Card, Owned
 from lockstep.runtime.cuda.copying import queue_copy
 from lockstep.runtime.cuda.driver import DEFAULT_STREAM
@@ -19,10 +20,11 @@ from lockstep.runtime.cuda.memory import Budget, BufferPool, words_at
 from lockstep.runtime.cuda.tensors import GpuTensor, Tensor
 from lockstep.runtime.cuda.timing import time_on_stream
 from lockstep.runtime.cuda.transfers import Transfers
-from lockstep.runtime.device import Workspace
 from lockstep.runtime.native import word_address, words
-from lockstep.runtime.segments import Recording, SegmentState
+from lockstep.runtime.recycling import Recycler
+from lockstep.runtime.segments import SegmentState
 from lockstep.runtime.values import Value
+from lockstep.runtime.workspace import Workspace
 
 _NON_BLOCKING = 1
 _MOST_GRAPHS = 16
@@ -30,16 +32,8 @@ _FEWEST_LAUNCHES_IN_A_GRAPH = 3
 _REPEATS = 8
 
 
-class _Graphs:
-    """A segment's tables seen so far, each with its graph once it has been seen twice."""
-
-    def __init__(self, arena: int) -> None:
-        self.arena = arena
-        self.by_table: dict[bytes, Graph | None] = {}
-
-
 class CudaWorkspace(Workspace):
-    is_synchronous = False
+    uses_host_memory = False
 
     def __init__(self, card: Card, budget: Budget, stream: int | None = None) -> None:
         self._card, self._driver = card, card.driver
@@ -48,7 +42,8 @@ class CudaWorkspace(Workspace):
         )
         self.stream, self.capacity = stream or self._owned_stream.handle, budget.capacity
         wait = functools.partial(card.driver.call, "cuStreamSynchronize", self.stream)
-        self._buffers, self._transfers = BufferPool(budget, wait), Transfers(card, self.stream)
+        self._buffers, self.recycler = BufferPool(budget, wait), Recycler()
+        self._transfers = Transfers(card, self.stream, self.recycler)
         self._event, self._follows_caller = card.new_event(), False
         self._arena: Owned | None = None
         self._arena_bytes = 0
@@ -175,31 +170,27 @@ class CudaWorkspace(Workspace):
         if status:
             raise self._driver.error("cuLaunchKernelEx", status)
 
-    def launch(self, segment: SegmentState) -> None:
+    def launch(self, calls: Calls) -> None:
         """The table holds every size and address, so an equal table means equal launches."""
-        known, table = self._graphs_of(segment), bytes(segment.table)
-        if table in known and len(segment.segment.launches) >= _FEWEST_LAUNCHES_IN_A_GRAPH:
-            known[table] = graph = known.pop(table) or self._new_graph(segment)
+        known, table = self._graphs_of(calls), bytes(calls.table)
+        if table in known and len(calls.launches) >= _FEWEST_LAUNCHES_IN_A_GRAPH:
+            known[table] = graph = known.pop(table) or self._new_graph(calls)
             self._launch_graph(graph)
             return
         known[table] = None
         if len(known) > _MOST_GRAPHS:
             del known[next(iter(known))]
-        self.check(self.call(segment.launch, segment.launcher, segment.launcher))
+        self.check(self.call(calls.function, calls.all, calls.all))
 
-    def relaunch(self, recording: Recording) -> None:
-        if recording.device_state is None:
-            segment = recording.state
-            segment.restore(recording)
-            graph = self._graphs_of(segment).get(recording.table)
-            recording.device_state = graph or self._new_graph(segment)
-        self._launch_graph(recording.device_state)
+    def record(self, calls: Calls) -> Callable[[], object]:
+        known, table = self._graphs_of(calls), bytes(calls.table)
+        known[table] = graph = known.get(table) or self._new_graph(calls)
+        return functools.partial(self._launch_graph, graph)
 
-    def _graphs_of(self, segment: SegmentState) -> dict[bytes, Graph | None]:
-        if segment.device_state is None or segment.device_state.arena != self.arena:
-            segment.device_state = _Graphs(self.arena)
-        graphs: _Graphs = segment.device_state
-        return graphs.by_table
+    def _graphs_of(self, calls: Calls) -> dict[bytes, Graph | None]:
+        """The tables seen so far, each with its graph once it has been seen twice."""
+        graphs = calls.graphs = calls.graphs or {}
+        return graphs
 
     def _launch_graph(self, graph: Graph) -> None:
         self._is_busy = True
@@ -207,20 +198,18 @@ class CudaWorkspace(Workspace):
 
     def milliseconds_of(self, segment: SegmentState, number: int) -> float:
         """One launch's time among repeats in a graph, where the host's delays do not count."""
-        nodes = self._described(segment, number, 1)
-        graph = Graph(self._card, segment.calls, nodes, [number] * _REPEATS)
+        calls = segment.calls
+        graph = Graph(self._card, calls, self._described(calls, number, 1), [number] * _REPEATS)
         spans = self.timed([functools.partial(self._launch_graph, graph)] * _REPEATS)
         return min(ended - began for began, ended in spans) / _REPEATS / 1e6
 
-    def _new_graph(self, segment: SegmentState) -> Graph:
-        launches = segment.segment.launches
-        chosen = [number for number, x in enumerate(launches) if segment.table[x.count] > 0]
-        return Graph(self._card, segment.calls, self._described(segment, 0, len(launches)), chosen)
+    def _new_graph(self, calls: Calls) -> Graph:
+        chosen = [number for number, x in enumerate(calls.launches) if calls.table[x.count] > 0]
+        return Graph(self._card, calls, self._described(calls, 0, len(calls.launches)), chosen)
 
-    def _described(self, segment: SegmentState, first: int, count: int) -> Any:
-        """A `Node` record for each of the segment's launches, of which these are filled in."""
-        nodes = words(len(segment.segment.launches) * Node.WORDS)
-        launcher = segment.calls.launcher(first, count)
+    def _described(self, calls: Calls, first: int, count: int) -> Any:
+        """A `Node` record for each of the launches, of which these are filled in."""
+        nodes, launcher = words(len(calls.launches) * Node.WORDS), calls.launcher(first, count)
         launcher[Launcher.NODES] = word_address(nodes, first * Node.WORDS)
-        self.check(self.call(segment.launch, launcher, launcher))
+        self.check(self.call(calls.function, launcher, launcher))
         return nodes

@@ -1,0 +1,33 @@
+"""The records in which kernels report a bad value, such as an index that is out of range."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+
+from lockstep.errors import InvalidArgument, describe_fault
+from lockstep.program.abi import Fault
+from lockstep.runtime.workspace import Workspace
+
+
+class Faults:
+    """`addresses` are the values of the symbols that the fault sites are named by."""
+
+    def __init__(self, sites: Sequence[str], workspace: Workspace) -> None:
+        self._words, first = workspace.shared_words(len(sites) * Fault.WORDS)
+        self.addresses = {site: first + 8 * Fault.WORDS * i for i, site in enumerate(sites)}
+        self._zeros = bytes(self._words)
+
+    def clear(self) -> None:
+        if bytes(self._words) != self._zeros:
+            ctypes.memset(self._words, 0, len(self._zeros))
+
+    def check(self) -> None:
+        """Raises the first fault. The kernels have finished."""
+        if bytes(self._words) == self._zeros:
+            return
+        for number, site in enumerate(self.addresses):
+            record = self._words[number * Fault.WORDS : (number + 1) * Fault.WORDS]
+            if record[Fault.EXTENT_PLUS_ONE]:
+                extent = record[Fault.EXTENT_PLUS_ONE] - 1
+                raise InvalidArgument(describe_fault(site, record[Fault.INDEX], extent))

@@ -1,0 +1,171 @@
+"""A recorded run, which repeats with the same shapes in as little Python as possible.
+
+Each segment keeps its table as it was planned, so a replay only moves data and launches.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lockstep.dtypes import Array
+from lockstep.program import steps
+from lockstep.program.memory import address_of
+from lockstep.runtime.execution import Execution
+from lockstep.runtime.segments import SegmentState
+from lockstep.runtime.values import Value
+
+
+@dataclass(frozen=True, slots=True)
+class _Launch:
+    """The slots of `inputs` and `outputs` get new addresses in each run. All else is in `table`.
+
+    Both pair a slot with a tensor's number, and `outputs` add the function that allocates it.
+    """
+
+    state: SegmentState
+    table: bytes
+    inputs: list[tuple[int, int]]
+    outputs: list[tuple[int, int, Callable[[], Array]]]
+    launch: Callable[[], object]
+
+
+@dataclass(frozen=True, slots=True)
+class _Expectation:
+    """An If must go the way that it went before."""
+
+    condition: int
+    outcome: bool
+
+
+class Replay:
+    """Made just after a run of `execution`, from its feeds and the values of inputs and outputs.
+
+    Where kernels use the host's memory, they read the caller's arrays and write new ones. On
+    another device, arrays are copied to and from buffers that the replay keeps. A run that
+    `is_bound` has written into the caller's tensors, does so again, and returns nothing.
+    """
+
+    def __init__(
+        self,
+        execution: Execution,
+        feeds: Sequence[Any],
+        inputs: Mapping[int, Value],
+        outputs: Sequence[Value],
+        *,
+        is_bound: bool,
+    ) -> None:
+        self.workspace = workspace = execution.workspace
+        self._generation, self._faults = workspace.generation, execution.faults
+        aliases: dict[int, int] = {}
+        path = list(_follow(execution, execution.program.body, aliases))
+        results = [aliases.get(number, number) for number in execution.program.body.outputs]
+        # The tensors whose addresses stay the same.
+        self._kept = dict(execution.constants)
+        if is_bound or not workspace.uses_host_memory:
+            self._kept.update(zip(results, map(_without_array, outputs), strict=True))
+        self._results = dict.fromkeys(() if is_bound else results)
+        self._inputs: list[tuple[int, Any]] = []
+        self._uploads: list[tuple[int, int]] = []
+        for given, feed in zip(execution.program.inputs, feeds, strict=True):
+            self._add_input(-1 if given is None else given.value, feed, inputs)
+        self._stages = [
+            x if isinstance(x, _Expectation) else self._launch_of(x, aliases) for x in path
+        ]
+
+    @staticmethod
+    def can_follow(execution: Execution) -> bool:
+        """Not if a later segment has moved the arena of an earlier one."""
+        path = _follow(execution, execution.program.body, {})
+        return all(isinstance(x, _Expectation) or x.is_planned_for_arena() for x in path)
+
+    def _add_input(self, number: int, feed: Any, inputs: Mapping[int, Value]) -> None:
+        """An array has to come with its shape again, and anything else as the same object."""
+        is_array = type(feed) is np.ndarray
+        self._inputs.append((number, feed.shape if is_array else feed))
+        if feed is None or (is_array and self.workspace.uses_host_memory):
+            return
+        if (address := inputs[number].address) is not None:
+            self._kept[number] = _without_array(inputs[number])
+            self._uploads += [(number, address)] * is_array
+
+    def _launch_of(self, state: SegmentState, aliases: Mapping[int, int]) -> _Launch:
+        workspace, kept, inputs, outputs = self.workspace, self._kept, [], []
+        for given, slot in state.segment.inputs:
+            if (number := aliases.get(given, given)) in kept:
+                state.table[slot] = kept[number].address
+            else:
+                inputs.append((slot, number))
+        for x, shape in zip(state.segment.outputs, state.output_shapes, strict=True):
+            if x.value in self._results and x.value not in kept:
+                outputs.append((x.address, x.value, workspace.recycler.maker(shape, x.dtype.numpy)))
+            else:
+                kept[x.value] = kept.get(x.value) or workspace.empty(shape, x.dtype)
+                state.table[x.address] = kept[x.value].address
+        return _Launch(state, bytes(state.table), inputs, outputs, workspace.record(state.calls))
+
+    def run(self, feeds: Sequence[Any]) -> list[Any] | None:
+        """None if this run differs from the recorded one, and has to be stepped through."""
+        workspace, arrays = self.workspace, {}
+        if workspace.generation != self._generation:
+            return None
+        for (number, shape), feed in zip(self._inputs, feeds, strict=True):
+            if (feed.shape if type(feed) is np.ndarray else feed) != shape:
+                return None
+            arrays[number] = feed
+        if self._faults is not None:
+            self._faults.clear()
+        for number, address in self._uploads:
+            workspace.upload(address, arrays[number])
+        for stage in self._stages:
+            if isinstance(stage, _Expectation):
+                if self._read(stage.condition, arrays).item() != stage.outcome:
+                    return None
+                continue
+            state, table = stage.state, stage.state.table
+            if state.restored is not stage.table:
+                state.restore(stage.table)
+            for slot, number in stage.inputs:
+                table[slot] = address_of(arrays[number])
+            for slot, number, make in stage.outputs:
+                arrays[number] = array = make()
+                table[slot] = address_of(array)
+            stage.launch()
+        if workspace.uses_host_memory:
+            results = [arrays[number] for number in self._results]
+        else:
+            results = workspace.download([self._kept[number] for number in self._results])
+        if self._faults is not None:
+            self._faults.check()
+        return results
+
+    def _read(self, number: int, arrays: Mapping[int, Any]) -> Array:
+        if isinstance(array := arrays.get(number), np.ndarray):
+            return array
+        return self.workspace.download([self._kept[number]])[0]
+
+
+def _follow(
+    execution: Execution, block: steps.Block, aliases: dict[int, int]
+) -> Iterator[SegmentState | _Expectation]:
+    """The way that the last run took. `aliases` learns which tensor each result of an If was."""
+    for step in block.steps:
+        if isinstance(step, steps.Segment):
+            yield execution.states[id(step)]
+            continue
+        assert isinstance(step, steps.Branch)
+        outcome = execution.outcomes[id(step)]
+        yield _Expectation(aliases.get(step.condition, step.condition), outcome)
+        yield from _follow(execution, taken := step.blocks[0 if outcome else 1], aliases)
+        for result, number in zip(step.results, taken.outputs, strict=True):
+            aliases[result.value] = aliases.get(number, number)
+
+
+def _without_array(value: Value) -> Value:
+    """The copy on the host is the caller's, and must be free to go."""
+    if value.owner is None:
+        return value
+    return Value(value.shape, value.dtype, None, value.address, value.owner)

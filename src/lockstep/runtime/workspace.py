@@ -1,0 +1,98 @@
+"""The memory and the launches of one run, as each device provides them."""
+
+from __future__ import annotations
+
+import abc
+import ctypes
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from lockstep.dtypes import Array, DType
+from lockstep.runtime.calls import Calls
+from lockstep.runtime.capacity import Capacity
+from lockstep.runtime.cuda.tensors import GpuTensor, Tensor
+from lockstep.runtime.recycling import Recycler
+from lockstep.runtime.values import Value
+
+
+class Workspace(abc.ABC):
+    """What one run has to itself, and leaves to the next: an arena, and on a GPU a stream.
+
+    `arena` is the arena's address. `generation` counts its changes, as a smaller arena may come
+    to lie where a larger one was.
+    """
+
+    arena = generation = 0
+    capacity: Capacity
+    # For the arrays that the caller gets.
+    recycler: Recycler
+    # Whether kernels work in the host's memory, and have finished when their launch returns.
+    uses_host_memory = True
+
+    @abc.abstractmethod
+    def begin(self) -> None: ...
+
+    @abc.abstractmethod
+    def end(self) -> None: ...
+
+    @abc.abstractmethod
+    def reserve(self, arena_bytes: int, scratch_bytes: int) -> None: ...
+
+    @abc.abstractmethod
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Value: ...
+
+    @abc.abstractmethod
+    def follow_caller(self) -> None:
+        """Makes this run wait for the work that the caller has queued on the default stream."""
+
+    @abc.abstractmethod
+    def in_place(self, tensor: Tensor) -> Value | None:
+        """The caller's memory as a value, if kernels can use it as it is."""
+
+    @abc.abstractmethod
+    def adopt(self, name: str, tensor: GpuTensor) -> Value:
+        """An input that is on a GPU, copied if kernels cannot use it as it is."""
+
+    def expose(self, value: Value) -> Tensor:
+        """A finished value for the caller, where it is."""
+        assert value.host is not None
+        return value.host
+
+    @abc.abstractmethod
+    def address_of(self, value: Value) -> int:
+        """Where kernels read the value, which is brought there first if need be."""
+
+    def upload(self, address: int, array: Array) -> None:
+        """Only for a device with memory of its own."""
+        raise NotImplementedError
+
+    def download(self, values: Sequence[Value]) -> list[Array]:
+        """Like `fetch`, but what the device holds is copied anew each time."""
+        return self.fetch(values)
+
+    @abc.abstractmethod
+    def fetch(self, values: Sequence[Value]) -> list[Array]:
+        """Wait for all kernels, and give the values on the host."""
+
+    @abc.abstractmethod
+    def shared_words(self, count: int) -> tuple[ctypes.Array[ctypes.c_int64], int]:
+        """Zeroed words that kernels write and the host reads, with their address for kernels."""
+
+    @abc.abstractmethod
+    def call(self, function: Callable[[Any], int], record: Any, launcher: Any) -> int:
+        """Call native code that launches kernels through the `Launcher` record `launcher`."""
+
+    @abc.abstractmethod
+    def launch(self, calls: Calls) -> None: ...
+
+    @abc.abstractmethod
+    def record(self, calls: Calls) -> Callable[[], object]:
+        """The fastest way to `launch` again. Only addresses on the host may change until then."""
+
+    @abc.abstractmethod
+    def timed(self, launches: Sequence[Callable[[], None]]) -> list[tuple[int, int]]:
+        """Calls each, and tells when its kernel began and ended by `time.perf_counter_ns`."""
+
+    @abc.abstractmethod
+    def check(self, status: int) -> None:
+        """Raise the error that a launch function's status stands for."""
