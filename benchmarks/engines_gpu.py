@@ -18,7 +18,7 @@ import numpy as np
 
 from benchmarks.checking import print_header, print_row
 from benchmarks.zoo.cache import DEFAULT_CACHE, Cache
-from lockstep.program.engine import EngineFile
+from lockstep.program.source import Source
 from lockstep.tools.building import build_engine
 from lockstep.tools.engines import open_onnxruntime
 from lockstep.tools.outputs import relative_error
@@ -86,7 +86,7 @@ def trtexec(*flags):
 def check(folder, scratch, with_fp16):
     inputs = {x: [folder / f"{x}.{case}.npz" for case in cases] for x, cases in CASES.items()}
     engines, osnet = sorted(folder.glob("*.engine")), scratch / "osnet-ibn.onnx"
-    osnet.write_bytes(EngineFile(engines[0]).portable_model().content)
+    osnet.write_bytes(Source(engines[0]).read().data)
     print_header("start", "compiler's imports", "relative error", "passed")
     passed = [start(engine.name, engine, osnet, inputs["osnet-ibn"]) for engine in engines]
 

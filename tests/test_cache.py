@@ -11,7 +11,7 @@ from support.models import parse, random
 from support.processes import PRINT_COMPILER_IMPORTS, run_script
 
 import lockstep
-from lockstep.program import cache, storage
+from lockstep.program import storage
 
 X, W = random(2, 32), random(32, 32)
 # Each value of `axes` needs a variant of its own, since it decides the loops of a kernel.
@@ -92,28 +92,13 @@ def test_missing_external_data_is_an_error_even_when_cached(path):
         lockstep.InferenceSession(path)
 
 
-@pytest.mark.parametrize("is_warm", [False, True])
-@pytest.mark.parametrize("external", [False, True])
-def test_a_session_never_mixes_two_versions_of_a_model(path, external, is_warm):
-    save(path, SUM, external=external)
-    sessions = [lockstep.InferenceSession(path) for _ in range(1 + is_warm)]
-    file = path.with_name("weights") if external else path
-    file.write_bytes(file.read_bytes().replace(W.tobytes(), (-W).tobytes()))
-    with pytest.raises(lockstep.InvalidArgument, match="has changed since it was loaded"):
-        sessions[-1].run(None, {"x": X, "axes": [0]})
-    file.unlink()
-    with pytest.raises(lockstep.NoSuchFile):
-        sessions[-1].run(None, {"x": X, "axes": [0]})
-
-
 def test_a_session_takes_no_variant_that_was_stored_for_other_weights(path):
     save(path, SUM, external=True)
     old = lockstep.InferenceSession(path)
     path.with_name("weights").write_bytes((-W).tobytes())
     lockstep.InferenceSession(path).run(None, {"x": X, "axes": [0]})
     lockstep.InferenceSession(path)
-    with pytest.raises(lockstep.InvalidArgument, match="has changed since it was loaded"):
-        old.run(None, {"x": X, "axes": [0]})
+    assert_same(old.run(None, {"x": X, "axes": [0]}), [(X @ W).sum(0)])
 
 
 def flipped(content, position):
@@ -158,7 +143,7 @@ def test_options_have_entries_of_their_own(path, folder):
 
 
 def test_a_full_cache_drops_old_entries_and_abandoned_writes(path, folder, monkeypatch):
-    monkeypatch.setattr(cache, "MOST_BYTES", 1)
+    monkeypatch.setattr(storage, "MOST_BYTES", 1)
     save(path)
     first = lockstep.InferenceSession(path)
     (old,) = folder.glob("*.program")

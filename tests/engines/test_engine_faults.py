@@ -19,7 +19,11 @@ from lockstep.errors import CompilerError
 from lockstep.program import container, storage
 from lockstep.tools.building import build_engine
 
-MODEL = PRODUCT.SerializeToString()
+
+@pytest.fixture
+def model(tmp_path):
+    onnx.save(PRODUCT, tmp_path / "cached.onnx")
+    return tmp_path / "cached.onnx"
 
 
 def assert_works(source):
@@ -59,7 +63,7 @@ def checksums(monkeypatch):
 
 def damage_weights(path):
     """Keeps the size and the inode."""
-    file = container.Container(path, path.read_bytes()[:16])
+    file = container.Container(path.read_bytes(), path.read_bytes()[:16])
     (weights,) = [x for x in file.manifest["sections"] if x["size"] == W.nbytes]
     content, before = path.read_bytes(), path.stat()
     while path.stat().st_mtime_ns == before.st_mtime_ns:  # The clock of a file system is coarse.
@@ -78,22 +82,24 @@ def test_large_weights_are_checked_once_and_again_after_any_change(tmp_path, che
         InferenceSession(path)
 
 
-def test_a_cache_entry_with_damaged_weights_is_rebuilt(cache, checksums, compiles):
-    assert_works(MODEL)
+def test_a_cache_entry_with_damaged_weights_is_rebuilt(model, cache, checksums, compiles):
+    assert_works(model)
     del checksums[:]
-    assert_works(MODEL), assert_works(MODEL)
+    assert_works(model), assert_works(model)
     assert checksums.count(W.nbytes) == 1 == len(compiles)
     damage_weights(*cache.glob("*.program"))
-    assert_works(MODEL), assert_works(MODEL)
+    assert_works(model), assert_works(model)
     assert len(compiles) == 2
 
 
-def test_the_cache_is_private_and_trusts_nothing_that_others_can_write(tmp_path, cache, compiles):
-    assert_works(MODEL)
+def test_the_cache_is_private_and_trusts_nothing_that_others_can_write(
+    model, tmp_path, cache, compiles
+):
+    assert_works(model)
     (entry,) = cache.glob("*.program")
     assert [stat.S_IMODE(x.stat().st_mode) for x in (cache, entry)] == [0o700, 0o600]
     entry.chmod(0o666)
-    assert_works(MODEL), assert_works(MODEL)
+    assert_works(model), assert_works(model)
     assert len(compiles) == 2
     foreign = os.stat_result((0o600, 0, 0, 1, os.geteuid() + 1, 0, 0, 0, 0, 0))
     assert not storage.is_trusted(foreign)
@@ -102,7 +108,7 @@ def test_the_cache_is_private_and_trusts_nothing_that_others_can_write(tmp_path,
     assert build(tmp_path)[0].stat().st_mode == (tmp_path / "plain").stat().st_mode
 
 
-def test_concurrent_writers_leave_one_whole_file(tmp_path, cache, monkeypatch):
+def test_concurrent_writers_leave_one_whole_file(model, tmp_path, cache, monkeypatch):
     from lockstep.tools import building
 
     onnx.save(PRODUCT, tmp_path / "model.onnx")
@@ -115,7 +121,7 @@ def test_concurrent_writers_leave_one_whole_file(tmp_path, cache, monkeypatch):
 
     def work(_):
         build_engine(tmp_path / "model.onnx", tmp_path / "out")
-        assert_works(tmp_path / "out"), assert_works(MODEL)
+        assert_works(tmp_path / "out"), assert_works(model)
 
     monkeypatch.setattr(container.ContainerWriter, "finish", finish_together)
     with ThreadPoolExecutor(3) as threads:
@@ -158,26 +164,26 @@ def fail_with(number):
     return fail
 
 
-def test_a_full_disk_keeps_the_old_engine_and_the_session(tmp_path, monkeypatch, caplog):
+def test_a_full_disk_keeps_the_old_engine_and_the_session(model, tmp_path, monkeypatch, caplog):
     path, _ = build(tmp_path)
     content = path.read_bytes()
     monkeypatch.setattr(container.ContainerWriter, "finish", fail_with(errno.ENOSPC))
     with pytest.raises(lockstep.InvalidArgument, match=r"out\.trt': No space left.*unchanged"):
         build(tmp_path)
-    assert_works(MODEL)
+    assert_works(model)
     assert "No space left" in caplog.text
     assert path.read_bytes() == content and not list(tmp_path.rglob("*.partial"))
 
 
-def test_a_read_only_cache_is_still_read(tmp_path, monkeypatch, checksums, compiles, caplog):
+def test_a_read_only_cache_is_still_read(model, tmp_path, monkeypatch, checksums, compiles, caplog):
     path, _ = build(tmp_path)
-    assert_works(MODEL)
+    assert_works(model)
     del compiles[:]
     # Permissions would not stop root.
     with monkeypatch.context() as patch:
-        for function in ("open", "utime", "replace", "mkdir"):
+        for function in ("utime", "replace", "mkdir"):
             patch.setattr(os, function, fail_with(errno.EROFS))
-        assert_works(MODEL), assert_works(path)
+        assert_works(model), assert_works(path)
     assert not compiles and not caplog.messages
 
 

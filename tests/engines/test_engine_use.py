@@ -66,7 +66,8 @@ def test_an_engine_is_a_model_in_every_way(tmp_path, compiles, caplog):
     session = InferenceSession(path)
     assert session.get_inputs() == [lockstep.NodeArg("x", "tensor(float)", ["N", 32])]
     assert session.get_modelmeta().graph_name == "test"
-    for other in (InferenceSession(path.read_bytes()), pickle.loads(pickle.dumps(session))):
+    as_bytes = InferenceSession(path.read_bytes(), lockstep.SessionOptions(allow_engine_code=True))
+    for other in (as_bytes, pickle.loads(pickle.dumps(session))):
         assert_multiplies(other)
     assert not compiles and not caplog.messages
 
@@ -106,7 +107,7 @@ def test_a_later_format_is_refused(tmp_path, monkeypatch):
 
 def test_code_for_another_processor_is_never_run(tmp_path, compiles, caplog):
     foreign, _ = build(tmp_path, targets=[FOREIGN])
-    both, _ = build(tmp_path, name="both", targets=[FOREIGN, host_target().name])
+    both, _ = build(tmp_path, name="both.engine", targets=[FOREIGN, host_target().name])
     del compiles[:]
     assert_multiplies(InferenceSession(both))
     assert not compiles and not caplog.messages
@@ -171,7 +172,7 @@ def test_an_engine_brings_its_own_precision(tmp_path, compiles, caplog):
 
 def test_a_shape_outside_the_range_compiles_only_if_no_code_covers_it(tmp_path, compiles, caplog):
     ranged, _ = build(tmp_path, **RANGE)
-    fixed, _ = build(tmp_path, name="fixed", opt_shapes={"x": (3, 32)})
+    fixed, _ = build(tmp_path, name="fixed.engine", opt_shapes={"x": (3, 32)})
     del compiles[:]
     for rows in (1, 8, 9):
         assert_multiplies(InferenceSession(ranged), random(rows, 32))
@@ -302,9 +303,9 @@ def test_the_commands_take_an_engine(tmp_path, monkeypatch, capsys, cache):
     for device in ("cpu", "reference"):
         command(f"run gpu --on {device} --inputs feed.npz --output y.npz")
         assert_same(np.load("y.npz")["y"], X @ W)
-    build_engine(Path("gpu"), Path("cpu"))
-    assert command("bench cpu --seconds 0 --json")["timings"]["lockstep"]["runs"]
-    assert "cannot run an engine" in command("bench cpu --against onnxruntime", 2)
+    build_engine(Path("gpu"), Path("cpu.engine"))
+    assert command("bench cpu.engine --seconds 0 --json")["timings"]["lockstep"]["runs"]
+    assert "cannot run an engine" in command("bench cpu.engine --against onnxruntime", 2)
 
     (cache / "mine.engine").write_text("Not lockstep's.")
     assert command("cache --json")["entries"] == 1

@@ -96,7 +96,7 @@ def test_kernels_for_sizes_beyond_32_bits_are_not_loaded_ahead(card, no_cubins):
 def test_another_card_or_precision_compiles(tmp_path, card, no_cubins, compiles, caplog):
     card(("Quadro P6000", 61))
     newer, _ = build(tmp_path, targets=["sm_90"])
-    narrow, _ = build(tmp_path, name="narrow", device="cuda", precision="fp16")
+    narrow, _ = build(tmp_path, name="narrow.engine", device="cuda", precision="fp16")
     del compiles[:]
     assert not has_cubins(InferenceSession(newer))
     InferenceSession(narrow, providers=[(CUDA, {"precision": "tf32"})])
@@ -263,7 +263,9 @@ def test_the_provider_runs_without_a_folder_for_engines(tmp_path, monkeypatch, c
     monkeypatch.chdir(tmp_path)
     model = PRODUCT.SerializeToString()
     tensorrt(model, trt_int8_enable=True), tensorrt(model, **PROFILE)
-    assert "does not have trt_int8_enable" in caplog.text
+    assert "does not have trt_int8_enable" in caplog.text and not cache.exists()
+    onnx.save(PRODUCT, "model.onnx")
+    tensorrt("model.onnx", **PROFILE)
     assert len(list(cache.glob("*.engine"))) == 1 and not list(tmp_path.glob("*.engine"))
     monkeypatch.setenv("ORT_TENSORRT_ENGINE_CACHE_ENABLE", "1")
     (tmp_path / "file").touch()
@@ -271,6 +273,17 @@ def test_the_provider_runs_without_a_folder_for_engines(tmp_path, monkeypatch, c
     assert "runs without one" in caplog.text
     tensorrt(model)
     assert len(list(tmp_path.glob("*.engine"))) == 1
+
+
+def test_the_provider_replaces_an_engine_that_others_can_write(tmp_path, card, compiles):
+    card(("Quadro P6000", 61))
+    options = {"trt_engine_cache_enable": True, "trt_engine_cache_path": str(tmp_path)}
+    for _ in range(2):
+        tensorrt(PRODUCT.SerializeToString(), **options)
+    (file,) = tmp_path.glob("*.engine")
+    file.chmod(0o666)
+    tensorrt(PRODUCT.SerializeToString(), **options)
+    assert len(compiles) == 2 and not file.stat().st_mode & 0o022
 
 
 def test_the_provider_without_a_gpu_falls_back_only_if_allowed(card, caplog):

@@ -95,7 +95,7 @@ def test_a_file_too_large_for_protobuf_is_not_read(tmp_path):
 
 def test_paths_that_are_not_files(tmp_path):
     write(tmp_path / "encoder.onnx", b"")
-    with pytest.raises(NoSuchFile, match=r"is a folder. Pass one of \['encoder.onnx'\]"):
+    with pytest.raises(NoSuchFile, match=r"is a folder. Choose a model in it: \['encoder.onnx'\]"):
         load_model(tmp_path)
     for name in ("absent.onnx", "nul\0.onnx", "long" * 100):
         with pytest.raises(NoSuchFile, match="Check the path"):

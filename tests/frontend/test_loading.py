@@ -1,3 +1,5 @@
+import mmap
+
 import numpy as np
 import pytest
 from onnx import helper, numpy_helper
@@ -13,6 +15,8 @@ from lockstep.errors import (
     NoSuchFile,
     UnsupportedModel,
 )
+from lockstep.program.reading import File
+from lockstep.program.source import Overrides, Source
 
 ADD = "(float[2, 3] x) => (float y) { y = Add(x, w) }"
 
@@ -130,16 +134,17 @@ def test_external_data_at_an_odd_offset(device, tmp_path):
     assert_same(run(path, {"x": x}, device), [x + random(3)])
 
 
-def test_external_data_past_four_gigabytes_is_mapped(tmp_path):
+def test_external_data_past_four_gigabytes(tmp_path):
     with (tmp_path / "data").open("wb") as file:
         file.seek(5 << 30)  # A hole, which takes no room on the disk.
         file.write(random(3).tobytes())
+    content = mmap.mmap(-1, (5 << 30) + 12)  # Nor do untouched pages take memory.
+    content[5 << 30 :] = File(tmp_path / "data").read(5 << 30, 12).tobytes()
     model = parse(ADD)
     model.graph.initializer.append(stored_outside("w", [3], "data", 5 << 30))
     model.graph.initializer.append(stored_outside("table", [5, 1 << 28], "data"))
-    weights = load_model(
-        write(tmp_path / "model.onnx", model.SerializeToString())
-    ).body.initializers
+    source = Source(model.SerializeToString(), Overrides(files={"data": content}))
+    weights = load_model(source).body.initializers
     assert_same(weights["w"], random(3))
     assert weights["table"].nbytes == 5 << 30 and not weights["table"].flags.owndata
 
@@ -150,7 +155,7 @@ def test_external_data_inside_a_function(device, tmp_path):
     model.functions.append(helper.make_function("own", "F", [], ["w"], [constant], []))
     data = write(tmp_path / "data", random(3).tobytes())
     path = write(tmp_path / "model.onnx", model.SerializeToString())
-    assert load_model(path).external_files == (str(data),)
+    assert list(load_model(path).reader.data) == [data.name]
     assert_same(run(path, {"x": random(3)}, device), [random(3) * 2])
 
 

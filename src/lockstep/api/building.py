@@ -9,18 +9,19 @@ from typing import Any
 
 from lockstep.api.compiling import Compilable
 from lockstep.api.loading import Progress
-from lockstep.compiler.frontend.load import read_model_file
+from lockstep.compiler.frontend.load import load_model
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import primitives as prim
 from lockstep.compiler.ops.assumptions import value_under
 from lockstep.compiler.pipeline import lower_variant
 from lockstep.errors import GuardFailed, InvalidArgument
 from lockstep.host.randomness import RandomStream
-from lockstep.program.cache import TUNED, CachedVariants, file_digest, wait_for_writes
-from lockstep.program.engine import EngineFile, PortableModel, is_engine
+from lockstep.program.cache import TUNED, CachedVariants, wait_for_writes
+from lockstep.program.engine import PortableModel
 from lockstep.program.program import Program
 from lockstep.program.shapes import Shape, ShapeRange, spell_shapes
 from lockstep.program.signature import Port, input_symbols
+from lockstep.program.source import Source
 from lockstep.program.target import Options, Target
 from lockstep.runtime.cpu import CpuDevice
 from lockstep.runtime.loaded import LoadedProgram
@@ -36,14 +37,13 @@ class Blueprint:
 
     def __init__(
         self,
-        source: Path | bytes,
+        source: Source | Path | bytes,
         options: Options,
         shapes: ShapeRange,
         progress: Progress | None = None,
     ) -> None:
-        self._source = EngineFile(source).portable_model() if is_engine(source) else source
-        self._digest = file_digest(self._source) if isinstance(self._source, Path) else None
-        self._read, self._progress = Compilable.read(self._source, options), progress
+        self._source, self._progress = Source.of(source), progress
+        self._read = Compilable.of(load_model(self._source), options)
         self.model = self._read.model
         self.options = replace(options, fixed_extents=shapes.fixed_extents(self.model.signature))
         self._probes = Variants(self._probe({}), self._probe)
@@ -94,19 +94,13 @@ class Blueprint:
 
     def remember_as_tuned(self, program: Program, target: Target) -> None:
         """Sessions that load the model itself then start with this variant, from the cache."""
-        if isinstance(self._source, Path) and not self.options.wide_nodes:
+        if self._source.engine is None and not self.options.wide_nodes:
             cache = CachedVariants(self._source, target, Options(self.options.precision))
-            cache.store(program, TUNED, self.model.external_files)
+            cache.store(program, TUNED)
             wait_for_writes()
 
     def portable_model(self) -> PortableModel:
-        source = self._source
-        if isinstance(source, PortableModel):
-            return source
-        content = source if isinstance(source, bytes) else read_model_file(source)
-        if isinstance(source, Path) and file_digest(source) != self._digest:
-            raise InvalidArgument(f"{str(source)!r} has changed during the build. Build it again.")
-        return PortableModel(content, self.model.reader.data)
+        return PortableModel(self.model.reader.own_bytes, self.model.reader.data)
 
 
 def _only_shape(port: Port) -> Shape | None:

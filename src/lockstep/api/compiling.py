@@ -4,13 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from lockstep.api.declarations import metadata_of, read_outline, with_fixed_dimensions
-from lockstep.compiler.frontend.load import load_model
 from lockstep.compiler.frontend.model import Model
 from lockstep.compiler.pipeline import compile_model
-from lockstep.program.engine import PortableModel
 from lockstep.program.program import Program
 from lockstep.program.signature import Metadata
 from lockstep.program.target import Options, Target
@@ -22,9 +19,8 @@ class Compilable:
     metadata: Metadata
 
     @staticmethod
-    def read(source: Path | bytes | PortableModel, options: Options) -> Compilable:
-        model = load_model(source)
-        outline = read_outline(source.content if isinstance(source, PortableModel) else source)
+    def of(model: Model, options: Options) -> Compilable:
+        outline = read_outline(model.reader.own_bytes.data)
         return Compilable(with_fixed_dimensions(model, outline, options), metadata_of(outline))
 
     def compile(

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import mmap
-from pathlib import Path
 
 import onnx
 
 from lockstep.compiler.frontend.model import Model
-from lockstep.compiler.frontend.wire import Content, fields
+from lockstep.compiler.frontend.wire import fields
 from lockstep.program.signature import Metadata, Port
 from lockstep.program.target import Options
 
@@ -21,14 +19,6 @@ _BULK_OF_A_GRAPH = (
     onnx.GraphProto.INITIALIZER_FIELD_NUMBER,
     onnx.GraphProto.SPARSE_INITIALIZER_FIELD_NUMBER,
 )
-
-
-def read_outline(source: Path | bytes) -> onnx.ModelProto:
-    """A model that has parsed before, without its nodes and weights, which are never touched."""
-    if isinstance(source, bytes):
-        return _outline(source)
-    with source.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        return _outline(content)
 
 
 def metadata_of(outline: onnx.ModelProto) -> Metadata:
@@ -70,7 +60,8 @@ def _text(value: str | bytes) -> str:
     return value if isinstance(value, str) else value.decode(errors="replace")
 
 
-def _outline(content: Content) -> onnx.ModelProto:
+def read_outline(content: memoryview) -> onnx.ModelProto:
+    """A model that has parsed before, without its nodes and weights, which are never touched."""
     outline = onnx.ModelProto()
     # ONNX has no groups, so what follows one is not its own.
     with contextlib.suppress(ValueError):

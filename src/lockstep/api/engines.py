@@ -7,9 +7,11 @@ import logging
 from collections.abc import Iterator
 from dataclasses import replace
 
-from lockstep.api.loading import Loader, Progress, install
-from lockstep.errors import TensorCoresFailed
-from lockstep.program.engine import EngineFile, StoredCode
+from lockstep.api.loading import Loader, Progress, fork_safe_variants, install, take_over
+from lockstep.errors import InvalidProtobuf, NoSuchFile, TensorCoresFailed
+from lockstep.program.engine import EngineFile
+from lockstep.program.program import Program
+from lockstep.program.source import ENGINE_SUFFIXES, Source
 from lockstep.program.target import Options
 from lockstep.program.versions import release
 from lockstep.runtime.device import Device
@@ -21,54 +23,73 @@ _log = logging.getLogger("lockstep")
 
 
 def engine_variants(
-    engine: EngineFile, device: Device, options: Options, progress: Progress | None
+    source: Source, device: Device, options: Options, progress: Progress | None
 ) -> Variants[LoadedProgram]:
-    engine.check(large_too=False)
+    engine = source.engine
+    assert engine is not None
     hardware = Hardware.of(device)
     wide = engine.wide_nodes if options.precision == engine.precision else ()
 
     @functools.cache
     def portable() -> Loader:
-        return Loader(engine, device, replace(options, wide_nodes=wide), progress)
+        return Loader(source, device, replace(options, wide_nodes=wide), progress)
 
     def say_why(reason: str) -> None:
         _log.warning(
-            "%s %s. So the portable model in it is compiled for %s, or taken from the cache. "
-            "`lockstep build` makes an engine that needs neither.",
+            "%s %s. So the portable model in it is compiled for %s, or taken from the cache.%s",
             engine.subject,
             reason,
             hardware.name,
+            "" if _distrust(source) else " `lockstep build` makes an engine that needs neither.",
         )
 
-    def variants(code: StoredCode | None, reason: str | None) -> Iterator[LoadedProgram]:
+    def variants(programs: list[Program], reason: str | None) -> Iterator[LoadedProgram]:
         has_any = False
-        if code is not None:
-            try:
-                for program in engine.programs(code):
-                    yield install(program, device)
-                    has_any = True
-            except TensorCoresFailed as failure:
-                reason = f"has code that the driver refuses: {failure.first_cause}"
+        try:
+            while programs:
+                yield install(programs.pop(0), device)
+                has_any = True
+        except TensorCoresFailed as failure:
+            programs.clear()
+            reason = f"has code that the driver refuses: {failure.first_cause}"
         built_for = f" (it is built for {engine.shapes})" if engine.shapes.optimal else ""
         say_why(reason or f"has no code for these inputs{built_for}")
         if not has_any:
             yield portable().variant({})
         yield from portable().stored(first_too=has_any)
 
-    reason = _mismatch(engine, hardware, options)
+    reason = _distrust(source) or _mismatch(engine, hardware, options)
     code = None if reason else hardware.best_of(engine.targets)
+    try:
+        engine.check(large_too=False)
+        # All are read now, since the file may be gone by the time that a run needs another.
+        programs = [] if code is None else list(engine.programs(code))
+    except (InvalidProtobuf, NoSuchFile):
+        if not source.is_kept:
+            raise
+        code, programs, reason = None, [], "has changed or gone since the session was made"
+    take_over(source)
     if code is not None and hardware.is_underused_by(code):
         _log.warning(
             "%s has no code for %s. Its code for %s runs, which may be slower. Add --target %s.",
             *(engine.subject, hardware.name, code.name, hardware.name),
         )
-    stored = variants(code, reason)
-    return Variants(
+    stored = variants(programs, reason)
+    return fork_safe_variants(
         next(stored),
         lambda hints: portable().variant(hints),
         stored,
         is_preferred=code is not None and code.is_tuned,
     )
+
+
+def _distrust(source: Source) -> str | None:
+    if not source.may_run_code:
+        return (
+            "holds native code, which runs only if the file's name ends in "
+            f"{' or '.join(ENGINE_SUFFIXES)}, or with SessionOptions.allow_engine_code"
+        )
+    return "has other weights than the session's options give" if source.overrides else None
 
 
 def _mismatch(engine: EngineFile, hardware: Hardware, options: Options) -> str | None:

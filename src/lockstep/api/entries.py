@@ -10,6 +10,7 @@ from lockstep.errors import UnsupportedModel
 
 # Names the rewrites and fusions to leave out, separated by `;` or `,`.
 DISABLED_RULES = "optimization.disable_specified_optimizers"
+DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 NO_CPU = "session.disable_cpu_ep_fallback"
 SAVED_DATA_FILE = "session.optimized_model_external_initializers_file_name"
 SAVED_DATA_THRESHOLD = "session.optimized_model_external_initializers_min_size_in_bytes"
@@ -19,7 +20,7 @@ IN_EFFECT = (
     NO_CPU,
     SAVED_DATA_FILE,
     SAVED_DATA_THRESHOLD,
-    "session.model_external_initializers_file_folder_path",
+    DATA_FOLDER,
     "memory.enable_memory_arena_shrinkage",
 )
 

@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import gc
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from lockstep.errors import TensorCoresFailed
 from lockstep.program.cache import TUNED, CachedVariants
-from lockstep.program.engine import EngineFile
 from lockstep.program.placement import placement_of
 from lockstep.program.program import Program
+from lockstep.program.source import Source
 from lockstep.program.target import Options
 from lockstep.runtime.device import Device
 from lockstep.runtime.loaded import LoadedProgram
+from lockstep.runtime.variants import Variant, Variants
+from lockstep.threads import without_forks
+
+if TYPE_CHECKING:
+    from lockstep.compiler.frontend.model import Model
 
 # Told how many of how many functions are compiled.
 Progress = Callable[[int, int], None]
@@ -32,19 +38,50 @@ def install(program: Program, device: Device) -> LoadedProgram:
     return loaded
 
 
+def fork_safe_variants(
+    first: Variant,
+    build: Callable[[Mapping[str, int]], Variant],
+    stored: Iterable[Variant] = (),
+    *,
+    is_preferred: bool = False,
+) -> Variants[Variant]:
+    """`Variants` that no fork interrupts while they load or compile another one."""
+    remaining = iter(stored)
+    following = iter(without_forks()(lambda: next(remaining, None)), None)
+    return Variants(first, without_forks()(build), following, is_preferred=is_preferred)
+
+
+def take_over(source: Source) -> Model | None:
+    """Finds the external data and keeps all bytes. Returns the model if that took parsing it."""
+    model = None
+    if not source.recall_data():
+        from lockstep.compiler.frontend.load import load_model
+
+        model = load_model(source)
+        source.remember_data()
+    source.keep()
+    return model
+
+
+def model_digest(path: Path) -> str:
+    """What a session of this model or engine has as its `_digest`."""
+    with without_forks():
+        take_over(source := Source(path))
+    return source.digest
+
+
 class Loader:
-    """An engine stands for the portable model in it."""
+    """Finds a model's compiled variants in the cache, or compiles them.
+
+    An engine stands for the portable model in it.
+    """
 
     def __init__(
-        self,
-        source: Path | bytes | EngineFile,
-        device: Device,
-        options: Options,
-        progress: Progress | None,
+        self, source: Source, device: Device, options: Options, progress: Progress | None
     ) -> None:
         self._source, self._device, self._progress = source, device, progress
-        self._key = source.model_digest.encode() if isinstance(source, EngineFile) else source
-        self._options, self._cache = options, CachedVariants(self._key, device.target, options)
+        self._parsed = take_over(source)
+        self._options, self._cache = options, CachedVariants(source, device.target, options)
 
     def variant(self, hints: Mapping[str, int]) -> LoadedProgram:
         """The one for a run with these symbols. With none, the one that loading the model gives."""
@@ -65,6 +102,11 @@ class Loader:
 
     def _install(self, program: Program) -> LoadedProgram | None:
         """None if the driver refuses tensor-core kernels, which later compiles then leave out."""
+        # The model is parsed again for each variant, so that its weights need not stay in memory.
+        had_model, self._parsed = self._parsed is not None, None
+        if had_model and program.weights.size >= _WORTH_A_COLLECTION_BYTES:
+            # Cycles among the compiler's objects hold the model's own copy of the weights.
+            gc.collect()
         try:
             return install(program, self._device)
         except TensorCoresFailed as failure:
@@ -78,20 +120,10 @@ class Loader:
 
     def _compile(self, hints: Mapping[str, int]) -> Program:
         from lockstep.api.compiling import Compilable
+        from lockstep.compiler.frontend.load import load_model
 
-        source, options = self._source, self._options
-        # The model is read again for each variant, so that its weights need not stay in memory.
-        try:
-            read = Compilable.read(
-                source.portable_model() if isinstance(source, EngineFile) else source, options
-            )
-        finally:
-            # A file that is gone or has changed is the better explanation of a failure, too.
-            self._cache.require_unchanged()
-        program = read.compile(self._device.target, options, hints, self._progress)
-        self._cache.store(program, hints, read.model.external_files)
-        del read
-        if program.weights.size >= _WORTH_A_COLLECTION_BYTES:
-            # Cycles among the compiler's objects hold the model's own copy of the weights.
-            gc.collect()
+        self._parsed = self._parsed or load_model(self._source)
+        read = Compilable.of(self._parsed, self._options)
+        program = read.compile(self._device.target, self._options, hints, self._progress)
+        self._cache.store(program, hints)
         return program

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from lockstep.api.entries import check_entry
+from lockstep.api.values import OrtValue
+from lockstep.dtypes import DType
 from lockstep.errors import InvalidArgument, RuntimeException, UnsupportedModel
+from lockstep.program.source import Initializer
 
 
 class GraphOptimizationLevel(enum.IntEnum):
@@ -39,8 +42,9 @@ class SessionOptions:
     `intra_op_num_threads` of 0 or less means one thread for each core that the process may use.
     `log_severity_level` is 0 (verbose) to 4 (fatal only); at -1, the `lockstep` logger's own level
     decides. `verify` checks the first run of each variant against the reference interpreter.
+    `allow_engine_code` lets an engine's native code run whatever its name, also from bytes.
 
-    The fields from `execution_mode` on, and `inter_op_num_threads`, have no effect.
+    `inter_op_num_threads` and the group of fields from `execution_mode` on have no effect.
     """
 
     intra_op_num_threads: int = 0
@@ -62,9 +66,13 @@ class SessionOptions:
     optimized_model_filepath: str = ""
     use_deterministic_compute: bool = False
 
+    allow_engine_code: bool = field(default=False, kw_only=True)
+
     _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
     _by_name: dict[str, int] = field(default_factory=dict, init=False, repr=False)
     _by_denotation: dict[str, int] = field(default_factory=dict, init=False, repr=False)
+    _initializers: dict[str, Initializer] = field(default_factory=dict, init=False, repr=False)
+    _files: dict[str, bytes] = field(default_factory=dict, init=False, repr=False)
     _providers: dict[str, dict[str, str]] = field(default_factory=dict, init=False, repr=False)
 
     def add_free_dimension_override_by_name(self, name: str, size: int, /) -> None:
@@ -94,11 +102,31 @@ class SessionOptions:
             "operators, or define the custom ones as ONNX functions."
         )
 
-    def add_initializer(self, name: str, value: Any, /) -> None:
-        raise UnsupportedModel(
-            f"lockstep compiles weights into the model, and cannot replace {name!r} at load. "
-            "Store it in the model, or make it an input."
-        )
+    def add_initializer(self, name: str, value: OrtValue, /) -> None:
+        """A copy of the value replaces the initializer of this name, if the model has one."""
+        _require_new([name], self._initializers)
+        self._initializers[name] = _initializer(name, value, is_external=False)
+
+    def add_external_initializers(
+        self, names: Sequence[str], values: Sequence[OrtValue], /
+    ) -> None:
+        """Copies of the values replace initializers in external data, whose files may be absent."""
+        _require_new(names, self._initializers, values)
+        pairs = zip(names, values, strict=True)
+        self._initializers |= {name: _initializer(name, x, is_external=True) for name, x in pairs}
+
+    def add_external_initializers_from_files_in_memory(
+        self, names: Sequence[str], buffers: Sequence[Any], lengths: Sequence[int], /
+    ) -> None:
+        """Copies of the buffers stand for all files of external data, by their locations."""
+        _require_new(names, self._files, buffers, lengths)
+        files = {}
+        for name, buffer, length in zip(names, buffers, lengths, strict=True):
+            content = buffer if isinstance(buffer, bytes) else memoryview(buffer).tobytes()
+            if not 0 <= length <= len(content):
+                raise InvalidArgument(f"{name!r} has {len(content)} bytes, not {length}.")
+            files[name] = content[:length]
+        self._files |= files
 
 
 @dataclass(slots=True)
@@ -126,6 +154,24 @@ class RunOptions:
 
     def get_run_config_entry(self, key: str, /) -> str:
         return _entry(self._entries, key)
+
+
+def _require_new(names: Sequence[str], known: Mapping[str, object], *lists: Sequence[Any]) -> None:
+    if any(len(x) != len(names) for x in lists):
+        raise InvalidArgument(f"Give one value for each of the {len(names)} names.")
+    if len({*names, *known}) < len(names) + len(known):
+        raise InvalidArgument(f"A name among {list(names)} is added twice. Add each just once.")
+
+
+def _initializer(name: str, value: OrtValue, is_external: bool) -> Initializer:
+    if not isinstance(value, OrtValue) or not value.is_tensor() or "string" in value.data_type():
+        raise InvalidArgument(
+            f"The initializer {name!r} needs an OrtValue with a tensor of numbers. Make one with "
+            "OrtValue.ortvalue_from_numpy."
+        )
+    dtype, array = DType(value.element_type()), value.numpy()
+    content = array.astype(dtype.numpy, copy=False).tobytes()
+    return Initializer(dtype=dtype, shape=array.shape, content=content, is_external=is_external)
 
 
 def _size(name: str, size: int) -> int:

@@ -13,13 +13,14 @@ from typing import Any
 
 from lockstep.api.engines import engine_variants
 from lockstep.api.feeds import arrange_feed
-from lockstep.api.loading import Loader, Progress
-from lockstep.program.engine import EngineFile, is_engine
+from lockstep.api.loading import Loader, Progress, fork_safe_variants
 from lockstep.program.signature import Signature
+from lockstep.program.source import Source
 from lockstep.program.target import Options
 from lockstep.runtime.control import Control
 from lockstep.runtime.device import Device
 from lockstep.runtime.variants import Variants
+from lockstep.threads import without_forks
 
 
 @dataclass(frozen=True)
@@ -41,26 +42,29 @@ class Runner:
         return self.variants.attempt(lambda variant: variant.run(feeds, control))
 
 
+@without_forks()
 def open_compiled(
-    source: Path | bytes,
+    given: Source | Path | bytes,
     device: Device,
     options: Options,
     progress: Progress | None = None,
 ) -> Runner:
-    """`source` is a model or an engine."""
-    if is_engine(source):
-        variants = engine_variants(EngineFile(source), device, options, progress)
+    """Loads a model or an engine."""
+    source = Source.of(given)
+    if source.engine is not None:
+        variants = engine_variants(source, device, options, progress)
     else:
         loader = Loader(source, device, options, progress)
         if (tuned := loader.tuned()) is None:
-            variants = Variants(loader.variant({}), loader.variant, loader.stored())
+            variants = fork_safe_variants(loader.variant({}), loader.variant, loader.stored())
         else:
             others = itertools.chain(map(loader.variant, [{}]), loader.stored())
-            variants = Variants(tuned, loader.variant, others, is_preferred=True)
+            variants = fork_safe_variants(tuned, loader.variant, others, is_preferred=True)
     return Runner(variants.recent[0].program.signature, variants)
 
 
-def open_reference(source: Path | bytes) -> Runner:
+@without_forks()
+def open_reference(source: Source | Path | bytes) -> Runner:
     from lockstep.compiler.frontend.load import load_model
     from lockstep.compiler.ops.lower import lower_model
     from lockstep.compiler.reference import ReferenceVariant
@@ -70,4 +74,4 @@ def open_reference(source: Path | bytes) -> Runner:
     def build(hints: Mapping[str, int]) -> ReferenceVariant:
         return ReferenceVariant(model.signature, lower_model(model, hints))
 
-    return Runner(model.signature, Variants(build({}), build))
+    return Runner(model.signature, fork_safe_variants(build({}), build))

@@ -16,9 +16,10 @@ from typing import Any
 
 from lockstep.api.background import Callback, run_in_background
 from lockstep.api.binding import IOBinding
-from lockstep.api.entries import DISABLED_RULES, NO_CPU
+from lockstep.api.entries import DATA_FOLDER, DISABLED_RULES, NO_CPU
 from lockstep.api.environment import global_threads
 from lockstep.api.feeds import host_feed
+from lockstep.api.loading import take_over
 from lockstep.api.logs import severity
 from lockstep.api.options import GraphOptimizationLevel, RunOptions, SessionOptions
 from lockstep.api.profiling import Profile
@@ -34,11 +35,12 @@ from lockstep.api.providers import (
 from lockstep.api.runner import open_compiled
 from lockstep.api.values import OrtValue
 from lockstep.errors import InvalidArgument
-from lockstep.program.engine import EngineFile, is_engine
 from lockstep.program.placement import Placement, placement_of
 from lockstep.program.signature import Metadata, Port
+from lockstep.program.source import Overrides, Source
 from lockstep.program.target import Options
 from lockstep.runtime.control import Control
+from lockstep.threads import without_forks
 
 _log = logging.getLogger("lockstep")
 
@@ -77,8 +79,9 @@ class InferenceSession:
     """A model compiled for one device. Many threads may call `run` at once."""
 
     # What loading makes, and a pickle therefore leaves out.
-    _LOADED = ("_choice", "_runner", "_positions", "_profile")
+    _LOADED = ("_source", "_choice", "_runner", "_positions", "_profile")
 
+    @without_forks()
     def __init__(
         self,
         path_or_bytes: str | bytes | os.PathLike[str],
@@ -95,7 +98,7 @@ class InferenceSession:
             raise TypeError(f"sess_options must be lockstep's, not a {type(sess_options)}.")
         # Programs read onnxruntime's private attribute of this name.
         self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
-        self._source = (
+        self._given = (
             path_or_bytes if isinstance(path_or_bytes, bytes) else Path(path_or_bytes).absolute()
         )
         self._settings = settings = copy.deepcopy(sess_options) or SessionOptions()
@@ -107,13 +110,23 @@ class InferenceSession:
                 _log.warning("InferenceSession has no argument %s, and ignores it.", unknown)
             if settings.optimized_model_filepath:
                 _log.warning("optimized_model_filepath is not written: lockstep has its own cache.")
+        folder = settings._entries.get(DATA_FOLDER)
+        self._data_folder = Path(folder).absolute() if folder else None
+        self._source = self.__open()
         providers = providers or list(settings._providers.items())
-        if not providers and (engine := self.__engine()) and engine.device == "cuda":
+        if not providers and (engine := self._source.engine) and engine.device == "cuda":
             providers = [CUDA] if settings._entries.get(NO_CPU) == "1" else [CUDA, CPU]
         self.__start(list_providers(providers, provider_options))
 
-    def __engine(self) -> EngineFile | None:
-        return EngineFile(self._source) if is_engine(self._source) else None
+    def __open(self) -> Source:
+        settings = self._settings
+        overrides = Overrides(self._data_folder, settings._files, settings._initializers)
+        return Source(self._given, overrides, is_trusted=settings.allow_engine_code)
+
+    @property
+    def _digest(self) -> str:
+        """That of the bytes which were loaded."""
+        return self._source.digest
 
     def __start(self, listed: dict[str, dict[str, str]]) -> None:
         settings = self._settings
@@ -131,6 +144,7 @@ class InferenceSession:
             with profile.span(name):
                 yield Control(options, profile.observe)
 
+    @without_forks()
     def __load(self, listed: dict[str, dict[str, str]]) -> None:
         """Changes nothing if it fails."""
         if CPU in listed and self._settings._entries.get(NO_CPU) == "1":
@@ -140,7 +154,7 @@ class InferenceSession:
             )
         with severity(self._settings.log_severity_level):
             source, threads = self._source, _threads(self._settings)
-            choice = choose_provider(listed, threads, self.__engine())
+            choice = choose_provider(listed, threads, source.engine)
             options = _compile_options(self._settings, choice.precision)
             if TENSORRT in choice.providers:
                 from lockstep.api.tensorrt import open_as_tensorrt
@@ -162,10 +176,19 @@ class InferenceSession:
             provider: {name: x for name, x in options.items() if name != "user_compute_stream"}
             for provider, options in self._listed.items()
         }
-        return state
+        return state | {"_pickled_digest": self._digest}
 
+    @without_forks()
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        self._source = self.__open()
+        take_over(self._source)
+        if self._digest != state["_pickled_digest"]:
+            raise InvalidArgument(
+                f"{self._source.subject} or its external data has changed since the session was "
+                "made, so a copy of the session would give other answers. Restore the files, or "
+                "make a new session."
+            )
         self.__start(list_providers(list(self._listed.items()), None))
 
     def run(

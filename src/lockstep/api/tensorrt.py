@@ -5,17 +5,18 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import stat
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
+from lockstep.api.loading import take_over
 from lockstep.api.provider_options import profile_of
 from lockstep.api.runner import Runner, open_compiled
-from lockstep.errors import InvalidProtobuf, NoSuchFile
-from lockstep.program import cache
-from lockstep.program.engine import Compiled, EngineFile, is_engine, write_engine
+from lockstep.errors import InvalidProtobuf
+from lockstep.program.engine import Compiled, write_engine
 from lockstep.program.shapes import ShapeRange
-from lockstep.program.storage import is_trusted, short_digest
+from lockstep.program.source import Source
+from lockstep.program.storage import evict, is_cache_off, is_trusted, short_digest, usable_folder
 from lockstep.program.target import Options
 from lockstep.program.versions import compiler_digest
 from lockstep.runtime.device import Device
@@ -25,7 +26,7 @@ _log = logging.getLogger("lockstep")
 
 
 def open_as_tensorrt(
-    source: Path | bytes, device: Device, options: Options, settings: Mapping[str, str]
+    source: Source, device: Device, options: Options, settings: Mapping[str, str]
 ) -> Runner:
     """`settings` are the provider's options."""
     _log.warning(
@@ -34,59 +35,63 @@ def open_as_tensorrt(
     )
     shapes, is_kept = profile_of(settings), settings["trt_engine_cache_enable"] == "1"
     # An engine records no session options but the precision.
+    overrides = source.overrides
     is_plain = options == Options(options.precision)
+    is_plain &= not (overrides.files or overrides.initializers)
     if is_kept and not is_plain:
         _log.warning(
             "No engine is written to trt_engine_cache_path, as the session's options change the "
-            "compiled code. lockstep's own cache keeps it."
+            "compiled code."
         )
-    if is_engine(source) or not is_plain or not (is_kept or shapes.optimal):
+    # Only a program that asks for an engine's file gets one of a model that it passed in memory.
+    may_store = is_kept or (shapes.optimal and not source.is_secret and not is_cache_off())
+    if source.engine is not None or not is_plain or not may_store:
         return open_compiled(source, device, options)
+    take_over(source)
     hardware = Hardware.of(device)
-    key = short_digest(cache.source_digest(source), hardware, options, shapes)
-    path = cache.cache_folder() / f"{key}.engine"
-    if is_kept:
-        prefix = settings.get("trt_engine_cache_prefix") or "lockstep"
-        folder = Path(settings.get("trt_engine_cache_path", "")).absolute()
+    key = short_digest(source.file_digest, hardware, options, shapes)
+    folder = Path(settings.get("trt_engine_cache_path", "")).absolute()
+    prefix = settings.get("trt_engine_cache_prefix") or "lockstep"
+    try:
         path = folder / f"{prefix}_{key}_{hardware.name}.engine"
-    try:
-        if _is_fresh(path, source, is_private=not is_kept):
-            return open_compiled(path, device, options)
-    except InvalidProtobuf:
-        _log.warning("The cached engine %r is damaged, and is built again.", str(path))
-    try:
+        path = path if is_kept else usable_folder() / f"{key}.engine"
+        try:
+            if (engine := _fresh_engine(path, source)) is not None:
+                return open_compiled(engine, device, options)
+        except InvalidProtobuf:
+            _log.warning("The cached engine %r is damaged, and is built again.", str(path))
         _build(source, path, device, options, shapes, is_private=not is_kept)
-    except NoSuchFile:
-        raise
     except OSError as error:
         _log.warning(
-            "The engine could not be written to %r (%s), so the model runs without one. Choose "
+            "The engine could not be written to %s (%s), so the model runs without one. Choose "
             "another trt_engine_cache_path.",
-            *(str(path.parent), error.strerror),
+            *(repr(str(folder)) if is_kept else "the cache", error.strerror or error),
         )
         return open_compiled(source, device, options)
-    return open_compiled(path, device, options)
+    # Another process may have replaced it already.
+    return open_compiled(_fresh_engine(path, source) or source, device, options)
 
 
-def _origin(source: Path | bytes, data_files: list[str]) -> dict[str, Any]:
+def _origin(source: Source) -> dict[str, str]:
     """What an engine depends on beside what its name covers. If that changes, it is replaced."""
-    folder = source.parent if isinstance(source, Path) else Path()
-    data = {name: cache.file_digest(folder / name) for name in data_files}
-    return {"compiler": compiler_digest(), "data": data}
+    return {"compiler": compiler_digest(), "model": source.digest}
 
 
-def _is_fresh(path: Path, source: Path | bytes, *, is_private: bool) -> bool:
+def _fresh_engine(path: Path, source: Source) -> Source | None:
+    """None also if another user can have put it there, as its native code would run."""
     with contextlib.suppress(OSError):
-        if is_private and not is_trusted(path.stat()):
-            return False
-        notes = EngineFile(path).notes
-        if notes and notes == _origin(source, list(notes["data"])):
-            return True
-    return False
+        if is_trusted(path.stat()):
+            stored = Source(path)
+            stored.is_secret = source.is_secret
+            if stored.engine is None:
+                raise InvalidProtobuf
+            if stored.engine.notes == _origin(source):
+                return stored
+    return None
 
 
 def _build(
-    source: Path | bytes,
+    source: Source,
     path: Path,
     device: Device,
     options: Options,
@@ -103,8 +108,9 @@ def _build(
     for corner in filter(None, shapes.corners()):
         blueprint.cover(corner)
     compiled = Compiled(device.target, blueprint.programs(device.target))
-    model = blueprint.portable_model()
-    notes = _origin(source, list(model.data))
+    model, notes = blueprint.portable_model(), _origin(source)
     write_engine(path, model, [compiled], options, shapes, notes=notes, is_private=is_private)
     if is_private:
-        cache.evict()
+        evict(path)
+    else:
+        path.chmod(path.stat().st_mode & ~(stat.S_IWGRP | stat.S_IWOTH))

@@ -16,15 +16,17 @@ from lockstep.diagnosis.network import Network
 from lockstep.diagnosis.running import Values
 from lockstep.diagnosis.tolerances import differences
 from lockstep.errors import CompilerError
+from lockstep.program.source import Source
 from lockstep.program.target import Options
 from lockstep.runtime.control import Control
 from lockstep.runtime.device import Device
 from lockstep.runtime.loaded import LoadedProgram
+from lockstep.threads import without_forks
 
 _log = logging.getLogger("lockstep")
 
 
-def verified(runner: Runner, source: Path | bytes, device: Device, options: Options) -> Runner:
+def verified(runner: Runner, source: Source, device: Device, options: Options) -> Runner:
     return _VerifiedRunner(runner.signature, runner.variants, source, device, options)
 
 
@@ -32,7 +34,7 @@ def verified(runner: Runner, source: Path | bytes, device: Device, options: Opti
 class _VerifiedRunner(Runner):
     """A variant that fails is checked again at its next run, so that it never passes unseen."""
 
-    source: Path | bytes
+    source: Source
     device: Device
     options: Options
     passed: weakref.WeakSet[LoadedProgram] = field(default_factory=weakref.WeakSet)
@@ -58,6 +60,7 @@ class _VerifiedRunner(Runner):
 
         return self.variants.attempt(run_variant)
 
+    @without_forks()
     def _check(self, feed: Values, results: list[Any], wanted: list[Any]) -> None:
         names = [port.name for port in self.signature.outputs]
         actual = dict(zip(names, results, strict=True))
@@ -82,7 +85,7 @@ class _VerifiedRunner(Runner):
         return open_compiled(source, self.device, self.options).run(feed)
 
 
-def _run_reference(source: Path | bytes, feed: Values) -> list[Any]:
+def _run_reference(source: Source | Path | bytes, feed: Values) -> list[Any]:
     return open_reference(source).run(feed)
 
 

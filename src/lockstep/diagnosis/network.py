@@ -18,7 +18,7 @@ from lockstep.compiler.frontend.load import load_model
 from lockstep.compiler.frontend.model import Node
 from lockstep.diagnosis.running import Execute, RunFailed, Values, attempt_model
 from lockstep.dtypes import Array, DType
-from lockstep.program.engine import EngineFile, is_engine
+from lockstep.program.source import Source
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 # Shape inference reads the values of no larger weights.
@@ -56,14 +56,11 @@ class Piece:
 class Network:
     """`steps` are in an order in which they can run. Constant nodes count as weights."""
 
-    def __init__(self, source: Path | bytes, feed: Values) -> None:
+    def __init__(self, source: Source | Path | bytes, feed: Values) -> None:
         loaded = load_model(source)
         self.source, self.feed, self.signature = source, dict(feed), loaded.signature
-        if is_engine(source):
-            content = EngineFile(source).portable_model().content
-        else:
-            content = source.read_bytes() if isinstance(source, Path) else source
-        self.model: onnx.ModelProto = onnx.ModelProto.FromString(content)
+        self.model: onnx.ModelProto = onnx.ModelProto.FromString(bytes(loaded.reader.own_bytes))
+        loaded.reader.override(self.model.graph)
         for tensor in stored_tensors(self.model.graph):
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
                 tensor.CopyFrom(numpy_helper.from_array(loaded.reader.dense(tensor), tensor.name))

@@ -5,11 +5,10 @@ Engines of format 1 have this layout, so it cannot change. Every byte is under a
 
 from __future__ import annotations
 
+import hashlib
 import json
-import mmap
-import os
 import struct
-import time
+import weakref
 import zlib
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -18,8 +17,8 @@ import numpy as np
 
 from lockstep.dtypes import Array
 from lockstep.program.memory import aligned_bytes
-from lockstep.program.storage import identity_of, is_trusted, recall, remember
-from lockstep.threads import Threads
+from lockstep.program.reading import File, FileChanged, for_pieces
+from lockstep.program.storage import is_settled, is_trusted, recall, remember
 
 MAGIC_BYTES = 16
 _ALIGNMENT = 256
@@ -27,7 +26,6 @@ _ALIGNMENT = 256
 _HEADER = struct.Struct(f"<{MAGIC_BYTES}sQQI")
 # A section has a CRC-32 for each piece of this size, so that threads can share the work.
 _PIECE_BYTES = 16 << 20
-_MOST_THREADS = 8
 # Checking so much takes a few milliseconds.
 _SMALL_BYTES = 4 << 20
 
@@ -41,10 +39,10 @@ def _padded(size: int) -> int:
 
 
 def _checksums(content: Array) -> list[int]:
-    pieces = [content[at : at + _PIECE_BYTES].data for at in range(0, content.size, _PIECE_BYTES)]
-    if len(pieces) <= 1:
-        return list(map(zlib.crc32, pieces))
-    return list(Threads(_MOST_THREADS, "lockstep-checksums").map(zlib.crc32, pieces))
+    def checksum(start: int, end: int) -> int:
+        return zlib.crc32(content[start:end].data)
+
+    return for_pieces(checksum, content.size, _PIECE_BYTES)
 
 
 class ContainerWriter:
@@ -75,64 +73,69 @@ class ContainerWriter:
 
 
 class Container:
-    """A file that is mapped, not read. Each section is checked before it is handed out.
+    """Reads a container's sections into memory, and checks each before it is handed out.
 
     A file that `is_private` is in the cache, where no other user may have written it.
     """
 
-    def __init__(self, source: Path | bytes, magic: bytes, *, is_private: bool = False) -> None:
-        self._identity: tuple[int, ...] | None = None
-        self._changed = time.time()
-        self._checked: set[int] = set()
-        self._content = (
-            _copied(source) if isinstance(source, bytes) else self._map(source, is_private)
-        )
-        self.size = self._content.size
+    def __init__(self, source: File | bytes, magic: bytes, *, is_private: bool = False) -> None:
+        self._source, self._is_private = source, is_private
+        self._weights: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
+        self.size = source.size if isinstance(source, File) else len(source)
+        if is_private and isinstance(source, File) and not is_trusted(source.status):
+            raise DamagedFile("another user can have written it")
         if self.size < _ALIGNMENT:
             raise DamagedFile(f"it is cut off at {self.size} bytes")
-        found, offset, length, checksum = _HEADER.unpack_from(self._content.data)
-        if found != magic or self._content[_HEADER.size : _ALIGNMENT].any():
+        header = self._read(0, _ALIGNMENT)
+        found, offset, length, checksum = _HEADER.unpack_from(header.data)
+        if found != magic or header[_HEADER.size :].any():
             raise DamagedFile("its header has changed")
         if self.size != offset + length:
             raise DamagedFile(f"it has {self.size} bytes instead of {offset + length}")
-        text = self._content[offset:].tobytes()
+        text = self._read(offset, length).tobytes()
         if not text or zlib.crc32(text) != checksum:
             raise DamagedFile("its manifest does not match its checksum")
         self.manifest: dict[str, Any] = json.loads(text)
+        self.digest = hashlib.sha256(text).hexdigest()
 
-    def _map(self, path: Path, is_private: bool) -> Array:
-        with path.open("rb") as file:
-            status = os.fstat(file.fileno())
-            if is_private and not is_trusted(status):
-                raise DamagedFile("another user can have written it")
-            # Noting that a cache entry was used changes its last time, but not its content.
-            self._identity = identity_of(status)[: -1 if is_private else None]
-            self._changed = max(status.st_mtime, 0 if is_private else status.st_ctime)
-            if not status.st_size:
-                return np.zeros(0, np.uint8)
-            return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+    def range_of(self, number: int) -> tuple[int, int]:
+        """A section's offset and size."""
+        entry = self.manifest["sections"][number]
+        if not 0 <= entry["offset"] <= entry["offset"] + entry["size"] <= self.size:
+            raise DamagedFile("a section lies outside it")
+        return entry["offset"], entry["size"]
 
     def section(self, number: int) -> Array:
-        """Checked at every call, as the file may have been overwritten since it was opened."""
-        entry, content = self.manifest["sections"][number], self._unchecked(number)
-        start, size = entry["offset"], entry["size"]
-        padding = self._content[start + size : start + _padded(size)]
-        if _checksums(content) != entry["crc32"] or padding.any():
+        start, size = self.range_of(number)
+        content = self._read(start, _padded(size))
+        self.check_content(number, content[:size], content[size:].any())
+        return content[:size]
+
+    def check_content(self, number: int, content: Array, is_padding_wrong: object = False) -> None:
+        if is_padding_wrong or _checksums(content) != self.manifest["sections"][number]["crc32"]:
+            start, size = self.range_of(number)
             raise DamagedFile(f"its bytes {start} to {start + size} do not match their checksum")
-        self._checked.add(number)
-        return content
 
     def weights(self, number: int) -> Array:
-        """Like `section`, but a large one is checked only once while its file stays as it is."""
-        content = self._unchecked(number)
-        if number in self._checked:
-            return content
-        if self._identity is None or content.size <= _SMALL_BYTES:
+        """Like `section`, but read once, and if large, checked once while the file stays as is."""
+        if (content := self._weights.get(number)) is None:
+            content = self._weights[number] = self._read_weights(number)
+        return content
+
+    def _read_weights(self, number: int) -> Array:
+        file, (start, size) = self._source, self.range_of(number)
+        if not isinstance(file, File) or size <= _SMALL_BYTES:
             return self.section(number)
-        subject = self._identity, self.manifest["sections"][number], _boot()
-        if recall(subject) != "checked":
-            self.section(number)
-            remember(subject, "checked", self._changed)
+        # Noting that a cache entry was used changes its last time, but not its content.
+        compared = -1 if self._is_private else None
+        identity, content = file.identity[:compared], self._read(start, size)
+        changed = max(file.status.st_mtime, 0 if self._is_private else file.status.st_ctime)
+        can_be_noted = is_settled(changed) and file.present_identity()[:compared] == identity
+        subject = identity, self.manifest["sections"][number], _boot()
+        if not can_be_noted or recall(subject) != "checked":
+            self.check_content(number, content, self._read(start + size, -size % _ALIGNMENT).any())
+            if can_be_noted:
+                remember(subject, "checked")
         return content
 
     def check(self, *, large_too: bool) -> None:
@@ -140,15 +143,15 @@ class Container:
             if large_too or entry["size"] <= _SMALL_BYTES:
                 self.section(number)
 
-    def _unchecked(self, number: int) -> Array:
-        entry = self.manifest["sections"][number]
-        return self._content[entry["offset"] : entry["offset"] + entry["size"]]
-
-
-def _copied(content: bytes) -> Array:
-    aligned = aligned_bytes(len(content))
-    aligned[:] = np.frombuffer(content, np.uint8)
-    return aligned
+    def _read(self, offset: int, size: int) -> Array:
+        if isinstance(self._source, bytes):
+            content = aligned_bytes(size)
+            content[:] = np.frombuffer(self._source, np.uint8, size, offset)
+            return content
+        try:
+            return self._source.read(offset, size)
+        except FileChanged:
+            raise DamagedFile("it was cut off while it was read") from None
 
 
 def _boot() -> str:

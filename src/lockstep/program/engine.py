@@ -18,6 +18,7 @@ from lockstep.errors import InvalidProtobuf, NoSuchFile
 from lockstep.program.container import MAGIC_BYTES, Container, ContainerWriter, DamagedFile
 from lockstep.program.file import read_program, write_program
 from lockstep.program.program import Program
+from lockstep.program.reading import File
 from lockstep.program.shapes import ShapeRange
 from lockstep.program.storage import replacing
 from lockstep.program.target import CudaTarget, Options, Target
@@ -31,7 +32,7 @@ _MAGIC = b"LOCKSTEP ENGINE\n"
 class PortableModel:
     """An .onnx file's content, and its external data by the locations that it names."""
 
-    content: bytes
+    content: Array
     data: Mapping[str, Array] = field(default_factory=dict)
 
 
@@ -58,14 +59,13 @@ class StoredCode:
     variants: tuple[Any, ...]
 
 
-def is_engine(source: Path | bytes) -> bool:
+def is_engine(source: File | Path | bytes) -> bool:
     """By its content. Whatever cannot be read is left for the loader of models to explain."""
     if isinstance(source, bytes):
         return source.startswith(_MAGIC)
     with contextlib.suppress(OSError, ValueError):
-        if source.is_file():
-            with source.open("rb") as file:
-                return file.read(MAGIC_BYTES) == _MAGIC
+        file = File(source) if isinstance(source, Path) else source
+        return file.read(0, MAGIC_BYTES).tobytes() == _MAGIC
     return False
 
 
@@ -80,7 +80,7 @@ def write_engine(
     is_private: bool = False,
 ) -> None:
     """`notes` is any JSON value, which `EngineFile` gives back."""
-    digest = hashlib.sha256(model.content)
+    digest = hashlib.sha256(model.content.data)
     for content in model.data.values():
         digest.update(content.data)
     with replacing(path, is_private=is_private) as file:
@@ -136,10 +136,12 @@ def _read_target(entry: Mapping[str, Any]) -> StoredCode:
 class EngineFile:
     """Opening reads and checks the manifest. Each section is checked when it is needed."""
 
-    def __init__(self, source: Path | bytes) -> None:
-        self.subject = f"The engine {str(source)!r}" if isinstance(source, Path) else "The engine"
+    def __init__(self, source: File | Path | bytes) -> None:
+        path = source.path if isinstance(source, File) else source
+        self.subject = f"The engine {str(path)!r}" if isinstance(path, Path) else "The engine"
         with self._refusing_damage():
-            self._container = Container(source, _MAGIC)
+            opened = File(source) if isinstance(source, Path) else source
+            self._container = Container(opened, _MAGIC)
             manifest = self._container.manifest
             if manifest["format"] != FORMAT:
                 raise InvalidProtobuf(
@@ -155,7 +157,9 @@ class EngineFile:
         bounds = [manifest["shapes"][bound] for bound in ("min", "opt", "max")]
         self.shapes = ShapeRange(*({name: tuple(x[name]) for name in x} for x in bounds))
         self.targets = list(map(_read_target, manifest["targets"]))
-        self.model_digest: str = manifest["model"]["sha256"]
+        self.digest = self._container.digest
+        # The sections of the external data by location, and that of the .onnx file under None.
+        self._portable = {None: manifest["model"]["onnx"], **manifest["model"]["data"]}
         self.notes: Any = manifest["notes"]
 
     def programs(self, code: StoredCode) -> Iterator[Program]:
@@ -165,11 +169,14 @@ class EngineFile:
                 program = read_program(self._container, variant)
             yield program
 
-    def portable_model(self) -> PortableModel:
-        entry, section = self._container.manifest["model"], self._container.section
+    def portable_ranges(self) -> dict[str | None, tuple[int, int]]:
+        """The offset and size of the .onnx file, under None, and of its data, by location."""
         with self._refusing_damage():
-            data = {location: section(number) for location, number in entry["data"].items()}
-            return PortableModel(section(entry["onnx"]).tobytes(), data)
+            return {x: self._container.range_of(number) for x, number in self._portable.items()}
+
+    def check_portable(self, location: str | None, content: Array) -> None:
+        with self._refusing_damage():
+            self._container.check_content(self._portable[location], content)
 
     def check(self, *, large_too: bool) -> None:
         with self._refusing_damage():

@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all, and notes that spare reading a large file twice."""
+"""The cache's folder: atomic writes, eviction, and notes that spare reading a file twice."""
 
 from __future__ import annotations
 
@@ -6,12 +6,19 @@ import contextlib
 import glob
 import hashlib
 import os
+import re
 import stat
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from lockstep.errors import NoSuchFile
+
+MOST_BYTES = 16 << 30
+_MOST_NOTES = 4096
+# The folder may hold a user's files too, which are never touched.
+_OWN_NAME = re.compile(r"[0-9a-f]{32}[-.0-9a-z]*\.(program|model|engine|digest|partial)")
 # A file this young could change again without its times showing it.
 _SETTLING_SECONDS = 2
 # A partial file that has not grown for so long was left by a process that was killed.
@@ -19,11 +26,30 @@ _ABANDONED_SECONDS = 3600
 
 
 def cache_folder() -> Path:
+    """Raises an OSError if there is none."""
     if chosen := os.environ.get("LOCKSTEP_CACHE_DIR"):
-        return Path(chosen).expanduser()
-    import platformdirs
+        folder = Path(os.path.expanduser(chosen))
+    else:
+        import platformdirs
 
-    return platformdirs.user_cache_path("lockstep")
+        try:
+            folder = platformdirs.user_cache_path("lockstep")
+        except RuntimeError:
+            folder = Path("~")
+    if str(folder).startswith("~"):
+        raise NoSuchFile("There is no home folder for the cache. Set LOCKSTEP_CACHE_DIR.")
+    return folder
+
+
+def is_cache_off() -> bool:
+    return os.environ.get("LOCKSTEP_NO_CACHE", "") not in ("", "0")
+
+
+def usable_folder() -> Path:
+    """The cache's folder for a load. Raises an OSError if the cache is switched off, too."""
+    if is_cache_off():
+        raise NoSuchFile("The cache is switched off.")
+    return cache_folder()
 
 
 def short_digest(*parts: object) -> str:
@@ -72,6 +98,11 @@ def identity_of(status: os.stat_result) -> tuple[int, ...]:
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
+def is_settled(changed: float) -> bool:
+    """Whether a file that last changed at this time would show any further change in its times."""
+    return time.time() - changed > _SETTLING_SECONDS
+
+
 def recall(subject: object) -> str | None:
     with contextlib.suppress(OSError, UnicodeError), _note_on(subject).open() as file:
         if is_trusted(os.fstat(file.fileno())):
@@ -79,12 +110,45 @@ def recall(subject: object) -> str | None:
     return None
 
 
-def remember(subject: object, text: str, changed: float) -> None:
-    """`changed` is when the file that the note is about last changed."""
-    if time.time() - changed > _SETTLING_SECONDS:
-        with contextlib.suppress(OSError), replacing(_note_on(subject), is_private=True) as file:
-            file.write(text.encode())
+def remember(subject: object, text: str) -> None:
+    with contextlib.suppress(OSError), replacing(_note_on(subject), is_private=True) as file:
+        file.write(text.encode())
 
 
 def _note_on(subject: object) -> Path:
-    return cache_folder() / f"{short_digest(subject)}.digest"
+    return usable_folder() / f"{short_digest(subject)}.digest"
+
+
+def cached_files() -> dict[Path, os.stat_result]:
+    """The most recently used come first."""
+    found = {}
+    with contextlib.suppress(OSError):
+        for path in cache_folder().iterdir():
+            if _OWN_NAME.fullmatch(path.name):
+                with contextlib.suppress(FileNotFoundError):
+                    found[path] = path.stat()
+    return dict(sorted(found.items(), key=lambda x: -max(x[1].st_atime_ns, x[1].st_mtime_ns)))
+
+
+def note_use(path: Path) -> None:
+    """In the time of access, which many file systems do not keep by themselves."""
+    with contextlib.suppress(OSError):
+        os.utime(path, ns=(time.time_ns(), path.stat().st_mtime_ns))
+
+
+def evict(newest: Path) -> None:
+    """The least recently used entries go first. Those of the same model as `newest` all stay."""
+    remove_abandoned(newest.parent, "[0-9a-f]" * 32 + "*")
+    kept = notes = 0
+    for path, status in cached_files().items():
+        if path.suffix == ".digest":
+            notes += 1
+            is_surplus = notes > _MOST_NOTES
+        elif path.suffix == ".partial":
+            continue
+        else:
+            kept += status.st_size
+            is_surplus = kept > MOST_BYTES and path.name[:32] != newest.name[:32]
+        if is_surplus:
+            with contextlib.suppress(OSError):
+                path.unlink()

@@ -7,7 +7,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from lockstep.program import cache
+from lockstep.program import storage
 
 
 @dataclass(frozen=True)
@@ -23,12 +23,12 @@ class CacheContents:
 
 
 def describe_cache() -> CacheContents:
-    files, releases = cache.cached_files(), _releases()
+    files, releases = storage.cached_files(), _releases()
     return CacheContents(
-        str(cache.cache_folder()),
+        str(storage.cache_folder()),
         sum(path.suffix in (".program", ".engine") for path in files),
         sum(status.st_size for status in files.values()),
-        cache.MOST_BYTES,
+        storage.MOST_BYTES,
         [folder.name for folder in releases],
         sum(x.lstat().st_size for folder in releases for x in folder.rglob("*") if x.is_file()),
     )
@@ -37,7 +37,7 @@ def describe_cache() -> CacheContents:
 def clear_cache() -> int:
     """The bytes freed. A process that has an entry open keeps it until it ends."""
     before = describe_cache()
-    for path in cache.cached_files():
+    for path in storage.cached_files():
         path.unlink(missing_ok=True)
     for folder in _releases():
         shutil.rmtree(folder)
@@ -45,5 +45,5 @@ def clear_cache() -> int:
 
 
 def _releases() -> list[Path]:
-    notes = (cache.cache_folder() / "onnxruntime").glob("*/python.txt")
+    notes = (storage.cache_folder() / "onnxruntime").glob("*/python.txt")
     return sorted(x.parent for x in notes if re.fullmatch(r"[0-9.]+", x.parent.name))

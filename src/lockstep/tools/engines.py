@@ -14,6 +14,7 @@ from lockstep.api.runner import Runner, open_compiled, open_reference
 from lockstep.compat import import_real
 from lockstep.errors import DeviceError, InvalidArgument
 from lockstep.program.engine import EngineFile, is_engine
+from lockstep.program.source import Source
 from lockstep.program.target import CPU_PRECISIONS, PRECISIONS, Options
 from lockstep.runtime.cpu import CpuDevice
 from lockstep.runtime.device import Device
@@ -52,7 +53,7 @@ class Engine:
         own = built.precision if built and built.device == device else "fp32"
         return Engine(device, precision or own, threads)
 
-    def open(self, source: Path | bytes, progress: Progress | None = None) -> Runner:
+    def open(self, source: Source | Path | bytes, progress: Progress | None = None) -> Runner:
         if self.device == "reference":
             return open_reference(source)
         return open_compiled(source, self.new_device(), Options(self.precision), progress)

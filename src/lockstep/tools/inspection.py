@@ -128,7 +128,7 @@ def inspect_engine(path: Path) -> tuple[EngineSummary, Inspection]:
         engine.wide_nodes,
         targets,
     )
-    report = _outline(model := load_model(engine.portable_model()))
+    report = _outline(model := load_model(path))
     if not report.unsupported:
         report = dataclasses.replace(report, rows=_rows(model, lower_model(model, {})))
     if engine.is_current:

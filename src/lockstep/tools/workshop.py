@@ -15,6 +15,7 @@ from lockstep.errors import DeviceError, InvalidArgument, OutOfMemory
 from lockstep.program.engine import Compiled, EngineFile, is_engine, write_engine
 from lockstep.program.shapes import Shape, ShapeRange, spell_shapes
 from lockstep.program.signature import Signature, feed_shapes
+from lockstep.program.source import Source
 from lockstep.program.target import CudaTarget, Options, Target
 from lockstep.runtime.device import Device
 from lockstep.runtime.fitness import Hardware
@@ -89,7 +90,8 @@ def fulfil(order: Order, progress: Progress) -> Build:
     if halving is None:
         return build
     if any(_is_present(target, device) for target in targets):
-        outputs = order.engine.open(order.output).variants.run(halving.feeds)
+        built = Source(order.output, is_trusted=True)
+        outputs = order.engine.open(built).variants.run(halving.feeds)
         return replace(build, errors=halving.errors_of(outputs))
     return replace(build, errors=halving.errors_of(halving.simulate()), are_errors_simulated=True)
 

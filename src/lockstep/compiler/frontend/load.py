@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from pathlib import Path
 
-import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
@@ -16,25 +14,24 @@ from lockstep.compiler.frontend.lookalikes import HEAD_BYTES, describe_file, kno
 from lockstep.compiler.frontend.model import DEFAULT_DOMAIN, Body, Model, printable, text_of
 from lockstep.compiler.frontend.tensors import TensorReader
 from lockstep.compiler.frontend.wire import parse_in_place
-from lockstep.errors import InvalidGraph, InvalidProtobuf, NoSuchFile, UnsupportedModel
-from lockstep.program.engine import EngineFile, PortableModel, is_engine
+from lockstep.errors import InvalidGraph, InvalidProtobuf, UnsupportedModel
+from lockstep.program.source import Source
 
 # Protobuf's own limits.
 MOST_BYTES, MOST_SUBGRAPH_DEPTH = (1 << 31) - 1, 30
 _WORTH_PARSING_IN_PLACE = 1 << 20
 
 
-def load_model(source: Path | bytes | PortableModel) -> Model:
+def load_model(given: Source | Path | bytes) -> Model:
     """Of an engine, the portable model in it."""
-    if not isinstance(source, PortableModel) and is_engine(source):
-        source = EngineFile(source).portable_model()
-    if isinstance(source, PortableModel):
-        reader, source = TensorReader(None, source.data), source.content
-    else:
-        reader = TensorReader(source if isinstance(source, Path) else None)
-    subject = printable(str(source)) if isinstance(source, Path) else "The model given as bytes"
-    content = _read(source, subject) if isinstance(source, Path) else memoryview(source)
-    proto, reader.own_bytes = _parse(content, subject), np.frombuffer(content, np.uint8)
+    source = Source.of(given)
+    if source.size > MOST_BYTES:
+        problem = "larger than protobuf allows. Save its weights as external data"
+        kind = known_format(source.head(HEAD_BYTES)) or problem
+        raise InvalidProtobuf(f"{source.subject}, with {source.size} bytes, is {kind}.")
+    reader = TensorReader(source)
+    proto = _parse(reader.own_bytes.data, source.subject)
+    reader.override(proto.graph)
     opsets = opsets_of(proto.opset_import)
     labels: list[str] = []
     body = Converter(reader, labels).graph(proto.graph)
@@ -45,7 +42,7 @@ def load_model(source: Path | bytes | PortableModel) -> Model:
     }
     check_functions(functions, body, reader)
     _check_interface(body, opsets)
-    return Model(body, opsets, functions, tuple(labels), tuple(map(str, reader.mapped)), reader)
+    return Model(body, opsets, functions, tuple(labels), reader)
 
 
 def _check_interface(body: Body, opsets: dict[str, int]) -> None:
@@ -68,10 +65,6 @@ def _detached(function: onnx.FunctionProto) -> onnx.FunctionProto:
     return copy
 
 
-def read_model_file(path: Path) -> bytes:
-    return bytes(_read(path, printable(str(path))))
-
-
 def _parse(content: memoryview, subject: str) -> onnx.ModelProto:
     if len(content) >= _WORTH_PARSING_IN_PLACE:
         with contextlib.suppress(ValueError, DecodeError):
@@ -89,24 +82,3 @@ def _parse(content: memoryview, subject: str) -> onnx.ModelProto:
         if proto.HasField("graph"):
             return proto
     raise InvalidProtobuf(f"{subject} is {describe_file(bytes(content))}.")
-
-
-def _read(path: Path, subject: str) -> memoryview:
-    """Only the start of a file that is too large to be a model."""
-    if os.path.isdir(path):
-        models = sorted(str(x.relative_to(path)) for x in path.glob("*.onnx"))
-        choice = f"one of {models}" if models else "an .onnx file"
-        raise NoSuchFile(f"{subject} is a folder. Pass {choice}.")
-    try:
-        with path.open("rb") as file:
-            if (size := path.stat().st_size) <= MOST_BYTES:
-                # NumPy asks for huge pages, which fill sooner. A pipe has no size, and is the rest.
-                content = np.empty(size, np.uint8).data
-                content, rest = content[: file.readinto(content)], file.read()
-                return memoryview(bytes(content) + rest) if rest else content.toreadonly()
-            head = file.read(HEAD_BYTES)
-    except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", error)
-        raise NoSuchFile(f"Cannot read {subject}: {reason}. Check the path.") from None
-    problem = "larger than protobuf allows. Save its weights as external data"
-    raise InvalidProtobuf(f"{subject}, with {size} bytes, is {known_format(head) or problem}.")

@@ -65,13 +65,12 @@ class Body:
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """`labels` name the nodes in messages. `external_files` hold weights outside the model."""
+    """A parsed and checked model. `labels` name the nodes in messages."""
 
     body: Body
     opsets: Mapping[str, int]
     functions: Mapping[FunctionKey, onnx.FunctionProto]
     labels: tuple[str, ...]
-    external_files: tuple[str, ...]
     reader: TensorReader
 
     @property

@@ -1,11 +1,9 @@
-"""Turns stored tensors into arrays, mapping external data instead of reading it."""
+"""Turns stored tensors into arrays that are views of the model's bytes."""
 
 from __future__ import annotations
 
 import math
-import os
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Iterator
 
 import numpy as np
 import onnx
@@ -13,11 +11,13 @@ from onnx import numpy_helper
 
 from lockstep.compiler.frontend.lookalikes import HEAD_BYTES, describe_placeholder
 from lockstep.compiler.frontend.model import printable, text_of
-from lockstep.compiler.frontend.wire import OWN_BYTES
 from lockstep.dtypes import Array, DType
-from lockstep.errors import InvalidGraph, NoSuchFile, UnsupportedModel
+from lockstep.errors import Fail, InvalidGraph, UnsupportedModel
+from lockstep.program.source import OWN_BYTES, Initializer, Source
 
 _ELEMENT_TYPES = {x.value: x for x in DType if x is not DType.OBJECT}
+# The location of a tensor that the session's options replace. No file has this name.
+_OVERRIDDEN = "\0the options"
 
 
 def element_type(number: int, owner: str) -> DType:
@@ -29,15 +29,32 @@ def element_type(number: int, owner: str) -> DType:
 
 
 class TensorReader:
-    """Reads the tensors of the model at `path`, or of one given as bytes if that is None.
+    """Reads a model's tensors. `data` has the external data that was needed, by location."""
 
-    `data` has the external data by location: what an engine holds, and the files mapped so far.
-    """
+    def __init__(self, source: Source) -> None:
+        self._source, self.own_bytes = source, source.read()
+        self.data: dict[str, Array] = {}
 
-    def __init__(self, path: Path | None, data: Mapping[str, Array] | None = None) -> None:
-        self._path, self.data = path, dict(data or {})
-        self.mapped: dict[Path, Array] = {}
-        self.own_bytes: Array = np.zeros(0, np.uint8)
+    def override(self, graph: onnx.GraphProto) -> None:
+        """Points the initializers that the options replace at their replacements.
+
+        As in onnxruntime, a name that the model lacks is an error only for external data, since
+        one set of options may serve several models.
+        """
+        given = self._source.overrides.initializers
+        missing = {name for name, x in given.items() if x.is_external}
+        for proto in _initializers(graph) if given else ():
+            if (name := text_of(proto.name)) in given:
+                _require_fit(proto, given[name])
+                missing.discard(name)
+                proto.data_location = proto.EXTERNAL
+                del proto.external_data[:]
+                proto.external_data.add(key="location", value=_OVERRIDDEN)
+        if missing:
+            raise Fail(
+                f"The model has no initializers {sorted(missing)}, which add_external_initializers "
+                "was given. Check the names."
+            )
 
     def dense(self, proto: onnx.TensorProto) -> Array:
         owner = f"Tensor {printable(proto.name)}"
@@ -45,6 +62,9 @@ class TensorReader:
         try:
             if min(proto.dims, default=0) < 0:
                 raise ValueError("an extent is negative")
+            given = self._source.overrides.initializers.get(text_of(proto.name))
+            if given is not None and _location(proto) == _OVERRIDDEN:
+                return np.frombuffer(given.content, dtype.numpy).reshape(given.shape)
             if proto.data_location == onnx.TensorProto.EXTERNAL:
                 return self._external(proto, dtype, owner)
             return numpy_helper.to_array(proto)
@@ -70,22 +90,16 @@ class TensorReader:
     def _external(self, proto: onnx.TensorProto, dtype: DType, owner: str) -> Array:
         entries = {entry.key: text_of(entry.value) for entry in proto.external_data}
         location = entries.get("location", "")
-        is_own = location == OWN_BYTES
-        if not is_own and location not in self.data:
-            file = self._locate(location, owner)
-            if file not in self.mapped:
-                self.mapped[file] = _map(file, owner)
-            self.data[location] = self.mapped[file]
+        content = self.own_bytes if location == OWN_BYTES else self._file(location, owner)
         if dtype is DType.STRING:
             raise ValueError("strings cannot be external data")
         bits = dtype.bits if dtype.bits > 1 else 8
         start, length = int(entries.get("offset", 0)), (math.prod(proto.dims) * bits + 7) // 8
-        content = self.own_bytes if is_own else self.data[location]
         raw = np.asarray(content[start : start + length])
         if start < 0 or len(raw) < length:
-            file = self._path.absolute().parent / location if self._path else Path(location)
+            file = self._source.place_of(location)
             raise InvalidGraph(
-                f"{owner} needs bytes {start} to {start + length} of {printable(str(file))}, which "
+                f"{owner} needs bytes {start} to {start + length} of {printable(file)}, which "
                 f"has {len(content)}. Download or export that file again."
             )
         if bits < 8:
@@ -95,52 +109,36 @@ class TensorReader:
             return numpy_helper.to_array(packed)
         return raw.view(dtype.numpy).reshape(tuple(proto.dims))
 
-    def _locate(self, location: str, owner: str) -> Path:
-        if self._path is None:
-            raise InvalidGraph(
-                f"{owner} is stored in the file {printable(location)}, which cannot be found from "
-                "a model given as bytes. Pass the model's path instead."
-            )
-        if not location or "\0" in location:
-            raise InvalidGraph(
-                f"{owner} is stored in {printable(location)}, which is no file name."
-            )
-        file = self._path.absolute().parent / location
-        real = Path(os.path.realpath(file))
-        if not any(real.is_relative_to(folder) for folder in _data_folders(self._path)):
-            raise InvalidGraph(
-                f"{owner} is stored in {printable(location)}, outside the model's folder. "
-                "Move the data beside the model."
-            )
-        if not os.path.isfile(real):
-            raise NoSuchFile(
-                f"{owner} is stored in {printable(str(file))}, which is missing. "
-                "Put that file beside the model."
-            )
-        return file
+    def _file(self, location: str, owner: str) -> Array:
+        if location not in self.data:
+            content = self._source.read(location, owner)
+            # A small tensor would fit inside the pointer's text, and take it for its weights.
+            if placeholder := describe_placeholder(bytes(content[:HEAD_BYTES])):
+                place = printable(self._source.place_of(location))
+                raise InvalidGraph(f"{owner} is stored in {place}, which is {placeholder}.")
+            self.data[location] = content
+        return self.data[location]
 
 
-def _map(file: Path, owner: str) -> Array:
-    place = f"{owner} is stored in {printable(str(file))}"
-    try:
-        empty = file.stat().st_size == 0
-        content: Array = np.zeros(0, np.uint8) if empty else np.memmap(file, np.uint8, "r")
-    except OSError as error:
-        raise NoSuchFile(f"{place}, which cannot be read: {error.strerror}.") from None
-    # A small tensor would fit inside the pointer's text, and silently take it for its weights.
-    if placeholder := describe_placeholder(bytes(content[:HEAD_BYTES])):
-        raise InvalidGraph(f"{place}, which is {placeholder}.")
-    return content
+def _location(proto: onnx.TensorProto) -> str | None:
+    """None for a tensor that holds its own data."""
+    entries = {x.key: text_of(x.value) for x in proto.external_data}
+    return entries.get("location", "") if proto.data_location == proto.EXTERNAL else None
 
 
-def _data_folders(model: Path) -> list[Path]:
-    """Where a model's data may lie once links are followed. Anywhere else, it could be any file.
+def _initializers(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    yield from graph.initializer
+    for attribute in (x for node in graph.node for x in node.attribute if x.HasField("g")):
+        yield from _initializers(attribute.g)
 
-    A Hugging Face cache keeps the real files in the `blobs` of the repository or of the cache.
-    """
-    folder = model.absolute().parent.resolve()
-    folders = [folder, model.resolve().parent]
-    for snapshots in folder.parents:
-        if snapshots.name == "snapshots" and "--" in snapshots.parent.name:
-            folders += [snapshots.parent / "blobs", snapshots.parent.parent / "blobs"]
-    return folders
+
+def _require_fit(proto: onnx.TensorProto, given: Initializer) -> None:
+    owner = f"The initializer {printable(proto.name)}"
+    dtype = element_type(proto.data_type, owner)
+    if (dtype, tuple(proto.dims)) != (given.dtype, given.shape):
+        raise Fail(
+            f"{owner} is {dtype} of the shape {list(proto.dims)}, but the options replace it with "
+            f"{given.dtype} of the shape {list(given.shape)}. Give the same type and shape."
+        )
+    if given.is_external and _location(proto) in (None, OWN_BYTES):
+        raise Fail(f"{owner} is not external data. Replace it with add_initializer.")

@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 import math
-import mmap
 from collections.abc import Iterator
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import onnx
 
 from lockstep.dtypes import DType
-
-Content: TypeAlias = bytes | memoryview | mmap.mmap
-
-# The location of external data that lies in the model's own bytes. No file has this name.
-OWN_BYTES = "\0the model itself"
+from lockstep.program.source import OWN_BYTES
 
 _VARINT, _BYTES = 0, 2
 _FIXED_WIDTHS = {1: 8, 5: 4}
@@ -33,7 +28,7 @@ class Field(NamedTuple):
     end: int
 
 
-def fields(content: Content, at: int, end: int) -> Iterator[Field]:
+def fields(content: memoryview, at: int, end: int) -> Iterator[Field]:
     """Raises a ValueError for what is cut off, and for groups, which ONNX does not have."""
     while at < end:
         start = at
@@ -51,7 +46,7 @@ def fields(content: Content, at: int, end: int) -> Iterator[Field]:
         yield Field(number, kind == _BYTES, start, payload, at)
 
 
-def _varint(content: Content, start: int, end: int) -> tuple[int, int]:
+def _varint(content: memoryview, start: int, end: int) -> tuple[int, int]:
     value = 0
     for at in range(start, min(start + _LONGEST_VARINT, end)):
         value |= (content[at] & 0x7F) << 7 * (at - start)

@@ -13,9 +13,9 @@ from lockstep.api.feeds import arrange_feed
 from lockstep.api.runner import Runner, open_compiled
 from lockstep.dtypes import Array, DType
 from lockstep.errors import InvalidArgument
-from lockstep.program.engine import EngineFile
 from lockstep.program.placement import placement_of
 from lockstep.program.shapes import spell_shapes
+from lockstep.program.source import Source
 from lockstep.program.target import Options
 from lockstep.runtime.cuda.card import spell_capability
 from lockstep.runtime.cuda.device import CudaDevice
@@ -41,9 +41,11 @@ def run_trtexec(settings: Settings, progress: Progress | None = None) -> bool:
             model, saved = source, settings.path("saveEngine")
             source = saved or Path(stack.enter_context(tempfile.TemporaryDirectory()), "engine")
             preparing.build(settings, model, source, device, progress)
-        began, engine = time.perf_counter(), EngineFile(source)
+        began, loaded = time.perf_counter(), Source(source, is_trusted=True)
+        engine = loaded.engine
+        assert engine is not None
         precision = Engine.suiting(source, settings.device).precision
-        runner = open_compiled(source, device, Options(precision), progress)
+        runner = open_compiled(loaded, device, Options(precision), progress)
         log.info("Loaded engine size: %g MiB", engine.size / (1 << 20))
         log.info("Engine deserialized in %g sec.", time.perf_counter() - began)
         log.info("Precision: %s", precision.upper())
