@@ -132,8 +132,9 @@ class Interpreter:
     def _attention(self, step: prim.Attention) -> Any:
         products = (self._wide(step.query) @ self._wide(step.key)).astype(step.score.dtype.numpy)
         scores = self._grid(loop_indices(step.scores_shape), products).full(step.score)
-        weights = np.exp(scores.astype(np.float64) - scores.max(-1, keepdims=True, initial=-np.inf))
-        weights = weights / weights.sum(-1, keepdims=True)
+        floor = np.finfo(scores.dtype).min if step.allows_empty_rows else -np.inf
+        weights = np.exp(scores.astype(np.float64) - scores.max(-1, keepdims=True, initial=floor))
+        weights = weights / np.maximum(weights.sum(-1, keepdims=True), 1)
         if step.clears_nan:
             weights[np.isnan(weights)] = 0
         return weights @ self._wide(step.value)

@@ -109,7 +109,8 @@ class Attention(Compute):
     """`softmax(score(query @ key)) @ value`, with operands shaped as those of `MatMul`.
 
     `score` is a body over `scores_shape`, in which an `Accumulator` stands for the product.
-    If it `clears_nan`, zeros take the place of weights that are NaN.
+    If it `clears_nan`, zeros take the place of weights that are NaN. If it `allows_empty_rows`,
+    a row whose scores are all minus infinity has weights of zero, and any other NaN stays.
     """
 
     query: Tensor
@@ -117,6 +118,7 @@ class Attention(Compute):
     value: Tensor
     score: Expr
     clears_nan: bool = False
+    allows_empty_rows: bool = False
 
     @property
     def scores_shape(self) -> Shape:

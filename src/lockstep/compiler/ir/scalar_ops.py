@@ -106,6 +106,11 @@ def neutral_element(operation: str, dtype: DType) -> float | int:
     return {"add": 0, "or": 0, "mul": 1, "and": -1}[operation]
 
 
+def lowest_finite(dtype: DType) -> float:
+    """Of a computed float type."""
+    return float(np.finfo(dtype.numpy).min)
+
+
 def convert(values: Array, dtype: DType) -> Array:
     """Floats become integers by truncation, saturating, with NaN as zero. Integers wrap."""
     if values.dtype.kind != "f" or not dtype.is_integer:

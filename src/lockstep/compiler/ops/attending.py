@@ -97,8 +97,14 @@ def attend(
     value: Tensor,
     score: Score,
     precision: DType | None = None,
+    *,
+    may_hide_a_row: bool,
 ) -> Attended:
-    """`precision` is the type of the scores. By default it is the one that queries compute in."""
+    """Attention with scores of the type `precision`, by default the one that queries compute in.
+
+    If `score` `may_hide_a_row`, a query that sees no key gives zeros. A NaN there would reach
+    every token in the next layer.
+    """
     require_attendable(b, query, key, value)
     shape, depth, shared_heads = scores_shape(query, key), value.shape[3], key.shape[1]
     if query.shape[1] != shared_heads:
@@ -111,7 +117,9 @@ def attend(
         return ex.cast(score(products[at], (at[0], head, *at[-2:])), precision)
 
     scores = b.map(precision, products.shape, body)
-    weights = softmax_over(b, scores, [scores.rank - 1], value.dtype)
+    weights = softmax_over(
+        b, scores, [scores.rank - 1], value.dtype, allows_empty_rows=may_hide_a_row
+    )
     output = views.reshape(b, matrix_product(b, weights, value), (*shape[:3], depth))
     return Attended(output, views.reshape(b, products, shape), views.reshape(b, weights, shape))
 

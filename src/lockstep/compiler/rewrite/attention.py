@@ -5,6 +5,7 @@ from __future__ import annotations
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import primitives as prim
 from lockstep.compiler.ir.expressions import Apply, Expr, Load, Tensor
+from lockstep.compiler.ir.scalar_ops import lowest_finite
 from lockstep.compiler.ir.sizes import loop_indices
 from lockstep.compiler.ir.traversal import inline, loads_in, replace
 from lockstep.compiler.rewrite.neighbourhood import Decline, Neighbourhood, whole
@@ -44,7 +45,7 @@ def _fused(
     graph: Neighbourhood, step: prim.MatMul, weights: Expr, inner: list[Tensor], clears_nan: bool
 ) -> list[prim.Primitive] | None:
     """`inner` collects the tensors between the two products."""
-    scores = _softmax_input(graph, weights, inner)
+    scores, allows_empty_rows = _softmax_input(graph, weights, inner) or (None, False)
     product = _product_behind(graph, scores, _LONGEST_SCORE_CHAIN) if scores else None
     if scores is None or product is None or not isinstance(weights, Load):
         return None
@@ -67,25 +68,49 @@ def _fused(
     key, key_scale, key_steps = _without_scale(graph, product.right, f"{step.output}.key")
     products = ex.Accumulator(DType.FLOAT32)
     score = replace(score, {products: products * (query_scale * key_scale)})
-    fused = prim.Attention(step.output, query, key, step.right, score, clears_nan, origins=origins)
+    fused = prim.Attention(
+        step.output,
+        query=query,
+        key=key,
+        value=step.right,
+        score=score,
+        clears_nan=clears_nan,
+        allows_empty_rows=allows_empty_rows,
+        origins=origins,
+    )
     return [*query_steps, *key_steps, fused]
 
 
-def _softmax_input(graph: Neighbourhood, weights: Expr, inner: list[Tensor]) -> Tensor | None:
-    """`x`, if `weights` loads from exactly the primitives of a softmax over x's last axis."""
+def _softmax_input(
+    graph: Neighbourhood, weights: Expr, inner: list[Tensor]
+) -> tuple[Tensor, bool] | None:
+    """`x`, if `weights` loads from exactly the primitives of a softmax over x's last axis.
+
+    With it comes whether the peaks and the sums have the floors that allow empty rows.
+    """
     if not isinstance(weights, Load) or weights.guard is not ex.TRUE:
         return None
     quotient = graph.body_of(weights.tensor)
     match quotient:
         case Apply(
-            name="div", operands=(Apply(name="exp", operands=(Load() as top,)), Load() as low)
+            name="div",
+            operands=(
+                Apply(name="exp", operands=(Load(tensor=shifted),)),
+                Load(tensor=sums) | Apply(name="max", operands=(Load(tensor=sums), ex.Const())),
+            ),
         ):
-            shifted, sums = top.tensor, low.tensor
+            pass
         case _:
             return None
     difference = graph.body_of(shifted)
     match difference:
-        case Apply(name="sub", operands=(Load(tensor=scores), Load(tensor=peak))):
+        case Apply(
+            name="sub",
+            operands=(
+                Load(tensor=scores),
+                Load(tensor=peak) | Apply(name="max", operands=(Load(tensor=peak), ex.Const())),
+            ),
+        ):
             pass
         case _:
             return None
@@ -96,14 +121,18 @@ def _softmax_input(graph: Neighbourhood, weights: Expr, inner: list[Tensor]) -> 
     ):
         return None
     along = loop_indices(peak.shape)[:-1] + loop_indices(shape[-1:], "r")
+    divisor, shift = whole(sums), whole(peak)
+    if has_floors := isinstance(quotient.operands[1], Apply):
+        divisor = ex.apply("max", divisor, 1)
+        shift = ex.apply("max", shift, lowest_finite(shift.dtype))
     matches = (
-        quotient is ex.apply("exp", whole(shifted)) / whole(sums)
-        and difference is whole(scores) - whole(peak)
+        quotient is ex.apply("exp", whole(shifted)) / divisor
+        and difference is whole(scores) - shift
         and _reduces(graph.producers.get(peak), "max", scores[along], shape[-1])
         and _reduces(graph.producers.get(sums), "add", ex.apply("exp", shifted[along]), shape[-1])
     )
     inner += [weights.tensor, shifted, sums, peak]
-    return scores if matches else None
+    return (scores, has_floors) if matches else None
 
 
 def _reduces(step: prim.Primitive | None, operation: str, body: Expr, extent: object) -> bool:

@@ -270,5 +270,6 @@ def _attention(step: prim.Attention, drafts: Drafts) -> kernels.Kernel:
         operand(step.key, position, depth, (depth, position)),
         operand(step.value, position, column, (position, column)),
         substitute(step.score, sizes.bind_indices((score_row, score_column), (row, position))),
-        step.clears_nan,
+        clears_nan=step.clears_nan,
+        allows_empty_rows=step.allows_empty_rows,
     )

@@ -158,6 +158,7 @@ class AttentionKernel(Kernel):
     values: Expr
     score: Expr
     clears_nan: bool
+    allows_empty_rows: bool
     padded: Index | None = None
 
     @property

@@ -22,6 +22,7 @@ from lockstep.compiler.codegen.llvm.builder import FLOAT, POINTER, Function, Val
 from lockstep.compiler.codegen.llvm.renderer import Lanes, Renderer
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
+from lockstep.compiler.ir.scalar_ops import lowest_finite
 from lockstep.compiler.ir.sizes import Size
 from lockstep.compiler.ir.traversal import loads_in
 from lockstep.compiler.schedule.kernels import AttentionKernel, volume
@@ -183,7 +184,9 @@ class _Attention:
         """Leaves the exponentials in place of the products, and the inverses of their sums."""
         function, kernel = self._function, self._kernel
         keys, vector = scope.size(kernel.position.extent), FLOAT.times(self._block)
-        peak = function.variable(llvm.constant(vector, -math.inf))
+        # Below a finite peak, scores of minus infinity get weights of zero rather than NaN.
+        floor = lowest_finite(_FLOAT32) if kernel.allows_empty_rows else -math.inf
+        peak = function.variable(llvm.constant(vector, floor))
         with function.loop(0, keys) as key:
             place = function.offset(self._scores, FLOAT, function.mul(key, self._block))
             products = function.load(vector, place)
@@ -196,7 +199,7 @@ class _Attention:
         total = function.variable(self._exponentiate(scope, peak.get()))
         if kernel.clears_nan:
             total.set(self._clear_spoiled(keys, total.get()))
-        # The sum is at least 1, unless there are no keys, whose mean is 0.
+        # The sum is at least 1, unless the query sees no key, and then the mean is 0.
         divisor = function.select(function.compare("olt", total.get(), 1), 1, total.get())
         function.store(function.binary("fdiv", 1, divisor), self._inverses)
 

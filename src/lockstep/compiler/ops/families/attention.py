@@ -59,7 +59,7 @@ class _Masking:
         return ex.select(ex.all_of(visible), score, -math.inf)
 
     def zero_hidden_rows(self, x: Tensor) -> Tensor:
-        """A query that sees no key gives zeros, where the softmax gives NaN."""
+        """A query that sees no key gives zeros, even if it or the hidden values are NaN."""
         if not self.may_hide_a_row:
             return x
 
@@ -141,7 +141,9 @@ def attention(
         lambda product, at: masking.apply(stages[1](product, at), at),
     ]
     precision = DType.FLOAT64 if softmax_precision == DType.FLOAT64.value else None
-    output, products, weights = attending.attend(b, query, key, value, stages[2], precision)
+    output, products, weights = attending.attend(
+        b, query, key, value, stages[2], precision, may_hide_a_row=masking.may_hide_a_row
+    )
     output = views.converted(b, masking.zero_hidden_rows(output), query.dtype)
     if qk_matmul_output_mode == 3:
         scores = views.converted(b, masking.zero_hidden_rows(weights), query.dtype)

@@ -31,6 +31,10 @@ class _Scoring:
     masked: float
     causal: bool
 
+    @property
+    def may_hide_a_row(self) -> bool:
+        return bool(self.bias or self.mask)
+
     def function(self, b: Builder, query: Tensor, key: Tensor, past: Size) -> attending.Score:
         shape = attending.scores_shape(query, key)
         factor = attending.scale_for(query, self.scale or None)
@@ -110,7 +114,8 @@ def _attend_to_projection(
         key = attending.after_past(b, _component(b, past, 0, 0), key)
         value = attending.after_past(b, _component(b, past, 0, 1), value)
     score = scoring.function(b, query, key, past.shape[3] if past else 0)
-    output = attending.merge_heads(b, attending.attend(b, query, key, value, score).output)
+    attended = attending.attend(b, query, key, value, score, may_hide_a_row=scoring.may_hide_a_row)
+    output = attending.merge_heads(b, attended.output)
     if not b.wants(1):
         return [output]
     require_shape(b, value, key.shape, "the value")
@@ -219,6 +224,8 @@ def multi_head_attention(
     key, value = attending.after_past(b, past_key, key), attending.after_past(b, past_value, value)
     scoring = _Scoring(mask, attention_bias, scale, mask_filter_value, bool(unidirectional))
     score = scoring.function(b, query, key, past_key.shape[2] if past_key else 0)
-    output, products, _ = attending.attend(b, query, key, value, score)
+    output, products, _ = attending.attend(
+        b, query, key, value, score, may_hide_a_row=scoring.may_hide_a_row
+    )
     scores = b.map(query.dtype, products.shape, lambda *at: score(products[at], at))
     return [attending.merge_heads(b, output), key, value, scores]

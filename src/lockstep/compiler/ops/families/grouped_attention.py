@@ -107,7 +107,7 @@ def _attend_with_sinks(
     def score_or_sink(product: Expr, at: Shape) -> Expr:
         return ex.select(ex.less(at[3], length), score(product, at), sinks[at[1]])
 
-    return attending.attend(b, query, key, value, score_or_sink)
+    return attending.attend(b, query, key, value, score_or_sink, may_hide_a_row=True)
 
 
 def _bias_reader(b: Builder, bias: Tensor, query: Tensor, total: Size) -> Callable[[Shape], Expr]:
@@ -181,9 +181,11 @@ def group_query_attention(
         positions = positions or b.map(
             DType.INT64, (query.shape[0], query.shape[2]), lambda n, step: cache.starts[n] + step
         )
-        angles = [attending.angles_at(b, x, positions, query.shape[2]) for x in (cosines, sines)]
+        cosines, sines = (
+            attending.angles_at(b, x, positions, query.shape[2]) for x in (cosines, sines)
+        )
         query, key = (
-            attending.rotate(b, x, *angles, bool(rotary_interleaved)) for x in (query, key)
+            attending.rotate(b, x, cosines, sines, bool(rotary_interleaved)) for x in (query, key)
         )
     key, value = cache.updated(b, past_key, key), cache.updated(b, past_value, value)
     factor = attending.scale_for(query, scale or None)
@@ -202,5 +204,5 @@ def group_query_attention(
         sinks = sinks or b.map(query.dtype, [num_heads], lambda head: 0)
         attended = _attend_with_sinks(b, query, key, value, score, sinks)
     else:
-        attended = attending.attend(b, query, key, value, score)
+        attended = attending.attend(b, query, key, value, score, may_hide_a_row=True)
     return [attending.merge_heads(b, attended.output), key, value]

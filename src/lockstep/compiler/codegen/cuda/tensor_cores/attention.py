@@ -171,6 +171,8 @@ class _Attention:
         if self._kernel.clears_nan:
             # A total of NaN or zero makes every weight NaN, and so zero.
             factor = f"tl.where({total} > 0, tl.div_rn(1.0, {total}), 0.0)"
+        elif self._kernel.allows_empty_rows:
+            factor = f"tl.div_rn(1.0, {total} + ({total} == 0))"
         else:
             # With no keys at all, the mean is 0.
             factor = f"tl.div_rn(1.0, {total} + ({length} == 0))"
