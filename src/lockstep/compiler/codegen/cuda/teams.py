@@ -231,7 +231,10 @@ class _Teamwork:
         with self._share(row, tuple(x for x in node.over if x is not self._lane)) as points:
             terms = [(point.vector(node.body), exists) for point, exists in points]
             running.include_all(
-                [function.select(exists, x, neutral) if exists else x for x, exists in terms]
+                [
+                    x if exists is None else function.select(exists, x, neutral)
+                    for x, exists in terms
+                ]
             )
         totals = [function.lane(running.total.get(), lane) for lane in range(lanes)]
         if not self._is_across:

@@ -28,7 +28,7 @@ def substitute(size: Size, replacements: Mapping[Leaf, Size]) -> Size:
 
 
 def _substitute(size: Size, replacements: Mapping[Leaf, Size], done: dict[Atom, Size]) -> Size:
-    if isinstance(size, int) or size.leaves.isdisjoint(replacements):
+    if isinstance(size, int) or replacements.keys().isdisjoint(size.leaves):
         return size
     if isinstance(size, Leaf):
         return replacements[size]
