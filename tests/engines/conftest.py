@@ -1,6 +1,7 @@
 import pytest
 
-from lockstep.api import compiling
+from lockstep.api import building
+from lockstep.compiler import pipeline
 
 
 @pytest.fixture(autouse=True)
@@ -12,11 +13,12 @@ def cache(tmp_path, monkeypatch):
 @pytest.fixture
 def compiles(monkeypatch):
     """Gets the target of each compile in this process."""
-    targets, compile_model = [], compiling.compile_model
+    targets, compile_model = [], pipeline.compile_model
 
     def counted(model, target, *rest):
         targets.append(target)
         return compile_model(model, target, *rest)
 
-    monkeypatch.setattr(compiling, "compile_model", counted)
+    for module in (pipeline, building):
+        monkeypatch.setattr(module, "compile_model", counted)
     return targets

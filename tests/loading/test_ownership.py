@@ -18,6 +18,7 @@ import lockstep
 from lockstep import InferenceSession
 from lockstep.api.loading import model_digest
 from lockstep.compiler.codegen import toolchain
+from lockstep.compiler.frontend import load
 from lockstep.program import storage
 
 FORMS = ["inline", "external", "engine"]
@@ -185,3 +186,10 @@ def test_a_model_larger_than_the_cache_keeps_all_its_files(tmp_path, cache, larg
     monkeypatch.setattr(storage, "MOST_BYTES", 1)
     InferenceSession(store(tmp_path / "model"))
     assert {".model", ".program"} <= {path.suffix for path in files_in(cache)}
+
+
+def test_a_cold_start_parses_once_and_a_warm_one_never(tmp_path, monkeypatch):
+    path, parses, parse_model = store(tmp_path / "model"), [], load._parse
+    monkeypatch.setattr(load, "_parse", lambda *x: parses.append(x) or parse_model(*x))
+    InferenceSession(path), InferenceSession(path)
+    assert len(parses) == 1

@@ -7,13 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lockstep.api.compiling import Compilable
 from lockstep.api.loading import Progress
 from lockstep.compiler.frontend.load import load_model
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import primitives as prim
 from lockstep.compiler.ops.assumptions import value_under
-from lockstep.compiler.pipeline import lower_variant
+from lockstep.compiler.pipeline import compile_model, lower_variant
 from lockstep.errors import GuardFailed, InvalidArgument
 from lockstep.host.randomness import RandomStream
 from lockstep.program.cache import TUNED, CachedVariants, wait_for_writes
@@ -43,8 +42,7 @@ class Blueprint:
         progress: Progress | None = None,
     ) -> None:
         self._source, self._progress = Source.of(source), progress
-        self._read = Compilable.of(load_model(self._source), options)
-        self.model = self._read.model
+        self.model = load_model(self._source)
         self.options = replace(options, fixed_extents=shapes.fixed_extents(self.model.signature))
         self._probes = Variants(self._probe({}), self._probe)
         self._at_load = self._probes.recent[0]
@@ -90,7 +88,7 @@ class Blueprint:
         return [self.compile(target, self.options, probe.hints) for probe in probes]
 
     def compile(self, target: Target, options: Options, hints: Hints) -> Program:
-        return self._read.compile(target, options, hints, self._progress)
+        return compile_model(self.model, target, options, hints, self._progress).program
 
     def remember_as_tuned(self, program: Program, target: Target) -> None:
         """Sessions that load the model itself then start with this variant, from the cache."""

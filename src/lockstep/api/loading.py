@@ -119,11 +119,11 @@ class Loader:
             return None
 
     def _compile(self, hints: Mapping[str, int]) -> Program:
-        from lockstep.api.compiling import Compilable
         from lockstep.compiler.frontend.load import load_model
+        from lockstep.compiler.pipeline import compile_model
 
         self._parsed = self._parsed or load_model(self._source)
-        read = Compilable.of(self._parsed, self._options)
-        program = read.compile(self._device.target, self._options, hints, self._progress)
+        model, target = self._parsed.with_fixed_dimensions(self._options), self._device.target
+        program = compile_model(model, target, self._options, hints, self._progress).program
         self._cache.store(program, hints)
         return program

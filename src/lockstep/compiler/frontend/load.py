@@ -15,6 +15,7 @@ from lockstep.compiler.frontend.model import DEFAULT_DOMAIN, Body, Model, printa
 from lockstep.compiler.frontend.tensors import TensorReader
 from lockstep.compiler.frontend.wire import parse_in_place
 from lockstep.errors import InvalidGraph, InvalidProtobuf, UnsupportedModel
+from lockstep.program.signature import Metadata
 from lockstep.program.source import Source
 
 # Protobuf's own limits.
@@ -42,7 +43,26 @@ def load_model(given: Source | Path | bytes) -> Model:
     }
     check_functions(functions, body, reader)
     _check_interface(body, opsets)
-    return Model(body, opsets, functions, tuple(labels), reader)
+    denotations = {
+        text_of(x.name): tuple(text_of(d.denotation).lower() for d in x.type.tensor_type.shape.dim)
+        for x in proto.graph.input
+    }
+    return Model(body, opsets, functions, tuple(labels), reader, _metadata(proto), denotations)
+
+
+def _metadata(proto: onnx.ModelProto) -> Metadata:
+    def text(value: str | bytes) -> str:
+        return value if isinstance(value, str) else value.decode(errors="replace")
+
+    return Metadata(
+        producer_name=text(proto.producer_name),
+        graph_name=text(proto.graph.name),
+        domain=text(proto.domain),
+        description=text(proto.doc_string),
+        graph_description=text(proto.graph.doc_string),
+        version=proto.model_version if proto.HasField("model_version") else (1 << 63) - 1,
+        custom_metadata_map={text(x.key): text(x.value) for x in proto.metadata_props},
+    )
 
 
 def _check_interface(body: Body, opsets: dict[str, int]) -> None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from lockstep.dtypes import Array
-from lockstep.program.signature import Port, Signature
+from lockstep.program.signature import Metadata, Port, Signature
+from lockstep.program.target import Options
 
 if TYPE_CHECKING:
     import onnx
@@ -65,17 +66,37 @@ class Body:
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """A parsed and checked model. `labels` name the nodes in messages."""
+    """A parsed and checked model.
+
+    `labels` name the nodes in messages. `denotations` say what each input's dimensions stand for.
+    """
 
     body: Body
     opsets: Mapping[str, int]
     functions: Mapping[FunctionKey, onnx.FunctionProto]
     labels: tuple[str, ...]
     reader: TensorReader
+    metadata: Metadata
+    denotations: Mapping[str, tuple[str, ...]]
 
     @property
     def signature(self) -> Signature:
-        return Signature(self.body.inputs, self.body.outputs)
+        return Signature(self.body.inputs, self.body.outputs, self.metadata)
+
+    def with_fixed_dimensions(self, options: Options) -> Model:
+        """The inputs' free dimensions get the sizes that the options choose for them."""
+        by_name, by_denotation = dict(options.sizes_by_name), dict(options.sizes_by_denotation)
+
+        def fixed(port: Port) -> Port:
+            if not port.type.shape:
+                return port
+            shape = tuple(
+                x if isinstance(x, int) else by_name.get(x or "", by_denotation.get(denotation, x))
+                for x, denotation in zip(port.type.shape, self.denotations[port.name], strict=True)
+            )
+            return replace(port, type=replace(port.type, shape=shape))
+
+        return replace(self, body=replace(self.body, inputs=tuple(map(fixed, self.body.inputs))))
 
 
 def text_of(field: str | bytes) -> str:

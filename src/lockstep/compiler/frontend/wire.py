@@ -28,7 +28,7 @@ class Field(NamedTuple):
     end: int
 
 
-def fields(content: memoryview, at: int, end: int) -> Iterator[Field]:
+def _fields(content: memoryview, at: int, end: int) -> Iterator[Field]:
     """Raises a ValueError for what is cut off, and for groups, which ONNX does not have."""
     while at < end:
         start = at
@@ -74,7 +74,7 @@ def _merge_except(
     number: int,
 ) -> list[Field]:
     """Returns the fields of that number, which were left out."""
-    left_out = [x for x in fields(content, start, end) if x.number == number and x.is_bytes]
+    left_out = [x for x in _fields(content, start, end) if x.number == number and x.is_bytes]
     starts, ends = [start, *(x.end for x in left_out)], [*(x.start for x in left_out), end]
     message.MergeFromString(b"".join(content[a:b] for a, b in zip(starts, ends, strict=True)))
     return left_out
