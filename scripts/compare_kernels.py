@@ -72,7 +72,7 @@ def _digests(model, target, precision, sources):
     weights, repeats = compiled.program.weights, Counter()
     digests = {"weights": f"{weights.size} bytes, {hashlib.sha256(weights).hexdigest()[:16]}"}
     for step in placement_of(compiled.program, "device"):
-        repeats[kernel := f"{step.kind} of {some_of(step.nodes)}"] += 1
+        repeats[kernel := f"{step.kind} of {some_of(step.nodes, most=3)}"] += 1
         digests[f"{kernel} #{repeats[kernel]}"] = " ".join(step.functions)
     launched = {name for functions in digests.values() for name in functions.split()}
     return digests | {"plans and helpers": " ".join(sorted(texts.keys() - launched))}
@@ -85,6 +85,9 @@ def differences(before, after):
             yield f"{case}: only {'before' if case in before else 'after'}"
             continue
         old, new = before[case], after[case]
+        if ("error" in old) != ("error" in new):
+            yield f"{case}: fails {'before' if 'error' in old else 'after'}: {(old | new)['error']}"
+            continue
         changed = [x for x in dict.fromkeys([*old, *new]) if old.get(x) != new.get(x)]
         if changed:
             yield f"{case}: {len(changed)} of {len(old | new)} differ"

@@ -10,7 +10,7 @@ from support.models import parse, random, whole
 
 from lockstep.compiler.codegen import cuda, toolchain
 from lockstep.compiler.codegen.cuda.tensor_cores import contraction, tiles
-from lockstep.compiler.schedule.splitting import split_weights
+from lockstep.compiler.schedule.formats import TF32_PAIR
 from lockstep.program.target import PRECISIONS
 
 TILES = len(tiles.TILES)
@@ -25,7 +25,7 @@ def gpu():
 
 def test_the_halves_of_a_weight_are_tf32_numbers_of_its_sign():
     weights = np.append(random(1000) * 10.0 ** np.arange(-25, 25, 0.05), [0, 1, -0.5]).astype("f")
-    upper, lower = split_weights(weights)
+    upper, lower = TF32_PAIR.pack(weights)
     assert not (np.stack([upper, lower]).view(np.int32) & 0x1FFF).any()
     assert (np.sign(upper) == np.sign(weights)).all() and (np.sign(lower) == np.sign(weights)).all()
     np.testing.assert_allclose(upper.astype(float) + lower, weights, rtol=2.0**-22)

@@ -98,7 +98,7 @@ def measure(device, precision, layers=LAYERS, batches=BATCHES):
     chosen, tried = {}, defaultdict(int)
 
     def next_tile(request, kernel, *more):
-        problem = choosing.problem_of(request, kernel, *more)
+        problem = choosing.problem_of(kernel, *more)
         tiles = tiles_for(problem, request.target)
         tried[problem] += 1
         tile = tiles[tried[problem] % len(tiles)]

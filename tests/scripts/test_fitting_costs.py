@@ -33,6 +33,7 @@ def test_the_fit_finds_the_best_tiles_of_a_card_with_other_constants(costs):
             right_bytes=2,
             itemsize=2,
             effort=1,
+            has_partial_sums=False,
             result_bytes=2,
             epilogue=3,
             is_fixed=True,

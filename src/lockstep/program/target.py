@@ -27,10 +27,6 @@ class CpuTarget:
         return f"+{feature}" in self.features.split(",")
 
     @property
-    def has_integer_dot_products(self) -> bool:
-        return self.has("avx512vnni") or self.has("avxvnni")
-
-    @property
     def has_amx(self) -> bool:
         """Intel's matrix unit, for bfloat16 and 8-bit integers."""
         return self.has("amx-tile")
@@ -53,6 +49,10 @@ class CudaTarget:
     @property
     def spec(self) -> CardSpec:
         return card_spec(self.capability)
+
+    def has(self, feature: str) -> bool:
+        """Tensor cores are reached through Triton."""
+        return feature in self.spec.features and (feature != "tensor cores" or bool(self.triton))
 
     @property
     def overlaps_kernels(self) -> bool:

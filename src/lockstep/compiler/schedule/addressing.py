@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from lockstep.compiler.ir import expressions as ex
-from lockstep.compiler.ir import narrow, sizes
+from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Load, Tensor
 from lockstep.compiler.ir.sizes import Index, Leaf, Size
 from lockstep.compiler.ir.traversal import postorder, transform
+from lockstep.compiler.schedule.formats import Format, Operand, usual_format
 from lockstep.compiler.schedule.kernels import (
     Axes,
     Kernel,
@@ -22,11 +21,11 @@ from lockstep.compiler.schedule.kernels import (
     substitute_in,
 )
 from lockstep.compiler.schedule.layouts import Layouts
-from lockstep.compiler.schedule.storage import NARROW_TYPES, nudged, nudged_values, without_nudge
-from lockstep.dtypes import DType, integer_type
+from lockstep.dtypes import Array, DType
 
 # Any symbolic extent: a buffer's length is known to the arena, and kernels do not need it.
 _UNBOUNDED = (sizes.extent_symbol("length"),)
+_PLACEHOLDER = "(stored)"
 
 
 def flat_buffer(name: str, dtype: DType) -> Tensor:
@@ -34,70 +33,55 @@ def flat_buffer(name: str, dtype: DType) -> Tensor:
 
 
 class Buffers:
-    """The flat buffer behind each tensor. Those in `narrowed` have the precision's own form."""
+    """The flat buffer behind each tensor, in its type's usual format or the one in `formats`."""
 
-    def __init__(self, layouts: Layouts, narrowed: Collection[Tensor], precision: str) -> None:
-        self._layouts = layouts
-        self._nudged = narrowed if precision == "tf32" else ()
-        self._types = {x: NARROW_TYPES[precision] for x in narrowed if x not in self._nudged}
+    def __init__(self, layouts: Layouts, formats: Mapping[Tensor, Format]) -> None:
+        self._layouts, self._formats = layouts, formats
         self.buffer_of: dict[Tensor, Tensor] = {}
 
     def flatten(self, kernel: Kernel) -> Kernel:
-        place, dtype = kernel.target, kernel.output.dtype
-        indices = transform(Load(_placeholder(place.tensor), place.at, place.guard), self._load)
+        place = kernel.target
         if isinstance(kernel, ScatterKernel) and kernel.operation is not None:
             combined = ex.apply(kernel.operation, place, kernel.value)
             kernel = dataclasses.replace(kernel, value=combined, operation=None)
-        kernel = map_expressions(kernel, lambda root: transform(root, self._load))
-        assert isinstance(indices, Load)
-        flat = self._address(Load(place.tensor, indices.at, indices.guard))
-        value = narrow.to_bits(kernel.value, dtype) if _is_encoded(dtype) else kernel.value
-        value = nudged(value) if place.tensor in self._nudged else value
+        flat = self._undecoded(place)
+        kernel = map_expressions(kernel, lambda root: transform(root, self._decoded), self._operand)
+        value = self._format(place.tensor).encode(kernel.value)
         return dataclasses.replace(kernel, place=flat, value=value)
 
-    def contents(self, constant: Tensor) -> Any:
+    def contents(self, constant: Tensor) -> Array:
         """A constant's elements in memory order, not yet converted to its buffer's type."""
         assert constant.data is not None
-        values = constant.data.transpose(self._layouts.order_of(constant))
-        if _is_encoded(constant.dtype):
-            return np.ascontiguousarray(values, constant.dtype.numpy).view(
-                self._buffer(constant).dtype.numpy
-            )
-        return nudged_values(values) if constant in self._nudged else values
+        return self._format(constant).pack(
+            constant.data.transpose(self._layouts.order_of(constant))
+        )[0]
 
-    def _buffer(self, tensor: Tensor) -> Tensor:
-        if tensor not in self.buffer_of:
-            dtype = self._types.get(tensor, tensor.dtype)
-            if _is_encoded(tensor.dtype) or dtype.is_handle:
-                dtype = integer_type(8 * dtype.itemsize, signed=dtype.is_handle)
-            self.buffer_of[tensor] = flat_buffer(tensor.name, dtype)
-        return self.buffer_of[tensor]
+    def _format(self, tensor: Tensor) -> Format:
+        return self._formats.get(tensor) or usual_format(tensor.dtype)
 
     def _address(self, load: Load) -> Load:
-        return Load(self._buffer(load.tensor), (self._layouts.offset(load),), load.guard)
+        tensor = load.tensor
+        if tensor not in self.buffer_of:
+            self.buffer_of[tensor] = flat_buffer(tensor.name, self._format(tensor).planes[0])
+        return Load(self.buffer_of[tensor], (self._layouts.offset(load),), load.guard)
 
-    def _load(self, node: Expr) -> Expr:
+    def _decoded(self, node: Expr) -> Expr:
         if not isinstance(node, Load) or node.tensor.name == _PLACEHOLDER:
             return node
-        flat, dtype = self._address(node), node.tensor.dtype
-        if node.tensor in self._nudged:
-            return without_nudge(flat)
-        return (
-            ex.select(node.guard, narrow.from_bits(flat, dtype), 0) if _is_encoded(dtype) else flat
-        )
+        return self._format(node.tensor).decode(self._address(node))
 
+    def _undecoded(self, load: Load) -> Load:
+        """A placeholder stands for its tensor while the loads inside its indices are decoded."""
+        placeholder = Tensor(_PLACEHOLDER, load.tensor.dtype, load.tensor.shape)
+        indices = transform(Load(placeholder, load.at, load.guard), self._decoded)
+        assert isinstance(indices, Load)
+        return self._address(Load(load.tensor, indices.at, indices.guard))
 
-_PLACEHOLDER = "(stored)"
-
-
-def _placeholder(tensor: Tensor) -> Tensor:
-    """Stands for the stored tensor while the loads inside its indices are flattened."""
-    return Tensor(_PLACEHOLDER, tensor.dtype, tensor.shape)
-
-
-def _is_encoded(dtype: DType) -> bool:
-    """Whether no device loads this type directly, so that its bits are converted by arithmetic."""
-    return dtype is not dtype.computed and dtype is not DType.FLOAT16 and not dtype.is_handle
+    def _operand(self, operand: Operand) -> Operand:
+        if not isinstance(operand.loads[0], Load):
+            return operand
+        format = self._formats.get(operand.load.tensor, operand.format)
+        return Operand(format, tuple(map(self._undecoded, operand.planes)))
 
 
 def merge_loops(kernel: Kernel) -> Kernel:

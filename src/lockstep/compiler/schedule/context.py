@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from lockstep.compiler.ir.ledger import Ledger
-from lockstep.program.target import Target
+from lockstep.program.target import CudaTarget, Target
 
 
 @dataclass
@@ -23,3 +23,7 @@ class Context:
 
     def precision_of(self, origins: frozenset[int]) -> str:
         return "fp32" if origins & self.wide else self.precision
+
+    def has_room_for(self, nbytes: int) -> bool:
+        spare = self.target.spare_memory if isinstance(self.target, CudaTarget) else 0
+        return self.spent_memory + nbytes <= spare

@@ -11,11 +11,14 @@ from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Index, Shape, Size, loop_indices
 from lockstep.compiler.ir.traversal import substitute
 from lockstep.compiler.schedule import kernels, winograd
+from lockstep.compiler.schedule.cpu import products as cpu
+from lockstep.compiler.schedule.cpu.integers import without_zero_point
+from lockstep.compiler.schedule.cuda import products as cuda
+from lockstep.compiler.schedule.formats import Operand
 from lockstep.compiler.schedule.kernels import Axes, estimate, variables
-from lockstep.compiler.schedule.narrowing import narrowed, without_zero_point
 from lockstep.compiler.schedule.operands import Drafts
+from lockstep.compiler.schedule.products import multiply_add
 from lockstep.compiler.schedule.short_taps import has_short_taps, with_merged_taps
-from lockstep.compiler.schedule.tiles import amx_panel_width, panel_width
 from lockstep.dtypes import Array
 from lockstep.program.target import CpuTarget
 
@@ -111,7 +114,7 @@ def _matmul(step: prim.MatMul, drafts: Drafts) -> kernels.Kernel:
     batch = variables(_leading(step.right, tuple(leading)))
     rows = tuple(axis for axis in variables((*leading, row)) if axis not in batch)
     place = step.output[*leading, row, column]
-    left, right = _operand(step.left, (*leading, row, depth)), step.right[*leading, depth, column]
+    left, right = _read(step.left, (*leading, row, depth)), step.right[*leading, depth, column]
     return _contraction(
         "matmul", step, place, left, right, (batch, rows, ()), column, depth, drafts
     )
@@ -171,16 +174,15 @@ def _winograd(
     right = step.weights[column, depth, *taps]
     loops = (), variables((sample, *position)), variables(taps)
     direct = _contraction(
-        "conv", step, place, left, right, loops, column, depth, drafts, may_narrow=False
+        "conv", step, place, left, right, loops, column, depth, drafts, is_plain=True
     )
     assert isinstance(direct, kernels.ContractionKernel) and step.weights.data is not None
 
     values = method.transformed(step.weights.data)
     point = Index("q", values.shape[1])
-    read = Tensor(f"{step.weights}.winograd", left.dtype, values.shape, values)[
-        column, point, depth
-    ]
-    filters = drafts.packed(read, (), column, (point, depth), direct.panel, step.origins)
+    filters = cpu.packed_in_panels(
+        values, direct.product, (), column, (point, depth), direct.panel, drafts
+    )
     scales = Tensor(f"{step.weights}.importance", left.dtype, importance.shape, importance)
     drafts.layouts.fix_row_major(scales)
     return kernels.WinogradKernel(
@@ -190,7 +192,7 @@ def _winograd(
         padded=padded,
         point=point,
         patch=patch,
-        filters=filters,
+        filters=filters.load,
         importance=ex.Load(scales, (depth,), ex.TRUE),
     )
 
@@ -198,10 +200,10 @@ def _winograd(
 def _pixel(step: prim.Conv, sample: Size, channel: Size, padded: Shape) -> Expr:
     source = tuple(index - pad for index, pad in zip(padded, step.pads, strict=True))
     inside = ex.all_of(map(ex.within, source, step.image.shape[2:]))
-    return _operand(step.image, (sample, channel, *source), inside)
+    return _read(step.image, (sample, channel, *source), inside)
 
 
-def _operand(tensor: Tensor, at: Shape, guard: Expr = ex.TRUE) -> Expr:
+def _read(tensor: Tensor, at: Shape, guard: Expr = ex.TRUE) -> Expr:
     """A load even where the element is known, as a contraction reads its operands from memory."""
     if 0 in tensor.shape:
         return ex.const(0, tensor.dtype)
@@ -219,32 +221,32 @@ def _contraction(
     depth: Index,
     drafts: Drafts,
     *,
-    may_narrow: bool = True,
+    is_plain: bool = False,
 ) -> kernels.Kernel:
+    """On the CPU, one that `is_plain` multiplies and adds in the operands' own type."""
     batch, rows, taps = loops
     dtype = left.dtype
     if any(0 in operand.shape for operand in step.inputs):
         at = loop_indices(step.output.shape)
         return kernels.LoopKernel(step.output[at], ex.const(0, dtype), variables(at))
-    narrow = narrowed(left, right, taps, depth, drafts, step.origins) if may_narrow else None
-    panel = 0
+    kernel = kernels.ContractionKernel(
+        place=place,
+        value=ex.Accumulator(dtype),
+        product=multiply_add(dtype),
+        batch=batch,
+        rows=rows,
+        column=column,
+        taps=taps,
+        depth=depth,
+        left=Operand.of(left),
+        right=Operand.of(right),
+        panel=0,
+        name=name,
+        origins=step.origins,
+    )
     if isinstance(drafts.target, CpuTarget):
-        purpose = name if narrow is None else "narrow"
-        panel = panel_width(drafts.target, dtype, column.extent, purpose)
-    # Groups of channels lie beside each other within a pixel; other batches lie outside the rows.
-    walk = (*rows, *batch, depth) if name == "conv" else (*batch, *rows, depth)
-    members = place, ex.Accumulator(dtype), batch, rows, column, taps, depth
-    left = drafts.strided(left if narrow is None else narrow.left, walk, step.origins)
-    if narrow is None:
-        right = drafts.packed(right, batch, column, (*taps, depth), panel, step.origins)
-        return kernels.ContractionKernel(*members, left, right, panel, name)
-    depths = (*taps, depth)
-    if narrow.is_for_amx:
-        panel = amx_panel_width(column.extent)
-        right = drafts.packed_for_amx(narrow.right, batch, column, depths, panel)
-        return kernels.AmxKernel(*members, left, right, panel, name, dtype)
-    right = drafts.packed_in_groups(narrow.right, batch, column, depths, panel, narrow.group)
-    return kernels.NarrowKernel(*members, left, right, panel, name, dtype)
+        return cpu.with_product(kernel, drafts, () if is_plain else cpu.PRODUCTS)
+    return cuda.with_product(kernel, drafts)
 
 
 def _attention(step: prim.Attention, drafts: Drafts) -> kernels.Kernel:
@@ -253,23 +255,28 @@ def _attention(step: prim.Attention, drafts: Drafts) -> kernels.Kernel:
     position, depth = Index("p", step.key.shape[-1]), Index("k", step.query.shape[-1])
     batch = variables(tuple(leading))
 
-    def operand(tensor: Tensor, outer: Index, inner: Index, at: Shape) -> Expr:
-        return drafts.strided(
-            tensor[*leading, *at], (*batch[:1], outer, *batch[1:], inner), step.origins
-        )
+    def operand(tensor: Tensor, outer: Index, inner: Index, at: Shape) -> Operand:
+        walk = (*batch[:1], outer, *batch[1:], inner)
+        return Operand.of(drafts.strided(tensor[*leading, *at], walk, step.origins))
 
-    return kernels.AttentionKernel(
-        step.output[*leading, row, column],
-        ex.Accumulator(step.score.dtype),
-        batch,
-        row,
-        column,
-        position,
-        depth,
-        operand(step.query, row, depth, (row, depth)),
-        operand(step.key, position, depth, (depth, position)),
-        operand(step.value, position, column, (position, column)),
-        substitute(step.score, sizes.bind_indices((score_row, score_column), (row, position))),
+    kernel = kernels.AttentionKernel(
+        place=step.output[*leading, row, column],
+        value=ex.Accumulator(step.score.dtype),
+        product=multiply_add(step.score.dtype),
+        batch=batch,
+        row=row,
+        column=column,
+        position=position,
+        depth=depth,
+        query=operand(step.query, row, depth, (row, depth)),
+        key=operand(step.key, position, depth, (depth, position)),
+        values=operand(step.value, position, column, (position, column)),
+        score=substitute(
+            step.score, sizes.bind_indices((score_row, score_column), (row, position))
+        ),
         clears_nan=step.clears_nan,
         allows_empty_rows=step.allows_empty_rows,
     )
+    if isinstance(drafts.target, CpuTarget):
+        return kernel
+    return cuda.with_product_as_stored(kernel, drafts.context)

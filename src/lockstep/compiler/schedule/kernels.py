@@ -16,8 +16,9 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Index, Leaf, Shape, Size, Symbolic
 from lockstep.compiler.ir.traversal import postorder, transform
+from lockstep.compiler.schedule.formats import Operand
+from lockstep.compiler.schedule.products import Product
 from lockstep.compiler.schedule.winograd import Method
-from lockstep.dtypes import DType
 
 Axes = tuple[Index, ...]
 
@@ -49,7 +50,8 @@ class Kernel:
         return type(self).__name__.removesuffix("Kernel").lower()
 
     def expressions(self) -> list[Expr]:
-        return [x for x in _members(self) if isinstance(x, Expr)]
+        members = (x.loads if isinstance(x, Operand) else (x,) for x in _members(self))
+        return [x for member in members for x in member if isinstance(x, Expr)]
 
     def reads(self) -> list[ex.Load]:
         roots = [x for x in self.expressions() if x is not self.place] + list(self.place.children)
@@ -82,7 +84,18 @@ class LoopKernel(Kernel):
 
 
 @dataclass(frozen=True)
-class ContractionKernel(Kernel):
+class ProductKernel(Kernel):
+    """Multiplies and adds its operands with a `product` of the target's table."""
+
+    product: Product
+
+    @property
+    def operands(self) -> list[Operand]:
+        return [x for x in _members(self) if isinstance(x, Operand)]
+
+
+@dataclass(frozen=True)
+class ContractionKernel(ProductKernel):
     """The accumulator in `value` is the sum of `left * right` over `taps` and `depth`.
 
     `left` does not depend on `column` and is contiguous along `depth`; `right` does not depend on
@@ -94,8 +107,8 @@ class ContractionKernel(Kernel):
     column: Index
     taps: Axes
     depth: Index
-    left: Expr
-    right: Expr
+    left: Operand
+    right: Operand
     panel: int
     name: str
 
@@ -107,20 +120,11 @@ class ContractionKernel(Kernel):
     def kind(self) -> str:
         return self.name
 
-
-@dataclass(frozen=True)
-class NarrowKernel(ContractionKernel):
-    """Its operands are narrower than its `sums`, and a panel keeps a lane's depths together."""
-
-    sums: DType
-
-
-@dataclass(frozen=True)
-class AmxKernel(NarrowKernel):
-    """For the matrix unit, to which the taps and the depth are one sum, padded to whole steps.
-
-    Floats in `left` are rounded to bfloat16 as they are read, unless they are stored so.
-    """
+    @property
+    def walk(self) -> Axes:
+        """The order of `left` in memory. A convolution's groups lie side by side in a pixel."""
+        outer = (*self.rows, *self.batch) if self.name == "conv" else (*self.batch, *self.rows)
+        return (*outer, self.depth)
 
 
 @dataclass(frozen=True)
@@ -141,7 +145,7 @@ class WinogradKernel(ContractionKernel):
 
 
 @dataclass(frozen=True)
-class AttentionKernel(Kernel):
+class AttentionKernel(ProductKernel):
     """The accumulator in `score` is `query · key` over `depth`.
 
     That in `value` is the mean of `values` over `position`, weighted by the scores' softmax.
@@ -153,9 +157,9 @@ class AttentionKernel(Kernel):
     column: Index
     position: Index
     depth: Index
-    query: Expr
-    key: Expr
-    values: Expr
+    query: Operand
+    key: Operand
+    values: Operand
     score: Expr
     clears_nan: bool
     allows_empty_rows: bool
@@ -206,11 +210,20 @@ def _members(kernel: Kernel) -> Iterator[Any]:
     return (getattr(kernel, member.name) for member in dataclasses.fields(kernel))
 
 
-def map_expressions(kernel: AnyKernel, change: Callable[[Expr], Expr]) -> AnyKernel:
-    members = zip(dataclasses.fields(kernel), _members(kernel), strict=True)
-    changed: dict[str, Any] = {
-        x.name: change(value) for x, value in members if isinstance(value, Expr)
-    }
+def map_expressions(
+    kernel: AnyKernel,
+    change: Callable[[Expr], Expr],
+    change_operand: Callable[[Operand], Operand] | None = None,
+) -> AnyKernel:
+    """Without `change_operand`, the loads of operands `change` like any other expression."""
+    changed: dict[str, Any] = {}
+    for member, value in zip(dataclasses.fields(kernel), _members(kernel), strict=True):
+        if isinstance(value, Expr):
+            changed[member.name] = change(value)
+        elif isinstance(value, Operand) and change_operand:
+            changed[member.name] = change_operand(value)
+        elif isinstance(value, Operand):
+            changed[member.name] = Operand(value.format, tuple(map(change, value.loads)))
     return dataclasses.replace(kernel, **changed)
 
 

@@ -73,8 +73,8 @@ def order_loops(kernel: Kernel, layouts: Layouts) -> Kernel:
     loops = walk = kernel.axes
     if isinstance(kernel, LoopKernel):
         kernel, loops, walk = _order_loop_kernel(kernel, layouts)
-    elif isinstance(kernel, AttentionKernel) and isinstance(kernel.query, Load):
-        loops = (*_sorted_by(kernel.query, loops[:-1], layouts), kernel.column)
+    elif isinstance(kernel, AttentionKernel) and isinstance(query := kernel.query.element, Load):
+        loops = (*_sorted_by(query, loops[:-1], layouts), kernel.column)
     layouts.fix_for(kernel.target, loops)
     for load in kernel.reads():
         if load.tensor.data is not None and not load.computed:

@@ -12,18 +12,14 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.evaluation import Grid
 from lockstep.compiler.ir.expressions import Expr, Load, Tensor
 from lockstep.compiler.ir.ledger import Ledger
-from lockstep.compiler.ir.sizes import Index, Shape, Size
-from lockstep.compiler.ir.traversal import guarded, inline, is_tangled, is_view, substitute
+from lockstep.compiler.ir.sizes import Shape
+from lockstep.compiler.ir.traversal import inline, is_tangled, is_view
 from lockstep.compiler.schedule.context import Context
-from lockstep.compiler.schedule.kernels import Axes, Kernel, LoopKernel, variables, volume
+from lockstep.compiler.schedule.formats import FLOAT32, Format, Operand
+from lockstep.compiler.schedule.kernels import Axes, Kernel, LoopKernel, variables
 from lockstep.compiler.schedule.layouts import Layouts, walking_order
-from lockstep.compiler.schedule.splitting import fills_tensor_cores, split_weights
-from lockstep.compiler.schedule.tiles import AMX_SIDE, LANE_BYTES
 from lockstep.dtypes import Array, DType
-from lockstep.program.target import CpuTarget, CudaTarget, Target
-
-# Rows of weights on the GPU start at multiples of this, so that they load as whole vectors.
-_GPU_ROW_MULTIPLE = 16
+from lockstep.program.target import CudaTarget, Target
 
 
 @dataclasses.dataclass
@@ -49,8 +45,7 @@ class Drafts:
 
     @property
     def rounds_for_amx(self) -> bool:
-        has_amx = isinstance(self.target, CpuTarget) and self.target.has_amx
-        return has_amx and self.context.precision == "bf16"
+        return self.target.has("amx-tile") and self.context.precision == "bf16"
 
     def add(self, kernel: Kernel) -> None:
         self.kernels.append(kernel)
@@ -95,7 +90,7 @@ class Drafts:
             source.name,
             self.readable_type(source.dtype),
             tuple(source.shape[axis] for axis in order),
-            lambda *at: _as_stored(
+            lambda *at: as_stored(
                 source[tuple(at[order.index(axis)] for axis in range(source.rank))]
             ),
             origins,
@@ -130,128 +125,35 @@ class Drafts:
         stride = sizes.stride_along(offset, last)
         return stride == 1 or last.extent == 1 or (stride is not None and not contiguous)
 
-    def packed(
-        self,
-        read: Expr,
-        batch: Axes,
-        column: Index,
-        depths: Axes,
-        panel: int,
-        origins: frozenset[int],
-    ) -> Expr:
-        """The right operand of a contraction, in the form that the target's kernel streams."""
-        values = _constant_values(read, (*batch, column, *depths))
-        if values is None and isinstance(self.target, CudaTarget):
-            return self.strided(read, (*batch, *depths, column), origins, contiguous=False)
-        name = read.tensor.name if isinstance(read, Load) else "zeros"
-        if isinstance(self.target, CpuTarget):
-            at: Shape = (*batch, column // panel, *depths, column % panel)
-            if values is None:
-                tensor = self._pack_while_running(name, read, batch, column, depths, panel, origins)
-            else:
-                data = _in_panels(values, len(batch), panel)
-                tensor = Tensor(f"{name}.panels", read.dtype, data.shape, data)
-        else:
-            assert values is not None and isinstance(read, Load | ex.Const)
-            at, data = (*batch, column, *depths), _padded(values, -1, _GPU_ROW_MULTIPLE)
-            dtype = self.readable_type(read.tensor.dtype if isinstance(read, Load) else read.dtype)
-            tensor = Tensor(f"{name}.rows", dtype, data.shape, data)
-            if fills_tensor_cores(volume(depths)) and self._splits(tensor, origins):
-                upper, lower = (
-                    self._weights(Tensor(f"{name}.half", dtype, data.shape, half), at)
-                    for half in split_weights(data)
-                )
-                return upper + lower
-        return self._weights(tensor, at)
+    def constant_values(self, read: Expr, axes: Axes) -> Array | None:
+        """The elements of an operand over these loops, if they are known."""
+        is_constant = isinstance(read, ex.Const) or (
+            isinstance(read, Load) and read.tensor.data is not None
+        )
+        if is_constant and all(isinstance(axis.extent, int) for axis in axes):
+            return Grid(axes, {}, {}).full(read)
+        return None
 
-    def _splits(self, weights: Tensor, origins: frozenset[int]) -> bool:
-        """Splitting beforehand spares the kernel that work, and takes twice the memory."""
-        target, values = self.target, weights.data
-        assert isinstance(target, CudaTarget) and values is not None
-        if self.context.precision != "fp32" or weights.dtype is not DType.FLOAT32:
-            return False
-        has_room = self.context.spent_memory + values.nbytes <= target.spare_memory
-        if not (target.triton and has_room and np.isfinite(values).all()):
-            return False
-        if is_allowed := self.ledger.allow("split_weights", origins):
-            self.context.spent_memory += values.nbytes
-        return is_allowed
-
-    def packed_in_groups(
-        self, read: Expr, batch: Axes, column: Index, depths: Axes, panel: int, group: int
-    ) -> Expr:
-        """Constant weights in panels, with `group` steps of the depth beside each other."""
-        values = Grid((*batch, column, *depths), {}, {}).full(read)
-        return self._in_groups(values, batch, column, depths, panel, group)
-
-    def packed_for_amx(
-        self, read: Expr, batch: Axes, column: Index, depths: Axes, panel: int
-    ) -> Expr:
-        """As in `packed_in_groups`, but all `depths` are one, which is padded to whole steps."""
-        values = Grid((*batch, column, *depths), {}, {}).full(read)
-        group = LANE_BYTES // read.dtype.itemsize
-        values = _padded(values.reshape(*values.shape[: len(batch) + 1], -1), -1, AMX_SIDE * group)
-        depth = sizes.flatten_index(depths, [axis.extent for axis in depths])
-        return self._in_groups(values, batch, column, (depth,), panel, group)
-
-    def _in_groups(
-        self, values: Array, batch: Axes, column: Index, depths: Shape, panel: int, group: int
-    ) -> Expr:
-        panels = _in_panels(values, len(batch), panel)
-        data = panels.reshape(*panels.shape[:-2], -1, group, panel).swapaxes(-1, -2)
-        *taps, depth = depths
-        at = (*batch, column // panel, *taps, depth // group, column % panel, depth % group)
-        name = f"groups.{len(self.kernels)}"
-        return self._weights(Tensor(name, DType.of(data.dtype), data.shape, data), at)
-
-    def _weights(self, tensor: Tensor, at: Shape) -> Expr:
-        self.layouts.fix_row_major(tensor)
-        self.operands.add(tensor)
-        return Load(tensor, at, ex.TRUE)
-
-    def _pack_while_running(
-        self,
-        name: str,
-        read: Expr,
-        batch: Axes,
-        column: Index,
-        depths: Axes,
-        panel: int,
-        origins: frozenset[int],
-    ) -> Tensor:
-        def body(*at: Size) -> Expr:
-            position = at[len(batch)] * panel + at[-1]
-            values = (*at[: len(batch)], *at[len(batch) + 1 : -1], position)
-            element = substitute(read, sizes.bind_indices((*batch, *depths, column), values))
-            return guarded(_as_stored(element), ex.less(position, column.extent))
-
-        leading, inner = ([axis.extent for axis in axes] for axes in (batch, depths))
-        shape = (*leading, sizes.ceil_divide(column.extent, panel), *inner, panel)
-        return self.define(name, read.dtype, shape, body, origins)
+    def packed(self, format: Format, values: Array, at: Shape) -> Operand:
+        """The element `at` of new row-major weights."""
+        planes = [
+            Tensor(f"weights.{len(self.kernels)}", dtype, data.shape, data)
+            for dtype, data in zip(format.planes, format.pack(values), strict=True)
+        ]
+        for plane in planes:
+            self.layouts.fix_row_major(plane)
+        if format is FLOAT32:
+            self.operands.update(planes)  # A precision may still round them.
+        return Operand(format, tuple(Load(plane, at, ex.TRUE) for plane in planes))
 
 
-def _as_stored(element: Expr) -> Expr:
+def as_stored(element: Expr) -> Expr:
     """The GPU multiplies float16 operands as they are stored, so a widened copy is rounded too."""
     is_half = isinstance(element, Load) and element.tensor.dtype is DType.FLOAT16
     return ex.apply("round_half", element) if is_half else element
 
 
-def _constant_values(read: Expr, axes: Axes) -> Array | None:
-    is_constant = isinstance(read, ex.Const) or (
-        isinstance(read, Load) and read.tensor.data is not None
-    )
-    if is_constant and all(isinstance(axis.extent, int) for axis in axes):
-        return Grid(axes, {}, {}).full(read)
-    return None
-
-
-def _padded(values: Array, axis: int, multiple: int) -> Array:
+def padded(values: Array, axis: int, multiple: int) -> Array:
     widths = [(0, 0)] * values.ndim
     widths[axis] = (0, -values.shape[axis] % multiple)
     return np.pad(values, widths) if widths[axis][1] else values
-
-
-def _in_panels(values: Array, axis: int, panel: int) -> Array:
-    values = _padded(values, axis, panel)
-    shape = (*values.shape[:axis], values.shape[axis] // panel, panel, *values.shape[axis + 1 :])
-    return np.moveaxis(values.reshape(shape), axis + 1, -1)

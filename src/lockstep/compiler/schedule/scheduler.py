@@ -13,8 +13,10 @@ from lockstep.compiler.schedule import segments
 from lockstep.compiler.schedule.addressing import Buffers, merge_loops
 from lockstep.compiler.schedule.arena import assign_bins
 from lockstep.compiler.schedule.context import Context
+from lockstep.compiler.schedule.cuda.products import kept_wide
 from lockstep.compiler.schedule.drafting import draft
 from lockstep.compiler.schedule.epilogues import fuse_epilogues
+from lockstep.compiler.schedule.formats import ROUNDED
 from lockstep.compiler.schedule.fusion import fuse
 from lockstep.compiler.schedule.layouts import Layouts, order_loops
 from lockstep.compiler.schedule.operands import Drafts
@@ -23,7 +25,7 @@ from lockstep.compiler.schedule.parameters import parameterize
 from lockstep.compiler.schedule.score_operands import store_score_operands
 from lockstep.compiler.schedule.segments import Cut, Floating
 from lockstep.compiler.schedule.steps import HostStep, Schedule, Segment
-from lockstep.compiler.schedule.storage import narrowed_tensors
+from lockstep.compiler.schedule.storage import rounded_tensors
 from lockstep.compiler.schedule.verify import verify_kernels
 from lockstep.errors import UnsupportedModel
 from lockstep.program.target import CudaTarget
@@ -89,7 +91,7 @@ def _segment_or_simpler(
 
 def _segment(segment: prim.Graph, context: Context, stacked: Collection[Tensor]) -> Segment:
     target, ledger = context.target, context.ledger
-    boundary, precision = {*segment.inputs, *segment.outputs}, context.precision
+    boundary = {*segment.inputs, *segment.outputs}
     drafts = Drafts(context, Layouts(boundary))
     for step in segment.primitives:
         if isinstance(step, prim.Compute):
@@ -97,10 +99,11 @@ def _segment(segment: prim.Graph, context: Context, stacked: Collection[Tensor])
     stored = boundary | drafts.operands
     kernels = fuse_epilogues(fuse(drafts.kernels, stored, boundary, ledger), stored, ledger)
     if isinstance(target, CudaTarget):
-        kernels = store_score_operands(kernels, drafts)
+        kernels = store_score_operands([kept_wide(x, context) for x in kernels], drafts)
     verify_kernels(kernels, segment)
     kernels = [order_loops(kernel, drafts.layouts) for kernel in kernels]
-    buffers = Buffers(drafts.layouts, narrowed_tensors(kernels, drafts, boundary), precision)
+    rounded = rounded_tensors(kernels, drafts, boundary)
+    buffers = Buffers(drafts.layouts, dict.fromkeys(rounded, ROUNDED[context.precision]))
     kernels = [merge_loops(buffers.flatten(kernel)) for kernel in kernels]
     tensors = buffers.buffer_of
     overlaps = isinstance(target, CudaTarget) and target.overlaps_kernels

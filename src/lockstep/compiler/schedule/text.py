@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from lockstep.compiler.ir.text import format_expression
-from lockstep.compiler.schedule.kernels import loops_of
+from lockstep.compiler.schedule.kernels import ProductKernel, loops_of
 from lockstep.compiler.schedule.parameters import Instance
 from lockstep.compiler.schedule.steps import Schedule, Segment
 
@@ -44,6 +44,10 @@ def _kernel(instance: Instance) -> Iterator[str]:
     yield f"with {', '.join(arguments + [f'{name} = {x}' for name, x in sizes])}"
     summed = sorted(loops_of(kernel) - set(kernel.axes), key=str)
     yield f"for {', '.join(f'{x} < {x.extent}' for x in (*kernel.axes, *summed))}"
+    if isinstance(kernel, ProductKernel):
+        for x in kernel.operands:
+            yield f"operand in {x.format.name}: {', '.join(map(format_expression, x.loads))}"
+        yield f"product {kernel.product.name}"
     yield f"{format_expression(kernel.place)} = {format_expression(kernel.value)}"
 
 

@@ -22,7 +22,7 @@ def build_cpu_kernel(template: Template, target: CpuTarget) -> tuple[Built, ...]
     match kernel:
         case kernels.WinogradKernel():
             return build_winograd(template, kernel, target)
-        case kernels.AmxKernel():
+        case kernels.ContractionKernel() if kernel.product.unit == "amx":
             return (build_amx_contraction(template, kernel, target),)
         case kernels.ContractionKernel():
             return (build_contraction(template, kernel, target),)

@@ -1,4 +1,4 @@
-"""The microkernel for Intel's matrix unit: up to 32 by 32 sums, in four registers."""
+"""The microkernel for AMX, Intel's matrix unit: up to 32 by 32 sums, in four registers."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from lockstep.compiler.codegen.cpu.prefetching import CACHE_LINE
 from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm.builder import I8, I64, POINTER, VOID, Function, Operand, Value
 from lockstep.compiler.schedule.tiles import AMX_SIDE, LANE_BYTES
-from lockstep.dtypes import DType
 
 TILE_ROWS = 2 * AMX_SIDE
 # Of a row in a register. One step takes so much of each row and each column.
@@ -22,7 +21,6 @@ STREAMS = 4
 
 _SUMS, _LEFT, _RIGHT = ((0, 1), (2, 3)), (4, 5), (6, 7)
 _REGISTER_COUNT, _CONFIGURED_REGISTERS = 8, 16
-_PRODUCTS = {DType.FLOAT32: "tdpbf16ps", DType.INT32: "tdpbusd"}
 
 
 class Registers:
@@ -56,8 +54,8 @@ class Registers:
     def store(self, register: int, address: Value, stride: Operand) -> None:
         self._emit("tilestored64", [register], address, stride)
 
-    def multiply(self, dtype: DType, sums: int, left: int, right: int) -> None:
-        self._emit(_PRODUCTS[dtype], [sums, left, right])
+    def multiply(self, instruction: str, sums: int, left: int, right: int) -> None:
+        self._emit(instruction, [sums, left, right])
 
     def _emit(self, name: str, registers: list[int], *arguments: Operand) -> None:
         numbers = [llvm.constant(I8, register) for register in registers]
@@ -65,7 +63,7 @@ class Registers:
 
 
 @functools.cache
-def microkernel(sums: DType, width: int) -> Source:
+def microkernel(instruction: str, width: int) -> Source:
     """A function `(height, rows, stride, steps, panel, sums, prefetch, advance)`.
 
     The rows are `stride` bytes apart, and those past `height` may hold anything. From `prefetch`
@@ -75,13 +73,13 @@ def microkernel(sums: DType, width: int) -> Source:
     parameters = [I64, POINTER, I64, I64, POINTER, POINTER, POINTER, I64]
     function = module.function(PLACEHOLDER, VOID, parameters)
     with function.when(function.compare("sle", function.arguments[0], AMX_SIDE)):
-        _emit_tile(function, sums, AMX_SIDE, width)
+        _emit_tile(function, instruction, AMX_SIDE, width)
         function.finish()
-    _emit_tile(function, sums, TILE_ROWS, width)
+    _emit_tile(function, instruction, TILE_ROWS, width)
     return named_source("host", "microkernel", str(module))
 
 
-def _emit_tile(function: Function, dtype: DType, height: int, width: int) -> None:
+def _emit_tile(function: Function, instruction: str, height: int, width: int) -> None:
     _, rows, stride, steps, panel, output, _, _ = function.arguments
     registers, panel_stride = Registers(function), width * LANE_BYTES
     squares = list(itertools.product(range(height // AMX_SIDE), range(width // AMX_SIDE)))
@@ -98,7 +96,7 @@ def _emit_tile(function: Function, dtype: DType, height: int, width: int) -> Non
             if down == 0:
                 start = function.offset(right, I8, across * ROW_BYTES)
                 registers.load(_RIGHT[across], start, panel_stride)
-            registers.multiply(dtype, _SUMS[down][across], _LEFT[down], _RIGHT[across])
+            registers.multiply(instruction, _SUMS[down][across], _LEFT[down], _RIGHT[across])
             for stream in range(number, STREAMS, len(squares)):
                 _emit_prefetch(function, step, stream)
     for down, across in squares:

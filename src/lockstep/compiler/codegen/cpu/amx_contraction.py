@@ -10,7 +10,6 @@ from lockstep.compiler.codegen.cpu import amx
 from lockstep.compiler.codegen.cpu.blocks import (
     BlockedContraction,
     Blocking,
-    as_load,
     panel_address,
     panels_of,
 )
@@ -23,7 +22,7 @@ from lockstep.compiler.codegen.llvm.builder import I1, I8, VOID, Operand, Value
 from lockstep.compiler.codegen.llvm.folds import loop_nest
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import sizes
-from lockstep.compiler.schedule.kernels import AmxKernel, estimate, volume
+from lockstep.compiler.schedule.kernels import ContractionKernel, estimate, volume
 from lockstep.compiler.schedule.parameters import Template
 from lockstep.dtypes import DType
 from lockstep.program.target import CpuTarget
@@ -34,13 +33,15 @@ _WEIGHT_BYTES_FOR_A_TILE, _MOST_TILES, _MOST_BLOCK_BYTES = 32 << 10, 16, 896 << 
 _CYCLES_IN_A_STEP, _CYCLES_TO_STORE_A_ROW = 96, 8
 
 
-def build_amx_contraction(template: Template, kernel: AmxKernel, target: CpuTarget) -> Built:
+def build_amx_contraction(
+    template: Template, kernel: ContractionKernel, target: CpuTarget
+) -> Built:
     return _AmxContraction(Frame(template, target), kernel, target).build()
 
 
 class _AmxContraction(BlockedContraction):
-    def __init__(self, frame: Frame, kernel: AmxKernel, target: CpuTarget) -> None:
-        self._narrow = DType.BFLOAT16 if kernel.sums.is_float else DType.UINT8
+    def __init__(self, frame: Frame, kernel: ContractionKernel, target: CpuTarget) -> None:
+        self._narrow = kernel.product.left.planes[0]
         self._sum_bytes = sizes.high(volume((*kernel.taps, kernel.depth))) * self._narrow.itemsize
         self._steps = -(-self._sum_bytes // amx.ROW_BYTES)
         # An odd number of lines spreads the rows over the sets of the cache. A spare one takes
@@ -51,8 +52,10 @@ class _AmxContraction(BlockedContraction):
         self._has_few_weights = weight_bytes < 2 * _WEIGHT_BYTES_FOR_A_TILE
         fitting = _MOST_BLOCK_BYTES // (self._stride * amx.TILE_ROWS)
         tiles = max(min(weight_bytes // _WEIGHT_BYTES_FOR_A_TILE, _MOST_TILES, fitting), 1)
-        self._microkernel = amx.microkernel(kernel.sums, kernel.panel)
-        blocking = Blocking(amx.TILE_ROWS, tiles * amx.TILE_ROWS, self._stride)
+        self._microkernel = amx.microkernel(kernel.product.instruction, kernel.panel)
+        blocking = Blocking(
+            tile_rows=amx.TILE_ROWS, longest=tiles * amx.TILE_ROWS, row_bytes=self._stride
+        )
         super().__init__(frame, kernel, target, blocking)
 
     def build(self) -> Built:
@@ -85,7 +88,7 @@ class _AmxContraction(BlockedContraction):
             self._copy_vector(source, destination, depth - rest, rest)
 
     def _copy_vector(self, source: Value, destination: Value, first: Operand, count: int) -> None:
-        function, stored = self.function, as_load(self.kernel.left).tensor.dtype
+        function, stored = self.function, self.kernel.left.load.tensor.dtype
         # What is narrow already moves as its bits.
         read, written = (DType.UINT16,) * 2 if stored is DType.BFLOAT16 else (stored, self._narrow)
         lanes = 1 << (count - 1).bit_length()
@@ -100,7 +103,7 @@ class _AmxContraction(BlockedContraction):
     def multiply_block(self, scope: Renderer, count: Value, first_column: Value) -> None:
         function, kernel = self.function, self.kernel
         panel = panel_address(
-            scope, kernel.right, kernel.column, first_column, (*kernel.taps, kernel.depth)
+            scope, kernel.right.load, kernel.column, first_column, (*kernel.taps, kernel.depth)
         )
         advance = self._prefetch_step(count)
         ahead = function.variable(function.offset(panel, I8, self._steps * self._step_bytes))

@@ -67,7 +67,7 @@ class _Attention:
         )
         self._lanes = lanes = lanes_of(target, _FLOAT32)
         self._vector = FLOAT.times(lanes)
-        product = DotProduct(_FLOAT32, _FLOAT32, _FLOAT32, target)
+        product = DotProduct(kernel.product, target)
         self._scoring = Microkernel(product, vectors)
         self._block = block = self._scoring.width
         across = panel_width(target, _FLOAT32, kernel.column.extent) // lanes
@@ -127,7 +127,7 @@ class _Attention:
                         else tail_mask(scope, first, scope.size(columns), self._lanes)
                     )
                     values = row.across(Lanes(kernel.column, first, self._lanes, mask)).vector(
-                        kernel.values
+                        kernel.values.element
                     )
                 line = function.add(function.mul(keys, column // width), key)
                 function.store(
@@ -142,7 +142,9 @@ class _Attention:
             def pack_square(depths: Renderer, first: Value) -> None:
                 base = function.add(start, offset)
                 rows = [function.minimum(function.add(base, i), last) for i in range(self._lanes)]
-                square = [depths.at([(kernel.row, row)]).vector(kernel.query) for row in rows]
+                square = [
+                    depths.at([(kernel.row, row)]).vector(kernel.query.element) for row in rows
+                ]
                 for step, line in enumerate(_transposed(function, square)):
                     at = function.add(function.mul(function.add(first, step), self._block), offset)
                     function.store(line, self._queries, at)
@@ -152,13 +154,14 @@ class _Attention:
     def _multiply_keys(self, scope: Renderer, start: Value) -> None:
         function, kernel, micro = self._function, self._kernel, self._scoring
         keys, depth = scope.size(kernel.position.extent), scope.size(kernel.depth.extent)
-        assert isinstance(kernel.key, ex.Load)
         steps = scope.size(sizes.ceil_divide(kernel.position.extent, micro.rows))
         with function.loop(0, steps) as step:
             first = function.mul(step, micro.rows)
             for row in range(micro.rows):
                 key = function.minimum(function.add(first, row), function.sub(keys, 1))
-                address = scope.at([(kernel.position, key), (kernel.depth, 0)]).address(kernel.key)
+                address = scope.at([(kernel.position, key), (kernel.depth, 0)]).address(
+                    kernel.key.load
+                )
                 function.store(address, self._pointers, row)
             with function.when(function.compare("slt", step, self._block)):
                 self._prefetch_next_head(scope, function.add(start, step))
@@ -175,8 +178,8 @@ class _Attention:
         head = kernel.batch[-1], self._function.add(scope.size(kernel.batch[-1]), 1)
         row = scope.at([head, (kernel.row, number), (kernel.position, number)])
         for axis, accesses in (
-            (kernel.depth, loads_in(kernel.query, kernel.key)),
-            (kernel.column, [*loads_in(kernel.values), kernel.target]),
+            (kernel.depth, loads_in(kernel.query.element, kernel.key.element)),
+            (kernel.column, [*loads_in(kernel.values.element), kernel.target]),
         ):
             prefetch_runs(row, accesses, axis, 0, sizes.high(axis.extent))
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from lockstep.compiler.codegen.built import Built, Source
-from lockstep.compiler.codegen.cpu.epilogues import Row, store_tile, sums_of
+from lockstep.compiler.codegen.cpu.epilogues import Row, store_tile
 from lockstep.compiler.codegen.cpu.frame import Frame, positions
 from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm.builder import I8, I32, I64, Value
@@ -63,14 +63,14 @@ class BlockedContraction(abc.ABC):
 
         indices_at = blocking.longest * blocking.row_bytes
         zeros_at = indices_at + 8 * blocking.longest * len(kernel.rows)
-        left_bytes = kernel.depth.extent * as_load(kernel.left).tensor.dtype.itemsize
+        left_bytes = kernel.depth.extent * kernel.left.load.tensor.dtype.itemsize
         self._zero_words = sizes.ceil_divide(left_bytes, 4)
         self._scratch_bytes = zeros_at + 4 * self._zero_words
         self._indices, self._zeros = (
             frame.function.offset(frame.scratch, I8, frame.scope.size(at))
             for at in (indices_at, zeros_at)
         )
-        self._sum = llvm.type_of(sums_of(kernel))
+        self._sum = llvm.type_of(kernel.product.accumulator)
         self.sums = frame.function.stack(self._sum, blocking.tile_rows * kernel.panel)
 
     @abc.abstractmethod
@@ -83,7 +83,7 @@ class BlockedContraction(abc.ABC):
 
     def emit_tasks(self) -> None:
         frame, function, kernel = self.frame, self.function, self.kernel
-        if as_load(kernel.left).guard is not ex.TRUE:
+        if kernel.left.load.guard is not ex.TRUE:
             with function.loop(0, frame.scope.size(self._zero_words)) as position:
                 function.store(llvm.constant(I32, 0), self._zeros, position)
         with frame.tasks(self._extents) as (*batch, block, panel):
@@ -113,7 +113,7 @@ class BlockedContraction(abc.ABC):
             yield scope.at([*zip(axes, indices, strict=True), (self.kernel.depth, 0)])
 
     def left_address(self, tap: Renderer) -> Value:
-        left = as_load(self.kernel.left)
+        left = self.kernel.left.load
         return self.function.select(tap.value(left.guard), tap.address(left), self._zeros)
 
     def row(self, scope: Renderer, number: Value) -> Renderer:

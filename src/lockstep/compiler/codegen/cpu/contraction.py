@@ -10,7 +10,7 @@ from lockstep.compiler.codegen.cpu.blocks import (
     panels_of,
 )
 from lockstep.compiler.codegen.cpu.dot_products import DotProduct
-from lockstep.compiler.codegen.cpu.epilogues import prefetch_epilogue, sums_of
+from lockstep.compiler.codegen.cpu.epilogues import prefetch_epilogue
 from lockstep.compiler.codegen.cpu.frame import Frame
 from lockstep.compiler.codegen.cpu.microkernel import Microkernel, source_of
 from lockstep.compiler.codegen.llvm.blocked_sums import needs_compensation
@@ -34,8 +34,8 @@ def build_contraction(template: Template, kernel: ContractionKernel, target: Cpu
 
 
 def microkernel_for(kernel: ContractionKernel, target: CpuTarget) -> Microkernel:
-    sums = sums_of(kernel)
-    product = DotProduct(kernel.left.dtype, kernel.right.dtype, sums, target)
+    sums = kernel.product.accumulator
+    product = DotProduct(kernel.product, target)
     is_long = sums.is_float and needs_compensation(volume((*kernel.taps, kernel.depth)))
     return Microkernel(product, kernel.panel // lanes_of(target, sums), is_compensated=is_long)
 
@@ -77,7 +77,7 @@ class _Contraction(BlockedContraction):
     def multiply_block(self, scope: Renderer, count: Value, first_column: Value) -> None:
         function, kernel, micro = self.function, self.kernel, self._micro
         panel = panel_address(
-            scope, kernel.right, kernel.column, first_column, (*kernel.taps, kernel.depth)
+            scope, kernel.right.load, kernel.column, first_column, (*kernel.taps, kernel.depth)
         )
         taps, depth = scope.size(self._taps), scope.size(self._depth)
         # While the tiles of this panel run, each fetches its share of the next one.

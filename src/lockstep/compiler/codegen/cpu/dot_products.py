@@ -1,30 +1,52 @@
-"""One step of a contraction in each lane: a multiply-add, or a dot product of narrow operands."""
+"""The emitters of products in vectors: a multiply-add or a short dot product in each lane."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from lockstep.compiler.codegen.llvm import builder as llvm
-from lockstep.compiler.codegen.llvm.builder import FLOAT, I32, Function, Type, Value
+from lockstep.compiler.codegen.llvm.builder import FLOAT, I8, I32, Function, Type, Value
+from lockstep.compiler.schedule.cpu.products import group_of
+from lockstep.compiler.schedule.products import Product
 from lockstep.dtypes import DType
 from lockstep.program.target import CpuTarget
+
+_I16 = Type("i16")
+# Adds the products of two vectors to a vector of sums.
+Step = Callable[[Function, Value, Value, Value], Value]
+
+
+def _sign_extended(function: Function, weights: Value, element: Type) -> Value:
+    return function.convert("sext", weights, element)
+
+
+@dataclass(frozen=True)
+class Emitter:
+    """The code of a product. Once for all rows, `widen` gives weights the left operand's type."""
+
+    add: Step
+    widen: Callable[[Function, Value, Type], Value] = _sign_extended
 
 
 @dataclass(frozen=True)
 class DotProduct:
-    """A lane of `sums` takes as many products at once as elements of `left` fit into it.
+    """A product in a target's vectors. A lane of sums takes a `group` of terms at once."""
 
-    Beside float sums, uint16 operands are the bits of bfloat16 numbers.
-    """
-
-    left: DType
-    right: DType
-    sums: DType
+    row: Product
     target: CpuTarget
 
     @property
+    def sums(self) -> DType:
+        return self.row.accumulator
+
+    @property
+    def right(self) -> DType:
+        return self.row.right.planes[0]
+
+    @property
     def group(self) -> int:
-        return self.sums.itemsize // self.left.itemsize
+        return group_of(self.row)
 
     @property
     def lane(self) -> Type:
@@ -32,33 +54,48 @@ class DotProduct:
         return llvm.type_of(self.sums) if self.group == 1 else I32
 
     def load_weights(self, function: Function, panel: Value, vector: int, lanes: int) -> Value:
-        """Weights may be stored narrower than they are multiplied."""
         stored = llvm.type_of(self.right).times(lanes * self.group)
         weights = function.load(stored, panel, vector * stored.lanes)
-        widened = function.convert("sext", weights, llvm.type_of(self.left))
+        element = llvm.type_of(self.row.left.planes[0])
+        widened = EMITTERS[self.row.instruction].widen(function, weights, element)
         return function.reinterpret(widened, self.lane.times(lanes))
 
     def add_to(self, function: Function, left: Value, right: Value, total: Value) -> Value:
-        bits, target = 8 * self.target.vector_bytes, self.target
-        if self.group == 1:
-            return function.multiply_add(left, right, total)
-        if self.sums is DType.FLOAT32 and not target.has("avx512bf16"):
-            return _bfloat_pairs(function, left, right, total)
-        element = Type("bfloat") if self.sums.is_float else llvm.type_of(self.left)
-        parts = [
-            function.reinterpret(x, element.times(x.type.lanes * self.group)) for x in (left, right)
-        ]
-        if self.sums.is_float:
-            return function.call(total.type, f"llvm.x86.avx512bf16.dpbf16ps.{bits}", total, *parts)
-        if target.has_integer_dot_products:
-            name = "vpdpbusd" if self.left is DType.UINT8 else "vpdpwssd"
-            return function.call(total.type, f"llvm.x86.avx512.{name}.{bits}", total, *parts)
-        if self.left is DType.UINT8:
-            name = "avx512.pmaddubs.w.512" if bits == 512 else "avx2.pmadd.ub.sw"
-            pairs = function.call(Type("i16", bits // 16), f"llvm.x86.{name}", *parts)
-            parts = [pairs, llvm.constant(pairs.type, 1)]
-        name = "avx512.pmaddw.d.512" if bits == 512 else "avx2.pmadd.wd"
-        return function.add(total, function.call(total.type, f"llvm.x86.{name}", *parts))
+        return EMITTERS[self.row.instruction].add(function, left, right, total)
+
+
+def _split(function: Function, element: Type, group: int, *vectors: Value) -> list[Value]:
+    return [function.reinterpret(x, element.times(x.type.lanes * group)) for x in vectors]
+
+
+def _bits(total: Value) -> int:
+    return total.type.bits * total.type.lanes
+
+
+def _accumulating(intrinsic: str, element: Type, group: int) -> Step:
+    def add(function: Function, left: Value, right: Value, total: Value) -> Value:
+        name = f"llvm.x86.{intrinsic}.{_bits(total)}"
+        return function.call(
+            total.type, name, total, *_split(function, element, group, left, right)
+        )
+
+    return add
+
+
+def _word_pairs(function: Function, left: Value, right: Value, total: Value) -> Value:
+    return _add_words(function, _split(function, _I16, 2, left, right), total)
+
+
+def _add_words(function: Function, words: list[Value], total: Value) -> Value:
+    name = "avx512.pmaddw.d.512" if _bits(total) == 512 else "avx2.pmadd.wd"
+    return function.add(total, function.call(total.type, f"llvm.x86.{name}", *words))
+
+
+def _byte_pairs(function: Function, left: Value, right: Value, total: Value) -> Value:
+    name = "avx512.pmaddubs.w.512" if _bits(total) == 512 else "avx2.pmadd.ub.sw"
+    words = _I16.times(2 * total.type.lanes)
+    pairs = function.call(words, f"llvm.x86.{name}", *_split(function, I8, 4, left, right))
+    return _add_words(function, [pairs, llvm.constant(words, 1)], total)
 
 
 def _bfloat_pairs(function: Function, left: Value, right: Value, total: Value) -> Value:
@@ -68,3 +105,14 @@ def _bfloat_pairs(function: Function, left: Value, right: Value, total: Value) -
         first, second = (function.convert("bitcast", half, FLOAT) for half in halves)
         total = function.multiply_add(first, second, total)
     return total
+
+
+EMITTERS = {
+    "fma": Emitter(Function.multiply_add),
+    "two fmas": Emitter(_bfloat_pairs),
+    "vdpbf16ps": Emitter(_accumulating("avx512bf16.dpbf16ps", Type("bfloat"), group=2)),
+    "vpdpbusd": Emitter(_accumulating("avx512.vpdpbusd", I8, group=4)),
+    "vpdpwssd": Emitter(_accumulating("avx512.vpdpwssd", _I16, group=2)),
+    "vpmaddubsw": Emitter(_byte_pairs),
+    "vpmaddwd": Emitter(_word_pairs),
+}

@@ -18,9 +18,8 @@ from lockstep.compiler.codegen.llvm.builder import Value
 from lockstep.compiler.codegen.llvm.renderer import Lanes, Renderer
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.traversal import loads_in
-from lockstep.compiler.schedule.kernels import AttentionKernel, ContractionKernel, NarrowKernel
+from lockstep.compiler.schedule.kernels import AttentionKernel, ContractionKernel
 from lockstep.compiler.schedule.tiles import lanes_of
-from lockstep.dtypes import DType
 from lockstep.program.target import CpuTarget
 
 
@@ -31,12 +30,6 @@ class Row:
     scope: Renderer
     sums: Value
     factor: Value | None = None
-
-
-def sums_of(kernel: ContractionKernel | AttentionKernel) -> DType:
-    if isinstance(kernel, AttentionKernel):
-        return DType.FLOAT32
-    return kernel.sums if isinstance(kernel, NarrowKernel) else kernel.left.dtype
 
 
 def prefetch_epilogue(row: Renderer, kernel: ContractionKernel, first_column: Value) -> None:
@@ -57,7 +50,7 @@ def store_tile(
 ) -> None:
     """`row_at` is told a scope for the columns, and a number below `height`."""
     function, column, roots = scope.function, kernel.column, [kernel.place, kernel.value]
-    dtype = sums_of(kernel)
+    dtype = kernel.product.accumulator
     native = lanes_of(target, dtype)
     stop = function.minimum(function.add(first_column, width), scope.size(column.extent))
 

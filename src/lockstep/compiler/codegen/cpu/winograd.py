@@ -283,7 +283,7 @@ class _Winograd:
         """The true sums of a line whose patch is uneven, or has an infinity that became NaN."""
         function, kernel, micro = self._function, self._kernel, self._micro
         depths, windows = (*kernel.taps, kernel.depth), [x.window for x in self._tilings]
-        panel = panel_address(scope, kernel.right, kernel.column, column, depths)
+        panel = panel_address(scope, kernel.right.load, kernel.column, column, depths)
         with function.loop(0, length, micro.rows) as start:
             with function.loop(0, micro.rows) as row:
                 position = self._along(first, function.minimum(start + row, length - 1))

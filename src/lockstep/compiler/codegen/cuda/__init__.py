@@ -37,7 +37,7 @@ def _build(request: Request) -> list[Built]:
     kernel = kernels.map_expressions(kernel, legalize)
     match kernel:
         case kernels.ContractionKernel():
-            if not (request.target.triton and tiled.suits_tensor_cores(kernel)):
+            if kernel.product.unit != "tensor cores" or not request.target.triton:
                 return generic.build_contraction(request, kernel)
             built = tiled.build_contraction(request, kernel)
             if (oversized := tiled.is_oversized(kernel)) != 0:

@@ -9,6 +9,7 @@ from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cuda.frame import Frame
 from lockstep.compiler.codegen.cuda.geometry import choose_by
 from lockstep.compiler.codegen.cuda.request import Request
+from lockstep.compiler.codegen.legalize import legalize
 from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm.blocked_sums import (
     BLOCK_TERMS,
@@ -22,6 +23,7 @@ from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr
 from lockstep.compiler.ir.sizes import Size
+from lockstep.compiler.schedule.formats import Operand
 from lockstep.compiler.schedule.kernels import Axes, ContractionKernel, volume
 from lockstep.program.abi import VECTOR_BYTES
 
@@ -50,7 +52,7 @@ def _grid(kernel: ContractionKernel, tile: int) -> list[Size]:
 
 
 @dataclass(frozen=True)
-class _Operand:
+class _Staged:
     """The rows or columns that this thread loads, what it has loaded, and the block's tile."""
 
     element: Expr
@@ -64,7 +66,11 @@ class _Contraction:
 
     def __init__(self, frame: Frame, kernel: ContractionKernel, sums: int) -> None:
         self._frame, self._function, self._kernel = frame, frame.function, kernel
-        self._type, self._sums, self._tile = llvm.type_of(kernel.left.dtype), sums, _SIDE * sums
+        self._type, self._sums, self._tile = (
+            llvm.type_of(kernel.product.accumulator),
+            sums,
+            _SIDE * sums,
+        )
         self._depth = _LOADS * frame.threads // self._tile
         # Longer than the tile, so that the threads along the depth write to different banks.
         self._pitch = self._tile + sums
@@ -82,20 +88,20 @@ class _Contraction:
             *batch, row_tile, column_tile = unflatten(frame.scope, piece, extents)
             scope = frame.scope.at(zip(kernel.batch, batch, strict=True))
             row, column = (function.mul(x, self._tile) for x in (row_tile, column_tile))
-            left = self._operand(scope, kernel.left, kernel.rows, row)
-            right = self._operand(scope, kernel.right, (kernel.column,), column)
+            left = self._staged(scope, kernel.left, kernel.rows, row)
+            right = self._staged(scope, kernel.right, (kernel.column,), column)
             self._store(scope, row, column, self._multiply(scope, left, right))
         return sizes.product(extents)
 
-    def _operand(self, scope: Renderer, element: Expr, axes: Axes, first: Value) -> _Operand:
+    def _staged(self, scope: Renderer, operand: Operand, axes: Axes, first: Value) -> _Staged:
         """Past the last row or column, it repeats."""
         function, last = self._function, scope.size(volume(axes) - 1)
         positions = [function.add(first, line) for line in self._lines()]
-        return _Operand(
-            element,
-            [at_position(scope, axes, function.minimum(x, last)) for x in positions],
-            [function.variable(llvm.constant(self._type, 0)) for _ in positions],
-            self._frame.shared(self._type, self._depth * self._pitch),
+        return _Staged(
+            element=legalize(operand.element),
+            lines=[at_position(scope, axes, function.minimum(x, last)) for x in positions],
+            loaded=[function.variable(llvm.constant(self._type, 0)) for _ in positions],
+            tile=self._frame.shared(self._type, self._depth * self._pitch),
         )
 
     def _lines(self) -> list[Value]:
@@ -103,7 +109,7 @@ class _Contraction:
             self._function.add(self._line, x) for x in range(0, self._tile, self._tile // _LOADS)
         ]
 
-    def _multiply(self, scope: Renderer, left: _Operand, right: _Operand) -> list[Value]:
+    def _multiply(self, scope: Renderer, left: _Staged, right: _Staged) -> list[Value]:
         function, kernel = self._function, self._kernel
         blocks, totals = (
             [function.variable(llvm.constant(self._type, 0)) for _ in range(self._sums**2)]
@@ -145,7 +151,7 @@ class _Contraction:
                 total.set(carried)
                 block.set(rest)
 
-    def _load(self, operand: _Operand, taps: list[Value], depth: Value) -> None:
+    def _load(self, operand: _Staged, taps: list[Value], depth: Value) -> None:
         function, kernel = self._function, self._kernel
         for loaded in operand.loaded:
             loaded.set(llvm.constant(self._type, 0))
@@ -189,7 +195,7 @@ class _Contraction:
                         function.compare("slt", column, scope.size(kernel.column.extent))
                     ):
                         element = pixel.at([(kernel.column, column)]).given(
-                            self._pick(line, across), kernel.left.dtype
+                            self._pick(line, across), kernel.product.accumulator
                         )
                         element.store(kernel.target, element.value(kernel.value))
 

@@ -12,6 +12,7 @@ from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.cuda.teams import build_teams, longest_loop
 from lockstep.compiler.codegen.cuda.vectors import in_vectors, lanes_for, over_lanes
 from lockstep.compiler.codegen.cuda.windows import PIXELS, Strips, is_window
+from lockstep.compiler.codegen.legalize import legalize
 from lockstep.compiler.codegen.llvm.folds import at_position, fold_in_each_lane, loop_nest
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.codegen.llvm.serial import emit_row
@@ -59,7 +60,9 @@ def build_plain_sums(request: Request, kernel: ContractionKernel, chosen: Size) 
     """A contraction with a thread for each result. It is slow, but costs next to no compile."""
     frame = Frame(request)
     frame.scope.fold = functools.partial(fold_in_each_lane, most_unrolled=0)
-    sums = ex.fold("add", (*kernel.taps, kernel.depth), kernel.left * kernel.right)
+    sums = ex.fold(
+        "add", (*kernel.taps, kernel.depth), legalize(kernel.left.element * kernel.right.element)
+    )
 
     def emit(result: Renderer) -> None:
         result = result.given(result.value(sums), sums.dtype)

@@ -26,10 +26,6 @@ class Request:
         return self.template.precision
 
     @property
-    def unaligned(self) -> tuple[Tensor, ...]:
-        return self.template.unaligned
-
-    @property
     def aligned_buffers(self) -> list[Tensor]:
         return [x for x in self.template.buffers if x not in self.template.unaligned]
 

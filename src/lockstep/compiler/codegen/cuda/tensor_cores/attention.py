@@ -8,7 +8,7 @@ from lockstep.compiler.codegen.built import Built, Settings
 from lockstep.compiler.codegen.cuda.approximations import rough_exp, with_fused_products
 from lockstep.compiler.codegen.cuda.geometry import choose_by, exceeds
 from lockstep.compiler.codegen.cuda.request import Request
-from lockstep.compiler.codegen.cuda.tensor_cores.products import Operand, Products
+from lockstep.compiler.codegen.cuda.tensor_cores.products import accurate_dot, converted, dot
 from lockstep.compiler.codegen.cuda.tensor_cores.scope import ACROSS, DOWN, Scope
 from lockstep.compiler.codegen.cuda.tensor_cores.tiles import SMALLEST_SIDE, side_for
 from lockstep.compiler.codegen.cuda.tensor_cores.writer import BLOCK, Writer
@@ -16,6 +16,7 @@ from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr
 from lockstep.compiler.ir.sizes import Index, Size
+from lockstep.compiler.schedule.formats import FLOAT16, TF32, Operand
 from lockstep.compiler.schedule.kernels import AttentionKernel, volume
 from lockstep.compiler.schedule.score_operands import MOST_KEYS_AT_ONCE, values_of_a_key
 from lockstep.dtypes import DType
@@ -42,9 +43,8 @@ def build_attention(request: Request, kernel: AttentionKernel) -> list[Built]:
 
 def _choose(request: Request, kernel: AttentionKernel) -> list[tuple[Size, _Blocks]]:
     """While the GPU is not full, few steps over the keys count. Then several blocks at once do."""
-    operands = [Operand.of(x) for x in (kernel.query, kernel.key, kernel.values)]
     head = max(side_for(axis.extent, _WHOLE_AXIS) for axis in (kernel.depth, kernel.column))
-    head_bytes = head * Products.of(request.precision, *operands).itemsize
+    head_bytes = head * kernel.product.left.itemsize
 
     def blocks(queries: int, key_bytes: int, most_keys: int, stages: int) -> _Blocks:
         queries = queries if head_bytes <= _WIDEST_HEAD_BYTES else SMALLEST_SIDE
@@ -59,7 +59,7 @@ def _choose(request: Request, kernel: AttentionKernel) -> list[tuple[Size, _Bloc
     shallow = replace(many, stages=2)
     # A single query, as in decoding, takes the smallest block however many sequences there are.
     queries = volume(kernel.batch) * (kernel.row.extent - SMALLEST_SIDE)
-    if request.precision == "tf32" and not is_narrow and 2 * head_bytes <= _WIDEST_HEAD_BYTES:
+    if kernel.product.left is TF32 and 2 * head_bytes <= _WIDEST_HEAD_BYTES:
         larger = choose_by(queries, [(256 * count, shallow)], blocks(128, 16 << 10, 64, 2))
     elif head_bytes > _NARROW_HEAD_BYTES:
         larger = [(1, shallow)]
@@ -77,10 +77,8 @@ class _Attention:
         self._depth, self._columns = (
             side_for(x.extent, _WHOLE_AXIS) for x in (kernel.depth, kernel.column)
         )
-        rounds = request.precision != "fp32"
+        self._rounds = rounds = request.precision != "fp32"
         self._score = with_fused_products(kernel.score) if rounds else kernel.score
-        operands = map(Operand.of, (kernel.query, kernel.key, kernel.values))
-        self._products = Products.of(request.precision, *operands)
         self._writer = Writer(request, Settings(_WARPS, blocks.stages))
         self._outer, self._let = Scope(self._writer), self._writer.let
 
@@ -106,10 +104,11 @@ class _Attention:
         result.store(kernel.target, kernel.value, (rows, self._columns))
         return writer.built(sizes.product(extents) * chosen)
 
-    def _operand(self, scope: Scope, element: Expr, shape: tuple[int, int], summed: Index) -> str:
-        operand = Operand.of(element)
-        tile = scope.load(operand.loads[0], shape, [summed])
-        return self._products.converted(self._writer, tile, operand.is_nudged)
+    def _operand(
+        self, scope: Scope, operand: Operand, shape: tuple[int, int], summed: Index
+    ) -> str:
+        tile = scope.load(operand.load, shape, [summed])
+        return converted(self._writer, self._kernel.product, tile, operand.format)
 
     def _scores(self, scope: Scope, first: str, query: str) -> str:
         kernel, let = self._kernel, self._let
@@ -121,7 +120,9 @@ class _Attention:
         for part in values_of_a_key(kernel):
             across = across.knowing(part, self._for_each_key(first, part, scope))
         across.load_ahead(kernel.score, [kernel.row])
-        scores = across.given(let(self._products.dot(query, key), "products")).value(self._score)
+        scores = across.given(
+            let(dot(self._writer, kernel.product, query, [key], None), "products")
+        ).value(self._score)
         if across.existing(frozenset([kernel.position])):
             self._mask_the_last_block(scope, first, scores)
         return scores
@@ -156,9 +157,12 @@ class _Attention:
             [kernel.column], 0, self._columns, ACROSS
         )
         values = self._operand(down, kernel.values, (self._keys, self._columns), kernel.position)
-        writer.line(
-            f"{sums} = {self._products.wide_dot(writer, weights, values, f'{sums} * {decay}')}"
-        )
+        product, decayed = kernel.product, f"{sums} * {decay}"
+        if product.left is FLOAT16 and not self._rounds:
+            writer.line(f"{sums} = {accurate_dot(writer, product, weights, values, decayed)}")
+        else:
+            weights = converted(writer, product, weights)
+            writer.line(f"{sums} = {dot(writer, product, weights, [values], decayed)}")
         writer.line(f"{peak} = {higher}")
 
     def _exponential(self, argument: str) -> str:

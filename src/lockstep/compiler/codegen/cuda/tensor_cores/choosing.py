@@ -7,7 +7,6 @@ import numpy as np
 from lockstep.compiler.codegen.cuda.geometry import choose_by
 from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.cuda.tensor_cores.estimates import microseconds
-from lockstep.compiler.codegen.cuda.tensor_cores.products import Operand, Products
 from lockstep.compiler.codegen.cuda.tensor_cores.tiles import Problem, Tile, tiles_for
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.sizes import Size
@@ -27,10 +26,10 @@ _FEWEST_ROWS = 16
 
 
 def choose_tiles(
-    request: Request, kernel: ContractionKernel, left: Operand, right: Operand, are_matrices: bool
+    request: Request, kernel: ContractionKernel, are_matrices: bool
 ) -> list[tuple[Size, Tile]]:
     """Each tile with its factor from `choose_by`."""
-    problem = problem_of(request, kernel, left, right, are_matrices)
+    problem = problem_of(kernel, are_matrices)
     batch, rows = volume(kernel.batch), volume(kernel.rows)
     tiles = tiles_for(problem, request.target)
     if not (isinstance(batch, int) or isinstance(rows, int)):
@@ -50,10 +49,7 @@ def choose_tiles(
     return choose_by(batch * rows, limits[:-1], limits[-1][1])
 
 
-def problem_of(
-    request: Request, kernel: ContractionKernel, left: Operand, right: Operand, are_matrices: bool
-) -> Problem:
-    products = Products.of(request.precision, left, right)
+def problem_of(kernel: ContractionKernel, are_matrices: bool) -> Problem:
     extents = kernel.column.extent, volume(kernel.taps), kernel.depth.extent
     columns, taps, depth = (max(estimate(extent), 1) for extent in extents)
     results = [x for x in (kernel.target, *kernel.reads()) if kernel.column in x.indices]
@@ -64,10 +60,11 @@ def problem_of(
         columns=columns,
         taps=taps,
         depth=depth,
-        left_bytes=left.itemsize,
-        right_bytes=right.itemsize,
-        itemsize=products.itemsize,
-        effort=products.effort,
+        left_bytes=kernel.left.format.itemsize,
+        right_bytes=kernel.right.format.itemsize,
+        itemsize=kernel.product.left.itemsize,
+        effort=kernel.product.effort,
+        has_partial_sums=kernel.product.has_partial_sums,
         result_bytes=sum(
             x.tensor.dtype.itemsize for x in results if not x.indices.isdisjoint(kernel.rows)
         ),

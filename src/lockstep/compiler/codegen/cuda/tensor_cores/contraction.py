@@ -9,14 +9,13 @@ from lockstep.compiler.codegen.cuda.geometry import MOST_32_BIT_ITEMS, exceeds
 from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.cuda.tensor_cores import loading
 from lockstep.compiler.codegen.cuda.tensor_cores.choosing import choose_tiles
-from lockstep.compiler.codegen.cuda.tensor_cores.products import Operand, Products, dot_with_halves
+from lockstep.compiler.codegen.cuda.tensor_cores.products import converted, dot
 from lockstep.compiler.codegen.cuda.tensor_cores.scope import ACROSS, DOWN, Scope
 from lockstep.compiler.codegen.cuda.tensor_cores.tiles import Tile
 from lockstep.compiler.codegen.cuda.tensor_cores.writer import BLOCK, SCRATCH, Writer
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.sizes import Index, Size
 from lockstep.compiler.schedule.kernels import ContractionKernel, volume
-from lockstep.compiler.schedule.splitting import fills_tensor_cores
 from lockstep.dtypes import DType
 
 # With so many tiles across, some rows of tiles run together, and share the weights in the cache.
@@ -27,11 +26,6 @@ _BLOCK_TERMS, _BLOCK_TERMS_OF_ROUNDED_OPERANDS, _MOST_MERGED_BLOCKS = 1024, 4096
 _CLUSTER_BARRIER = "barrier.cluster.arrive.release.aligned; barrier.cluster.wait.acquire.aligned;"
 
 
-def suits_tensor_cores(kernel: ContractionKernel) -> bool:
-    terms = volume((*kernel.taps, kernel.depth))
-    return kernel.left.dtype is DType.FLOAT32 and fills_tensor_cores(terms)
-
-
 def is_oversized(kernel: ContractionKernel) -> Size:
     """1 where the rows, the tiles or the steps of the sum do not fit into 32 bits, else 0."""
     tiles = volume((*kernel.batch, *kernel.rows)) * sizes.ceil_divide(kernel.column.extent, 16)
@@ -40,25 +34,27 @@ def is_oversized(kernel: ContractionKernel) -> Size:
 
 
 def build_contraction(request: Request, kernel: ContractionKernel) -> list[Built]:
-    left, right = Operand.of(kernel.left), Operand.of(kernel.right)
-    rows = loading.rows_in_memory_order(kernel, left.loads[0])
+    rows = loading.rows_in_memory_order(kernel, kernel.left.load)
     # A single row needs a variable too, which masks the rest of its tile.
     kernel = dataclasses.replace(kernel, rows=rows or (Index("row", 1),))
-    matrices = loading.matrices_of(kernel, left.loads + right.loads)
-    are_matrices = matrices is not None and not any(x.buffer in request.unaligned for x in matrices)
+    matrices = loading.matrices_of(kernel)
+    are_matrices = matrices is not None and all(
+        x.buffer in request.aligned_buffers for x in matrices
+    )
     return [
         _Contraction(request, kernel, tile).build(chosen * (1 - is_oversized(kernel)))
-        for chosen, tile in choose_tiles(request, kernel, left, right, are_matrices)
+        for chosen, tile in choose_tiles(request, kernel, are_matrices)
     ]
 
 
 class _Contraction:
     def __init__(self, request: Request, kernel: ContractionKernel, tile: Tile) -> None:
         self._request, self._kernel, self._tile = request, kernel, tile
-        self._left, self._right = Operand.of(kernel.left), Operand.of(kernel.right)
-        self._products = Products.of(request.precision, self._left, self._right)
         self._writer = Writer(
-            request, Settings(tile.warps, tile.stages, tile.registers, tile.parts)
+            request,
+            Settings(
+                warps=tile.warps, stages=tile.stages, registers=tile.registers, cluster=tile.parts
+            ),
         )
         self._outer, self._let = Scope(self._writer), self._writer.let
         self._grid = [
@@ -136,11 +132,11 @@ class _Contraction:
         return scope.over([self._kernel.column], column, shape[1], ACROSS, self._tile.columns)
 
     def _loader(self, scope: Scope, row: str, column: str) -> loading.Loader:
-        kernel, tile, loads = self._kernel, self._tile, self._left.loads + self._right.loads
+        kernel, tile = self._kernel, self._tile
         if tile.loads_in_bulk:
-            return loading.BulkLoader(scope, kernel, tile, loads, (row, column))
+            return loading.BulkLoader(scope, kernel, tile, (row, column))
         scope = self._over(scope, row, column, (tile.rows, tile.columns))
-        return loading.ThreadLoader(scope, kernel, tile, loads)
+        return loading.ThreadLoader(scope, kernel, tile)
 
     def _sum(self, loader: loading.Loader, start: str | int, stop: str) -> str:
         """A long one is taken in blocks with Kahan's compensation, or its error would grow."""
@@ -148,7 +144,7 @@ class _Contraction:
         zeros = f"tl.zeros({(self._tile.rows, self._tile.columns)}, tl.float32)"
         sums = let(zeros, "sums")
         block = (
-            _BLOCK_TERMS if self._products.mode == "tf32x3" else _BLOCK_TERMS_OF_ROUNDED_OPERANDS
+            _BLOCK_TERMS if kernel.product.precision is None else _BLOCK_TERMS_OF_ROUNDED_OPERANDS
         )
         if sizes.high(volume((*kernel.taps, kernel.depth))) <= _MOST_MERGED_BLOCKS * block:
             self._add_products(loader, sums, start, stop)
@@ -163,15 +159,13 @@ class _Contraction:
         return totals
 
     def _add_products(self, loader: loading.Loader, sums: str, start: str | int, stop: str) -> None:
-        writer, products = self._writer, self._products
+        writer, kernel = self._writer, self._kernel
         with writer.loop(start, stop) as step:
-            left, right, *lower = loader.tiles(step)
-            left = products.converted(writer, left, self._left.is_nudged)
-            if lower:
-                writer.line(f"{sums} = {dot_with_halves(writer, left, right, lower[0], sums)}")
-            else:
-                right = products.converted(writer, right, self._right.is_nudged)
-                writer.line(f"{sums} = {products.dot(left, right, sums)}")
+            left, *right = loader.tiles(step)
+            left = converted(writer, kernel.product, left, kernel.left.format)
+            if len(right) == 1:
+                right = [converted(writer, kernel.product, right[0], kernel.right.format)]
+            writer.line(f"{sums} = {dot(writer, kernel.product, left, right, sums)}")
 
     def _epilogue(self, scope: Scope, row: str, column: str, shape: tuple[int, int]) -> Scope:
         """A scope for some of the results, in which what they need besides the sums is loading."""

@@ -31,11 +31,9 @@ def steps_of(kernel: ContractionKernel, tile: Tile) -> list[Size]:
 class ThreadLoader:
     """Each thread works out its own addresses, which suits any layout and any window."""
 
-    def __init__(
-        self, scope: Scope, kernel: ContractionKernel, tile: Tile, loads: Sequence[Load]
-    ) -> None:
-        """`loads` are the left operand and then those of the right one."""
-        self._kernel, self._tile, self._loads = kernel, tile, list(loads)
+    def __init__(self, scope: Scope, kernel: ContractionKernel, tile: Tile) -> None:
+        loads = _planes(kernel)
+        self._kernel, self._tile, self._loads = kernel, tile, loads
         self._steps = steps_of(kernel, tile)
         self._piece, self._place = Index("piece", self._steps[1]), Index("place", tile.depth)
         self._position = self._piece * tile.depth + self._place
@@ -89,17 +87,12 @@ class BulkLoader:
     """Hopper's copy engine loads whole tiles of plain matrices, with zeros past their ends."""
 
     def __init__(
-        self,
-        scope: Scope,
-        kernel: ContractionKernel,
-        tile: Tile,
-        loads: Sequence[Load],
-        corner: Sequence[str],
+        self, scope: Scope, kernel: ContractionKernel, tile: Tile, corner: Sequence[str]
     ) -> None:
         """`corner` is the tile's first row and column."""
         self._let, self._depth = scope.writer.let, tile.depth
         self._row, self._column = corner
-        matrices = matrices_of(kernel, loads)
+        matrices = matrices_of(kernel)
         assert matrices is not None
         left, *right = matrices
         self._left = scope.writer.descriptor(left, [tile.rows, tile.depth])
@@ -116,12 +109,18 @@ class BulkLoader:
 Loader = ThreadLoader | BulkLoader
 
 
-def matrices_of(kernel: ContractionKernel, loads: Sequence[Load]) -> list[Matrix] | None:
+def _planes(kernel: ContractionKernel) -> list[Load]:
+    return [kernel.left.load, *kernel.right.planes]
+
+
+def matrices_of(kernel: ContractionKernel) -> list[Matrix] | None:
     """The operands, if all are matrices that the copy engine can read."""
     if kernel.batch or kernel.taps or not isinstance(kernel.depth.extent, int):
         return None
-    lines = [kernel.rows, *[(kernel.column,)] * (len(loads) - 1)]
-    matrices = [_matrix(x, axes, kernel.depth) for x, axes in zip(loads, lines, strict=True)]
+    lines = [kernel.rows, *[(kernel.column,)] * len(kernel.right.loads)]
+    matrices = [
+        _matrix(x, axes, kernel.depth) for x, axes in zip(_planes(kernel), lines, strict=True)
+    ]
     return None if None in matrices else [x for x in matrices if x is not None]
 
 

@@ -50,6 +50,7 @@ class Problem:
 
     `bounds` are the most rows, columns and depths that there can be.
     `left_bytes` and `right_bytes` are those of an element in memory, and `itemsize` in a product.
+    Partial sums take twice the registers.
     For each result, the epilogue moves `result_bytes` and takes so many instructions.
     """
 
@@ -61,6 +62,7 @@ class Problem:
     right_bytes: int
     itemsize: int
     effort: int
+    has_partial_sums: bool
     result_bytes: int
     epilogue: int
     is_fixed: bool
@@ -71,11 +73,6 @@ class Problem:
 
     def stage_bytes(self, tile: Tile) -> int:
         return (tile.rows * self.left_bytes + tile.columns * self.right_bytes) * tile.depth
-
-    @property
-    def has_partial_sums(self) -> bool:
-        """Whether a step's products are added up apart, which takes twice the registers."""
-        return self.effort > 2
 
 
 # Depths are in bytes here.

@@ -1,0 +1,148 @@
+"""The CPU's table of products, and the panels in which its microkernels read weights."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from lockstep.compiler.ir import expressions as ex
+from lockstep.compiler.ir import sizes
+from lockstep.compiler.ir.expressions import Expr, Load
+from lockstep.compiler.ir.sizes import Index, Shape, Size
+from lockstep.compiler.ir.traversal import guarded, substitute
+from lockstep.compiler.schedule import formats
+from lockstep.compiler.schedule.cpu.integers import copied_into, limits_of
+from lockstep.compiler.schedule.formats import BFLOAT16_BITS, INT8, INT16, UINT8, Contents, Operand
+from lockstep.compiler.schedule.kernels import Axes, ContractionKernel, volume
+from lockstep.compiler.schedule.operands import Drafts, as_stored, padded
+from lockstep.compiler.schedule.products import Product, Site, first_fit
+from lockstep.compiler.schedule.tiles import AMX_SIDE, amx_panel_width, panel_width
+from lockstep.dtypes import Array, DType
+from lockstep.program.target import CpuTarget
+
+# vpmaddubsw adds two products in 16 bits, with saturation. These weights cannot reach it.
+_UNSATURATING = (2**15 - 1) // (2 * 255)
+_SMALL_INT8 = formats.integers(DType.INT8, (-_UNSATURATING, _UNSATURATING))
+_AMX, _VNNI, _AVX2 = ("amx-tile",), ("avx512vnni", "avxvnni"), ("avx2",)
+
+_bfloat16 = functools.partial(
+    Product, right=BFLOAT16_BITS, accumulator=DType.FLOAT32, precision="bf16"
+)
+# Sums that are too short for AMX take no longer in float32, where they need no rounding.
+_pairs = functools.partial(_bfloat16, left=BFLOAT16_BITS, depth_multiple=2, useless_with=_AMX)
+_integers = functools.partial(Product, accumulator=DType.INT32, rule="narrow_integers")
+_bytes = functools.partial(_integers, left=UINT8, depth_multiple=4)
+_words = functools.partial(_integers, left=INT16, depth_multiple=2)
+
+# For constant weights, the best first.
+PRODUCTS = [
+    _bfloat16(
+        name="amx-bf16",
+        left=formats.BFLOAT16,
+        instruction="tdpbf16ps",
+        unit="amx",
+        needs=_AMX,
+        shortest_sum=16,
+    ),
+    _pairs(name="avx512-bf16", instruction="vdpbf16ps", needs=("avx512bf16",)),
+    _pairs(name="widened-bf16", instruction="two fmas"),
+    _bytes(name="amx-u8-i8", right=INT8, instruction="tdpbusd", unit="amx", needs=_AMX),
+    _bytes(name="vnni-u8-i8", right=INT8, instruction="vpdpbusd", needs=_VNNI),
+    _bytes(name="avx2-u8-i7", right=_SMALL_INT8, instruction="vpmaddubsw", needs=_AVX2),
+    _words(name="vnni-i16-i8", right=INT8, instruction="vpdpwssd", needs=_VNNI),
+    _words(name="vnni-i16-i16", right=INT16, instruction="vpdpwssd", needs=_VNNI),
+    _words(name="avx2-i16-i8", right=INT8, instruction="vpmaddwd", needs=_AVX2),
+    _words(name="avx2-i16-i16", right=INT16, instruction="vpmaddwd", needs=_AVX2),
+]
+
+
+def group_of(product: Product) -> int:
+    """The neighbours along the depth that share a lane."""
+    return product.accumulator.itemsize // product.left.itemsize
+
+
+def with_product(
+    kernel: ContractionKernel, drafts: Drafts, table: Iterable[Product]
+) -> ContractionKernel:
+    """The kernel with the first product that fits, and its operands where that reads them."""
+    target, product, origins = drafts.target, kernel.product, kernel.origins
+    assert isinstance(target, CpuTarget)
+    left, right, depths = kernel.left.element, kernel.right.element, (*kernel.taps, kernel.depth)
+    values = drafts.constant_values(right, (*kernel.batch, kernel.column, *depths))
+    if values is not None and isinstance(left, Load):
+        product = first_fit(table, _site(kernel, left, values, drafts), drafts.context)
+    # AMX rounds floats as it gathers their rows.
+    is_copied = product.left not in (kernel.product.left, formats.BFLOAT16)
+    if is_copied:
+        left = copied_into(product.left, kernel.left.load, drafts, origins)
+    read = drafts.strided(left, kernel.walk, origins)
+    if product.unit == "amx":
+        panel = amx_panel_width(kernel.column.extent)
+    else:
+        purpose = kernel.name if group_of(product) == 1 else "dot product"
+        panel = panel_width(target, product.accumulator, kernel.column.extent, purpose)
+    if values is None:
+        weights = _packed_while_running(kernel, panel, drafts)
+    else:
+        weights = packed_in_panels(
+            values, product, kernel.batch, kernel.column, depths, panel, drafts
+        )
+    placed = Operand(product.left, (read,)) if is_copied else Operand.of(read)
+    return replace(kernel, product=product, left=placed, right=weights, panel=panel)
+
+
+def _site(kernel: ContractionKernel, left: Load, values: Array, drafts: Drafts) -> Site:
+    depth, dtype = kernel.depth, left.dtype
+    steps = [sizes.stride_along(x, depth) for x in left.at if depth in sizes.indices_of(x)]
+    limits = None if dtype.is_float else (int(values.min(initial=0)), int(values.max(initial=0)))
+    return Site(
+        left=Contents(dtype, limits=None if dtype.is_float else limits_of(left, drafts)),
+        right=(Contents(dtype, limits=limits, values=values),),
+        terms=sizes.high(volume((*kernel.taps, depth))),
+        depth=depth.extent if steps == [1] else 1,
+        precision=drafts.context.precision,
+        origins=kernel.origins,
+    )
+
+
+def packed_in_panels(
+    values: Array,
+    product: Product,
+    batch: Axes,
+    column: Index,
+    depths: Shape,
+    panel: int,
+    drafts: Drafts,
+) -> Operand:
+    """Zero-padded panels of columns, in which the depths of one lane lie side by side."""
+    group, axis = group_of(product), len(batch)
+    if product.unit == "amx":
+        # To AMX the taps and the depth are one sum, in whole steps.
+        depths = (sizes.flatten_index(depths, values.shape[axis + 1 :]),)
+        values = padded(values.reshape(*values.shape[: axis + 1], -1), -1, AMX_SIDE * group)
+    values = padded(values, axis, panel)
+    shape = (*values.shape[:axis], -1, panel, *values.shape[axis + 1 : -1])
+    panels = np.moveaxis(values.reshape(*shape, values.shape[-1] // group, group), axis + 1, -2)
+    *taps, depth = depths
+    at = (*batch, column // panel, *taps, depth // group, column % panel, depth % group)
+    return drafts.packed(product.right, panels, at)
+
+
+def _packed_while_running(kernel: ContractionKernel, panel: int, drafts: Drafts) -> Operand:
+    read, batch, column = kernel.right.element, kernel.batch, kernel.column
+    depths = (*kernel.taps, kernel.depth)
+
+    def body(*at: Size) -> Expr:
+        position = at[len(batch)] * panel + at[-1]
+        values = (*at[: len(batch)], *at[len(batch) + 1 : -1], position)
+        element = substitute(read, sizes.bind_indices((*batch, *depths, column), values))
+        return guarded(as_stored(element), ex.less(position, column.extent))
+
+    leading, inner = ([axis.extent for axis in axes] for axes in (batch, depths))
+    shape = (*leading, sizes.ceil_divide(column.extent, panel), *inner, panel)
+    panels = drafts.define("panels", read.dtype, shape, body, kernel.origins)
+    drafts.operands.add(panels)
+    return Operand.of(Load(panels, (*batch, column // panel, *depths, column % panel), ex.TRUE))

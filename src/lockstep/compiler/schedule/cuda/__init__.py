@@ -1,0 +1,1 @@
+"""The parts of scheduling that only the GPU needs."""

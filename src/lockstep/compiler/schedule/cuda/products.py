@@ -1,0 +1,99 @@
+"""The GPU's table of products, and the rows in which its kernels read weights."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+from typing import TypeVar
+
+from lockstep.compiler.ir import sizes
+from lockstep.compiler.schedule import formats
+from lockstep.compiler.schedule.context import Context
+from lockstep.compiler.schedule.formats import BFLOAT16, FLOAT16, FLOAT32, TF32, Contents, Operand
+from lockstep.compiler.schedule.kernels import (
+    ContractionKernel,
+    Kernel,
+    ProductKernel,
+    volume,
+)
+from lockstep.compiler.schedule.operands import Drafts, padded
+from lockstep.compiler.schedule.products import Product, Site, first_fit
+from lockstep.dtypes import DType
+
+# Rows of weights start at multiples of this, so that they load as whole vectors.
+_ROW_MULTIPLE = 16
+_Kernel = TypeVar("_Kernel", bound=ProductKernel)
+
+# In a shorter sum, most of a tensor core's step would be padding.
+_mma = functools.partial(
+    Product,
+    accumulator=DType.FLOAT32,
+    unit="tensor cores",
+    needs=("tensor cores",),
+    shortest_sum=16,
+)
+_three_products = functools.partial(_mma, left=FLOAT32, effort=6, has_partial_sums=True)
+
+# The best comes first. Kernels convert an operand that is stored in another float format.
+PRODUCTS = [
+    _mma(name="fp16", left=FLOAT16, right=FLOAT16, instruction="16 bits", precision="fp16"),
+    _mma(name="bf16", left=BFLOAT16, right=BFLOAT16, instruction="16 bits", precision="bf16"),
+    _mma(name="tf32", left=TF32, right=TF32, instruction="tf32", precision="tf32", effort=2),
+    # Splitting weights beforehand spares the kernel that work, and takes twice the memory.
+    _three_products(
+        name="split-tf32x3", right=formats.TF32_PAIR, instruction="split", rule="split_weights"
+    ),
+    _three_products(name="tf32x3", right=FLOAT32, instruction="tf32x3"),
+]
+
+
+def with_product(kernel: ContractionKernel, drafts: Drafts) -> ContractionKernel:
+    """The kernel with the first product that fits, and its operands where that reads them."""
+    batch, column, depths = kernel.batch, kernel.column, (*kernel.taps, kernel.depth)
+    left = Operand.of(drafts.strided(kernel.left.element, kernel.walk, kernel.origins))
+    values = drafts.constant_values(kernel.right.element, (*batch, column, *depths))
+    if values is None:
+        walk = (*batch, *depths, column)
+        right = drafts.strided(kernel.right.element, walk, kernel.origins, contiguous=False)
+        return with_product_as_stored(
+            replace(kernel, left=left, right=Operand.of(right)), drafts.context
+        )
+    values = padded(values, -1, _ROW_MULTIPLE)
+    dtype = drafts.readable_type(kernel.right.format.planes[0])
+    site = replace(
+        _site(replace(kernel, left=left), drafts.context), right=(Contents(dtype, values=values),)
+    )
+    product = first_fit(PRODUCTS, site, drafts.context)
+    # Rounding waits until fusion has shown which kernels stay wide.
+    is_packed = product.precision is None and product.right is not kernel.product.right
+    stored = product.right if is_packed else formats.plain(dtype)
+    weights = drafts.packed(stored, values, (*batch, column, *depths))
+    return replace(kernel, product=product, left=left, right=weights)
+
+
+def with_product_as_stored(kernel: _Kernel, context: Context) -> _Kernel:
+    """The kernel with the first product that fits its operands as they are."""
+    return replace(kernel, product=first_fit(PRODUCTS, _site(kernel, context), context))
+
+
+def kept_wide(kernel: Kernel, context: Context) -> Kernel:
+    """A kernel that has taken in one of the wide nodes may not round its operands."""
+    if not (isinstance(kernel, ProductKernel) and kernel.product.precision):
+        return kernel
+    wide = replace(context, precision=context.precision_of(kernel.origins))
+    return with_product_as_stored(kernel, wide)
+
+
+def _site(kernel: ProductKernel, context: Context) -> Site:
+    left, *right = (Contents(operand.format.planes[0]) for operand in kernel.operands)
+    # Attention has no generic kernel, so no sum of it is too short.
+    terms = sizes.INT64_MAX
+    if isinstance(kernel, ContractionKernel):
+        terms = sizes.high(volume((*kernel.taps, kernel.depth)))
+    return Site(
+        left=left,
+        right=tuple(right),
+        terms=terms,
+        precision=context.precision,
+        origins=kernel.origins,
+    )
