@@ -178,7 +178,9 @@ class _Teamwork:
         with self._share(row, kernel.inner) as points:
             values = [point.value(kernel.value) for point, _ in points]
             for (point, is_inside), value in zip(points, values, strict=True):
-                with function.when(function.binary("and", exists, is_inside or 1)):
+                with function.when(
+                    exists if is_inside is None else function.binary("and", exists, is_inside)
+                ):
                     point.at([]).store(kernel.target, value)
 
     def _load_ahead(self, row: Renderer) -> None:
