@@ -1,5 +1,7 @@
 """Operators and attribute values that exporters write beside the usual ones."""
 
+import io
+
 import numpy as np
 import onnx.version_converter
 import pytest
@@ -119,3 +121,11 @@ def test_a_pooling_window_wider_than_the_image(device):
     peak, _, mean = run(model(f'kernel_shape=[{HUGE}], auto_pad="SAME_UPPER"'), {"x": x}, device)
     for actual, expected in ((peak, x.max(-1)), (mean, x.mean(-1))):
         assert_same(actual, np.broadcast_to(expected[..., None], x.shape))
+
+
+def test_an_image_of_16_bits_keeps_its_high_bytes():
+    pillow, file = pytest.importorskip("PIL.Image"), io.BytesIO()
+    pillow.fromarray(np.uint16([[0x00FF, 0x1234, 0xFFFF]])).save(file, "PNG")
+    model = parse('(uint8[N] x) => (uint8 y) { y = ImageDecoder<pixel_format="Grayscale">(x) }')
+    [pixels] = run(model, {"x": np.frombuffer(file.getvalue(), np.uint8)}, "cpu")
+    assert pixels.ravel().tolist() == [0, 0x12, 0xFF]

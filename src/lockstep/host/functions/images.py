@@ -26,6 +26,9 @@ def decode_image(encoded: Array, *, pixel_format: str) -> Array:
     is_gray = pixel_format == "Grayscale"
     try:
         with pillow.open(io.BytesIO(encoded.tobytes()), formats=_FORMATS) as image:
+            if image.mode.startswith("I"):
+                # Pillow would clip 16-bit gray to 255, where other decoders keep the high byte.
+                image = pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
             pixels = np.atleast_3d(np.asarray(image.convert("L" if is_gray else "RGB")))
     except (OSError, SyntaxError, ValueError, pillow.DecompressionBombError):
         return np.zeros((0, 0, 1 if is_gray else 3), np.uint8)
