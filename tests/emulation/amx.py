@@ -8,6 +8,7 @@ from lockstep.compiler.codegen.cpu import amx
 from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm.builder import FLOAT, I8, I32
 from lockstep.compiler.schedule.tiles import AMX_SIDE
+from lockstep.dtypes import DType
 from lockstep.runtime import processor
 
 NAME = "amx-emulated"
@@ -53,7 +54,8 @@ class _Registers:
             destination = function.offset(address, I8, function.mul(row, stride))
             function.store(function.load(_ROW, self._row(register, row)), destination)
 
-    def multiply(self, dtype, sums, left, right):
+    def multiply(self, instruction, sums, left, right):
+        dtype = {"tdpbf16ps": DType.FLOAT32, "tdpbusd": DType.INT32}[instruction]
         function, kind = self._function, llvm.type_of(dtype).times(AMX_SIDE)
         with function.loop(0, AMX_SIDE) as row, function.loop(0, AMX_SIDE) as lane:
             total = function.load(kind, self._row(sums, row))
