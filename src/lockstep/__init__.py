@@ -10,6 +10,7 @@ from lockstep.api.allocators import (
 )
 from lockstep.api.binding import IOBinding
 from lockstep.api.binding import IOBinding as SessionIOBinding
+from lockstep.api.devices import OrtDevice
 from lockstep.api.environment import (
     copy_tensors,
     disable_telemetry_events,
@@ -79,6 +80,7 @@ __all__ = [
     "NodeArg",
     "OrtAllocatorType",
     "OrtArenaCfg",
+    "OrtDevice",
     "OrtMemType",
     "OrtMemoryInfo",
     "OrtValue",

@@ -132,8 +132,8 @@ class IOBinding:
             for x in self.get_outputs()
         ]
 
-    def _run(self, runner: Runner, control: Control | None, is_verified: bool) -> None:
-        last = self._last if self._results else None
+    def _run(self, control: Control | None, session: InferenceSession) -> None:
+        runner, last = session._runner, self._last if self._results else None
         if last is not None and last[0] is runner and last[1].replay(control):
             return
         feeds, names = arrange_feed(runner.signature, self._inputs), runner.output_names
@@ -142,7 +142,7 @@ class IOBinding:
                 f"The bound outputs are {list(self._outputs)}. Bind at least one, out of {names}."
             )
         if self._last is None or self._last[0] is not runner:
-            if is_verified:
+            if session._settings.verify:
                 # The check needs the inputs and outputs on the host, and before any is overwritten.
                 runner.run_under(control or Control(), host_feed(self._inputs))
             destinations = [self._outputs.get(name) for name in names]

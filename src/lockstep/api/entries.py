@@ -11,6 +11,9 @@ from lockstep.errors import UnsupportedModel
 # Names the rewrites and fusions to leave out, separated by `;` or `,`.
 DISABLED_RULES = "optimization.disable_specified_optimizers"
 DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+CPU_ARENA = "session.enable_cpu_mem_arena"
+# Names the devices whose memory a run frees, such as `cpu:0;gpu:0`.
+ARENA_SHRINKAGE = "memory.enable_memory_arena_shrinkage"
 NO_CPU = "session.disable_cpu_ep_fallback"
 SAVED_DATA_FILE = "session.optimized_model_external_initializers_file_name"
 SAVED_DATA_THRESHOLD = "session.optimized_model_external_initializers_min_size_in_bytes"
@@ -21,7 +24,8 @@ IN_EFFECT = (
     SAVED_DATA_FILE,
     SAVED_DATA_THRESHOLD,
     DATA_FOLDER,
-    "memory.enable_memory_arena_shrinkage",
+    CPU_ARENA,
+    ARENA_SHRINKAGE,
 )
 
 # Each entry with the value that is refused, and what to do instead.
@@ -63,7 +67,6 @@ WITHOUT_EFFECT = {
         "session.use_per_session_threads",
     ),
     "Memory": (
-        "session.enable_cpu_mem_arena",
         "session.enable_mem_pattern",
         "session.external_data_loader.*",
         "session.max_shape_override",

@@ -43,6 +43,7 @@ class SessionOptions:
     `log_severity_level` is 0 (verbose) to 4 (fatal only); at -1, the `lockstep` logger's own level
     decides. `verify` checks the first run of each variant against the reference interpreter.
     `allow_engine_code` lets an engine's native code run whatever its name, also from bytes.
+    Without `enable_cpu_mem_arena`, each run on the CPU frees its memory when it ends.
 
     `inter_op_num_threads` and the group of fields from `execution_mode` on have no effect.
     """
@@ -55,10 +56,10 @@ class SessionOptions:
     profile_file_prefix: str = "onnxruntime_profile_"
     verify: bool = False
     use_per_session_threads: bool = True
+    enable_cpu_mem_arena: bool = True
 
     execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
     execution_order: ExecutionOrder = ExecutionOrder.DEFAULT
-    enable_cpu_mem_arena: bool = True
     enable_mem_pattern: bool = True
     enable_mem_reuse: bool = True
     log_verbosity_level: int = 0
@@ -133,7 +134,7 @@ class SessionOptions:
 class RunOptions:
     """Setting `terminate`, from any thread, ends the runs that have these options with `Fail`.
 
-    The other fields and the entries have no effect.
+    The other fields have no effect, and of the entries only that for arena shrinkage has one.
     """
 
     terminate: bool = False

@@ -38,8 +38,7 @@ class Runner:
 
     def run_under(self, control: Control, feed: Mapping[str, Any]) -> list[Any]:
         """For compiled models only."""
-        feeds = arrange_feed(self.signature, feed)
-        return self.variants.attempt(lambda variant: variant.run(feeds, control))
+        return self.variants.run(arrange_feed(self.signature, feed), control)
 
 
 @without_forks()

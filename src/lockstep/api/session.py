@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
 import logging
 import os
 import re
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lockstep.api.background import Callback, run_in_background
 from lockstep.api.binding import IOBinding
-from lockstep.api.entries import DATA_FOLDER, DISABLED_RULES, NO_CPU
+from lockstep.api.entries import ARENA_SHRINKAGE, CPU_ARENA, DATA_FOLDER, DISABLED_RULES, NO_CPU
 from lockstep.api.environment import global_threads
 from lockstep.api.feeds import host_feed
 from lockstep.api.loading import take_over
@@ -63,6 +63,10 @@ def _node_arg(port: Port) -> NodeArg:
 def _threads(settings: SessionOptions) -> int:
     own = settings.use_per_session_threads
     return max(settings.intra_op_num_threads if own else global_threads(), 0)
+
+
+def _has_arena(settings: SessionOptions) -> bool:
+    return settings.enable_cpu_mem_arena and settings._entries.get(CPU_ARENA) != "0"
 
 
 def _compile_options(settings: SessionOptions, precision: str) -> Options:
@@ -131,18 +135,23 @@ class InferenceSession:
     def __start(self, listed: dict[str, dict[str, str]]) -> None:
         settings = self._settings
         self._profile = Profile(settings.profile_file_prefix) if settings.enable_profiling else None
-        with self.__controlled("session_initialization", None):
+        with self._profile.span("session_initialization") if self._profile else nullcontext():
             self.__load(listed)
         if self._profile is not None:
             weakref.finalize(self, self._profile.rescue)
 
-    @contextlib.contextmanager
-    def __controlled(self, name: str, options: RunOptions | None) -> Iterator[Control]:
-        if (profile := self._profile) is None:
-            yield Control(options)
-        else:
-            with profile.span(name):
-                yield Control(options, profile.observe)
+    def __controlled(
+        self, run: Callable[[Control, Any], Any], argument: Any, options: RunOptions | None
+    ) -> Any:
+        control, profile = Control(options), self._profile
+        if isinstance(options, RunOptions) and options._entries:
+            kind = "cpu" if self._choice.device.name == "cpu" else "gpu"
+            control.shrinks_arena = kind in options._entries.get(ARENA_SHRINKAGE, "")
+        if profile is None:
+            return run(control, argument)
+        control.observer = profile.observe
+        with profile.span("model_run"):
+            return run(control, argument)
 
     @without_forks()
     def __load(self, listed: dict[str, dict[str, str]]) -> None:
@@ -155,6 +164,7 @@ class InferenceSession:
         with severity(self._settings.log_severity_level):
             source, threads = self._source, _threads(self._settings)
             choice = choose_provider(listed, threads, source.engine)
+            choice.device.keeps_memory = choice.device.name != "cpu" or _has_arena(self._settings)
             options = _compile_options(self._settings, choice.precision)
             if TENSORRT in choice.providers:
                 from lockstep.api.tensorrt import open_as_tensorrt
@@ -205,8 +215,7 @@ class InferenceSession:
         if run_options is None and self._profile is None:
             outputs = self._runner.run(input_feed)
         else:
-            with self.__controlled("model_run", run_options) as control:
-                outputs = self._runner.run_under(control, input_feed)
+            outputs = self.__controlled(self._runner.run_under, input_feed, run_options)
         if not output_names:
             return outputs
         chosen = [outputs[position] for position in positions]
@@ -245,10 +254,9 @@ class InferenceSession:
     ) -> None:
         """Returns when the outputs are complete."""
         if run_options is None and self._profile is None:
-            iobinding._run(self._runner, None, self._settings.verify)
+            iobinding._run(None, self)
         else:
-            with self.__controlled("model_run", run_options) as control:
-                iobinding._run(self._runner, control, self._settings.verify)
+            self.__controlled(iobinding._run, self, run_options)
 
     def run_with_ort_values(
         self,

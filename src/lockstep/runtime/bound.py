@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from lockstep.errors import InvalidArgument
+from lockstep.host import ObjectTable
 from lockstep.runtime.control import Control
 from lockstep.runtime.cuda.copying import assign, clone
 from lockstep.runtime.cuda.tensors import (
@@ -22,6 +24,7 @@ from lockstep.runtime.cuda.tensors import (
     is_dense,
     overlap,
 )
+from lockstep.runtime.device import Device, Lane
 from lockstep.runtime.execution import Execution
 from lockstep.runtime.loaded import LoadedProgram
 from lockstep.runtime.replay import Replay
@@ -56,7 +59,7 @@ class BoundRun:
         self._names, self._destinations = names, destinations
         self._tensors: dict[int, Tensor] = {}
         self._entangled: set[int] = set()
-        self._recorded: tuple[LoadedProgram, Replay, Sequence[Any]] | None = None
+        self._recorded: tuple[Device, Replay, Sequence[Any]] | None = None
         self._has_run = False
 
     def _find_entangled(self, feeds: Sequence[Any]) -> set[int]:
@@ -80,13 +83,8 @@ class BoundRun:
         """Repeats the last run on what its inputs hold now, if it was recorded."""
         if self._recorded is None or not (control is None or control.allows_replay()):
             return False
-        variant, replay, feeds = self._recorded
-        execution = variant.borrow()
-        try:
-            execution.workspace.follow_caller()
-            return execution.workspace is replay.workspace and replay.run(feeds) is not None
-        finally:
-            variant.give_back(execution)
+        device, replay, feeds = self._recorded
+        return device.run(functools.partial(_replay_in, replay), feeds, control)
 
     def run(
         self, variant: LoadedProgram, feeds: Sequence[Any], control: Control | None, is_stable: bool
@@ -96,31 +94,39 @@ class BoundRun:
         buffers = [x.tensor if isinstance(x, NewMemory) else x for x in self._destinations]
         self._tensors = {position: x for position, x in enumerate(buffers) if x is not None}
         self._entangled = self._find_entangled(feeds)
-        execution = variant.borrow()
-        try:
-            execution.workspace.follow_caller()
-            symbols, inputs, objects = variant.start(execution, feeds)
-            targets = self._targets(variant, execution)
-            values = execution.run(symbols, inputs, objects, control, targets)
-            pairs = list(zip(values, self._destinations, strict=True))
-            execution.fetch([value for value, to in pairs if _goes_to_host(value, to)])
-            numbers = variant.program.body.outputs
-            written = {
-                position
-                for position in self._tensors
-                if values[position] is targets.get(numbers[position])
-                and numbers[position] not in numbers[:position]
-            }
-            results = self._deliver(execution, values, written)
-            # Many programs bind anew for each run, so only a second one is worth recording.
-            is_direct = all(x is None or i in written for i, (_, x) in enumerate(pairs))
-            if self._has_run and is_stable and is_direct and _can_replay(variant, execution, feeds):
-                replay = Replay(execution, feeds, inputs, values, is_bound=True)
-                self._recorded = variant, replay, feeds
-            self._has_run = True
-            return results
-        finally:
-            variant.give_back(execution)
+        # Many programs bind anew for each run, so only a second one is worth recording.
+        work = functools.partial(self._run, variant, is_stable and self._has_run)
+        self._has_run = True
+        return variant.device.run(work, feeds, control)
+
+    def _run(
+        self,
+        variant: LoadedProgram,
+        records: bool,
+        lane: Lane,
+        feeds: Sequence[Any],
+        control: Control | None,
+    ) -> list[Any]:
+        execution = variant.execution_in(lane)
+        execution.workspace.follow_caller()
+        symbols, inputs, objects = variant.start(execution, feeds)
+        targets = self._targets(variant, execution)
+        values = execution.run(symbols, inputs, objects, control, targets)
+        pairs = list(zip(values, self._destinations, strict=True))
+        execution.fetch([value for value, to in pairs if _goes_to_host(value, to)])
+        numbers = variant.program.body.outputs
+        written = {
+            position
+            for position in self._tensors
+            if values[position] is targets.get(numbers[position])
+            and numbers[position] not in numbers[:position]
+        }
+        results = self._deliver(execution, objects, values, written)
+        is_direct = all(to is None or i in written for i, (_, to) in enumerate(pairs))
+        if records and is_direct and _can_replay(variant, execution, feeds):
+            replay = Replay(execution, feeds, inputs, values, is_bound=True)
+            self._recorded = variant.device, replay, feeds
+        return results
 
     def _targets(self, variant: LoadedProgram, execution: Execution) -> dict[int, Value]:
         """The memory that kernels may write. Of outputs that are one tensor, the first counts."""
@@ -133,7 +139,9 @@ class BoundRun:
                     targets[numbers[position]] = value
         return targets
 
-    def _deliver(self, execution: Execution, values: list[Value], written: set[int]) -> list[Any]:
+    def _deliver(
+        self, execution: Execution, objects: ObjectTable, values: list[Value], written: set[int]
+    ) -> list[Any]:
         fitting = {i: x for i, x in self._tensors.items() if self._fits(i, x, values[i])}
         for position in written:
             values[position].is_fresh = False
@@ -145,7 +153,7 @@ class BoundRun:
             is_on_host = _goes_to_host(value, to)
             source: Any = value.host if is_on_host else execution.workspace.expose(value)
             if value.dtype.is_handle:
-                results[position] = copy.deepcopy(execution.objects.decode(source, value.dtype))
+                results[position] = copy.deepcopy(objects.decode(source, value.dtype))
             elif isinstance(to, NewMemory) and position not in fitting:
                 is_kept = value.is_fresh and gpu_of(source) == to.gpu
                 results[position] = to.tensor = source if is_kept else clone(source, to.gpu)
@@ -182,3 +190,8 @@ def _can_replay(variant: LoadedProgram, execution: Execution, feeds: Sequence[An
     in_place = execution.workspace.in_place
     are_direct = all(not isinstance(x, GpuTensor) or in_place(x) for x in feeds)
     return variant.can_replay and are_direct and Replay.can_follow(execution)
+
+
+def _replay_in(replay: Replay, lane: Lane, feeds: Sequence[Any], control: Control | None) -> bool:
+    lane.workspace.follow_caller()
+    return lane.workspace is replay.workspace and replay.run(feeds) is not None

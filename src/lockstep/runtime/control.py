@@ -32,6 +32,8 @@ class Control:
 
     switch: Switch | None = None
     observer: Observer | None = None
+    # Whether the memory that the run has used is freed when it ends.
+    shrinks_arena: bool = False
 
     def stop_if_asked(self) -> None:
         if self.switch is not None and self.switch.terminate:

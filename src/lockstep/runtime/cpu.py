@@ -51,15 +51,19 @@ class CpuDevice(Device):
 class _CpuWorkspace(Workspace):
     def __init__(self, threads: int, worker_code: bytes) -> None:
         self._threads, self._worker_code, self.capacity = threads, worker_code, host_capacity()
-        self._arena = self._scratch = aligned_bytes(0)
-        self._scratch_address = self._scratch_stride = 0
         self.recycler = Recycler()
+        self.trim()
 
     def begin(self) -> None:
         """The CPU needs no preparation."""
 
     def end(self) -> None:
         """Nothing is still running."""
+
+    def trim(self) -> None:
+        super().trim()
+        self._arena = self._scratch = aligned_bytes(0)
+        self._scratch_address = self._scratch_stride = 0
 
     def reserve(self, arena_bytes: int, scratch_bytes: int) -> None:
         if arena_bytes > self._arena.size:

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from lockstep.dtypes import Array
-from lockstep.errors import OutOfMemory
 from lockstep.host import ObjectTable, call_host_function
 from lockstep.program import steps
 from lockstep.program.placement import host_placement, kernel_placement
@@ -22,6 +21,8 @@ from lockstep.runtime.repeating import repeat_natively
 from lockstep.runtime.segments import SegmentState
 from lockstep.runtime.values import Value
 from lockstep.runtime.workspace import Workspace
+
+_NO_OBJECTS = ObjectTable()
 
 
 class Execution:
@@ -45,12 +46,11 @@ class Execution:
             self.constants[constant.value] = Value(constant.shape, constant.dtype, host, address)
         self.symbols: dict[str, int] = {}
         self.values: dict[int, Value] = {}
-        self.objects = ObjectTable()
+        self.objects = _NO_OBJECTS
         self.control: Control | None = None
         self._observer: Observer | None = None
         self._targets: Mapping[int, Value] | None = None
         self.outcomes: dict[int, bool] = {}
-        self.replay: Any = None
 
     def run(
         self,
@@ -72,14 +72,9 @@ class Execution:
         self._observer = None if control is None else control.observer
         try:
             return self.run_block(self.program.body)
-        except OutOfMemory:
-            raise
-        except MemoryError as error:
-            raise OutOfMemory(
-                f"The host has no room left. {error}. Use smaller inputs, or allow more memory."
-            ) from None
         finally:
             self.values, self._targets, self._observer, self.control = {}, None, None, None
+            self.objects = _NO_OBJECTS
 
     def planned_segments(self) -> list[SegmentState]:
         return [state for state in self.states.values() if state.is_planned_for_arena()]

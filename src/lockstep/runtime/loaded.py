@@ -16,18 +16,16 @@ from lockstep.program.signature import feed_shapes, input_symbols
 from lockstep.program.steps import Branch, Segment
 from lockstep.runtime.control import Control
 from lockstep.runtime.cuda.tensors import GpuTensor
-from lockstep.runtime.device import Device
+from lockstep.runtime.device import Device, Lane
 from lockstep.runtime.execution import Execution
 from lockstep.runtime.replay import Replay
 from lockstep.runtime.values import Value
-from lockstep.runtime.workspace import Workspace
 
 
 class LoadedProgram:
     def __init__(self, program: Program, device: Device) -> None:
-        self.program, self._device = program, device
+        self.program, self.device = program, device
         self._installed = device.install(program)
-        self._executions: dict[Workspace, Execution] = {}
         self._ranks = [None if given is None else given.rank for given in program.inputs]
         self._names = [port.name for port in program.signature.inputs]
         self._last_shapes: tuple[object, dict[str, int]] = (None, {})
@@ -44,21 +42,21 @@ class LoadedProgram:
 
     def run(self, feeds: Sequence[Any], control: Control | None = None) -> list[Any]:
         """`feeds` has an entry for each input of the model, None where it is not fed."""
-        execution = self.borrow()
-        try:
-            if execution.replay and (control is None or control.allows_replay()):
-                outputs: list[Any] | None = execution.replay.run(feeds)
-                if outputs is not None:
-                    return outputs
-                execution.replay = None
-            last_shapes = self._last_shapes
-            symbols, inputs, objects = self.start(execution, feeds)
-            values = execution.run(symbols, inputs, objects, control)
-            arrays = execution.fetch(values)
-            if self._last_shapes is last_shapes and self._is_repeatable(execution, feeds, values):
-                execution.replay = Replay(execution, feeds, inputs, values, is_bound=False)
-        finally:
-            self.give_back(execution)
+        return self.device.run(self._run, feeds, control)
+
+    def _run(self, lane: Lane, feeds: Sequence[Any], control: Control | None) -> list[Any]:
+        may_replay = control is None or control.allows_replay()
+        if may_replay and (replay := lane.replays.get(self)) is not None:
+            if (outputs := replay.run(feeds)) is not None:
+                return outputs
+            del lane.replays[self], replay
+        execution, last_shapes = self.execution_in(lane), self._last_shapes
+        symbols, inputs, objects = self.start(execution, feeds)
+        values = execution.run(symbols, inputs, objects, control)
+        arrays = execution.fetch(values)
+        is_repeated = may_replay and self._last_shapes is last_shapes
+        if is_repeated and self._is_repeatable(execution, feeds, values):
+            lane.replays[self] = Replay(execution, feeds, inputs, values, is_bound=False)
         results = []
         for value, array in zip(values, arrays, strict=True):
             # The caller owns each result: none may be an input, a weight or another result.
@@ -105,51 +103,40 @@ class LoadedProgram:
             self._last_shapes = shapes, symbols
         return symbols | self.random_stream.take() if self.is_random else symbols
 
+    def execution_in(self, lane: Lane) -> Execution:
+        if self not in lane.executions:
+            parts = self.program, self._installed, lane.workspace, self.device.name
+            lane.executions[self] = Execution(*parts)
+        return lane.executions[self]
+
+    @contextlib.contextmanager
+    def own_execution(self) -> Iterator[Execution]:
+        """In a workspace that is made for the caller, and that no run uses afterwards."""
+        lane = Lane(self.device.new_workspace())
+        try:
+            lane.workspace.begin()
+            yield self.execution_in(lane)
+        finally:
+            lane.workspace.end()
+
     @contextlib.contextmanager
     def resident(self, feeds: Sequence[Any]) -> Iterator[Callable[[], None]]:
         """A function that runs and waits, with the inputs and outputs staying on the device."""
-        execution = self.borrow()
-        try:
-            symbols, inputs, objects = self.start(execution, feeds)
+        with self.own_execution() as execution:
+            started = self.start(execution, feeds)
 
             def run() -> None:
-                execution.run(symbols, inputs, objects)
+                execution.run(*started)
                 execution.fetch([])
 
             yield run
-        finally:
-            self.give_back(execution)
 
     @contextlib.contextmanager
     def after_a_run(self, feeds: Sequence[Any]) -> Iterator[Execution]:
         """The execution, whose kernels can then be launched again one by one."""
-        execution = self.borrow()
-        try:
+        with self.own_execution() as execution:
             started = self.start(execution, feeds)
             # The arena may move during the first run, behind the segments that came earlier.
             for _ in range(2):
                 execution.fetch(execution.run(*started))
             yield execution
-        finally:
-            self.give_back(execution)
-
-    def borrow(self) -> Execution:
-        """An execution in a workspace that no other run is using, until it is given back."""
-        try:
-            workspace = self._device.idle.pop()
-        except IndexError:
-            workspace = self._device.new_workspace()
-        workspace.begin()
-        if workspace not in self._executions:
-            try:
-                self._executions[workspace] = Execution(
-                    self.program, self._installed, workspace, self._device.name
-                )
-            except BaseException:
-                workspace.end()
-                raise
-        return self._executions[workspace]
-
-    def give_back(self, execution: Execution) -> None:
-        execution.workspace.end()
-        self._device.idle.append(execution.workspace)

@@ -54,6 +54,9 @@ class Recycler:
         is_small = math.prod(shape) * dtype.itemsize < _SMALLEST_BYTES
         return functools.partial(np.empty if is_small else self.empty, shape, dtype)
 
+    def clear(self) -> None:
+        self._blocks, self._kept_bytes = [], 0
+
     def _take(self, nbytes: int) -> Array:
         for position, (block, holder) in enumerate(self._blocks):
             if block.size == nbytes and holder() is None:

@@ -102,6 +102,7 @@ class _Buffers:
                 f"{state.labels[loop.origin]} needs {describe_bytes(needed)} for the "
                 f"outputs of its {trips:,} iterations"
             )
+        workspace.need(needed)
         self.stacks = [allocate(output, (trips, *shape)) for output, shape in stacked]
         stack_fields = [
             {

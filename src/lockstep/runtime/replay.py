@@ -59,7 +59,8 @@ class Replay:
         is_bound: bool,
     ) -> None:
         self.workspace = workspace = execution.workspace
-        self._generation, self._faults = workspace.generation, execution.faults
+        self._generation, self._demand = workspace.generation, workspace.demand
+        self._faults = execution.faults
         aliases: dict[int, int] = {}
         path = list(_follow(execution, execution.program.body, aliases))
         results = [aliases.get(number, number) for number in execution.program.body.outputs]
@@ -116,6 +117,7 @@ class Replay:
             if (feed.shape if type(feed) is np.ndarray else feed) != shape:
                 return None
             arrays[number] = feed
+        workspace.demand = self._demand
         if self._faults is not None:
             self._faults.clear()
         for number, address in self._uploads:

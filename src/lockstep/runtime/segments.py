@@ -31,6 +31,7 @@ class SegmentState:
         self.output_shapes: list[tuple[int, ...]] = []
         self._names = [name for name, _ in segment.symbols]
         self.planned_for: list[int] | None = None
+        self._nbytes = 0
         self.restored: bytes | None = None
 
     def prepare(self, symbols: dict[str, int], values: Mapping[int, Value]) -> None:
@@ -40,6 +41,7 @@ class SegmentState:
         if sizes != self.planned_for:
             self._plan(symbols)
             self.planned_for = [self.workspace.generation, *sizes[1:]]
+        self.workspace.need(self._nbytes)
         for value, slot in self.segment.inputs:
             self.table[slot] = self.workspace.address_of(values[value])
 
@@ -88,6 +90,7 @@ class SegmentState:
                 origin, slot = max(buffers, key=lambda buffer: table[buffer[1]])
                 need += f", of which {self.labels[origin]} writes {describe_bytes(table[slot])}"
             raise capacity.refusal(need)
+        self._nbytes = needed
 
     def failure(self, number: int, symbols: dict[str, int]) -> Exception:
         """The exception for what the plan function returned."""

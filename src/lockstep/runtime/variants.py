@@ -43,24 +43,25 @@ class Variants(Generic[Variant]):
         self._preferred = first if is_preferred else None
         self.random_stream = first.random_stream = RandomStream()
         self._build, self._stored = build, iter(stored)
-        self._locks: dict[int, threading.Lock] = {}
+        self._locks: dict[int, threading.RLock] = {}
         # The most recently used comes first. It is replaced whole, so runs read it without a lock.
         self.recent: tuple[Variant, ...] = (first,)
         self.built = 1
 
     @property
-    def _building(self) -> threading.Lock:
+    def _building(self) -> threading.RLock:
         """One for each process, since a fork may copy a lock that another thread holds."""
-        return self._locks.setdefault(os.getpid(), threading.Lock())
+        return self._locks.setdefault(os.getpid(), threading.RLock())
 
-    def run(self, feeds: Sequence[Any]) -> list[Any]:
+    def run(self, feeds: Sequence[Any], *control: Any) -> list[Any]:
+        """Only compiled variants take a `Control`."""
         latest = self.recent[0]
         if self._preferred is None or self._preferred is latest:
             try:
-                return latest.run(feeds)
+                return latest.run(feeds, *control)
             except GuardFailed as failure:
                 self.random_stream.put_back(failure.symbols)
-        return self.attempt(lambda variant: variant.run(feeds))
+        return self.attempt(lambda variant: variant.run(feeds, *control))
 
     def attempt(self, run: Callable[[Variant], list[Any]]) -> list[Any]:
         """Calls `run` with one variant after another, until it raises no `GuardFailed`."""

@@ -19,10 +19,11 @@ class Workspace(abc.ABC):
     """What one run has to itself, and leaves to the next: an arena, and on a GPU a stream.
 
     `arena` is the arena's address. `generation` counts its changes, as a smaller arena may come
-    to lie where a larger one was.
+    to lie where a larger one was. `demand` is the most bytes that a step of the current run has
+    needed, and `peak` is the same for all runs since the last `trim`.
     """
 
-    arena = generation = 0
+    arena = generation = demand = peak = 0
     capacity: Capacity
     # For the arrays that the caller gets.
     recycler: Recycler
@@ -33,7 +34,17 @@ class Workspace(abc.ABC):
     def begin(self) -> None: ...
 
     @abc.abstractmethod
-    def end(self) -> None: ...
+    def end(self) -> None:
+        """Waits for what a failed run has queued. It may come twice, or without `begin`."""
+
+    def need(self, nbytes: int) -> None:
+        if nbytes > self.demand:
+            self.demand, self.peak = nbytes, max(self.peak, nbytes)
+
+    def trim(self) -> None:
+        """Frees all memory that the caller does not hold. No run is under way."""
+        self.arena, self.generation, self.peak = 0, self.generation + 1, 0
+        self.recycler.clear()
 
     @abc.abstractmethod
     def reserve(self, arena_bytes: int, scratch_bytes: int) -> None: ...

@@ -84,7 +84,7 @@ class Card:
         self.multiprocessors = gpu.multiprocessors
         device = driver.integer("cuDeviceGet", ordinal)
         self._process = os.getpid()
-        self._context = driver.handle("cuDevicePrimaryCtxRetain", device)
+        self.context = driver.handle("cuDevicePrimaryCtxRetain", device)
 
     def current_context(self) -> int | None:
         """The calling thread's, which may be another library's."""
@@ -94,12 +94,12 @@ class Card:
         return context.value
 
     def enter(self) -> None:
-        if status := self.driver.attempt("cuCtxSetCurrent", self._context):
+        if status := self.driver.attempt("cuCtxSetCurrent", self.context):
             raise self._refusal("cuCtxSetCurrent", status)
 
     def return_to(self, context: int | None) -> None:
         """Unlike a pop, this does no harm if an interrupt causes it twice or before `enter`."""
-        if context != self._context:
+        if context != self.context:
             self.driver.attempt("cuCtxSetCurrent", context)
 
     def _refusal(self, function: str, status: int) -> DeviceError:

@@ -26,22 +26,19 @@ class Budget:
             if limit is None or limit >= card.memory
             else Capacity(limit, "gpu_mem_limit allows")
         )
-        self._card, self._counting, self._used = card, threading.Lock(), 0
-        # Finalizers run at any moment, even while the lock is held, so they only leave a note.
-        self._freed: list[int] = []
+        self._card, self._counting = card, threading.RLock()
+        # An entry goes with its memory, and no interrupt can come between the two.
+        self._sizes: dict[weakref.ref[Owned], int] = {}
 
     def allocate(self, nbytes: int) -> Owned:
         with self._counting:
-            while self._freed:
-                self._used -= self._freed.pop()
-            if self._used + nbytes > self.capacity.nbytes:
+            if (used := sum(self._sizes.values())) + nbytes > self.capacity.nbytes:
                 raise self.capacity.refusal(
-                    f"The session holds {describe_bytes(self._used)} on the GPU and needs another "
+                    f"The session holds {describe_bytes(used)} on the GPU and needs another "
                     f"{describe_bytes(nbytes)}"
                 )
             memory = self._card.allocate(nbytes)
-            self._used += nbytes
-        weakref.finalize(memory, self._freed.append, nbytes).atexit = False
+            self._sizes[weakref.ref(memory, self._sizes.pop)] = nbytes
         return memory
 
 
@@ -74,7 +71,7 @@ class BufferPool:
     """
 
     def __init__(self, budget: Budget, wait: Callable[[], None]) -> None:
-        self._budget, self._wait, self.has_run_out = budget, wait, False
+        self._budget, self._wait = budget, wait
         self._free: dict[int, list[tuple[int, Owned]]] = defaultdict(list)
         self._loans: dict[weakref.ref[Lease], _Loan] = {}
         # The end of a lease runs no Python code, in which a Ctrl-C would be lost.
@@ -100,14 +97,15 @@ class BufferPool:
             return self._budget.allocate(nbytes)
         except OutOfMemory:
             self._wait()
-            self._take_back()
-            for free in self._free.values():
-                free.clear()
-        try:
-            return self._budget.allocate(nbytes)
-        except OutOfMemory:
-            self.has_run_out = True
-            raise
+            self.clear()
+        return self._budget.allocate(nbytes)
+
+    def clear(self) -> None:
+        """Frees what is not leased now, and the rest when its lease ends."""
+        self._loans.clear()
+        self._ended.clear()
+        for free in self._free.values():
+            free.clear()
 
 
 def words_at(memory: Owned, count: int) -> ctypes.Array[ctypes.c_int64]:

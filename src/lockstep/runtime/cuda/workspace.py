@@ -16,7 +16,7 @@ from lockstep.runtime.cuda.card import Card, Owned
 from lockstep.runtime.cuda.copying import queue_copy
 from lockstep.runtime.cuda.driver import DEFAULT_STREAM
 from lockstep.runtime.cuda.graphs import Graph
-from lockstep.runtime.cuda.memory import Budget, BufferPool, words_at
+from lockstep.runtime.cuda.memory import Budget, BufferPool, Lease, words_at
 from lockstep.runtime.cuda.tensors import GpuTensor, Tensor
 from lockstep.runtime.cuda.timing import time_on_stream
 from lockstep.runtime.cuda.transfers import Transfers
@@ -47,6 +47,7 @@ class CudaWorkspace(Workspace):
         self._event, self._follows_caller = card.new_event(), False
         self._arena: Owned | None = None
         self._arena_bytes = 0
+        self._callers_context: int | None = card.context
         self._is_busy = False
 
     def begin(self) -> None:
@@ -60,11 +61,14 @@ class CudaWorkspace(Workspace):
             self._driver.attempt("cuStreamSynchronize", self.stream)
             self._transfers.reset()
             self._is_busy = False
-        if self._buffers.has_run_out:
-            # An arena that grew for a run which did not fit would starve those that do.
-            self._buffers.has_run_out = False
-            self._set_arena(None, 0)
         self._card.return_to(self._callers_context)
+        self._callers_context = self._card.context
+
+    def trim(self) -> None:
+        super().trim()
+        self._set_arena(None, 0)
+        self._buffers.clear()
+        self._transfers = Transfers(self._card, self.stream, self.recycler)
 
     def reserve(self, arena_bytes: int, scratch_bytes: int) -> None:
         if arena_bytes > self._arena_bytes:
@@ -75,7 +79,6 @@ class CudaWorkspace(Workspace):
                 self._set_arena(self._buffers.allocate(grown), grown)
             except OutOfMemory:
                 self._set_arena(self._buffers.allocate(arena_bytes), arena_bytes)
-                self._buffers.has_run_out = False
 
     def _set_arena(self, memory: Owned | None, nbytes: int) -> None:
         self._arena, self._arena_bytes = memory, nbytes
@@ -119,13 +122,17 @@ class CudaWorkspace(Workspace):
         return GpuTensor.dense(gpu, address, value.shape, value.dtype, value.owner)
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Value:
-        lease = self._buffers.lease(math.prod(shape) * dtype.itemsize)
+        lease = self._lease(math.prod(shape) * dtype.itemsize)
         return Value(shape, dtype, None, lease.address, lease, is_fresh=True)
+
+    def _lease(self, nbytes: int) -> Lease:
+        self.need(nbytes)
+        return self._buffers.lease(nbytes)
 
     def address_of(self, value: Value) -> int:
         if value.address is None:
             assert value.host is not None
-            value.owner = self._buffers.lease(value.host.nbytes)
+            value.owner = self._lease(value.host.nbytes)
             value.address = value.owner.address
             self.upload(value.address, value.host)
         return value.address

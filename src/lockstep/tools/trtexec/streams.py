@@ -32,8 +32,7 @@ def gpu_lanes(
     with contextlib.ExitStack() as stack:
         lanes = []
         for _ in range(pace.streams):
-            execution = variant.borrow()
-            stack.callback(variant.give_back, execution)
+            execution = stack.enter_context(variant.own_execution())
             lanes.append(GpuLane(card, variant, execution, feeds, pace.has_transfers))
             # No copy may outlive its pinned memory.
             stack.callback(card.driver.attempt, "cuStreamSynchronize", lanes[-1].stream)
