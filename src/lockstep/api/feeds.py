@@ -133,7 +133,8 @@ def _as_array(name: str, expected: ValueType, value: Any) -> Array:
 
 def _check_shape(name: str, expected: ValueType, shape: tuple[int, ...]) -> None:
     declared = expected.shape
-    if declared is None:
+    # onnxruntime does not check what is declared as a scalar, and programs feed it one element.
+    if not declared:
         return
     if len(declared) == len(shape):
         for wanted, extent in zip(declared, shape, strict=True):

@@ -14,6 +14,7 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.ledger import Ledger
 from lockstep.compiler.ir.primitives import Condition, Graph
 from lockstep.compiler.ir.verify import verify_primitives
+from lockstep.compiler.ops.inference import inferred_signature
 from lockstep.compiler.ops.lower import Lowered, lower_model
 from lockstep.compiler.rewrite.driver import rewrite
 from lockstep.compiler.schedule.context import Context
@@ -21,7 +22,7 @@ from lockstep.compiler.schedule.scheduler import schedule_graph
 from lockstep.compiler.schedule.steps import Schedule
 from lockstep.errors import TensorCoresFailed
 from lockstep.program.program import Program
-from lockstep.program.signature import dimension_symbol
+from lockstep.program.signature import Signature, dimension_symbol
 from lockstep.program.target import CpuTarget, Options, Target
 
 
@@ -48,10 +49,11 @@ def compile_model(
     ledger = ledger or Ledger(options.disabled, options.limit if options.optimize else 0)
     lowered = lower_variant(model, options, hints)
     verify_primitives(lowered.graph.primitives, lowered.graph.inputs)
+    signature = inferred_signature(model, lowered, hints)
     warnings: list[str] = []
     while True:
         try:
-            return _compile(model, lowered, target, options, progress, ledger, warnings)
+            return _compile(signature, lowered, target, options, progress, ledger, warnings)
         except TensorCoresFailed as failure:
             options = replace(options, generic_kernels=(*options.generic_kernels, *failure.causes))
             del ledger.applied[:], ledger.declined[:]
@@ -74,7 +76,7 @@ def lower_variant(model: Model, options: Options, hints: Mapping[str, int]) -> L
 
 
 def _compile(
-    model: Model,
+    signature: Signature,
     lowered: Lowered,
     target: Target,
     options: Options,
@@ -102,7 +104,7 @@ def _compile(
             warnings.append(failure.warning("compile", nodes))
             raise
     program = Program(
-        signature=model.signature,
+        signature=signature,
         inputs=code.inputs,
         constants=code.constants,
         body=code.body,

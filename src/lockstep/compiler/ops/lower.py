@@ -69,11 +69,11 @@ def lower_model(model: Model, hints: Mapping[str, int]) -> Lowered:
 
 
 def _lower(model: Model, hints: Mapping[str, int]) -> Lowered:
-    first = _Walk(model, hints)
+    first = Walk(model, hints)
     lowered = first.variant({}, [])
     equalities = first.builder.equalities
     if equalities.solved:
-        return _Walk(model, hints).variant(equalities.solved, equalities.premises)
+        return Walk(model, hints).variant(equalities.solved, equalities.premises)
     return lowered
 
 
@@ -101,16 +101,18 @@ def unsupported_operators(model: Model) -> list[str]:
 
 
 @dataclass(frozen=True)
-class _Context:
+class Context:
     """What a graph sees. `closures` has that of each graph that a function was given to run."""
 
     names: ChainMap[str, Tensor | None]
     opsets: Mapping[str, int]
-    closures: Mapping[Body, _Context]
+    closures: Mapping[Body, Context]
     depth: int = 0
 
 
-class _Walk:
+class Walk:
+    """One pass over a model's nodes, which lowers each into `builder`."""
+
     def __init__(self, model: Model, hints: Mapping[str, int]) -> None:
         self._model = model
         self.builder = Builder(model.labels, hints)
@@ -123,7 +125,7 @@ class _Walk:
         outputs: list[Tensor] = []
         try:
             inputs = [self._input(*entry, solved) for entry in enumerate(body.inputs)]
-            context = _Context(ChainMap(), self._model.opsets, {})
+            context = Context(ChainMap(), self._model.opsets, {})
             outputs = self._graph(body, inputs, context)
         except Undecided as undecided:
             builder.fail(undecided)
@@ -140,7 +142,8 @@ class _Walk:
         if port.has_default and rank is None:
             return None
         declared = port.type.shape if port.type.kind == "tensor" else ()
-        if declared is None:
+        # As in onnxruntime, an input that is declared as a scalar takes any shape.
+        if declared is None or (declared == () and rank):
             if rank is None:
                 raise Undecided
             declared = (None,) * rank
@@ -154,14 +157,14 @@ class _Walk:
             self.builder.containers[tensor] = Container.declared(port.type)
         return tensor
 
-    def _graph(self, body: Body, inputs: Sequence[Tensor | None], outer: _Context) -> list[Tensor]:
+    def _graph(self, body: Body, inputs: Sequence[Tensor | None], outer: Context) -> list[Tensor]:
         outputs = self._body(body, inputs, outer)
         for port, output in zip(body.outputs, outputs, strict=True):
             if output is None:
                 raise InvalidGraph(f"The output {printable(port.name)} of a graph has no value.")
         return [output for output in outputs if output is not None]
 
-    def _body(self, body: Body, inputs: Sequence[Tensor | None], outer: _Context) -> Values:
+    def _body(self, body: Body, inputs: Sequence[Tensor | None], outer: Context) -> Values:
         if outer.depth > MOST_NESTING:
             raise self.builder.unsupported(
                 f"nesting deeper than {MOST_NESTING} graphs or functions"
@@ -177,7 +180,7 @@ class _Walk:
             names.update(zip(filter(None, node.outputs), results, strict=True))
         return [names.get(port.name) for port in body.outputs]
 
-    def _node(self, node: Node, context: _Context, forks: int = 0) -> Sequence[Tensor]:
+    def _node(self, node: Node, context: Context, forks: int = 0) -> Sequence[Tensor]:
         """The values of the outputs that have a name."""
         try:
             results = self._operator(node, context, may_fork=forks < _MOST_FORKS)
@@ -197,7 +200,7 @@ class _Walk:
                 values.append(self.builder.with_shallow_shape(result))
         return values
 
-    def _operator(self, node: Node, context: _Context, *, may_fork: bool) -> Any:
+    def _operator(self, node: Node, context: Context, *, may_fork: bool) -> Any:
         builder, opset = self.builder, context.opsets.get(node.domain, 1)
         forkable = builder.scope if may_fork else None
         inputs = [context.names.get(name) if name else None for name in node.inputs]
@@ -226,7 +229,7 @@ class _Walk:
         finally:
             enter()
 
-    def _call(self, inputs: Values, context: _Context) -> Any:
+    def _call(self, inputs: Values, context: Context) -> Any:
         builder, node, opset = self.builder, self.builder.node, self.builder.opset
         expansion = functions.local_function(self._model, node)
         if expansion is None:
@@ -241,7 +244,7 @@ class _Walk:
             taken = len(expansion.body.inputs)
             raise builder.invalid(f"it has {len(inputs)} inputs, but its function takes {taken}")
         closures = {body: context.closures.get(body, context) for body in node.bodies}
-        isolated = _Context(ChainMap(), expansion.opsets, closures, context.depth)
+        isolated = Context(ChainMap(), expansion.opsets, closures, context.depth)
         return self._body(expansion.body, inputs, isolated)
 
 
