@@ -42,22 +42,26 @@ def value_under(hints: Mapping[str, int], value: Expr) -> int | None:
 class InputEqualities:
     """Solves equalities between input dimensions as conditions state them.
 
-    A second lowering with `solved` in place sees one batch size instead of one for each input,
-    which lets indices simplify. It is valid behind `premises`.
+    A second lowering with the `solutions` in place sees one batch size instead of one for each
+    input, which lets indices simplify. It is valid behind `premises`.
     """
 
     def __init__(self) -> None:
-        self.unknowns: list[Symbol] = []
-        self.solved: dict[Leaf, Size] = {}
+        self._ranks: dict[Leaf, int] = {}
+        self._solved: dict[Leaf, Size] = {}
         self.premises: list[Condition] = []
         self._pending: list[Condition] = []
         self._closed = False
+
+    def add_unknown(self, symbol: Symbol) -> None:
+        """Later unknowns are solved for first."""
+        self._ranks[symbol] = len(self._ranks)
 
     def learn(self, condition: Condition) -> None:
         if self._closed:
             return
         parts = [condition.holds, *values_in(condition.values)]
-        if not all(symbols_in(part).issubset(self.unknowns) for part in parts):
+        if not all(symbol in self._ranks for part in parts for symbol in symbols_in(part)):
             # What follows a guard on data holds only behind that guard.
             self._closed = condition.message is None
             return
@@ -72,9 +76,29 @@ class InputEqualities:
         """A guard in a subgraph cannot be hoisted, and later conditions may rest on it."""
         self._closed |= condition.message is None
 
+    def solutions(self) -> dict[Leaf, Size]:
+        """Each unknown that was solved for, in terms of those that were not."""
+        return {unknown: self._resolved(unknown) for unknown in reversed(list(self._solved))}
+
+    def _resolved(self, size: Size) -> Size:
+        """A solution may name unknowns that were solved later. It is updated when it is read."""
+        pending = self._solved_in(size)
+        while pending:
+            stale = self._solved_in(self._solved[pending[-1]])
+            if deeper := [x for x in stale if self._solved_in(self._solved[x])]:
+                pending += deeper
+            else:
+                unknown = pending.pop()
+                self._solved[unknown] = sizes.substitute(self._solved[unknown], self._solved)
+        return sizes.substitute(size, self._solved)
+
+    def _solved_in(self, size: Size) -> list[Leaf]:
+        return [leaf for leaf in sizes.leaves_of(size) if leaf in self._solved]
+
     def _solve(self, difference: Size) -> bool:
-        difference = sizes.substitute(difference, self.solved)
-        for unknown in reversed(self.unknowns):
+        difference = self._resolved(difference)
+        present = [leaf for leaf in sizes.leaves_of(difference) if leaf in self._ranks]
+        for unknown in sorted(present, key=self._ranks.__getitem__, reverse=True):
             slope, rest = sizes.split_linear(difference, unknown) or (0, 0)
             solution = -slope * rest
             if (
@@ -84,7 +108,6 @@ class InputEqualities:
             ):
                 if any(isinstance(leaf, sizes.Computed) for leaf in sizes.leaves_of(rest)):
                     return False
-                step: dict[Leaf, Size] = {unknown: solution}
-                self.solved = {x: sizes.substitute(y, step) for x, y in self.solved.items()} | step
+                self._solved[unknown] = solution
                 return True
         return False

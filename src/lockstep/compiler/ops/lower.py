@@ -72,8 +72,8 @@ def _lower(model: Model, hints: Mapping[str, int]) -> Lowered:
     first = Walk(model, hints)
     lowered = first.variant({}, [])
     equalities = first.builder.equalities
-    if equalities.solved:
-        return Walk(model, hints).variant(equalities.solved, equalities.premises)
+    if solutions := equalities.solutions():
+        return Walk(model, hints).variant(solutions, equalities.premises)
     return lowered
 
 
@@ -150,7 +150,7 @@ class Walk:
         shape: list[Size] = []
         for axis, extent in enumerate(declared):
             symbol = sizes.extent_symbol(dimension_symbol(position, axis))
-            self.builder.equalities.unknowns.append(symbol)
+            self.builder.equalities.add_unknown(symbol)
             shape.append(extent if isinstance(extent, int) else solved.get(symbol, symbol))
         tensor = self.builder.tensor(port.type.stored, shape)
         if tensor.dtype is DType.OBJECT:
