@@ -15,7 +15,7 @@ test: .venv/dev.stamp
 EMULATED ?= cuda and not every_tile and not long_sums and not pooled_blocks and not generic-window
 emulate: .venv/dev.stamp
 	EMULATE_GPU=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 -k "$(EMULATED)" \
-		tests/test_kernels.py tests/test_gpu_kernels.py tests/test_regressions.py
+		tests/codegen/test_kernels.py tests/codegen/test_gpu_kernels.py tests/compiler/test_regressions.py
 
 conformance: .venv/dev.stamp
 	$(BIN)/pytest -n 2 -m conformance

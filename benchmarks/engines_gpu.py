@@ -18,7 +18,7 @@ import numpy as np
 
 from benchmarks.checking import print_header, print_row
 from benchmarks.zoo.cache import DEFAULT_CACHE, Cache
-from lockstep.program.source import Source
+from lockstep.store.source import Source
 from lockstep.tools.building import build_engine
 from lockstep.tools.engines import open_onnxruntime
 from lockstep.tools.outputs import relative_error

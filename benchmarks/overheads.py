@@ -14,8 +14,8 @@ import onnx.parser
 from benchmarks.checking import open_lockstep, print_header, print_row
 from benchmarks.new_shapes import every_length
 from benchmarks.zoo.arguments import add_model_arguments, chosen_models
+from lockstep.tools.bench.timing import time_interleaved
 from lockstep.tools.engines import open_onnxruntime
-from lockstep.tools.timing import time_interleaved
 
 _RELU = '<ir_version: 8, opset_import: ["": 17]> g (float[N] x) => (float y) { y = Relu(x) }'
 _LENGTHS = 40

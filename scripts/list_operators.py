@@ -14,7 +14,7 @@ ROOT = Path(__file__).resolve().parents[1]
 PAGE = ROOT / "docs" / "operators.md"
 sys.path.insert(0, str(ROOT / "src"))
 
-from lockstep.compiler.ops.registry import all_lowerings  # noqa: E402
+from lockstep.compiler.lowering.registry import all_lowerings  # noqa: E402
 
 INTRODUCTION = """\
 # Operators

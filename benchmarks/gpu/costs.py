@@ -21,7 +21,7 @@ from lockstep.compiler.pipeline import compile_model
 from lockstep.program.cards import Costs
 from lockstep.program.target import Options
 from lockstep.runtime.cuda.device import CudaDevice
-from lockstep.tools.tile_tuning import kernel_times
+from lockstep.tools.building.tile_tuning import kernel_times
 
 BATCHES = (1, 2, 4, 12, 32)
 MODES = {"fp16": np.float16, "fp32": np.float32}

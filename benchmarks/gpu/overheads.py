@@ -18,8 +18,8 @@ from benchmarks.checking import print_header, print_row
 from benchmarks.gpu import cases, trials
 from benchmarks.gpu.bound import MODES, bound_run, open_session
 from lockstep.runtime.cuda.card import open_card
+from lockstep.tools.bench.timing import time_interleaved
 from lockstep.tools.building import build_engine
-from lockstep.tools.timing import time_interleaved
 
 # For each network, the feed of the next larger size that has not been seen.
 GROWING = {

@@ -11,10 +11,10 @@ from onnx import helper
 from support.models import parse, random
 
 from lockstep import LockstepError
-from lockstep.api.runner import open_reference
 from lockstep.compiler.frontend.load import load_model
 from lockstep.compiler.rows.proof import has_rows
 from lockstep.compiler.rows.prover import Prover
+from lockstep.models.runner import open_reference
 
 X = random(3, 4, 6)
 ML = {"ai.onnx.ml": 3}

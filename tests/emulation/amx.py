@@ -7,9 +7,9 @@ import functools
 from lockstep.compiler.codegen.cpu import amx
 from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm.builder import FLOAT, I8, I32
-from lockstep.compiler.schedule.tiles import AMX_SIDE
+from lockstep.compiler.schedule.cpu.tiles import AMX_SIDE
 from lockstep.dtypes import DType
-from lockstep.runtime import processor
+from lockstep.runtime.cpu import processor
 
 NAME = "amx-emulated"
 _ROW = I32.times(AMX_SIDE)

@@ -8,8 +8,8 @@ import tempfile
 from pathlib import Path
 
 from lockstep.compiler.codegen.llvm.machine import compile_object
+from lockstep.runtime.cpu.processor import host_target
 from lockstep.runtime.native import Library
-from lockstep.runtime.processor import host_target
 
 _FOR_THE_HOST = {
     r"llvm\.nvvm\.read\.ptx\.sreg\.(\w+)\.x": r"emulated_\1",

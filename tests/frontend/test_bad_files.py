@@ -18,7 +18,7 @@ from support.lowered import lower
 from support.models import parse, random
 
 from lockstep.compiler.frontend.load import MOST_SUBGRAPH_DEPTH, load_model
-from lockstep.compiler.ops.lower import MOST_NESTING
+from lockstep.compiler.lowering.walk import MOST_NESTING
 from lockstep.errors import (
     InvalidGraph,
     InvalidProtobuf,

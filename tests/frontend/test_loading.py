@@ -15,8 +15,8 @@ from lockstep.errors import (
     NoSuchFile,
     UnsupportedModel,
 )
-from lockstep.program.reading import File
-from lockstep.program.source import Overrides, Source
+from lockstep.store.reading import File
+from lockstep.store.source import Overrides, Source
 
 ADD = "(float[2, 3] x) => (float y) { y = Add(x, w) }"
 

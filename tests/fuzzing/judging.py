@@ -16,8 +16,8 @@ from lockstep.compiler.ir.evaluation import Grid
 from lockstep.compiler.ir.interpreter import Interpreter
 from lockstep.compiler.ir.scalar_ops import SCALAR_OPS
 from lockstep.compiler.ir.traversal import is_view
-from lockstep.compiler.ops.lower import lower_model
-from lockstep.compiler.schedule.winograd import method_for
+from lockstep.compiler.lowering.walk import lower_model
+from lockstep.compiler.schedule.cpu.winograd import method_for
 from lockstep.dtypes import DType
 from lockstep.errors import GuardFailed, LockstepError
 from lockstep.host import ObjectTable

@@ -11,8 +11,8 @@ from support.models import random
 from support.scoring import count_runs, expected, sample, save
 
 from lockstep import InferenceSession, InvalidArgument
-from lockstep.program.cache import CachedVariants
 from lockstep.ray import Predictor
+from lockstep.store.cache import CachedVariants
 from lockstep.tools.building import build_engine
 
 NEGATE = "(float[N, 2, 3] x) => (float y) { y = Neg(x) }"

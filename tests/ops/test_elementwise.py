@@ -5,7 +5,7 @@ from support.models import parse, random
 
 from lockstep.compiler.frontend.load import load_model
 from lockstep.compiler.ir.primitives import ReadBack
-from lockstep.compiler.ops.lower import lower_model
+from lockstep.compiler.lowering.walk import lower_model
 from lockstep.errors import InvalidArgument, InvalidGraph
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

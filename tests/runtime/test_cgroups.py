@@ -4,7 +4,8 @@ import os
 
 import pytest
 
-from lockstep.runtime import cgroups, processor
+from lockstep.runtime import cgroups
+from lockstep.runtime.cpu import processor
 
 V1 = "cgroup cgroup rw,cpu,cpuacct"
 V2 = "cgroup2 cgroup2 rw"

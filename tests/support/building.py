@@ -2,7 +2,7 @@
 
 import onnx
 
-from lockstep.program import engine
+from lockstep.store import engine
 from lockstep.tools import building
 from support.models import parse, random
 

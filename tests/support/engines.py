@@ -7,11 +7,11 @@ import onnxruntime
 import pytest
 
 import lockstep
-from lockstep.api.runner import open_compiled, open_reference
+from lockstep.models.runner import open_compiled, open_reference
 from lockstep.program.target import Options
-from lockstep.runtime.cpu import CpuDevice
+from lockstep.runtime.cpu.device import CpuDevice
+from lockstep.runtime.cpu.processor import runnable_targets
 from lockstep.runtime.cuda.device import CudaDevice
-from lockstep.runtime.processor import runnable_targets
 
 DEVICES = ["reference", "cpu", "cuda"]
 

@@ -2,7 +2,7 @@
 
 from lockstep.compiler.frontend.load import load_model
 from lockstep.compiler.ir import primitives as prim
-from lockstep.compiler.ops.lower import lower_model
+from lockstep.compiler.lowering.walk import lower_model
 
 
 def lower(model):

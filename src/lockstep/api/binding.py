@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lockstep.api.devices import OrtDevice, gpu_number
-from lockstep.api.feeds import accept, arrange_feed, host_feed
-from lockstep.api.interchange import at_pointer
-from lockstep.api.runner import Runner
 from lockstep.api.values import OrtValue, writable
 from lockstep.errors import InvalidArgument
+from lockstep.models.feeds import accept, arrange_feed, host_feed
+from lockstep.models.interchange import at_pointer
+from lockstep.models.runner import Runner
 from lockstep.program.signature import Port
 from lockstep.runtime.bound import BoundRun, Destination, NewMemory
 from lockstep.runtime.control import Control

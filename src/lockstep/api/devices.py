@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import operator
 
-from lockstep.errors import DeviceError, InvalidArgument
-from lockstep.runtime.cuda.card import Card, open_card
+from lockstep.errors import InvalidArgument
+from lockstep.runtime.cuda.card import usable_card
 
 _CPU, _GPU = 0, 1
 _TYPES = {"cpu": _CPU, "cuda": _GPU, "gpu": _GPU}
@@ -75,10 +75,3 @@ def gpu_number(device: str | OrtDevice, device_id: int, vendor_id: int = -1) -> 
     if not isinstance(device, OrtDevice):
         device = OrtDevice.make(device, device_id, vendor_id)
     return None if device.device_type() == _CPU else usable_card(device.device_id()).ordinal
-
-
-def usable_card(ordinal: int) -> Card:
-    try:
-        return open_card(ordinal)
-    except DeviceError as error:
-        raise DeviceError(f"The device 'cuda' cannot be used: {error}.") from error

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from lockstep.api.providers import CPU, CUDA, TENSORRT, get_available_providers
 from lockstep.api.values import OrtValue
 from lockstep.errors import InvalidArgument
-from lockstep.program.versions import release
+from lockstep.store.versions import release
 
 _global_threads = 0
 

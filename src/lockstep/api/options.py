@@ -11,7 +11,7 @@ from lockstep.api.entries import check_entry
 from lockstep.api.values import OrtValue
 from lockstep.dtypes import DType
 from lockstep.errors import InvalidArgument, RuntimeException, UnsupportedModel
-from lockstep.program.source import Initializer
+from lockstep.store.source import Initializer
 
 
 class GraphOptimizationLevel(enum.IntEnum):

@@ -18,9 +18,9 @@ from lockstep.api.provider_options import (
     require_known,
 )
 from lockstep.errors import DeviceError, InvalidArgument
-from lockstep.program.engine import EngineFile
-from lockstep.runtime.cpu import CpuDevice
+from lockstep.runtime.cpu.device import CpuDevice
 from lockstep.runtime.device import Device
+from lockstep.store.engine import EngineFile
 
 Providers = Sequence[str | tuple[str, Mapping[str, Any]]]
 # A list beside the providers, or a table by name as `get_provider_options` gives it.

@@ -18,8 +18,6 @@ from lockstep.api.background import Callback, run_in_background
 from lockstep.api.binding import IOBinding
 from lockstep.api.entries import ARENA_SHRINKAGE, CPU_ARENA, DATA_FOLDER, DISABLED_RULES, NO_CPU
 from lockstep.api.environment import global_threads
-from lockstep.api.feeds import host_feed
-from lockstep.api.loading import take_over
 from lockstep.api.logs import severity
 from lockstep.api.options import GraphOptimizationLevel, RunOptions, SessionOptions
 from lockstep.api.profiling import Profile
@@ -32,14 +30,16 @@ from lockstep.api.providers import (
     choose_provider,
     list_providers,
 )
-from lockstep.api.runner import open_compiled
 from lockstep.api.values import OrtValue
 from lockstep.errors import InvalidArgument
+from lockstep.models.feeds import host_feed
+from lockstep.models.loading import take_over
+from lockstep.models.runner import open_compiled
 from lockstep.program.placement import Placement, placement_of
 from lockstep.program.signature import Metadata, Port
-from lockstep.program.source import Overrides, Source
 from lockstep.program.target import Options
 from lockstep.runtime.control import Control
+from lockstep.store.source import Overrides, Source
 from lockstep.threads import without_forks
 
 _log = logging.getLogger("lockstep")

@@ -9,18 +9,18 @@ import stat
 from collections.abc import Mapping
 from pathlib import Path
 
-from lockstep.api.loading import take_over
 from lockstep.api.provider_options import profile_of
-from lockstep.api.runner import Runner, open_compiled
 from lockstep.errors import InvalidProtobuf
-from lockstep.program.engine import Compiled, write_engine
+from lockstep.models.compatibility import Hardware
+from lockstep.models.loading import take_over
+from lockstep.models.runner import Runner, open_compiled
 from lockstep.program.shapes import ShapeRange
-from lockstep.program.source import Source
-from lockstep.program.storage import evict, is_cache_off, is_trusted, short_digest, usable_folder
 from lockstep.program.target import Options
-from lockstep.program.versions import compiler_digest
 from lockstep.runtime.device import Device
-from lockstep.runtime.fitness import Hardware
+from lockstep.store.engine import Compiled, write_engine
+from lockstep.store.folder import evict, is_cache_off, is_trusted, short_digest, usable_folder
+from lockstep.store.source import Source
+from lockstep.store.versions import compiler_digest
 
 _log = logging.getLogger("lockstep")
 
@@ -99,7 +99,7 @@ def _build(
     *,
     is_private: bool,
 ) -> None:
-    from lockstep.api.building import Blueprint
+    from lockstep.models.building import Blueprint
 
     path.parent.mkdir(0o700 if is_private else 0o777, parents=True, exist_ok=True)
     if not os.access(path.parent, os.W_OK):

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from lockstep.api import dlpack
 from lockstep.api.devices import OrtDevice, gpu_number
-from lockstep.api.interchange import checked_shape, element_type, gpu_tensor_of
 from lockstep.dtypes import Array, DType
 from lockstep.errors import InvalidArgument
+from lockstep.models import dlpack
+from lockstep.models.feeds import Wrapped
+from lockstep.models.interchange import checked_shape, element_type, gpu_tensor_of
 from lockstep.program.memory import address_of
 from lockstep.program.signature import ValueType
 from lockstep.runtime.cuda.copying import assign, clone, new_tensor
@@ -21,7 +22,7 @@ from lockstep.runtime.cuda.tensors import GpuTensor, Tensor, dtype_of, gpu_of
 _SUBJECT = "The OrtValue"
 
 
-class OrtValue:
+class OrtValue(Wrapped):
     """Made by the class methods and by runs. `content` is what a feed would hold."""
 
     def __init__(self, content: Any, declared: ValueType | None = None) -> None:

@@ -9,18 +9,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lockstep.api.feeds import arrange_feed
-from lockstep.api.runner import Runner, open_compiled, open_reference
 from lockstep.diagnosis.divergence import Divergence, Search
 from lockstep.diagnosis.network import Network
 from lockstep.diagnosis.running import Values
 from lockstep.diagnosis.tolerances import differences
 from lockstep.errors import CompilerError
-from lockstep.program.source import Source
+from lockstep.models.feeds import arrange_feed
+from lockstep.models.runner import Runner, open_compiled, open_reference
 from lockstep.program.target import Options
 from lockstep.runtime.control import Control
 from lockstep.runtime.device import Device
 from lockstep.runtime.loaded import LoadedProgram
+from lockstep.store.source import Source
 from lockstep.threads import without_forks
 
 _log = logging.getLogger("lockstep")

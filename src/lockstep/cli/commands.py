@@ -15,14 +15,14 @@ from lockstep.cli.options import Device, Peer
 from lockstep.cli.terminal import compile_progress, complain, print_json
 from lockstep.dtypes import Array
 from lockstep.errors import InvalidArgument
-from lockstep.program.engine import is_engine
 from lockstep.program.signature import Signature
+from lockstep.store.engine import is_engine
 from lockstep.tools.archives import write_arrays
-from lockstep.tools.bench import benchmark
+from lockstep.tools.bench.comparison import benchmark
+from lockstep.tools.bench.kernel_times import profile
 from lockstep.tools.engines import Engine
 from lockstep.tools.feeds import make_feed
 from lockstep.tools.hub import locate_model
-from lockstep.tools.kernel_times import profile
 from lockstep.tools.outputs import named_arrays, summarize
 from lockstep.tools.shapes import parse_shapes
 

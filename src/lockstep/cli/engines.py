@@ -15,7 +15,7 @@ from lockstep.tools.engines import Engine
 from lockstep.tools.hub import locate_model
 
 if TYPE_CHECKING:
-    from lockstep.tools.building import Build
+    from lockstep.tools.building.records import Build
 
 
 def _shapes_option(which: str) -> object:

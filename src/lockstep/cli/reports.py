@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 from lockstep.cli.terminal import print_table, say
 from lockstep.dtypes import Array
-from lockstep.tools.bench import Benchmark
+from lockstep.tools.bench.comparison import Benchmark
+from lockstep.tools.bench.kernel_times import Profile
 from lockstep.tools.engines import Engine
-from lockstep.tools.kernel_times import Profile
 from lockstep.tools.outputs import Summary
 
 if TYPE_CHECKING:

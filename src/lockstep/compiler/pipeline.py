@@ -14,8 +14,8 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.ledger import Ledger
 from lockstep.compiler.ir.primitives import Condition, Graph
 from lockstep.compiler.ir.verify import verify_primitives
-from lockstep.compiler.ops.inference import inferred_signature
-from lockstep.compiler.ops.lower import Lowered, lower_model
+from lockstep.compiler.lowering.inference import inferred_signature
+from lockstep.compiler.lowering.walk import Lowered, lower_model
 from lockstep.compiler.rewrite.driver import rewrite
 from lockstep.compiler.schedule.context import Context
 from lockstep.compiler.schedule.scheduler import schedule_graph

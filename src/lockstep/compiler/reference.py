@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lockstep.compiler.ir.interpreter import Interpreter
-from lockstep.compiler.ops.lower import Lowered
+from lockstep.compiler.lowering.walk import Lowered
 from lockstep.errors import GuardFailed
 from lockstep.host import ObjectTable
 from lockstep.host.randomness import RandomStream

@@ -18,7 +18,7 @@ from lockstep.compiler.frontend.load import load_model
 from lockstep.compiler.frontend.model import Node
 from lockstep.diagnosis.running import Execute, RunFailed, Values, attempt_model
 from lockstep.dtypes import Array, DType
-from lockstep.program.source import Source
+from lockstep.store.source import Source
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 # Shape inference reads the values of no larger weights.

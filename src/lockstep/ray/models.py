@@ -11,7 +11,6 @@ from pathlib import Path
 
 import filelock
 
-from lockstep.api.feeds import arrange_feed
 from lockstep.api.options import SessionOptions
 from lockstep.api.providers import CPU, CUDA
 from lockstep.api.session import InferenceSession, NodeArg
@@ -20,8 +19,9 @@ from lockstep.compiler.rows.proof import has_rows
 from lockstep.compiler.rows.prover import Prover
 from lockstep.dtypes import Array, DType
 from lockstep.errors import InvalidArgument
-from lockstep.program import cache
+from lockstep.models.feeds import arrange_feed
 from lockstep.program.signature import ValueType
+from lockstep.store import cache
 from lockstep.tools.engines import Engine
 from lockstep.tools.hub import locate_model
 

@@ -7,7 +7,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from lockstep.program import storage
+from lockstep.store import folder as storage
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,9 @@ from lockstep.diagnosis.tolerances import TOLERANCES, relative_error
 from lockstep.dtypes import Array
 from lockstep.errors import DeviceError
 from lockstep.program.target import PRECISIONS
+from lockstep.tools.bench.timing import time_interleaved
 from lockstep.tools.engines import Engine, Progress
 from lockstep.tools.targets import name_of
-from lockstep.tools.timing import time_interleaved
 
 _NETWORK = """
 <ir_version: 10, opset_import: ["": 21]>

@@ -10,14 +10,14 @@ from typing import Any
 
 from lockstep.api.provider_options import require_known
 from lockstep.api.providers import CPU, CUDA
-from lockstep.api.runner import Runner, open_compiled, open_reference
 from lockstep.compat import import_real
 from lockstep.errors import DeviceError, InvalidArgument
-from lockstep.program.engine import EngineFile, is_engine
-from lockstep.program.source import Source
+from lockstep.models.runner import Runner, open_compiled, open_reference
 from lockstep.program.target import CPU_PRECISIONS, PRECISIONS, Options
-from lockstep.runtime.cpu import CpuDevice
+from lockstep.runtime.cpu.device import CpuDevice
 from lockstep.runtime.device import Device
+from lockstep.store.engine import EngineFile, is_engine
+from lockstep.store.source import Source
 
 # Told how many of how many functions are compiled.
 Progress = Callable[[int, int], None]

@@ -8,25 +8,25 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lockstep.api.feeds import arrange_feed
 from lockstep.compiler.frontend.load import load_model
 from lockstep.compiler.frontend.model import Model
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import primitives as prim
 from lockstep.compiler.ir.text import format_graph
-from lockstep.compiler.ops.lower import Lowered, lower_model, unsupported_operators
+from lockstep.compiler.lowering.walk import Lowered, lower_model, unsupported_operators
 from lockstep.compiler.pipeline import Compilation, compile_model
 from lockstep.compiler.rows.proof import prove
 from lockstep.errors import DeviceError
-from lockstep.program.engine import FORMAT, EngineFile
+from lockstep.models.compatibility import Hardware
+from lockstep.models.feeds import arrange_feed
 from lockstep.program.placement import Placement, placement_of
 from lockstep.program.signature import Port
 from lockstep.program.target import Options, Target
-from lockstep.runtime.cpu import CpuDevice
+from lockstep.runtime.cpu.device import CpuDevice
 from lockstep.runtime.device import Device
-from lockstep.runtime.fitness import Hardware
 from lockstep.runtime.loaded import LoadedProgram
 from lockstep.runtime.variants import Variants
+from lockstep.store.engine import FORMAT, EngineFile
 from lockstep.tools.engines import Engine, Progress
 from lockstep.tools.targets import name_of
 

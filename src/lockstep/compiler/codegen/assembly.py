@@ -6,16 +6,16 @@ import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from lockstep.compiler.codegen import support
 from lockstep.compiler.codegen.built import Built, Source
 from lockstep.compiler.codegen.cpu import build_cpu_kernel
-from lockstep.compiler.codegen.cpu.threads import thread_pool
 from lockstep.compiler.codegen.cuda import build_cuda_kernel
-from lockstep.compiler.codegen.cuda.launcher import cuda_launcher
 from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.launches import BuiltKernel, Launches
 from lockstep.compiler.codegen.plan import Plan
-from lockstep.compiler.codegen.suppression import suppressor
+from lockstep.compiler.codegen.runtime import support
+from lockstep.compiler.codegen.runtime.launcher import cuda_launcher
+from lockstep.compiler.codegen.runtime.suppression import suppressor
+from lockstep.compiler.codegen.runtime.threads import thread_pool
 from lockstep.compiler.codegen.toolchain import Toolchain
 from lockstep.compiler.codegen.weights import Weights
 from lockstep.compiler.ir import primitives as prim

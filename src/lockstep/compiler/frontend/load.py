@@ -16,7 +16,7 @@ from lockstep.compiler.frontend.tensors import TensorReader
 from lockstep.compiler.frontend.wire import parse_in_place
 from lockstep.errors import InvalidGraph, InvalidProtobuf, UnsupportedModel
 from lockstep.program.signature import Metadata
-from lockstep.program.source import Source
+from lockstep.store.source import Source
 
 # Protobuf's own limits.
 MOST_BYTES, MOST_SUBGRAPH_DEPTH = (1 << 31) - 1, 30

@@ -13,7 +13,7 @@ from lockstep.compiler.frontend.lookalikes import HEAD_BYTES, describe_placehold
 from lockstep.compiler.frontend.model import printable, text_of
 from lockstep.dtypes import Array, DType
 from lockstep.errors import Fail, InvalidGraph, UnsupportedModel
-from lockstep.program.source import OWN_BYTES, Initializer, Source
+from lockstep.store.source import OWN_BYTES, Initializer, Source
 
 _ELEMENT_TYPES = {x.value: x for x in DType if x is not DType.OBJECT}
 # The location of a tensor that the session's options replace. No file has this name.

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import onnx
 
 from lockstep.dtypes import DType
-from lockstep.program.source import OWN_BYTES
+from lockstep.store.source import OWN_BYTES
 
 _VARINT, _BYTES = 0, 2
 _FIXED_WIDTHS = {1: 8, 5: 4}

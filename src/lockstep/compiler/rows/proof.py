@@ -16,8 +16,8 @@ from lockstep.compiler.ir import sizes, traversal
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.scalar_ops import SCALAR_OPS
 from lockstep.compiler.ir.sizes import Leaf, Size
-from lockstep.compiler.ops.assumptions import symbols_in
-from lockstep.compiler.ops.lower import Lowered
+from lockstep.compiler.lowering.assumptions import symbols_in
+from lockstep.compiler.lowering.walk import Lowered
 from lockstep.compiler.rows.elements import (
     COMBINES,
     COUNTS,

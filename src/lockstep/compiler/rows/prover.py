@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 
 from lockstep.compiler.frontend.model import Model
-from lockstep.compiler.ops.assumptions import value_under
-from lockstep.compiler.ops.lower import lower_model
+from lockstep.compiler.lowering.assumptions import value_under
+from lockstep.compiler.lowering.walk import lower_model
 from lockstep.compiler.rows.proof import Proof, prove
 from lockstep.errors import InvalidGraph, UnsupportedModel
 from lockstep.program.signature import input_symbols

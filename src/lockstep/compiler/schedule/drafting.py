@@ -10,8 +10,9 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Index, Shape, Size, loop_indices
 from lockstep.compiler.ir.traversal import substitute
-from lockstep.compiler.schedule import kernels, winograd
+from lockstep.compiler.schedule import kernels
 from lockstep.compiler.schedule.cpu import products as cpu
+from lockstep.compiler.schedule.cpu import winograd
 from lockstep.compiler.schedule.cpu.integers import without_zero_point
 from lockstep.compiler.schedule.cuda import products as cuda
 from lockstep.compiler.schedule.formats import Operand

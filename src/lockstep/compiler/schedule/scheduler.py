@@ -13,19 +13,19 @@ from lockstep.compiler.schedule import segments
 from lockstep.compiler.schedule.addressing import Buffers, merge_loops
 from lockstep.compiler.schedule.arena import assign_bins
 from lockstep.compiler.schedule.context import Context
+from lockstep.compiler.schedule.cuda.overlap import group_kernels
 from lockstep.compiler.schedule.cuda.products import kept_wide
+from lockstep.compiler.schedule.cuda.score_operands import store_score_operands
+from lockstep.compiler.schedule.cuda.storage import rounded_tensors
 from lockstep.compiler.schedule.drafting import draft
 from lockstep.compiler.schedule.epilogues import fuse_epilogues
 from lockstep.compiler.schedule.formats import ROUNDED
 from lockstep.compiler.schedule.fusion import fuse
 from lockstep.compiler.schedule.layouts import Layouts, order_loops
 from lockstep.compiler.schedule.operands import Drafts
-from lockstep.compiler.schedule.overlap import group_kernels
 from lockstep.compiler.schedule.parameters import parameterize
-from lockstep.compiler.schedule.score_operands import store_score_operands
 from lockstep.compiler.schedule.segments import Cut, Floating
 from lockstep.compiler.schedule.steps import HostStep, Schedule, Segment
-from lockstep.compiler.schedule.storage import rounded_tensors
 from lockstep.compiler.schedule.verify import verify_kernels
 from lockstep.errors import UnsupportedModel
 from lockstep.program.target import CudaTarget

@@ -180,3 +180,10 @@ def gpu_at(address: int) -> int | None:
 
 
 open_card = functools.cache(Card)
+
+
+def usable_card(ordinal: int) -> Card:
+    try:
+        return open_card(ordinal)
+    except DeviceError as error:
+        raise DeviceError(f"The device 'cuda' cannot be used: {error}.") from error

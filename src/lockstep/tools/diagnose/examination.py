@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lockstep.api.feeds import arrange_feed
 from lockstep.compiler.frontend.load import load_model
 from lockstep.diagnosis.divergence import Divergence, Search
 from lockstep.diagnosis.network import Network
 from lockstep.diagnosis.running import RunFailed, Values, attempt
 from lockstep.diagnosis.tolerances import Difference, differences
 from lockstep.errors import InvalidArgument
+from lockstep.models.feeds import arrange_feed
 from lockstep.program.signature import Signature
 from lockstep.tools.feeds import make_feed
 from lockstep.tools.hub import locate_model

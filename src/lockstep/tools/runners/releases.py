@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lockstep.errors import InvalidArgument
-from lockstep.program.storage import cache_folder
+from lockstep.store.folder import cache_folder
 from lockstep.tools.runners.process import Python
 
 RELEASE = r"[0-9]+\.[0-9]+\.[0-9]+"

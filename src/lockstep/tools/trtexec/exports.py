@@ -11,9 +11,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from lockstep.api.runner import Runner
 from lockstep.dtypes import Array, DType
 from lockstep.errors import InvalidArgument
+from lockstep.models.runner import Runner
 from lockstep.program.placement import Placement
 from lockstep.runtime.control import Control
 from lockstep.tools.trtexec.measuring import Iteration

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from lockstep.dtypes import Array
 from lockstep.errors import DeviceError, InvalidArgument, InvalidProtobuf
-from lockstep.program.engine import is_engine
 from lockstep.program.shapes import Shape, ShapeRange
 from lockstep.program.signature import Signature
-from lockstep.runtime.cpu import CpuDevice
+from lockstep.runtime.cpu.device import CpuDevice
 from lockstep.runtime.cuda.device import CudaDevice
 from lockstep.runtime.device import Device
+from lockstep.store.engine import is_engine
 from lockstep.tools.engines import Progress
 from lockstep.tools.feeds import make_feed
 from lockstep.tools.hub import locate_model

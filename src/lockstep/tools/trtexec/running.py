@@ -9,17 +9,17 @@ import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from lockstep.api.feeds import arrange_feed
-from lockstep.api.runner import Runner, open_compiled
 from lockstep.dtypes import Array, DType
 from lockstep.errors import InvalidArgument
+from lockstep.models.feeds import arrange_feed
+from lockstep.models.runner import Runner, open_compiled
 from lockstep.program.placement import placement_of
 from lockstep.program.shapes import spell_shapes
-from lockstep.program.source import Source
 from lockstep.program.target import Options
 from lockstep.runtime.cuda.card import spell_capability
 from lockstep.runtime.cuda.device import CudaDevice
 from lockstep.runtime.device import Device
+from lockstep.store.source import Source
 from lockstep.tools.engines import Engine, Progress
 from lockstep.tools.outputs import named_arrays
 from lockstep.tools.trtexec import exports, preparing, specs, summary

@@ -11,7 +11,7 @@ from lockstep.compiler.codegen.built import PLACEHOLDER, Source, named_source
 from lockstep.compiler.codegen.cpu.prefetching import CACHE_LINE
 from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm.builder import I8, I64, POINTER, VOID, Function, Operand, Value
-from lockstep.compiler.schedule.tiles import AMX_SIDE, LANE_BYTES
+from lockstep.compiler.schedule.cpu.tiles import AMX_SIDE, LANE_BYTES
 
 TILE_ROWS = 2 * AMX_SIDE
 # Of a row in a register. One step takes so much of each row and each column.

@@ -25,9 +25,9 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.scalar_ops import lowest_finite
 from lockstep.compiler.ir.sizes import Size
 from lockstep.compiler.ir.traversal import loads_in
+from lockstep.compiler.schedule.cpu.tiles import lanes_of, panel_width
 from lockstep.compiler.schedule.kernels import AttentionKernel, volume
 from lockstep.compiler.schedule.parameters import Template
-from lockstep.compiler.schedule.tiles import lanes_of, panel_width
 from lockstep.dtypes import DType
 from lockstep.program.target import CpuTarget
 

@@ -18,9 +18,9 @@ from lockstep.compiler.codegen.llvm.builder import I8, POINTER, Value
 from lockstep.compiler.codegen.llvm.folds import loop_nest
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import sizes
+from lockstep.compiler.schedule.cpu.tiles import lanes_of
 from lockstep.compiler.schedule.kernels import ContractionKernel, estimate, volume
 from lockstep.compiler.schedule.parameters import Template
-from lockstep.compiler.schedule.tiles import lanes_of
 from lockstep.program.target import CpuTarget
 
 # Weights up to this size stay in a core's own cache, so short blocks of rows cost nothing. Larger

@@ -18,8 +18,8 @@ from lockstep.compiler.codegen.llvm.builder import Value
 from lockstep.compiler.codegen.llvm.renderer import Lanes, Renderer
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.traversal import loads_in
+from lockstep.compiler.schedule.cpu.tiles import lanes_of
 from lockstep.compiler.schedule.kernels import AttentionKernel, ContractionKernel
-from lockstep.compiler.schedule.tiles import lanes_of
 from lockstep.program.target import CpuTarget
 
 

@@ -20,9 +20,9 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr
 from lockstep.compiler.ir.sizes import Index, Size
 from lockstep.compiler.ir.traversal import cost_of, loads_in
+from lockstep.compiler.schedule.cpu.tiles import lanes_of
 from lockstep.compiler.schedule.kernels import LoopKernel, SerialKernel, SortKernel, volume
 from lockstep.compiler.schedule.parameters import Template
-from lockstep.compiler.schedule.tiles import lanes_of
 from lockstep.dtypes import DType
 from lockstep.program.target import CpuTarget
 

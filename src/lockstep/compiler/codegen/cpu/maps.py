@@ -15,8 +15,8 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr
 from lockstep.compiler.ir.sizes import Index, Size
 from lockstep.compiler.ir.traversal import cost_of, loads_in, postorder, replace
+from lockstep.compiler.schedule.cpu.tiles import lanes_of
 from lockstep.compiler.schedule.kernels import Axes, LoopKernel, substitute_in
-from lockstep.compiler.schedule.tiles import lanes_of
 from lockstep.dtypes import DType
 from lockstep.program.target import CpuTarget
 

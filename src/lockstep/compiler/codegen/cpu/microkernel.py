@@ -24,7 +24,7 @@ from lockstep.compiler.codegen.llvm.builder import (
     Value,
     Variable,
 )
-from lockstep.compiler.schedule.tiles import lanes_of, tile_rows
+from lockstep.compiler.schedule.cpu.tiles import lanes_of, tile_rows
 from lockstep.dtypes import DType
 
 _UNROLL, _SHORT_UNROLL = 2, 4

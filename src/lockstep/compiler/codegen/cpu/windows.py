@@ -23,8 +23,8 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr
 from lockstep.compiler.ir.sizes import Size
 from lockstep.compiler.ir.traversal import cost_of, loads_in, postorder, replace, substitute
+from lockstep.compiler.schedule.cpu.tiles import lanes_of
 from lockstep.compiler.schedule.kernels import LoopKernel, volume
-from lockstep.compiler.schedule.tiles import lanes_of
 from lockstep.dtypes import DType
 from lockstep.program.target import CpuTarget
 

@@ -1,4 +1,4 @@
-"""The activation operators. Their formulas are in `ops/activations.py`."""
+"""The activation operators. Their formulas are in `ops/shared/activations.py`."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from collections.abc import Callable
 
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir.expressions import Expr, Tensor
-from lockstep.compiler.ops import activations
-from lockstep.compiler.ops.attributes import require_choice
-from lockstep.compiler.ops.broadcasting import stretch
-from lockstep.compiler.ops.builder import Builder
-from lockstep.compiler.ops.operands import numeric, require_one_type, single_value
-from lockstep.compiler.ops.registry import operator
+from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.registry import operator
+from lockstep.compiler.ops.shared import activations
+from lockstep.compiler.ops.shared.attributes import require_choice
+from lockstep.compiler.ops.shared.broadcasting import stretch
+from lockstep.compiler.ops.shared.operands import numeric, require_one_type
 from lockstep.dtypes import DType
 
 # The keywords of each function are the attributes of its operator, with the same defaults.
@@ -83,6 +83,6 @@ def clip(
     b: Builder, x: Tensor, lowest: Tensor | None = None, highest: Tensor | None = None
 ) -> Tensor:
     require_one_type(x, *filter(None, (lowest, highest)))
-    low = single_value(b, lowest, "min") if lowest else None
-    high = single_value(b, highest, "max") if highest else None
+    low = b.single_value(lowest, "min") if lowest else None
+    high = b.single_value(highest, "max") if highest else None
     return numeric(b, lambda value: activations.clip(value, low, high), x)

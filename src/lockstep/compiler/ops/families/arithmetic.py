@@ -9,10 +9,10 @@ from collections.abc import Callable
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Tensor
-from lockstep.compiler.ops.broadcasting import broadcast_shapes, elementwise
-from lockstep.compiler.ops.builder import Builder
-from lockstep.compiler.ops.operands import numeric, require_one_type
-from lockstep.compiler.ops.registry import operator
+from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.registry import operator
+from lockstep.compiler.ops.shared.broadcasting import broadcast_shapes, elementwise
+from lockstep.compiler.ops.shared.operands import numeric, require_one_type
 from lockstep.dtypes import DType
 
 # Each multiplication adds half an ulp of error, which the later ones magnify.

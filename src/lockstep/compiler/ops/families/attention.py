@@ -10,17 +10,17 @@ from lockstep.compiler.frontend.tensors import element_type
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Shape, Size
-from lockstep.compiler.ops import attending, views
-from lockstep.compiler.ops.attributes import require_choice
-from lockstep.compiler.ops.broadcasting import read_broadcast, require_stretchable
-from lockstep.compiler.ops.builder import Builder
-from lockstep.compiler.ops.families.products import matrix_product
-from lockstep.compiler.ops.families.softmax import softmax_over
-from lockstep.compiler.ops.operands import single_value
-from lockstep.compiler.ops.reducing import reduce_axes
-from lockstep.compiler.ops.registry import operator
-from lockstep.compiler.ops.requirements import require_rank, require_shape
-from lockstep.compiler.ops.views import replaced
+from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.registry import operator
+from lockstep.compiler.ops.shared import attention as attending
+from lockstep.compiler.ops.shared import views
+from lockstep.compiler.ops.shared.attributes import require_choice
+from lockstep.compiler.ops.shared.broadcasting import read_broadcast, require_stretchable
+from lockstep.compiler.ops.shared.products import matrix_product
+from lockstep.compiler.ops.shared.reduction import reduce_axes
+from lockstep.compiler.ops.shared.requirements import require_rank, require_shape
+from lockstep.compiler.ops.shared.softmax import softmax_over
+from lockstep.compiler.ops.shared.views import replaced
 from lockstep.dtypes import DType
 
 
@@ -242,7 +242,7 @@ def rotary_embedding_with_offset(
     require_rank(b, x, 3, "its input", or_more=True)
     require_rank(b, cosines, 2, "cos_cache")
     if positions.rank < 2:
-        first = ex.cast(single_value(b, positions, "position_ids"), DType.INT64)
+        first = ex.cast(b.single_value(positions, "position_ids"), DType.INT64)
         positions = b.map(DType.INT64, (1, x.shape[-2]), lambda _, step: first + step)
     rotated = rotary_embedding_dim or 2 * cosines.shape[1]
     return rotary_embedding(

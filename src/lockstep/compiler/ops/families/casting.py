@@ -6,10 +6,10 @@ from lockstep.compiler.frontend.tensors import element_type
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import narrow
 from lockstep.compiler.ir.expressions import Expr, Tensor
-from lockstep.compiler.ops.attributes import require_choice
-from lockstep.compiler.ops.builder import Builder
-from lockstep.compiler.ops.operands import numeric
-from lockstep.compiler.ops.registry import operator
+from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.registry import operator
+from lockstep.compiler.ops.shared.attributes import require_choice
+from lockstep.compiler.ops.shared.operands import numeric
 from lockstep.dtypes import DType
 
 

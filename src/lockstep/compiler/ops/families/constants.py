@@ -9,10 +9,9 @@ from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Size
-from lockstep.compiler.ops.builder import Builder
-from lockstep.compiler.ops.operands import single_value
-from lockstep.compiler.ops.registry import operator
-from lockstep.compiler.ops.requirements import (
+from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.registry import operator
+from lockstep.compiler.ops.shared.requirements import (
     extents_in,
 )
 from lockstep.dtypes import Array, DType
@@ -39,7 +38,7 @@ def constant(b: Builder, **attributes: Any) -> Tensor:
 @operator("ConstantOfShape")
 def constant_of_shape(b: Builder, shape: Tensor, *, value: Array | None = None) -> Tensor:
     fill = b.constant(0, DType.FLOAT32) if value is None else b.constant(value)
-    element = single_value(b, fill, "value")
+    element = b.single_value(fill, "value")
     return b.map(fill.dtype, extents_in(b, shape), lambda *at: element)
 
 
@@ -56,7 +55,7 @@ def range_(
     b: Builder, start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1
 ) -> Tensor:
     for name, tensor in (("start", start), ("limit", limit), ("delta", delta)):
-        single_value(b, tensor, name)
+        b.single_value(tensor, name)
     first, last, step = (b.scalars(tensor)[0] for tensor in (start, limit, delta))
     b.require(ex.apply("ne", step, 0), "delta is 0")
     if start.dtype.is_float:

@@ -14,12 +14,12 @@ from lockstep.compiler.frontend.tensors import element_type
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir.expressions import Tensor
 from lockstep.compiler.ir.sizes import Size
-from lockstep.compiler.ops.builder import Builder
-from lockstep.compiler.ops.containers import Container
+from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.containers import Container
+from lockstep.compiler.lowering.looping import Step, loop, step_slice
+from lockstep.compiler.lowering.registry import operator
 from lockstep.compiler.ops.families import shaping
 from lockstep.compiler.ops.families.control_flow import require_arity
-from lockstep.compiler.ops.looping import Step, loop, step_slice
-from lockstep.compiler.ops.registry import operator
 from lockstep.dtypes import DType
 from lockstep.program.signature import ValueType
 

@@ -10,11 +10,11 @@ from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Size
-from lockstep.compiler.ops import views
-from lockstep.compiler.ops.branching import branch, single_element
-from lockstep.compiler.ops.builder import Builder
-from lockstep.compiler.ops.looping import Step, loop, step_slice
-from lockstep.compiler.ops.registry import operator
+from lockstep.compiler.lowering.branching import branch, single_element
+from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.looping import Step, loop, step_slice
+from lockstep.compiler.lowering.registry import operator
+from lockstep.compiler.ops.shared import views
 from lockstep.dtypes import DType
 from lockstep.program.signature import Port
 

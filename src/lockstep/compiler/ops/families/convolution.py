@@ -10,14 +10,14 @@ from lockstep.compiler.ir import primitives as prim
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Shape, Size
-from lockstep.compiler.ops import activations, views
-from lockstep.compiler.ops.attributes import require_choice, require_known
-from lockstep.compiler.ops.broadcasting import elementwise, stretch
-from lockstep.compiler.ops.builder import Builder
-from lockstep.compiler.ops.reducing import operation_for
-from lockstep.compiler.ops.registry import operator
-from lockstep.compiler.ops.requirements import extents_in, require_shape
-from lockstep.compiler.ops.windows import Window, sliding_window
+from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.registry import operator
+from lockstep.compiler.ops.shared import activations, views
+from lockstep.compiler.ops.shared.attributes import require_choice, require_known
+from lockstep.compiler.ops.shared.broadcasting import elementwise, stretch
+from lockstep.compiler.ops.shared.reduction import operation_for
+from lockstep.compiler.ops.shared.requirements import extents_in, require_shape
+from lockstep.compiler.ops.shared.windows import Window, sliding_window
 
 
 def correlate(b: Builder, image: Tensor, weights: Tensor, window: Window, groups: int) -> Tensor:

@@ -7,10 +7,9 @@ from lockstep.compiler.ir import primitives as prim
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.scalar_ops import neutral_element
 from lockstep.compiler.ir.sizes import Shape, Size
-from lockstep.compiler.ops.builder import Builder
-from lockstep.compiler.ops.operands import single_value
-from lockstep.compiler.ops.registry import operator
-from lockstep.compiler.ops.views import replaced
+from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.registry import operator
+from lockstep.compiler.ops.shared.views import replaced
 
 
 @operator("CumSum")
@@ -18,7 +17,7 @@ from lockstep.compiler.ops.views import replaced
 def accumulate(
     b: Builder, x: Tensor, axis_input: Tensor, *, exclusive: int = 0, reverse: int = 0
 ) -> Tensor:
-    single_value(b, axis_input, "axis")
+    b.single_value(axis_input, "axis")
     axis, wide = b.axis(b.integers(axis_input)[0], x.rank), x.dtype.computed
     operation = "add" if b.node.op_type == "CumSum" else "mul"
 

@@ -8,12 +8,12 @@ from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Size
-from lockstep.compiler.ops import views
-from lockstep.compiler.ops.builder import Builder
+from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.looping import Step, loop
+from lockstep.compiler.lowering.registry import operator
 from lockstep.compiler.ops.families.ranking import top_k_by_attribute
-from lockstep.compiler.ops.looping import Step, loop
-from lockstep.compiler.ops.registry import operator
-from lockstep.compiler.ops.requirements import require_rank
+from lockstep.compiler.ops.shared import views
+from lockstep.compiler.ops.shared.requirements import require_rank
 from lockstep.dtypes import DType
 
 

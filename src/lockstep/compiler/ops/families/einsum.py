@@ -10,16 +10,16 @@ from typing import NamedTuple
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Shape, Size
-from lockstep.compiler.ops import views
-from lockstep.compiler.ops.broadcasting import (
+from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.registry import operator
+from lockstep.compiler.ops.shared import views
+from lockstep.compiler.ops.shared.broadcasting import (
     broadcast_shapes,
     elementwise,
     read_broadcast,
 )
-from lockstep.compiler.ops.builder import Builder
-from lockstep.compiler.ops.families.products import matrix_product
-from lockstep.compiler.ops.operands import require_one_type
-from lockstep.compiler.ops.registry import operator
+from lockstep.compiler.ops.shared.operands import require_one_type
+from lockstep.compiler.ops.shared.products import matrix_product
 from lockstep.dtypes import DType
 
 Labels = Sequence[str]

@@ -9,13 +9,18 @@ from dataclasses import dataclass
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Shape, Size
-from lockstep.compiler.ops import attending, views
-from lockstep.compiler.ops.broadcasting import elementwise, read_broadcast, require_stretchable
-from lockstep.compiler.ops.builder import Builder
-from lockstep.compiler.ops.families.products import matrix_product
+from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.registry import operator
 from lockstep.compiler.ops.families.quantized_products import matmul_integer_to_float
-from lockstep.compiler.ops.registry import operator
-from lockstep.compiler.ops.requirements import require_rank, require_shape
+from lockstep.compiler.ops.shared import attention as attending
+from lockstep.compiler.ops.shared import views
+from lockstep.compiler.ops.shared.broadcasting import (
+    elementwise,
+    read_broadcast,
+    require_stretchable,
+)
+from lockstep.compiler.ops.shared.products import matrix_product
+from lockstep.compiler.ops.shared.requirements import require_rank, require_shape
 from lockstep.dtypes import DType
 
 _MASKED = -10000.0

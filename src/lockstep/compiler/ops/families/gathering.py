@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Size
-from lockstep.compiler.ops.builder import Builder
-from lockstep.compiler.ops.indexing import index_reader, require_within, take, tuple_reader
-from lockstep.compiler.ops.registry import operator
-from lockstep.compiler.ops.requirements import (
+from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.registry import operator
+from lockstep.compiler.ops.shared.indexing import index_reader, require_within, take, tuple_reader
+from lockstep.compiler.ops.shared.requirements import (
     require_rank,
 )
-from lockstep.compiler.ops.views import replaced
+from lockstep.compiler.ops.shared.views import replaced
 
 
 @operator("Gather")

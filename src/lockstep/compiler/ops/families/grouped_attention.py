@@ -10,13 +10,15 @@ from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Shape, Size
-from lockstep.compiler.ops import attending, normalizing, views
-from lockstep.compiler.ops.broadcasting import require_stretchable, stretch
-from lockstep.compiler.ops.builder import Builder
-from lockstep.compiler.ops.operands import require_one_type, single_value
-from lockstep.compiler.ops.registry import operator
-from lockstep.compiler.ops.requirements import require_rank, require_shape
-from lockstep.compiler.ops.views import replaced
+from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.registry import operator
+from lockstep.compiler.ops.shared import attention as attending
+from lockstep.compiler.ops.shared import normalization as normalizing
+from lockstep.compiler.ops.shared import views
+from lockstep.compiler.ops.shared.broadcasting import require_stretchable, stretch
+from lockstep.compiler.ops.shared.operands import require_one_type
+from lockstep.compiler.ops.shared.requirements import require_rank, require_shape
+from lockstep.compiler.ops.shared.views import replaced
 from lockstep.dtypes import DType
 
 
@@ -171,7 +173,7 @@ def group_query_attention(
         raise b.invalid("past_key and past_value go together")
     if past_key and past_value:
         b.require_equal(past_key.shape[2], past_value.shape[2], "the lengths of the two pasts")
-    single_value(b, total, "total_sequence_length")
+    b.single_value(total, "total_sequence_length")
     length, stored = b.sizes(total)[0], past_key.shape[2] if past_key else 0
     read_bias = _bias_reader(b, bias, query, length) if bias else None
     cache = _cache(b, query, lasts, counts, bias, length, stored)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir.expressions import Tensor
-from lockstep.compiler.ops.attributes import require_choice
-from lockstep.compiler.ops.builder import Builder
-from lockstep.compiler.ops.registry import operator
+from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.registry import operator
+from lockstep.compiler.ops.shared.attributes import require_choice
 from lockstep.dtypes import DType
 
 _CHANNELS = {"RGB": 3, "BGR": 3, "Grayscale": 1}

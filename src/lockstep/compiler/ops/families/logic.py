@@ -7,11 +7,11 @@ from collections.abc import Callable
 
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir.expressions import Expr, Tensor
-from lockstep.compiler.ops.attributes import require_choice
-from lockstep.compiler.ops.broadcasting import elementwise
-from lockstep.compiler.ops.builder import Builder
-from lockstep.compiler.ops.operands import numeric, require_one_type
-from lockstep.compiler.ops.registry import operator
+from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.registry import operator
+from lockstep.compiler.ops.shared.attributes import require_choice
+from lockstep.compiler.ops.shared.broadcasting import elementwise
+from lockstep.compiler.ops.shared.operands import numeric, require_one_type
 from lockstep.dtypes import DType
 
 _ORDERINGS = {

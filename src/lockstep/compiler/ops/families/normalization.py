@@ -9,16 +9,17 @@ from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Shape, Size
-from lockstep.compiler.ops import normalizing, views
-from lockstep.compiler.ops.broadcasting import elementwise
-from lockstep.compiler.ops.builder import Builder
-from lockstep.compiler.ops.reducing import collapsed, reduce_axes
-from lockstep.compiler.ops.registry import operator
-from lockstep.compiler.ops.requirements import (
+from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.registry import operator
+from lockstep.compiler.ops.shared import normalization as normalizing
+from lockstep.compiler.ops.shared import views
+from lockstep.compiler.ops.shared.broadcasting import elementwise
+from lockstep.compiler.ops.shared.reduction import collapsed, reduce_axes
+from lockstep.compiler.ops.shared.requirements import (
     require_rank,
     require_shape,
 )
-from lockstep.compiler.ops.windows import WIDEST_WHOLE_WINDOW
+from lockstep.compiler.ops.shared.windows import WIDEST_WHOLE_WINDOW
 from lockstep.dtypes import DType
 
 

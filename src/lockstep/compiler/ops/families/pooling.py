@@ -12,12 +12,12 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.scalar_ops import neutral_element
 from lockstep.compiler.ir.sizes import Shape, Size
-from lockstep.compiler.ops import views
-from lockstep.compiler.ops.attributes import require_known
-from lockstep.compiler.ops.builder import Builder
-from lockstep.compiler.ops.registry import operator
-from lockstep.compiler.ops.requirements import require_shape
-from lockstep.compiler.ops.windows import Window, sliding_window
+from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.registry import operator
+from lockstep.compiler.ops.shared import views
+from lockstep.compiler.ops.shared.attributes import require_known
+from lockstep.compiler.ops.shared.requirements import require_shape
+from lockstep.compiler.ops.shared.windows import Window, sliding_window
 from lockstep.dtypes import DType
 
 

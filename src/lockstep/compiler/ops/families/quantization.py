@@ -4,9 +4,14 @@ from __future__ import annotations
 
 from lockstep.compiler.frontend.tensors import element_type
 from lockstep.compiler.ir.expressions import Tensor
-from lockstep.compiler.ops.builder import Builder
-from lockstep.compiler.ops.quantizing import Quantized, dequantize, quantize, quantize_by_range
-from lockstep.compiler.ops.registry import operator
+from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.registry import operator
+from lockstep.compiler.ops.shared.quantization import (
+    Quantized,
+    dequantize,
+    quantize,
+    quantize_by_range,
+)
 from lockstep.dtypes import DType
 
 _HALVES = (DType.FLOAT16, DType.BFLOAT16)

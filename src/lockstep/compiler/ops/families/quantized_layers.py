@@ -6,9 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from lockstep.compiler.ir.expressions import Expr, Tensor
-from lockstep.compiler.ops import activations, views
-from lockstep.compiler.ops.broadcasting import elementwise
-from lockstep.compiler.ops.builder import Builder
+from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.registry import Lowering, operator
 from lockstep.compiler.ops.families.fused_layers import embed_layer_normalization
 from lockstep.compiler.ops.families.logic import where
 from lockstep.compiler.ops.families.pooling import average_pool_operator, max_pool
@@ -16,10 +15,11 @@ from lockstep.compiler.ops.families.quantized_products import channels_to_back, 
 from lockstep.compiler.ops.families.recurrent import lstm
 from lockstep.compiler.ops.families.reductions import global_average_pool
 from lockstep.compiler.ops.families.shaping import concat
-from lockstep.compiler.ops.families.softmax import softmax_over
-from lockstep.compiler.ops.quantizing import Quantized, dequantize, quantize
-from lockstep.compiler.ops.registry import Lowering, operator
-from lockstep.compiler.ops.requirements import require_rank
+from lockstep.compiler.ops.shared import activations, views
+from lockstep.compiler.ops.shared.broadcasting import elementwise
+from lockstep.compiler.ops.shared.quantization import Quantized, dequantize, quantize
+from lockstep.compiler.ops.shared.requirements import require_rank
+from lockstep.compiler.ops.shared.softmax import softmax_over
 
 _DOMAIN = "com.microsoft"
 

@@ -9,13 +9,13 @@ from typing import Any
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Shape, Size
-from lockstep.compiler.ops import views
-from lockstep.compiler.ops.broadcasting import elementwise, require_stretchable
-from lockstep.compiler.ops.builder import Builder
+from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.registry import operator
 from lockstep.compiler.ops.families.convolution import conv
-from lockstep.compiler.ops.families.products import matrix_product
-from lockstep.compiler.ops.operands import single_value
-from lockstep.compiler.ops.quantizing import (
+from lockstep.compiler.ops.shared import views
+from lockstep.compiler.ops.shared.broadcasting import elementwise, require_stretchable
+from lockstep.compiler.ops.shared.products import matrix_product
+from lockstep.compiler.ops.shared.quantization import (
     Quantized,
     as_real,
     centered,
@@ -23,7 +23,6 @@ from lockstep.compiler.ops.quantizing import (
     parameter_reader,
     quantize_by_range,
 )
-from lockstep.compiler.ops.registry import operator
 from lockstep.dtypes import DType
 
 _ROWS, _COLUMNS = -2, -1
@@ -221,7 +220,7 @@ def qlinear_conv(
 ) -> Tensor:
     image = channels_to_front(b, image) if channels_last else image
     sums = _convolved(b, (image, image_zero_point), (weights, weights_zero_point), bias, geometry)
-    pixel = single_value(b, image_scale, "the input's scale")
+    pixel = b.single_value(image_scale, "the input's scale")
     filters = parameter_reader(b, weights_scale, sums.shape, 1)
     result = _Sums(sums, lambda at: pixel * filters(at)).requantized(b, scale, zero_point)
     return channels_to_back(b, result) if channels_last else result

@@ -6,16 +6,16 @@ from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Shape, Size
-from lockstep.compiler.ops import views
-from lockstep.compiler.ops.attributes import require_choice
-from lockstep.compiler.ops.broadcasting import elementwise, require_stretchable
-from lockstep.compiler.ops.builder import Builder
-from lockstep.compiler.ops.families.products import matrix_product
-from lockstep.compiler.ops.indexing import index_reader
-from lockstep.compiler.ops.quantizing import real_value
-from lockstep.compiler.ops.registry import operator
-from lockstep.compiler.ops.requirements import require_rank, require_shape
-from lockstep.compiler.ops.views import replaced
+from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.registry import operator
+from lockstep.compiler.ops.shared import views
+from lockstep.compiler.ops.shared.attributes import require_choice
+from lockstep.compiler.ops.shared.broadcasting import elementwise, require_stretchable
+from lockstep.compiler.ops.shared.indexing import index_reader
+from lockstep.compiler.ops.shared.products import matrix_product
+from lockstep.compiler.ops.shared.quantization import real_value
+from lockstep.compiler.ops.shared.requirements import require_rank, require_shape
+from lockstep.compiler.ops.shared.views import replaced
 from lockstep.dtypes import DType
 
 

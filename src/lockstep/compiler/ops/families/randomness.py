@@ -12,11 +12,10 @@ from lockstep.compiler.ir import narrow, sizes
 from lockstep.compiler.ir import primitives as prim
 from lockstep.compiler.ir.expressions import Expr, Operand, Tensor
 from lockstep.compiler.ir.sizes import Shape, Size, Symbol
-from lockstep.compiler.ops.builder import Builder
-from lockstep.compiler.ops.operands import single_value
-from lockstep.compiler.ops.reducing import reduce_axes
-from lockstep.compiler.ops.registry import operator
-from lockstep.compiler.ops.requirements import require_rank
+from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.registry import operator
+from lockstep.compiler.ops.shared.reduction import reduce_axes
+from lockstep.compiler.ops.shared.requirements import require_rank
 from lockstep.dtypes import DType
 from lockstep.host.randomness import RUN_SYMBOL, SEED_SYMBOL
 
@@ -183,10 +182,10 @@ def dropout(
     *,
     seed: int | None = None,
 ) -> list[Tensor]:
-    training = single_value(b, training_mode, "training_mode") if training_mode else ex.FALSE
+    training = b.single_value(training_mode, "training_mode") if training_mode else ex.FALSE
     if training is ex.FALSE:
         return _unchanged(b, x, DType.BOOL)
-    given = ex.cast(single_value(b, ratio, "ratio"), x.dtype) if ratio else ex.const(0.5, x.dtype)
+    given = ex.cast(b.single_value(ratio, "ratio"), x.dtype) if ratio else ex.const(0.5, x.dtype)
     is_bad = training & ~((given >= 0) & (given < 1))
     given = b.checked_value(given, is_bad, "the ratio must be at least 0 and below 1")
     dropped = ex.select(training, given, 0)

@@ -7,12 +7,11 @@ from lockstep.compiler.ir import primitives as prim
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Shape, Size
-from lockstep.compiler.ops import views
-from lockstep.compiler.ops.builder import Builder
-from lockstep.compiler.ops.operands import single_value
-from lockstep.compiler.ops.reducing import collapsed, reduce_axes
-from lockstep.compiler.ops.registry import operator
-from lockstep.compiler.ops.views import replaced
+from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.registry import operator
+from lockstep.compiler.ops.shared import views
+from lockstep.compiler.ops.shared.reduction import collapsed, reduce_axes
+from lockstep.compiler.ops.shared.views import replaced
 from lockstep.dtypes import DType, integer_type
 
 
@@ -97,5 +96,5 @@ def top_k_by_attribute(
 def top_k(
     b: Builder, x: Tensor, k: Tensor, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> list[Tensor]:
-    single_value(b, k, "k")
+    b.single_value(k, "k")
     return top_k_by_attribute(b, x, k=b.sizes(k)[0], axis=axis, largest=largest)

@@ -8,18 +8,17 @@ from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Operand, Tensor
 from lockstep.compiler.ir.sizes import Size
-from lockstep.compiler.ops import views
-from lockstep.compiler.ops.attributes import require_choice
-from lockstep.compiler.ops.builder import Builder
-from lockstep.compiler.ops.operands import single_value
-from lockstep.compiler.ops.registry import operator
-from lockstep.compiler.ops.requirements import (
+from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.registry import operator
+from lockstep.compiler.ops.shared import views
+from lockstep.compiler.ops.shared.attributes import require_choice
+from lockstep.compiler.ops.shared.requirements import (
     distinct_axes,
     extents_in,
     require_rank,
     require_shape,
 )
-from lockstep.compiler.ops.views import replaced
+from lockstep.compiler.ops.shared.views import replaced
 from lockstep.dtypes import DType
 
 
@@ -41,7 +40,7 @@ def pad(
     mode: str = "constant",
 ) -> Tensor:
     chosen = distinct_axes(b, b.integers(axes), x.rank) if axes else range(x.rank)
-    fill = single_value(b, value, "constant_value") if value and value.size != 0 else 0
+    fill = b.single_value(value, "constant_value") if value and value.size != 0 else 0
     return _pad(b, x, chosen, b.sizes(pads), mode, fill)
 
 
@@ -106,7 +105,7 @@ def tile(b: Builder, x: Tensor, repeats: Tensor) -> Tensor:
 @operator("Trilu", domain="com.microsoft")
 def trilu(b: Builder, x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
     require_rank(b, x, 2, "its input", or_more=True)
-    limit = single_value(b, k, "k") if k else 0
+    limit = b.single_value(k, "k") if k else 0
 
     def body(*at: Size) -> Expr:
         diagonal = at[-1] - at[-2]
@@ -121,7 +120,7 @@ def one_hot(
     b: Builder, indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1
 ) -> Tensor:
     axis = b.axis(axis, indices.rank + 1)
-    single_value(b, depth, "depth")
+    b.single_value(depth, "depth")
     require_shape(b, values, (2,), "values")
     [classes] = extents_in(b, depth, "depth")
 

@@ -10,14 +10,14 @@ from typing import Any
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Shape, Size
-from lockstep.compiler.ops import activations as act
-from lockstep.compiler.ops import views
-from lockstep.compiler.ops.attributes import require_choice
-from lockstep.compiler.ops.builder import Builder
-from lockstep.compiler.ops.families.products import matrix_product
-from lockstep.compiler.ops.looping import Step, loop, step_slice
-from lockstep.compiler.ops.registry import operator
-from lockstep.compiler.ops.requirements import require_shape
+from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.looping import Step, loop, step_slice
+from lockstep.compiler.lowering.registry import operator
+from lockstep.compiler.ops.shared import activations as act
+from lockstep.compiler.ops.shared import views
+from lockstep.compiler.ops.shared.attributes import require_choice
+from lockstep.compiler.ops.shared.products import matrix_product
+from lockstep.compiler.ops.shared.requirements import require_shape
 from lockstep.dtypes import DType
 
 Activation = Callable[[Expr], Expr]

@@ -8,11 +8,11 @@ from collections.abc import Callable, Collection, Sequence
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Tensor
-from lockstep.compiler.ops import views
-from lockstep.compiler.ops.builder import Builder
-from lockstep.compiler.ops.reducing import collapsed, mean_over, operation_for, reduce_axes
-from lockstep.compiler.ops.registry import operator
-from lockstep.compiler.ops.requirements import (
+from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.registry import operator
+from lockstep.compiler.ops.shared import views
+from lockstep.compiler.ops.shared.reduction import collapsed, mean_over, operation_for, reduce_axes
+from lockstep.compiler.ops.shared.requirements import (
     require_rank,
 )
 from lockstep.dtypes import DType

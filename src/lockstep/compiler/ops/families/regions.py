@@ -10,12 +10,12 @@ from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Shape, Size
-from lockstep.compiler.ops.attributes import require_choice
-from lockstep.compiler.ops.builder import Builder
+from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.registry import operator
 from lockstep.compiler.ops.families.sampling import Tap, linear_taps, weighted_pixels
-from lockstep.compiler.ops.registry import operator
-from lockstep.compiler.ops.requirements import require_shape
-from lockstep.compiler.ops.resampling import Real, sum_of
+from lockstep.compiler.ops.shared.attributes import require_choice
+from lockstep.compiler.ops.shared.requirements import require_shape
+from lockstep.compiler.ops.shared.resampling import Real, sum_of
 from lockstep.dtypes import DType
 
 _MOST_SAMPLES = 1 << 12

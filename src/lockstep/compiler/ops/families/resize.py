@@ -14,13 +14,13 @@ from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Shape, Size
-from lockstep.compiler.ops import resampling
-from lockstep.compiler.ops.attributes import require_choice
-from lockstep.compiler.ops.builder import Builder
-from lockstep.compiler.ops.registry import operator
-from lockstep.compiler.ops.requirements import distinct_axes, extents_in
-from lockstep.compiler.ops.resampling import Ratio, Real, ResizedAxis
-from lockstep.compiler.ops.views import converted, replaced
+from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.registry import operator
+from lockstep.compiler.ops.shared import resampling
+from lockstep.compiler.ops.shared.attributes import require_choice
+from lockstep.compiler.ops.shared.requirements import distinct_axes, extents_in
+from lockstep.compiler.ops.shared.resampling import Ratio, Real, ResizedAxis
+from lockstep.compiler.ops.shared.views import converted, replaced
 from lockstep.dtypes import DType
 
 _LARGEST_DENOMINATOR = 1024

@@ -12,14 +12,14 @@ from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Shape, Size
-from lockstep.compiler.ops import resampling, views
-from lockstep.compiler.ops.attributes import require_choice
-from lockstep.compiler.ops.builder import Builder
+from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.registry import operator
 from lockstep.compiler.ops.families.convolution import add_channel_bias, correlate, kernel_taps
-from lockstep.compiler.ops.registry import operator
-from lockstep.compiler.ops.requirements import extents_in, require_shape
-from lockstep.compiler.ops.resampling import Real
-from lockstep.compiler.ops.windows import sliding_window
+from lockstep.compiler.ops.shared import resampling, views
+from lockstep.compiler.ops.shared.attributes import require_choice
+from lockstep.compiler.ops.shared.requirements import extents_in, require_shape
+from lockstep.compiler.ops.shared.resampling import Real
+from lockstep.compiler.ops.shared.windows import sliding_window
 
 
 @dataclass(frozen=True)

@@ -9,21 +9,21 @@ from lockstep.compiler.ir import primitives as prim
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Shape
-from lockstep.compiler.ops import views
-from lockstep.compiler.ops.attributes import require_choice
-from lockstep.compiler.ops.broadcasting import (
+from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.registry import operator
+from lockstep.compiler.ops.shared import views
+from lockstep.compiler.ops.shared.attributes import require_choice
+from lockstep.compiler.ops.shared.broadcasting import (
     elementwise,
 )
-from lockstep.compiler.ops.builder import Builder
-from lockstep.compiler.ops.indexing import index_reader, require_within, tuple_reader
-from lockstep.compiler.ops.operands import require_one_type
-from lockstep.compiler.ops.reducing import operation_for
-from lockstep.compiler.ops.registry import operator
-from lockstep.compiler.ops.requirements import (
+from lockstep.compiler.ops.shared.indexing import index_reader, require_within, tuple_reader
+from lockstep.compiler.ops.shared.operands import require_one_type
+from lockstep.compiler.ops.shared.reduction import operation_for
+from lockstep.compiler.ops.shared.requirements import (
     require_rank,
     require_shape,
 )
-from lockstep.compiler.ops.views import replaced
+from lockstep.compiler.ops.shared.views import replaced
 from lockstep.dtypes import DType
 
 _OPERATIONS = {"none": None, "add": "add", "mul": "mul", "min": "min", "max": "max"}

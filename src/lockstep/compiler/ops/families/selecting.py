@@ -11,14 +11,15 @@ from lockstep.compiler.ir import primitives as prim
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Operand, Tensor
 from lockstep.compiler.ir.sizes import Size
-from lockstep.compiler.ops import contents, views
-from lockstep.compiler.ops.builder import Builder
-from lockstep.compiler.ops.registry import operator
-from lockstep.compiler.ops.requirements import (
+from lockstep.compiler.lowering import contents
+from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.registry import operator
+from lockstep.compiler.ops.shared import views
+from lockstep.compiler.ops.shared.requirements import (
     require_rank,
     require_shape,
 )
-from lockstep.compiler.ops.views import replaced
+from lockstep.compiler.ops.shared.views import replaced
 from lockstep.dtypes import DType
 
 

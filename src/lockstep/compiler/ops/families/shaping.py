@@ -8,11 +8,12 @@ from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Tensor
 from lockstep.compiler.ir.sizes import Size
-from lockstep.compiler.ops import contents, views
-from lockstep.compiler.ops.broadcasting import broadcast_shapes, read_broadcast
-from lockstep.compiler.ops.builder import Builder
-from lockstep.compiler.ops.registry import operator
-from lockstep.compiler.ops.requirements import (
+from lockstep.compiler.lowering import contents
+from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.registry import operator
+from lockstep.compiler.ops.shared import views
+from lockstep.compiler.ops.shared.broadcasting import broadcast_shapes, read_broadcast
+from lockstep.compiler.ops.shared.requirements import (
     distinct_axes,
     extents_in,
 )

@@ -6,20 +6,19 @@ from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Shape, Size
-from lockstep.compiler.ops import views
-from lockstep.compiler.ops.attributes import require_choice
-from lockstep.compiler.ops.builder import Builder
-from lockstep.compiler.ops.fourier import Complex, complex_map, fourier_transform
-from lockstep.compiler.ops.operands import single_value
-from lockstep.compiler.ops.registry import operator
-from lockstep.compiler.ops.requirements import require_shape
+from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.registry import operator
+from lockstep.compiler.ops.shared import views
+from lockstep.compiler.ops.shared.attributes import require_choice
+from lockstep.compiler.ops.shared.fourier import Complex, complex_map, fourier_transform
+from lockstep.compiler.ops.shared.requirements import require_shape
 from lockstep.dtypes import DType
 
 
 def _count(b: Builder, tensor: Tensor | None, default: Size, name: str, least: int = 1) -> Size:
     """A scalar input that decides an extent."""
     if tensor is not None:
-        single_value(b, tensor, name)
+        b.single_value(tensor, name)
     count = default if tensor is None else b.sizes(tensor)[0]
     b.require(ex.at_most(least, count), f"{name} must be at least {least}, but is {{}}", count)
     return sizes.maximum(count, least)
@@ -71,7 +70,7 @@ def dft(
     onesided: int = 0,
 ) -> Tensor:
     if axis is not None:
-        single_value(b, axis, "axis")
+        b.single_value(axis, "axis")
     number = -2 if axis is None else b.integers(axis)[0]
     return dft_along_attribute(
         b, signal, dft_length, axis=number, inverse=inverse, onesided=onesided
@@ -149,11 +148,11 @@ def mel_weight_matrix(
     dtype, wide = DType(output_datatype), DType.FLOAT64
     filters = _count(b, num_mel_bins, 0, "num_mel_bins", least=0)
     length = _count(b, dft_length, 0, "dft_length")
-    rate = ex.cast(single_value(b, sample_rate, "sample_rate"), wide)
+    rate = ex.cast(b.single_value(sample_rate, "sample_rate"), wide)
 
     def mel(edge: Tensor) -> Expr:
         """Without the scale's constant factor, which cancels out."""
-        hertz = ex.cast(single_value(b, edge, "an edge"), wide)
+        hertz = ex.cast(b.single_value(edge, "an edge"), wide)
         frequency = ex.apply("floor", hertz * (length + 1) / rate)
         is_bad = ~((frequency >= 0) & (frequency <= (length + 1) // 2))
         problem = "an edge does not lie between 0 and half the sample rate"

@@ -6,12 +6,10 @@ from collections.abc import Callable, Collection
 
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir.expressions import Expr, Tensor
-from lockstep.compiler.ir.scalar_ops import lowest_finite
-from lockstep.compiler.ir.sizes import Shape, Size
-from lockstep.compiler.ops.builder import Builder
-from lockstep.compiler.ops.reducing import collapsed, reduce_axes
-from lockstep.compiler.ops.registry import operator
-from lockstep.dtypes import DType
+from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.registry import operator
+from lockstep.compiler.ops.shared.reduction import collapsed, reduce_axes
+from lockstep.compiler.ops.shared.softmax import less_peak, softmax_over
 
 
 def _normalized_axes(b: Builder, x: Tensor, axis: int | None) -> Collection[int]:
@@ -19,44 +17,6 @@ def _normalized_axes(b: Builder, x: Tensor, axis: int | None) -> Collection[int]
     if b.opset < 13:
         return range(b.axis(1 if axis is None else axis, x.rank), x.rank)
     return [b.axis(-1 if axis is None else axis, x.rank)]
-
-
-def _at_least(value: Expr, floor: float | None) -> Expr:
-    return value if floor is None else ex.apply("max", value, floor)
-
-
-def _less_peak(b: Builder, x: Tensor, axes: Collection[int], floor: float | None = None) -> Tensor:
-    peak = reduce_axes(b, "max", x.dtype.computed, x.shape, axes, lambda at: x[at])
-    return b.map(
-        peak.dtype, x.shape, lambda *at: x[at] - _at_least(peak[collapsed(at, axes)], floor)
-    )
-
-
-def softmax_over(
-    b: Builder,
-    x: Tensor,
-    axes: Collection[int],
-    dtype: DType | None = None,
-    *,
-    allows_empty_rows: bool = False,
-) -> Tensor:
-    """The softmax, in the type of `x` unless `dtype` is given.
-
-    A row of minus infinity gives NaN, or zeros if it `allows_empty_rows`. No other row has a peak
-    or a sum below the floors that bring this about.
-    """
-    floors = (lowest_finite(x.dtype.computed), 1) if allows_empty_rows else (None, None)
-    shifted, dtype = _less_peak(b, x, axes, floors[0]), dtype or x.dtype
-
-    def power(at: Shape) -> Expr:
-        return ex.apply("exp", shifted[at])
-
-    sums = reduce_axes(b, "add", shifted.dtype, x.shape, axes, power)
-
-    def weight(*at: Size) -> Expr:
-        return ex.cast(power(at) / _at_least(sums[collapsed(at, axes)], floors[1]), dtype)
-
-    return b.map(dtype, x.shape, weight)
 
 
 @operator("Softmax")
@@ -67,7 +27,7 @@ def softmax(b: Builder, x: Tensor, *, axis: int | None = None) -> Tensor:
 @operator("LogSoftmax")
 def log_softmax(b: Builder, x: Tensor, *, axis: int | None = None) -> Tensor:
     axes = _normalized_axes(b, x, axis)
-    shifted = _less_peak(b, x, axes)
+    shifted = less_peak(b, x, axes)
 
     def total(term: Callable[[Expr], Expr]) -> Tensor:
         return reduce_axes(b, "add", shifted.dtype, x.shape, axes, lambda at: term(shifted[at]))

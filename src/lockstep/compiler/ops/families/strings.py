@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir.expressions import Tensor
-from lockstep.compiler.ops.attributes import require_choice
-from lockstep.compiler.ops.broadcasting import broadcast_shapes, stretch
-from lockstep.compiler.ops.builder import Builder
-from lockstep.compiler.ops.registry import operator
+from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.registry import operator
+from lockstep.compiler.ops.shared.attributes import require_choice
+from lockstep.compiler.ops.shared.broadcasting import broadcast_shapes, stretch
 from lockstep.dtypes import DType
 from lockstep.host.functions.patterns import compile_pattern
 

@@ -10,10 +10,10 @@ from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Size
-from lockstep.compiler.ops.builder import Builder
+from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.registry import operator
 from lockstep.compiler.ops.families.convolution import add_channel_bias, correlate, kernel_taps
-from lockstep.compiler.ops.registry import operator
-from lockstep.compiler.ops.windows import Window, sliding_window
+from lockstep.compiler.ops.shared.windows import Window, sliding_window
 
 
 @dataclass(frozen=True)

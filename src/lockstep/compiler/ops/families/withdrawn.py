@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir.expressions import Tensor
-from lockstep.compiler.ops import activations, views
-from lockstep.compiler.ops.builder import Builder
+from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.registry import operator
 from lockstep.compiler.ops.families.shaping import slice_
-from lockstep.compiler.ops.operands import numeric
-from lockstep.compiler.ops.registry import operator
-from lockstep.compiler.ops.requirements import require_rank
+from lockstep.compiler.ops.shared import activations, views
+from lockstep.compiler.ops.shared.operands import numeric
+from lockstep.compiler.ops.shared.requirements import require_rank
 
 operator("DynamicSlice")(slice_)
 

@@ -15,11 +15,11 @@ from lockstep.compiler.ir.sizes import Index, Shape, Size
 from lockstep.compiler.ir.traversal import guarded, substitute
 from lockstep.compiler.schedule import formats
 from lockstep.compiler.schedule.cpu.integers import copied_into, limits_of
+from lockstep.compiler.schedule.cpu.tiles import AMX_SIDE, amx_panel_width, panel_width
 from lockstep.compiler.schedule.formats import BFLOAT16_BITS, INT8, INT16, UINT8, Contents, Operand
 from lockstep.compiler.schedule.kernels import Axes, ContractionKernel, volume
 from lockstep.compiler.schedule.operands import Drafts, as_stored, padded
 from lockstep.compiler.schedule.products import Product, Site, first_fit
-from lockstep.compiler.schedule.tiles import AMX_SIDE, amx_panel_width, panel_width
 from lockstep.dtypes import Array, DType
 from lockstep.program.target import CpuTarget
 

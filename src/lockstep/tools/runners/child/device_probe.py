@@ -7,16 +7,16 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lockstep.api.runner import open_compiled
 from lockstep.errors import InvalidArgument, UnsupportedModel
-from lockstep.program.engine import EngineFile, is_engine
+from lockstep.models.runner import open_compiled
 from lockstep.program.target import Options
-from lockstep.runtime.cpu import CpuDevice
+from lockstep.runtime.cpu.device import CpuDevice
 from lockstep.runtime.cuda.card import identify
 from lockstep.runtime.cuda.device import CudaDevice
 from lockstep.runtime.cuda.driver import Driver
 from lockstep.runtime.device import Device
 from lockstep.runtime.loaded import LoadedProgram
+from lockstep.store.engine import EngineFile, is_engine
 from lockstep.tools.engines import Engine
 from lockstep.tools.feeds import make_feed
 

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import lockstep
-from lockstep.api.feeds import arrange_feed
-from lockstep.api.runner import open_reference
 from lockstep.compiler.frontend.load import load_model
 from lockstep.compiler.ir.ledger import Ledger
 from lockstep.compiler.pipeline import compile_model
+from lockstep.models.feeds import arrange_feed
+from lockstep.models.runner import open_reference
 from lockstep.program.target import Options
 from lockstep.runtime.loaded import LoadedProgram
 from lockstep.runtime.variants import Variants

@@ -16,9 +16,9 @@ from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr
 from lockstep.compiler.ir.sizes import Index, Size
+from lockstep.compiler.schedule.cuda.score_operands import MOST_KEYS_AT_ONCE, values_of_a_key
 from lockstep.compiler.schedule.formats import FLOAT16, TF32, Operand
 from lockstep.compiler.schedule.kernels import AttentionKernel, volume
-from lockstep.compiler.schedule.score_operands import MOST_KEYS_AT_ONCE, values_of_a_key
 from lockstep.dtypes import DType
 
 _WHOLE_AXIS = 1 << 30

@@ -10,13 +10,13 @@ from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import narrow
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Size
-from lockstep.compiler.ops import views
-from lockstep.compiler.ops.attributes import require_choice
-from lockstep.compiler.ops.builder import Builder
+from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.registry import operator
 from lockstep.compiler.ops.families.gguf import codebook_formats, scalar_formats
 from lockstep.compiler.ops.families.gguf.blocks import Block
-from lockstep.compiler.ops.registry import operator
-from lockstep.compiler.ops.requirements import require_shape
+from lockstep.compiler.ops.shared import views
+from lockstep.compiler.ops.shared.attributes import require_choice
+from lockstep.compiler.ops.shared.requirements import require_shape
 from lockstep.dtypes import DType
 
 _FORMATS = {

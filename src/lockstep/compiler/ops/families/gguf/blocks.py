@@ -13,7 +13,7 @@ from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import narrow, sizes
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Size
-from lockstep.compiler.ops.builder import Builder
+from lockstep.compiler.lowering.builder import Builder
 from lockstep.dtypes import DType
 
 

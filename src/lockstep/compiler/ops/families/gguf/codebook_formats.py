@@ -16,7 +16,7 @@ from lockstep.compiler.ir import narrow
 from lockstep.compiler.ir.expressions import Expr
 from lockstep.compiler.ir.sizes import Size
 from lockstep.compiler.ops.families.gguf.blocks import Block, Format, bit_range
-from lockstep.compiler.ops.quantizing import as_real
+from lockstep.compiler.ops.shared.quantization import as_real
 from lockstep.dtypes import Array, DType
 
 

@@ -6,7 +6,7 @@ from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir.expressions import Expr
 from lockstep.compiler.ir.sizes import Size
 from lockstep.compiler.ops.families.gguf.blocks import Block, Format, bit_range
-from lockstep.compiler.ops.quantizing import as_real
+from lockstep.compiler.ops.shared.quantization import as_real
 from lockstep.dtypes import DType
 
 _NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)

@@ -5,12 +5,12 @@ from __future__ import annotations
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Shape
-from lockstep.compiler.ops import views
-from lockstep.compiler.ops.attributes import require_choice
-from lockstep.compiler.ops.builder import Builder
-from lockstep.compiler.ops.operands import require_one_type
-from lockstep.compiler.ops.registry import operator
-from lockstep.compiler.ops.requirements import require_rank
+from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.registry import operator
+from lockstep.compiler.ops.shared import views
+from lockstep.compiler.ops.shared.attributes import require_choice
+from lockstep.compiler.ops.shared.operands import require_one_type
+from lockstep.compiler.ops.shared.requirements import require_rank
 
 
 def squared_distances(b: Builder, rows: Tensor, columns: Tensor) -> Tensor:

@@ -10,12 +10,12 @@ import numpy as np
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Size
-from lockstep.compiler.ops import views
-from lockstep.compiler.ops.attributes import require_choice, require_known
-from lockstep.compiler.ops.builder import Builder
+from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.registry import operator
 from lockstep.compiler.ops.families.ml import DOMAIN
 from lockstep.compiler.ops.families.ml.scores import either_list, feature_rows
-from lockstep.compiler.ops.registry import operator
+from lockstep.compiler.ops.shared import views
+from lockstep.compiler.ops.shared.attributes import require_choice, require_known
 from lockstep.dtypes import DType
 
 _LIST_TYPES = {"string": DType.STRING, "int64": DType.INT64, "float": DType.FLOAT32}

@@ -12,8 +12,8 @@ from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.scalar_ops import neutral_element
 from lockstep.compiler.ir.sizes import Shape, Size
-from lockstep.compiler.ops.builder import Builder
-from lockstep.compiler.ops.looping import Step, loop
+from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.looping import Step, loop
 from lockstep.dtypes import Array, DType
 
 _LEVELS_PER_ITERATION = 12

@@ -10,9 +10,9 @@ import numpy as np
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Shape, Size
-from lockstep.compiler.ops import activations
-from lockstep.compiler.ops.attributes import require_choice
-from lockstep.compiler.ops.builder import Builder
+from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.looping import Step, loop
+from lockstep.compiler.lowering.registry import operator
 from lockstep.compiler.ops.families.ml import DOMAIN
 from lockstep.compiler.ops.families.ml.distances import squared_distances
 from lockstep.compiler.ops.families.ml.scores import (
@@ -23,9 +23,9 @@ from lockstep.compiler.ops.families.ml.scores import (
     feature_rows,
     transformed,
 )
-from lockstep.compiler.ops.families.products import matrix_product
-from lockstep.compiler.ops.looping import Step, loop
-from lockstep.compiler.ops.registry import operator
+from lockstep.compiler.ops.shared import activations
+from lockstep.compiler.ops.shared.attributes import require_choice
+from lockstep.compiler.ops.shared.products import matrix_product
 from lockstep.dtypes import Array, DType
 
 _COUPLING_SWEEPS, _COUPLING_TOLERANCE, _LEAST_PROBABILITY = 100, 0.005, 1e-7

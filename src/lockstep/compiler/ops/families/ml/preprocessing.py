@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Shape, Size, product
-from lockstep.compiler.ops import indexing, views
-from lockstep.compiler.ops.attributes import require_choice
-from lockstep.compiler.ops.builder import Builder
+from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.registry import operator
 from lockstep.compiler.ops.families.ml import DOMAIN
 from lockstep.compiler.ops.families.ml.scores import feature_rows
-from lockstep.compiler.ops.reducing import reduce_axes
-from lockstep.compiler.ops.registry import operator
-from lockstep.compiler.ops.requirements import require_rank
+from lockstep.compiler.ops.shared import indexing, views
+from lockstep.compiler.ops.shared.attributes import require_choice
+from lockstep.compiler.ops.shared.reduction import reduce_axes
+from lockstep.compiler.ops.shared.requirements import require_rank
 from lockstep.dtypes import DType
 
 

@@ -10,11 +10,11 @@ import numpy as np
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Size
-from lockstep.compiler.ops import activations, views
-from lockstep.compiler.ops.attributes import require_choice
-from lockstep.compiler.ops.builder import Builder
+from lockstep.compiler.lowering.builder import Builder
 from lockstep.compiler.ops.families.ranking import top_k_by_attribute
-from lockstep.compiler.ops.families.softmax import softmax_over
+from lockstep.compiler.ops.shared import activations, views
+from lockstep.compiler.ops.shared.attributes import require_choice
+from lockstep.compiler.ops.shared.softmax import softmax_over
 from lockstep.dtypes import Array, DType
 
 TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")

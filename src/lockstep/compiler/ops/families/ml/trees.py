@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from lockstep.compiler.ir.expressions import Tensor
-from lockstep.compiler.ops.attributes import require_choice
-from lockstep.compiler.ops.builder import Builder
+from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.registry import operator
 from lockstep.compiler.ops.families.ml import DOMAIN
 from lockstep.compiler.ops.families.ml.forest import TESTS, Forest, Outcome, forest_scores
 from lockstep.compiler.ops.families.ml.scores import (
@@ -20,7 +20,7 @@ from lockstep.compiler.ops.families.ml.scores import (
     feature_rows,
     transformed,
 )
-from lockstep.compiler.ops.registry import operator
+from lockstep.compiler.ops.shared.attributes import require_choice
 from lockstep.dtypes import Array
 
 _AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")

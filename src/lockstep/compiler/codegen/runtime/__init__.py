@@ -1,0 +1,1 @@
+"""The runtime's native half, which is generated and stored with each Program."""

@@ -1,0 +1,218 @@
+"""The native thread pool, and the function that launches a segment's kernels on it.
+
+A kernel's tasks are cut into chunks, and each thread is dealt a run of them. It takes its own from
+the front, then other threads' from the back, so that a thread which the system has put aside
+delays nothing that it has not begun. No result depends on who ran a task.
+"""
+
+from __future__ import annotations
+
+import functools
+
+from lockstep.compiler.codegen.built import Source
+from lockstep.compiler.codegen.cpu.frame import NO_TASK
+from lockstep.compiler.codegen.llvm import builder as llvm
+from lockstep.compiler.codegen.llvm.builder import (
+    I8,
+    I32,
+    I64,
+    POINTER,
+    VOID,
+    Function,
+    Operand,
+    Value,
+)
+from lockstep.compiler.codegen.runtime.support import record_at, slot_value
+from lockstep.program import abi
+from lockstep.program.abi import Call, Launcher, Pool, Worker
+from lockstep.program.target import CpuTarget
+
+# A chunk should take a few microseconds, which is well above the cost of handing it over.
+_CYCLES_IN_A_CHUNK = 8000
+_CHUNKS_FOR_A_THREAD = 16
+# About a third of a millisecond, after which a worker sleeps.
+_SPINS = 20_000
+
+
+@functools.cache
+def thread_pool(target: CpuTarget) -> Source:
+    module = llvm.Module()
+    _emit_worker(module.function(abi.WORKER, VOID, [POINTER, I64]), target)
+    _emit_launch(module.function(abi.CPU_LAUNCH, I64, [POINTER]), target)
+    return Source("host", abi.CPU_LAUNCH, str(module))
+
+
+class _Pool:
+    def __init__(self, function: Function, address: Value, target: CpuTarget) -> None:
+        self._function, self._address, self._target = function, address, target
+
+    def field(self, field: int) -> Value:
+        return self._function.offset(self._address, I64, field)
+
+    def get(self, field: int, type: llvm.Type = I64) -> Value:
+        return self._function.load(type, self.field(field))
+
+    def worker_field(self, thread: Operand, field: int) -> Value:
+        record = record_at(
+            self._function, self.field(Pool.WORDS), self._function.add(thread, 0), Worker.WORDS
+        )
+        return self._function.offset(record, I64, field)
+
+    def read(self, address: Value) -> Value:
+        return self._function.emit(I64, f"load atomic i64, {address} seq_cst, align 8")
+
+    def update(self, operation: str, address: Value, value: Operand) -> Value:
+        """An atomic read, change and write. Returns what was there."""
+        return self._function.emit(
+            I64, f"atomicrmw {operation} {address}, {self._function.add(value, 0)} seq_cst"
+        )
+
+    def pause(self) -> None:
+        if self._target.triple.startswith("x86"):
+            self._function.call(VOID, "llvm.x86.sse2.pause")
+        else:
+            self._function.call(VOID, "llvm.aarch64.hint", llvm.constant(I32, 1))
+
+    def chunks_left(self, thread: Value) -> tuple[Value, Value, Value]:
+        """A thread's word, and the first chunk and the end of chunks in it."""
+        word = self.read(self.worker_field(thread, Worker.CHUNKS))
+        return (
+            word,
+            self._function.binary("lshr", word, 32),
+            self._function.binary("and", word, (1 << 32) - 1),
+        )
+
+    def has_chunks(self, thread: Value) -> Value:
+        return self._function.compare("slt", *self.chunks_left(thread)[1:])
+
+    def drain(self, thread: Operand) -> None:
+        """Run chunks until none is left. The job is read only after a chunk of it is claimed."""
+        function, threads = self._function, self.get(Pool.THREADS)
+        with function.loop(0, threads) as distance, function.forever() as emptied:
+            owner = function.binary("urem", function.add(thread, distance), threads)
+            word, first, end = self.chunks_left(owner)
+            function.leave_if(function.compare("sge", first, end), emptied)
+            is_own = function.compare("eq", distance, 0)
+            shorter = function.add(word, function.select(is_own, 1 << 32, -1))
+            pair = llvm.Type("{i64, i1}")
+            address = self.worker_field(owner, Worker.CHUNKS)
+            outcome = function.emit(pair, f"cmpxchg {address}, {word}, {shorter} seq_cst seq_cst")
+            with function.when(function.emit(llvm.I1, f"extractvalue {outcome}, 1")):
+                self._run_chunk(function.select(is_own, first, function.sub(end, 1)), thread)
+
+    def _run_chunk(self, chunk: Value, thread: Operand) -> None:
+        function, tasks, chunks = self._function, self.get(Pool.TASKS), self.get(Pool.CHUNKS)
+        first, end = (
+            function.divide(function.mul(function.add(chunk, x), tasks), chunks) for x in (0, 1)
+        )
+        own = function.mul(thread, self.get(Pool.SCRATCH_STRIDE))
+        scratch = function.offset(self.get(Pool.SCRATCH, POINTER), I8, own)
+        kernel, arguments = (self.get(x, POINTER) for x in (Pool.FUNCTION, Pool.ARGUMENTS))
+        earlier = self._note_last_task(thread, function.sub(end, 1))
+        function.call(VOID, kernel, arguments, first, end, scratch, earlier)
+        self.update("add", self.field(Pool.FINISHED), 1)
+
+    def _note_last_task(self, thread: Operand, task: Value) -> Value:
+        """Returns the one that was noted before, if that was of the same job."""
+        function, job = self._function, self.get(Pool.JOB)
+        places = [self.worker_field(thread, x) for x in (Worker.LAST_JOB, Worker.LAST_TASK)]
+        last_job, last_task = (function.load(I64, place) for place in places)
+        for place, value in zip(places, (job, task), strict=True):
+            function.store(value, place)
+        return function.select(function.compare("eq", last_job, job), last_task, NO_TASK)
+
+    def lock_of(self, thread: Value) -> Value:
+        return self._function.load(POINTER, self.worker_field(thread, Worker.LOCK))
+
+
+def _emit_worker(function: Function, target: CpuTarget) -> None:
+    address, thread = function.arguments
+    pool, spins = _Pool(function, address, target), function.variable(0)
+    with function.forever():
+        with function.when(pool.has_chunks(thread)):
+            pool.drain(thread)
+            spins.set(llvm.constant(I64, 0))
+        pool.pause()
+        spins.set(function.add(spins.get(), 1))
+        with function.when(function.compare("sgt", spins.get(), _SPINS)):
+            _emit_sleep(function, pool, thread)
+            spins.set(llvm.constant(I64, 0))
+
+
+def _emit_sleep(function: Function, pool: _Pool, thread: Value) -> None:
+    """Whoever clears the flag owes the lock one release, and the worker takes exactly that one."""
+    flag = pool.worker_field(thread, Worker.SLEEPING)
+    pool.update("xchg", flag, 1)
+    must_wait = function.variable(llvm.constant(llvm.I1, 1))
+    with function.when(pool.has_chunks(thread)):
+        must_wait.set(function.compare("eq", pool.update("xchg", flag, 0), 0))
+    with function.when(must_wait.get()):
+        function.call(
+            I32, pool.get(Pool.ACQUIRE, POINTER), pool.lock_of(thread), llvm.constant(I32, 1)
+        )
+
+
+def _emit_launch(function: Function, target: CpuTarget) -> None:
+    (launcher,) = function.arguments
+    calls, scratch, address = (
+        function.load(POINTER, launcher, x)
+        for x in (Launcher.CALLS, Launcher.SCRATCH, Launcher.POOL)
+    )
+    pool, is_taken = _Pool(function, address, target), function.variable(1)
+    # A lock in Python would stay held for ever if an interrupt came just after it was acquired.
+    with function.when(function.compare("ne", function.load(I64, launcher, Launcher.POOL), 0)):
+        is_taken.set(pool.update("xchg", pool.field(Pool.TAKEN), 1))
+    has_pool = function.compare("eq", is_taken.get(), 0)
+    with function.loop(0, function.load(I64, launcher, Launcher.CALL_COUNT)) as number:
+        call = record_at(function, calls, number, Call.WORDS)
+        kernel, arguments = (
+            function.load(POINTER, call, x) for x in (Call.FUNCTION, Call.ARGUMENTS)
+        )
+        tasks = slot_value(function, call, Call.COUNT)
+        chunks = function.minimum(
+            tasks, function.divide(slot_value(function, call, Call.WORK), _CYCLES_IN_A_CHUNK)
+        )
+        is_shared = function.binary("and", has_pool, function.compare("sgt", chunks, 1))
+        with function.when(is_shared):
+            chunks = function.minimum(
+                chunks, function.mul(pool.get(Pool.THREADS), _CHUNKS_FOR_A_THREAD)
+            )
+            stride = function.load(I64, launcher, Launcher.SCRATCH_STRIDE)
+            job = {
+                Pool.FUNCTION: kernel,
+                Pool.ARGUMENTS: arguments,
+                Pool.TASKS: tasks,
+                Pool.CHUNKS: chunks,
+                Pool.SCRATCH: scratch,
+                Pool.SCRATCH_STRIDE: stride,
+                Pool.JOB: function.add(pool.get(Pool.JOB), 1),
+            }
+            for field, value in job.items():
+                function.store(value, pool.field(field))
+            _emit_share(function, pool, chunks)
+        with function.when(function.compare("sgt", function.select(is_shared, 0, tasks), 0)):
+            function.call(VOID, kernel, arguments, 0, tasks, scratch, NO_TASK)
+    with function.when(has_pool):
+        pool.update("xchg", pool.field(Pool.TAKEN), 0)
+
+
+def _emit_share(function: Function, pool: _Pool, chunks: Value) -> None:
+    threads = pool.get(Pool.THREADS)
+    pool.update("xchg", pool.field(Pool.FINISHED), 0)
+    with function.loop(0, threads) as thread:
+        first, end = (
+            function.ceil_divide(function.mul(function.add(thread, x), chunks), threads)
+            for x in (0, 1)
+        )
+        with function.when(function.compare("slt", first, end)):
+            word = function.binary("or", function.binary("shl", first, 32), end)
+            pool.update("xchg", pool.worker_field(thread, Worker.CHUNKS), word)
+            was_sleeping = pool.update("xchg", pool.worker_field(thread, Worker.SLEEPING), 0)
+            with function.when(function.compare("ne", was_sleeping, 0)):
+                function.call(VOID, pool.get(Pool.RELEASE, POINTER), pool.lock_of(thread))
+    pool.drain(0)
+    with function.forever() as finished:
+        function.leave_if(
+            function.compare("eq", pool.read(pool.field(Pool.FINISHED)), chunks), finished
+        )
+        pool.pause()

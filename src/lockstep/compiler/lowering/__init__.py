@@ -1,0 +1,1 @@
+"""Lowers a model's nodes to primitives. The operators themselves are in `ops`."""

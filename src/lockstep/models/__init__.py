@@ -1,0 +1,1 @@
+"""A loaded model on a device: what sessions, the tools and the server all run."""

@@ -1,0 +1,75 @@
+"""Which of an engine's code a device can run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from lockstep.program.target import TENSOR_CORE_CAPABILITY, CpuTarget
+from lockstep.runtime.cpu.processor import host_target
+from lockstep.runtime.cuda.device import CudaDevice
+from lockstep.runtime.device import Device
+from lockstep.store.engine import StoredCode
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """`capability` is None for the CPU."""
+
+    host: CpuTarget
+    capability: int | None = None
+    shared_memory: int = 0
+    allows_tensor_cores: bool = True
+
+    @staticmethod
+    def of(device: Device) -> Hardware:
+        if isinstance(device, CudaDevice):
+            card = device.card
+            return Hardware(
+                host_target(), card.capability, card.shared_memory, device.allows_tensor_cores
+            )
+        assert isinstance(device.target, CpuTarget)
+        return Hardware(device.target)
+
+    @property
+    def name(self) -> str:
+        return self.host.name if self.capability is None else f"sm_{self.capability}"
+
+    def obstacle(self, code: StoredCode) -> str | None:
+        """Why the code cannot run here. Code for a GPU has a part for the host too."""
+        if (code.capability is None) != (self.capability is None):
+            return f"its code for {code.name} needs the {'CPU' if self.capability else 'GPU'}"
+        if _platform(code.triple) != _platform(self.host.triple):
+            return f"its code for {code.name} needs an {code.triple} host"
+        if missing := sorted(code.features - set(self.host.features.split(","))):
+            return f"its code for {code.name} needs a processor with {','.join(missing)}"
+        if code.capability is None or self.capability is None:
+            return None
+        # The driver compiles PTX for any newer card. A cubin is machine code.
+        if code.capability > self.capability or (
+            code.has_cubins and code.capability != self.capability
+        ):
+            return f"its code for {code.name} does not run on {self.name}"
+        if code.has_cubins and not self.allows_tensor_cores:
+            return f"its code for {code.name} uses tensor cores, which are switched off"
+        if code.shared_memory > self.shared_memory:
+            return f"its code for {code.name} needs {code.shared_memory} bytes of shared memory"
+        return None
+
+    def best_of(self, stored: Iterable[StoredCode]) -> StoredCode | None:
+        runnable = [code for code in stored if self.obstacle(code) is None]
+        return max(
+            runnable, key=lambda x: (x.has_cubins, x.capability or 0, len(x.features)), default=None
+        )
+
+    def is_underused_by(self, code: StoredCode) -> bool:
+        if self.capability is None or code.capability is None:
+            return code.name != self.host.name
+        has_tensor_cores = self.allows_tensor_cores and self.capability >= TENSOR_CORE_CAPABILITY
+        return has_tensor_cores and code.capability != self.capability
+
+
+def _platform(triple: str) -> tuple[str, ...]:
+    """Without the vendor, which differs between builds of LLVM for one system."""
+    architecture, _, *system = triple.split("-")
+    return architecture, *system

@@ -1,0 +1,76 @@
+"""A loaded model on one device: what sessions, tools and tests all run.
+
+The compiler is imported only when something has to be compiled, so a warm start never pays for it.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lockstep.models.engines import engine_variants
+from lockstep.models.feeds import arrange_feed
+from lockstep.models.loading import Loader, Progress, fork_safe_variants
+from lockstep.program.signature import Signature
+from lockstep.program.target import Options
+from lockstep.runtime.control import Control
+from lockstep.runtime.device import Device
+from lockstep.runtime.variants import Variants
+from lockstep.store.source import Source
+from lockstep.threads import without_forks
+
+
+@dataclass(frozen=True)
+class Runner:
+    signature: Signature
+    variants: Variants[Any]
+
+    @property
+    def output_names(self) -> list[str]:
+        return [port.name for port in self.signature.outputs]
+
+    def run(self, feed: Mapping[str, Any]) -> list[Any]:
+        """All outputs, in the model's order."""
+        return self.variants.run(arrange_feed(self.signature, feed))
+
+    def run_under(self, control: Control, feed: Mapping[str, Any]) -> list[Any]:
+        """For compiled models only."""
+        return self.variants.run(arrange_feed(self.signature, feed), control)
+
+
+@without_forks()
+def open_compiled(
+    given: Source | Path | bytes,
+    device: Device,
+    options: Options,
+    progress: Progress | None = None,
+) -> Runner:
+    """Loads a model or an engine."""
+    source = Source.of(given)
+    if source.engine is not None:
+        variants = engine_variants(source, device, options, progress)
+    else:
+        loader = Loader(source, device, options, progress)
+        if (tuned := loader.tuned()) is None:
+            variants = fork_safe_variants(loader.variant({}), loader.variant, loader.stored())
+        else:
+            others = itertools.chain(map(loader.variant, [{}]), loader.stored())
+            variants = fork_safe_variants(tuned, loader.variant, others, is_preferred=True)
+    return Runner(variants.recent[0].program.signature, variants)
+
+
+@without_forks()
+def open_reference(source: Source | Path | bytes) -> Runner:
+    from lockstep.compiler.frontend.load import load_model
+    from lockstep.compiler.lowering.walk import lower_model
+    from lockstep.compiler.reference import ReferenceVariant
+
+    model = load_model(source)
+
+    def build(hints: Mapping[str, int]) -> ReferenceVariant:
+        return ReferenceVariant(model.signature, lower_model(model, hints))
+
+    return Runner(model.signature, fork_safe_variants(build({}), build))

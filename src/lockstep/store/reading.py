@@ -1,0 +1,168 @@
+"""Reads files into the process's own memory, and digests what it reads.
+
+Nothing is mapped: a mapping shows later writes to its file, and a truncation makes it a SIGBUS.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import stat
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from lockstep.dtypes import Array
+from lockstep.errors import InvalidArgument, NoSuchFile
+from lockstep.program.memory import aligned_bytes
+from lockstep.store.folder import identity_of, is_settled, recall, remember
+from lockstep.threads import Threads
+
+# Threads share the work on a large file in pieces of this size.
+_PIECE_BYTES = 4 << 20
+_MOST_THREADS = 8
+
+_Result = TypeVar("_Result")
+
+
+class FileChanged(InvalidArgument):
+    """A file no longer has the bytes that were first seen in it."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(f"{str(path)!r} has changed while it was in use. Load the model again.")
+
+
+def for_pieces(work: Callable[[int, int], _Result], size: int, step: int = 0) -> list[_Result]:
+    """`work` is given each piece's start and end, in several threads."""
+    starts = range(0, size, step := step or _PIECE_BYTES)
+    ends = [min(start + step, size) for start in starts]
+    if len(starts) <= 1:
+        return list(map(work, starts, ends))
+    with Threads(_MOST_THREADS, "lockstep-files") as threads:
+        return list(threads.map(work, starts, ends))
+
+
+class _Descriptor:
+    number = -1
+
+    def __init__(self, path: Path) -> None:
+        # Opening a pipe would wait for its writer.
+        self.number = os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0))
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        if self.number >= 0:
+            close(self.number)
+
+
+class File:
+    """A regular file, open until `release`. After that, each read opens its path again."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, opened = path, _Descriptor(path)
+        self._held: _Descriptor | None = opened
+        self.status = os.fstat(opened.number)
+        if not stat.S_ISREG(self.status.st_mode):
+            raise NoSuchFile(_describe_special(path))
+        self.size, self.identity = self.status.st_size, identity_of(self.status)
+        self._was_settled = is_settled(max(self.status.st_mtime, self.status.st_ctime))
+
+    def release(self) -> None:
+        self._held = None
+
+    def is_unchanged(self) -> bool:
+        """Whether its times prove that nothing has written to it since it was opened."""
+        return self._was_settled and self.present_identity() == self.identity
+
+    def present_identity(self) -> tuple[int, ...]:
+        opened = self._held or _Descriptor(self.path)
+        return identity_of(os.fstat(opened.number))
+
+    def read(self, offset: int, size: int) -> Array:
+        opened, content = self._held or _Descriptor(self.path), aligned_bytes(size)
+
+        def read_piece(start: int, end: int) -> None:
+            while start < end:
+                count = os.preadv(opened.number, [content[start:end].data], offset + start)
+                if not count:
+                    raise FileChanged(self.path)
+                start += count
+
+        for_pieces(read_piece, size)
+        return content
+
+
+def _describe_special(path: Path) -> str:
+    if not path.is_dir():
+        return f"{str(path)!r} is a pipe or a device. Pass its contents as bytes, or save them."
+    models = sorted(str(x.relative_to(path)) for y in ("*", "*/*") for x in path.glob(f"{y}.onnx"))
+    advice = f"Choose a model in it: {models[:10]}" if models else "It has no .onnx file"
+    return f"{str(path)!r} is a folder. {advice}."
+
+
+def digest_of(content: Array) -> str:
+    return _digest(lambda start, end: content[start:end], content.size)
+
+
+def _digest(piece: Callable[[int, int], Array], size: int) -> str:
+    """SHA-256 of the pieces' SHA-256s, which threads can share."""
+    digests = for_pieces(lambda *ends: hashlib.sha256(piece(*ends).data).digest(), size)
+    return hashlib.sha256(b"".join(digests)).hexdigest()
+
+
+class Extent:
+    """A range of a file's bytes, as they were first seen. Reading other ones raises `FileChanged`.
+
+    `digest` is that of the bytes which are expected there, if they were seen elsewhere.
+    """
+
+    def __init__(self, file: File, offset: int, size: int, digest: str | None = None) -> None:
+        self.file, self._offset, self.size = file, offset, size
+        self._digest, self._is_from_this_file = digest, digest is None
+        # What was read before there was a digest to hold later reads to.
+        self._first_read: Array | None = None
+
+    @property
+    def digest(self) -> str:
+        """A large one is noted by the file's size, inode and times, and then needs no reading."""
+        if self._digest is None:
+            subject = self.file.identity, self._offset, self.size
+            can_be_noted = self.size > _PIECE_BYTES and self.file.is_unchanged()
+            digest = (recall(subject) or "") if can_be_noted else ""
+            if len(digest) != 64:
+                read = self._first_read
+                digest = _digest(self._piece, self.size) if read is None else digest_of(read)
+                if can_be_noted and self.file.is_unchanged():
+                    remember(subject, digest)
+            self._digest, self._first_read = digest, None
+        return self._digest
+
+    def read(self) -> Array:
+        if self._first_read is not None:
+            return self._first_read
+        content = self.file.read(self._offset, self.size)
+        if self._digest is None:
+            self._first_read = content
+        elif not self._is_proven() and digest_of(content) != self._digest:
+            raise FileChanged(self.file.path)
+        return content
+
+    def copy_to(self, descriptor: int, offset: int) -> None:
+        """Holds only a few pieces in memory at a time."""
+
+        def copy_piece(start: int, end: int) -> Array:
+            piece, done = self._piece(start, end), 0
+            while done < piece.size:
+                done += os.pwrite(descriptor, piece[done:].data, offset + start + done)
+            return piece
+
+        expected = self.digest
+        if self._is_proven():
+            for_pieces(lambda start, end: copy_piece(start, end).size, self.size)
+        if not self._is_proven() and _digest(copy_piece, self.size) != expected:
+            raise FileChanged(self.file.path)
+
+    def _is_proven(self) -> bool:
+        return self._is_from_this_file and self.file.is_unchanged()
+
+    def _piece(self, start: int, end: int) -> Array:
+        return self.file.read(self._offset + start, end - start)
