@@ -34,7 +34,7 @@ def record(checkout, models, targets, precisions, sources):
         for name in targets:
             target, supported = _target(name)
             for precision in (x for x in supported if not precisions or x in precisions):
-                case = f"{path.stem} {name} {precision}"
+                case = f"{path.parent.name}/{path.stem} {name} {precision}"
                 print(case, file=sys.stderr)
                 cases[case] = _digests(model, target, precision, sources)
     return cases

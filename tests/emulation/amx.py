@@ -6,7 +6,7 @@ import functools
 
 from lockstep.compiler.codegen.cpu import amx
 from lockstep.compiler.codegen.llvm import builder as llvm
-from lockstep.compiler.codegen.llvm.builder import FLOAT, I8, I32
+from lockstep.compiler.codegen.llvm.builder import FLOAT, I32
 from lockstep.compiler.schedule.cpu.tiles import AMX_SIDE
 from lockstep.dtypes import DType
 from lockstep.runtime.cpu import processor
@@ -35,7 +35,7 @@ class _Registers:
         return contextlib.nullcontext()
 
     def _row(self, register, number):
-        start = self._function.mul(self._function.add(number, register * AMX_SIDE), AMX_SIDE)
+        start = (number + register * AMX_SIDE) * AMX_SIDE
         return self._function.offset(self._memory, I32, start)
 
     def clear(self, register):
@@ -45,13 +45,13 @@ class _Registers:
     def load(self, register, address, stride):
         function = self._function
         with function.loop(0, AMX_SIDE) as row:
-            source = function.offset(address, I8, function.mul(row, stride))
+            source = address + row * stride
             function.store(function.load(_ROW, source), self._row(register, row))
 
     def store(self, register, address, stride):
         function = self._function
         with function.loop(0, AMX_SIDE) as row:
-            destination = function.offset(address, I8, function.mul(row, stride))
+            destination = address + row * stride
             function.store(function.load(_ROW, self._row(register, row)), destination)
 
     def multiply(self, instruction, sums, left, right):
@@ -74,5 +74,5 @@ class _Registers:
     def _bytes(self, unsigned, signed):
         function = self._function
         for shift in (0, 8, 16, 24):
-            tops = [function.binary("shl", x, shift) for x in (unsigned, signed)]
-            yield function.binary("lshr", tops[0], 24), function.binary("ashr", tops[1], 24)
+            tops = [x << shift for x in (unsigned, signed)]
+            yield tops[0] >> 24, function.binary("ashr", tops[1], 24)

@@ -33,7 +33,7 @@ class Plan:
         (self._table,) = self._function.arguments
         self._scope = Renderer(self._function, {})
         self._slots: dict[Hashable, int] = {}
-        self._arena_bytes = self._scratch_bytes = llvm.constant(I64, 0)
+        self._arena_bytes = self._scratch_bytes = self._function.constant(I64, 0)
         self.slot_count = int(Table.FIRST_FREE)
         self.symbols: dict[Symbol, int] = {}
         self.checks: list[Check | SizeCheck] = []
@@ -61,7 +61,7 @@ class Plan:
     def require(self, condition: Condition) -> None:
         values = tuple(self.size_slot(size) for size in condition.values)
         self.checks.append(Check(condition.message, values))
-        with self._function.when(self._function.binary("xor", self._value(condition.holds), 1)):
+        with self._function.when(~self._value(condition.holds)):
             self._function.finish(len(self.checks))
 
     def require_countable(self, shape: Shape, origin: int | None) -> None:
@@ -70,11 +70,10 @@ class Plan:
         if most <= MOST_ELEMENTS or shape in self._checked_shapes:
             return
         self._checked_shapes.add(shape)
-        function, count = self._function, llvm.constant(DOUBLE, 1)
+        function, count = self._function, self._function.constant(DOUBLE, 1)
         extents = [function.intrinsic("fabs", self._true_value(extent)) for extent in shape]
         for extent in extents:
-            factor = function.select(function.compare("oeq", extent, 0), 1, extent)
-            count = function.binary("fmul", count, factor)
+            count *= function.select(extent.equals(0), 1, extent)
         while len(self._reported_extents) < len(shape):
             self._reported_extents.append(self.new_slot())
         slots = tuple(self._reported_extents[: len(shape)])
@@ -87,13 +86,13 @@ class Plan:
     def _true_value(self, size: Size) -> Value:
         """As a double: the exact value, or an estimate where that may have wrapped around."""
         if isinstance(size, int):
-            return llvm.constant(DOUBLE, size)
+            return self._function.constant(DOUBLE, size)
         if size not in self._true_values:
             function = self._function
             value = function.convert("sitofp", self._size(size), DOUBLE)
             if not isinstance(size, sizes.Leaf) and max(size.high, -size.low) > _SAFE:
                 estimate = self._estimate(size)
-                is_small = function.compare("olt", function.intrinsic("fabs", estimate), _SAFE)
+                is_small = function.intrinsic("fabs", estimate) < _SAFE
                 value = function.select(is_small, value, estimate)
             self._true_values[size] = value
         return self._true_values[size]
@@ -103,33 +102,32 @@ class Plan:
         if isinstance(size, sizes.Operation):
             left, right = self._true_value(size.left), self._true_value(size.right)
             if size.name in ("min", "max"):
-                is_left = function.compare("olt" if size.name == "min" else "ogt", left, right)
-                return function.select(is_left, left, right)
+                return (function.minimum if size.name == "min" else function.maximum)(left, right)
             if size.name == "%":
                 # It is below its divisor whatever the dividend.
                 return function.convert("sitofp", self._size(size), DOUBLE)
-            divisor = function.select(function.compare("olt", right, 1), 1, right)
-            return function.binary("fdiv", left, divisor)
-        total = llvm.constant(DOUBLE, 0)
+            divisor = function.select(right < 1, 1, right)
+            return left / divisor
+        total = self._function.constant(DOUBLE, 0)
         for monomial, coefficient in sizes.terms_of(size):
-            term = llvm.constant(DOUBLE, coefficient)
+            term = self._function.constant(DOUBLE, coefficient)
             for atom in monomial:
-                term = function.binary("fmul", term, self._true_value(atom))
-            total = function.binary("fadd", total, term)
+                term *= self._true_value(atom)
+            total += term
         return total
 
     def weights_slot(self, offset: int) -> int:
-        return self.new_slot(self._function.add(self._read(Table.WEIGHTS), offset))
+        return self.new_slot(self._read(Table.WEIGHTS) + offset)
 
     def bin_slot(self, nbytes: Sequence[Size]) -> int:
         """The address of the next stretch of the arena, which fits the largest of `nbytes`."""
         function, start = self._function, self._arena_bytes
-        largest = llvm.constant(I64, 0)
+        largest = self._function.constant(I64, 0)
         for size in dict.fromkeys(nbytes):
             largest = function.maximum(largest, self._size(size))
-        padded = function.binary("and", function.add(largest, ALIGNMENT - 1), -ALIGNMENT)
-        self._arena_bytes = function.minimum(function.add(start, padded), _SAFE)
-        return self.new_slot(function.add(self._read(Table.ARENA), start))
+        padded = (largest + (ALIGNMENT - 1)) & -ALIGNMENT
+        self._arena_bytes = function.minimum(start + padded, _SAFE)
+        return self.new_slot(self._read(Table.ARENA) + start)
 
     def need_scratch(self, nbytes: Size) -> None:
         """For each thread of the CPU."""

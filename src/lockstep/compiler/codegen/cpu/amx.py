@@ -72,7 +72,7 @@ def microkernel(instruction: str, width: int) -> Source:
     module = llvm.Module()
     parameters = [I64, POINTER, I64, I64, POINTER, POINTER, POINTER, I64]
     function = module.function(PLACEHOLDER, VOID, parameters)
-    with function.when(function.compare("sle", function.arguments[0], AMX_SIDE)):
+    with function.when(function.arguments[0] <= AMX_SIDE):
         _emit_tile(function, instruction, AMX_SIDE, width)
         function.finish()
     _emit_tile(function, instruction, TILE_ROWS, width)
@@ -86,27 +86,27 @@ def _emit_tile(function: Function, instruction: str, height: int, width: int) ->
     for down, across in squares:
         registers.clear(_SUMS[down][across])
     with function.loop(0, steps) as step:
-        left = function.offset(rows, I8, function.mul(step, ROW_BYTES))
-        right = function.offset(panel, I8, function.mul(step, width * ROW_BYTES))
+        left = rows + step * ROW_BYTES
+        right = panel + step * (width * ROW_BYTES)
         # Registers are not renamed, so each is loaded as late as it can be.
         for number, (down, across) in enumerate(squares):
             if across == 0:
-                start = function.offset(left, I8, function.mul(stride, down * AMX_SIDE))
+                start = left + stride * (down * AMX_SIDE)
                 registers.load(_LEFT[down], start, stride)
             if down == 0:
-                start = function.offset(right, I8, across * ROW_BYTES)
+                start = right + across * ROW_BYTES
                 registers.load(_RIGHT[across], start, panel_stride)
             registers.multiply(instruction, _SUMS[down][across], _LEFT[down], _RIGHT[across])
             for stream in range(number, STREAMS, len(squares)):
                 _emit_prefetch(function, step, stream)
     for down, across in squares:
-        start = function.offset(output, I8, down * AMX_SIDE * panel_stride + across * ROW_BYTES)
+        start = output + (down * AMX_SIDE * panel_stride + across * ROW_BYTES)
         registers.store(_SUMS[down][across], start, panel_stride)
 
 
 def _emit_prefetch(function: Function, step: Value, stream: int) -> None:
     _, _, _, steps, _, _, prefetch, advance = function.arguments
-    passed = function.add(function.mul(steps, stream), step)
-    start = function.offset(prefetch, I8, function.mul(passed, advance))
+    passed = steps * stream + step
+    start = prefetch + passed * advance
     with function.loop(0, advance, CACHE_LINE) as line:
-        function.prefetch(function.offset(start, I8, line))
+        function.prefetch(start + line)

@@ -74,9 +74,9 @@ class _AmxContraction(BlockedContraction):
                 zeros = llvm.constant(I8.times(amx.ROW_BYTES), 0)
                 function.store(zeros, row.get(), (self._steps - 1) * amx.ROW_BYTES)
             with loop_nest(pixel, kernel.taps) as tap:
-                destination = function.offset(row.get(), I8, tap.size(tap_start))
+                destination = row.get() + tap.size(tap_start)
                 self._copy_depth(self.left_address(tap), destination)
-            row.set(function.offset(row.get(), I8, self._stride))
+            row.set(row.get() + self._stride)
 
     def _copy_depth(self, source: Value, destination: Value) -> None:
         """The last vector may write zeros past the end, where the next tap is yet to come."""
@@ -106,14 +106,14 @@ class _AmxContraction(BlockedContraction):
             scope, kernel.right.load, kernel.column, first_column, (*kernel.taps, kernel.depth)
         )
         advance = self._prefetch_step(count)
-        ahead = function.variable(function.offset(panel, I8, self._steps * self._step_bytes))
+        ahead = function.variable(panel + self._steps * self._step_bytes)
         with function.loop(0, count, amx.TILE_ROWS) as first_row:
-            height = function.minimum(function.sub(count, first_row), amx.TILE_ROWS)
-            rows = function.offset(self.frame.scratch, I8, function.mul(first_row, self._stride))
+            height = function.minimum(count - first_row, amx.TILE_ROWS)
+            rows = self.frame.scratch + first_row * self._stride
             operands = height, rows, self._stride, self._steps, panel, self.sums
             function.call(VOID, self._microkernel.name, *operands, ahead.get(), advance)
-            fetched = function.mul(advance, self._steps * amx.STREAMS)
-            ahead.set(function.offset(ahead.get(), I8, fetched))
+            fetched = advance * (self._steps * amx.STREAMS)
+            ahead.set(ahead.get() + fetched)
             self.store_sums(scope, first_row, height, first_column)
 
     def _prefetch_step(self, rows: Value) -> Operand:
@@ -122,7 +122,7 @@ class _AmxContraction(BlockedContraction):
             return 0
         function, lines = self.function, self._step_bytes // (amx.STREAMS * CACHE_LINE)
         tiles = function.ceil_divide(rows, amx.TILE_ROWS)
-        return function.mul(function.ceil_divide(lines, tiles), CACHE_LINE)
+        return function.ceil_divide(lines, tiles) * CACHE_LINE
 
     def before_storing(self, row: Renderer, first_column: Value) -> None:
         """A tile is multiplied too soon to hide a wait, so the next one's residual is fetched.
@@ -130,5 +130,5 @@ class _AmxContraction(BlockedContraction):
         Past the end of the last axis, a dense tensor goes on with its next line.
         """
         for axis in self.kernel.rows[-1:]:
-            later = row.at([(axis, self.function.add(row.size(axis), amx.TILE_ROWS))])
+            later = row.at([(axis, row.size(axis) + amx.TILE_ROWS)])
             prefetch_epilogue(later, self.kernel, first_column)

@@ -129,24 +129,22 @@ class _Attention:
                     values = row.across(Lanes(kernel.column, first, self._lanes, mask)).vector(
                         kernel.values.element
                     )
-                line = function.add(function.mul(keys, column // width), key)
-                function.store(
-                    values, self._values, function.add(function.mul(line, width), column % width)
-                )
+                line = keys * (column // width) + key
+                function.store(values, self._values, line * width + column % width)
 
     def _pack_queries(self, scope: Renderer, start: Value, stop: Value) -> None:
         """As one panel `[depth][block]`. Past the last query, it repeats."""
-        function, kernel, last = self._function, self._kernel, self._function.sub(stop, 1)
+        function, kernel, last = self._function, self._kernel, stop - 1
         with function.loop(0, self._block, self._lanes) as offset:
 
             def pack_square(depths: Renderer, first: Value) -> None:
-                base = function.add(start, offset)
-                rows = [function.minimum(function.add(base, i), last) for i in range(self._lanes)]
+                base = start + offset
+                rows = [function.minimum(base + i, last) for i in range(self._lanes)]
                 square = [
                     depths.at([(kernel.row, row)]).vector(kernel.query.element) for row in rows
                 ]
                 for step, line in enumerate(_transposed(function, square)):
-                    at = function.add(function.mul(function.add(first, step), self._block), offset)
+                    at = (first + step) * self._block + offset
                     function.store(line, self._queries, at)
 
             for_each_vector(scope, self._target, kernel.depth, self._lanes, pack_square)
@@ -156,26 +154,24 @@ class _Attention:
         keys, depth = scope.size(kernel.position.extent), scope.size(kernel.depth.extent)
         steps = scope.size(sizes.ceil_divide(kernel.position.extent, micro.rows))
         with function.loop(0, steps) as step:
-            first = function.mul(step, micro.rows)
+            first = step * micro.rows
             for row in range(micro.rows):
-                key = function.minimum(function.add(first, row), function.sub(keys, 1))
+                key = function.minimum(first + row, keys - 1)
                 address = scope.at([(kernel.position, key), (kernel.depth, 0)]).address(
                     kernel.key.load
                 )
                 function.store(address, self._pointers, row)
-            with function.when(function.compare("slt", step, self._block)):
-                self._prefetch_next_head(scope, function.add(start, step))
-            scores = function.offset(self._scores, FLOAT, function.mul(first, self._block))
-            micro.call(
-                function, function.sub(keys, first), self._pointers, 1, depth, self._queries, scores
-            )
+            with function.when(step < self._block):
+                self._prefetch_next_head(scope, start + step)
+            scores = function.offset(self._scores, FLOAT, first * self._block)
+            micro.call(function, keys - first, self._pointers, 1, depth, self._queries, scores)
 
     def _prefetch_next_head(self, scope: Renderer, number: Value) -> None:
         """One row of each operand. The rows of a head lie far apart."""
         kernel = self._kernel
         if not kernel.batch:
             return
-        head = kernel.batch[-1], self._function.add(scope.size(kernel.batch[-1]), 1)
+        head = kernel.batch[-1], scope.size(kernel.batch[-1]) + 1
         row = scope.at([head, (kernel.row, number), (kernel.position, number)])
         for axis, accesses in (
             (kernel.depth, loads_in(kernel.query.element, kernel.key.element)),
@@ -191,20 +187,20 @@ class _Attention:
         floor = lowest_finite(_FLOAT32) if kernel.allows_empty_rows else -math.inf
         peak = function.variable(llvm.constant(vector, floor))
         with function.loop(0, keys) as key:
-            place = function.offset(self._scores, FLOAT, function.mul(key, self._block))
+            place = function.offset(self._scores, FLOAT, key * self._block)
             products = function.load(vector, place)
             score = (
                 scope.at([(kernel.position, key)]).given(products, _FLOAT32).vector(kernel.score)
             )
             function.store(score, place)
             # A NaN need not reach the peak, as its own exponential spoils the sum.
-            peak.set(function.select(function.compare("ogt", score, peak.get()), score, peak.get()))
+            peak.set(function.select(score > peak.get(), score, peak.get()))
         total = function.variable(self._exponentiate(scope, peak.get()))
         if kernel.clears_nan:
             total.set(self._clear_spoiled(keys, total.get()))
         # The sum is at least 1, unless the query sees no key, and then the mean is 0.
-        divisor = function.select(function.compare("olt", total.get(), 1), 1, total.get())
-        function.store(function.binary("fdiv", 1, divisor), self._inverses)
+        divisor = function.select(total.get() < 1, 1, total.get())
+        function.store(1 / divisor, self._inverses)
 
     def _exponentiate(self, scope: Renderer, peak: Value) -> Value:
         """Two keys at a time, whose chains hide each other's latency. Returns the sums."""
@@ -214,7 +210,7 @@ class _Attention:
             scope.size(self._kernel.position.extent),
         )
         # An odd last key is paired with a score that has no weight.
-        past_the_end = function.offset(self._scores, FLOAT, function.mul(keys, block))
+        past_the_end = function.offset(self._scores, FLOAT, keys * block)
         function.store(llvm.constant(peak.type, -math.inf), past_the_end)
         peaks = function.shuffle(peak, peak, range(2 * block))
         partial, totals = (function.variable(llvm.constant(peaks.type, 0)) for _ in range(2))
@@ -231,37 +227,37 @@ class _Attention:
             partial.set(rest)
         both = totals.get()
         even, odd = (function.shuffle(both, both, range(x, x + block)) for x in (0, block))
-        return function.binary("fadd", even, odd)
+        return even + odd
 
     def _clear_spoiled(self, keys: Value, total: Value) -> Value:
         """A sum of NaN makes all the weights of its query NaN. Returns the sums that are left."""
         function = self._function
         is_spoiled = function.compare("uno", total, total)
-        has_any = function.compare("ne", function.bits_of(is_spoiled), 0)
+        has_any = function.bits_of(is_spoiled).differs_from(0)
         with function.when(has_any), function.loop(0, keys) as key:
-            place = function.offset(self._scores, FLOAT, function.mul(key, self._block))
+            place = function.offset(self._scores, FLOAT, key * self._block)
             function.store(function.select(is_spoiled, 0, function.load(total.type, place)), place)
         return function.select(is_spoiled, 0, total)
 
     def _mix_values(self, scope: Renderer, start: Value, stop: Value) -> None:
         function, kernel, micro = self._function, self._kernel, self._mixing
-        keys, count = scope.size(kernel.position.extent), function.sub(stop, start)
+        keys, count = scope.size(kernel.position.extent), stop - start
         with (
             function.loop(0, scope.size(kernel.column.extent), micro.width) as first_column,
             function.loop(0, count, micro.rows) as first,
         ):
             for row in range(micro.rows):
-                query = function.minimum(function.add(first, row), function.sub(count, 1))
+                query = function.minimum(first + row, count - 1)
                 function.store(function.offset(self._scores, FLOAT, query), self._pointers, row)
-            height = function.minimum(function.sub(count, first), micro.rows)
-            panel = function.offset(self._values, FLOAT, function.mul(first_column, keys))
+            height = function.minimum(count - first, micro.rows)
+            panel = function.offset(self._values, FLOAT, first_column * keys)
             micro.call(function, height, self._pointers, 1, keys, panel, self._sums)
 
             def row_at(columns: Renderer, line: Value) -> Row:
-                query = function.add(first, line)
+                query = first + line
                 return Row(
-                    columns.at([(kernel.row, function.add(start, query))]),
-                    function.offset(self._sums, FLOAT, function.mul(line, micro.width)),
+                    columns.at([(kernel.row, start + query)]),
+                    function.offset(self._sums, FLOAT, line * micro.width),
                     function.load(FLOAT, self._inverses, query),
                 )
 

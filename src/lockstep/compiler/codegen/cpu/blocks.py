@@ -11,7 +11,7 @@ from lockstep.compiler.codegen.built import Built, Source
 from lockstep.compiler.codegen.cpu.epilogues import Row, store_tile
 from lockstep.compiler.codegen.cpu.frame import Frame, positions
 from lockstep.compiler.codegen.llvm import builder as llvm
-from lockstep.compiler.codegen.llvm.builder import I8, I32, I64, Value
+from lockstep.compiler.codegen.llvm.builder import I32, I64, Value
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
@@ -67,8 +67,7 @@ class BlockedContraction(abc.ABC):
         self._zero_words = sizes.ceil_divide(left_bytes, 4)
         self._scratch_bytes = zeros_at + 4 * self._zero_words
         self._indices, self._zeros = (
-            frame.function.offset(frame.scratch, I8, frame.scope.size(at))
-            for at in (indices_at, zeros_at)
+            frame.scratch + frame.scope.size(at) for at in (indices_at, zeros_at)
         )
         self._sum = llvm.type_of(kernel.product.accumulator)
         self.sums = frame.function.stack(self._sum, blocking.tile_rows * kernel.panel)
@@ -89,12 +88,12 @@ class BlockedContraction(abc.ABC):
         with frame.tasks(self._extents) as (*batch, block, panel):
             scope = frame.scope.at(zip(kernel.batch, batch, strict=True))
             start, stop = (
-                frame.share_start(function.add(block, x), self._blocks, self._rows, self._tile_rows)
+                frame.share_start(block + x, self._blocks, self._rows, self._tile_rows)
                 for x in (0, 1)
             )
             with frame.when_new(panel, self._extents[-1]):
                 self.prepare_block(scope.at([]), start, stop)
-            self.multiply_block(scope, function.sub(stop, start), function.mul(panel, kernel.panel))
+            self.multiply_block(scope, stop - start, panel * kernel.panel)
 
     def built(self, cycles_in_a_row: Size, microkernel: Source) -> Built:
         kernel, count = self.kernel, sizes.product(self._extents)
@@ -119,7 +118,7 @@ class BlockedContraction(abc.ABC):
     def row(self, scope: Renderer, number: Value) -> Renderer:
         """By its number in the block."""
         function, axes = self.function, self.kernel.rows
-        indices = function.offset(self._indices, I64, function.mul(number, len(axes)))
+        indices = function.offset(self._indices, I64, number * len(axes))
         return scope.at((axis, function.load(I64, indices, i)) for i, axis in enumerate(axes))
 
     def store_sums(
@@ -128,9 +127,9 @@ class BlockedContraction(abc.ABC):
         function, kernel = self.function, self.kernel
 
         def row_at(columns: Renderer, number: Value) -> Row:
-            row = self.row(columns, function.add(first_row, number))
+            row = self.row(columns, first_row + number)
             self.before_storing(row, first_column)
-            start = function.mul(number, kernel.panel)
+            start = number * kernel.panel
             return Row(row, function.offset(self.sums, self._sum, start))
 
         store_tile(scope, kernel, self._target, kernel.panel, first_column, height, row_at)

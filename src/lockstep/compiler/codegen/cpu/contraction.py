@@ -14,7 +14,7 @@ from lockstep.compiler.codegen.cpu.epilogues import prefetch_epilogue
 from lockstep.compiler.codegen.cpu.frame import Frame
 from lockstep.compiler.codegen.cpu.microkernel import Microkernel, source_of
 from lockstep.compiler.codegen.llvm.blocked_sums import needs_compensation
-from lockstep.compiler.codegen.llvm.builder import I8, POINTER, Value
+from lockstep.compiler.codegen.llvm.builder import POINTER, Value
 from lockstep.compiler.codegen.llvm.folds import loop_nest
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import sizes
@@ -63,16 +63,16 @@ class _Contraction(BlockedContraction):
         tap_entry = sizes.flatten_index(kernel.taps, [tap.extent for tap in kernel.taps]) * height
         tile, row = function.variable(self.frame.scratch), function.variable(0)
         with self.each_row(scope, start, stop) as pixel:
-            is_full = function.compare("eq", row.get(), height)
+            is_full = row.get().equals(height)
             tile.set(function.offset(tile.get(), POINTER, function.select(is_full, tile_length, 0)))
             row.set(function.select(is_full, 0, row.get()))
             with loop_nest(pixel, kernel.taps) as tap:
-                entry = function.add(row.get(), tap.size(tap_entry))
+                entry = row.get() + tap.size(tap_entry)
                 function.store(self.left_address(tap), tile.get(), entry)
-            row.set(function.add(row.get(), 1))
+            row.set(row.get() + 1)
         with function.loop(row.get(), height) as spare, function.loop(0, tile_length, height) as at:
-            last = function.load(POINTER, tile.get(), function.add(at, function.sub(row.get(), 1)))
-            function.store(last, tile.get(), function.add(at, spare))
+            last = function.load(POINTER, tile.get(), at + (row.get() - 1))
+            function.store(last, tile.get(), at + spare)
 
     def multiply_block(self, scope: Renderer, count: Value, first_column: Value) -> None:
         function, kernel, micro = self.function, self.kernel, self._micro
@@ -82,16 +82,14 @@ class _Contraction(BlockedContraction):
         taps, depth = scope.size(self._taps), scope.size(self._depth)
         # While the tiles of this panel run, each fetches its share of the next one.
         advance = micro.prefetch_step(function, count)
-        ahead = function.variable(function.offset(panel, I8, scope.size(self._panel_bytes)))
+        ahead = function.variable(panel + scope.size(self._panel_bytes))
         with function.loop(0, count, micro.rows) as first_row:
-            height = function.minimum(function.sub(count, first_row), micro.rows)
-            pointers = function.offset(self.frame.scratch, POINTER, function.mul(first_row, taps))
-            with function.loop(first_row, function.add(first_row, height)) as row:
+            height = function.minimum(count - first_row, micro.rows)
+            pointers = function.offset(self.frame.scratch, POINTER, first_row * taps)
+            with function.loop(first_row, first_row + height) as row:
                 prefetch_epilogue(self.row(scope, row), kernel, first_column)
             micro.call(
                 function, height, pointers, taps, depth, panel, self.sums, (ahead.get(), advance)
             )
-            ahead.set(
-                function.offset(ahead.get(), I8, function.mul(function.mul(taps, depth), advance))
-            )
+            ahead.set(ahead.get() + taps * depth * advance)
             self.store_sums(scope, first_row, height, first_column)

@@ -88,7 +88,7 @@ def _word_pairs(function: Function, left: Value, right: Value, total: Value) -> 
 
 def _add_words(function: Function, words: list[Value], total: Value) -> Value:
     name = "avx512.pmaddw.d.512" if _bits(total) == 512 else "avx2.pmadd.wd"
-    return function.add(total, function.call(total.type, f"llvm.x86.{name}", *words))
+    return total + function.call(total.type, f"llvm.x86.{name}", *words)
 
 
 def _byte_pairs(function: Function, left: Value, right: Value, total: Value) -> Value:

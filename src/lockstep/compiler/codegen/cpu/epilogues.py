@@ -52,16 +52,16 @@ def store_tile(
     function, column, roots = scope.function, kernel.column, [kernel.place, kernel.value]
     dtype = kernel.product.accumulator
     native = lanes_of(target, dtype)
-    stop = function.minimum(function.add(first_column, width), scope.size(column.extent))
+    stop = function.minimum(first_column + width, scope.size(column.extent))
 
     def emit_columns(columns: Renderer, first: Value, registers: int | None = None) -> None:
         vector = llvm.type_of(dtype).times(columns.width())
 
         def with_sums(number: Value) -> Renderer:
             row = row_at(columns, number)
-            total = function.load(vector, row.sums, function.sub(first, first_column))
+            total = function.load(vector, row.sums, first - first_column)
             if row.factor is not None:
-                total = function.binary("fmul", total, function.splat(row.factor, vector.lanes))
+                total *= function.splat(row.factor, vector.lanes)
             return row.scope.given(total, dtype)
 
         columns.hoist(kernel.value)
@@ -82,8 +82,8 @@ def store_tile(
     elif target.has_mask_registers:
         emit_whole(tail_mask(scope, first_column, stop, width))
     else:
-        covered = function.sub(stop, first_column)
-        with function.when(function.compare("eq", covered, width)):
+        covered = stop - first_column
+        with function.when(covered.equals(width)):
             emit_whole()
-        with function.when(function.compare("ne", covered, width)):
+        with function.when(covered.differs_from(width)):
             emit_in_steps()

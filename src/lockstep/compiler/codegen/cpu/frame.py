@@ -47,9 +47,9 @@ class Frame:
         A run often spans several calls, as the pool deals out small chunks.
         """
         function = self.function
-        into_run = function.sub(self._earlier, function.sub(self.first_task, last_index))
+        into_run = self._earlier - (self.first_task - last_index)
         joins_run = function.compare("uge", into_run, self.scope.size(length))
-        starts_run = function.compare("eq", last_index, 0)
+        starts_run = last_index.equals(0)
         with function.when(function.select(self._is_first_task.get(), joins_run, starts_run)):
             yield
         self._is_first_task.set(llvm.constant(llvm.I1, 0))
@@ -57,15 +57,13 @@ class Frame:
     def share_start(self, share: Value, shares: Size, items: Size, multiple: int) -> Value:
         """Where a share begins, when items are spread evenly in whole multiples."""
         function, size = self.function, self.scope.size
-        groups = function.mul(share, size(sizes.ceil_divide(items, multiple)))
-        return function.minimum(
-            function.mul(function.divide(groups, size(shares)), multiple), size(items)
-        )
+        groups = share * size(sizes.ceil_divide(items, multiple))
+        return function.minimum(groups // size(shares) * multiple, size(items))
 
     def span(self, number: Value, length: int, axis: Index) -> tuple[Value, Value]:
         """The start and the end of one of the stretches of `length` that cover an axis."""
-        start = self.function.mul(number, length)
-        stop = self.function.minimum(self.function.add(start, length), self.scope.size(axis.extent))
+        start = number * length
+        stop = self.function.minimum(start + length, self.scope.size(axis.extent))
         return start, stop
 
     def source(self) -> Source:
@@ -84,7 +82,7 @@ def positions(
         yield [digit.get() for digit in digits]
         carry: Operand = 1
         for digit, limit in zip(reversed(digits), reversed(limits), strict=True):
-            following = function.add(digit.get(), carry)
-            wraps = function.compare("eq", following, limit)
+            following = digit.get() + carry
+            wraps = following.equals(limit)
             digit.set(function.select(wraps, 0, following))
             carry = function.convert("zext", wraps, I64)

@@ -98,7 +98,7 @@ def _fold_down_columns(scope: Renderer, node: ex.Fold) -> Value:
 def _prefetch_ahead(scope: Renderer, accesses: Sequence[ex.Load], loop: Index) -> None:
     """A vector is a small part of each line that this loop passes."""
     if (lanes := scope.lanes) is not None:
-        ahead = scope.at([(loop, scope.function.add(scope.size(loop), _STEPS_AHEAD))])
+        ahead = scope.at([(loop, scope.size(loop) + _STEPS_AHEAD)])
         moving = [x for x in accesses if loop in x.indices and scope.binds(x)]
         prefetch_runs(ahead, moving, lanes.index, lanes.first, lanes.count)
 

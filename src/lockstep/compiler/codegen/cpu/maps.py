@@ -156,7 +156,7 @@ def _emit_tuples(frame: Frame, kernel: LoopKernel, target: CpuTarget) -> Size:
             values = function.shuffle(front, back, [i * lanes + lane for lane, i in picks])
             if (mask := vector.tail) is not None:
                 mask = function.shuffle(mask, mask, [lane for lane, _ in picks])
-            address = scope.address(kernel.target, function.add(start, done))
+            address = scope.address(kernel.target, start + done)
             memory.write(function, kernel.output.dtype, address, values, mask)
 
     with frame.tasks([x.extent for x in axes]) as indices:

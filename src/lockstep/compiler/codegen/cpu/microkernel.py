@@ -97,7 +97,7 @@ def source_of(kernel: Microkernel) -> Source:
     parameters = [I64, POINTER, I64, I64, POINTER, POINTER, POINTER, I64]
     function = module.function(PLACEHOLDER, llvm.VOID, parameters)
     for rows in (height for height in _SHORT_TILES if height < kernel.rows):
-        with function.when(function.compare("sle", function.arguments[0], rows)):
+        with function.when(function.arguments[0] <= rows):
             _Tile(function, kernel, rows).emit()
             function.finish()
     _Tile(function, kernel, kernel.rows).emit()
@@ -180,8 +180,8 @@ class _Tile:
         function, kernel, start = self._function, self._kernel, panel.get()
         product, lanes = kernel.product, kernel.lanes
         weights = [product.load_weights(function, start, x, lanes) for x in range(kernel.vectors)]
-        panel.set(function.offset(start, llvm.I8, kernel.step_bytes))
-        offset = function.mul(position, kernel.left_stride)
+        panel.set(start + kernel.step_bytes)
+        offset = position * kernel.left_stride
         for row, sums in zip(rows, self._sums, strict=True):
             element = function.splat(function.load(product.lane, row, offset), lanes)
             for weight, total in zip(weights, sums, strict=True):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from lockstep.compiler.codegen.llvm.builder import I8, Value
+from lockstep.compiler.codegen.llvm.builder import Value
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
@@ -23,4 +23,4 @@ def prefetch_runs(
         if sizes.stride_along(access.at[0], axis) == 1 and not access.computed:
             address = start.address(access)
             for line in range(0, length * access.tensor.dtype.itemsize, CACHE_LINE):
-                function.prefetch(function.offset(address, I8, line))
+                function.prefetch(address + line)

@@ -28,7 +28,7 @@ def transform(
     halfway = function.stack(vector, len(down) * across.shape[1])
 
     def address(position: Value) -> Value:
-        return function.offset(halfway, vector, function.mul(position, vector.lanes))
+        return function.offset(halfway, vector, position * vector.lanes)
 
     def keep(position: Value, value: Value) -> None:
         function.store(value, address(position))
@@ -46,8 +46,8 @@ def _transform_lines(
     with function.loop(0, lines) as line:
 
         def positions(count: int) -> list[Value]:
-            first, step = (line, lines) if is_down else (function.mul(line, count), 1)
-            return [function.add(first, i * step) for i in range(count)]
+            first, step = (line, lines) if is_down else (line * count, 1)
+            return [first + i * step for i in range(count)]
 
         results = _product(function, matrix, list(map(load, positions(matrix.shape[1]))))
         for position, result in zip(positions(len(results)), results, strict=True):
@@ -58,14 +58,14 @@ def _product(function: Function, matrix: Array, values: list[Value]) -> list[Val
     """Two points of opposite signs share their even and their odd terms."""
     matrix = matrix.copy()
     for pair in _mirrored_rows(matrix.T):
-        values[pair] = _sum_and_difference(function, *values[pair])
+        values[pair] = _sum_and_difference(*values[pair])
         matrix[:, pair] = matrix[:, pair] @ _HALF_SUM_AND_DIFFERENCE
     pairs = _mirrored_rows(matrix)
     for pair in pairs:
         matrix[pair] = _HALF_SUM_AND_DIFFERENCE @ matrix[pair]
     results = [_weighted_sum(function, row, values) for row in matrix]
     for pair in pairs:
-        results[pair] = _sum_and_difference(function, *results[pair])
+        results[pair] = _sum_and_difference(*results[pair])
     return results
 
 
@@ -80,14 +80,14 @@ def _mirrored_rows(matrix: Array) -> list[slice]:
     return pairs
 
 
-def _sum_and_difference(function: Function, one: Value, other: Value) -> list[Value]:
-    return [function.binary(opcode, one, other) for opcode in ("fadd", "fsub")]
+def _sum_and_difference(one: Value, other: Value) -> list[Value]:
+    return [one + other, one - other]
 
 
 def _weighted_sum(function: Function, weights: Sequence[float], values: Sequence[Value]) -> Value:
     terms = sorted((x for x in zip(weights, values, strict=True) if x[0]), key=lambda x: x[0] != 1)
     factors = [llvm.constant(values[0].type, weight) for weight, _ in terms]
-    total = terms[0][1] if terms[0][0] == 1 else function.binary("fmul", factors[0], terms[0][1])
+    total = terms[0][1] if terms[0][0] == 1 else factors[0] * terms[0][1]
     for factor, (_, value) in zip(factors[1:], terms[1:], strict=True):
         total = function.multiply_add(factor, value, total)
     return total

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from lockstep.compiler.codegen.llvm import builder as llvm
-from lockstep.compiler.codegen.llvm.builder import I64, Function, Value
+from lockstep.compiler.codegen.llvm.builder import Function, Value
 from lockstep.compiler.codegen.llvm.renderer import Lanes, Renderer, is_contiguous
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
@@ -57,10 +57,8 @@ def is_plain(roots: Sequence[Expr], axis: Index, lanes: int) -> bool:
 
 def tail_mask(scope: Renderer, first: Value, stop: Value, lanes: int) -> Value:
     function = scope.function
-    left = function.convert("trunc", function.minimum(function.sub(stop, first), lanes), llvm.I32)
-    return function.compare(
-        "slt", llvm.vector_of(llvm.I32, range(lanes)), function.splat(left, lanes)
-    )
+    left = function.convert("trunc", function.minimum(stop - first, lanes), llvm.I32)
+    return llvm.vector_of(llvm.I32, range(lanes)) < function.splat(left, lanes)
 
 
 def for_each_vector(
@@ -73,7 +71,7 @@ def for_each_vector(
 ) -> None:
     """Emits `body(scope, first index)` over the axis, or a span that starts at a whole vector."""
     function = scope.function
-    start, stop = span or (llvm.constant(I64, 0), scope.size(index.extent))
+    start, stop = span or (scope.size(0), scope.size(index.extent))
 
     def emit(begin: Value, end: Value, *, masked: bool) -> None:
         with function.loop(begin, end, lanes) as first:
@@ -85,7 +83,7 @@ def for_each_vector(
     elif target.has_mask_registers or sizes.high(index.extent) < lanes:
         emit(start, stop, masked=True)
     else:
-        whole = function.binary("and", stop, -lanes)
+        whole = stop & -lanes
         emit(start, whole, masked=False)
         emit(whole, stop, masked=True)
 
@@ -107,8 +105,8 @@ def store_in_turns(
     chain = postorder([value])
     together = -(-_CHAINS // registers) if registers and len(chain) > _LONG_CHAIN else 1
     with function.loop(0, count, together) as first:
-        others = [function.add(first, turn) for turn in range(1, together)]
-        numbers = [first, *[function.minimum(x, function.sub(count, 1)) for x in others]]
+        others = [first + turn for turn in range(1, together)]
+        numbers = [first, *[function.minimum(x, count - 1) for x in others]]
         scopes = list(map(scope_at, numbers))
         for node in chain if others else ():
             for scope in scopes:

@@ -151,13 +151,13 @@ class WindowKernel:
 
         Both are dense, and each vector of channels fetches its share of them.
         """
-        function, channels = self._function, self._channel.extent
+        channels = self._channel.extent
         last_line = [(axis, sizes.high(axis.extent) - 1) for axis in self._lines]
         block = scope.at([(self._position, start), (self._tap, 0), *last_line])
         for access in (self._window.pixel, self._kernel.target):
             stride = sizes.stride_along(access.at[0], self._position)
             for step in (x for x in _USUAL_STRIDES if stride == x * channels):
-                first = function.mul(first_channel, step * self._block)
+                first = first_channel * (step * self._block)
                 length = self._lanes * step * self._block
                 prefetch_runs(block, [access], self._channel, first, length)
 
@@ -178,7 +178,7 @@ class WindowKernel:
                 address = function.offset(row, memory.stored_type(dtype), first_channel)
                 pixel = memory.read(function, dtype, address, self._lanes, mask)
                 for output, tap in uses:
-                    term = taps[tap].at([(self._position, function.add(start, output))])
+                    term = taps[tap].at([(self._position, start + output)])
                     totals[output].include(term.given(pixel, window.pixel.dtype), window.term)
         for output, total in enumerate(totals):
             function.store(total.result(), self._results, output * self._lanes)
@@ -189,11 +189,9 @@ class WindowKernel:
         scope.hoist(value)
 
         def output_at(number: Value) -> Renderer:
-            result = function.load(self._result, self._results, function.mul(number, self._lanes))
-            position = function.add(start, number)
+            result = function.load(self._result, self._results, number * self._lanes)
+            position = start + number
             return scope.at([(self._position, position)]).given(result, fold.dtype)
 
         registers = 1 if scope.tail is None else None
-        store_in_turns(
-            function, kernel.target, value, function.sub(stop, start), output_at, registers
-        )
+        store_in_turns(function, kernel.target, value, stop - start, output_at, registers)

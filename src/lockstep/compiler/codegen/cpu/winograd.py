@@ -15,7 +15,7 @@ from lockstep.compiler.codegen.cpu.microkernel import source_of
 from lockstep.compiler.codegen.cpu.patch_ranges import PatchRange
 from lockstep.compiler.codegen.cpu.transforms import transform
 from lockstep.compiler.codegen.llvm import builder as llvm
-from lockstep.compiler.codegen.llvm.builder import FLOAT, I8, I32, POINTER, Operand, Value
+from lockstep.compiler.codegen.llvm.builder import FLOAT, I32, POINTER, Operand, Value
 from lockstep.compiler.codegen.llvm.folds import loop_nest
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import sizes
@@ -97,13 +97,12 @@ class _Winograd:
         with frame.tasks([self._blocks, panels]) as (block, panel):
             # Blocks are whole tiles of the microkernel, spread evenly.
             start, stop = (
-                frame.share_start(function.add(block, x), self._blocks, tiles, self._micro.rows)
-                for x in (0, 1)
+                frame.share_start(block + x, self._blocks, tiles, self._micro.rows) for x in (0, 1)
             )
             with frame.when_new(panel, panels):
                 self._transform_patches(start, stop)
-            first_column = function.mul(panel, kernel.panel)
-            self._multiply(function.sub(stop, start), first_column)
+            first_column = panel * kernel.panel
+            self._multiply(stop - start, first_column)
             self._finish_tiles(start, stop, first_column)
         work = (tiles + 8) * panels * (self._points * self._channels * kernel.panel // 32)
         helpers = (source_of(self._micro),)
@@ -111,19 +110,18 @@ class _Winograd:
 
     def _corner(self, indices: list[Value]) -> tuple[Renderer, list[Value]]:
         """A scope with the axes that are not tiled, and a tile's first output on the others."""
-        function, at = self._function, dict(zip(self._kernel.rows, indices, strict=True))
+        at = dict(zip(self._kernel.rows, indices, strict=True))
         corner = []
         for axis, tiling in zip(self._kernel.sliding, self._tilings, strict=True):
             number = at.pop(axis)
             # As many tiles as the dilation are woven into each other.
-            passed = function.mul(function.divide(number, tiling.dilation), tiling.dilation)
-            corner.append(function.add(number, function.mul(passed, tiling.tile - 1)))
+            passed = number // tiling.dilation * tiling.dilation
+            corner.append(number + passed * (tiling.tile - 1))
         return self._frame.scope.at(at.items()), corner
 
     def _moved(self, start: Sequence[Value], steps: Sequence[Value]) -> list[Value]:
-        function = self._function
         return [
-            function.add(first, function.mul(step, tiling.dilation))
+            first + step * tiling.dilation
             for first, step, tiling in zip(start, steps, self._tilings, strict=True)
         ]
 
@@ -201,26 +199,24 @@ class _Winograd:
         )
         panel_floats, advance = self._channels * micro.width, micro.prefetch_step(function, count)
         with function.loop(0, self._points) as point:
-            panel = function.offset(first_panel, FLOAT, function.mul(point, panel_floats))
+            panel = function.offset(first_panel, FLOAT, point * panel_floats)
             ahead = function.variable(function.offset(panel, FLOAT, panel_floats))
-            patches = function.offset(self._patches, FLOAT, function.mul(point, self._patch_plane))
-            products = function.offset(
-                self._products, FLOAT, function.mul(point, self._product_plane)
-            )
+            patches = function.offset(self._patches, FLOAT, point * self._patch_plane)
+            products = function.offset(self._products, FLOAT, point * self._product_plane)
             with function.loop(0, count, micro.rows) as first:
                 for row in range(micro.rows):
-                    tile = function.minimum(function.add(first, row), function.sub(count, 1))
+                    tile = function.minimum(first + row, count - 1)
                     function.store(
-                        function.offset(patches, FLOAT, function.mul(tile, self._channels)),
+                        function.offset(patches, FLOAT, tile * self._channels),
                         self._pointers,
                         row,
                     )
-                sums = function.offset(products, FLOAT, function.mul(first, micro.width))
-                height, prefetch = function.sub(count, first), (ahead.get(), advance)
+                sums = function.offset(products, FLOAT, first * micro.width)
+                height, prefetch = count - first, (ahead.get(), advance)
                 micro.call(
                     function, height, self._pointers, 1, self._channels, panel, sums, prefetch
                 )
-                ahead.set(function.offset(ahead.get(), I8, function.mul(advance, self._channels)))
+                ahead.set(ahead.get() + advance * self._channels)
 
     def _finish_tiles(self, start: Value, stop: Value, first_column: Value) -> None:
         function, width, number = self._function, self._micro.width, self._function.variable(0)
@@ -252,7 +248,7 @@ class _Winograd:
         def row_at(outer: Renderer, number: Value) -> Row:
             return Row(
                 outer.at(zip(kernel.sliding, self._along(first, number), strict=True)),
-                function.offset(sums, FLOAT, function.mul(number, self._micro.width)),
+                function.offset(sums, FLOAT, number * self._micro.width),
             )
 
         with function.loop(tiling.tile, 2 * tiling.tile) as of_next_tile:
@@ -267,10 +263,10 @@ class _Winograd:
             source, result = (function.offset(x, FLOAT, column) for x in (products, self._sums))
 
             def load(point: Value) -> Value:
-                return function.load(self._vector, source, function.mul(point, self._product_plane))
+                return function.load(self._vector, source, point * self._product_plane)
 
             def store(output: Value, total: Value) -> None:
-                function.store(total, result, function.mul(output, micro.width))
+                function.store(total, result, output * micro.width)
                 spoilage.set(function.multiply_add(total, zero, spoilage.get()))
 
             matrices = [tiling.transforms.result for tiling in self._tilings]

@@ -78,16 +78,15 @@ class _Contraction:
         self._line, self._place = self._digits(self._depth)
 
     def _digits(self, base: int) -> tuple[Value, Value]:
-        function, thread = self._function, self._frame.thread
-        return function.divide(thread, base), function.binary("and", thread, base - 1)
+        return self._frame.thread // base, self._frame.thread & (base - 1)
 
     def emit(self) -> Size:
-        frame, function, kernel = self._frame, self._function, self._kernel
+        frame, kernel = self._frame, self._kernel
         extents = _grid(kernel, self._tile)
         with frame.pieces(sizes.product(extents)) as piece:
             *batch, row_tile, column_tile = unflatten(frame.scope, piece, extents)
             scope = frame.scope.at(zip(kernel.batch, batch, strict=True))
-            row, column = (function.mul(x, self._tile) for x in (row_tile, column_tile))
+            row, column = (x * self._tile for x in (row_tile, column_tile))
             left = self._staged(scope, kernel.left, kernel.rows, row)
             right = self._staged(scope, kernel.right, (kernel.column,), column)
             self._store(scope, row, column, self._multiply(scope, left, right))
@@ -96,7 +95,7 @@ class _Contraction:
     def _staged(self, scope: Renderer, operand: Operand, axes: Axes, first: Value) -> _Staged:
         """Past the last row or column, it repeats."""
         function, last = self._function, scope.size(volume(axes) - 1)
-        positions = [function.add(first, line) for line in self._lines()]
+        positions = [first + line for line in self._lines()]
         return _Staged(
             element=legalize(operand.element),
             lines=[at_position(scope, axes, function.minimum(x, last)) for x in positions],
@@ -105,9 +104,7 @@ class _Contraction:
         )
 
     def _lines(self) -> list[Value]:
-        return [
-            self._function.add(self._line, x) for x in range(0, self._tile, self._tile // _LOADS)
-        ]
+        return [self._line + x for x in range(0, self._tile, self._tile // _LOADS)]
 
     def _multiply(self, scope: Renderer, left: _Staged, right: _Staged) -> list[Value]:
         function, kernel = self._function, self._kernel
@@ -120,20 +117,18 @@ class _Contraction:
             sizes.ceil_divide(kernel.depth.extent, self._depth),
         ]
         steps = scope.size(sizes.product(extents))
-        with function.loop(0, function.add(steps, 1)) as step:
-            with function.when(function.compare("slt", step, steps)):
+        with function.loop(0, steps + 1) as step:
+            with function.when(step < steps):
                 *taps, piece = unflatten(scope, step, extents)
                 for operand in (left, right):
-                    self._load(
-                        operand, taps, function.add(function.mul(piece, self._depth), self._place)
-                    )
-            with function.when(function.compare("sgt", step, 0)):
+                    self._load(operand, taps, piece * self._depth + self._place)
+            with function.when(step > 0):
                 self._add_products(blocks, left.tile, right.tile)
             self._carry(step, blocks, totals)
             self._frame.barrier()
             for operand in (left, right):
                 for line, loaded in zip(self._lines(), operand.loaded, strict=True):
-                    place = function.add(function.mul(self._place, self._pitch), line)
+                    place = self._place * self._pitch + line
                     function.store(loaded.get(), operand.tile, place)
             self._frame.barrier()
         return [x.get() + y.get() for x, y in zip(totals, blocks, strict=True)]
@@ -155,9 +150,7 @@ class _Contraction:
         function, kernel = self._function, self._kernel
         for loaded in operand.loaded:
             loaded.set(llvm.constant(self._type, 0))
-        with function.when(
-            function.compare("slt", depth, operand.lines[0].size(kernel.depth.extent))
-        ):
+        with function.when(depth < operand.lines[0].size(kernel.depth.extent)):
             indices = [*zip(kernel.taps, taps, strict=True), (kernel.depth, depth)]
             for line, loaded in zip(operand.lines, operand.loaded, strict=True):
                 loaded.set(line.at(indices).value(operand.element))
@@ -172,7 +165,7 @@ class _Contraction:
 
     def _read(self, tile: Value, place: int, square: Value) -> list[Value]:
         function = self._function
-        start = function.add(function.mul(square, self._sums), place * self._pitch)
+        start = square * self._sums + place * self._pitch
         aligned = min(self._sums, 8 * VECTOR_BYTES // self._type.bits)
         vector = function.load(self._type.times(self._sums), tile, start, aligned=aligned)
         return [function.lane(vector, lane) for lane in range(self._sums)]
@@ -183,17 +176,13 @@ class _Contraction:
         """A loop rather than a copy of the epilogue for each sum."""
         function, kernel = self._function, self._kernel
         with function.loop(0, self._sums) as down:
-            row = function.add(function.add(first_row, down), function.mul(self._down, self._sums))
+            row = first_row + down + self._down * self._sums
             line = [self._pick(sums[i :: self._sums], down) for i in range(self._sums)]
-            with function.when(function.compare("slt", row, scope.size(volume(kernel.rows)))):
+            with function.when(row < scope.size(volume(kernel.rows))):
                 pixel = at_position(scope, kernel.rows, row)
                 with function.loop(0, self._sums) as across:
-                    column = function.add(
-                        function.add(first_column, across), function.mul(self._across, self._sums)
-                    )
-                    with function.when(
-                        function.compare("slt", column, scope.size(kernel.column.extent))
-                    ):
+                    column = first_column + across + self._across * self._sums
+                    with function.when(column < scope.size(kernel.column.extent)):
                         element = pixel.at([(kernel.column, column)]).given(
                             self._pick(line, across), kernel.product.accumulator
                         )
@@ -203,8 +192,6 @@ class _Contraction:
         """By selects, since an indexed array would leave the registers."""
 
         def choose(other: Value, candidate: int) -> Value:
-            return self._function.select(
-                self._function.compare("eq", number, candidate), values[candidate], other
-            )
+            return self._function.select(number.equals(candidate), values[candidate], other)
 
         return functools.reduce(choose, range(1, len(values)), values[0])

@@ -8,7 +8,7 @@ from lockstep.compiler.codegen.built import PLACEHOLDER, Built, Settings, named_
 from lockstep.compiler.codegen.cuda.geometry import WARP, grid_for
 from lockstep.compiler.codegen.cuda.request import LINE_BYTES, Request
 from lockstep.compiler.codegen.llvm import builder as llvm
-from lockstep.compiler.codegen.llvm.builder import I8, I32, I64, POINTER, Type, Value
+from lockstep.compiler.codegen.llvm.builder import I32, I64, POINTER, Type, Value
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir.sizes import Size
 
@@ -32,15 +32,11 @@ class Frame:
         """Fetches weights, waits for the kernel before this one, and lets the next one start."""
         function = self.function
         for buffer, lines in self._request.lines_to_fetch:
-            first = function.add(function.mul(self._register("ctaid"), self.threads), self.thread)
-            with function.loop(
-                first, lines, function.mul(self._register("nctaid"), self.threads)
-            ) as line:
-                address = function.offset(
-                    self.scope.buffers[buffer], I8, function.mul(line, LINE_BYTES)
-                )
+            first = self._register("ctaid") * self.threads + self.thread
+            with function.loop(first, lines, self._register("nctaid") * self.threads) as line:
+                address = self.scope.buffers[buffer] + line * LINE_BYTES
                 function.assembly("prefetch.L2 [$0];", "l", address)
-        self._wait_if(function.compare("eq", self._follows, 0))
+        self._wait_if(self._follows.equals(0))
         function.assembly("griddepcontrol.launch_dependents;", "")
 
     def _wait_if(self, condition: Value) -> None:
@@ -75,19 +71,17 @@ class Frame:
         every_lane, step, last_lane = (llvm.constant(I32, x) for x in (-1, distance, 31))
         result = llvm.constant(I64, 0)
         for shift in range(0, bits.bits, 32):
-            word = function.convert("trunc", function.binary("lshr", wide, shift), I32)
+            word = function.convert("trunc", wide >> shift, I32)
             word = function.call(
                 I32, "llvm.nvvm.shfl.sync.bfly.i32", every_lane, word, step, last_lane
             )
-            result = function.binary(
-                "or", result, function.binary("shl", function.convert("zext", word, I64), shift)
-            )
+            result |= function.convert("zext", word, I64) << shift
         return function.convert("bitcast", function.convert("trunc", result, bits), value.type)
 
     def built(self, pieces: Size, *, is_rare: bool = False) -> Built:
         if self._request.target.overlaps_kernels:
             # A kernel that follows must not end before the one that it runs beside.
-            self._wait_if(self.function.compare("eq", self._register("ctaid"), 0))
+            self._wait_if(self._register("ctaid").equals(0))
         kind = self._request.template.kernel.kind
         settings = Settings(self.threads // WARP, is_rare=is_rare)
         return Built(named_source("ptx", kind, str(self._module), settings), grid_for(pieces))

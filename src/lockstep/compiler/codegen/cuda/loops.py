@@ -74,8 +74,8 @@ def build_plain_sums(request: Request, kernel: ContractionKernel, chosen: Size) 
 def _thread_for_each(frame: Frame, rows: Axes, emit: Callable[[Renderer], None]) -> Size:
     function, pieces = frame.function, sizes.ceil_divide(volume(rows), frame.threads)
     with frame.pieces(pieces) as piece:
-        position = function.add(function.mul(piece, frame.threads), frame.thread)
-        with function.when(function.compare("slt", position, frame.scope.size(volume(rows)))):
+        position = piece * frame.threads + frame.thread
+        with function.when(position < frame.scope.size(volume(rows))):
             emit(at_position(frame.scope, rows, position))
     return pieces
 

@@ -136,8 +136,8 @@ class _Teamwork:
         self._lane, self._is_across, self._is_uniform = lane, is_across, is_uniform
         period = team.spacing if is_across else team.members
         parts = (
-            self._function.divide(frame.thread, period),
-            self._function.binary("and", frame.thread, period - 1),
+            frame.thread // period,
+            frame.thread & (period - 1),
         )
         self._member, self._row = parts if is_across else parts[::-1]
         instructions = max(cost_of(kernel.value), 1) * sizes.high(lane.extent)
@@ -152,10 +152,10 @@ class _Teamwork:
         rows = frame.scope.size(volume(kernel.rows))
         with frame.pieces(pieces) as piece:
             # Threads past the last row repeat it, because every thread has to reach the barriers.
-            position = function.add(function.mul(piece, rows_in_a_block), self._row)
-            last = function.sub(rows, 1)
+            position = piece * rows_in_a_block + self._row
+            last = rows - 1
             row = at_position(frame.scope, kernel.rows, function.minimum(position, last))
-            self._emit_row(row, function.compare("slt", position, rows))
+            self._emit_row(row, position < rows)
         return pieces
 
     def _emit_row(self, row: Renderer, exists: Value) -> None:
@@ -169,18 +169,14 @@ class _Teamwork:
             for scope in (row, *(point for point, _ in self._kept)):
                 scope.define(fold, result)
         if not kernel.inner:
-            with function.when(
-                function.binary("and", exists, function.compare("eq", self._member, 0))
-            ):
+            with function.when(exists & self._member.equals(0)):
                 row.at([]).store(kernel.target, row.value(kernel.value))
             return
         row.hoist(kernel.value)
         with self._share(row, kernel.inner) as points:
             values = [point.value(kernel.value) for point, _ in points]
             for (point, is_inside), value in zip(points, values, strict=True):
-                with function.when(
-                    exists if is_inside is None else function.binary("and", exists, is_inside)
-                ):
+                with function.when(exists if is_inside is None else exists & is_inside):
                     point.at([]).store(kernel.target, value)
 
     def _load_ahead(self, row: Renderer) -> None:
@@ -202,10 +198,10 @@ class _Teamwork:
         """Those past the end repeat the last one."""
         function, count, points = self._function, row.size(volume(axes)), []
         for step in range(steps):
-            position, exists = function.add(first, step * self._team.members), None
+            position, exists = first + step * self._team.members, None
             if not all_exist:
-                exists = function.compare("slt", position, count)
-                position = function.minimum(position, function.sub(count, 1))
+                exists = position < count
+                position = function.minimum(position, count - 1)
             point = at_position(row, axes, position)
             points.append((point if self._is_across else over_lanes(point, self._lane), exists))
         return points
@@ -255,17 +251,17 @@ class _Teamwork:
         if type not in self._totals:
             count = sizes.high(self._lane.extent) * frame.threads
             self._totals[type] = frame.shared(type if type.bits > 1 else llvm.I8, count)
-        memory, in_warp = self._totals[type], function.binary("and", frame.thread, WARP - 1)
+        memory, in_warp = self._totals[type], frame.thread & (WARP - 1)
         starts = range(0, len(totals) * frame.threads, frame.threads)
         for start, total in zip(starts, totals, strict=True):
-            function.store(total, memory, function.add(frame.thread, start))
+            function.store(total, memory, frame.thread + start)
         frame.barrier()
-        with function.when(function.compare("slt", frame.thread, WARP)):
+        with function.when(frame.thread < WARP):
             for start in starts:
-                places = [function.add(in_warp, start + x) for x in range(0, frame.threads, WARP)]
+                places = [in_warp + (start + x) for x in range(0, frame.threads, WARP)]
                 parts = [function.load(type, memory, place) for place in places]
                 function.store(functools.reduce(running.merge, parts), memory, places[0])
         frame.barrier()
-        merged = [function.load(type, memory, function.add(in_warp, start)) for start in starts]
+        merged = [function.load(type, memory, in_warp + start) for start in starts]
         frame.barrier()
         return merged

@@ -6,7 +6,6 @@ import dataclasses
 from collections.abc import Sequence
 
 from lockstep.compiler.codegen.cuda.request import Request
-from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm.renderer import Lanes, Renderer
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
@@ -83,4 +82,4 @@ def _shared_test(node: Expr, lane: Index) -> Expr:
 
 
 def over_lanes(scope: Renderer, lane: Index) -> Renderer:
-    return scope.across(Lanes(lane, llvm.constant(llvm.I64, 0), sizes.high(lane.extent)))
+    return scope.across(Lanes(lane, scope.size(0), sizes.high(lane.extent)))

@@ -52,7 +52,7 @@ class Strips:
                 for number, running in enumerate(folds):
                     body = substitute(fold.body, {self._pixel: start + number, tap: step})
                     running.include(tap_row, body)
-        pixels = [scope.at([(self._pixel, function.add(first, i))]) for i in range(PIXELS)]
+        pixels = [scope.at([(self._pixel, first + i)]) for i in range(PIXELS)]
         for pixel, running in zip(pixels, folds, strict=True):
             pixel.define(fold, running.result())
             pixel.value(kernel.value)

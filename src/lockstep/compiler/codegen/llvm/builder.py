@@ -227,21 +227,9 @@ class Function:
         left, right = _typed(left, right)
         return self.emit(left.type, f"{opcode} {left}, {right.text}")
 
-    def add(self, left: Operand, right: Operand) -> Value:
-        return self.binary("add", left, right)
-
-    def sub(self, left: Operand, right: Operand) -> Value:
-        return self.binary("sub", left, right)
-
-    def mul(self, left: Operand, right: Operand) -> Value:
-        return self.binary("mul", left, right)
-
-    def divide(self, dividend: Operand, divisor: Operand) -> Value:
-        """For a dividend that is not negative and a positive divisor."""
-        return self.binary("udiv", dividend, divisor)
-
     def ceil_divide(self, dividend: Operand, divisor: Operand) -> Value:
-        return self.divide(self.sub(self.add(dividend, divisor), 1), divisor)
+        """For a dividend that is not negative and a positive divisor."""
+        return (self.binary("add", dividend, divisor) - 1) // divisor
 
     def minimum(self, left: Operand, right: Operand) -> Value:
         """Beside a NaN it is `right`, and so is the maximum."""
@@ -257,7 +245,7 @@ class Function:
     def multiply_add(self, left: Value, right: Value, addend: Value) -> Value:
         if addend.type.is_float:
             return self.intrinsic("fma", left, right, addend)
-        return self.add(self.mul(left, right), addend)
+        return left * right + addend
 
     def compare(self, predicate: str, left: Operand, right: Operand) -> Value:
         left, right = _typed(left, right)
@@ -428,5 +416,5 @@ class Function:
             yield index
         following = self.binary("add nsw", index, step)
         counter.set(following)
-        self._branch(self.compare("slt", following, stop), body, end)
+        self._branch(following < stop, body, end)
         self._enter(end)

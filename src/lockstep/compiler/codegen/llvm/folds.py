@@ -87,10 +87,10 @@ def loop_nest(scope: Renderer, axes: Sequence[Index]) -> Iterator[Renderer]:
 
 def unflatten(scope: Renderer, position: Value, extents: Sequence[Size]) -> list[Value]:
     """The indices at a row-major position that exists."""
-    function, indices = scope.function, []
+    indices = []
     for extent in reversed(extents[1:]):
-        quotient = function.divide(position, scope.size(extent))
-        indices.append(function.sub(position, function.mul(quotient, scope.size(extent))))
+        quotient = position // scope.size(extent)
+        indices.append(position - quotient * scope.size(extent))
         position = quotient
     return [position, *reversed(indices)] if extents else []
 

@@ -39,9 +39,9 @@ def read(
     if dtype is DType.FLOAT16:
         return function.convert("fpext", function.convert("bitcast", raw, llvm.HALF), llvm.FLOAT)
     if dtype is DType.BFLOAT16:
-        bits = function.binary("shl", function.convert("zext", raw, llvm.I32), 16)
+        bits = function.convert("zext", raw, llvm.I32) << 16
         return function.convert("bitcast", bits, llvm.FLOAT)
-    return function.compare("ne", raw, 0) if dtype is DType.BOOL else raw
+    return raw.differs_from(0) if dtype is DType.BOOL else raw
 
 
 def write(
@@ -77,8 +77,8 @@ def _rounded_to_bfloat16(function: Function, value: Value) -> Value:
         narrow = function.convert("fptrunc", value, Type("bfloat"))
         return function.convert("bitcast", narrow, stored_type(DType.BFLOAT16))
     bits = function.convert("bitcast", value, llvm.I32)
-    is_odd = function.binary("and", function.binary("lshr", bits, 16), 1)
-    rounded = function.binary("lshr", function.add(function.add(bits, 0x7FFF), is_odd), 16)
+    is_odd = (bits >> 16) & 1
+    rounded = (bits + 0x7FFF + is_odd) >> 16
     rounded = function.select(function.compare("uno", value, value), 0x7FC0, rounded)
     return function.convert("trunc", rounded, stored_type(DType.BFLOAT16))
 

@@ -49,9 +49,9 @@ def emit_operation(function: Function, node: Apply, operands: Sequence[Value]) -
         case "neg" if source.is_float:
             return function.emit(first.type, f"fneg {first}")
         case "neg":
-            return function.sub(0, first)
+            return 0 - first
         case "not":
-            return function.binary("xor", first, -1)
+            return ~first
         case "round_half":
             return function.convert("fpext", function.convert("fptrunc", first, HALF), FLOAT)
         case "bitcast":

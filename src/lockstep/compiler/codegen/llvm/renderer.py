@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import math
+import operator
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -138,7 +139,7 @@ class Renderer:
         function = self.function
         if self.lanes and size is self.lanes.index:
             steps = llvm.vector_of(I64, range(self.lanes.count))
-            return function.add(function.splat(self.lanes.first, self.lanes.count), steps)
+            return function.splat(self.lanes.first, self.lanes.count) + steps
         if isinstance(size, sizes.Computed):
             return self.value(size.value)
         if isinstance(size, sizes.Operation):
@@ -148,10 +149,11 @@ class Renderer:
             ((monomial, coefficient),) = size.terms
             parts: sizes.Shape = (*monomial, coefficient)
             factors = [self.size(x) for x in parts if x != 1]
-            return functools.reduce(lambda a, b: function.mul(*self._alike(a, b)), factors)
+            return functools.reduce(lambda a, b: operator.mul(*self._alike(a, b)), factors)
         # The term that changes most often is added last, so that the rest can leave the loop.
         last = sizes.from_terms([max(size.terms, key=lambda term: self._depth(term[0]))])
-        return function.add(*self._alike(self.size(size - last), self.size(last)))
+        rest, term = self._alike(self.size(size - last), self.size(last))
+        return rest + term
 
     def _depth(self, monomial: sizes.Monomial) -> int:
         used = [index for atom in monomial for index in atom.indices]
@@ -167,13 +169,12 @@ class Renderer:
         if sizes.low(size.right) < 1:
             right = function.maximum(right, 1)
         if sizes.low(size.left) >= 0:
-            quotient = function.divide(left, right)
+            quotient = left // right
         else:
             # Complementing a negative dividend before and after rounds its quotient down.
             sign = function.binary("ashr", left, 63)
-            quotient = function.divide(function.binary("xor", left, sign), right)
-            quotient = function.binary("xor", quotient, sign)
-        return quotient if size.name == "//" else function.sub(left, function.mul(quotient, right))
+            quotient = ((left ^ sign) // right) ^ sign
+        return quotient if size.name == "//" else left - quotient * right
 
     # Expressions
 
@@ -234,7 +235,7 @@ class Renderer:
         (offset,) = load.at
         if lanes > 1 and self.lanes and sizes.stride_along(offset, self.lanes.index) == 1:
             start = self.size(offset - self.lanes.index)
-            return self.address(load, self.function.add(start, self.lanes.first))
+            return self.address(load, start + self.lanes.first)
         if lanes > 1 and self.lanes and is_contiguous(offset, self.lanes.index, lanes):
             first_lane = self.at([(self.lanes.index, self.lanes.first)])
             first_lane.lanes = None
@@ -260,19 +261,17 @@ class Renderer:
         function, lanes = self.function, self.width_of(node)
         given, length = function.splat(self._values[node.value], lanes), self.size(node.extent)
         extent = function.splat(length, lanes)
-        index = function.select(
-            function.compare("slt", given, 0), function.add(given, extent), given
-        )
+        index = function.select(given < 0, given + extent, given)
         outside = faulty = function.compare("uge", index, extent)
         if (mask := self._mask(node.guard, lanes)) is not None:
             faulty = function.binary("and", *self._alike(outside, mask))
         # The first faulty lane is the one to report.
         bits = function.bits_of(faulty)
-        with function.when(function.compare("ne", bits, 0)):
+        with function.when(bits.differs_from(0)):
             first = function.intrinsic("cttz", bits, llvm.constant(llvm.I1, 0)) if lanes > 1 else 0
             record = function.convert("inttoptr", self.size(node.site), llvm.POINTER)
             function.store(function.lane(given, first), record, Fault.INDEX)
-            function.store(function.add(length, 1), record, Fault.EXTENT_PLUS_ONE)
+            function.store(length + 1, record, Fault.EXTENT_PLUS_ONE)
         return function.select(outside, 0, index)
 
 

@@ -34,7 +34,7 @@ class _Heap:
         wanted = scope.size(self._kernel.steps[0].extent)
         with function.loop(0, wanted) as placed:
             # Filling from the back, every subtree below the new element is a heap already.
-            rank = function.sub(function.sub(wanted, 1), placed)
+            rank = wanted - 1 - placed
             self._sink(rank, rank, wanted)
         with (
             function.loop(wanted, scope.size(self._kernel.position.extent)) as candidate,
@@ -42,7 +42,7 @@ class _Heap:
         ):
             self._sink(candidate, 0, wanted)
         with function.loop(1, wanted) as removed:
-            end = function.sub(wanted, removed)
+            end = wanted - removed
             last = self._get(end)
             self._set(end, self._get(0))
             self._sink(last, 0, end)
@@ -51,9 +51,9 @@ class _Heap:
         function = self._function
         hole = function.variable(start)
         with function.forever() as settled:
-            left = function.add(function.mul(hole.get(), 2), 1)
-            function.leave_if(function.compare("sge", left, end), settled)
-            right = function.minimum(function.add(left, 1), function.sub(end, 1))
+            left = hole.get() * 2 + 1
+            function.leave_if(left >= end, settled)
+            right = function.minimum(left + 1, end - 1)
             child = function.select(self._precedes(self._get(left), self._get(right)), right, left)
             function.leave_if(self._precedes(self._get(child), position), settled)
             self._set(hole.get(), self._get(child))
@@ -64,9 +64,7 @@ class _Heap:
         function, kernel = self._function, self._kernel
         keys = [self._scope.at([(kernel.position, x)]).value(kernel.value) for x in (first, second)]
         smaller = function.compare("slt" if kernel.value.dtype.is_signed else "ult", *keys)
-        return function.select(
-            function.compare("eq", *keys), function.compare("slt", first, second), smaller
-        )
+        return function.select(function.compare("eq", *keys), first < second, smaller)
 
     def _slot(self, rank: Operand) -> Value:
         return self._scope.at([(self._kernel.steps[0], rank)]).address(self._kernel.target)

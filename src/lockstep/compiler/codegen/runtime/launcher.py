@@ -31,15 +31,15 @@ def cuda_launcher() -> Source:
     with function.loop(0, function.load(I64, launcher, Launcher.CALL_COUNT)) as number:
         call = record_at(function, calls, number, Call.WORDS)
         blocks = slot_value(function, call, Call.COUNT)
-        with function.when(function.compare("sgt", blocks, 0)):
+        with function.when(blocks > 0):
             matrices = function.load(POINTER, call, Call.MATRICES)
             with function.loop(0, function.load(I64, call, Call.MATRIX_COUNT)) as which:
                 _encode(function, launcher, record_at(function, matrices, which, Matrix.WORDS))
             early = _starts_early(function, call, last_group)
             geometry = _geometry(function, launcher, call, blocks, early)
-            with function.when(function.compare("eq", nodes_address, 0)):
+            with function.when(nodes_address.equals(0)):
                 _launch(function, launcher, call, geometry, early)
-            with function.when(function.compare("ne", nodes_address, 0)):
+            with function.when(nodes_address.differs_from(0)):
                 _describe(
                     function, record_at(function, nodes, number, Node.WORDS), call, geometry, early
                 )
@@ -51,10 +51,10 @@ def _starts_early(function: Function, call: Value, last_group: llvm.Variable) ->
     waits, follows, group = (
         function.load(I64, call, field) for field in (Call.WAITS, Call.FOLLOWS, Call.GROUP)
     )
-    is_led = function.compare("eq", group, last_group.get())
-    is_safe = function.binary("or", function.compare("eq", follows, 0), is_led)
+    is_led = group.equals(last_group.get())
+    is_safe = follows.equals(0) | is_led
     last_group.set(group)
-    return function.binary("and", function.compare("ne", waits, 0), is_safe)
+    return waits.differs_from(0) & is_safe
 
 
 def _geometry(
@@ -62,8 +62,8 @@ def _geometry(
 ) -> list[Operand]:
     """Seven 32-bit numbers in four words: the grid's extents, the block's, the shared memory."""
     return [
-        function.add(blocks, _UPPER_ONE),
-        function.add(function.mul(function.load(I64, call, Call.THREADS), _UPPER_ONE), 1),
+        blocks + _UPPER_ONE,
+        function.load(I64, call, Call.THREADS) * _UPPER_ONE + 1,
         _UPPER_ONE + 1,
         _shared_memory(function, launcher, call, blocks, early),
     ]
@@ -85,13 +85,13 @@ def _launch(
 
     def add_attribute(*words: Operand) -> None:
         _fill(function, record_at(function, attributes, count.get(), _ATTRIBUTE_WORDS), *words)
-        count.set(function.add(count.get(), 1))
+        count.set(count.get() + 1)
 
     with function.when(early):
         add_attribute(_EARLY_START, 1)
     cluster = function.load(I64, call, Call.CLUSTER)
-    with function.when(function.compare("sgt", cluster, 1)):
-        add_attribute(_CLUSTER_SHAPE, function.add(cluster, _UPPER_ONE), 1)
+    with function.when(cluster > 1):
+        add_attribute(_CLUSTER_SHAPE, cluster + _UPPER_ONE, 1)
     stream = function.load(I64, launcher, Launcher.STREAM)
     configuration = _record(function, *geometry, stream, attributes, count.get())
     kernel, arguments = (function.load(POINTER, call, x) for x in (Call.FUNCTION, Call.ARGUMENTS))
@@ -109,16 +109,10 @@ def _shared_memory(
     """
     needed = function.load(I64, call, Call.SHARED_MEMORY)
     share = function.ceil_divide(blocks, function.load(I64, launcher, Launcher.MULTIPROCESSORS))
-    whole = function.add(
-        function.load(I64, launcher, Launcher.SHARED_MEMORY), RESERVED_SHARED_BYTES
-    )
-    too_much = function.sub(
-        function.divide(whole, function.add(share, 1)), RESERVED_SHARED_BYTES - _GRAIN
-    )
-    is_crowding = function.binary(
-        "and", early, function.compare("sle", share, _LARGEST_SPREAD_SHARE)
-    )
-    spreads = function.binary("and", is_crowding, function.compare("sgt", needed, 0))
+    whole = function.load(I64, launcher, Launcher.SHARED_MEMORY) + RESERVED_SHARED_BYTES
+    too_much = whole // (share + 1) - (RESERVED_SHARED_BYTES - _GRAIN)
+    is_crowding = early & (share <= _LARGEST_SPREAD_SHARE)
+    spreads = is_crowding & (needed > 0)
     return function.select(spreads, function.maximum(needed, too_much), needed)
 
 
@@ -158,5 +152,5 @@ def _fill(function: Function, record: Value, *words: Operand) -> None:
 
 def _call_driver(function: Function, callee: Value, *arguments: Value) -> None:
     status = function.call(I32, callee, *arguments)
-    with function.when(function.compare("ne", status, 0)):
+    with function.when(status.differs_from(0)):
         function.finish(function.convert("zext", status, I64))

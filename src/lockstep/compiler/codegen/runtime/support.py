@@ -6,13 +6,13 @@ import functools
 
 from lockstep.compiler.codegen.built import Source
 from lockstep.compiler.codegen.llvm import builder as llvm
-from lockstep.compiler.codegen.llvm.builder import I8, I64, POINTER, Function, Value
+from lockstep.compiler.codegen.llvm.builder import I8, I64, POINTER, Function, Operand, Value
 from lockstep.program import abi
 from lockstep.program.abi import Carried, Repeater, Stack
 
 
-def record_at(function: Function, records: Value, number: Value, words: int) -> Value:
-    return function.offset(records, I64, function.mul(number, words))
+def record_at(function: Function, records: Value, number: Operand, words: int) -> Value:
+    return function.offset(records, I64, number * words)
 
 
 def slot_value(function: Function, record: Value, field: int) -> Value:
@@ -35,21 +35,21 @@ def repeater() -> Source:
     with function.loop(word(Repeater.ITERATION), word(Repeater.STOP)) as iteration:
         function.store(iteration, pointer(Repeater.ITERATION_SLOT))
         failed_check = function.call(I64, pointer(Repeater.PLAN), pointer(Repeater.TABLE))
-        with function.when(function.compare("ne", failed_check, 0)):
+        with function.when(failed_check.differs_from(0)):
             function.finish(failed_check)
         status = function.call(I64, pointer(Repeater.LAUNCH), pointer(Repeater.LAUNCHER))
-        with function.when(function.compare("ne", status, 0)):
-            function.finish(function.sub(0, status))
+        with function.when(status.differs_from(0)):
+            function.finish(0 - status)
         with function.loop(0, word(Repeater.CARRIED_COUNT)) as number:
             _rotate(function, record_at(function, pointer(Repeater.CARRIED), number, Carried.WORDS))
         with function.loop(0, word(Repeater.STACK_COUNT)) as number:
             stack = record_at(function, pointer(Repeater.STACKS), number, Stack.WORDS)
             address = slot_value(function, stack, Stack.OUTPUT_SLOT)
-            advanced = function.add(address, function.load(I64, stack, Stack.STRIDE))
+            advanced = address + function.load(I64, stack, Stack.STRIDE)
             function.store(advanced, function.load(POINTER, stack, Stack.OUTPUT_SLOT))
-        function.store(function.add(iteration, 1), loop, Repeater.ITERATION)
-        with function.when(function.compare("ne", word(Repeater.CONDITION), 0)):
-            ended = function.compare("eq", function.load(I8, pointer(Repeater.CONDITION)), 0)
+        function.store(iteration + 1, loop, Repeater.ITERATION)
+        with function.when(word(Repeater.CONDITION).differs_from(0)):
+            ended = function.load(I8, pointer(Repeater.CONDITION)).equals(0)
             with function.when(ended):
                 function.finish(0)
     return Source("host", abi.REPEAT, str(module))

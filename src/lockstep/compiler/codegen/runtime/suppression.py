@@ -36,34 +36,34 @@ class _Suppressor:
         with function.loop(0, self._words[Suppression.CLASSES]) as label:
             waiting, kept = function.variable(self._fill_heap(label)), function.variable(0)
             with function.forever() as done:
-                is_full = function.compare("sge", kept.get(), self._words[Suppression.LIMIT])
+                is_full = kept.get() >= self._words[Suppression.LIMIT]
                 function.leave_if(is_full, done)
-                function.leave_if(function.compare("eq", waiting.get(), 0), done)
-                waiting.set(function.sub(waiting.get(), 1))
+                function.leave_if(waiting.get().equals(0), done)
+                waiting.set(waiting.get() - 1)
                 box = self._pop(waiting.get())
                 measures = self._measures(Suppression.BOXES, Suppression.COUNT, box, FLOAT)
                 with function.when(self._is_clear(measures, kept.get())):
                     self._keep(measures, kept.get())
                     for column, value in enumerate((label, box)):
-                        at = function.add(function.mul(rows.get(), 2), column)
+                        at = rows.get() * 2 + column
                         function.store(value, self._pointers[Suppression.ROWS], at)
                     for counter in (kept, rows):
-                        counter.set(function.add(counter.get(), 1))
+                        counter.set(counter.get() + 1)
         function.finish(rows.get())
 
     def _fill_heap(self, label: Value) -> Value:
         """Returns its length."""
         function, count = self._function, self._words[Suppression.COUNT]
-        first, length = function.mul(label, count), function.variable(0)
+        first, length = label * count, function.variable(0)
         with function.loop(0, count) as box:
-            at = function.add(first, box)
+            at = first + box
             score = function.load(FLOAT, self._pointers[Suppression.SCORES], at)
-            with function.when(function.compare("oge", score, self._lowest_score)):
+            with function.when(score >= self._lowest_score):
                 function.store(self._key(score, box), self._heap, length.get())
-                length.set(function.add(length.get(), 1))
-        parents = function.divide(length.get(), 2)
+                length.set(length.get() + 1)
+        parents = length.get() // 2
         with function.loop(0, parents) as settled:
-            parent = function.sub(function.sub(parents, 1), settled)
+            parent = parents - 1 - settled
             self._sink(function.load(I64, self._heap, parent), parent, length.get())
         return length.get()
 
@@ -71,33 +71,33 @@ class _Suppressor:
         """An integer that is larger for a higher score, and among equal ones for an earlier box."""
         function = self._function
         # Adding zero gives both zeros the same bits.
-        bits = function.convert("bitcast", function.binary("fadd", score, 0), I32)
-        flip = function.binary("lshr", function.binary("ashr", bits, 31), 1)
-        rank = function.convert("sext", function.binary("xor", bits, flip), I64)
-        return function.add(function.binary("shl", rank, 32), function.sub(_LOW_WORD, box))
+        bits = function.convert("bitcast", score + 0, I32)
+        flip = function.binary("ashr", bits, 31) >> 1
+        rank = function.convert("sext", bits ^ flip, I64)
+        return (rank << 32) + (_LOW_WORD - box)
 
     def _pop(self, last: Value) -> Value:
         function = self._function
         best = function.load(I64, self._heap)
-        self._sink(function.load(I64, self._heap, last), llvm.constant(I64, 0), last)
-        return function.sub(_LOW_WORD, function.binary("and", best, _LOW_WORD))
+        self._sink(function.load(I64, self._heap, last), function.constant(I64, 0), last)
+        return _LOW_WORD - (best & _LOW_WORD)
 
     def _sink(self, key: Value, start: Value, end: Value) -> None:
         function, hole = self._function, self._function.variable(start)
         with function.forever() as settled:
-            left = function.add(function.mul(hole.get(), 2), 1)
-            function.leave_if(function.compare("sge", left, end), settled)
-            right = function.minimum(function.add(left, 1), function.sub(end, 1))
+            left = hole.get() * 2 + 1
+            function.leave_if(left >= end, settled)
+            right = function.minimum(left + 1, end - 1)
             first, second = (function.load(I64, self._heap, child) for child in (left, right))
             larger = function.maximum(first, second)
-            function.leave_if(function.compare("sgt", key, larger), settled)
+            function.leave_if(key > larger, settled)
             function.store(larger, self._heap, hole.get())
-            hole.set(function.select(function.compare("sgt", first, second), left, right))
+            hole.set(function.select(first > second, left, right))
         function.store(key, self._heap, hole.get())
 
     def _places(self, table: Suppression, width: Suppression, column: Value) -> list[Value]:
         function, stride = self._function, self._words[width]
-        positions = [function.add(function.mul(stride, row), column) for row in range(MEASURES)]
+        positions = [stride * row + column for row in range(MEASURES)]
         return [function.offset(self._pointers[table], FLOAT, at) for at in positions]
 
     def _measures(
@@ -109,7 +109,7 @@ class _Suppressor:
         """The rest of a vector is zeros, which overlap nothing."""
         function = self._function
         places = self._places(Suppression.KEPT, Suppression.ROOM, position)
-        starts_vector = function.compare("eq", function.binary("urem", position, KEPT_MULTIPLE), 0)
+        starts_vector = (position % KEPT_MULTIPLE).equals(0)
         for measure, place in zip(measures, places, strict=True):
             with function.when(starts_vector):
                 function.store(llvm.constant(_VECTOR, 0), place)
@@ -121,8 +121,8 @@ class _Suppressor:
         beaten = function.variable(llvm.constant(llvm.I1.times(KEPT_MULTIPLE), 0))
         with function.loop(0, kept, KEPT_MULTIPLE) as first:
             rivals = self._measures(Suppression.KEPT, Suppression.ROOM, first, _VECTOR)
-            beaten.set(function.binary("or", beaten.get(), self._overlaps(rivals, own)))
-        return function.compare("eq", function.bits_of(beaten.get()), 0)
+            beaten.set(beaten.get() | self._overlaps(rivals, own))
+        return function.bits_of(beaten.get()).equals(0)
 
     def _overlaps(self, one: list[Value], other: list[Value]) -> Value:
         function = self._function
@@ -131,11 +131,11 @@ class _Suppressor:
             is_first = function.compare(predicate, one[row], other[row])
             return function.select(is_first, one[row], other[row])
 
-        sides = [function.binary("fsub", extreme("olt", x + 2), extreme("ogt", x)) for x in (0, 1)]
-        shared = function.binary("fmul", sides[0], sides[1])
-        union = function.binary("fsub", function.binary("fadd", one[-1], other[-1]), shared)
-        ratio, limit = function.binary("fdiv", shared, union), self._overlap
-        exceeds = function.compare("ogt", ratio, function.splat(limit, KEPT_MULTIPLE))
+        sides = [extreme("olt", x + 2) - extreme("ogt", x) for x in (0, 1)]
+        shared = sides[0] * sides[1]
+        union = one[-1] + other[-1] - shared
+        ratio, limit = shared / union, self._overlap
+        exceeds = ratio > function.splat(limit, KEPT_MULTIPLE)
         for side in sides:
-            exceeds = function.binary("and", exceeds, function.compare("ogt", side, 0))
+            exceeds = exceeds & (side > 0)
         return exceeds

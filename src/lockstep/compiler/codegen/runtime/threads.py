@@ -13,7 +13,6 @@ from lockstep.compiler.codegen.built import Source
 from lockstep.compiler.codegen.cpu.frame import NO_TASK
 from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm.builder import (
-    I8,
     I32,
     I64,
     POINTER,
@@ -53,9 +52,7 @@ class _Pool:
         return self._function.load(type, self.field(field))
 
     def worker_field(self, thread: Operand, field: int) -> Value:
-        record = record_at(
-            self._function, self.field(Pool.WORDS), self._function.add(thread, 0), Worker.WORDS
-        )
+        record = record_at(self._function, self.field(Pool.WORDS), thread, Worker.WORDS)
         return self._function.offset(record, I64, field)
 
     def read(self, address: Value) -> Value:
@@ -63,9 +60,8 @@ class _Pool:
 
     def update(self, operation: str, address: Value, value: Operand) -> Value:
         """An atomic read, change and write. Returns what was there."""
-        return self._function.emit(
-            I64, f"atomicrmw {operation} {address}, {self._function.add(value, 0)} seq_cst"
-        )
+        operand = value if isinstance(value, Value) else llvm.constant(I64, value)
+        return self._function.emit(I64, f"atomicrmw {operation} {address}, {operand} seq_cst")
 
     def pause(self) -> None:
         if self._target.triple.startswith("x86"):
@@ -76,39 +72,34 @@ class _Pool:
     def chunks_left(self, thread: Value) -> tuple[Value, Value, Value]:
         """A thread's word, and the first chunk and the end of chunks in it."""
         word = self.read(self.worker_field(thread, Worker.CHUNKS))
-        return (
-            word,
-            self._function.binary("lshr", word, 32),
-            self._function.binary("and", word, (1 << 32) - 1),
-        )
+        return word, word >> 32, word & 0xFFFF_FFFF
 
     def has_chunks(self, thread: Value) -> Value:
-        return self._function.compare("slt", *self.chunks_left(thread)[1:])
+        _, first, end = self.chunks_left(thread)
+        return first < end
 
     def drain(self, thread: Operand) -> None:
         """Run chunks until none is left. The job is read only after a chunk of it is claimed."""
         function, threads = self._function, self.get(Pool.THREADS)
         with function.loop(0, threads) as distance, function.forever() as emptied:
-            owner = function.binary("urem", function.add(thread, distance), threads)
+            owner = (thread + distance) % threads
             word, first, end = self.chunks_left(owner)
-            function.leave_if(function.compare("sge", first, end), emptied)
-            is_own = function.compare("eq", distance, 0)
-            shorter = function.add(word, function.select(is_own, 1 << 32, -1))
+            function.leave_if(first >= end, emptied)
+            is_own = distance.equals(0)
+            shorter = word + function.select(is_own, 1 << 32, -1)
             pair = llvm.Type("{i64, i1}")
             address = self.worker_field(owner, Worker.CHUNKS)
             outcome = function.emit(pair, f"cmpxchg {address}, {word}, {shorter} seq_cst seq_cst")
             with function.when(function.emit(llvm.I1, f"extractvalue {outcome}, 1")):
-                self._run_chunk(function.select(is_own, first, function.sub(end, 1)), thread)
+                self._run_chunk(function.select(is_own, first, end - 1), thread)
 
     def _run_chunk(self, chunk: Value, thread: Operand) -> None:
         function, tasks, chunks = self._function, self.get(Pool.TASKS), self.get(Pool.CHUNKS)
-        first, end = (
-            function.divide(function.mul(function.add(chunk, x), tasks), chunks) for x in (0, 1)
-        )
-        own = function.mul(thread, self.get(Pool.SCRATCH_STRIDE))
-        scratch = function.offset(self.get(Pool.SCRATCH, POINTER), I8, own)
+        first, end = ((chunk + x) * tasks // chunks for x in (0, 1))
+        own = thread * self.get(Pool.SCRATCH_STRIDE)
+        scratch = self.get(Pool.SCRATCH, POINTER) + own
         kernel, arguments = (self.get(x, POINTER) for x in (Pool.FUNCTION, Pool.ARGUMENTS))
-        earlier = self._note_last_task(thread, function.sub(end, 1))
+        earlier = self._note_last_task(thread, end - 1)
         function.call(VOID, kernel, arguments, first, end, scratch, earlier)
         self.update("add", self.field(Pool.FINISHED), 1)
 
@@ -119,7 +110,7 @@ class _Pool:
         last_job, last_task = (function.load(I64, place) for place in places)
         for place, value in zip(places, (job, task), strict=True):
             function.store(value, place)
-        return function.select(function.compare("eq", last_job, job), last_task, NO_TASK)
+        return function.select(last_job.equals(job), last_task, NO_TASK)
 
     def lock_of(self, thread: Value) -> Value:
         return self._function.load(POINTER, self.worker_field(thread, Worker.LOCK))
@@ -133,8 +124,8 @@ def _emit_worker(function: Function, target: CpuTarget) -> None:
             pool.drain(thread)
             spins.set(llvm.constant(I64, 0))
         pool.pause()
-        spins.set(function.add(spins.get(), 1))
-        with function.when(function.compare("sgt", spins.get(), _SPINS)):
+        spins.set(spins.get() + 1)
+        with function.when(spins.get() > _SPINS):
             _emit_sleep(function, pool, thread)
             spins.set(llvm.constant(I64, 0))
 
@@ -145,7 +136,7 @@ def _emit_sleep(function: Function, pool: _Pool, thread: Value) -> None:
     pool.update("xchg", flag, 1)
     must_wait = function.variable(llvm.constant(llvm.I1, 1))
     with function.when(pool.has_chunks(thread)):
-        must_wait.set(function.compare("eq", pool.update("xchg", flag, 0), 0))
+        must_wait.set(pool.update("xchg", flag, 0).equals(0))
     with function.when(must_wait.get()):
         function.call(
             I32, pool.get(Pool.ACQUIRE, POINTER), pool.lock_of(thread), llvm.constant(I32, 1)
@@ -160,9 +151,9 @@ def _emit_launch(function: Function, target: CpuTarget) -> None:
     )
     pool, is_taken = _Pool(function, address, target), function.variable(1)
     # A lock in Python would stay held for ever if an interrupt came just after it was acquired.
-    with function.when(function.compare("ne", function.load(I64, launcher, Launcher.POOL), 0)):
+    with function.when(function.load(I64, launcher, Launcher.POOL).differs_from(0)):
         is_taken.set(pool.update("xchg", pool.field(Pool.TAKEN), 1))
-    has_pool = function.compare("eq", is_taken.get(), 0)
+    has_pool = is_taken.get().equals(0)
     with function.loop(0, function.load(I64, launcher, Launcher.CALL_COUNT)) as number:
         call = record_at(function, calls, number, Call.WORDS)
         kernel, arguments = (
@@ -170,13 +161,11 @@ def _emit_launch(function: Function, target: CpuTarget) -> None:
         )
         tasks = slot_value(function, call, Call.COUNT)
         chunks = function.minimum(
-            tasks, function.divide(slot_value(function, call, Call.WORK), _CYCLES_IN_A_CHUNK)
+            tasks, slot_value(function, call, Call.WORK) // _CYCLES_IN_A_CHUNK
         )
-        is_shared = function.binary("and", has_pool, function.compare("sgt", chunks, 1))
+        is_shared = has_pool & (chunks > 1)
         with function.when(is_shared):
-            chunks = function.minimum(
-                chunks, function.mul(pool.get(Pool.THREADS), _CHUNKS_FOR_A_THREAD)
-            )
+            chunks = function.minimum(chunks, pool.get(Pool.THREADS) * _CHUNKS_FOR_A_THREAD)
             stride = function.load(I64, launcher, Launcher.SCRATCH_STRIDE)
             job = {
                 Pool.FUNCTION: kernel,
@@ -185,12 +174,12 @@ def _emit_launch(function: Function, target: CpuTarget) -> None:
                 Pool.CHUNKS: chunks,
                 Pool.SCRATCH: scratch,
                 Pool.SCRATCH_STRIDE: stride,
-                Pool.JOB: function.add(pool.get(Pool.JOB), 1),
+                Pool.JOB: pool.get(Pool.JOB) + 1,
             }
             for field, value in job.items():
                 function.store(value, pool.field(field))
             _emit_share(function, pool, chunks)
-        with function.when(function.compare("sgt", function.select(is_shared, 0, tasks), 0)):
+        with function.when(function.select(is_shared, 0, tasks) > 0):
             function.call(VOID, kernel, arguments, 0, tasks, scratch, NO_TASK)
     with function.when(has_pool):
         pool.update("xchg", pool.field(Pool.TAKEN), 0)
@@ -200,19 +189,14 @@ def _emit_share(function: Function, pool: _Pool, chunks: Value) -> None:
     threads = pool.get(Pool.THREADS)
     pool.update("xchg", pool.field(Pool.FINISHED), 0)
     with function.loop(0, threads) as thread:
-        first, end = (
-            function.ceil_divide(function.mul(function.add(thread, x), chunks), threads)
-            for x in (0, 1)
-        )
-        with function.when(function.compare("slt", first, end)):
-            word = function.binary("or", function.binary("shl", first, 32), end)
+        first, end = (function.ceil_divide((thread + x) * chunks, threads) for x in (0, 1))
+        with function.when(first < end):
+            word = (first << 32) | end
             pool.update("xchg", pool.worker_field(thread, Worker.CHUNKS), word)
             was_sleeping = pool.update("xchg", pool.worker_field(thread, Worker.SLEEPING), 0)
-            with function.when(function.compare("ne", was_sleeping, 0)):
+            with function.when(was_sleeping.differs_from(0)):
                 function.call(VOID, pool.get(Pool.RELEASE, POINTER), pool.lock_of(thread))
     pool.drain(0)
     with function.forever() as finished:
-        function.leave_if(
-            function.compare("eq", pool.read(pool.field(Pool.FINISHED)), chunks), finished
-        )
+        function.leave_if(pool.read(pool.field(Pool.FINISHED)).equals(chunks), finished)
         pool.pause()

@@ -11,12 +11,13 @@ from lockstep.compiler.ir.expressions import Expr, Operand, Tensor
 from lockstep.compiler.ir.sizes import Shape
 from lockstep.compiler.lowering.builder import Builder
 from lockstep.compiler.lowering.registry import operator
-from lockstep.compiler.ops.families.products import gemm, matrix_product
+from lockstep.compiler.ops.families.products import gemm
 from lockstep.compiler.ops.shared import activations, views
 from lockstep.compiler.ops.shared import normalization as normalizing
 from lockstep.compiler.ops.shared.attributes import require_choice
 from lockstep.compiler.ops.shared.broadcasting import elementwise, stretch
 from lockstep.compiler.ops.shared.indexing import take
+from lockstep.compiler.ops.shared.products import matrix_product
 from lockstep.compiler.ops.shared.quantization import Quantized, dequantize
 from lockstep.compiler.ops.shared.requirements import require_rank, require_shape
 from lockstep.dtypes import DType
