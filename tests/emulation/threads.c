@@ -52,6 +52,15 @@ int emulated_shfl(int members, int value, int distance, int last) {
     return value;
 }
 
+int emulated_vote(int members, int holds) {
+    unsigned bits = 0;
+    offered[thread] = holds & 1;
+    meet(thread / WARP, WARP);
+    for (int lane = 0; lane < WARP; lane++) bits |= (unsigned)offered[thread / WARP * WARP + lane] << lane;
+    meet(thread / WARP, WARP);
+    return bits;
+}
+
 void require_alignment(uintptr_t address, long bytes) {
     if (address % bytes) fail("a misaligned vector");
 }

@@ -50,7 +50,7 @@ class Kernel:
         self._types = [parameter.split()[0] for parameter in parameters.split(", ")]
         module = [text, "declare void @require_alignment(ptr, i64)", _entry(name, self._types)]
         self._library = Library([compile_object("\n".join(module), host_target())], ["entry"])
-        self._waits = "emulated_barrier" in text or "emulated_shfl" in text
+        self._waits = any(f"emulated_{x}" in text for x in ("barrier", "shfl", "vote"))
 
     def prepare(self, blocks, threads, read_argument):
         """A function that runs the kernel, with the values that its arguments have now."""

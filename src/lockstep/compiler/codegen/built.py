@@ -56,11 +56,12 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Built:
-    """One way to run a kernel. Its sizes are in terms of the template's parameters.
+    """One way to run a kernel, or one pass of it. Its sizes are in the template's parameters.
 
     `count` is the number of tasks or thread blocks, and is 0 for sizes at which another way is
     taken. `work` is about the CPU cycles, and `scratch` the bytes that each CPU thread needs, or
-    that the GPU's blocks share.
+    that the GPU's blocks share, and that one pass leaves to the next. A `pass_number` is the last
+    argument of a GPU function that serves several passes.
     """
 
     source: Source
@@ -69,3 +70,4 @@ class Built:
     scratch: Size = 0
     helpers: tuple[Source, ...] = ()
     matrices: tuple[Matrix, ...] = ()
+    pass_number: int | None = None

@@ -67,7 +67,7 @@ class Launches:
                 kernel.template.kernel.kind,
                 tuple(sorted(kernel.origins)),
                 way.source.name,
-                (*own, *more_arguments),
+                (*own, *more_arguments, *self._pass_number(way)),
                 slot_of(kernel.size_of(way.count)),
                 slot_of(kernel.size_of(way.work)),
                 effort,
@@ -75,6 +75,9 @@ class Launches:
             )
             for way in built.ways
         ]
+
+    def _pass_number(self, way: Built) -> list[int]:
+        return [] if way.pass_number is None else [self.plan.size_slot(way.pass_number)]
 
     def _effort(self, kernel: Instance) -> tuple[int, ...]:
         counts = [self.nbytes[buffer] for buffer in kernel.buffers]

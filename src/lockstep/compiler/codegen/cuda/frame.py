@@ -14,14 +14,20 @@ from lockstep.compiler.ir.sizes import Size
 
 
 class Frame:
-    """A kernel with so many `threads` in a block. All its indices have 64 bits."""
+    """A kernel with so many `threads` in a block. All its indices have 64 bits.
 
-    def __init__(self, request: Request, threads: int = 256) -> None:
+    One that `is_pass` works on what an earlier launch of the same kernel has left in `scratch`.
+    """
+
+    def __init__(self, request: Request, threads: int = 256, *, is_pass: bool = False) -> None:
         template, self._request, self.threads = request.template, request, threads
         self._module = llvm.Module()
         types = [POINTER] * len(template.buffers) + [I64] * len(template.sizes) + [POINTER, I64]
+        types += [I64] * is_pass
         self.function = self._module.function(PLACEHOLDER, llvm.VOID, types, gpu_threads=threads)
-        *own, _scratch, self._follows = self.function.arguments
+        own, self._is_pass = list(self.function.arguments), is_pass
+        self.pass_number = own.pop() if is_pass else self.function.constant(I64, 0)
+        *own, self.scratch, self._follows = own
         self.scope = Renderer.over(self.function, template, own)
         self.scope.aligned = request.aligned_buffers
         self.thread = self._register("tid")
@@ -36,7 +42,8 @@ class Frame:
             with function.loop(first, lines, self._register("nctaid") * self.threads) as line:
                 address = self.scope.buffers[buffer] + line * LINE_BYTES
                 function.assembly("prefetch.L2 [$0];", "l", address)
-        self._wait_if(self._follows.equals(0))
+        is_first = self._follows.equals(0)
+        self._wait_if(llvm.constant(llvm.I1, 1) if self._is_pass else is_first)
         function.assembly("griddepcontrol.launch_dependents;", "")
 
     def _wait_if(self, condition: Value) -> None:
@@ -78,10 +85,20 @@ class Frame:
             result |= function.convert("zext", word, I64) << shift
         return function.convert("bitcast", function.convert("trunc", result, bits), value.type)
 
-    def built(self, pieces: Size, *, is_rare: bool = False) -> Built:
+    def ballot(self, condition: Value) -> Value:
+        """An i32 with a bit for each thread of this warp in which the condition holds."""
+        every_lane = llvm.constant(I32, -1)
+        return self.function.call(I32, "llvm.nvvm.vote.ballot.sync", every_lane, condition)
+
+    def built(self, pieces: Size, *, scratch: Size = 0, is_rare: bool = False) -> Built:
         if self._request.target.overlaps_kernels:
             # A kernel that follows must not end before the one that it runs beside.
             self._wait_if(self._register("ctaid").equals(0))
         kind = self._request.template.kernel.kind
         settings = Settings(self.threads // WARP, is_rare=is_rare)
-        return Built(named_source("ptx", kind, str(self._module), settings), grid_for(pieces))
+        return Built(
+            named_source("ptx", kind, str(self._module), settings),
+            grid_for(pieces),
+            scratch=scratch,
+            pass_number=0 if self._is_pass else None,
+        )
