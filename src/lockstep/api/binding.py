@@ -5,12 +5,11 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from lockstep.api.devices import OrtDevice, gpu_number
-from lockstep.api.options import SessionOptions
 from lockstep.api.values import OrtValue, writable
 from lockstep.errors import InvalidArgument
 from lockstep.models.feeds import accept, arrange_feed, host_feed
@@ -22,18 +21,14 @@ from lockstep.runtime.control import Control
 from lockstep.runtime.cuda.card import open_card
 from lockstep.runtime.cuda.tensors import GpuTensor, Tensor, dtype_of
 
-
-class _Session(Protocol):
-    """What a binding needs of an `InferenceSession`."""
-
-    _runner: Runner
-    _settings: SessionOptions
+if TYPE_CHECKING:
+    from lockstep.api.session import InferenceSession
 
 
 class IOBinding:
     """Bound memory is read and written by each run. One thread at a time may use a binding."""
 
-    def __init__(self, session: _Session) -> None:
+    def __init__(self, session: InferenceSession) -> None:
         signature = session._runner.signature
         self._input_ports = {port.name: port for port in signature.inputs}
         self._output_ports = {port.name: port for port in signature.outputs}
@@ -137,7 +132,7 @@ class IOBinding:
             for x in self.get_outputs()
         ]
 
-    def _run(self, control: Control | None, session: _Session) -> None:
+    def _run(self, control: Control | None, session: InferenceSession) -> None:
         runner, last = session._runner, self._last if self._results else None
         if last is not None and last[0] is runner and last[1].replay(control):
             return

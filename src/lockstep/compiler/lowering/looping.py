@@ -14,6 +14,7 @@ from lockstep.compiler.lowering.branching import OBSTACLES
 from lockstep.compiler.lowering.builder import Builder
 from lockstep.compiler.lowering.containers import Container
 from lockstep.compiler.lowering.emitter import Scope
+from lockstep.compiler.ops.shared import views
 from lockstep.dtypes import DType
 from lockstep.errors import UnsupportedModel
 
@@ -77,7 +78,7 @@ def loop(
 
 def step_slice(b: Builder, x: Tensor, axis: int, index: Size) -> Tensor:
     """`x` at an index that exists, without that axis."""
-    shape = (*x.shape[:axis], *x.shape[axis + 1 :])
+    shape = views.replaced(x.shape, axis)
     return b.map(x.dtype, shape, lambda *at: x[(*at[:axis], index, *at[axis:])])
 
 

@@ -36,12 +36,16 @@ class Template:
 
 @dataclass(frozen=True)
 class Instance:
-    """A template with the values of its parameters."""
+    """A template with the values of its parameters.
+
+    One that only `copies` a buffer is skipped in a run that gives its output the same address.
+    """
 
     template: Template
     buffers: tuple[Tensor, ...]
     sizes: tuple[Size, ...]
     origins: frozenset[int]
+    copies: Tensor | None = None
 
     @property
     def output(self) -> Tensor:

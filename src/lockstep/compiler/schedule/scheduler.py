@@ -21,6 +21,7 @@ from lockstep.compiler.schedule.drafting import draft
 from lockstep.compiler.schedule.epilogues import fuse_epilogues
 from lockstep.compiler.schedule.formats import ROUNDED
 from lockstep.compiler.schedule.fusion import fuse
+from lockstep.compiler.schedule.in_place import update_in_place
 from lockstep.compiler.schedule.layouts import Layouts, order_loops
 from lockstep.compiler.schedule.operands import Drafts
 from lockstep.compiler.schedule.parameters import parameterize
@@ -48,6 +49,14 @@ def schedule_graph(
         _host_step(x, context) if isinstance(x, Cut) else _segment_or_simpler(x, context, stacked)
         for x in parts
     ]
+    # A barrier may hand on what it reads as one of its own results.
+    lent = [x for x in parts if isinstance(x, Cut) and not isinstance(x.barrier, prim.ReadBack)]
+    held = {*graph.outputs, *(x for cut in lent for x in segments.tensors_read(cut))}
+    owned = {x for part in parts if not isinstance(part, Cut) for x in part.outputs}
+    for position, step in enumerate(steps):
+        if isinstance(step, Segment):
+            spent = frozenset(x for x in step.graph.inputs if last_use[x] == position) - held
+            steps[position] = replace(step, spent=spent, disposable=spent & owned)
     return Schedule(steps=tuple(steps), released=tuple(map(tuple, released)), outputs=graph.outputs)
 
 
@@ -112,6 +121,8 @@ def _segment(segment: prim.Graph, context: Context, stacked: Collection[Tensor])
     instances = [
         parameterize(x, context.precision_of(x.origins), counts, unaligned) for x in kernels
     ]
+    tensor_of = {buffer: tensor for tensor, buffer in tensors.items()}
+    instances = update_in_place(instances, tensor_of, segment, unaligned, ledger)
     groups = group_kernels(instances, ledger) if overlaps else [[x] for x in instances]
     nbytes = {
         buffer: tensor.size * buffer.dtype.itemsize

@@ -16,6 +16,8 @@ class Segment:
     """The kernels that compute `graph`. Those in one of the `groups` may run at once.
 
     Each buffer of a kernel is in `boundary`, in `constants`, or in one of the arena's `bins`.
+    No later step reads the `spent` inputs, under any name. Those that are also `disposable` were
+    made by an earlier segment of the same graph, so their memory is nobody else's.
     """
 
     graph: prim.Graph
@@ -23,10 +25,18 @@ class Segment:
     boundary: dict[Tensor, Tensor]
     constants: dict[Tensor, Array]
     bins: list[dict[Tensor, Size]]
+    spent: frozenset[Tensor] = frozenset()
+    disposable: frozenset[Tensor] = frozenset()
 
     @property
     def kernels(self) -> list[Instance]:
         return [kernel for group in self.groups for kernel in group]
+
+    def overwritable(self) -> dict[Tensor, Tensor]:
+        """For each output that may share the memory of an input, that input."""
+        copies = ((x.output, x.copies) for x in self.kernels if x.copies is not None)
+        pairs = ((self.boundary[output], self.boundary[source]) for output, source in copies)
+        return {output: source for output, source in pairs if source in self.spent}
 
     def nbytes(self) -> dict[Tensor, Size]:
         """Of every buffer."""

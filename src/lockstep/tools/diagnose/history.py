@@ -59,8 +59,7 @@ def _state_of(base: Examination, release: str, fault: Outcome) -> str:
 
 
 def _fault_in(base: Examination, release: str) -> Outcome | None:
-    tested = base.pair.tested
-    with ChildRunner(f"onnxruntime=={release}", tested.seconds, progress=tested.progress) as runner:
+    with ChildRunner(f"onnxruntime=={release}", base.pair.tested.seconds) as runner:
         runner.started()
         trial = Examination(dataclasses.replace(base.pair, tested=runner), base.case, base.expected)
         is_fault = trial.outcome.failure is not None or trial.verdict.is_fault

@@ -1,0 +1,67 @@
+"""Lets a scatter update its base where that lies, instead of a copy of it.
+
+A scatter is drafted as a copy and then the updates. If nothing reads the base after the copy, the
+two can be one buffer. Inside the arena that is settled here, and the copy goes. The memory of a
+segment's inputs and outputs is the runtime's to choose, so their copy stays, but may be skipped.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+from lockstep.compiler.ir import expressions as ex
+from lockstep.compiler.ir.expressions import Tensor
+from lockstep.compiler.ir.ledger import Ledger
+from lockstep.compiler.ir.primitives import Graph
+from lockstep.compiler.schedule.kernels import LoopKernel, ScatterKernel
+from lockstep.compiler.schedule.parameters import Instance
+
+
+def update_in_place(
+    kernels: Sequence[Instance],
+    tensor_of: Mapping[Tensor, Tensor],
+    segment: Graph,
+    unaligned: Collection[Tensor],
+    ledger: Ledger,
+) -> list[Instance]:
+    """`tensor_of` has the tensor behind each buffer."""
+    inputs, outputs = set(segment.inputs), set(segment.outputs)
+    scattered = {x.output for x in kernels if isinstance(x.template.kernel, ScatterKernel)}
+    merged: dict[Tensor, Tensor] = {}
+    used_later: set[Tensor] = set()
+
+    def can_share(source: Tensor, target: Tensor) -> bool:
+        base, result = tensor_of[source], tensor_of[target]
+        if source in used_later or base in outputs or base.data is not None:
+            return False
+        is_alike = base.size == result.size and source.dtype is target.dtype
+        return is_alike and target not in unaligned and (base not in inputs or result in outputs)
+
+    kept = []
+    for drafted in reversed(kernels):
+        kernel = replace(drafted, buffers=tuple(merged.get(x, x) for x in drafted.buffers))
+        source = _source_of_copy(drafted) if drafted.output in scattered else None
+        if (
+            source is not None
+            and can_share(source, kernel.output)
+            and ledger.allow("update_in_place", kernel.origins)
+        ):
+            if tensor_of[source] not in inputs:
+                merged[source] = kernel.output
+                continue
+            kernel = replace(kernel, copies=source)
+        used_later.update(drafted.buffers)
+        kept.append(kernel)
+    return kept[::-1]
+
+
+def _source_of_copy(instance: Instance) -> Tensor | None:
+    """The buffer that a kernel reads, if all it does is put each element at the same offset."""
+    kernel = instance.template.kernel
+    value = kernel.value
+    if not (isinstance(kernel, LoopKernel) and isinstance(value, ex.Load)):
+        return None
+    if value.at != kernel.target.at or value.guard is not ex.TRUE:
+        return None
+    return instance.buffers[instance.template.buffers.index(value.tensor)]

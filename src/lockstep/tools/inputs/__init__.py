@@ -1,1 +1,0 @@
-"""The one reader of the files in which people save a model's inputs."""
