@@ -144,8 +144,8 @@ def test_json_holds_no_nan(command):
         ("run model.onnx --inputs absent.npz", "Cannot read"),
         ("run model.onnx --inputs model.onnx", "not an .npz file"),
         ("run model.onnx --inputs pickled.npz", "plain arrays"),
-        ("run model.onnx --inputs wrong.npz", "must have the type float32"),
-        ("run model.onnx --inputs wrong.npz --shapes x:1x8", "Keep one"),
+        ("run model.onnx --inputs wrong.npz", "cannot hold 1e+300"),
+        ("run model.onnx --inputs right.npz --shapes x:1x8", "Keep one"),
         ("run model.onnx --output absent/out.npz", "Cannot write"),
         ("inspect model.onnx --target sm_1", "sm_80"),
         ("inspect model.onnx --target neon --on cuda", "Leave out --on"),
@@ -153,7 +153,8 @@ def test_json_holds_no_nan(command):
     ],
 )
 def test_bad_input_gets_one_paragraph_and_status_2(command, line, message):
-    np.savez("wrong.npz", x=np.ones((1, 8)))
+    np.savez("wrong.npz", x=np.full((1, 8), 1e300))
+    np.savez("right.npz", x=np.ones((1, 8)))
     np.savez("pickled.npz", x=np.array([{}]))
     text, complaint = command(line, status=2)
     assert text == "" and message in complaint

@@ -6,12 +6,14 @@ import pickle
 import random
 import sys
 import tempfile
-from collections import Counter
 from pathlib import Path
 
 from fuzzing.graphs import generate
-from fuzzing.trial import CPU_ENGINES, ENGINES
+from fuzzing.trial import CPU_ENGINES, ENGINES, Tally
 from fuzzing.workers import SELDOM, verdicts
+
+# In a shorter run, the shares of a tally are a matter of chance.
+_FEWEST_GRAPHS_FOR_SHARES = 100
 
 
 def parse_arguments():
@@ -37,24 +39,36 @@ def save(seed, faults, folder):
         (folder / "feeds.pickle").write_bytes(pickle.dumps(case.feeds))
 
 
+def summary(tally, engine):
+    failed = f"{tally.faults[engine]} graphs failed"
+    if not tally.compared[engine]:
+        return failed
+    compared = f"{tally.runs[engine]} runs of {tally.compared[engine]} graphs compared"
+    checked = f"{tally.checked[engine]:,} elements checked"
+    return f"{failed}, {compared}, {checked} ({tally.checked_share(engine):.1%} of a graph's)"
+
+
 def main():
-    settings, runs, faults, graphs = parse_arguments(), Counter(), Counter(), 0
+    settings, tally = parse_arguments(), Tally()
     # With this, glibc fills new memory, so that reading what was never written shows.
     os.environ |= {"MALLOC_PERTURB_": "1", "OPENBLAS_NUM_THREADS": "1"}
     with tempfile.TemporaryDirectory() as folder:
-        for graphs, (seed, verdict) in enumerate(verdicts(settings, folder), 1):
-            runs.update(verdict.runs)
-            faults.update(list(verdict.faults))
+        for seed, verdict in verdicts(settings, folder):
+            tally.add(verdict)
             if verdict.faults:
                 save(seed, verdict.faults, settings.output / str(seed))
                 last_line = next(iter(verdict.faults.values())).strip().splitlines()[-1]
                 print(f"seed {seed} on {', '.join(verdict.faults)}: {last_line[:240]}", flush=True)
-            if graphs % 250 == 0:
-                print(f"{graphs} graphs so far", flush=True)
-    print(f"{graphs} graphs from seed {settings.first_seed}")
-    for engine in dict.fromkeys([*settings.devices, *faults]):
-        print(f"{engine:>14}: {runs[engine]} runs compared, {faults[engine]} graphs failed")
-    return bool(faults)
+            if tally.graphs % 250 == 0:
+                print(f"{tally.graphs} graphs so far", flush=True)
+    print(f"{tally.graphs} graphs from seed {settings.first_seed}")
+    for engine in dict.fromkeys([*settings.devices, *tally.faults]):
+        print(f"{engine:>14}: {summary(tally, engine)}")
+    for reason, count in tally.skips.most_common():
+        print(f"onnxruntime skipped {count}, as {reason}")
+    is_long = tally.graphs >= _FEWEST_GRAPHS_FOR_SHARES
+    shortfalls = tally.shortfalls(settings.devices) if is_long else []
+    return "; ".join(shortfalls) or bool(tally.faults)
 
 
 if __name__ == "__main__":

@@ -105,7 +105,7 @@ def _first_input(s):
         extent = s.extent()
         shape += (extent if max(volume((*shape, extent))) < 12_000 else fixed(1)[0],)
     if is_fixed(*shape) and s.chance(0.15):
-        # Constants are folded before the judge can add noise.
+        # Constants are folded before the judge can bound their rounding.
         s.is_portable = False
         s.values.append(s.weight(shape, s.choose(*TYPES)))
         return s.values[-1]

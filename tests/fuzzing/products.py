@@ -57,6 +57,15 @@ def matmul(s, x):
     return epilogue(s, product(s, x, _matrix(s, leading, x.shape[-1], width, x.dtype)))
 
 
+def long_product(s, x):
+    """Few sums of many terms, which an engine must split to keep them accurate."""
+    depth = s.choose(600, 2049, 4100, 20_000)
+    x = s.input(fixed(s.choose(1, 3, 14), depth), x.dtype if x.dtype in FLOATS else F32)
+    x = activation(s, x) if s.chance(0.3) else x
+    width = fixed(s.choose(1, 3, 12, 50))[0]
+    return product(s, x, _matrix(s, (), x.shape[-1], width, x.dtype))
+
+
 def gemm(s, x):
     need(x.rank == 2)
     x, flips = s.cast(x, *FLOATS), {"transA": s.between(0, 1), "transB": s.between(0, 1)}
@@ -186,11 +195,12 @@ def convolution(s, x):
 
 
 def wide_convolution(s, x):
-    """Of the size that Winograd's method takes."""
-    fits = x.rank in (3, 4) and x.shape[1] in fixed(32, 48, 64) and 0 not in sum(x.shape[2:], ())
-    x = s.cast(x, F32) if fits else _image(s, x, s.choose(32, 48), s.choose(2, 2, 1))
+    """With enough channels and filters for the fastest kernels."""
+    is_wide = x.rank in (3, 4) and x.shape[1] in fixed(16, 32, 48, 64)
+    fits = is_wide and 0 not in sum(x.shape[2:], ())
+    x = s.cast(x, F32) if fits else _image(s, x, s.choose(16, 32, 48), s.choose(2, 2, 1))
     attributes, extents = _windows(s, x, sizes=(3, 3, 3, 1, 2, 4, 5, 7), strides=(1,))
-    return _convolved(s, x, s.choose(32, 33, 48, 70), 1, attributes, extents)
+    return _convolved(s, x, s.choose(16, 32, 33, 48, 70), 1, attributes, extents)
 
 
 def transposed_convolution(s, x):
@@ -222,7 +232,8 @@ MOVES = {
     siblings: 3,
     attention: 3,
     convolution: 5,
-    wide_convolution: 1,
+    wide_convolution: 3,
+    long_product: 1,
     transposed_convolution: 1,
     pool: 2,
 }

@@ -85,14 +85,20 @@ class Case:
 
 
 class Sketch:
-    """`random` makes every choice, so that hypothesis can replay and shrink them."""
+    """`random` makes every choice, so that hypothesis can replay and shrink them.
 
-    def __init__(self, random):
+    A `hard_share` of the graphs has outliers and regions of zeros.
+    """
+
+    def __init__(self, random, hard_share=0.4):
         self.random = random
         self.data = np.random.default_rng(random.randrange(1 << 30))
         self.nodes, self.values, self.inputs, self.weights = [], [], [], []
         self.is_portable, self._count = True, 0
         self._has_special_values = self.chance(0.25)
+        # A sum is exact only if data and weights are both whole, so that is one choice for all.
+        self._is_whole = self.chance(0.15)
+        self._has_hard_values = self.chance(hard_share)
         # Extents of 0 and 1 take paths of their own through every stage.
         self._is_tiny = self.chance(0.25)
 
@@ -137,8 +143,28 @@ class Sketch:
         if dtype in INTEGERS:
             return np.asarray(self.data.integers(-9 * (dtype.kind == "i"), 10, shape), dtype)
         values = self.data.standard_normal(shape)
+        if self._is_whole:
+            return np.asarray(np.rint(2 * values), dtype)
         has_ties = self.data.random() < 0.25
         return np.asarray(scale * (np.rint(2 * values) / 2 if has_ties else values), dtype)
+
+    def _with_hard_values(self, array):
+        """Gives it a region of zeros or an outlier, which show an error that comes from outside."""
+        if not (self._has_hard_values and array.dtype in FLOATS and array.size):
+            return array
+        kind = self.data.choice(["zeros", "outlier", "outlier among ones", "none"])
+        if kind == "zeros":
+            array[tuple(map(self._part_of, array.shape))] = 0
+        elif kind != "none":
+            if kind == "outlier among ones":
+                array[...] = 1
+            outlier = self.data.choice([1e3, 1e4 if array.dtype == F16 else 1e9])
+            array.flat[self.data.integers(array.size)] = self.data.choice([outlier, -outlier])
+        return array
+
+    def _part_of(self, length):
+        cut = self.data.integers(length)
+        return (slice(None), slice(None), slice(cut, None), slice(cut + 1))[self.data.integers(4)]
 
     def _with_special_values(self, array):
         if array.dtype in FLOATS:
@@ -162,6 +188,9 @@ class Sketch:
     def input(self, shape, dtype):
         need(max(volume(shape)) <= MOST_ELEMENTS)
         arrays = [self.array(in_feed(shape, feed), dtype) for feed in range(FEEDS)]
+        # The first feed stays ordinary, so that onnxruntime can have its say.
+        for array in arrays[1:]:
+            self._with_hard_values(array)
         if self._has_special_values:
             self._with_special_values(arrays[-1])
         self.values.append(self.fed(arrays))
@@ -182,6 +211,7 @@ class Sketch:
         if alike and self.chance(0.4):
             return self.choose(*alike)
         array = self.array(in_feed(shape, 0), dtype, scale)
+        array = self._with_hard_values(array) if self.chance(0.4) else array
         if self._has_special_values and self.chance(0.15):
             self.is_portable, array = False, self._with_special_values(array)
         value = self.constant(array, dtype)

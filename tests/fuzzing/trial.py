@@ -10,6 +10,8 @@ from unittest import mock
 
 import numpy as np
 import onnxruntime
+from onnx import TensorProto
+from onnxruntime.capi import onnxruntime_pybind11_state as onnxruntime_errors
 from support.compiling import compile_for, gpu_target
 from support.engines import open_model, vector_widths
 
@@ -23,6 +25,7 @@ GPU_ENGINES = ("cuda", "cuda-generic")
 # These generate and compile code, but do not run it.
 COMPILERS = {"sm_90": "fp32", "sm_90-generic": "fp32"} | {f"sm_90-{x}": x for x in PRECISIONS[1:]}
 ENGINES = (*CPU_ENGINES, *GPU_ENGINES, *COMPILERS, "unfused", "onnxruntime")
+LEAST_CHECKED_SHARE, LEAST_ONNXRUNTIME_SHARE = 0.9, 0.4
 
 _mprotect = ctypes.CDLL(None).mprotect
 _mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -43,10 +46,55 @@ def fenced(array, at_end=True):
 
 @dataclass
 class Verdict:
-    """`runs` counts, for each engine, the feeds that were compared."""
+    """For each engine, `runs` counts the feeds that were compared, and `checked` and `excused`
+    the elements of their results. `skips` has the reasons why onnxruntime did not run.
+    """
 
     faults: dict = field(default_factory=dict)
     runs: Counter = field(default_factory=Counter)
+    checked: Counter = field(default_factory=Counter)
+    excused: Counter = field(default_factory=Counter)
+    skips: Counter = field(default_factory=Counter)
+
+
+@dataclass
+class Tally(Verdict):
+    """The sum of many verdicts. `faults` and `compared` count graphs for each engine."""
+
+    faults: Counter = field(default_factory=Counter)
+    compared: Counter = field(default_factory=Counter)
+    shares: Counter = field(default_factory=Counter)
+    graphs: int = 0
+
+    def add(self, verdict):
+        self.graphs += 1
+        self.faults.update(list(verdict.faults))
+        self.compared.update(list(verdict.runs))
+        for engine in verdict.runs:
+            checked, excused = verdict.checked[engine], verdict.excused[engine]
+            self.shares[engine] += checked / (checked + excused) if excused else 1
+        for name in ("runs", "checked", "excused", "skips"):
+            getattr(self, name).update(getattr(verdict, name))
+
+    def checked_share(self, engine):
+        """The mean over the graphs, so that a few large ones do not decide it."""
+        return self.shares[engine] / self.compared[engine]
+
+    def shortfalls(self, engines):
+        """Why finding no fault would prove too little."""
+        found = [
+            f"only {self.checked_share(engine):.0%} of the elements of {engine} were checked"
+            for engine in self.compared
+            if self.checked_share(engine) < LEAST_CHECKED_SHARE
+        ]
+        ran = self.compared["onnxruntime"]
+        if "onnxruntime" in engines and ran < LEAST_ONNXRUNTIME_SHARE * self.graphs:
+            found.append(f"onnxruntime ran only {ran} of {self.graphs} graphs: {dict(self.skips)}")
+        return found
+
+
+class Skipped(Exception):
+    """onnxruntime has no say on this graph."""
 
 
 def try_case(case, engines, announce=lambda engine: None):
@@ -56,6 +104,9 @@ def try_case(case, engines, announce=lambda engine: None):
         announce(engine)
         judge = Judge(case.model)
         expectations = [judge.expect(feed) for feed in case.feeds]
+        for expectation in expectations:
+            fault = expectation.fault_in(expectation.results)
+            assert fault is None, f"the reference leaves the judge's bounds: {fault}"
     except Exception:
         return Verdict({engine: traceback.format_exc()})
     for engine in engines:
@@ -64,9 +115,15 @@ def try_case(case, engines, announce=lambda engine: None):
             with mock.patch.object(Ledger, "report_undone", _raise):
                 runs = list(_results(engine, case, expectations))
             for number, results in runs:
+                expected = expectations[number]
+                expected = expected.of_foreign_engine if engine == "onnxruntime" else expected
                 verdict.runs[engine] += 1
-                if fault := expectations[number].fault_in(results, engine == "onnxruntime"):
+                verdict.checked[engine] += expected.elements["checked"]
+                verdict.excused[engine] += expected.elements["excused"]
+                if fault := expected.fault_in(results):
                     verdict.faults.setdefault(engine, f"feed {number}: {fault}")
+        except Skipped as reason:
+            verdict.skips[str(reason)] += 1
         except Exception:
             verdict.faults[engine] = traceback.format_exc()
     return verdict
@@ -82,8 +139,7 @@ def _results(engine, case, expectations):
         target = gpu_target(90, tensor_cores=engine != "sm_90-generic")
         compile_for(case.model, target, precision=COMPILERS[engine])
     elif engine == "onnxruntime":
-        ordinary = [i for i, x in enumerate(expectations) if x.is_ordinary and case.is_portable]
-        yield from _onnxruntime_results(case, ordinary)
+        yield from _onnxruntime_results(case, expectations)
     else:
         variables = {TARGET_VARIABLE: engine} if engine in CPU_ENGINES else {}
         device = engine if engine in GPU_ENGINES else "cpu"
@@ -95,16 +151,27 @@ def _results(engine, case, expectations):
             yield number, runner.run({name: fenced(x, turn < 3) for name, x in feed.items()})
 
 
-def _onnxruntime_results(case, numbers):
-    """It lacks many pairs of an operator and a type, so a refusal is no finding."""
+def _onnxruntime_results(case, expectations):
+    """It lacks many pairs of an operator and a type. Any other error of its is a finding."""
+    if not case.is_portable:
+        raise Skipped("ONNX leaves the result open")
+    numbers = [number for number, x in enumerate(expectations) if x.is_ordinary]
+    if not numbers:
+        raise Skipped("every feed meets an empty, huge or non-finite value")
+    declared = [*case.model.graph.input, *case.model.graph.output]
+    if any(x.type.tensor_type.elem_type == TensorProto.BFLOAT16 for x in declared):
+        raise Skipped("its Python interface has no bfloat16")
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     try:
         source = case.model.SerializeToString()
-        session = numbers and onnxruntime.InferenceSession(
-            source, options, ["CPUExecutionProvider"]
-        )
+        session = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
         return [(number, session.run(None, case.feeds[number])) for number in numbers]
-    except Exception:
-        return []
+    except onnxruntime_errors.NotImplemented as error:
+        raise Skipped("it lacks a kernel") from error
+    except onnxruntime_errors.RuntimeException as error:
+        # Its scatters say so only when they run.
+        if "data type is not supported" in str(error):
+            raise Skipped("it lacks a kernel") from error
+        raise

@@ -76,10 +76,10 @@ def test_each_feed_gives_a_file_or_a_failure(tmp_path, source, writer):
     np.savez(source / "_good.npz", ids=[[1, 2], [3, 4]], day=day)
     np.savez(source / "index.npz", ids=[[1, 77]])
     np.savez(source / "name.npz", other=[[1]])
-    np.savez(source / "type.npz", ids=np.int32([[1]]))
+    np.savez(source / "type.npz", ids=[[1.5]])
     (source / "zip.npz").write_bytes(b"PK\x03\x04damaged")
     (piece,) = pieces_of(source, tmp_path / "out", 32)
-    causes = ["index 77", "['ids'] are missing", "int32", "not an .npz file"]
+    causes = ["index 77", "['ids'] are missing", "cannot hold 1.5", "not an .npz file"]
     for cause, failure in zip(causes, writer.write(piece), strict=True):
         assert cause in failure.error
     (result,) = map(np.load, (tmp_path / "out").iterdir())

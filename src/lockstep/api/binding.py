@@ -5,11 +5,12 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from lockstep.api.devices import OrtDevice, gpu_number
+from lockstep.api.options import SessionOptions
 from lockstep.api.values import OrtValue, writable
 from lockstep.errors import InvalidArgument
 from lockstep.models.feeds import accept, arrange_feed, host_feed
@@ -21,14 +22,18 @@ from lockstep.runtime.control import Control
 from lockstep.runtime.cuda.card import open_card
 from lockstep.runtime.cuda.tensors import GpuTensor, Tensor, dtype_of
 
-if TYPE_CHECKING:
-    from lockstep.api.session import InferenceSession
+
+class _Session(Protocol):
+    """What a binding needs of an `InferenceSession`."""
+
+    _runner: Runner
+    _settings: SessionOptions
 
 
 class IOBinding:
     """Bound memory is read and written by each run. One thread at a time may use a binding."""
 
-    def __init__(self, session: InferenceSession) -> None:
+    def __init__(self, session: _Session) -> None:
         signature = session._runner.signature
         self._input_ports = {port.name: port for port in signature.inputs}
         self._output_ports = {port.name: port for port in signature.outputs}
@@ -132,7 +137,7 @@ class IOBinding:
             for x in self.get_outputs()
         ]
 
-    def _run(self, control: Control | None, session: InferenceSession) -> None:
+    def _run(self, control: Control | None, session: _Session) -> None:
         runner, last = session._runner, self._last if self._results else None
         if last is not None and last[0] is runner and last[1].replay(control):
             return

@@ -45,7 +45,8 @@ class SessionOptions:
     `allow_engine_code` lets an engine's native code run whatever its name, also from bytes.
     Without `enable_cpu_mem_arena`, each run on the CPU frees its memory when it ends.
 
-    `inter_op_num_threads` and the group of fields from `execution_mode` on have no effect.
+    `inter_op_num_threads`, `use_deterministic_compute` and the fields from `execution_mode` to
+    `logid` have no effect.
     """
 
     intra_op_num_threads: int = 0

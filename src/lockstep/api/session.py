@@ -112,8 +112,6 @@ class InferenceSession:
         with severity(settings.log_severity_level):
             if unknown := [name for name in keywords if name not in _IGNORED_KEYWORDS]:
                 _log.warning("InferenceSession has no argument %s, and ignores it.", unknown)
-            if settings.optimized_model_filepath:
-                _log.warning("optimized_model_filepath is not written: lockstep has its own cache.")
         folder = settings._entries.get(DATA_FOLDER)
         self._data_folder = Path(folder).absolute() if folder else None
         self._source = self.__open()
@@ -121,6 +119,11 @@ class InferenceSession:
         if not providers and (engine := self._source.engine) and engine.device == "cuda":
             providers = [CUDA] if settings._entries.get(NO_CPU) == "1" else [CUDA, CPU]
         self.__start(list_providers(providers, provider_options))
+        if path := settings.optimized_model_filepath:
+            from lockstep.api.saving import save_model
+
+            options = _compile_options(settings, self._choice.precision)
+            save_model(self._source, Path(path), options, settings._entries)
 
     def __open(self) -> Source:
         settings = self._settings

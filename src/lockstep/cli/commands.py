@@ -23,6 +23,7 @@ from lockstep.tools.bench.kernel_times import profile
 from lockstep.tools.engines import Engine
 from lockstep.tools.feeds import make_feed
 from lockstep.tools.hub import locate_model
+from lockstep.tools.inputs.images import ImageSettings
 from lockstep.tools.outputs import named_arrays, summarize
 from lockstep.tools.shapes import parse_shapes
 
@@ -52,6 +53,7 @@ def run(
     on: options.On = None,
     precision: options.OwnPrecision = None,
     inputs: options.Inputs = None,
+    images: options.Images = None,
     shapes: options.Shapes = None,
     threads: options.Threads = 0,
     output: Annotated[Path | None, Option(metavar="FILE.npz", help="Save the outputs.")] = None,
@@ -64,7 +66,7 @@ def run(
         start = time.perf_counter()
         runner = engine.open(path, progress)
         load_seconds = time.perf_counter() - start
-        with open_feed(runner.signature, inputs, shapes) as feed:
+        with open_feed(runner.signature, inputs, images, shapes) as feed:
             start = time.perf_counter()
             results = runner.run(feed)
             run_seconds = time.perf_counter() - start
@@ -86,6 +88,7 @@ def bench(
     on: options.On = None,
     precision: options.OwnPrecision = None,
     inputs: options.Inputs = None,
+    images: options.Images = None,
     shapes: options.Shapes = None,
     threads: options.Threads = 0,
     seconds: Annotated[float, Option(min=0, help="How long to time each engine.")] = 2.0,
@@ -100,7 +103,7 @@ def bench(
     engine = Engine.suiting(path, on, precision, threads)
     with compile_progress() as progress:
         runner = engine.open(path, progress)
-        with open_feed(runner.signature, inputs, shapes) as feed:
+        with open_feed(runner.signature, inputs, images, shapes) as feed:
             peer_model = path if against else None
             result = benchmark(
                 runner, engine, feed, peer_model=peer_model, seconds=seconds, tolerance=tolerance
@@ -125,6 +128,7 @@ def inspect(
     on: options.On = None,
     precision: options.OwnPrecision = None,
     inputs: options.Inputs = None,
+    images: options.Images = None,
     shapes: options.Shapes = None,
     target: Annotated[
         str | None,
@@ -153,7 +157,7 @@ def inspect(
     with compile_progress() as progress, contextlib.ExitStack() as stack:
         loaded, feed = load_model(path), None
         if inputs is not None or shapes is not None:
-            feed = stack.enter_context(open_feed(loaded.signature, inputs, shapes))
+            feed = stack.enter_context(open_feed(loaded.signature, inputs, images, shapes))
         result = inspect_model(
             loaded,
             engine,
@@ -193,11 +197,12 @@ def demo(as_json: options.Json = False) -> None:
 def open_feed(
     signature: Signature,
     file: Path | None,
+    images: ImageSettings | None,
     shapes: str | None,
     rejection: type[InvalidArgument] = InvalidArgument,
 ) -> Iterator[dict[str, Array]]:
     """If the model rejects data that was made up, the message says what that data was."""
-    feed = make_feed(signature, file, None if shapes is None else parse_shapes(shapes))
+    feed = make_feed(signature, file, None if shapes is None else parse_shapes(shapes), images)
     try:
         yield feed
     except rejection as error:

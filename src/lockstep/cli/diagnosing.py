@@ -9,8 +9,9 @@ from typer import Option
 from lockstep.cli import findings, options
 from lockstep.cli.commands import FAULT_FOUND, open_feed
 from lockstep.cli.options import Mode
-from lockstep.cli.terminal import print_json
+from lockstep.cli.terminal import print_json, progress_lines
 from lockstep.tools.hub import locate_model
+from lockstep.tools.inputs.images import ImageSettings
 
 if TYPE_CHECKING:
     from contextlib import AbstractContextManager
@@ -37,6 +38,7 @@ def compare(
     against: Against = "reference",
     precision: options.Precision = Mode.FP32,
     inputs: options.Inputs = None,
+    images: options.Images = None,
     shapes: options.Shapes = None,
     tolerance: Tolerance = None,
     timeout: Timeout = 120.0,
@@ -48,8 +50,11 @@ def compare(
     """Check a model's results, and find the first node that is wrong."""
     from lockstep.tools import diagnose
 
-    setup = diagnose.Setup(on or "cpu", against, precision.value, tolerance, timeout)
-    with _feed(path := locate_model(model), inputs, shapes) as feed:
+    with (
+        progress_lines() as tell,
+        _feed(path := locate_model(model), inputs, images, shapes) as feed,
+    ):
+        setup = diagnose.Setup(on or "cpu", against, precision.value, tolerance, timeout, tell)
         result = diagnose.compare(path, feed, setup, sweep=sweep, dump=dump, html=html)
     if as_json:
         print_json(result)
@@ -64,6 +69,7 @@ def bisect(
     against: Against = "reference",
     precision: options.Precision = Mode.FP32,
     inputs: options.Inputs = None,
+    images: options.Images = None,
     shapes: options.Shapes = None,
     tolerance: Tolerance = None,
     timeout: Timeout = 120.0,
@@ -77,8 +83,11 @@ def bisect(
     from lockstep.tools import diagnose
 
     tested = on or ("cpu" if releases is None else "onnxruntime")
-    setup = diagnose.Setup(tested, against, precision.value, tolerance, timeout)
-    with _feed(path := locate_model(model), inputs, shapes) as feed:
+    with (
+        progress_lines() as tell,
+        _feed(path := locate_model(model), inputs, images, shapes) as feed,
+    ):
+        setup = diagnose.Setup(tested, against, precision.value, tolerance, timeout, tell)
         result = diagnose.bisect(path, feed, setup, releases=releases)
     if as_json:
         print_json(result)
@@ -94,6 +103,7 @@ def reduce(
     against: Against = "reference",
     precision: options.Precision = Mode.FP32,
     inputs: options.Inputs = None,
+    images: options.Images = None,
     shapes: options.Shapes = None,
     tolerance: Tolerance = None,
     timeout: Timeout = 120.0,
@@ -103,8 +113,11 @@ def reduce(
     """Shrink a model while its fault remains, and write a bug report."""
     from lockstep.tools import diagnose
 
-    setup = diagnose.Setup(on or "cpu", against, precision.value, tolerance, timeout)
-    with _feed(path := locate_model(model), inputs, shapes) as feed:
+    with (
+        progress_lines() as tell,
+        _feed(path := locate_model(model), inputs, images, shapes) as feed,
+    ):
+        setup = diagnose.Setup(on or "cpu", against, precision.value, tolerance, timeout, tell)
         result = diagnose.reduce(path, feed, setup, output=output, scrub=scrub)
     if as_json:
         print_json(result)
@@ -114,9 +127,9 @@ def reduce(
 
 
 def _feed(
-    model: Path, inputs: Path | None, shapes: str | None
+    model: Path, inputs: Path | None, images: ImageSettings | None, shapes: str | None
 ) -> "AbstractContextManager[dict[str, Array]]":
     from lockstep.compiler.frontend.load import load_model
     from lockstep.tools.diagnose.examination import TrustedFailed
 
-    return open_feed(load_model(model).signature, inputs, shapes, TrustedFailed)
+    return open_feed(load_model(model).signature, inputs, images, shapes, TrustedFailed)

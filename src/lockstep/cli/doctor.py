@@ -14,8 +14,8 @@ from lockstep.cli.terminal import print_json, print_table, say
 from lockstep.errors import InvalidArgument
 from lockstep.runtime.cuda.card import spell_capability
 from lockstep.runtime.cuda.driver import spell_version
-from lockstep.tools.archives import read_arrays
 from lockstep.tools.hub import locate_model
+from lockstep.tools.inputs.reading import read_saved
 from lockstep.tools.shapes import parse_shapes
 from lockstep.tools.trtexec.plans import refuse_tensorrt_plan
 
@@ -41,7 +41,7 @@ def doctor(
     request = None
     if model is not None:
         if inputs is not None:
-            read_arrays(inputs)  # A bad file is the caller's mistake, and no finding.
+            read_saved(inputs)  # A bad file is the caller's mistake, and no finding.
         given = None if shapes is None else parse_shapes(shapes)
         request = ModelRequest(locate_model(model), inputs, given)
         refuse_tensorrt_plan(request.path)

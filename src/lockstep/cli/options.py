@@ -4,7 +4,10 @@ import enum
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
+
+from lockstep.errors import InvalidArgument
+from lockstep.tools.inputs.images import ImageSettings, parse_image_settings
 
 
 class Device(enum.StrEnum):
@@ -24,6 +27,13 @@ class Peer(enum.StrEnum):
     ONNXRUNTIME = "onnxruntime"
 
 
+def _image_settings(text: str) -> ImageSettings:
+    try:
+        return parse_image_settings(text)
+    except InvalidArgument as error:
+        raise BadParameter(str(error)) from None
+
+
 Model = Annotated[
     str, Argument(metavar="MODEL", help="An .onnx file, an engine, or hf://owner/repo/file.onnx.")
 ]
@@ -36,7 +46,16 @@ OwnPrecision = Annotated[
     Mode | None, Option(help=f"By default fp32, or an engine's own. {_PRECISIONS}")
 ]
 Inputs = Annotated[
-    Path | None, Option(metavar="FEED.npz", help="Arrays named like the model's inputs.")
+    Path | None,
+    Option(metavar="PATH", help="An .npz, .npy or JSON file, ONNX test data, or images."),
+]
+Images = Annotated[
+    ImageSettings | None,
+    Option(
+        metavar="KEY=VALUE,...",
+        parser=_image_settings,
+        help="How images become tensors, as in layout=nchw,colors=rgb,scale=1/255,resize=224x224.",
+    ),
 ]
 Shapes = Annotated[
     str | None,

@@ -7,13 +7,17 @@ import dataclasses
 import json
 import math
 import sys
-from collections.abc import Iterator, Sequence
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from rich.cells import cell_len
 
 from lockstep.text import harmless
 from lockstep.tools.engines import Progress
+
+_PROGRESS_SECONDS = 10.0
 
 
 def say(*lines: str) -> None:
@@ -74,3 +78,25 @@ def compile_progress() -> Iterator[Progress | None]:
             bar.update(task, description=doing, completed=done, total=total, refresh=True)
 
         yield advance
+
+
+@contextlib.contextmanager
+def progress_lines() -> Iterator[Callable[[str], None]]:
+    """Prints what it was last told to stderr now and then, so a log shows that work goes on."""
+    start, doing, finished = time.monotonic(), "Starting", threading.Event()
+
+    def tell(text: str) -> None:
+        nonlocal doing
+        doing = text
+
+    def report() -> None:
+        while not finished.wait(_PROGRESS_SECONDS):
+            line = f"[{time.monotonic() - start:.0f} s] {harmless(doing)}"
+            print(line, file=sys.stderr, flush=True)
+
+    (reporter := threading.Thread(target=report, daemon=True)).start()
+    try:
+        yield tell
+    finally:
+        finished.set()
+        reporter.join()

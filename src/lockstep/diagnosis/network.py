@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from lockstep.compiler.frontend.convert import names_read
 from lockstep.compiler.frontend.load import load_model
 from lockstep.compiler.frontend.model import Node
+from lockstep.compiler.frontend.protos import whole_proto
 from lockstep.diagnosis.running import Execute, RunFailed, Values, attempt_model
 from lockstep.dtypes import Array, DType
 from lockstep.store.source import Source
@@ -59,11 +60,7 @@ class Network:
     def __init__(self, source: Source | Path | bytes, feed: Values) -> None:
         loaded = load_model(source)
         self.source, self.feed, self.signature = source, dict(feed), loaded.signature
-        self.model: onnx.ModelProto = onnx.ModelProto.FromString(bytes(loaded.reader.own_bytes))
-        loaded.reader.override(self.model.graph)
-        for tensor in stored_tensors(self.model.graph):
-            if tensor.data_location == onnx.TensorProto.EXTERNAL:
-                tensor.CopyFrom(numpy_helper.from_array(loaded.reader.dense(tensor), tensor.name))
+        self.model = whole_proto(loaded)
         self.outputs = [port.name for port in loaded.body.outputs]
         annotated = (*self.model.graph.value_info, *self.model.graph.output)
         self._annotations: dict[str, onnx.ValueInfoProto] = {x.name: x for x in annotated}
@@ -191,18 +188,3 @@ def _needed(nodes: Sequence[Node], outputs: Iterable[str]) -> list[Node]:
 def _is_random(node: Node) -> bool:
     inner = (x for body in node.bodies for x in body.all_nodes())
     return any(x.op_type.startswith(_RANDOM) for x in (node, *inner))
-
-
-def all_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-                yield from all_graphs(inner)
-
-
-def stored_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
-    """The initializers and the tensors in attributes, of subgraphs too."""
-    for each in all_graphs(graph):
-        yield from each.initializer
-        yield from (x.t for node in each.node for x in node.attribute if x.HasField("t"))

@@ -24,8 +24,8 @@ from lockstep.ray.models import Tensors
 from lockstep.ray.pieces import Feeds, Piece, Rows
 from lockstep.ray.scoring import Scorer
 from lockstep.ray.tables import opened, read_group
-from lockstep.tools.archives import read_arrays, write_arrays
-from lockstep.tools.feeds import with_narrow_type
+from lockstep.tools.archives import write_arrays
+from lockstep.tools.inputs.reading import read_saved
 
 PARTIAL_FILES = ".*.partial"
 
@@ -82,14 +82,10 @@ class PartWriter:
     def _read_feed(self, file: Path) -> tuple[Outcome, Tensors]:
         """The feed, and the file's other arrays."""
         try:
-            arrays = read_arrays(file)
+            arrays = read_saved(file).feed_for(self._scorer.model.prover.signature)
             others = {name: arrays.pop(name) for name in self._scorer.passed_through(arrays)}
         except LockstepError as error:
             return error, {}
-        except Exception as error:  # A damaged archive or header makes its parsers raise anything.
-            return InvalidArgument(f"It is not an .npz file that can be read: {error!r}."), {}
-        for port in self._scorer.model.inputs_among(arrays):
-            arrays[port.name] = with_narrow_type(arrays[port.name], port.dtype)
         return arrays, others
 
 

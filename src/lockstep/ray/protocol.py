@@ -10,14 +10,14 @@ from typing import Any
 from lockstep.dtypes import Array, DType
 from lockstep.errors import InvalidArgument
 from lockstep.ray.models import Model, TensorPort, Tensors
-from lockstep.ray.tensors import DATATYPES, from_bytes, from_json, to_bytes, to_json
+from lockstep.ray.tensors import DATATYPES, from_bytes, to_bytes, to_json
+from lockstep.tools.inputs.conversion import MOST_AXES, from_json
 
 # The length of the JSON at the start of a body, if raw tensors follow it.
 JSON_LENGTH = "Inference-Header-Content-Length"
 
 _REQUIRED = object()
 _KINDS = {dict: "an object", list: "a list", str: "a string", int: "an integer", bool: "a boolean"}
-_MOST_AXES = 32
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ def _read_feed(model: Model, entries: dict[str, Any], raw: memoryview) -> Tensor
 
 
 def _shaped(name: str, elements: Array, shape: list[Any]) -> Array:
-    if len(shape) > _MOST_AXES or not all(type(n) is int and 0 <= n < 2**63 for n in shape):
+    if len(shape) > MOST_AXES or not all(type(n) is int and 0 <= n < 2**63 for n in shape):
         raise InvalidArgument(f"The shape of input {name!r} must list sizes, not {shape!r:.80}.")
     try:
         return elements.reshape(shape)

@@ -13,10 +13,10 @@ import pyarrow as pa
 from lockstep.dtypes import Array
 from lockstep.errors import InvalidArgument, LockstepError
 from lockstep.ray.columns import make_column, read_cell
-from lockstep.ray.conversion import convert
 from lockstep.ray.merging import Merger, Outcome, as_outcome
 from lockstep.ray.models import Model, Recipe, TensorPort, Tensors
 from lockstep.text import harmless
+from lockstep.tools.inputs.conversion import convert
 
 
 @dataclass(frozen=True)

@@ -1,33 +1,16 @@
-"""Reads and writes named arrays as .npz files."""
+"""Writes named arrays as .npz files."""
 
 from __future__ import annotations
 
 import urllib.parse
 import zipfile
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
 from lockstep.dtypes import Array, DType
-from lockstep.errors import InvalidArgument, NoSuchFile
-
-
-def read_arrays(path: Path) -> dict[str, Array]:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return {
-                name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name))
-                for name in archive.namelist()
-            }
-    except OSError as error:
-        raise NoSuchFile(f"Cannot read {str(path)!r}: {error.strerror}. Check the path.") from None
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise InvalidArgument(
-            f"{str(path)!r} is not an .npz file of plain arrays ({error}). Write it with "
-            "`numpy.savez(file, name=array)`, and strings with `.astype(str)`."
-        ) from None
+from lockstep.errors import InvalidArgument
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:

@@ -12,7 +12,9 @@ import numpy as np
 from lockstep.dtypes import Array, DType
 from lockstep.errors import InvalidArgument
 from lockstep.program.signature import Port, Signature
-from lockstep.tools.archives import read_arrays
+from lockstep.tools.inputs.images import ImageSettings
+from lockstep.tools.inputs.reading import read_feed
+from lockstep.tools.inputs.saved import is_required
 from lockstep.tools.shapes import Shape, complete_shapes
 
 # Smaller than any vocabulary in use, so that every id is valid.
@@ -21,13 +23,16 @@ _SAMPLE_RATE = 16000
 
 
 def make_feed(
-    signature: Signature, file: Path | None = None, shapes: Mapping[str, Shape] | None = None
+    signature: Signature,
+    file: Path | None = None,
+    shapes: Mapping[str, Shape] | None = None,
+    images: ImageSettings | None = None,
 ) -> dict[str, Array]:
     """A `file` alone must be complete. Otherwise, what it lacks is filled with seeded data."""
     ports = {port.name: port for port in signature.inputs}
-    feed = {} if file is None else read_arrays(file)
-    for name in feed.keys() & ports.keys():
-        feed[name] = with_narrow_type(feed[name], ports[name].type.stored)
+    if file is None and images is not None:
+        raise InvalidArgument("--images describes the files of --inputs. Give those too.")
+    feed = {} if file is None else read_feed(signature, file, images)
     if file is not None and shapes is None:
         return feed
     given = dict(shapes or {})
@@ -36,7 +41,7 @@ def make_feed(
     if twice := [name for name in given if name in feed]:
         raise InvalidArgument(f"{twice} is given both as a shape and in the file. Keep one.")
     given |= {name: array.shape for name, array in feed.items()}
-    needed = [port for port in ports.values() if port.name in given or _is_required(port)]
+    needed = [port for port in ports.values() if port.name in given or is_required(port)]
     for port in needed:
         if port.type.kind != "tensor" and port.name not in feed:
             raise InvalidArgument(
@@ -45,17 +50,6 @@ def make_feed(
             )
     complete = complete_shapes(needed, given)
     return {x.name: _seeded(x, complete) for x in needed if x.name not in feed} | feed
-
-
-def _is_required(port: Port) -> bool:
-    return not port.has_default and port.type.kind != "optional"
-
-
-def with_narrow_type(array: Array, dtype: DType) -> Array:
-    """NumPy saves bfloat16 and its like as raw bytes."""
-    is_raw = array.dtype.kind == "V" and array.dtype.names is None
-    fits = is_raw and array.itemsize == dtype.itemsize and dtype.computed is not dtype
-    return array.view(dtype.numpy) if fits else array
 
 
 def _seeded(port: Port, shapes: Mapping[str, Shape]) -> Array:

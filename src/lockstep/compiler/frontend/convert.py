@@ -9,7 +9,8 @@ from typing import Any
 
 import onnx
 
-from lockstep.compiler.frontend.model import DEFAULT_DOMAIN, Body, Node, printable, text_of
+from lockstep.compiler.frontend.model import DEFAULT_DOMAIN, Body, Node
+from lockstep.compiler.frontend.names import printable, text_of
 from lockstep.compiler.frontend.tensors import TensorReader, element_type
 from lockstep.dtypes import Array, DType
 from lockstep.errors import InvalidGraph, UnsupportedModel

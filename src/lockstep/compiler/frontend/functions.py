@@ -11,7 +11,8 @@ import numpy as np
 import onnx
 
 from lockstep.compiler.frontend.convert import Converter, check_closed, opsets_of
-from lockstep.compiler.frontend.model import Body, FunctionKey, Model, Node, printable, text_of
+from lockstep.compiler.frontend.model import Body, FunctionKey, Model, Node
+from lockstep.compiler.frontend.names import printable, text_of
 from lockstep.compiler.frontend.schemas import find_schema
 from lockstep.compiler.frontend.tensors import TensorReader
 from lockstep.errors import InvalidGraph, UnsupportedModel

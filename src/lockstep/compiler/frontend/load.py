@@ -11,7 +11,8 @@ from google.protobuf.message import DecodeError
 from lockstep.compiler.frontend.convert import Converter, canonical_domain, check_closed, opsets_of
 from lockstep.compiler.frontend.functions import check_functions
 from lockstep.compiler.frontend.lookalikes import HEAD_BYTES, describe_file, known_format
-from lockstep.compiler.frontend.model import DEFAULT_DOMAIN, Body, Model, printable, text_of
+from lockstep.compiler.frontend.model import DEFAULT_DOMAIN, Body, Model
+from lockstep.compiler.frontend.names import printable, text_of
 from lockstep.compiler.frontend.tensors import TensorReader
 from lockstep.compiler.frontend.wire import parse_in_place
 from lockstep.errors import InvalidGraph, InvalidProtobuf, UnsupportedModel

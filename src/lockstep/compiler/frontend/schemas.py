@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import onnx
 
-from lockstep.compiler.frontend.model import Body, Node, printable
+from lockstep.compiler.frontend.model import Body, Node
+from lockstep.compiler.frontend.names import printable
 from lockstep.program.signature import ValueType
 
 # Exporters hang notes of their own on these, and the standard lets them.

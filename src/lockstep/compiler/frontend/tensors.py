@@ -10,7 +10,7 @@ import onnx
 from onnx import numpy_helper
 
 from lockstep.compiler.frontend.lookalikes import HEAD_BYTES, describe_placeholder
-from lockstep.compiler.frontend.model import printable, text_of
+from lockstep.compiler.frontend.names import printable, text_of
 from lockstep.dtypes import Array, DType
 from lockstep.errors import Fail, InvalidGraph, UnsupportedModel
 from lockstep.store.source import OWN_BYTES, Initializer, Source

@@ -8,7 +8,7 @@ import reprlib
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from lockstep.compiler.frontend.model import printable
+from lockstep.compiler.frontend.names import printable
 from lockstep.compiler.frontend.schemas import (
     TAKES_ANY_ATTRIBUTE,
     find_schema,

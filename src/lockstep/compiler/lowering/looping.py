@@ -14,7 +14,6 @@ from lockstep.compiler.lowering.branching import OBSTACLES
 from lockstep.compiler.lowering.builder import Builder
 from lockstep.compiler.lowering.containers import Container
 from lockstep.compiler.lowering.emitter import Scope
-from lockstep.compiler.ops.shared import views
 from lockstep.dtypes import DType
 from lockstep.errors import UnsupportedModel
 
@@ -78,7 +77,7 @@ def loop(
 
 def step_slice(b: Builder, x: Tensor, axis: int, index: Size) -> Tensor:
     """`x` at an index that exists, without that axis."""
-    shape = views.replaced(x.shape, axis)
+    shape = (*x.shape[:axis], *x.shape[axis + 1 :])
     return b.map(x.dtype, shape, lambda *at: x[(*at[:axis], index, *at[axis:])])
 
 

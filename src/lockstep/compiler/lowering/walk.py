@@ -10,7 +10,8 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from lockstep.compiler.frontend import functions
-from lockstep.compiler.frontend.model import Body, FunctionKey, Model, Node, printable
+from lockstep.compiler.frontend.model import Body, FunctionKey, Model, Node
+from lockstep.compiler.frontend.names import printable
 from lockstep.compiler.frontend.schemas import find_schema
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Tensor

@@ -17,6 +17,7 @@ from lockstep.compiler.schedule.cpu.integers import without_zero_point
 from lockstep.compiler.schedule.cuda import products as cuda
 from lockstep.compiler.schedule.formats import Operand
 from lockstep.compiler.schedule.kernels import Axes, estimate, variables
+from lockstep.compiler.schedule.minimal_filtering import Method
 from lockstep.compiler.schedule.operands import Drafts
 from lockstep.compiler.schedule.products import multiply_add
 from lockstep.compiler.schedule.short_taps import has_short_taps, with_merged_taps
@@ -154,7 +155,7 @@ def _convolution(step: prim.Conv, drafts: Drafts) -> kernels.Kernel:
 
 def _winograd(
     step: prim.Conv,
-    method: winograd.Method,
+    method: Method,
     importance: Array,
     place: Expr,
     column: Index,

@@ -16,8 +16,8 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Index, Leaf, Shape, Size, Symbolic
 from lockstep.compiler.ir.traversal import postorder, transform
-from lockstep.compiler.schedule.cpu.winograd import Method
 from lockstep.compiler.schedule.formats import Operand
+from lockstep.compiler.schedule.minimal_filtering import Method
 from lockstep.compiler.schedule.products import Product
 
 Axes = tuple[Index, ...]

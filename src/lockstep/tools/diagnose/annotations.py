@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx
 
-from lockstep.diagnosis.network import all_graphs
+from lockstep.compiler.frontend.protos import all_graphs
 from lockstep.diagnosis.running import Values
 from lockstep.dtypes import DType
 

@@ -76,7 +76,8 @@ def bisect(
     with open_pair(dataclasses.replace(setup, on=f"onnxruntime=={span[-1]}")) as pair:
         newest = Examination(pair, case)
         history = search_releases(newest, span)
-        with ChildRunner(f"onnxruntime=={history.bad or span[-1]}", setup.timeout) as runner:
+        name = f"onnxruntime=={history.bad or span[-1]}"
+        with ChildRunner(name, setup.timeout, progress=setup.progress) as runner:
             runner.started()
             bad = Examination(dataclasses.replace(pair, tested=runner), case, newest.expected)
             return dataclasses.replace(find_cause(bad), releases=history)

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
-from lockstep.diagnosis.divergence import Divergence
 from lockstep.diagnosis.running import Values
 from lockstep.diagnosis.tolerances import flatten
 from lockstep.dtypes import Array, DType
@@ -24,35 +22,9 @@ from lockstep.tools.diagnose.examination import (
     open_pair,
 )
 from lockstep.tools.diagnose.page import render_page
+from lockstep.tools.diagnose.results import Comparison, OutputError
 from lockstep.tools.diagnose.sweeping import SweepPoint, sweep_sizes
 from lockstep.tools.outputs import summarize
-
-
-@dataclass(frozen=True)
-class OutputError:
-    """`error` is relative, and is what `tolerance` bounds. `largest` is an absolute difference."""
-
-    name: str
-    type: str
-    shape: tuple[int, ...]
-    error: float
-    largest: float | None
-    tolerance: float
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """`not_finite` describes where the trusted side first makes a NaN or an infinity."""
-
-    on: str
-    against: str
-    is_fault: bool
-    verdict: str
-    summary: str
-    outputs: list[OutputError] = field(default_factory=list)
-    divergence: Divergence | None = None
-    not_finite: str | None = None
-    sweep: list[SweepPoint] = field(default_factory=list)
 
 
 def compare(

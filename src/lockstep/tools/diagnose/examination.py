@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -39,7 +39,8 @@ _FAILURES = {
 class Setup:
     """`on` is the runner under test, `against` the trusted one. `timeout` is for one load and run.
 
-    A `tolerance` replaces those of the element types and the precision.
+    A `tolerance` replaces those of the element types and the precision. `progress` is told in a
+    line of each run that begins.
     """
 
     on: str = "cpu"
@@ -47,6 +48,7 @@ class Setup:
     precision: str = "fp32"
     tolerance: float | None = None
     timeout: float = 120.0
+    progress: Callable[[str], None] | None = None
 
     def __post_init__(self) -> None:
         if not 0 < self.timeout < 1e6:
@@ -69,9 +71,10 @@ class Pair:
 
 @contextlib.contextmanager
 def open_pair(setup: Setup) -> Iterator[Pair]:
+    patience = max(setup.timeout, _LEAST_TRUSTED_SECONDS)
     with (
-        ChildRunner(setup.on, setup.timeout, setup.precision) as tested,
-        ChildRunner(setup.against, max(setup.timeout, _LEAST_TRUSTED_SECONDS)) as trusted,
+        ChildRunner(setup.on, setup.timeout, setup.precision, setup.progress) as tested,
+        ChildRunner(setup.against, patience, progress=setup.progress) as trusted,
     ):
         # A runner that is not there is no finding about the model.
         tested.started()

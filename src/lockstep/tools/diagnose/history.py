@@ -59,7 +59,8 @@ def _state_of(base: Examination, release: str, fault: Outcome) -> str:
 
 
 def _fault_in(base: Examination, release: str) -> Outcome | None:
-    with ChildRunner(f"onnxruntime=={release}", base.pair.tested.seconds) as runner:
+    tested = base.pair.tested
+    with ChildRunner(f"onnxruntime=={release}", tested.seconds, progress=tested.progress) as runner:
         runner.started()
         trial = Examination(dataclasses.replace(base.pair, tested=runner), base.case, base.expected)
         is_fault = trial.outcome.failure is not None or trial.verdict.is_fault

@@ -5,15 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from html import escape
-from typing import TYPE_CHECKING
 
 from lockstep.diagnosis.divergence import Divergence, Search
 from lockstep.diagnosis.tolerances import flatten
 from lockstep.dtypes import DType
 from lockstep.tools.diagnose.examination import Examination
-
-if TYPE_CHECKING:
-    from lockstep.tools.diagnose.comparison import Comparison
+from lockstep.tools.diagnose.results import Comparison
 
 _CUTS = 16
 _NEIGHBOURS, _MOST_NEIGHBOURS = 3, 20

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from lockstep.diagnosis.network import all_graphs, stored_tensors
+from lockstep.compiler.frontend.protos import all_graphs, stored_tensors
 from lockstep.diagnosis.searching import minimize
 from lockstep.dtypes import DType
 from lockstep.tools.diagnose.specimens import HasFault, Specimen

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from lockstep.diagnosis.network import stored_tensors
+from lockstep.compiler.frontend.protos import stored_tensors
 from lockstep.diagnosis.searching import first_true, gallop
 from lockstep.dtypes import Array
 from lockstep.tools.diagnose.specimens import HasFault, Specimen

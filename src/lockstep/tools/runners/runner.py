@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -26,7 +26,13 @@ _MOST_START_SECONDS = 120
 class ChildRunner:
     """Calling it runs a model. The child is started on demand, and again after it has died."""
 
-    def __init__(self, name: str, seconds: float, precision: str = "fp32") -> None:
+    def __init__(
+        self,
+        name: str,
+        seconds: float,
+        precision: str = "fp32",
+        progress: Callable[[str], None] | None = None,
+    ) -> None:
         pinned = re.fullmatch(f"onnxruntime==({RELEASE})", name)
         if not pinned and name not in (*_DEVICES, *_PROVIDERS):
             choices = ", ".join([*_DEVICES, *_PROVIDERS])
@@ -39,6 +45,7 @@ class ChildRunner:
         # On the GPU, onnxruntime multiplies in TF32 unless it is told otherwise.
         self.precision = "tf32" if CUDA in _PROVIDERS.get(name, ()) else precision
         self._child: Child | None = None
+        self.progress, self._runs = progress or (lambda _: None), 0
 
     def __enter__(self) -> Self:
         return self
@@ -51,7 +58,11 @@ class ChildRunner:
     def __call__(self, source: Path | bytes, feed: Values, **settings: Any) -> list[Any]:
         """`settings` are the keywords of `run` in the child's engine module."""
         model = str(source) if isinstance(source, Path) else source
-        outputs: list[Any] = self.started().call(
+        child = self.started()
+        self._runs += 1
+        what = "the whole model" if isinstance(source, Path) else "a model derived from it"
+        self.progress(f"Run {self._runs} on {self.name}: {what}")
+        outputs: list[Any] = child.call(
             self.seconds, "run", model=model, feed=dict(feed), **self._choice(), **settings
         )
         return outputs
@@ -67,6 +78,7 @@ class ChildRunner:
         if self._child is not None and self._child.alive:
             return self._child
         self.__exit__()
+        self.progress(f"Starting {self.name}")
         here = this_python()
         module = "lockstep_engine" if self.is_lockstep else "onnxruntime_engine"
         self._child = Child(python_for(self._release) if self._release else here, module)

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm.builder import FLOAT, I64, POINTER, Function, Operand, Value
-from lockstep.compiler.schedule.cpu.winograd import Tiling
+from lockstep.compiler.schedule.minimal_filtering import Tiling
 
 # A window must add up to so many times the norm. In trained networks nearly all do.
 _LEAST_WINDOW = 2

@@ -1,0 +1,65 @@
+"""`optimized_model_filepath` writes a model that gives the session's answers."""
+
+import numpy as np
+import onnxruntime
+import pytest
+from support.external_data import adding, write
+from support.models import parse
+
+from lockstep import InferenceSession, InvalidArgument, OrtValue, SessionOptions
+from lockstep.api.entries import SAVED_DATA_FILE, SAVED_DATA_THRESHOLD
+
+FEED = {"x": np.zeros((2, 3), np.float32)}
+
+
+@pytest.fixture
+def model(tmp_path):
+    write(tmp_path / "in" / "weights", np.float32([1, 2, 3]).tobytes())
+    return write(tmp_path / "in" / "model.onnx", adding("weights"))
+
+
+def saving(path, **entries):
+    options = SessionOptions(optimized_model_filepath=str(path))
+    for key, value in entries.items():
+        options.add_session_config_entry(key, value)
+    return options
+
+
+def first_row(path):
+    return onnxruntime.InferenceSession(path).run(None, FEED)[0][0].tolist()
+
+
+def test_the_file_holds_the_weights_that_the_session_runs(model, tmp_path):
+    options = saving(tmp_path / "saved.onnx")
+    InferenceSession(model, options)
+    assert first_row(tmp_path / "saved.onnx") == [1, 2, 3]
+    options.add_initializer("w", OrtValue.ortvalue_from_numpy(np.float32([4, 5, 6])))
+    InferenceSession(model, options)
+    assert first_row(tmp_path / "saved.onnx") == [4, 5, 6]
+
+
+def test_weights_may_go_into_a_file_beside_it(model, tmp_path):
+    entries = {SAVED_DATA_FILE: "saved.bin", SAVED_DATA_THRESHOLD: "8"}
+    InferenceSession(model, saving(tmp_path / "saved.onnx", **entries))
+    assert np.fromfile(tmp_path / "saved.bin", np.float32).tolist() == [1, 2, 3]
+    assert first_row(tmp_path / "saved.onnx") == [1, 2, 3]
+
+
+def test_fixed_dimensions_are_written(tmp_path):
+    model = parse("(float[n, m] x) => (float y) { y = Neg(x) }")
+    options = saving(tmp_path / "saved.onnx")
+    options.add_free_dimension_override_by_name("n", 5)
+    InferenceSession(model.SerializeToString(), options)
+    assert onnxruntime.InferenceSession(tmp_path / "saved.onnx").get_inputs()[0].shape == [5, "m"]
+
+
+def test_it_overwrites_none_of_the_models_own_files(model):
+    for options in saving(model), saving(model.with_name("new"), **{SAVED_DATA_FILE: "weights"}):
+        with pytest.raises(InvalidArgument, match="overwrite its own file"):
+            InferenceSession(model, options)
+    assert first_row(model) == [1, 2, 3]
+
+
+def test_a_missing_folder_is_named(model, tmp_path):
+    with pytest.raises(InvalidArgument, match=r"absent.*Create the folder"):
+        InferenceSession(model, saving(tmp_path / "absent" / "saved.onnx"))
