@@ -51,6 +51,22 @@ def test_a_hash_of_sizes_wraps(device, source, dtype, code, factor):
     assert_matches_onnxruntime(model, {"x": random(9)}, device)
 
 
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "narrow = Cast<to = 6>(at)  y = Mul(narrow, narrow)",
+        "narrow = Cast<to = 6>(at)  by = Cast<to = 6>(factor)  y = Mul(narrow, by)",
+        "wide = Mul(at, factor)  y = Cast<to = 6>(wide)",
+    ],
+)
+def test_multiples_of_many_positions_wrap_in_32_bits(device, steps):
+    graph = f"""(float[N] x) => (int64 z) {{
+        length = Size(x)  at = Range(zero, length, one)  {steps}  z = Cast<to = 7>(y)
+    }}"""
+    model = parse(graph, zero=0, one=1, factor=31337)
+    assert_matches_onnxruntime(model, {"x": random(100_000)}, device)
+
+
 def test_dividing_by_positions_fails_at_the_first(device):
     graph = """(float[N] x) => (int64 y) {
         length = Size(x)

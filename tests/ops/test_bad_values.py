@@ -38,6 +38,18 @@ def test_each_integer_division_names_itself(device, dtype):
     assert runner.run(feed)[0].tolist() == [1] * 37 + [0] * 74
 
 
+@pytest.mark.parametrize("exponent", [np.int32, np.float32])
+@pytest.mark.parametrize("fed", ["x", "e", "xe"])
+def test_a_negative_power_of_the_integer_zero_is_a_division(device, exponent, fed):
+    good = {"x": np.int32([0, 2, -1]), "e": exponent([2, -1, -3])}
+    feed, weights = ({k: x for k, x in good.items() if (k in fed) == side} for side in (1, 0))
+    model = model_of("[power] p = Pow(x, e)  y = Cast<to=1>(p)", feed, **weights)
+    runner = open_model(model, device)
+    with pytest.raises(InvalidArgument, match=r"'power'.* divided by zero"):
+        runner.run(feed | {fed[0]: feed[fed[0]][::-1]})
+    assert runner.run(feed)[0].tolist() == [0, 0, -1]
+
+
 # Each reads `q`, the quotient, in a kernel that has lanes, rows or taps beyond the data.
 READERS = {
     "padding": "y = Pad(q, pads)",

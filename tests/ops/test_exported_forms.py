@@ -91,6 +91,13 @@ def test_an_opset_that_is_too_old_says_how_to_convert_it(node, opset):
     assert run(converted, {"x": random(2, 3)}, "reference")[0].size == 6
 
 
+@pytest.mark.parametrize(("opset", "along"), [(6, (3, 1, 1)), (7, (3,))])
+def test_the_slopes_of_an_old_prelu_belong_to_the_channels(device, opset, along):
+    x, slopes = random(2, 3, 3, 3), random(3)
+    model = parse("(float[2, 3, 3, 3] x) => (float y) { y = PRelu(x, s) }", opset, s=slopes)
+    assert_same(run(model, {"x": x}, device), [np.where(x < 0, x * slopes.reshape(along), x)])
+
+
 HUGE = 2**31 - 1
 
 

@@ -210,13 +210,17 @@ def fits(size: Size, bits: int) -> bool:
     """Whether a signed integer of so many bits holds `size`.
 
     Extents have no useful bound, so products of them are taken to fit, as the tensors that they
-    describe must. That does not go for an arbitrary 64-bit value, or for the factors of a hash.
+    describe must. That does not go for an arbitrary 64-bit value, for the factors of a hash, or in
+    32 bits for any multiple of a position, which is a tensor's element and has to wrap.
     """
     if -(1 << bits - 1) <= low(size) and high(size) < 1 << bits - 1:
         return True
     assumed, bound = 1 << bits // (2 if indices_of(size) else 4), 0
+    is_narrow_element = bits < 64 and bool(indices_of(size))
     for monomial, coefficient in terms_of(size):
         reaches = [max(-atom.low, atom.high) for atom in monomial]
+        if is_narrow_element and abs(coefficient) * math.prod(reaches) > LARGEST_EXTENT:
+            return False
         is_open = math.prod(reaches) >= 1 << 31 and not any(map(_is_arbitrary, reaches))
         closed_ends = math.prod(min(abs(atom.low), abs(atom.high)) for atom in monomial)
         bound += abs(coefficient) * (assumed + closed_ends if is_open else math.prod(reaches))

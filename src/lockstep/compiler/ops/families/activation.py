@@ -10,7 +10,7 @@ from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.lowering.builder import Builder
 from lockstep.compiler.lowering.registry import operator
-from lockstep.compiler.ops.shared import activations
+from lockstep.compiler.ops.shared import activations, views
 from lockstep.compiler.ops.shared.attributes import require_choice
 from lockstep.compiler.ops.shared.broadcasting import stretch
 from lockstep.compiler.ops.shared.operands import numeric, require_one_type
@@ -50,9 +50,17 @@ for _name, _function in _PLAIN.items():
     operator(_name)(_lowering(_function))
 
 
-@operator("PRelu")
+@operator("PRelu", since=7)
 def parametric_relu(b: Builder, x: Tensor, slope: Tensor) -> Tensor:
     return numeric(b, activations.leaky_relu, x, stretch(b, slope, x.shape))
+
+
+@operator("PRelu")
+def parametric_relu_by_channel(b: Builder, x: Tensor, slope: Tensor) -> Tensor:
+    """Before broadcasting came in, a vector had a slope for each channel."""
+    if slope.rank == 1:
+        slope = views.reshape(b, slope, (*slope.shape, *[1] * (x.rank - 2)))
+    return parametric_relu(b, x, slope)
 
 
 @operator("Gelu")

@@ -6,6 +6,8 @@ import functools
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Tensor
@@ -199,4 +201,12 @@ def power(base: Expr, exponent: Expr) -> Expr:
 def pow_(b: Builder, base: Tensor, exponent: Tensor) -> Tensor:
     if not all(x.dtype.is_float or x.dtype.is_integer for x in (base, exponent)):
         raise ex.TypeMismatch("its operands must be numbers")
-    return elementwise(b, power, base, exponent)
+    if base.dtype.is_float or (exponent.data is not None and np.all(exponent.data >= 0)):
+        return elementwise(b, power, base, exponent)
+    has_elements = ex.less(0, sizes.product(broadcast_shapes(b, base.shape, exponent.shape)))
+    problem = "an integer is divided by zero, as 0 has a negative exponent"
+
+    def checked(x: Expr, y: Expr) -> Expr:
+        return power(b.checked_value(x, ex.equal(x, 0) & (y < 0) & has_elements, problem), y)
+
+    return elementwise(b, checked, base, exponent)
