@@ -26,6 +26,13 @@ load, unless the model defines it as a function. The node tests of the standard 
 listed, with reasons, in `tests/conformance/known_failures.py`.
 [Moving from onnxruntime](from-onnxruntime.md) lists where results differ from onnxruntime's.
 
+- An integer division by zero, or an index, position or length out of range, fails the run with an
+  error that names the node, on every device.
+- Random operators continue their stream from run to run, and a new session starts it again. Those
+  without a `seed` attribute draw fresh numbers, unless `lockstep.set_seed(n)` was called before the
+  session was made.
+- Regular expressions are RE2's, and match in linear time.
+
 The codebooks of the GGUF formats, in `compiler/ops/families/gguf/codebooks.json`, are GGML's
 tables: copyright the ggml authors, under the MIT license in `codebooks.LICENSE` beside them.
 """

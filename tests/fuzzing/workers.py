@@ -12,7 +12,7 @@ from fuzzing.graphs import generate
 from fuzzing.trial import COMPILERS, Verdict, try_case
 
 SELDOM = (*COMPILERS, "unfused")
-# Loaded code is never unloaded, so a worker retires after this many graphs.
+# A worker retires after this many graphs, so that a long run cannot pile up memory.
 _GRAPHS_FOR_A_WORKER = 500
 _PATIENCE = 240
 

@@ -30,7 +30,7 @@ class Expansion:
 def check_functions(
     protos: Mapping[FunctionKey, onnx.FunctionProto], main: Body, reader: TensorReader
 ) -> None:
-    """Finds what is wrong whoever the caller is, and has `reader` map their external data."""
+    """Finds what is wrong whoever the caller is, and has `reader` find their external data."""
     calls = {
         key: [node.callee for node in _checked_body(proto, reader).all_nodes()]
         for key, proto in protos.items()

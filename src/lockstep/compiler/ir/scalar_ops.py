@@ -26,7 +26,7 @@ class ScalarOp:
 
 
 def _divide(dividend: Array, divisor: Array) -> Any:
-    """Integers round towards zero. Division by zero gives zero, and overflow wraps."""
+    """Integers round towards zero. Overflow wraps. A zero divisor gives 0: `Div` rules it out."""
     if dividend.dtype.kind == "f":
         return dividend / divisor
     return np.where(divisor == 0, 0, (dividend - _remainder(dividend, divisor)) // divisor)
