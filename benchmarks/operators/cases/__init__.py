@@ -1,0 +1,29 @@
+"""The cases, at sizes that real models give each operator."""
+
+from benchmarks.operators.cases import (
+    classical,
+    control,
+    elementwise,
+    moving,
+    products,
+    quantized,
+    reducing,
+    selecting,
+    vision,
+)
+
+FAMILIES = elementwise, moving, reducing, selecting, vision, products, quantized, control, classical
+CASES = {case.name: case for module in FAMILIES for case in module.cases()}
+
+# The operators that have no case, by the reason.
+LEFT_OUT = {
+    "It only describes or wraps a tensor": [
+        *("Constant", "Shape", "Size", "Optional", "OptionalGetElement", "OptionalHasElement"),
+    ],
+    "Models give it constants only, so it is computed while compiling": ["MelWeightMatrix"],
+    "It reads a map, which is no tensor": ["CastMap", "DictVectorizer"],
+    "onnxruntime does not have it": [
+        *("DequantizePacked", "Expm1", "FlexAttention", "ImageDecoder", "Log1p"),
+        "ms.SimplifiedLayerNormalization",
+    ],
+}

@@ -1,0 +1,91 @@
+"""Matrix products, convolutions, attention and recurrences."""
+
+import numpy as np
+
+from benchmarks.operators.case import MICROSOFT, single
+from benchmarks.operators.cases.vision import window
+from benchmarks.operators.operands import filled, image, integers, normal, uniform, weights
+
+
+def cases():
+    for family in (_matrices, _convolutions, _attention, _rotations, _recurrences):
+        yield from family()
+
+
+def _heads(*shape):
+    return normal(*shape).freeing(0, 2)
+
+
+def _matrices():
+    yield single("MatMul", normal(1, 384), normal(384, 50000).freeing(1))
+    yield single("MatMul", _heads(8, 12, 128, 64), normal(8, 12, 64, 128).freeing(0, 3))
+    yield single("Gemm", normal(1, 384), normal(50000, 384), transB=1)
+    for rows in (1, 512):
+        x, matrix = normal(rows, 768), weights(768, 3072)
+        yield single("MatMul", x, matrix)
+        yield single("Gemm", x, matrix, weights(3072))
+        yield single("FusedGemm", x, matrix, weights(3072), activation="Relu", domain=MICROSOFT)
+        for name in ("FusedMatMul", "TransposeMatMul"):
+            yield single(name, x, matrix, alpha=0.125, domain=MICROSOFT)
+        yield single("CDist", normal(rows, 64), weights(2000, 64), domain=MICROSOFT)
+    yield single("Einsum", normal(1, 100, 256), image(1, 256, 64, 64), equation="bqc,bchw->bqhw")
+    yield single("Einsum", normal(8, 512, 64), normal(8, 512, 64), equation="bld,bld->bl")
+
+
+def _convolutions():
+    for x, filters, side, stride, groups in [
+        (image(1, 3, 640, 640), 32, 3, 2, 1),
+        (image(8, 64, 56, 56), 64, 3, 1, 1),
+        (image(1, 1024, 14, 14), 256, 1, 1, 1),
+        (image(8, 144, 56, 56), 144, 3, 1, 144),
+        (image(1, 128, 56, 56), 128, 31, 1, 128),
+        (image(1, 256, 56, 56), 256, 3, 1, 32),
+    ]:
+        kernel = weights(filters, x.shape[1] // groups, side, side)
+        yield single("Conv", x, kernel, weights(filters), **window(side, stride), group=groups)
+    yield single("Conv", image(1, 128, 8000), weights(128, 128, 7), dilations=[3], pads=[9, 9])
+    for x in (image(1, 64, 56, 56), image(8, 256, 14, 14)):
+        inputs = x, weights(x.shape[1], x.shape[1], 3, 3), weights(x.shape[1])
+        yield single("FusedConv", *inputs, **window(3), activation="Relu", domain=MICROSOFT)
+    yield single("ConvTranspose", image(1, 128, 64, 64), weights(128, 64, 2, 2), strides=[2, 2])
+    yield single(
+        "ConvTranspose", image(1, 256, 400), weights(256, 128, 16), strides=[8], pads=[4, 4]
+    )
+
+
+def _attention():
+    for batch, length in ((8, 128), (1, 1024)):
+        x, heads = normal(batch, length, 768), _heads(batch, 12, length, 64)
+        yield single("Attention", heads, heads, heads, is_causal=1, opset=23)
+        yield single("MultiHeadAttention", x, x, x, num_heads=12, domain=MICROSOFT)
+        projection = weights(768, 2304), weights(2304)
+        yield single("Attention", x, *projection, num_heads=12, domain=MICROSOFT)
+    for new, past in ((1, 1023), (256, 0)):
+        query, key, cache = normal(1, new, 896), normal(1, new, 128), _heads(1, 2, 1024, 64)
+        last, total = filled(1, value=past + new - 1, dtype=np.int32), np.int32(past + new)
+        inputs = query, key, key, cache, cache, last, total
+        heads = {"num_heads": 14, "kv_num_heads": 2}
+        yield single("GroupQueryAttention", *inputs, **heads, outputs=3, domain=MICROSOFT)
+
+
+def _rotations():
+    for length in (1, 1024):
+        x, table = _heads(1, 32, length, 128), uniform(2048, 64, low=-1).constant.sampled
+        positions = integers(1, length, below=2048).freeing(0, 1)
+        yield single("RotaryEmbedding", x, table, table, positions, opset=23)
+        yield single("RotaryEmbedding", x, positions, table, table, domain=MICROSOFT)
+
+
+def _recurrences():
+    for name, gates in (("LSTM", 4), ("GRU", 3), ("RNN", 1)):
+        # As PyTorch exports it, and the only form that cuDNN has.
+        form = {"linear_before_reset": 1} if name == "GRU" else {}
+        for steps, batch, width, direction in [
+            (200, 1, 256, "bidirectional"),
+            (50, 32, 512, "forward"),
+            (1, 1, 128, "forward"),
+        ]:
+            ways = 2 if direction == "bidirectional" else 1
+            matrix = normal(ways, gates * width, width, deviation=0.5 * width**-0.5).constant
+            inputs = normal(steps, batch, width), matrix, matrix, weights(ways, 2 * gates * width)
+            yield single(name, *inputs, hidden_size=width, direction=direction, **form, outputs=2)
