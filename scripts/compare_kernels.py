@@ -69,9 +69,10 @@ def _digests(model, target, precision, sources):
         for name, text in texts.items():
             (sources / name).write_text(text)
     # A function's name ends in the digest of its source.
-    weights, repeats = compiled.program.weights, Counter()
-    digests = {"weights": f"{weights.size} bytes, {hashlib.sha256(weights).hexdigest()[:16]}"}
-    for step in placement_of(compiled.program, "device"):
+    program, repeats = compiled.program, Counter()
+    weights = hashlib.sha256("".join(x.digest for x in program.weights).encode()).hexdigest()
+    digests = {"weights": f"{program.weight_bytes} bytes, {weights[:16]}"}
+    for step in placement_of(program, "device"):
         repeats[kernel := f"{step.kind} of {some_of(step.nodes, most=3)}"] += 1
         digests[f"{kernel} #{repeats[kernel]}"] = " ".join(step.functions)
     launched = {name for functions in digests.values() for name in functions.split()}

@@ -103,7 +103,7 @@ def memory_use(network, model, precision):
     before, session = free_memory(), open_session(model, precision)
     for make_feed in cases.CASES[network].values():
         session.run(None, make_feed())
-    weights = session._runner.variants.recent[0].program.weights.size
+    weights = session._runner.variants.recent[0].program.weight_bytes
     (workspace,) = (lane.workspace for lane in session._choice.device.idle)
     return session, [x / 2**20 for x in (before - free_memory(), weights, workspace._arena_bytes)]
 

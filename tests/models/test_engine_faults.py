@@ -121,8 +121,8 @@ def test_concurrent_writers_leave_one_whole_file(model, tmp_path, cache, monkeyp
         finish(writer, manifest)
 
     def work(_):
-        build_engine(tmp_path / "model.onnx", tmp_path / "out")
-        assert_works(tmp_path / "out"), assert_works(model)
+        build_engine(tmp_path / "model.onnx", tmp_path / "out.engine")
+        assert_works(tmp_path / "out.engine"), assert_works(model)
 
     monkeypatch.setattr(container.ContainerWriter, "finish", finish_together)
     with ThreadPoolExecutor(3) as threads:

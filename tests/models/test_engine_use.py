@@ -80,21 +80,25 @@ def test_the_engine_of_format_1_still_opens(tmp_path):
     assert main(["inspect", str(FORMAT_1)]) == 0
 
 
-@pytest.mark.parametrize(
-    ("changed", "message"), [("release", "built by lockstep 0."), ("runtime_digest", "revision")]
-)
-def test_another_lockstep_compiles_the_portable_model(
-    tmp_path, monkeypatch, compiles, caplog, changed, message
-):
+def test_another_release_with_this_interface_runs_the_code(tmp_path, monkeypatch, compiles, caplog):
     with monkeypatch.context() as patch:
-        patch.setattr(engine, changed, lambda: "0.0.1")
+        patch.setattr(engine, "release", lambda: "0.0.1")
+        path, _ = build(tmp_path)
+    del compiles[:]
+    assert_multiplies(InferenceSession(path))
+    assert not compiles and not caplog.messages
+
+
+def test_another_interface_compiles_the_portable_model(tmp_path, monkeypatch, compiles, caplog):
+    with monkeypatch.context() as patch:
+        patch.setattr(engine, "RUNTIME_INTERFACE", 0)
         path, _ = build(tmp_path)
     monkeypatch.setattr(engine, "read_program", None)
     del compiles[:]
     for _ in range(2):
         assert_multiplies(InferenceSession(path))
     assert len(compiles) == 1 and len(caplog.messages) == 2
-    assert all(message in text and "portable model" in text for text in caplog.messages)
+    assert all("another runtime" in text and "portable model" in text for text in caplog.messages)
 
 
 def test_a_later_format_is_refused(tmp_path, monkeypatch):
@@ -246,7 +250,9 @@ def test_equal_weights_are_stored_once(tmp_path):
     path, report = build(tmp_path, targets=["sm_61", "sm_75"], tune=True, **RANGE)
     assert [x.median_ms for x in report.tunings] == [{}, {}]
     programs = stored_programs(path)
-    assert len(programs) == 4 and len({x.weights.ctypes.data for x in programs}) == 1
+    assert len(programs) == 4 and len({x.weights for x in programs}) == 1
+    sections = engine.EngineFile(path)._container.manifest["sections"]
+    assert [x["size"] for x in sections].count(programs[0].weight_bytes) == 1
 
 
 @pytest.mark.parametrize(

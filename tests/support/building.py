@@ -24,8 +24,8 @@ def build(folder, model=PRODUCT, name="out.trt", **settings):
 
 
 def stored_programs(path):
-    file = engine.EngineFile(path)
-    return [program for code in file.targets for program in file.programs(code)]
+    file, loaded = engine.EngineFile(path), {}
+    return [program for code in file.targets for program in file.programs(code, loaded)]
 
 
 def flipped(content, position):

@@ -88,7 +88,8 @@ class Blueprint:
         return [self.compile(target, self.options, probe.hints) for probe in probes]
 
     def compile(self, target: Target, options: Options, hints: Hints) -> Program:
-        return compile_model(self.model, target, options, hints, self._progress).program
+        program = compile_model(self.model, target, options, hints, self._progress).program
+        return program.sharing(self._source.weights)
 
     def remember_as_tuned(self, program: Program, target: Target) -> None:
         """Sessions that load the model itself then start with this variant, from the cache."""

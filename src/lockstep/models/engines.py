@@ -17,7 +17,6 @@ from lockstep.runtime.loaded import LoadedProgram
 from lockstep.runtime.variants import Variants
 from lockstep.store.engine import EngineFile
 from lockstep.store.source import ENGINE_SUFFIXES, Source
-from lockstep.store.versions import release
 
 _log = logging.getLogger("lockstep")
 
@@ -63,7 +62,7 @@ def engine_variants(
     try:
         engine.check(large_too=False)
         # All are read now, since the file may be gone by the time that a run needs another.
-        programs = [] if code is None else list(engine.programs(code))
+        programs = [] if code is None else list(engine.programs(code, source.weights))
     except (InvalidProtobuf, NoSuchFile):
         if not source.is_kept:
             raise
@@ -94,9 +93,7 @@ def _distrust(source: Source) -> str | None:
 
 def _mismatch(engine: EngineFile, hardware: Hardware, options: Options) -> str | None:
     if not engine.is_current:
-        same = engine.release == release()
-        maker = "another revision of this lockstep" if same else f"lockstep {engine.release}"
-        return f"was built by {maker}, and this is lockstep {release()}"
+        return f"was built by lockstep {engine.release}, for another runtime than this one's"
     if hardware.best_of(engine.targets) is None:
         obstacles = "; ".join(filter(None, map(hardware.obstacle, engine.targets)))
         return f"does not fit this machine: {obstacles}"

@@ -104,7 +104,7 @@ class Loader:
         """None if the driver refuses tensor-core kernels, which later compiles then leave out."""
         # The model is parsed again for each variant, so that its weights need not stay in memory.
         had_model, self._parsed = self._parsed is not None, None
-        if had_model and program.weights.size >= _WORTH_A_COLLECTION_BYTES:
+        if had_model and program.weight_bytes >= _WORTH_A_COLLECTION_BYTES:
             # Cycles among the compiler's objects hold the model's own copy of the weights.
             gc.collect()
         try:
@@ -125,5 +125,5 @@ class Loader:
         self._parsed = self._parsed or load_model(self._source)
         model, target = self._parsed.with_fixed_dimensions(self._options), self._device.target
         program = compile_model(model, target, self._options, hints, self._progress).program
-        self._cache.store(program, hints)
+        self._cache.store(program := program.sharing(self._source.weights), hints)
         return program

@@ -17,10 +17,9 @@ class Table(enum.IntEnum):
     """The first slots of a segment's table."""
 
     ARENA = 0
-    WEIGHTS = 1
-    ARENA_BYTES = 2
-    SCRATCH_BYTES = 3
-    FIRST_FREE = 4
+    ARENA_BYTES = 1
+    SCRATCH_BYTES = 2
+    FIRST_FREE = 3
 
 
 class Fault(enum.IntEnum):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,15 @@ def aligned_bytes(count: int) -> Array:
     raw = np.empty(count + ALIGNMENT, np.uint8)
     start = -address_of(raw) % ALIGNMENT
     return raw[start : start + count]
+
+
+def padded(size: int) -> int:
+    return size + -size % ALIGNMENT
+
+
+def aligned_pieces(sizes: Sequence[int]) -> list[Array]:
+    """Parts of one block, since only a large one gets huge pages. The sizes are padded."""
+    return np.split(aligned_bytes(sum(sizes)), list(itertools.accumulate(sizes[:-1])))
 
 
 def address_of(array: Array) -> int:

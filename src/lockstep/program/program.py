@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import MutableMapping
+from dataclasses import dataclass, replace
 
 from lockstep.dtypes import Array, DType
 from lockstep.program.abi import REPEAT
+from lockstep.program.memory import aligned_pieces
 from lockstep.program.signature import Signature
 from lockstep.program.steps import Block, HostCall, Segment
 
@@ -24,7 +26,16 @@ class Constant:
     value: int
     dtype: DType
     shape: tuple[int, ...]
+    piece: int
     offset: int
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """A piece of packed weights. Variants share those that have the same `digest`."""
+
+    digest: str
+    content: Array
 
 
 @dataclass(frozen=True)
@@ -79,8 +90,26 @@ class Program:
     fault_sites: tuple[str, ...]
     objects: tuple[bytes, ...]
     gpu_functions: tuple[GpuFunction, ...]
-    weights: Array
+    weights: tuple[Weight, ...]
     warnings: tuple[str, ...] = ()
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(weight.content.size for weight in self.weights)
+
+    def sharing(self, loaded: MutableMapping[str, Weight]) -> Program:
+        """This Program with the weights that are `loaded` already. It adds the others there."""
+        known = dict(loaded)
+        new = [weight for weight in self.weights if weight.digest not in known]
+        if new and len(new) < len(self.weights):
+            # They lie in one block with the duplicates, which they would keep in memory.
+            for weight, place in zip(
+                new, aligned_pieces([x.content.size for x in new]), strict=True
+            ):
+                place[:] = weight.content
+                known[weight.digest] = Weight(weight.digest, place)
+        loaded.update(known := {weight.digest: weight for weight in new} | known)
+        return replace(self, weights=tuple(known[weight.digest] for weight in self.weights))
 
     def host_functions(self) -> list[str]:
         """The native functions that the runtime calls on every device."""

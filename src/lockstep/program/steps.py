@@ -64,10 +64,10 @@ class SegmentOutput:
 class Segment:
     """Kernels that run in one native call, over a table of 64-bit slots.
 
-    The runtime fills in the slots that `abi.py` fixes, the `symbols`, and the addresses of inputs
-    and outputs. The function `plan` fills in the rest, and returns 0, or one more than the
-    position of the first check that fails. `buffers` pairs a node with the slot of the bytes
-    that it writes, to tell which one needs the most memory.
+    The runtime fills in the slots that `abi.py` fixes, the `symbols`, and the addresses of inputs,
+    outputs and `weights` (a slot, a piece and an offset). The function `plan` fills in the rest,
+    and returns 0, or one more than the position of the first check that fails. `buffers` pairs a
+    node with the slot of the bytes that it writes, to tell which one needs the most memory.
     """
 
     plan: str
@@ -75,6 +75,7 @@ class Segment:
     symbols: tuple[tuple[str, int], ...]
     inputs: tuple[tuple[int, int], ...]
     outputs: tuple[SegmentOutput, ...]
+    weights: tuple[tuple[int, int, int], ...]
     checks: tuple[Check | SizeCheck, ...]
     launches: tuple[Launch, ...]
     may_fault: bool

@@ -39,7 +39,7 @@ class Installed:
     library: Library
     launch_function: str
     kernels: Mapping[str, KernelCode]
-    weights: int
+    weights: Sequence[int]
     owners: Any = None
 
 

@@ -40,9 +40,9 @@ class Execution:
         self.faults = Faults(program.fault_sites, workspace) if program.fault_sites else None
         self.constants = {}
         for constant in program.constants:
-            raw = program.weights[constant.offset :]
+            raw = program.weights[constant.piece].content[constant.offset :]
             host: Array = np.ndarray(constant.shape, constant.dtype.numpy, raw)
-            address = installed.weights + constant.offset
+            address = installed.weights[constant.piece] + constant.offset
             self.constants[constant.value] = Value(constant.shape, constant.dtype, host, address)
         self.symbols: dict[str, int] = {}
         self.values: dict[int, Value] = {}

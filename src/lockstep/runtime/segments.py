@@ -26,7 +26,8 @@ class SegmentState:
         self.workspace, self.labels = workspace, labels
         self.plan = installed.library.function(segment.plan)
         self.table = words(segment.slots)
-        self.table[Table.WEIGHTS] = installed.weights
+        for slot, piece, offset in segment.weights:
+            self.table[slot] = installed.weights[piece] + offset
         self.calls = Calls(segment.launches, installed, self.table)
         self.output_shapes: list[tuple[int, ...]] = []
         self._names = [name for name, _ in segment.symbols]

@@ -8,6 +8,8 @@ import copy
 import logging
 import threading
 from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
 
 from lockstep.program.program import Program
 from lockstep.program.target import Options, Target
@@ -47,14 +49,15 @@ class CachedVariants:
 
     def __init__(self, source: Source, target: Target, options: Options) -> None:
         wait_for_writes()
-        self._model, self._subject = source.digest[:32], (target, compiler_digest())
-        self._key = f"{self._model}-{short_digest(self._subject, options)}"
+        # The entries of one family share their weights.
+        self._family = f"{source.digest[:32]}-{short_digest(target, compiler_digest())}"
+        self._key = f"{self._family}-{short_digest(options)}"
         self._may_write = not source.is_secret and not is_cache_off()
-        self._has_warned = False
+        self._weights, self._has_warned = source.weights, False
 
     def with_options(self, options: Options) -> CachedVariants:
         other = copy.copy(self)
-        other._key = f"{self._model}-{short_digest(self._subject, options)}"
+        other._key = f"{self._family}-{short_digest(options)}"
         return other
 
     def _name(self, hints: Mapping[str, int]) -> str:
@@ -74,7 +77,8 @@ class CachedVariants:
         """Large weights are written beside the first run. The process waits for that to end."""
         if not self._may_write:
             return
-        if program.weights.size < _WRITTEN_AT_ONCE_BYTES:
+        wait_for_writes()
+        if program.weight_bytes < _WRITTEN_AT_ONCE_BYTES:
             self._write(self._name(hints), program)
         else:
             job = self._write, self._name(hints), program
@@ -86,9 +90,11 @@ class CachedVariants:
         try:
             path = usable_folder() / name
             place = f" in {str(path.parent)!r}"
+            held = [sections["weights"] for _, sections in self._siblings(name, [])]
+            elsewhere = {x for weights in held for x in weights if weights[x] is not None}
             with replacing(path, is_private=True) as file:
                 writer = ContainerWriter(file, _MAGIC)
-                writer.finish({"name": name, "program": write_program(writer, program)})
+                writer.finish({"name": name, "program": write_program(writer, program, elsewhere)})
             evict(path)
         except OSError as error:
             if self._has_warned:
@@ -102,13 +108,34 @@ class CachedVariants:
             )
 
     def _read(self, name: str) -> Program | None:
+        used: list[Path] = []
         try:
-            container = Container(file := File(usable_folder() / name), _MAGIC, is_private=True)
-            # Another entry may have been copied over this one.
-            if container.manifest.get("name") != name:
-                return None
-            program = read_program(container, container.manifest["program"])
-        except (OSError, DamagedFile):
+            container, sections = _open(path := usable_folder() / name)
+            used.append(path)
+            program = read_program(container, sections, self._weights, self._siblings(name, used))
+        except OSError:
             return None
-        note_use(file.path)
+        except DamagedFile:
+            # The next compile must not leave its weights to the entry that was read last.
+            with contextlib.suppress(OSError, IndexError):
+                used[-1].unlink()
+            return None
+        for path in used:
+            note_use(path)
         return program
+
+    def _siblings(self, name: str, opened: list[Path]) -> Iterator[tuple[Container, Any]]:
+        """The family's other entries. A piece of weights lies in the first that needed it."""
+        for path in sorted(usable_folder().glob(f"{self._family}-*.program")):
+            with contextlib.suppress(OSError, DamagedFile):
+                if path.name != name:
+                    entry = _open(path)
+                    opened.append(path)
+                    yield entry
+
+
+def _open(path: Path) -> tuple[Container, Any]:
+    container = Container(File(path), _MAGIC, is_private=True)
+    if container.manifest.get("name") != path.name:
+        raise DamagedFile("another entry was copied over it")
+    return container, container.manifest["program"]

@@ -6,10 +6,11 @@ Engines of format 1 have this layout, so it cannot change. Every byte is under a
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
 import struct
-import weakref
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -19,6 +20,7 @@ from lockstep.dtypes import Array
 from lockstep.program.memory import aligned_bytes
 from lockstep.store.folder import is_settled, is_trusted, recall, remember
 from lockstep.store.reading import File, FileChanged, for_pieces
+from lockstep.threads import Threads
 
 MAGIC_BYTES = 16
 _ALIGNMENT = 256
@@ -26,6 +28,7 @@ _ALIGNMENT = 256
 _HEADER = struct.Struct(f"<{MAGIC_BYTES}sQQI")
 # A section has a CRC-32 for each piece of this size, so that threads can share the work.
 _PIECE_BYTES = 16 << 20
+_CHECKING_THREADS = 4
 # Checking so much takes a few milliseconds.
 _SMALL_BYTES = 4 << 20
 
@@ -49,18 +52,17 @@ class ContainerWriter:
     def __init__(self, file: BinaryIO, magic: bytes) -> None:
         self._file, self._magic = file, magic
         self._sections: list[dict[str, Any]] = []
-        self._contents: list[Array] = []
+        self._added: dict[tuple[int, ...], tuple[int, Array]] = {}
         file.write(bytes(_ALIGNMENT))
 
     def add(self, content: bytes | Array) -> int:
         """The section's number. Equal contents are stored once."""
         raw = np.frombuffer(content, np.uint8) if isinstance(content, bytes) else content
         checksums = _checksums(raw)
-        for number, section in enumerate(self._sections):
-            if section["crc32"] == checksums and np.array_equal(self._contents[number], raw):
-                return number
+        number, first = self._added.setdefault(tuple(checksums), (len(self._sections), raw))
+        if number < len(self._sections) and np.array_equal(first, raw):
+            return number
         self._sections.append({"offset": self._file.tell(), "size": raw.size, "crc32": checksums})
-        self._contents.append(raw)
         self._file.write(raw.data)
         self._file.write(bytes(-raw.size % _ALIGNMENT))
         return len(self._sections) - 1
@@ -80,7 +82,6 @@ class Container:
 
     def __init__(self, source: File | bytes, magic: bytes, *, is_private: bool = False) -> None:
         self._source, self._is_private = source, is_private
-        self._weights: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
         self.size = source.size if isinstance(source, File) else len(source)
         if is_private and isinstance(source, File) and not is_trusted(source.status):
             raise DamagedFile("another user can have written it")
@@ -116,31 +117,38 @@ class Container:
             start, size = self.range_of(number)
             raise DamagedFile(f"its bytes {start} to {start + size} do not match their checksum")
 
-    def weights(self, number: int) -> Array:
-        """Like `section`, but read once, and if large, checked once while the file stays as is."""
-        if (content := self._weights.get(number)) is None:
-            content = self._weights[number] = self._read_weights(number)
-        return content
+    def weights(self, numbers: Iterable[int]) -> dict[int, Array]:
+        """Like `section`. Neighbours are read at once, into one block."""
+        contents = {}
+        for _, run in itertools.groupby(enumerate(sorted(set(numbers))), lambda x: x[1] - x[0]):
+            contents |= self._read_run([number for _, number in run])
+        return contents
 
-    def _read_weights(self, number: int) -> Array:
-        file, (start, size) = self._source, self.range_of(number)
-        if not isinstance(file, File) or size <= _SMALL_BYTES:
-            return self.section(number)
-        # Noting that a cache entry was used changes its last time, but not its content.
-        compared = -1 if self._is_private else None
-        identity, content = file.identity[:compared], self._read(start, size)
-        changed = max(file.status.st_mtime, 0 if self._is_private else file.status.st_ctime)
-        can_be_noted = is_settled(changed) and file.present_identity()[:compared] == identity
-        subject = identity, self.manifest["sections"][number], _boot()
-        if not can_be_noted or recall(subject) != "checked":
-            self.check_content(number, content, self._read(start + size, -size % _ALIGNMENT).any())
-            if can_be_noted:
+    def _read_run(self, numbers: list[int]) -> dict[int, Array]:
+        """A large one is checked only once while its file stays as it is. None has padding."""
+        file, ranges = self._source, dict(zip(numbers, map(self.range_of, numbers), strict=True))
+        start = ranges[numbers[0]][0]
+        block = self._read(start, sum(ranges[numbers[-1]]) - start)
+        contents = {number: block[at - start :][:size] for number, (at, size) in ranges.items()}
+        subject = None
+        if isinstance(file, File) and block.size > _SMALL_BYTES:
+            # Noting that a cache entry was used changes its last time, but not its content.
+            compared = -1 if self._is_private else None
+            changed = max(file.status.st_mtime, 0 if self._is_private else file.status.st_ctime)
+            identity = file.identity[:compared]
+            if is_settled(changed) and file.present_identity()[:compared] == identity:
+                subject = identity, self.digest, numbers, _boot()
+        if subject is None or recall(subject) != "checked":
+            with Threads(_CHECKING_THREADS, "lockstep-checksums") as threads:
+                list(threads.map(self.check_content, contents, contents.values()))
+            if subject is not None:
                 remember(subject, "checked")
-        return content
+        return contents
 
     def check(self, *, large_too: bool) -> None:
-        for number, entry in enumerate(self.manifest["sections"]):
-            if large_too or entry["size"] <= _SMALL_BYTES:
+        """Checks every section. Without `large_too`, only in a file that is small as a whole."""
+        if large_too or self.size <= _SMALL_BYTES:
+            for number in range(len(self.manifest["sections"])):
                 self.section(number)
 
     def _read(self, offset: int, size: int) -> Array:

@@ -1,28 +1,28 @@
 """An engine: a portable model and its compiled variants for some targets, in one file.
 
 The manifest of format 1 is spelled out here by hand, since every later release must read it.
-Programs are not part of that promise: only a release with the same `runtime` digest decodes them.
+Programs are not part of that promise: only a release with the same `runtime` number decodes them.
 """
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from lockstep.dtypes import Array
 from lockstep.errors import InvalidProtobuf, NoSuchFile
-from lockstep.program.program import Program
+from lockstep.program.program import Program, Weight
 from lockstep.program.shapes import ShapeRange
 from lockstep.program.target import CudaTarget, Options, Target
 from lockstep.store.container import MAGIC_BYTES, Container, ContainerWriter, DamagedFile
 from lockstep.store.folder import replacing
 from lockstep.store.programs import read_program, write_program
 from lockstep.store.reading import File
-from lockstep.store.versions import release, runtime_digest
+from lockstep.store.versions import RUNTIME_INTERFACE, release
 
 FORMAT = 1
 _MAGIC = b"LOCKSTEP ENGINE\n"
@@ -88,7 +88,7 @@ def write_engine(
         manifest = {
             "format": FORMAT,
             "lockstep": release(),
-            "runtime": runtime_digest(),
+            "runtime": RUNTIME_INTERFACE,
             "device": "cuda" if isinstance(compiled[0].target, CudaTarget) else "cpu",
             "precision": options.precision,
             "wide_nodes": options.wide_nodes,
@@ -150,7 +150,7 @@ class EngineFile:
                 )
         self.size: int = self._container.size
         self.release: str = manifest["lockstep"]
-        self.is_current = (self.release, manifest["runtime"]) == (release(), runtime_digest())
+        self.is_current = manifest["runtime"] == RUNTIME_INTERFACE
         self.device: str = manifest["device"]
         self.precision: str = manifest["precision"]
         self.wide_nodes: tuple[str, ...] = tuple(manifest["wide_nodes"])
@@ -162,11 +162,12 @@ class EngineFile:
         self._portable = {None: manifest["model"]["onnx"], **manifest["model"]["data"]}
         self.notes: Any = manifest["notes"]
 
-    def programs(self, code: StoredCode) -> Iterator[Program]:
+    def programs(self, code: StoredCode, loaded: MutableMapping[str, Weight]) -> Iterator[Program]:
+        """They share the weights that are `loaded`, and add theirs."""
         assert self.is_current
         for variant in code.variants:
             with self._refusing_damage():
-                program = read_program(self._container, variant)
+                program = read_program(self._container, variant, loaded)
             yield program
 
     def portable_ranges(self) -> dict[str | None, tuple[int, int]]:

@@ -1,17 +1,17 @@
-"""A Program as three sections of a container: its records as JSON, its code, and its weights."""
+"""A Program as sections of a container: its records as JSON, its code, and its weights."""
 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping, MutableMapping
 from typing import Any
 
-import numpy as np
-
-from lockstep.dtypes import Array, DType
+from lockstep.dtypes import DType
+from lockstep.errors import NoSuchFile
 from lockstep.program import program, signature, steps
-from lockstep.program.program import Program
+from lockstep.program.program import Program, Weight
 from lockstep.store.container import Container, ContainerWriter
 
 _RECORDS = {
@@ -22,20 +22,41 @@ _RECORDS = {
 }
 
 
-def write_program(writer: ContainerWriter, compiled: Program) -> dict[str, int]:
-    """The numbers of its sections, for the manifest."""
+def write_program(
+    writer: ContainerWriter, compiled: Program, elsewhere: Collection[str] = ()
+) -> dict[str, Any]:
+    """The numbers of its sections, for the manifest. Weights that lie `elsewhere` get None."""
     code = bytearray()
     records = json.dumps(_encode(compiled, code), separators=(",", ":")).encode()
     return {
         "records": writer.add(records),
         "code": writer.add(bytes(code)),
-        "weights": writer.add(compiled.weights),
+        "weights": {
+            x.digest: None if x.digest in elsewhere else writer.add(x.content)
+            for x in compiled.weights
+        },
     }
 
 
-def read_program(container: Container, sections: Mapping[str, int]) -> Program:
+def read_program(
+    container: Container,
+    sections: Mapping[str, Any],
+    loaded: MutableMapping[str, Weight],
+    others: Iterable[tuple[Container, Mapping[str, Any]]] = (),
+) -> Program:
+    """Its weights are those `loaded` already, its own sections, or those of `others`."""
     records, code = (container.section(sections[name]).tobytes() for name in ("records", "code"))
-    compiled: Program = _decode(json.loads(records), code, container.weights(sections["weights"]))
+    weights = {x: known for x in sections["weights"] if (known := loaded.get(x))}
+    for holder, held in itertools.chain([(container, sections)], others):
+        lacking = sections["weights"].keys() - weights.keys()
+        numbers = {x: at for x in lacking if (at := held["weights"].get(x)) is not None}
+        contents = holder.weights(numbers.values())
+        weights |= {x: loaded.setdefault(x, Weight(x, contents[at])) for x, at in numbers.items()}
+        if len(numbers) == len(lacking):
+            break
+    else:
+        raise NoSuchFile("The file that held some of a Program's weights is gone.")
+    compiled: Program = _decode(json.loads(records), code, weights)
     return compiled
 
 
@@ -50,15 +71,15 @@ def _encode(value: Any, code: bytearray) -> Any:
             return {"dtype": value.value}
         case Mapping():
             return {"json": dict(value)}
-        case np.ndarray():
-            return {"weights": None}
+        case Weight():
+            return {"weight": value.digest}
     if dataclasses.is_dataclass(value):
         fields = [_encode(getattr(value, field.name), code) for field in dataclasses.fields(value)]
         return {type(value).__name__: fields}
     return value
 
 
-def _decode(value: Any, code: bytes, weights: Array) -> Any:
+def _decode(value: Any, code: bytes, weights: Mapping[str, Weight]) -> Any:
     if isinstance(value, list):
         return tuple([_decode(item, code, weights) for item in value])
     if not isinstance(value, dict):
@@ -71,6 +92,6 @@ def _decode(value: Any, code: bytes, weights: Array) -> Any:
             return DType(content)
         case "json":
             return content
-        case "weights":
-            return weights
+        case "weight":
+            return weights[content]
     return _RECORDS[tag](*_decode(content, code, weights))

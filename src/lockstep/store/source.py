@@ -8,6 +8,7 @@ import hashlib
 import json
 import os
 import posixpath
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +17,7 @@ import numpy as np
 
 from lockstep.dtypes import Array, DType
 from lockstep.errors import Fail, InvalidGraph, LockstepError, NoSuchFile
+from lockstep.program.program import Weight
 from lockstep.store.copies import copy_of
 from lockstep.store.engine import EngineFile, is_engine
 from lockstep.store.folder import is_cache_off, recall, remember
@@ -67,6 +69,8 @@ class Source:
         suffix = self.path.suffix.lower() if self.path else ""
         self.may_run_code = is_trusted or suffix in ENGINE_SUFFIXES
         self.is_kept = False
+        # The packed weights that its variants have in memory, by digest.
+        self.weights: weakref.WeakValueDictionary[str, Weight] = weakref.WeakValueDictionary()
         self._spares: dict[str, Extent] = {}
         self._folder = overrides.folder or (self.path.absolute().parent if self.path else None)
         opened = _open(given) if isinstance(given, Path) else given

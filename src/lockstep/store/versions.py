@@ -1,4 +1,4 @@
-"""Tells whether stored code was made by this lockstep. Its version number alone is too coarse."""
+"""Identifies the compiler by its content, and the runtime's interface by a number."""
 
 from __future__ import annotations
 
@@ -7,35 +7,35 @@ import hashlib
 import importlib.util
 import os
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 
 from lockstep.store.folder import short_digest
 
+# Counts the changes to what stored code relies on: the records of a Program, the tables of `abi`
+# and the host functions. Raise it too when their meaning changes, or stored code proves wrong.
+RUNTIME_INTERFACE = 1
+
 _PACKAGE = Path(__file__).parents[1]
+_SHAPING_THE_OUTPUT = ("llvmlite", "ml_dtypes", "numpy", "onnx")
 
 
 def release() -> str:
     return str(sys.modules["lockstep"].__version__)
 
 
-def _source_digest(paths: Iterable[Path]) -> str:
-    digest = hashlib.sha256()
-    for path in sorted(paths):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()[:32]
-
-
 @functools.cache
 def compiler_digest() -> str:
-    """Covers lockstep's own source, and the installed packages that shape its output."""
-    specs = [importlib.util.find_spec(name) for name in ("onnx", "llvmlite")]
-    installed = [os.stat(spec.origin).st_mtime_ns for spec in specs if spec and spec.origin]
-    return short_digest(_source_digest(_PACKAGE.rglob("*.py")), installed)
+    """Covers all of lockstep's files, and the versions of the packages that shape its output."""
+    digest = hashlib.sha256()
+    for path in sorted(_PACKAGE.rglob("*.*")):
+        if path.parent.name != "__pycache__" and path.is_file():
+            digest.update(f"\0{path.relative_to(_PACKAGE)}\0".encode() + path.read_bytes())
+    return short_digest(digest.digest(), *map(_installed, _SHAPING_THE_OUTPUT))
 
 
-@functools.cache
-def runtime_digest() -> str:
-    """Covers the source that gives a Program its meaning. It is the same on every machine."""
-    parts = [(_PACKAGE / name).rglob("*.py") for name in ("program", "runtime", "host")]
-    return _source_digest([_PACKAGE / "dtypes.py", *(path for part in parts for path in part)])
+def _installed(package: str) -> list[str]:
+    """Names such as `onnx-1.24.0.dist-info`. Importing it or `importlib.metadata` is slow."""
+    spec = importlib.util.find_spec(package)
+    assert spec is not None and spec.origin is not None
+    names = os.listdir(Path(spec.origin).parents[1])
+    return sorted(x for x in names if x.startswith((f"{package}-", f"{package}_weekly-")))

@@ -133,7 +133,7 @@ def inspect_engine(path: Path) -> tuple[EngineSummary, Inspection]:
         report = dataclasses.replace(report, rows=_rows(model, lower_model(model, {})))
     if engine.is_current:
         shown = shown or engine.targets[0]
-        steps = placement_of(next(engine.programs(shown)), engine.device)
+        steps = placement_of(next(engine.programs(shown, {})), engine.device)
         report = dataclasses.replace(report, target=shown.name, steps=steps)
     return summary, report
 

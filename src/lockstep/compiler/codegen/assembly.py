@@ -25,9 +25,8 @@ from lockstep.compiler.ir.sizes import Size, Symbol
 from lockstep.compiler.ir.traversal import postorder, values_in
 from lockstep.compiler.schedule.parameters import Instance
 from lockstep.compiler.schedule.steps import HostStep, Schedule, Segment
-from lockstep.dtypes import Array
 from lockstep.program import steps
-from lockstep.program.program import Constant, ProgramInput
+from lockstep.program.program import Constant, ProgramInput, Weight
 from lockstep.program.target import CpuTarget, CudaTarget, Options, Target
 
 _NATIVE_HELPERS = {"non_max_suppression": suppressor}
@@ -41,7 +40,7 @@ class Code:
     constants: tuple[Constant, ...]
     body: steps.Block
     fault_sites: tuple[str, ...]
-    weights: Array
+    weights: tuple[Weight, ...]
     sources: Mapping[str, Source]
 
 
@@ -83,9 +82,9 @@ class _Assembler:
         if tensor not in self._numbers:
             self._numbers[tensor] = len(self._numbers)
             if tensor.data is not None:
-                offset = self.weights.add(tensor.data, tensor.dtype)
+                piece, offset = self.weights.add(tensor.data, tensor.dtype)
                 self.constants.append(
-                    Constant(self._numbers[tensor], tensor.dtype, tensor.data.shape, offset)
+                    Constant(self._numbers[tensor], tensor.dtype, tensor.data.shape, piece, offset)
                 )
         return self._numbers[tensor]
 
@@ -130,6 +129,7 @@ class _Assembler:
             symbols=tuple((symbol.name, slot) for symbol, slot in plan.symbols.items()),
             inputs=tuple((self.number(tensor), addresses[tensor]) for tensor in graph.inputs),
             outputs=tuple(outputs),
+            weights=tuple(plan.weights),
             checks=tuple(plan.checks),
             launches=tuple(records),
             may_fault=bool(sites),
@@ -141,7 +141,7 @@ class _Assembler:
     ) -> dict[Tensor, int]:
         slots = {buffer: addresses[tensor] for buffer, tensor in segment.boundary.items()}
         for buffer, values in segment.constants.items():
-            slots[buffer] = plan.weights_slot(self.weights.add(values, buffer.dtype))
+            slots[buffer] = plan.weights_slot(*self.weights.add(values, buffer.dtype))
         for members in segment.bins:
             slots |= dict.fromkeys(members, plan.bin_slot(list(members.values())))
         return slots

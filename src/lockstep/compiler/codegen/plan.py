@@ -36,6 +36,7 @@ class Plan:
         self._arena_bytes = self._scratch_bytes = self._function.constant(I64, 0)
         self.slot_count = int(Table.FIRST_FREE)
         self.symbols: dict[Symbol, int] = {}
+        self.weights: list[tuple[int, int, int]] = []
         self.checks: list[Check | SizeCheck] = []
         self._checked_shapes: set[Shape] = set()
         self._true_values: dict[Size, Value] = {}
@@ -116,8 +117,9 @@ class Plan:
             total += term
         return total
 
-    def weights_slot(self, offset: int) -> int:
-        return self.new_slot(self._read(Table.WEIGHTS) + offset)
+    def weights_slot(self, piece: int, offset: int) -> int:
+        self.weights.append((slot := self.new_slot(), piece, offset))
+        return slot
 
     def bin_slot(self, nbytes: Sequence[Size]) -> int:
         """The address of the next stretch of the arena, which fits the largest of `nbytes`."""

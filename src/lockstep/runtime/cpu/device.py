@@ -42,7 +42,8 @@ class CpuDevice(Device):
         library = Library(program.objects, names)
         self._worker_code = next(x for x in program.objects if abi.WORKER.encode() in x)
         code = {name: KernelCode(library.address(name)) for name in kernels}
-        return Installed(library, abi.CPU_LAUNCH, code, address_of(program.weights))
+        weights = [address_of(weight.content) for weight in program.weights]
+        return Installed(library, abi.CPU_LAUNCH, code, weights)
 
     def new_workspace(self) -> Workspace:
         return _CpuWorkspace(self.threads, self._worker_code)

@@ -5,11 +5,13 @@ from __future__ import annotations
 import dataclasses
 import functools
 import logging
+from collections.abc import Sequence
+from weakref import WeakValueDictionary
 
 from lockstep.errors import DeviceError, TensorCoresFailed
 from lockstep.program import abi
 from lockstep.program.memory import address_of
-from lockstep.program.program import GpuFunction, Program
+from lockstep.program.program import GpuFunction, Program, Weight
 from lockstep.program.target import TENSOR_CORE_CAPABILITY, CudaTarget
 from lockstep.runtime.calls import Installed, KernelCode
 from lockstep.runtime.cpu.processor import host_target
@@ -27,6 +29,12 @@ _FIRST_WITH_PROGRAMMATIC_EDGES = 12030
 _SPARE_SHARE = 16
 
 _log = logging.getLogger("lockstep")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Uploaded:
+    block: Owned
+    address: int
 
 
 class CudaDevice(Device):
@@ -49,6 +57,7 @@ class CudaDevice(Device):
         self.card = card = open_card(ordinal)
         self._budget, self._stream = Budget(card, memory_limit), stream
         self.allows_tensor_cores = tensor_cores
+        self._uploaded: WeakValueDictionary[str, _Uploaded] = WeakValueDictionary()
 
     @functools.cached_property
     def target(self) -> CudaTarget:  # type: ignore[override]
@@ -62,32 +71,37 @@ class CudaDevice(Device):
 
     def install(self, program: Program) -> Installed:
         library = Library(program.objects, [abi.CUDA_LAUNCH, *program.host_functions()])
-        card, weights = self.card, program.weights
-        with card.entered():
-            owners = [self._budget.allocate(weights.size)]
-            if weights.size:
-                card.driver.call(
-                    "cuMemcpyHtoDAsync_v2",
-                    owners[0].handle,
-                    address_of(weights),
-                    weights.size,
-                    None,
-                )
+        with self.card.entered():
+            weights = self._upload(program.weights)
+            modules: list[Owned] = []
             kernels, refused = {}, {}
-            try:
-                for function in program.gpu_functions:
-                    try:
-                        kernels[function.name] = self._load(function, owners)
-                    except DeviceError as error:
-                        if not function.is_cubin or "OUT_OF_MEMORY" in str(error):
-                            raise
-                        refused[function.name] = str(error)
-            finally:
-                card.driver.call("cuStreamSynchronize", None)
+            for function in program.gpu_functions:
+                try:
+                    kernels[function.name] = self._load(function, modules)
+                except DeviceError as error:
+                    if not function.is_cubin or "OUT_OF_MEMORY" in str(error):
+                        raise
+                    refused[function.name] = str(error)
         if refused:
-            owners.clear()  # The traceback would keep the weights on the GPU.
+            del weights, modules  # The traceback would keep them on the GPU.
             raise TensorCoresFailed(refused)
-        return Installed(library, abi.CUDA_LAUNCH, kernels, owners[0].handle, owners)
+        addresses = [piece.address for piece in weights]
+        return Installed(library, abi.CUDA_LAUNCH, kernels, addresses, (weights, modules))
+
+    def _upload(self, weights: Sequence[Weight]) -> list[_Uploaded]:
+        """The pieces that no other variant has put on the GPU go into one new block."""
+        pieces, driver = dict(self._uploaded), self.card.driver
+        if lacking := {x.digest: x.content for x in weights if x.digest not in pieces}:
+            block = self._budget.allocate(sum(content.size for content in lacking.values()))
+            address = block.handle
+            for digest, content in lacking.items():
+                if size := content.size:
+                    driver.call("cuMemcpyHtoDAsync_v2", address, address_of(content), size, None)
+                pieces[digest] = _Uploaded(block, address)
+                address += size
+            driver.call("cuStreamSynchronize", None)
+            self._uploaded.update(pieces)
+        return [pieces[weight.digest] for weight in weights]
 
     def _load(self, function: GpuFunction, owners: list[Owned]) -> KernelCode:
         waits = function.waits and self.card.driver.version >= _FIRST_WITH_PROGRAMMATIC_EDGES
