@@ -46,9 +46,12 @@ def _extreme(name: str, left: Expr, right: Expr) -> Expr:
     """A comparison with NaN is false, so `other` is the answer when it is NaN."""
     first, other = (right, left) if isinstance(right, Const) else (left, right)
     wins = first < other if name == "min" else first > other
-    if first.dtype.is_float:
-        wins |= ex.is_nan(first)
-    return ex.select(wins, first, other)
+    if not first.dtype.is_float:
+        return ex.select(wins, first, other)
+    if isinstance(other, Const):
+        return ex.select(wins | ex.is_nan(first), first, other)
+    # The inner choice is one instruction on x86, which halves the latency of a fold's step.
+    return ex.select(ex.is_nan(first), first, ex.select(wins, first, other))
 
 
 def _division(name: str, dividend: Expr, divisor: Expr) -> Expr:

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from lockstep.compiler.codegen.built import PLACEHOLDER, Source, named_source
+from lockstep.compiler.codegen.cpu.accesses import VectorRenderer
 from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm.builder import I64, POINTER, Operand, Value
 from lockstep.compiler.codegen.llvm.folds import unflatten
@@ -35,7 +36,7 @@ class Frame:
         ]
         self.function = function
         self._is_first_task = function.variable(llvm.constant(llvm.I1, 1))
-        self.scope = Renderer.over(function, template, values)
+        self.scope = VectorRenderer.over(function, template, values)
 
     def tasks(self, extents: Sequence[Size]) -> contextlib.AbstractContextManager[list[Value]]:
         return positions(self.scope, extents, self.first_task, self.end_task)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cpu.frame import Frame
 from lockstep.compiler.codegen.cpu.maps import emit_map, registers_for
+from lockstep.compiler.codegen.cpu.planes import PlanarKernel, planar_window_of
 from lockstep.compiler.codegen.cpu.prefetching import prefetch_runs
 from lockstep.compiler.codegen.cpu.vectors import for_each_vector, lanes_for
 from lockstep.compiler.codegen.cpu.windows import WindowKernel, window_of
@@ -36,7 +37,10 @@ _STEPS_AHEAD = 24
 def build_loops(template: Template, kernel: LoopKernel, target: CpuTarget) -> Built:
     frame = Frame(template, target)
     scratch: Size = 0
-    if (window := window_of(kernel)) is not None:
+    if (planar := planar_window_of(kernel)) is not None:
+        banded = PlanarKernel(frame, kernel, planar, target)
+        tasks, scratch = banded.emit(), banded.scratch_bytes
+    elif (window := window_of(kernel, target)) is not None:
         sliding = WindowKernel(frame, kernel, window, target)
         tasks, scratch = sliding.emit(), sliding.scratch_bytes
     elif not (kernel.across_rows and kernel.rows):

@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 
 from lockstep.compiler.codegen.cpu.frame import Frame
+from lockstep.compiler.codegen.cpu.transposing import crossing_loads, emit_tiles
 from lockstep.compiler.codegen.cpu.vectors import FEWEST_LANES, for_each_vector, lanes_for
 from lockstep.compiler.codegen.llvm import memory
 from lockstep.compiler.codegen.llvm.builder import Value
@@ -36,6 +37,9 @@ def emit_map(frame: Frame, kernel: LoopKernel, target: CpuTarget) -> Size:
     *outer, last = kernel.rows
     if (cuts := _cuts(kernel.value, last)) is not None:
         return _emit_pieces(frame, kernel, target, cuts)
+    arms = _arms(kernel, last)
+    if len(arms) == 1 and (tiled := crossing_loads(kernel, target)) is not None:
+        return emit_tiles(frame, kernel, target, *tiled)
     crossing = _crossing_axes(kernel)
     span = _TRANSPOSING_SPAN if crossing else _SPAN
     spans = Index("span", sizes.ceil_divide(last.extent, span))
@@ -43,7 +47,7 @@ def emit_map(frame: Frame, kernel: LoopKernel, target: CpuTarget) -> Size:
     with frame.tasks([axis.extent for axis in axes]) as indices:
         scope = frame.scope.at(zip(axes, indices, strict=True))
         stretch = frame.span(scope.size(spans), span, last)
-        for condition, arm in _arms(kernel, last):
+        for condition, arm in arms:
             with frame.function.when(scope.value(condition)):
                 _emit_run(scope.at([]), arm, last, target, stretch)
     return sizes.product(axis.extent for axis in axes)

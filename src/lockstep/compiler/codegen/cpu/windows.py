@@ -8,70 +8,69 @@ So the loop over the channels has no test and no mask.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
+from lockstep.compiler.codegen.cpu.accesses import lane_pattern, read_pattern
 from lockstep.compiler.codegen.cpu.frame import Frame
 from lockstep.compiler.codegen.cpu.prefetching import prefetch_runs
-from lockstep.compiler.codegen.cpu.vectors import for_each_vector, lanes_for, store_in_turns
-from lockstep.compiler.codegen.llvm import builder as llvm
+from lockstep.compiler.codegen.cpu.sliding import (
+    WIDEST_WINDOW,
+    BlockFold,
+    Window,
+    slide_along,
+    store_block,
+    window_moving_with,
+)
+from lockstep.compiler.codegen.cpu.vectors import for_each_vector, lanes_for
 from lockstep.compiler.codegen.llvm import memory
 from lockstep.compiler.codegen.llvm.builder import POINTER, Value
-from lockstep.compiler.codegen.llvm.folds import Running, loop_nest
+from lockstep.compiler.codegen.llvm.folds import loop_nest
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr
-from lockstep.compiler.ir.sizes import Size
-from lockstep.compiler.ir.traversal import cost_of, loads_in, postorder, replace, substitute
+from lockstep.compiler.ir.sizes import Index, Size
+from lockstep.compiler.ir.traversal import substitute
 from lockstep.compiler.schedule.cpu.tiles import lanes_of
-from lockstep.compiler.schedule.kernels import LoopKernel, volume
+from lockstep.compiler.schedule.kernels import LoopKernel
 from lockstep.dtypes import DType
 from lockstep.program.target import CpuTarget
 
 _BLOCK = 8
 _USUAL_STRIDES = (1, 2)
-# The last axis of the window is unrolled for each pixel of a block, and the table is on the stack.
-_WIDEST_WINDOW, _MOST_TAPS, _COSTLIEST_TERM = 15, 512, 8
 
 
-@dataclass(frozen=True)
-class Window:
-    """A fold whose `term` has an accumulator in the place of its one load of a `pixel`.
-
-    Where that load's guard fails, the accumulator is `padding`.
-    """
-
-    fold: ex.Fold
-    pixel: ex.Load
-    padding: Expr
-    term: Expr
-
-
-def window_of(kernel: LoopKernel) -> Window | None:
-    """If the kernel slides one small window along its last row but one."""
-    if len(kernel.folds) != 1 or len(kernel.rows) < 2 or kernel.inner or not kernel.across_rows:
+def window_of(kernel: LoopKernel, target: CpuTarget) -> Window | None:
+    """If the kernel slides a window along its last row but one, and the last is the channels."""
+    if len(kernel.rows) < 2 or not kernel.across_rows:
         return None
-    (fold,), (position, channel) = kernel.folds, kernel.rows[-2:]
-    taps, moving = volume(fold.over), [x for x in loads_in(fold.body) if position in x.indices]
-    if not isinstance(taps, int) or not 0 < taps <= _MOST_TAPS or len(moving) != 1:
+    position, channel = kernel.rows[-2:]
+    window = window_moving_with(kernel, position)
+    if window is None or channel in window.pixel.guard.indices:
         return None
-    (pixel,), width = moving, sizes.high(fold.over[-1].extent)
-    is_contiguous = sizes.stride_along(pixel.at[0], channel) == 1
-    has_data = any(isinstance(x, ex.Checked) or x.computed for x in postorder([fold.body]))
-    if width > _WIDEST_WINDOW or not is_contiguous or channel in pixel.guard.indices or has_data:
+    if sizes.high(_taps_in_order(window, position)[-1].extent) > WIDEST_WINDOW:
         return None
-    window = _with_padding(fold, pixel)
-    return window if cost_of(window.term) <= _COSTLIEST_TERM else None
+    shift, lanes = _channel_shift(window, channel), _lanes_for_channels(channel, target)
+    if shift == channel:
+        return window
+    # The filters of a group read the same channel of the image.
+    pattern = lane_pattern(shift, channel, lanes) if sizes.indices_of(shift) == {channel} else None
+    is_grouped = pattern is not None and pattern[1:2] == (0,) and sizes.low(shift) == 0
+    return window if is_grouped and isinstance(channel.extent, int) else None
 
 
-def _with_padding(fold: ex.Fold, pixel: ex.Load) -> Window:
-    element = ex.Accumulator(pixel.dtype)
-    match fold.body:
-        case ex.Apply(name="select", operands=(inside, chosen, ex.Const() as padding)) if (
-            inside is pixel.guard and chosen is pixel
-        ):
-            return Window(fold, pixel, padding, element)
-    return Window(fold, pixel, ex.const(0, pixel.dtype), replace(fold.body, {pixel: element}))
+def _taps_in_order(window: Window, position: Index) -> list[Index]:
+    """The last is the one along which neighbouring pixels share their loads."""
+    slide = slide_along(window, position, window.fold.over)
+    return sorted(window.fold.over, key=lambda tap: slide is not None and tap is slide.tap)
+
+
+def _channel_shift(window: Window, channel: Index) -> Size:
+    (offset,) = window.pixel.at
+    return offset - sizes.substitute(offset, {channel: 0})
+
+
+def _lanes_for_channels(channel: Index, target: CpuTarget) -> int:
+    return lanes_for(channel, lanes_of(target, DType.FLOAT32), [])
 
 
 class WindowKernel:
@@ -81,17 +80,18 @@ class WindowKernel:
         self._frame, self._function = frame, frame.function
         self._kernel, self._window, self._target = kernel, window, target
         *self._outer, self._position, self._channel = kernel.rows
-        *self._lines, self._tap = window.fold.over
+        *self._lines, self._tap = _taps_in_order(window, self._position)
         self._block = min(_BLOCK, max(sizes.high(self._position.extent), 1))
-        self._lanes = lanes_for(self._channel, lanes_of(target, DType.FLOAT32), [])
+        self._lanes = _lanes_for_channels(self._channel, target)
         self._uses = self._uses_of_pixels()
         extents = [axis.extent for axis in self._lines]
         self._first_entry = sizes.flatten_index(self._lines, extents) * len(self._uses)
         entries = math.prod(map(sizes.high, extents)) * len(self._uses)
         self._table = frame.function.stack(POINTER, entries)
-        self._result = llvm.type_of(window.fold.dtype).times(self._lanes)
-        self._results = frame.function.stack(self._result, self._block)
-        self.scratch_bytes = self._channel.extent * window.pixel.tensor.dtype.itemsize
+        self._shift = _channel_shift(window, self._channel)
+        is_dense = self._shift == self._channel
+        self._padding = self._channel if is_dense else Index("padding", sizes.high(self._shift) + 1)
+        self.scratch_bytes = self._padding.extent * window.pixel.tensor.dtype.itemsize
 
     def _uses_of_pixels(self) -> dict[Expr, list[tuple[int, int]]]:
         """For each load in one line of a block's windows, the outputs and taps that use it."""
@@ -118,8 +118,8 @@ class WindowKernel:
 
             def emit_vector(lanes: Renderer, first: Value) -> None:
                 self._prefetch_next_block(scope, stop, first)
-                self._fold_block(lanes, start, first)
-                self._finish_block(lanes, start, stop)
+                results = self._fold_block(lanes, start, first)
+                store_block(lanes, self._kernel, position, (start, stop), results)
 
             for_each_vector(scope, self._target, self._channel, self._lanes, emit_vector)
         return sizes.product(extents)
@@ -132,7 +132,7 @@ class WindowKernel:
             value, mask = lanes.vector(self._window.padding), lanes.tail
             memory.write(self._function, dtype, address, value, mask)
 
-        for_each_vector(scope, self._target, self._channel, self._lanes, emit_vector)
+        for_each_vector(scope, self._target, self._padding, self._lanes, emit_vector)
 
     def _list_pixels(self, scope: Renderer) -> None:
         """The last block may overhang, and what only its spare outputs would read is padding."""
@@ -161,37 +161,25 @@ class WindowKernel:
                 length = self._lanes * step * self._block
                 prefetch_runs(block, [access], self._channel, first, length)
 
-    def _fold_block(self, scope: Renderer, start: Value, first_channel: Value) -> None:
-        function, window, fold = self._function, self._window, self._window.fold
-        dtype, mask = window.pixel.tensor.dtype, scope.tail
-        totals = [
-            Running(scope, fold.operation, fold.dtype, volume(fold.over), self._lanes)
-            for _ in range(self._block)
-        ]
+    def _fold_block(self, scope: Renderer, start: Value, first_channel: Value) -> list[Value]:
+        function, uses = self._function, list(self._uses.values())
+        shift = self._frame.scope.at([(self._channel, first_channel)]).size(self._shift)
+        fold = BlockFold(scope, self._window, (self._position, self._tap), uses, self._lanes)
+        positions = [start + output for output in range(self._block)]
         with loop_nest(scope, self._lines) as line:
             entries = function.offset(self._table, POINTER, line.size(self._first_entry))
-            taps = [line.at([(self._tap, tap)]) for tap in range(sizes.high(self._tap.extent))]
-            for tap_scope in taps:
-                tap_scope.hoist(window.term)
-            for number, uses in enumerate(self._uses.values()):
-                row = function.load(POINTER, entries, number)
-                address = function.offset(row, memory.stored_type(dtype), first_channel)
-                pixel = memory.read(function, dtype, address, self._lanes, mask)
-                for output, tap in uses:
-                    term = taps[tap].at([(self._position, start + output)])
-                    totals[output].include(term.given(pixel, window.pixel.dtype), window.term)
-        for output, total in enumerate(totals):
-            function.store(total.result(), self._results, output * self._lanes)
 
-    def _finish_block(self, scope: Renderer, start: Value, stop: Value) -> None:
-        function, kernel, fold = self._function, self._kernel, self._window.fold
-        value = replace(kernel.value, {fold: ex.Accumulator(fold.dtype)})
-        scope.hoist(value)
+            def read(number: int) -> Value:
+                return self._read(scope, function.load(POINTER, entries, number), shift)
 
-        def output_at(number: Value) -> Renderer:
-            result = function.load(self._result, self._results, number * self._lanes)
-            position = start + number
-            return scope.at([(self._position, position)]).given(result, fold.dtype)
+            fold.include(line, positions, read)
+        return fold.results()
 
-        registers = 1 if scope.tail is None else None
-        store_in_turns(function, kernel.target, value, stop - start, output_at, registers)
+    def _read(self, scope: Renderer, row: Value, shift: Value) -> Value:
+        function, dtype = self._function, self._window.pixel.tensor.dtype
+        address = function.offset(row, memory.stored_type(dtype), shift)
+        if self._shift == self._channel:
+            return memory.read(function, dtype, address, self._lanes, scope.tail)
+        pattern = lane_pattern(self._shift, self._channel, self._lanes)
+        assert pattern is not None
+        return read_pattern(function, dtype, address, pattern, scope.tail)

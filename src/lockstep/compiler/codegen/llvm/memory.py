@@ -36,6 +36,11 @@ def read(
     else:
         name = _masked("load" if address.type.lanes == 1 else "gather", type, address)
         raw = function.call(type, name, address, alignment, _all_lanes(function, mask, lanes), zero)
+    return decoded(function, dtype, raw)
+
+
+def decoded(function: Function, dtype: DType, raw: Value) -> Value:
+    """From the `stored_type` to the computed one."""
     if dtype is DType.FLOAT16:
         return function.convert("fpext", function.convert("bitcast", raw, llvm.HALF), llvm.FLOAT)
     if dtype is DType.BFLOAT16:
@@ -52,14 +57,7 @@ def write(
     mask: Value | None,
     aligned: int = 1,
 ) -> None:
-    if dtype is DType.FLOAT16:
-        value = function.convert(
-            "bitcast", function.convert("fptrunc", value, llvm.HALF), stored_type(dtype)
-        )
-    elif dtype is DType.BFLOAT16:
-        value = _rounded_to_bfloat16(function, value)
-    elif dtype is DType.BOOL:
-        value = function.convert("zext", value, llvm.I8)
+    value = encoded(function, dtype, value)
     lanes, alignment = value.type.lanes, llvm.constant(llvm.I32, dtype.itemsize)
     if mask is None and address.type.lanes == 1:
         function.store(value, address, aligned=aligned)
@@ -69,6 +67,19 @@ def write(
     else:
         name = _masked("store" if address.type.lanes == 1 else "scatter", value.type, address)
         function.call(llvm.VOID, name, value, address, alignment, _all_lanes(function, mask, lanes))
+
+
+def encoded(function: Function, dtype: DType, value: Value) -> Value:
+    """From the computed type to the `stored_type`."""
+    if dtype is DType.FLOAT16:
+        value = function.convert(
+            "bitcast", function.convert("fptrunc", value, llvm.HALF), stored_type(dtype)
+        )
+    elif dtype is DType.BFLOAT16:
+        value = _rounded_to_bfloat16(function, value)
+    elif dtype is DType.BOOL:
+        value = function.convert("zext", value, llvm.I8)
+    return value
 
 
 def _rounded_to_bfloat16(function: Function, value: Value) -> Value:

@@ -53,10 +53,10 @@ class Renderer:
         self._bound: tuple[Index, ...] = ()
         self._region = function.region
 
-    @staticmethod
-    def over(function: Function, template: Template, arguments: Sequence[Value]) -> Renderer:
+    @classmethod
+    def over(cls, function: Function, template: Template, arguments: Sequence[Value]) -> Renderer:
         """The outermost scope of a kernel, whose arguments are its buffers and then its sizes."""
-        scope = Renderer(function, dict(zip(template.buffers, arguments, strict=False)))
+        scope = cls(function, dict(zip(template.buffers, arguments, strict=False)))
         scope._values.update(zip(template.sizes, arguments[len(template.buffers) :], strict=True))
         return scope
 
@@ -204,10 +204,7 @@ class Renderer:
                     "trunc", self.size(node.size), llvm.type_of(node.dtype)
                 )
             case ex.Load():
-                lanes = self.width_of(node)
-                address, mask = self._addresses(node, lanes), self._mask(node.guard, lanes)
-                aligned = self._alignment(node)
-                return memory.read(self.function, node.tensor.dtype, address, lanes, mask, aligned)
+                return self.load(node)
             case ex.Checked():
                 return self._checked(node)
             case ex.Fold() if self.fold is not None:
@@ -241,6 +238,12 @@ class Renderer:
             first_lane.lanes = None
             return first_lane.address(load)
         return self.address(load, self.function.splat(self.size(offset), lanes))
+
+    def load(self, load: ex.Load) -> Value:
+        lanes = self.width_of(load)
+        address, mask = self._addresses(load, lanes), self._mask(load.guard, lanes)
+        aligned = self._alignment(load)
+        return memory.read(self.function, load.tensor.dtype, address, lanes, mask, aligned)
 
     def store(self, place: ex.Load, value: Value) -> None:
         lanes = self.width()

@@ -1,0 +1,150 @@
+"""Vector loads and stores whose lanes are not neighbours in memory.
+
+Lanes that lie close together are shuffled out of plain loads. All others move one element at a
+time: the gather and scatter instructions are microcoded on many processors, and there a cache miss
+in one holds up the next, which makes them up to ten times slower.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from lockstep.compiler.codegen.llvm import builder as llvm
+from lockstep.compiler.codegen.llvm import memory
+from lockstep.compiler.codegen.llvm.builder import I64, Function, Value
+from lockstep.compiler.codegen.llvm.renderer import Renderer, is_contiguous
+from lockstep.compiler.ir import expressions as ex
+from lockstep.compiler.ir import sizes
+from lockstep.compiler.ir.sizes import Index, Size
+from lockstep.dtypes import DType
+
+# The lanes of a shuffled load span at most so many vectors.
+_MOST_SHUFFLED_VECTORS = 4
+
+
+@functools.lru_cache(maxsize=1024)
+def lane_pattern(offset: Size, index: Index, lanes: int) -> tuple[int, ...] | None:
+    """How far each lane lies from the first, if that is near and the same in every vector."""
+    if any(isinstance(x, sizes.Computed) and index in x.indices for x in sizes.leaves_of(offset)):
+        return None
+    vector = Index("vector", sizes.ceil_divide(index.extent, lanes))
+    first, pattern = sizes.substitute(offset, {index: vector * lanes}), []
+    for lane in range(lanes):
+        distance = sizes.substitute(offset, {index: vector * lanes + lane}) - first
+        if not isinstance(distance, int):
+            return None
+        pattern.append(distance)
+    return tuple(pattern) if max(pattern) - min(pattern) < _MOST_SHUFFLED_VECTORS * lanes else None
+
+
+def read_pattern(
+    function: Function, dtype: DType, address: Value, pattern: Sequence[int], mask: Value | None
+) -> Value:
+    """The elements at these distances from `address`. Lanes that share one obey the first's mask.
+
+    Nothing before the lowest or after the highest element is touched.
+    """
+    lanes, lowest, end = len(pattern), min(pattern), max(pattern) + 1
+    width = min(lanes, 1 << (end - lowest).bit_length() - 1)
+    starts = [min(start, end - width) for start in range(lowest, end, width)]
+    pieces = []
+    for start in starts:
+        needed = None if mask is None else _mask_of_piece(function, mask, pattern, start, width)
+        piece = function.offset(address, memory.stored_type(dtype), start)
+        pieces.append(memory.read(function, dtype, piece, width, needed))
+    if width == 1:
+        return function.splat(pieces[0], lanes)
+    numbers = [(distance - lowest) // width for distance in pattern]
+    picks = [n * width + distance - starts[n] for n, distance in zip(numbers, pattern, strict=True)]
+    return picked(function, pieces, picks)
+
+
+def picked(function: Function, pieces: list[Value], picks: Sequence[int]) -> Value:
+    """Lanes of several vectors, which are numbered as if those were one."""
+    pieces = pieces + pieces[-1:] * ((1 << (len(pieces) - 1).bit_length()) - len(pieces))
+    while len(pieces) > 2:
+        both = range(2 * pieces[0].type.lanes)
+        pieces = [function.shuffle(*pieces[i : i + 2], both) for i in range(0, len(pieces), 2)]
+    return function.shuffle(pieces[0], pieces[-1], picks)
+
+
+def _mask_of_piece(
+    function: Function, mask: Value, pattern: Sequence[int], start: int, width: int
+) -> Value:
+    lanes = len(pattern)
+    users = [pattern.index(x) if x in pattern else lanes for x in range(start, start + width)]
+    mask = function.splat(mask, lanes)
+    return function.shuffle(mask, llvm.constant(mask.type, 0), users)
+
+
+class VectorRenderer(Renderer):
+    """A renderer for the CPU, which emits no gather and no scatter instruction."""
+
+    def load(self, load: ex.Load) -> Value:
+        function, dtype, count = self.function, load.tensor.dtype, self.width_of(load)
+        if count == 1 or self._is_contiguous(load):
+            return super().load(load)
+        assert self.lanes is not None
+        pattern = lane_pattern(load.at[0], self.lanes.index, count)
+        # Of the lanes that share an element, a tail keeps the first longest. A guard may not.
+        if pattern and (len(set(pattern)) == count or self.lanes.index not in load.guard.indices):
+            mask = self._mask(load.guard, count)
+            return read_pattern(function, dtype, self._first_address(load), pattern, mask)
+        stored = memory.stored_type(dtype)
+        elements = [function.load(stored, address) for address in self._lane_addresses(load)]
+        return memory.decoded(function, dtype, function.joined(elements))
+
+    def store(self, place: ex.Load, value: Value) -> None:
+        function, count = self.function, self.width()
+        if count == 1 or self._is_contiguous(place):
+            super().store(place, value)
+            return
+        encoded = memory.encoded(function, place.tensor.dtype, function.splat(value, count))
+        for address, element in zip(self._lane_addresses(place), self._apart(encoded), strict=True):
+            function.store(element, address)
+
+    def _is_contiguous(self, access: ex.Load) -> bool:
+        assert self.lanes is not None
+        return is_contiguous(access.at[0], self.lanes.index, self.lanes.count)
+
+    def _first_address(self, access: ex.Load) -> Value:
+        assert self.lanes is not None
+        first_lane = self.at([(self.lanes.index, self.lanes.first)])
+        first_lane.lanes = None
+        return first_lane.address(access)
+
+    def _lane_addresses(self, access: ex.Load) -> list[Value]:
+        """A lane that is masked gets the address of a zero on the stack."""
+        assert self.lanes is not None
+        function, count = self.function, self.lanes.count
+        mask, stride = (
+            self._mask(access.guard, count),
+            sizes.stride_along(*access.at, self.lanes.index),
+        )
+        if stride is None or (mask is not None and mask.type.lanes > 1):
+            addresses = self.address(access, function.splat(self.size(access.at[0]), count))
+            if mask is not None:
+                addresses = function.select(mask, addresses, function.splat(self._zero(), count))
+            return self._apart(addresses)
+        first, step = self._first_address(access), self.size(stride * access.tensor.dtype.itemsize)
+        if mask is not None:
+            first, step = function.select(mask, first, self._zero()), function.select(mask, step, 0)
+        addresses_so_far = [first]
+        for _ in range(count - 1):
+            addresses_so_far.append(addresses_so_far[-1] + step)
+        return addresses_so_far
+
+    def _zero(self) -> Value:
+        slot = self.function.stack(I64)
+        self.function.store(0, slot)
+        return slot
+
+    def _apart(self, vector: Value) -> list[Value]:
+        """Its lanes, by way of the stack: there are more ports for loads than for extracts."""
+        function, lanes = self.function, vector.type.lanes
+        element = vector.type.times(1)
+        slot = function.stack(element, lanes)
+        function.emit(llvm.VOID, f"store volatile {vector}, {slot}, align 64")
+        places = [function.offset(slot, element, lane) for lane in range(lanes)]
+        return [function.emit(element, f"load volatile {element}, {place}") for place in places]

@@ -1,0 +1,207 @@
+"""Depthwise convolution and pooling with the channels first, where the lanes run along a line.
+
+What a band of output lines reads is first copied to scratch memory with its padding, and split into
+the phases of the stride. Every tap is then a plain load, which the lines of the band share.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass
+
+from lockstep.compiler.codegen.cpu.accesses import picked
+from lockstep.compiler.codegen.cpu.frame import Frame
+from lockstep.compiler.codegen.cpu.prefetching import prefetch_runs
+from lockstep.compiler.codegen.cpu.sliding import (
+    BlockFold,
+    Slide,
+    Window,
+    slide_along,
+    store_block,
+    window_moving_with,
+)
+from lockstep.compiler.codegen.cpu.vectors import FEWEST_LANES, for_each_vector, lanes_for
+from lockstep.compiler.codegen.llvm import builder as llvm
+from lockstep.compiler.codegen.llvm.builder import Operand, Value
+from lockstep.compiler.codegen.llvm.folds import loop_nest
+from lockstep.compiler.codegen.llvm.renderer import Lanes, Renderer
+from lockstep.compiler.ir import expressions as ex
+from lockstep.compiler.ir import sizes
+from lockstep.compiler.ir.expressions import Expr
+from lockstep.compiler.ir.sizes import Index, Leaf, Size
+from lockstep.compiler.ir.traversal import loads_in, postorder, substitute
+from lockstep.compiler.schedule.cpu.tiles import lanes_of
+from lockstep.compiler.schedule.kernels import LoopKernel, volume
+from lockstep.dtypes import DType
+from lockstep.program.target import CpuTarget
+
+# The lines and the columns of a task's outputs.
+_BAND, _SPAN = 8, 128
+_LONGEST_STRIDE, _LONGEST_REACH, _MOST_STAGED_LINES = 4, 256, 512
+_END = sizes.extent_symbol("end of the line")
+
+
+@dataclass(frozen=True)
+class PlanarWindow:
+    """It slides `across` the last of a kernel's rows, and `down` the one before that."""
+
+    window: Window
+    across: Slide
+    down: Slide
+
+
+def planar_window_of(kernel: LoopKernel) -> PlanarWindow | None:
+    """If neighbouring windows overlap along the axis that is contiguous in the image."""
+    if len(kernel.rows) < 2 or sizes.high(kernel.rows[-1].extent) < FEWEST_LANES:
+        return None
+    line, column = kernel.rows[-2:]
+    window = window_moving_with(kernel, column)
+    if window is None or column in window.term.indices or window.pixel.dtype is DType.BOOL:
+        return None
+    across = slide_along(window, column, window.fold.over)
+    if across is None or not across.stride < across.reach(1) <= _LONGEST_REACH:
+        return None
+    if (
+        across.stride > _LONGEST_STRIDE
+        or sizes.stride_along(*window.pixel.at, column) != across.stride
+    ):
+        return None
+    others = tuple(x for x in window.fold.over if x is not across.tap)
+    down = slide_along(window, line, others) or Slide(line, Index("tap", 1), stride=1, dilation=1)
+    planes = math.prod(sizes.high(x.extent) for x in others if x is not down.tap)
+    if planes * down.reach(_BAND) > _MOST_STAGED_LINES:
+        return None
+    return PlanarWindow(window, across, down)
+
+
+def _line_of_pixels(planar: PlanarWindow, distance: Index) -> tuple[Expr, Expr]:
+    """Whether a line is in the image, and then what lies so far behind a window's first tap."""
+    across, pixel = planar.across, planar.window.pixel
+    moved = across.position if across.stride == 1 else across.tap
+    shifted: dict[Leaf, Size] = {moved: moved + distance}
+    tests = [x for x in postorder([pixel.guard]) if isinstance(x, ex.Apply) and x.name != "and"]
+    inside = ex.all_of(substitute(x, shifted) for x in tests if moved in x.indices)
+    inside &= ex.less(distance, _END)
+    load = ex.load(pixel.tensor, (sizes.substitute(pixel.at[0], shifted),), inside)
+    has_line = ex.all_of(x for x in tests if moved not in x.indices)
+    return has_line, ex.select(inside, load, planar.window.padding)
+
+
+class PlanarKernel:
+    """A task is a band of lines. Scratch memory is `[other taps][line][phase][column]`."""
+
+    def __init__(
+        self, frame: Frame, kernel: LoopKernel, planar: PlanarWindow, target: CpuTarget
+    ) -> None:
+        self._frame, self._function = frame, frame.function
+        self._kernel, self._target = kernel, target
+        self._window, self._across, self._down = planar.window, planar.across, planar.down
+        *self._outer, self._line, self._column = kernel.rows
+        taps = planar.across.tap, planar.down.tap
+        self._others = tuple(x for x in planar.window.fold.over if x not in taps)
+        self._band = min(_BAND, max(sizes.high(self._line.extent), 1))
+        self._lanes = lanes_for(self._column, lanes_of(target, DType.FLOAT32), [])
+        self._vector = llvm.type_of(planar.window.pixel.dtype).times(self._lanes)
+        self._halo = (planar.across.reach(1) - 1) // planar.across.stride
+        columns = min(_SPAN, sizes.high(self._column.extent))
+        self._pitch = sizes.high(
+            sizes.round_up(columns, self._lanes) + sizes.round_up(self._halo, self._lanes)
+        )
+        self._line_length = planar.across.stride * self._pitch
+        plane = planar.down.reach(self._band) * self._line_length
+        self._plane_start = plane * sizes.flatten_index(
+            self._others, [x.extent for x in self._others]
+        )
+        self.scratch_bytes = volume(self._others) * plane * planar.window.pixel.dtype.itemsize
+        self._distance = Index("distance", self._line_length)
+        self._has_line, self._padded = _line_of_pixels(planar, self._distance)
+
+    def emit(self) -> Size:
+        """Returns the number of tasks."""
+        frame, line, column = self._frame, self._line, self._column
+        extents = [
+            *(x.extent for x in self._outer),
+            sizes.ceil_divide(line.extent, self._band),
+            sizes.ceil_divide(column.extent, _SPAN),
+        ]
+        with frame.tasks(extents) as (*indices, band, span):
+            scope = frame.scope.at(zip(self._outer, indices, strict=True))
+            lines, columns = frame.span(band, self._band, line), frame.span(span, _SPAN, column)
+            self._stage(scope, lines, columns)
+
+            def emit_vector(lanes: Renderer, first: Value) -> None:
+                results = self._fold_band(lanes, lines, first - columns[0])
+                store_block(lanes, self._kernel, line, lines, results)
+
+            for_each_vector(scope, self._target, column, self._lanes, emit_vector, columns)
+        return sizes.product(extents)
+
+    def _stage(
+        self, scope: Renderer, lines: tuple[Value, Value], columns: tuple[Value, Value]
+    ) -> None:
+        """Columns are the outer loop, so that each mask is computed once for all lines."""
+        function, across, lanes = self._function, self._across, self._lanes
+        scope = scope.at([(self._column, columns[0]), (across.tap, 0)])
+        scope.define(_END, (columns[1] - columns[0] - 1) * across.stride + across.reach(1))
+        width = ((columns[1] - columns[0] + (lanes - 1)) & -lanes) + self._halo
+        with loop_nest(scope, self._others) as plane, function.loop(0, width, lanes) as first:
+            starts = [first * across.stride + x * lanes for x in range(across.stride)]
+            vectors = [plane.across(Lanes(self._distance, start, lanes)) for start in starts]
+            for vector in vectors:
+                vector.hoist(self._padded)
+            start = plane.size(self._plane_start) + first
+            self._stage_column(
+                vectors, lines, function.offset(self._frame.scratch, self._vector, start)
+            )
+
+    def _stage_column(
+        self, vectors: list[Renderer], lines: tuple[Value, Value], top: Value
+    ) -> None:
+        """There is one vector for each phase. Past its end, a band repeats its last line."""
+        function, down, stride = self._function, self._down, self._across.stride
+        last_line = (lines[1] - lines[0] - 1) * down.stride + (down.reach(1) - 1)
+        padding = vectors[0].vector(self._window.padding)
+        with function.loop(0, down.reach(self._band)) as number:
+            distance = function.minimum(number, last_line)
+            at: list[tuple[Index, Operand]] = [(self._line, lines[0]), (down.tap, distance)]
+            if down.stride == 1:
+                at = [(self._line, lines[0] + distance), (down.tap, 0)]
+            sources, phases = (
+                [x.at(at) for x in vectors],
+                [function.variable(padding) for _ in vectors],
+            )
+            with function.when(sources[0].value(self._has_line)):
+                pixels = [source.vector(self._padded) for source in sources]
+                for phase, source in enumerate(sources):
+                    picks = range(phase, self._lanes * stride, stride)
+                    phases[phase].set(picked(function, pixels, picks))
+                    self._prefetch_next_band(source)
+            for phase, values in enumerate(phases):
+                function.store(values.get(), top, number * self._line_length + phase * self._pitch)
+
+    def _prefetch_next_band(self, vector: Renderer) -> None:
+        assert vector.lanes is not None
+        ahead = vector.at([(self._line, vector.size(self._line) + self._band)])
+        prefetch_runs(
+            ahead, loads_in(self._padded), self._distance, vector.lanes.first, self._lanes
+        )
+
+    def _fold_band(self, scope: Renderer, lines: tuple[Value, Value], first: Value) -> list[Value]:
+        function, across, down = self._function, self._across, self._down
+        uses: dict[int, list[tuple[int, int]]] = {}
+        for output, tap in itertools.product(range(self._band), range(sizes.high(down.tap.extent))):
+            uses.setdefault(output * down.stride + tap * down.dilation, []).append((output, tap))
+        staged, axes = sorted(uses), (self._line, down.tap)
+        fold = BlockFold(scope, self._window, axes, [uses[x] for x in staged], self._lanes)
+        outputs = [function.minimum(lines[0] + x, lines[1] - 1) for x in range(self._band)]
+        shift = across.tap * across.dilation
+        start = self._plane_start + shift % across.stride * self._pitch + shift // across.stride
+        with loop_nest(scope, (*self._others, across.tap)) as column:
+            top = function.offset(self._frame.scratch, self._vector, column.size(start) + first)
+
+            def read(number: int) -> Value:
+                return function.load(self._vector, top, staged[number] * self._line_length)
+
+            fold.include(column, outputs, read)
+        return fold.results()

@@ -1,0 +1,97 @@
+"""Maps that read along one axis and write along another, in square tiles of whole vectors."""
+
+from __future__ import annotations
+
+from lockstep.compiler.codegen.cpu.accesses import lane_pattern
+from lockstep.compiler.codegen.cpu.frame import Frame
+from lockstep.compiler.codegen.cpu.vectors import for_each_vector
+from lockstep.compiler.codegen.llvm import builder as llvm
+from lockstep.compiler.codegen.llvm.builder import Function, Value
+from lockstep.compiler.codegen.llvm.renderer import Renderer
+from lockstep.compiler.ir import expressions as ex
+from lockstep.compiler.ir import sizes
+from lockstep.compiler.ir.sizes import Index, Size
+from lockstep.compiler.schedule.cpu.tiles import lanes_of
+from lockstep.compiler.schedule.kernels import LoopKernel
+from lockstep.dtypes import DType
+from lockstep.program.target import CpuTarget
+
+# The side of a task's block, whose cache lines stay close while its tiles share them.
+_BLOCK = 64
+_MOST_TILES = 4
+
+
+def transposed(function: Function, rows: list[Value]) -> list[Value]:
+    """The columns of a square, by as many perfect shuffles as its side has bits."""
+    side, half = len(rows), len(rows) // 2
+    turns = [lane for pair in zip(range(side), range(side, 2 * side), strict=True) for lane in pair]
+    for _ in range(side.bit_length() - 1):
+        rows = [
+            function.shuffle(rows[i], rows[half + i], picks)
+            for i in range(half)
+            for picks in (turns[:side], turns[side:])
+        ]
+    return rows
+
+
+def transpose_in_place(function: Function, tile: Value, row: llvm.Type) -> None:
+    starts = range(0, row.lanes**2, row.lanes)
+    rows = [function.load(row, tile, start) for start in starts]
+    for start, column in zip(starts, transposed(function, rows), strict=True):
+        function.store(column, tile, start)
+
+
+def crossing_loads(kernel: LoopKernel, target: CpuTarget) -> tuple[Index, list[ex.Load]] | None:
+    """An outer axis, and the loads that are contiguous along it but far apart along the last."""
+    (*outer, last), side = kernel.rows, lanes_of(target, DType.FLOAT32)
+    apart = [
+        load
+        for load in kernel.reads()
+        if sizes.stride_along(load.at[0], last) not in (None, 0, 1)
+        and not (load.computed or load.may_fault or load.dtype is DType.BOOL)
+        and lane_pattern(load.at[0], last, side) is None
+    ]
+    for axis in outer:
+        loads = [load for load in apart if sizes.stride_along(load.at[0], axis) == 1]
+        if loads and 2 * min(sizes.high(axis.extent), sizes.high(last.extent)) > side:
+            return axis, loads[:_MOST_TILES]
+    return None
+
+
+def emit_tiles(
+    frame: Frame, kernel: LoopKernel, target: CpuTarget, axis: Index, loads: list[ex.Load]
+) -> Size:
+    """Returns the number of tasks."""
+    function, side = frame.function, lanes_of(target, DType.FLOAT32)
+    *outer, last = (x for x in kernel.rows if x is not axis)
+    rows = {load: llvm.type_of(load.dtype).times(side) for load in loads}
+    tiles = {load: function.stack(row, side) for load, row in rows.items()}
+    extents = [x.extent for x in outer] + [
+        sizes.ceil_divide(x.extent, _BLOCK) for x in (axis, last)
+    ]
+
+    def emit_tile(reading: Renderer, top: Value, writing: Renderer, left: Value) -> None:
+        with function.loop(0, function.minimum(reading.size(last.extent) - left, side)) as number:
+            line = reading.at([(last, left + number)])
+            for load, tile in tiles.items():
+                function.store(line.vector(load), tile, number * side)
+        for load, tile in tiles.items():
+            transpose_in_place(function, tile, rows[load])
+        with function.loop(0, function.minimum(writing.size(axis.extent) - top, side)) as number:
+            line = writing.at([(axis, top + number)])
+            for load, tile in tiles.items():
+                line.define(load, function.load(rows[load], tile, number * side))
+            line.store(kernel.target, line.value(kernel.value))
+
+    with frame.tasks(extents) as (*indices, down, across):
+        scope = frame.scope.at(zip(outer, indices, strict=True))
+        scope.hoist(kernel.value)
+
+        def emit_band(reading: Renderer, top: Value) -> None:
+            def emit(writing: Renderer, left: Value) -> None:
+                emit_tile(reading, top, writing, left)
+
+            for_each_vector(scope, target, last, side, emit, frame.span(across, _BLOCK, last))
+
+        for_each_vector(scope, target, axis, side, emit_band, frame.span(down, _BLOCK, axis))
+    return sizes.product(extents)

@@ -1,0 +1,79 @@
+"""Kernels whose lanes are not neighbours in memory: strides, transpositions and windows."""
+
+import numpy as np
+import pytest
+from support.engines import (
+    assert_matches_onnxruntime,
+    assert_same,
+    open_model,
+    skip_unless_present,
+    vector_widths,
+)
+from support.models import parse, random
+
+from lockstep.runtime.cpu.processor import TARGET_VARIABLE
+
+TYPES = {"float": np.float32, "uint8": np.uint8, "float16": np.float16, "double": np.float64}
+
+
+@pytest.fixture(params=[*vector_widths(), "cuda"])
+def device(request, monkeypatch):
+    skip_unless_present(request.param)
+    if request.param == "cuda":
+        return "cuda"
+    monkeypatch.setenv(TARGET_VARIABLE, request.param)
+    return "cpu"
+
+
+def values(name, *shape):
+    return abs(40 * random(*shape)).astype(TYPES[name])
+
+
+@pytest.mark.parametrize("name", ["float", "uint8"])
+@pytest.mark.parametrize("step", [2, 3, -1, -4, 7])
+def test_a_strided_slice_under_padding(device, name, step):
+    start, end = (0, 1 << 40) if step > 0 else (-1, -(1 << 40))
+    bounds = {"a": [start], "b": [end], "c": [1], "d": [step], "p": [0, 3, 0, 2]}
+    graph = f"({name}[2, N] x) => ({name} y) {{ s = Slice(x, a, b, c, d)  y = Pad(s, p) }}"
+    runner = open_model(parse(graph, **bounds), device)
+    for x in (values(name, 2, length) for length in (1, 32, 131)):
+        assert_same(runner.run({"x": x}), [np.pad(x[:, ::step], [(0, 0), (3, 2)])], 0, 0)
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_transpositions_in_whole_and_partial_tiles(device, name):
+    graph = f"""({name}[2, H, W] x, {name}[2, W, H] z) => ({name} y) {{
+        t = Transpose <perm = [0, 2, 1]> (x)
+        y = Max(t, z)
+    }}"""
+    runner = open_model(parse(graph), device)
+    for height, width in ((1, 1), (16, 32), (70, 19), (5, 131)):
+        x, z = values(name, 2, height, width), values(name, 2, width, height)
+        assert_same(runner.run({"x": x, "z": z}), [np.maximum(x.transpose(0, 2, 1), z)], 0, 0)
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        "MaxPool <kernel_shape = [13, 13], pads = [6, 6, 6, 6]> (x)",
+        "MaxPool <kernel_shape = [3, 3], strides = [2, 2], ceil_mode = 1> (x)",
+        "MaxPool <kernel_shape = [2, 3], dilations = [3, 2], pads = [1, 2, 1, 0]> (x)",
+        "AveragePool <kernel_shape = [1, 9], strides = [2, 3], pads = [0, 4, 0, 4]> (x)",
+        "Conv <group = 4, pads = [9, 9, 9, 9]> (x, wide)",
+        "Conv <group = 4, strides = [2, 4], dilations = [2, 1]> (x, doubling)",
+    ],
+)
+def test_windows_over_channels_first(device, node):
+    weights = {"wide": random(4, 1, 19, 19) / 19, "doubling": random(8, 1, 3, 5)}
+    used = {name: value for name, value in weights.items() if name in node}
+    model = parse(f"(float[1, 4, H, W] x) => (float y) {{ y = {node} }}", **used)
+    feeds = [{"x": random(1, 4, *shape)} for shape in ((5, 7), (21, 37), (9, 530))]
+    assert_matches_onnxruntime(model, feeds, device)
+
+
+def test_a_wide_maximum_keeps_nan_to_its_windows(device):
+    x = random(1, 1, 12, 40)
+    x[0, 0, 6, 20] = np.nan
+    graph = "(float[1, 1, 12, 40] x) => (float y) { y = MaxPool <kernel_shape = [5, 9]> (x) }"
+    windows = np.lib.stride_tricks.sliding_window_view(x, (5, 9), (2, 3))
+    assert_same(open_model(parse(graph), device).run({"x": x}), [windows.max((4, 5))], 0, 0)
