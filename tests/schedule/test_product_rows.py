@@ -54,6 +54,9 @@ def case_for(row):
         wide = Cast<to = {code}>(x) y = MatMul(wide, w)
     }}"""
     expected = (x.astype(np.int64) @ w.astype(np.int64)).astype(row.accumulator.numpy)
+    if row.right is formats.FLOAT16 and row.precision is None:
+        graph = f"(float16[M, {DEPTH}] x) => (float16 y) {{ y = MatMul(x, w) }}"
+        return parse(graph, w=np.float16(w)), {"x": np.float16(x)}, np.float16(expected)
     return parse(graph, w=w.astype(row.accumulator.numpy)), {"x": x}, expected
 
 

@@ -15,7 +15,7 @@ from lockstep.host import ObjectTable
 # A quarter of float16's range, since other inputs will give larger values than the sample does.
 LARGEST_SAFE = 65504.0 / 4
 
-_Product = prim.MatMul | prim.Conv | prim.Attention
+_Product = prim.MatMul | prim.BlockMatMul | prim.Conv | prim.Attention
 
 
 def _is_convolution(primitive: prim.Compute) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from lockstep.compiler.ir import primitives as prim
+from lockstep.compiler.ir.block_matrix import with_quantized_blocks
 from lockstep.compiler.ir.evaluation import Grid, evaluate_scalar, evaluate_size
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.scalar_ops import SCALAR_OPS, neutral_element
@@ -104,6 +105,12 @@ class Interpreter:
 
     def _matmul(self, step: prim.MatMul) -> Any:
         return self._wide(step.left) @ self._wide(step.right)
+
+    def _block_matmul(self, step: prim.BlockMatMul) -> Any:
+        left = self._read(step.left)
+        if step.quantizes_left:
+            left = with_quantized_blocks(left, step.weights.block)
+        return _widened(left, step.left) @ step.weights.dequantized().T
 
     def _conv(self, step: prim.Conv) -> Array:
         image, weights = self._wide(step.image), self._wide(step.weights)
@@ -212,6 +219,7 @@ _COMPUTE: dict[type, Any] = {
     prim.Map: Interpreter._map,
     prim.Reduce: Interpreter._reduce,
     prim.MatMul: Interpreter._matmul,
+    prim.BlockMatMul: Interpreter._block_matmul,
     prim.Conv: Interpreter._conv,
     prim.Attention: Interpreter._attention,
     prim.Scan: Interpreter._scan,

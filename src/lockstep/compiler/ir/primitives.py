@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from lockstep.compiler.ir.block_matrix import BlockMatrix
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Shape, Symbol, loop_indices
 from lockstep.compiler.ir.traversal import tensors_in, values_in
@@ -83,6 +84,22 @@ class MatMul(Compute):
     @property
     def inputs(self) -> list[Tensor]:
         return [self.left, self.right]
+
+
+@dataclass(frozen=True, eq=False)
+class BlockMatMul(Compute):
+    """`[..., K]` times the transpose of block-quantized weights `[N, K]`.
+
+    If it `quantizes_left`, each block of `left` is first rounded as `with_quantized_blocks` does.
+    """
+
+    left: Tensor
+    weights: BlockMatrix
+    quantizes_left: bool = False
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return [self.left]
 
 
 @dataclass(frozen=True, eq=False)

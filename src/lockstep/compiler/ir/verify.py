@@ -45,6 +45,11 @@ def _verify_compute(step: prim.Compute) -> None:
         case prim.MatMul():
             _verify_product(step, step.left.shape, step.right.shape, output.shape)
             _verify_types(step, step.left, step.right)
+        case prim.BlockMatMul():
+            (columns, depth), rows = step.weights.shape, step.left.shape[:-1]
+            fits = step.left.shape[-1] == depth and output.shape == (*rows, columns)
+            _expect(fits, step, "has a wrong shape")
+            _verify_types(step, step.left)
         case prim.Conv():
             _verify_convolution(step)
         case prim.Attention():

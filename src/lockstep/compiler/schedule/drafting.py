@@ -11,9 +11,12 @@ from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Index, Shape, Size, loop_indices
 from lockstep.compiler.ir.traversal import substitute
 from lockstep.compiler.schedule import kernels
+from lockstep.compiler.schedule.block_formats import with_quantized_left
+from lockstep.compiler.schedule.cpu import block_products as cpu_blocks
 from lockstep.compiler.schedule.cpu import products as cpu
 from lockstep.compiler.schedule.cpu import winograd
 from lockstep.compiler.schedule.cpu.integers import without_zero_point
+from lockstep.compiler.schedule.cuda import block_products as cuda_blocks
 from lockstep.compiler.schedule.cuda import products as cuda
 from lockstep.compiler.schedule.formats import Operand
 from lockstep.compiler.schedule.kernels import Axes, estimate, variables
@@ -48,6 +51,8 @@ def draft(step: prim.Compute, drafts: Drafts) -> None:
             )
         case prim.MatMul():
             kernel = _matmul(step, drafts)
+        case prim.BlockMatMul():
+            kernel = _block_matmul(step, drafts)
         case prim.Conv():
             kernel = _convolution(step, drafts)
         case prim.Attention():
@@ -70,6 +75,8 @@ def draft(step: prim.Compute, drafts: Drafts) -> None:
 
 def _in_parts(step: prim.Compute, drafts: Drafts) -> list[prim.Compute] | None:
     """Other primitives that give the same result sooner."""
+    if isinstance(step, prim.BlockMatMul) and step.quantizes_left:
+        return None if cpu_blocks.integer_product(drafts.target) else with_quantized_left(step)
     if isinstance(step, prim.MatMul):
         return without_zero_point(step, drafts)
     return _in_two_stages(step, drafts) if isinstance(step, prim.Reduce) else None
@@ -120,6 +127,30 @@ def _matmul(step: prim.MatMul, drafts: Drafts) -> kernels.Kernel:
     return _contraction(
         "matmul", step, place, left, right, (batch, rows, ()), column, depth, drafts
     )
+
+
+def _block_matmul(step: prim.BlockMatMul, drafts: Drafts) -> kernels.Kernel:
+    *rows, _ = loop_indices(step.output.shape)
+    column, depth = map(Index, ("n", "k"), step.weights.shape)
+    left = _read(step.left, (*rows, depth))
+    integers = cpu_blocks.integer_product(drafts.target) if step.quantizes_left else None
+    kernel = kernels.ContractionKernel(
+        place=step.output[*rows, column],
+        value=ex.Accumulator(left.dtype),
+        product=integers or multiply_add(left.dtype),
+        batch=(),
+        rows=variables(tuple(rows)),
+        column=column,
+        taps=(),
+        depth=depth,
+        left=Operand.of(left),
+        right=Operand.of(ex.const(0, left.dtype)),
+        panel=0,
+        name="matmul",
+        origins=step.origins,
+    )
+    device = cpu_blocks if isinstance(drafts.target, CpuTarget) else cuda_blocks
+    return device.with_weights(kernel, step.weights, drafts)
 
 
 def _convolution(step: prim.Conv, drafts: Drafts) -> kernels.Kernel:

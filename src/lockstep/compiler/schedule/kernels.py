@@ -128,6 +128,21 @@ class ContractionKernel(ProductKernel):
 
 
 @dataclass(frozen=True)
+class MatVecKernel(ContractionKernel):
+    """With at most `few_rows`, it is a matrix-vector product that reads the matrix as `streamed`.
+
+    Only more rows read `right`. If a kernel prepares that, it is empty and costs nothing otherwise.
+    """
+
+    streamed: Operand
+    few_rows: int
+
+    @property
+    def operands(self) -> list[Operand]:
+        return [self.left, self.right]
+
+
+@dataclass(frozen=True)
 class WinogradKernel(ContractionKernel):
     """A convolution in tiles of outputs along the `sliding` ones of its rows.
 
@@ -254,6 +269,11 @@ def variables(at: Shape) -> Axes:
 
 def volume(axes: Axes) -> Size:
     return sizes.product(axis.extent for axis in axes)
+
+
+def has_many_rows(kernel: ContractionKernel, few: int) -> Size:
+    """1 where it has more rows than `few`, otherwise 0."""
+    return sizes.clamp(volume(kernel.rows) - few, 0, 1)
 
 
 _TYPICAL_EXTENT = 384

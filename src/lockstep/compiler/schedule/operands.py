@@ -102,6 +102,13 @@ class Drafts:
         self.operands.add(load.tensor)
         return load
 
+    def input_behind(self, read: Expr) -> Load | None:
+        """The same element in an input of the segment, if only views lie between them."""
+        source = self._views_behind(read)[-1][0] if isinstance(read, Load) else None
+        if source is None or any(kernel.output is source.tensor for kernel in self.kernels):
+            return None
+        return source
+
     def _views_behind(self, read: Load) -> list[tuple[Load, frozenset[int]]]:
         chain: list[tuple[Load, frozenset[int]]] = [(read, frozenset())]
         while (view := self.definitions.get(read.tensor)) and is_view(view.value):
@@ -126,13 +133,26 @@ class Drafts:
         return stride == 1 or last.extent == 1 or (stride is not None and not contiguous)
 
     def constant_values(self, read: Expr, axes: Axes) -> Array | None:
-        """The elements of an operand over these loops, if they are known."""
+        """The elements of an operand over these loops, if they are known. Halves stay halves."""
+        if isinstance(read, Load) and read.tensor.dtype is DType.FLOAT16:
+            data, halves = read.tensor.data, read.tensor
+            bits = Tensor(halves.name, DType.UINT16, halves.shape)
+            bits.data = None if data is None else data.view(np.uint16)
+            values = self.constant_values(Load(bits, read.at, read.guard), axes)
+            return None if values is None else values.view(np.float16)
         is_constant = isinstance(read, ex.Const) or (
             isinstance(read, Load) and read.tensor.data is not None
         )
         if is_constant and all(isinstance(axis.extent, int) for axis in axes):
             return Grid(axes, {}, {}).full(read)
         return None
+
+    def weights(self, values: Array) -> Tensor:
+        """A new row-major constant."""
+        name = f"weights.{len(self.kernels)}.{values.dtype}"
+        tensor = Tensor(name, DType.of(values.dtype), values.shape, values)
+        self.layouts.fix_row_major(tensor)
+        return tensor
 
     def packed(self, format: Format, values: Array, at: Shape) -> Operand:
         """The element `at` of new row-major weights."""

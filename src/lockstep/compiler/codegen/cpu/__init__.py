@@ -7,11 +7,14 @@ import functools
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cpu.amx_contraction import build_amx_contraction
 from lockstep.compiler.codegen.cpu.attention import build_attention
+from lockstep.compiler.codegen.cpu.block_matmul import build_block_matmul
 from lockstep.compiler.codegen.cpu.contraction import build_contraction
 from lockstep.compiler.codegen.cpu.loops import build_loops, build_serial
+from lockstep.compiler.codegen.cpu.matvec import build_matvec
 from lockstep.compiler.codegen.cpu.winograd import build_winograd
 from lockstep.compiler.codegen.legalize import legalize
 from lockstep.compiler.schedule import kernels
+from lockstep.compiler.schedule.block_formats import BlockFormat
 from lockstep.compiler.schedule.parameters import Template
 from lockstep.program.target import CpuTarget
 
@@ -22,6 +25,10 @@ def build_cpu_kernel(template: Template, target: CpuTarget) -> tuple[Built, ...]
     match kernel:
         case kernels.WinogradKernel():
             return build_winograd(template, kernel, target)
+        case kernels.MatVecKernel():
+            return build_matvec(template, kernel, target)
+        case kernels.ContractionKernel() if isinstance(kernel.right.format, BlockFormat):
+            return (build_block_matmul(template, kernel, target),)
         case kernels.ContractionKernel() if kernel.product.unit == "amx":
             return (build_amx_contraction(template, kernel, target),)
         case kernels.ContractionKernel():

@@ -95,10 +95,10 @@ class BlockedContraction(abc.ABC):
                 self.prepare_block(scope.at([]), start, stop)
             self.multiply_block(scope, stop - start, panel * kernel.panel)
 
-    def built(self, cycles_in_a_row: Size, microkernel: Source) -> Built:
+    def built(self, cycles_in_a_row: Size, *microkernels: Source) -> Built:
         kernel, count = self.kernel, sizes.product(self._extents)
         work = volume(kernel.batch) * (self._rows + 8) * panels_of(kernel) * cycles_in_a_row
-        return Built(self.frame.source(), count, work, self._scratch_bytes, (microkernel,))
+        return Built(self.frame.source(), count, work, self._scratch_bytes, microkernels)
 
     @contextlib.contextmanager
     def each_row(self, scope: Renderer, start: Value, stop: Value) -> Iterator[Renderer]:

@@ -21,6 +21,10 @@ def _sign_extended(function: Function, weights: Value, element: Type) -> Value:
     return function.convert("sext", weights, element)
 
 
+def _widened_halves(function: Function, weights: Value, element: Type) -> Value:
+    return function.convert("fpext", weights, element)
+
+
 @dataclass(frozen=True)
 class Emitter:
     """The code of a product. Once for all rows, `widen` gives weights the left operand's type."""
@@ -83,19 +87,24 @@ def _accumulating(intrinsic: str, element: Type, group: int) -> Step:
 
 
 def _word_pairs(function: Function, left: Value, right: Value, total: Value) -> Value:
-    return _add_words(function, _split(function, _I16, 2, left, right), total)
+    return add_word_pairs(function, _split(function, _I16, 2, left, right), total)
 
 
-def _add_words(function: Function, words: list[Value], total: Value) -> Value:
+def add_word_pairs(function: Function, words: list[Value], total: Value) -> Value:
     name = "avx512.pmaddw.d.512" if _bits(total) == 512 else "avx2.pmadd.wd"
     return total + function.call(total.type, f"llvm.x86.{name}", *words)
 
 
-def _byte_pairs(function: Function, left: Value, right: Value, total: Value) -> Value:
-    name = "avx512.pmaddubs.w.512" if _bits(total) == 512 else "avx2.pmadd.ub.sw"
-    words = _I16.times(2 * total.type.lanes)
-    pairs = function.call(words, f"llvm.x86.{name}", *_split(function, I8, 4, left, right))
-    return _add_words(function, [pairs, llvm.constant(words, 1)], total)
+def byte_pairs(function: Function, unsigned: Value, signed: Value) -> Value:
+    """The sums of neighbouring products of bytes, which saturate at 16 bits."""
+    name = "avx512.pmaddubs.w.512" if _bits(signed) == 512 else "avx2.pmadd.ub.sw"
+    words = _I16.times(2 * signed.type.lanes)
+    return function.call(words, f"llvm.x86.{name}", *_split(function, I8, 4, unsigned, signed))
+
+
+def _byte_quads(function: Function, left: Value, right: Value, total: Value) -> Value:
+    pairs = byte_pairs(function, left, right)
+    return add_word_pairs(function, [pairs, llvm.constant(pairs.type, 1)], total)
 
 
 def _bfloat_pairs(function: Function, left: Value, right: Value, total: Value) -> Value:
@@ -109,10 +118,12 @@ def _bfloat_pairs(function: Function, left: Value, right: Value, total: Value) -
 
 EMITTERS = {
     "fma": Emitter(Function.multiply_add),
+    "vcvtph2ps": Emitter(Function.multiply_add, widen=_widened_halves),
+    "fcvtl": Emitter(Function.multiply_add, widen=_widened_halves),
     "two fmas": Emitter(_bfloat_pairs),
     "vdpbf16ps": Emitter(_accumulating("avx512bf16.dpbf16ps", Type("bfloat"), group=2)),
     "vpdpbusd": Emitter(_accumulating("avx512.vpdpbusd", I8, group=4)),
     "vpdpwssd": Emitter(_accumulating("avx512.vpdpwssd", _I16, group=2)),
-    "vpmaddubsw": Emitter(_byte_pairs),
+    "vpmaddubsw": Emitter(_byte_quads),
     "vpmaddwd": Emitter(_word_pairs),
 }

@@ -11,6 +11,7 @@ from lockstep.compiler.codegen.cuda import contraction as generic
 from lockstep.compiler.codegen.cuda.approximations import with_rough_activations
 from lockstep.compiler.codegen.cuda.geometry import WARP
 from lockstep.compiler.codegen.cuda.loops import build_loops, build_plain_sums, build_serial
+from lockstep.compiler.codegen.cuda.matvec import build_matvec
 from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.cuda.tensor_cores import contraction as tiled
 from lockstep.compiler.codegen.cuda.tensor_cores.attention import build_attention
@@ -36,19 +37,38 @@ def _build(request: Request) -> list[Built]:
         kernel = kernels.map_expressions(kernel, with_rough_activations)
     kernel = kernels.map_expressions(kernel, legalize)
     match kernel:
+        case kernels.MatVecKernel():
+            return _build_by_rows(request, kernel)
         case kernels.ContractionKernel():
-            if kernel.product.unit != "tensor cores" or not request.target.triton:
-                return generic.build_contraction(request, kernel)
-            built = tiled.build_contraction(request, kernel)
-            if (oversized := tiled.is_oversized(kernel)) != 0:
-                built.append(build_plain_sums(request, kernel, oversized))
-            return built
+            return _build_contraction(request, kernel)
         case kernels.AttentionKernel():
             return build_attention(request, kernel)
         case kernels.SerialKernel():
             return [build_serial(request, kernel)]
     assert isinstance(kernel, kernels.LoopKernel)
     return build_loops(request, kernel)
+
+
+def _build_contraction(request: Request, kernel: kernels.ContractionKernel) -> list[Built]:
+    if kernel.product.unit != "tensor cores" or not request.target.triton:
+        return generic.build_contraction(request, kernel)
+    built = tiled.build_contraction(request, kernel)
+    if (oversized := tiled.is_oversized(kernel)) != 0:
+        built.append(build_plain_sums(request, kernel, oversized))
+    return built
+
+
+def _build_by_rows(request: Request, kernel: kernels.MatVecKernel) -> list[Built]:
+    is_many = kernels.has_many_rows(kernel, kernel.few_rows)
+    built = [] if is_many == 1 else [build_matvec(request, kernel, 1 - is_many)]
+    if is_many != 0:
+        unread = {x.tensor for x in kernel.streamed.planes} - {
+            x.tensor for x in kernel.right.planes
+        }
+        weights = tuple(x for x in request.template.weights if x[0] not in unread)
+        request = replace(request, template=replace(request.template, weights=weights))
+        built += [replace(x, count=x.count * is_many) for x in _build_contraction(request, kernel)]
+    return built
 
 
 def compile_generic(source: Source, target: CudaTarget) -> GpuFunction:

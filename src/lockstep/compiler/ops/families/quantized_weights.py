@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
+import numpy as np
+
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
+from lockstep.compiler.ir.block_matrix import BlockMatrix, unpack_fields
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Shape, Size
 from lockstep.compiler.lowering.builder import Builder
 from lockstep.compiler.lowering.registry import operator
 from lockstep.compiler.ops.shared import views
 from lockstep.compiler.ops.shared.attributes import require_choice
+from lockstep.compiler.ops.shared.block_weights import block_matrix, block_product
 from lockstep.compiler.ops.shared.broadcasting import elementwise, require_stretchable
 from lockstep.compiler.ops.shared.indexing import index_reader
 from lockstep.compiler.ops.shared.products import matrix_product
 from lockstep.compiler.ops.shared.quantization import real_value
 from lockstep.compiler.ops.shared.requirements import require_rank, require_shape
 from lockstep.compiler.ops.shared.views import replaced
-from lockstep.dtypes import DType
+from lockstep.dtypes import Array, DType
+
+_INT8_ACCURACY = 4
 
 
 def _field(packed: Tensor, at: Shape, bits: int) -> Expr:
@@ -50,52 +58,104 @@ def matmul_nbits(
     accuracy_level: int = 0,
     weight_prepacked: int = 0,
 ) -> Tensor:
-    """`accuracy_level` only permits a coarser input, so it is ignored."""
+    """An `accuracy_level` of 4 permits 8-bit activations. The other levels stay exact."""
     require_choice(b, "bits", bits, (2, 4, 8))
     if weight_prepacked:
         raise b.unsupported("a weight that is prepacked for one of onnxruntime's own kernels")
     if block_size < 1 or block_size * bits % 8:
         raise b.invalid(f"a block of {block_size} codes of {bits} bits does not fill whole bytes")
+    if x.dtype is not scales.dtype:
+        raise ex.TypeMismatch("its input and its scales must have one type")
     if b.assume(ex.less(0, packed.size)):
-        weights = _unpacked(b, packed, scales, zero_points, block_of, (N, K), block_size, bits)
+        weights = _Weights.in_rows(b, packed, scales, zero_points, (N, K), block_size, bits)
+        product = _product(b, x, weights, block_of, accuracy_level == _INT8_ACCURACY)
     else:
-        weights = b.map(scales.dtype, (N, K), lambda *at: 0)
-    product = matrix_product(b, x, views.swap_last_axes(b, weights), x.dtype.computed)
+        product = matrix_product(b, x, b.map(x.dtype, (K, N), lambda *at: 0), x.dtype.computed)
     if bias is None:
         return views.converted(b, product, x.dtype)
     require_stretchable(b, bias, product.shape)
     return elementwise(b, Expr.__add__, product, bias, dtype=x.dtype)
 
 
-def _unpacked(
-    b: Builder,
-    packed: Tensor,
-    scales: Tensor,
-    zero_points: Tensor | None,
-    block_of: Tensor | None,
-    shape: tuple[int, int],
-    block_size: int,
-    bits: int,
+@dataclass(frozen=True, kw_only=True)
+class _Weights:
+    """The inputs of MatMulNBits, with one row for each output."""
+
+    packed: Tensor
+    scales: Tensor
+    zero_points: Tensor | None
+    shape: tuple[int, int]
+    block_size: int
+    bits: int
+
+    @staticmethod
+    def in_rows(
+        b: Builder,
+        packed: Tensor,
+        scales: Tensor,
+        zero_points: Tensor | None,
+        shape: tuple[int, int],
+        block_size: int,
+        bits: int,
+    ) -> _Weights:
+        rows, blocks = shape[0], sizes.ceil_divide(shape[1], block_size)
+        packed = _in_rows(b, packed, (rows, blocks * block_size * bits // 8), "B")
+        scales = _in_rows(b, scales, (rows, blocks), "scales")
+        if zero_points:
+            length = sizes.ceil_divide(blocks * _zero_point_bits(zero_points, bits), 8)
+            zero_points = _in_rows(b, zero_points, (rows, length), "zero_points")
+        return _Weights(
+            packed=packed,
+            scales=scales,
+            zero_points=zero_points,
+            shape=shape,
+            block_size=block_size,
+            bits=bits,
+        )
+
+    def as_matrix(self) -> BlockMatrix | None:
+        """None unless all is constant, and in blocks that the kernels take."""
+        codes, scales, given = self.packed.data, self.scales.data, self.zero_points
+        if codes is None or scales is None or self.packed.dtype is not DType.UINT8:
+            return None
+        zero_points: Array | int = 1 << self.bits - 1
+        if given is not None:
+            if given.data is None:
+                return None
+            zero_points = given.data
+            if given.dtype is DType.UINT8:
+                zero_points = unpack_fields(given.data, self.bits)[:, : scales.shape[1]]
+        return block_matrix(codes, self.bits, self.block_size, scales, zero_points)
+
+    def unpacked(self, b: Builder, block_of: Tensor | None) -> Tensor:
+        scales, zeros, bits = self.scales, self.zero_points, self.bits
+        listed = block_of and index_reader(b, block_of, scales.shape[1], from_end=False)
+
+        def weight(row: Size, column: Size) -> Expr:
+            block = row, listed((column,)) if listed else column // self.block_size
+            zero = _field(zeros, block, _zero_point_bits(zeros, bits)) if zeros else _middle(bits)
+            return real_value(_field(self.packed, (row, column), bits), scales[block], zero)
+
+        return b.map(scales.dtype, self.shape, weight)
+
+
+def _zero_point_bits(zero_points: Tensor, bits: int) -> int:
+    return bits if zero_points.dtype is DType.UINT8 else 8
+
+
+def _product(
+    b: Builder, x: Tensor, weights: _Weights, block_of: Tensor | None, may_quantize: bool
 ) -> Tensor:
-    """The real weights, one row for each output."""
-    rows, blocks = shape[0], sizes.ceil_divide(shape[1], block_size)
-    packed = _in_rows(b, packed, (rows, blocks * block_size * bits // 8), "B")
-    scales = _in_rows(b, scales, (rows, blocks), "scales")
-    zero_bits = bits if zero_points and zero_points.dtype is DType.UINT8 else 8
-    if zero_points:
-        length = sizes.ceil_divide(blocks * zero_bits, 8)
-        zero_points = _in_rows(b, zero_points, (rows, length), "zero_points")
+    depth, is_in_order = weights.shape[1], True
     if block_of:
         require_rank(b, block_of, 1, "g_idx")
-        b.require(ex.at_most(shape[1], block_of.size), "g_idx has only {} entries", block_of.size)
-    listed = block_of and index_reader(b, block_of, blocks, from_end=False)
-
-    def weight(row: Size, column: Size) -> Expr:
-        block = row, listed((column,)) if listed else column // block_size
-        zero_point = _field(zero_points, block, zero_bits) if zero_points else _middle(bits)
-        return real_value(_field(packed, (row, column), bits), scales[block], zero_point)
-
-    return b.map(scales.dtype, shape, weight)
+        b.require(ex.at_most(depth, block_of.size), "g_idx has only {} entries", block_of.size)
+        in_order = np.arange(depth) // weights.block_size
+        is_in_order = block_of.data is not None and np.array_equal(block_of.data[:depth], in_order)
+    if is_in_order and (matrix := weights.as_matrix()):
+        return block_product(b, x, matrix, depth, may_quantize=may_quantize)
+    unpacked = views.swap_last_axes(b, weights.unpacked(b, block_of))
+    return matrix_product(b, x, unpacked, x.dtype.computed)
 
 
 def _middle(bits: int) -> Expr:

@@ -17,7 +17,13 @@ from lockstep.compiler.schedule import formats
 from lockstep.compiler.schedule.cpu.integers import copied_into, limits_of
 from lockstep.compiler.schedule.cpu.tiles import AMX_SIDE, amx_panel_width, panel_width
 from lockstep.compiler.schedule.formats import BFLOAT16_BITS, INT8, INT16, UINT8, Contents, Operand
-from lockstep.compiler.schedule.kernels import Axes, ContractionKernel, volume
+from lockstep.compiler.schedule.kernels import (
+    Axes,
+    ContractionKernel,
+    MatVecKernel,
+    has_many_rows,
+    volume,
+)
 from lockstep.compiler.schedule.operands import Drafts, as_stored, padded
 from lockstep.compiler.schedule.products import Product, Site, first_fit
 from lockstep.dtypes import Array, DType
@@ -27,12 +33,18 @@ from lockstep.program.target import CpuTarget
 _UNSATURATING = (2**15 - 1) // (2 * 255)
 _SMALL_INT8 = formats.integers(DType.INT8, (-_UNSATURATING, _UNSATURATING))
 _AMX, _VNNI, _AVX2 = ("amx-tile",), ("avx512vnni", "avxvnni"), ("avx2",)
+# Each row streams a fed matrix anew. For more rows, packing it first takes less time.
+_FEW_ROWS = 2
+_STREAMED_TYPES = (DType.FLOAT32, DType.FLOAT64, DType.FLOAT16)
 
 _bfloat16 = functools.partial(
     Product, right=BFLOAT16_BITS, accumulator=DType.FLOAT32, precision="bf16"
 )
 # Sums that are too short for AMX take no longer in float32, where they need no rounding.
 _pairs = functools.partial(_bfloat16, left=BFLOAT16_BITS, depth_multiple=2, useless_with=_AMX)
+_halves = functools.partial(
+    Product, left=formats.FLOAT32, right=formats.FLOAT16, accumulator=DType.FLOAT32
+)
 _integers = functools.partial(Product, accumulator=DType.INT32, rule="narrow_integers")
 _bytes = functools.partial(_integers, left=UINT8, depth_multiple=4)
 _words = functools.partial(_integers, left=INT16, depth_multiple=2)
@@ -49,6 +61,8 @@ PRODUCTS = [
     ),
     _pairs(name="avx512-bf16", instruction="vdpbf16ps", needs=("avx512bf16",)),
     _pairs(name="widened-bf16", instruction="two fmas"),
+    _halves(name="f16c-weights", instruction="vcvtph2ps", needs=("f16c",)),
+    _halves(name="neon-f16-weights", instruction="fcvtl", needs=("neon",)),
     _bytes(name="amx-u8-i8", right=INT8, instruction="tdpbusd", unit="amx", needs=_AMX),
     _bytes(name="vnni-u8-i8", right=INT8, instruction="vpdpbusd", needs=_VNNI),
     _bytes(name="avx2-u8-i7", right=_SMALL_INT8, instruction="vpmaddubsw", needs=_AVX2),
@@ -84,14 +98,24 @@ def with_product(
     else:
         purpose = kernel.name if group_of(product) == 1 else "dot product"
         panel = panel_width(target, product.accumulator, kernel.column.extent, purpose)
-    if values is None:
-        weights = _packed_while_running(kernel, panel, drafts)
-    else:
-        weights = packed_in_panels(
-            values, product, kernel.batch, kernel.column, depths, panel, drafts
-        )
     placed = Operand(product.left, (read,)) if is_copied else Operand.of(read)
-    return replace(kernel, product=product, left=placed, right=weights, panel=panel)
+    kernel = replace(kernel, product=product, left=placed, panel=panel)
+    if values is None:
+        return _with_variable_matrix(kernel, drafts)
+    weights = packed_in_panels(values, product, kernel.batch, kernel.column, depths, panel, drafts)
+    return replace(kernel, right=weights)
+
+
+def _with_variable_matrix(kernel: ContractionKernel, drafts: Drafts) -> ContractionKernel:
+    is_many = has_many_rows(kernel, _FEW_ROWS)
+    is_plain = kernel.name == "matmul" and not kernel.batch and is_many != 1
+    source = drafts.input_behind(kernel.right.element) if is_plain else None
+    is_loadable = source is not None and source.tensor.dtype in _STREAMED_TYPES
+    if source is None or not (is_loadable and drafts.ledger.allow("matvec", kernel.origins)):
+        return replace(kernel, right=_packed_while_running(kernel, 1, drafts))
+    streamed = Operand.of(source)
+    right = streamed if is_many == 0 else _packed_while_running(kernel, is_many, drafts)
+    return MatVecKernel(**vars(replace(kernel, right=right)), streamed=streamed, few_rows=_FEW_ROWS)
 
 
 def _site(kernel: ContractionKernel, left: Load, values: Array, drafts: Drafts) -> Site:
@@ -100,7 +124,7 @@ def _site(kernel: ContractionKernel, left: Load, values: Array, drafts: Drafts) 
     limits = None if dtype.is_float else (int(values.min(initial=0)), int(values.max(initial=0)))
     return Site(
         left=Contents(dtype, limits=None if dtype.is_float else limits_of(left, drafts)),
-        right=(Contents(dtype, limits=limits, values=values),),
+        right=(Contents(kernel.right.format.planes[0], limits=limits, values=values),),
         terms=sizes.high(volume((*kernel.taps, depth))),
         depth=depth.extent if steps == [1] else 1,
         precision=drafts.context.precision,
@@ -131,8 +155,8 @@ def packed_in_panels(
     return drafts.packed(product.right, panels, at)
 
 
-def _packed_while_running(kernel: ContractionKernel, panel: int, drafts: Drafts) -> Operand:
-    read, batch, column = kernel.right.element, kernel.batch, kernel.column
+def _packed_while_running(kernel: ContractionKernel, is_needed: Size, drafts: Drafts) -> Operand:
+    read, batch, column, panel = kernel.right.element, kernel.batch, kernel.column, kernel.panel
     depths = (*kernel.taps, kernel.depth)
 
     def body(*at: Size) -> Expr:
@@ -142,7 +166,7 @@ def _packed_while_running(kernel: ContractionKernel, panel: int, drafts: Drafts)
         return guarded(as_stored(element), ex.less(position, column.extent))
 
     leading, inner = ([axis.extent for axis in axes] for axes in (batch, depths))
-    shape = (*leading, sizes.ceil_divide(column.extent, panel), *inner, panel)
+    shape = (*leading, sizes.ceil_divide(column.extent, panel) * is_needed, *inner, panel)
     panels = drafts.define("panels", read.dtype, shape, body, kernel.origins)
     drafts.operands.add(panels)
     return Operand.of(Load(panels, (*batch, column // panel, *depths, column % panel), ex.TRUE))

@@ -1,0 +1,1 @@
+"""Language models: Llama-shaped files with seeded weights, and the time of a token."""
