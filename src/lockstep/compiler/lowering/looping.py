@@ -69,6 +69,8 @@ def loop(
     shapes of the stacked values, a step that cannot be lowered fails only if it runs.
     """
     limit = trips if isinstance(trips, Tensor) else b.map(DType.INT64, (), lambda: trips)
+    if limit.data is not None and limit.data == 1:
+        return _only_step(b, initial, lower_step)
     body = _stable_body(b, limit, initial, lower_step)
     if isinstance(body.obstacle, _RankChanged) and b.guard(b.scalars(limit)[0] > 0):
         return _with_first_step_apart(b, limit, initial, lower_step)
@@ -93,6 +95,18 @@ def _stable_body(
         states = [_widen(b, state, value) for state, value in pairs]
         if states == body.states:
             return body
+
+
+def _only_step(
+    b: Builder, initial: Sequence[Tensor], lower_step: LowerStep
+) -> tuple[list[Tensor], list[Tensor]]:
+    """TensorFlow's models map their preprocessing over a batch of one. That needs no barrier."""
+    step = lower_step(0, list(initial))
+
+    def stack_of(value: Tensor) -> Tensor:
+        return b.map(value.dtype, (1, *value.shape), lambda _, *at: value[at])
+
+    return list(step.carried), list(map(stack_of, step.stacked))
 
 
 def _with_first_step_apart(
