@@ -21,6 +21,7 @@ from lockstep.store.folder import short_digest
 # One for each value that `RUNTIME_INTERFACE` has had. Append to it, and never change an entry.
 INTERFACES = [
     "bc91d7a0fbcb",
+    "c8d7f375978f",
 ]
 
 

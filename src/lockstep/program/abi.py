@@ -33,6 +33,9 @@ class Fault(enum.IntEnum):
 class Call(enum.IntEnum):
     """One launch. `ARGUMENTS` points to pointers to the arguments; `COUNT` and `WORK` to slots.
 
+    A plain copy has pointers to the slots of its `SOURCE` and its `TARGET`, and is skipped if they
+    hold one address.
+
     The rest is for the GPU. A kernel that `WAITS` for the one before it may be started early. One
     that `FOLLOWS` may be so only beside a kernel of its own `GROUP`.
     """
@@ -49,7 +52,9 @@ class Call(enum.IntEnum):
     FOLLOWS = 9
     MATRICES = 10
     MATRIX_COUNT = 11
-    WORDS = 12
+    SOURCE = 12
+    TARGET = 13
+    WORDS = 14
 
 
 class Matrix(enum.IntEnum):

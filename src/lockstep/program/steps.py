@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -31,7 +31,8 @@ class Launch:
 
     `count` is the number of tasks or thread blocks, and 0 skips the launch: a kernel with several
     tilings has a launch for each, all with one `kernel` number. `work` is about the CPU cycles.
-    `effort` has the slot of its arithmetic operations, then those of its buffers' bytes.
+    `effort` has the slot of its arithmetic operations, then those of its buffers' bytes. One that
+    `copies` from the address in one slot to that in another is skipped where the two are equal.
 
     On the GPU, the kernels of one `group` may run at once, and each but the first `follows`.
     `matrices` are read by the copy engine: the slot of an address, and the first of a shape.
@@ -48,16 +49,28 @@ class Launch:
     group: int = 0
     follows: bool = False
     matrices: tuple[tuple[int, int], ...] = ()
+    copies: tuple[int, int] | None = None
+
+    def runs_with(self, table: Sequence[int]) -> bool:
+        """Whether the launch functions would start it."""
+        is_needless = self.copies is not None and table[self.copies[0]] == table[self.copies[1]]
+        return table[self.count] > 0 and not is_needless
 
 
 @dataclass(frozen=True)
 class SegmentOutput:
-    """`address` and `shape` are slots."""
+    """`address` and `shape` are slots.
+
+    It may be given the memory of the input that it `updates`, which no later step reads. If it
+    `takes_over`, that input was made by an earlier segment, and belongs to nobody else.
+    """
 
     value: int
     dtype: DType
     address: int
     shape: tuple[int, ...]
+    updates: int | None = None
+    takes_over: bool = False
 
 
 @dataclass(frozen=True)

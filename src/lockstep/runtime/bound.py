@@ -13,6 +13,8 @@ import numpy as np
 
 from lockstep.errors import InvalidArgument
 from lockstep.host import ObjectTable
+from lockstep.program.program import Program
+from lockstep.program.updates import updatable_inputs
 from lockstep.runtime.control import Control
 from lockstep.runtime.cuda.copying import assign, clone
 from lockstep.runtime.cuda.tensors import (
@@ -51,8 +53,9 @@ _TENSORS = (np.ndarray, GpuTensor)
 class BoundRun:
     """One destination for each output of the model, for any number of runs.
 
-    Kernels write straight into a destination that suits them and shares no memory with an input.
-    Any other gets a copy once all kernels have finished.
+    Kernels write straight into a destination that suits them and shares no memory with an input,
+    or is the very input that its output may update in place. Any other gets a copy once all kernels
+    have finished.
     """
 
     def __init__(self, names: Sequence[str], destinations: Sequence[Destination]) -> None:
@@ -62,13 +65,17 @@ class BoundRun:
         self._recorded: tuple[Device, Replay, Sequence[Any]] | None = None
         self._has_run = False
 
-    def _find_entangled(self, feeds: Sequence[Any]) -> set[int]:
+    def _find_entangled(self, program: Program, feeds: Sequence[Any]) -> set[int]:
         """The destinations that may share memory with an input or with each other."""
         bounds = {position: bounds_of(tensor) for position, tensor in self._tensors.items()}
         # A sequence is a list of arrays.
         fed = [x for feed in feeds for x in (feed if isinstance(feed, list) else [feed])]
         read = [bounds_of(x) for x in fed if isinstance(x, _TENSORS)] if bounds else []
-        entangled = {i for i, own in bounds.items() if any(overlap(own, x) for x in read)}
+        overlaps = {i: sum([overlap(own, x) for x in read]) for i, own in bounds.items()}
+        entangled = {i for i, count in overlaps.items() if count}
+        for output, given in updatable_inputs(program).items() if entangled else ():
+            if overlaps.get(output) == 1 and _is_one_buffer(self._tensors[output], feeds[given]):
+                entangled.remove(output)
         for first, second in itertools.combinations(bounds, 2):
             if overlap(bounds[first], bounds[second]):
                 if is_dense(self._tensors[first]) and is_dense(self._tensors[second]):
@@ -93,7 +100,7 @@ class BoundRun:
         self._recorded = None
         buffers = [x.tensor if isinstance(x, NewMemory) else x for x in self._destinations]
         self._tensors = {position: x for position, x in enumerate(buffers) if x is not None}
-        self._entangled = self._find_entangled(feeds)
+        self._entangled = self._find_entangled(variant.program, feeds)
         # Many programs bind anew for each run, so only a second one is worth recording.
         work = functools.partial(self._run, variant, is_stable and self._has_run)
         self._has_run = True
@@ -178,6 +185,12 @@ class BoundRun:
                 f"{list(tensor.shape)}. Bind one that fits, or bind the output to a device alone."
             )
         return fits
+
+
+def _is_one_buffer(tensor: Tensor, feed: Any) -> bool:
+    if not (isinstance(feed, _TENSORS) and is_dense(feed) and is_dense(tensor)):
+        return False
+    return bounds_of(feed) == bounds_of(tensor)
 
 
 def _goes_to_host(value: Value, to: Destination) -> bool:

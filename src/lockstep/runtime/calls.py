@@ -94,6 +94,8 @@ class Calls:
         call, arguments = [0] * Call.WORDS, list(map(self._slot, launch.arguments))
         call[Call.FUNCTION] = code.address
         call[Call.COUNT], call[Call.WORK] = self._slot(launch.count), self._slot(launch.work)
+        if launch.copies is not None:
+            call[Call.SOURCE], call[Call.TARGET] = map(self._slot, launch.copies)
         if code.on_gpu is not None:
             arguments += self._fill_in_for_gpu(call, launch, code.on_gpu)
         call[Call.ARGUMENTS] = self._store(arguments)

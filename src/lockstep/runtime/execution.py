@@ -122,15 +122,24 @@ class Execution:
         for output, shape in zip(segment.outputs, state.output_shapes, strict=True):
             value = targets.get(output.value) if targets else None
             if value is None or value.shape != shape or value.dtype is not output.dtype:
-                value = self.workspace.empty(shape, output.dtype)
+                value = self._memory_for(output, shape)
             self.values[output.value], state.table[output.address] = value, value.address
         if self._observer is not None:
             self._launch_observed(state, self._observer)
         elif segment.launches:
             self.workspace.launch(state.calls)
 
+    def _memory_for(self, output: steps.SegmentOutput, shape: tuple[int, ...]) -> Value:
+        if output.updates is None or not output.takes_over:
+            return self.workspace.empty(shape, output.dtype)
+        spent = self.values[output.updates]
+        # Beside the memory of a GPU, an array is a copy that would go stale.
+        host = spent.host if self.workspace.uses_host_memory else None
+        host = None if host is None else host.reshape(shape)
+        return Value(shape, output.dtype, host, spent.address, spent.owner, is_fresh=True)
+
     def _launch_observed(self, state: SegmentState, observer: Observer) -> None:
-        chosen = {i: x for i, x in enumerate(state.segment.launches) if state.table[x.count] > 0}
+        chosen = {i: x for i, x in enumerate(state.segment.launches) if x.runs_with(state.table)}
         times = self.workspace.timed([functools.partial(state.launch_alone, i) for i in chosen])
         for launch, (began, ended) in zip(chosen.values(), times, strict=True):
             operations, *nbytes = (state.table[slot] for slot in launch.effort)

@@ -114,9 +114,15 @@ class _Assembler:
         nbytes = segment.nbytes()
         launches = Launches(plan, slots, nbytes, isinstance(self._target, CudaTarget))
         records = launches.of([list(map(self._built, group)) for group in segment.groups])
+        updated = segment.overwritable()
         outputs = [
             steps.SegmentOutput(
-                self.number(x), x.dtype, addresses[x], tuple(map(plan.size_slot, x.shape))
+                value=self.number(x),
+                dtype=x.dtype,
+                address=addresses[x],
+                shape=tuple(map(plan.size_slot, x.shape)),
+                updates=self.number(updated[x]) if x in updated else None,
+                takes_over=updated.get(x) in segment.disposable,
             )
             for x in graph.outputs
         ]

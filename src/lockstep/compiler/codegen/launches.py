@@ -60,7 +60,9 @@ class Launches:
     def _launches(self, built: BuiltKernel, *more_arguments: int) -> list[Launch]:
         kernel, slot_of = built.instance, self.plan.size_slot
         own = *[self.slots[x] for x in kernel.buffers], *map(slot_of, kernel.sizes)
-        effort = self._effort(kernel)
+        effort, copies = self._effort(kernel), None
+        if kernel.copies is not None:
+            copies = self.slots[kernel.copies], self.slots[kernel.output]
         return [
             Launch(
                 built.number,
@@ -72,6 +74,7 @@ class Launches:
                 slot_of(kernel.size_of(way.work)),
                 effort,
                 matrices=tuple(self._matrix(kernel, matrix) for matrix in way.matrices),
+                copies=copies,
             )
             for way in built.ways
         ]

@@ -3,6 +3,8 @@
 A scatter is drafted as a copy and then the updates. If nothing reads the base after the copy, the
 two can be one buffer. Inside the arena that is settled here, and the copy goes. The memory of a
 segment's inputs and outputs is the runtime's to choose, so their copy stays, but may be skipped.
+
+The copy that reshapes the result of a scatter, a scan or a sort goes in the same way.
 """
 
 from __future__ import annotations
@@ -14,7 +16,7 @@ from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir.expressions import Tensor
 from lockstep.compiler.ir.ledger import Ledger
 from lockstep.compiler.ir.primitives import Graph
-from lockstep.compiler.schedule.kernels import LoopKernel, ScatterKernel
+from lockstep.compiler.schedule.kernels import LoopKernel, ScatterKernel, SerialKernel
 from lockstep.compiler.schedule.parameters import Instance
 
 
@@ -28,6 +30,7 @@ def update_in_place(
     """`tensor_of` has the tensor behind each buffer."""
     inputs, outputs = set(segment.inputs), set(segment.outputs)
     scattered = {x.output for x in kernels if isinstance(x.template.kernel, ScatterKernel)}
+    unfused = {x.output for x in kernels if isinstance(x.template.kernel, SerialKernel)}
     merged: dict[Tensor, Tensor] = {}
     used_later: set[Tensor] = set()
 
@@ -35,15 +38,17 @@ def update_in_place(
         base, result = tensor_of[source], tensor_of[target]
         if source in used_later or base in outputs or base.data is not None:
             return False
-        is_alike = base.size == result.size and source.dtype is target.dtype
+        is_alike = base.size == result.size and base.dtype is result.dtype
+        is_alike &= source.dtype is target.dtype
         return is_alike and target not in unaligned and (base not in inputs or result in outputs)
 
     kept = []
     for drafted in reversed(kernels):
         kernel = replace(drafted, buffers=tuple(merged.get(x, x) for x in drafted.buffers))
-        source = _source_of_copy(drafted) if drafted.output in scattered else None
+        source = _source_of_copy(drafted)
         if (
             source is not None
+            and (drafted.output in scattered or source in unfused)
             and can_share(source, kernel.output)
             and ledger.allow("update_in_place", kernel.origins)
         ):

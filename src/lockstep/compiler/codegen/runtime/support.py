@@ -8,7 +8,7 @@ from lockstep.compiler.codegen.built import Source
 from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm.builder import I8, I64, POINTER, Function, Operand, Value
 from lockstep.program import abi
-from lockstep.program.abi import Carried, Repeater, Stack
+from lockstep.program.abi import Call, Carried, Repeater, Stack
 
 
 def record_at(function: Function, records: Value, number: Operand, words: int) -> Value:
@@ -18,6 +18,15 @@ def record_at(function: Function, records: Value, number: Operand, words: int) -
 def slot_value(function: Function, record: Value, field: int) -> Value:
     """The value in the slot that a field points to."""
     return function.load(I64, function.load(POINTER, record, field))
+
+
+def count_of(function: Function, call: Value) -> Value:
+    """The tasks or thread blocks of a `Call`. A copy onto itself has none."""
+    count = function.variable(slot_value(function, call, Call.COUNT))
+    with function.when(function.load(I64, call, Call.SOURCE).differs_from(0)):
+        source, target = (slot_value(function, call, x) for x in (Call.SOURCE, Call.TARGET))
+        count.set(function.select(source.equals(target), 0, count.get()))
+    return count.get()
 
 
 @functools.cache

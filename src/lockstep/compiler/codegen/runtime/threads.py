@@ -21,7 +21,7 @@ from lockstep.compiler.codegen.llvm.builder import (
     Operand,
     Value,
 )
-from lockstep.compiler.codegen.runtime.support import record_at, slot_value
+from lockstep.compiler.codegen.runtime.support import count_of, record_at, slot_value
 from lockstep.program import abi
 from lockstep.program.abi import Call, Launcher, Pool, Worker
 from lockstep.program.target import CpuTarget
@@ -159,7 +159,7 @@ def _emit_launch(function: Function, target: CpuTarget) -> None:
         kernel, arguments = (
             function.load(POINTER, call, x) for x in (Call.FUNCTION, Call.ARGUMENTS)
         )
-        tasks = slot_value(function, call, Call.COUNT)
+        tasks = count_of(function, call)
         chunks = function.minimum(
             tasks, slot_value(function, call, Call.WORK) // _CYCLES_IN_A_CHUNK
         )

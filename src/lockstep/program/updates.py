@@ -1,0 +1,25 @@
+"""Which of a Program's outputs may be written over the inputs that they update."""
+
+from __future__ import annotations
+
+from lockstep.program import steps
+from lockstep.program.program import Program
+
+
+def updatable_inputs(program: Program) -> dict[int, int]:
+    """The position of an input for that of an output.
+
+    A run that fails a guard, or takes another branch than its replay, starts again from its inputs.
+    So no step after the update may do either.
+    """
+    inputs = {x.value: position for position, x in enumerate(program.inputs) if x is not None}
+    updated: dict[int, int] = {}
+    for step in reversed(program.body.steps):
+        if isinstance(step, steps.Branch | steps.Repeat):
+            break
+        if isinstance(step, steps.Segment):
+            updated |= {x.value: inputs[x.updates] for x in step.outputs if x.updates in inputs}
+            if any(isinstance(x, steps.Check) and x.message is None for x in step.checks):
+                break
+    outputs = enumerate(program.body.outputs)
+    return {position: updated[value] for position, value in outputs if value in updated}
