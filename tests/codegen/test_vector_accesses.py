@@ -77,3 +77,17 @@ def test_a_wide_maximum_keeps_nan_to_its_windows(device):
     graph = "(float[1, 1, 12, 40] x) => (float y) { y = MaxPool <kernel_shape = [5, 9]> (x) }"
     windows = np.lib.stride_tricks.sliding_window_view(x, (5, 9), (2, 3))
     assert_same(open_model(parse(graph), device).run({"x": x}), [windows.max((4, 5))], 0, 0)
+
+
+def test_a_sum_whose_length_comes_from_data(device):
+    graph = """(float[R, 50] x, int64[R, 1] lengths, int64[50] order) => (float y) {
+        steps = Range(zero, fifty, one)
+        kept = Less(steps, lengths)
+        picked = Gather <axis = 1> (x, order)
+        terms = Where(kept, picked, nothing)
+        y = ReduceSum(terms, axes)
+    }"""
+    constants = {"zero": 0, "one": 1, "fifty": 50, "nothing": np.float32(0), "axes": [1]}
+    lengths = np.array([[0], [50], [-(2**63)], [2**63 - 1], *[[n] for n in range(17)]])
+    feed = {"x": random(21, 50), "lengths": lengths, "order": np.arange(50)[::-1].copy()}
+    assert_matches_onnxruntime(parse(graph, **constants), feed, device)

@@ -73,3 +73,13 @@ def test_image_decoder_says_what_to_install(device, monkeypatch):
     model = parse("(uint8[N] file) => (uint8 y) { y = ImageDecoder(file) }")
     with pytest.raises(UnsupportedModel, match="pip install pillow"):
         run(model, {"file": np.zeros(4, np.uint8)}, device)
+
+
+@pytest.mark.parametrize("mode", ["avg", "max"])
+def test_roi_align_takes_as_many_samples_as_each_box_needs(device, mode):
+    graph = f"""(float[2, 20, 30, 40] x, float[R, 4] boxes, int64[R] n) => (float y) {{
+        y = RoiAlign <output_height = 2, output_width = 3, mode = "{mode}"> (x, boxes, n)
+    }}"""
+    boxes = np.float32([[0, 0, 39, 29], [3, 4, 5, 5], [1, 2, 30, 4], [20, -4, 22, 35]])
+    feed = {"x": random(2, 20, 30, 40), "boxes": boxes, "n": np.array([1, 0, 1, 0])}
+    assert_matches_onnxruntime(parse(graph), feed, device)

@@ -18,8 +18,8 @@ from lockstep.compiler.schedule.kernels import AttentionKernel, Axes, Kernel, Lo
 
 Order = tuple[int, ...]
 
-# A step long enough to get past the `// 2` of an upsampling.
-_PROBE = 4
+# Steps long enough to get past the `// 2` of an upsampling, and past a group of channels.
+_PROBES = (4, 16)
 
 
 class Layouts:
@@ -51,7 +51,8 @@ class Layouts:
     def stride(self, access: Load, index: Index) -> float:
         """About how far apart in memory two steps of a loop are."""
         offset = self.offset(access)
-        return abs(estimate(offset, {index: _PROBE}) - estimate(offset)) / _PROBE
+        steps = (abs(estimate(offset, {index: x}) - estimate(offset)) / x for x in _PROBES)
+        return next(filter(None, steps), 0)
 
 
 def walking_order(access: Load, loops: Axes) -> Order:
@@ -90,6 +91,8 @@ def _order_loop_kernel(kernel: LoopKernel, layouts: Layouts) -> tuple[LoopKernel
         largest = _largest(kernel.reads(), kernel.axes)
         guide = guide if largest is None else largest
     axes = _sorted_by(guide, kernel.axes, layouts)
+    if (channel := _looked_up_run(kernel, layouts)) is not None:
+        axes = (*[axis for axis in axes if axis is not channel], channel)
     if not folds:
         return dataclasses.replace(kernel, rows=axes, inner=()), axes, axes
 
@@ -113,12 +116,31 @@ def _order_loop_kernel(kernel: LoopKernel, layouts: Layouts) -> tuple[LoopKernel
 
 
 _SHORTEST_VECTOR_FOLD = 8
+# From so many loads on, a bilinear sample's, reading in runs gains more than writing in runs.
+_SAMPLED_PIXELS = 4
+
+
+def _looked_up_run(kernel: LoopKernel, layouts: Layouts) -> Index | None:
+    """The row along which computed indices pick whole runs, as of a channels-last image."""
+    loads = [x for x in kernel.reads() if x.computed and x.tensor.data is None]
+    if not loads or kernel.inner or (kernel.output in layouts and len(loads) < _SAMPLED_PIXELS):
+        return None
+    image = max(loads, key=lambda load: estimate(load.tensor.size))
+    offset = layouts.offset(image)
+    runs = (x for x in kernel.rows if sizes.stride_along(offset, x) == 1)
+    return next((x for x in runs if estimate(x.extent) >= _SHORTEST_VECTOR_FOLD), None)
 
 
 def _is_better_across(fold: ex.Fold, row: Index, layouts: Layouts) -> bool:
     along = fold.over[-1]
     source = _largest(loads_in(fold.body), (row, along))
-    if source is None or estimate(along.extent) < _SHORTEST_VECTOR_FOLD <= estimate(row.extent):
+    if source is None or source.indices.isdisjoint(fold.over):
+        return True
+    if row not in source.indices and any(
+        x.computed and row in x.indices for x in loads_in(fold.body)
+    ):
+        return True
+    if estimate(along.extent) < _SHORTEST_VECTOR_FOLD <= estimate(row.extent):
         return True
     return 0 < layouts.stride(source, row) <= layouts.stride(source, along)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 
@@ -10,10 +11,15 @@ from lockstep.compiler.codegen.cpu.frame import Frame
 from lockstep.compiler.codegen.cpu.maps import emit_map, registers_for
 from lockstep.compiler.codegen.cpu.planes import PlanarKernel, planar_window_of
 from lockstep.compiler.codegen.cpu.prefetching import prefetch_runs
-from lockstep.compiler.codegen.cpu.vectors import for_each_vector, lanes_for
+from lockstep.compiler.codegen.cpu.vectors import FEWEST_LANES, for_each_vector, is_plain, lanes_for
 from lockstep.compiler.codegen.cpu.windows import WindowKernel, window_of
 from lockstep.compiler.codegen.llvm.builder import Value
-from lockstep.compiler.codegen.llvm.folds import fold_in_each_lane, loop_nest, running_fold
+from lockstep.compiler.codegen.llvm.folds import (
+    fold_in_each_lane,
+    has_computed_indices,
+    loop_nest,
+    running_fold,
+)
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.codegen.llvm.serial import emit_row
 from lockstep.compiler.ir import expressions as ex
@@ -46,7 +52,7 @@ def build_loops(template: Template, kernel: LoopKernel, target: CpuTarget) -> Bu
     elif not (kernel.across_rows and kernel.rows):
         tasks = _along_rows(frame, kernel, target)
     elif kernel.folds or kernel.inner:
-        tasks = _across_rows(frame, kernel, target)
+        tasks = _across_rows(frame, _with_lanes_on_one_index(kernel, target), target)
     else:
         tasks = emit_map(frame, kernel, target)
     passes = volume(kernel.inner) + sizes.total(volume(fold.over) for fold in kernel.folds)
@@ -67,11 +73,29 @@ def _registers_for_terms(*terms: Expr) -> int:
     return 4 if all(cost_of(term) < _SHORT_TERM for term in terms) else 2
 
 
+def _with_lanes_on_one_index(kernel: LoopKernel, target: CpuTarget) -> LoopKernel:
+    """A short last row on which computed indices depend yields to a row that they all share."""
+    looked_up = [load for load in kernel.reads() if load.computed]
+    moving = {index for load in looked_up for leaf in load.computed for index in leaf.indices}
+    last, lanes = kernel.rows[-1], lanes_of(target, DType.FLOAT32)
+    if last not in moving or sizes.high(last.extent) > 2 * lanes:
+        return kernel
+    for row in reversed(kernel.rows):
+        is_read = any(row in load.indices for load in looked_up)
+        if is_read and row not in moving and sizes.high(row.extent) >= lanes:
+            return dataclasses.replace(
+                kernel, rows=(*[x for x in kernel.rows if x is not row], row)
+            )
+    return kernel
+
+
 def _across_rows(frame: Frame, kernel: LoopKernel, target: CpuTarget) -> Size:
     """Each lane is a row of its own. Returns the number of tasks."""
     *outer, last = kernel.rows
     registers = _registers_for_terms(*(fold.body for fold in kernel.folds))
     lanes = lanes_for(last, lanes_of(target, DType.FLOAT32), kernel.expressions(), registers)
+    if lanes == 1 < sizes.high(last.extent) and is_plain(kernel.expressions(), last, FEWEST_LANES):
+        lanes = FEWEST_LANES
     span = lanes if sizes.high(last.extent) <= _SPAN else _SPAN
     extents = [*(axis.extent for axis in outer), sizes.ceil_divide(last.extent, span)]
     frame.scope.fold = _fold_down_columns
@@ -90,7 +114,7 @@ def _across_rows(frame: Frame, kernel: LoopKernel, target: CpuTarget) -> Size:
 
 
 def _fold_down_columns(scope: Renderer, node: ex.Fold) -> Value:
-    if sizes.high(node.over[-1].extent) <= _STEPS_AHEAD:
+    if sizes.high(node.over[-1].extent) <= _STEPS_AHEAD or has_computed_indices(node):
         return fold_in_each_lane(scope, node)
     running = running_fold(scope, node, scope.width_of(node))
     with loop_nest(scope, node.over) as step:

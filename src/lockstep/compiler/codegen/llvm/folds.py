@@ -15,6 +15,7 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr
 from lockstep.compiler.ir.scalar_ops import neutral_element
 from lockstep.compiler.ir.sizes import Index, Size
+from lockstep.compiler.ir.traversal import loads_in
 from lockstep.compiler.schedule.kernels import volume
 from lockstep.dtypes import DType
 
@@ -104,11 +105,59 @@ def fold_in_each_lane(
     scope: Renderer, node: ex.Fold, most_unrolled: int = _MOST_UNROLLED_TAPS
 ) -> Value:
     """Every lane, or every GPU thread, works through a fold of its own."""
-    running = running_fold(scope, node, scope.width_of(node))
     looped, unrolled = _split_for_unrolling(node.over, most_unrolled)
+    if not unrolled and has_computed_indices(node):
+        return _fold_with_computed_indices(scope, node)
+    running = running_fold(scope, node, scope.width_of(node))
     with loop_nest(scope, looped) as outer:
         for tap in itertools.product(*[range(sizes.high(axis.extent)) for axis in unrolled]):
             running.include(outer.at(zip(unrolled, tap, strict=True)), node.body)
+    return running.result()
+
+
+def has_computed_indices(node: ex.Fold) -> bool:
+    return any(load.computed for load in loads_in(node.body))
+
+
+def limits_from_data(node: ex.Fold) -> dict[Index, Size]:
+    """For the loops of a ragged fold, the step from which data makes every term neutral."""
+    match node.body:
+        case ex.Apply(name="select", operands=(condition, _, ex.Const() as other)) if (
+            other is ex.const(neutral_element(node.operation, node.dtype), node.dtype)
+        ):
+            pending = [condition]
+        case _:
+            return {}
+    limits: dict[Index, Size] = {}
+    while pending:
+        match pending.pop():
+            case ex.Apply(name="and", operands=both):
+                pending += both
+            case ex.Apply(name="lt", operands=(step, end)) as test if step.dtype is DType.INT64:
+                loops = test.indices.intersection(node.over)
+                if len(loops) == 1 and loads_in(test) and not test.may_fault:
+                    (loop,) = loops
+                    limit = ex.to_size(end) - ex.to_size(step) + loop
+                    if loop not in sizes.indices_of(limit) and sizes.fits(limit, 64):
+                        limits[loop] = limit
+    return limits
+
+
+def _fold_with_computed_indices(scope: Renderer, node: ex.Fold) -> Value:
+    """They leave every loop that they can. A ragged loop ends where its longest lane does."""
+    limits = limits_from_data(node)
+    function, running = scope.function, running_fold(scope, node, scope.width_of(node))
+    with contextlib.ExitStack() as loops:
+        loops.enter_context(function.when(scope.size(volume(node.over)) > 0))
+        for axis in node.over:
+            scope = scope.at([])
+            scope.hoist(node.body)
+            end = function.reduce_lanes(scope.size(limits.get(axis, axis.extent)), function.maximum)
+            step = loops.enter_context(
+                function.loop(0, function.minimum(end, scope.size(axis.extent)))
+            )
+            scope = scope.at([(axis, step)])
+        running.include(scope, node.body)
     return running.result()
 
 

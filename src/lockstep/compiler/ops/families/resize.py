@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
@@ -13,30 +12,20 @@ import numpy as np
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Tensor
-from lockstep.compiler.ir.sizes import Shape, Size
+from lockstep.compiler.ir.sizes import Size
 from lockstep.compiler.lowering.builder import Builder
 from lockstep.compiler.lowering.registry import operator
 from lockstep.compiler.ops.shared import resampling
 from lockstep.compiler.ops.shared.attributes import require_choice
+from lockstep.compiler.ops.shared.interpolation import Filter, interpolate
 from lockstep.compiler.ops.shared.requirements import distinct_axes, extents_in
 from lockstep.compiler.ops.shared.resampling import Ratio, Real, ResizedAxis
-from lockstep.compiler.ops.shared.views import converted, replaced
 from lockstep.dtypes import DType
 
 _LARGEST_DENOMINATOR = 1024
 
 Targets = dict[int, tuple[Size, Ratio | Real]]
 """The new extent and the scale of each axis that is named."""
-
-
-@dataclass(frozen=True)
-class _Filter:
-    """`weight(distance)` is zero from `radius` on."""
-
-    radius: int
-    weight: Callable[[Expr], Expr]
-    antialias: bool = False
-    exclude_outside: bool = False
 
 
 @operator("Resize", since=11)
@@ -75,8 +64,8 @@ def resize(
     else:
         cubic = functools.partial(resampling.cubic_filter, sharpness=cubic_coeff_a)
         radius, weight = (2, cubic) if mode == "cubic" else (1, resampling.linear_filter)
-        result = _interpolate(
-            b, x, changed, _Filter(radius, weight, bool(antialias), bool(exclude_outside))
+        result = interpolate(
+            b, x, changed, Filter(radius, weight, bool(antialias), bool(exclude_outside))
         )
     if not crops:
         return result
@@ -96,7 +85,7 @@ def resize_from_corner(b: Builder, x: Tensor, scales: Tensor, *, mode: str = "ne
     targets = _scaled(b, x, range(x.rank), b.scalars(scales))
     changed = _changed_axes(b, x, targets, "asymmetric", {})
     if mode != "nearest":
-        return _interpolate(b, x, changed, _Filter(1, resampling.linear_filter))
+        return interpolate(b, x, changed, Filter(1, resampling.linear_filter))
 
     def source(axis: ResizedAxis, index: Size) -> Size:
         """These opsets leave rounding open. As in onnxruntime, it is upwards when shrinking."""
@@ -205,66 +194,3 @@ def _nearest(
 
     shape = [changed[n].resized if n in changed else extent for n, extent in enumerate(x.shape)]
     return b.map(x.dtype, shape, body)
-
-
-def _interpolate(
-    b: Builder, x: Tensor, changed: Mapping[int, ResizedAxis], kernel: _Filter
-) -> Tensor:
-    if not (x.dtype.is_float or x.dtype.is_integer):
-        raise ex.TypeMismatch("only numbers can be interpolated")
-    wide = resampling.interpolation_type(x.dtype)
-    if not changed:
-        return x
-    result = converted(b, x, wide)
-    for number, axis in reversed(list(changed.items())):
-        result = _interpolate_axis(b, result, number, axis, kernel)
-
-    def narrowed(*at: Size) -> Expr:
-        return result[at] if x.dtype.is_float else ex.cast(ex.apply("rint", result[at]), x.dtype)
-
-    return b.map(x.dtype, result.shape, narrowed)
-
-
-def _interpolate_axis(
-    b: Builder, x: Tensor, number: int, axis: ResizedAxis, kernel: _Filter
-) -> Tensor:
-    """A weighted sum of the `reach` pixels on either side of each position."""
-    reach: Size = kernel.radius
-    if kernel.antialias:
-        reach = reach * sizes.clamp(axis.step.rounded("ceil"), 1, sizes.LARGEST_EXTENT)
-
-    position = functools.partial(axis.interpolated_position, dtype=x.dtype)
-
-    def source(index: Size, tap: Size) -> Size:
-        return position(index).rounded("floor") + tap + 1 - reach
-
-    def weight(index: Size, tap: Size) -> Expr:
-        distance = position(index).fraction(x.dtype) - (tap + 1 - reach)
-        if kernel.antialias:
-            distance *= ex.apply("min", axis.scale.value(x.dtype), 1)
-        counts = ex.within(source(index, tap), axis.original) if kernel.exclude_outside else ex.TRUE
-        return ex.select(counts, kernel.weight(distance), 0)
-
-    weights = b.map(x.dtype, (axis.resized, 2 * reach), weight)
-    if kernel.antialias or kernel.exclude_outside:
-        weights = _normalized_rows(b, weights)
-
-    def term(at: Shape, tap: Size) -> Expr:
-        pixel = x[replaced(at, number, axis.clamped(source(at[number], tap)))]
-        return pixel * weights[at[number], tap]
-
-    shape = replaced(x.shape, number, axis.resized)
-    if kernel.antialias:
-        return b.reduce("add", x.dtype, shape, [2 * reach], lambda at, tap: term(at, tap[0]))
-    taps = range(2 * kernel.radius)
-    return b.map(x.dtype, shape, lambda *at: resampling.sum_of(term(at, tap) for tap in taps))
-
-
-def _normalized_rows(b: Builder, weights: Tensor) -> Tensor:
-    rows, taps = weights.shape
-    totals = b.reduce("add", weights.dtype, [rows], [taps], lambda at, tap: weights[at + tap])
-
-    def share(row: Size, tap: Size) -> Expr:
-        return weights[row, tap] / ex.select(ex.equal(totals[row], 0), 1, totals[row])
-
-    return b.map(weights.dtype, weights.shape, share)

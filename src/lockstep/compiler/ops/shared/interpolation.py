@@ -1,0 +1,145 @@
+"""Separable interpolation: one weighted sum along each axis that is resized."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from lockstep.compiler.ir import expressions as ex
+from lockstep.compiler.ir import sizes
+from lockstep.compiler.ir.expressions import Expr, Tensor
+from lockstep.compiler.ir.sizes import Shape, Size
+from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.ops.shared import resampling
+from lockstep.compiler.ops.shared.resampling import Ratio, ResizedAxis
+from lockstep.compiler.ops.shared.views import replaced
+from lockstep.dtypes import DType
+
+_Pixels = Callable[[Shape], Expr]
+
+# An output reads at most so many pixels at once, as a bicubic one does.
+_MOST_DIRECT_TAPS = 16
+
+
+@dataclass(frozen=True)
+class Filter:
+    """`weight(distance)` is zero from `radius` on."""
+
+    radius: int
+    weight: Callable[[Expr], Expr]
+    antialias: bool = False
+    exclude_outside: bool = False
+
+
+@dataclass(frozen=True)
+class _Pass:
+    """The taps along the axis `number`. `weights` is `[tap, resized position]`."""
+
+    number: int
+    axis: ResizedAxis
+    source: Callable[[Size, Size], Size]
+    weights: Tensor
+
+    def term(self, pixels: _Pixels, at: Shape, tap: Size) -> Expr:
+        index = at[self.number]
+        source = self.axis.clamped(self.source(index, tap))
+        return pixels(replaced(at, self.number, source)) * self.weights[tap, index]
+
+    def applied_to(self, pixels: _Pixels) -> _Pixels:
+        taps = range(sizes.high(self.weights.shape[0]))
+        return lambda at: resampling.sum_of(self.term(pixels, at, tap) for tap in taps)
+
+
+def interpolate(
+    b: Builder, x: Tensor, changed: Mapping[int, ResizedAxis], kernel: Filter
+) -> Tensor:
+    if not (x.dtype.is_float or x.dtype.is_integer):
+        raise ex.TypeMismatch("only numbers can be interpolated")
+    if not changed:
+        return x
+    wide = resampling.interpolation_type(x.dtype)
+    passes = [_pass_along(b, number, axis, kernel, wide) for number, axis in changed.items()]
+    apply = _with_wide_taps if kernel.antialias else _with_few_taps
+    result = apply(b, x.shape, lambda at: ex.cast(x[at], wide), passes)
+
+    def narrowed(*at: Size) -> Expr:
+        return result[at] if x.dtype.is_float else ex.cast(ex.apply("rint", result[at]), x.dtype)
+
+    return b.map(x.dtype, result.shape, narrowed)
+
+
+def _step_of(axis: ResizedAxis) -> float | None:
+    """The original pixels for each resized one, if that is known."""
+    step = axis.step
+    if (
+        isinstance(step, Ratio)
+        and isinstance(step.numerator, int)
+        and isinstance(step.denominator, int)
+    ):
+        return step.numerator / max(step.denominator, 1)
+    return None
+
+
+def _with_few_taps(b: Builder, shape: Shape, pixels: _Pixels, passes: list[_Pass]) -> Tensor:
+    """Innermost axis first. A pass is not stored if the next one may skip many of its lines."""
+    dtype, taps = passes[0].weights.dtype, sizes.high(passes[0].weights.shape[0])
+
+    def stored(values: _Pixels) -> Tensor:
+        return b.map(dtype, shape, lambda *at: values(at))
+
+    reads = 1
+    for current in reversed(passes):
+        step = _step_of(current.axis)
+        may_skip = step is None or step > taps / 2
+        if reads > 1 and not (may_skip and reads * taps <= _MOST_DIRECT_TAPS):
+            pixels, reads = stored(pixels).__getitem__, 1
+        pixels, reads = current.applied_to(pixels), reads * taps
+        shape = replaced(shape, current.number, current.axis.resized)
+    return stored(pixels)
+
+
+def _with_wide_taps(b: Builder, shape: Shape, pixels: _Pixels, passes: list[_Pass]) -> Tensor:
+    """A pass along the innermost axis is the slowest, so it comes where the image is smallest."""
+    growing = [x for x in passes if (_step_of(x.axis) or 1) < 1]
+    for current in [x for x in passes if x not in growing] + growing[::-1]:
+        shape = replaced(shape, current.number, current.axis.resized)
+        result = _summed(b, shape, pixels, current)
+        pixels = result.__getitem__
+    return result
+
+
+def _summed(b: Builder, shape: Shape, pixels: _Pixels, along: _Pass) -> Tensor:
+    dtype, taps = along.weights.dtype, along.weights.shape[:1]
+    return b.reduce("add", dtype, shape, taps, lambda at, tap: along.term(pixels, at, tap[0]))
+
+
+def _pass_along(b: Builder, number: int, axis: ResizedAxis, kernel: Filter, dtype: DType) -> _Pass:
+    """A weighted sum of the `reach` pixels on either side of each position."""
+    reach: Size = kernel.radius
+    if kernel.antialias:
+        reach = reach * sizes.clamp(axis.step.rounded("ceil"), 1, sizes.LARGEST_EXTENT)
+
+    def source(index: Size, tap: Size) -> Size:
+        return axis.interpolated_position(index, dtype).rounded("floor") + tap + 1 - reach
+
+    def weight(tap: Size, index: Size) -> Expr:
+        distance = axis.interpolated_position(index, dtype).fraction(dtype) - (tap + 1 - reach)
+        if kernel.antialias:
+            distance *= ex.apply("min", axis.scale.value(dtype), 1)
+        counts = ex.within(source(index, tap), axis.original) if kernel.exclude_outside else ex.TRUE
+        return ex.select(counts, kernel.weight(distance), 0)
+
+    weights = b.map(dtype, (2 * reach, axis.resized), weight)
+    if kernel.antialias or kernel.exclude_outside:
+        weights = _normalized_columns(b, weights)
+    return _Pass(number=number, axis=axis, source=source, weights=weights)
+
+
+def _normalized_columns(b: Builder, weights: Tensor) -> Tensor:
+    taps, columns = weights.shape
+    totals = b.reduce("add", weights.dtype, [columns], [taps], lambda at, tap: weights[tap + at])
+
+    def share(tap: Size, column: Size) -> Expr:
+        return weights[tap, column] / ex.select(ex.equal(totals[column], 0), 1, totals[column])
+
+    return b.map(weights.dtype, weights.shape, share)
