@@ -3,7 +3,10 @@ BIN := .venv/bin
 # Merely importing onnxruntime, as the tests do, starts its telemetry.
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test emulate diagnosis conformance scaling ray packaging clients lint fuzz sanitize
+# Where the clients of onnxruntime's C API are installed.
+export NATIVE_CLIENTS ?= $(CURDIR)/.native
+
+.PHONY: demo test emulate diagnosis conformance scaling ray packaging clients native-cpp lint fuzz sanitize
 
 demo: .venv/base.stamp
 	$(BIN)/lockstep demo
@@ -34,6 +37,10 @@ packaging:
 
 clients: .venv-clients/stamp
 	.venv-clients/bin/python -m pytest -rP tests/clients
+
+# These need a C++ compiler, and micromamba to install from conda-forge.
+native-cpp: .venv/dev.stamp $(NATIVE_CLIENTS)/cpp/stamp
+	$(BIN)/python -m pytest tests/native/clients/test_cpp.py
 
 fuzz: .venv/dev.stamp
 	PYTHONPATH=tests $(BIN)/python -m fuzzing $(FUZZ)
@@ -66,4 +73,8 @@ $(BIN)/pip:
 .venv-clients/stamp: pyproject.toml tests/clients/requirements.txt
 	$(PYTHON) -m venv .venv-clients
 	.venv-clients/bin/pip install --quiet -e . -r tests/clients/requirements.txt
+	touch $@
+
+$(NATIVE_CLIENTS)/cpp/stamp:
+	micromamba create --quiet --yes --prefix $(@D) --channel conda-forge 'onnxruntime-cpp=1.24.*=*cpu'
 	touch $@

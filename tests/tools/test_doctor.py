@@ -32,6 +32,7 @@ def doctor(capsys, *words, status=0):
 def no_peers(monkeypatch):
     monkeypatch.setattr(probing, "probe_onnxruntime", lambda *_: None)
     monkeypatch.setattr(probing, "probe_tensorrt", lambda *_: None)
+    monkeypatch.setattr(probing, "probe_native", lambda *_: None)
 
 
 @pytest.mark.parametrize(

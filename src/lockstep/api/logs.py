@@ -1,13 +1,17 @@
-"""Applies onnxruntime's severities to the `lockstep` logger."""
+"""Applies onnxruntime's severities to the `lockstep` logger, and keeps the log of sessions."""
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
+import json
 import logging
+import os
 from collections.abc import Iterator
 
 from lockstep.errors import InvalidArgument
+
+SESSION_LOG_VARIABLE = "LOCKSTEP_SESSION_LOG"
 
 _LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR, logging.CRITICAL)
 _lowest = contextvars.ContextVar("lowest_level", default=logging.NOTSET)
@@ -36,3 +40,11 @@ def severity(level: int) -> Iterator[None]:
         yield
     finally:
         _lowest.reset(token)
+
+
+def note_session(model: str | None, device: str, precision: str) -> None:
+    """Adds a line to the file that the variable names, which shows that a redirect has worked."""
+    if path := os.environ.get(SESSION_LOG_VARIABLE):
+        line = json.dumps({"model": model, "device": device, "precision": precision})
+        with contextlib.suppress(OSError), open(path, "a") as log:
+            log.write(f"{line}\n")

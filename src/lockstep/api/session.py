@@ -18,7 +18,7 @@ from lockstep.api.background import Callback, run_in_background
 from lockstep.api.binding import IOBinding
 from lockstep.api.entries import ARENA_SHRINKAGE, CPU_ARENA, DATA_FOLDER, DISABLED_RULES, NO_CPU
 from lockstep.api.environment import global_threads
-from lockstep.api.logs import severity
+from lockstep.api.logs import note_session, severity
 from lockstep.api.options import GraphOptimizationLevel, RunOptions, SessionOptions
 from lockstep.api.profiling import Profile
 from lockstep.api.providers import (
@@ -181,6 +181,7 @@ class InferenceSession:
             runner = verified(runner, self._source, choice.device, options)
         self._listed, self._choice, self._runner = listed, choice, runner
         self._positions = {port.name: i for i, port in enumerate(runner.signature.outputs)}
+        note_session(self._model_path, choice.device.name, choice.precision)
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: x for name, x in vars(self).items() if name not in self._LOADED}

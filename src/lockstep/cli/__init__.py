@@ -21,6 +21,7 @@ app.command()(doctor.doctor)
 app.command()(scaling.batch)
 app.command()(scaling.serve)
 app.command("exec", context_settings=execute.SETTINGS)(execute.execute)
+app.command()(execute.native)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -73,6 +73,9 @@ def _inventory(environment: "Environment") -> Iterator[list[str]]:
     yield ["CPU", f"{cpu.name}, {cpu.threads} core(s), kernels: {cpu.target or 'none'}"]
     yield ["vector features", " ".join(cpu.features) or "none"]
     yield from _cuda_inventory(environment.cuda)
+    if (native := environment.native) is not None:
+        works = native.compiler and native.has_libpython and not native.failure
+        yield ["native library", f"starts, with {native.libpython}" if works else "does not start"]
     if onnxruntime is None:
         yield ["onnxruntime", "not installed"]
     else:

@@ -1,13 +1,14 @@
-"""The `exec` command."""
+"""The commands `exec` and `native`, which put lockstep in the place of onnxruntime."""
 
-import os
 import shutil
 import sys
+from pathlib import Path
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
-from lockstep.compat import child_environment
+from lockstep.cli.terminal import say
+from lockstep.errors import Fail
 
 # Everything after the program's name belongs to the program.
 SETTINGS = {"ignore_unknown_options": True, "allow_interspersed_args": False}
@@ -17,9 +18,27 @@ _HELP = "A script, -m MODULE or a command, followed by its own arguments."
 def execute(
     words: Annotated[list[str], Argument(metavar="PROGRAM", help=_HELP)],
 ) -> None:
-    """Run a Python program with lockstep in the place of onnxruntime."""
+    """Run a program with lockstep in the place of onnxruntime, in Python or any other language."""
+    from lockstep.native.launching import launch
+
     is_for_python = words[0].startswith("-") or words[0].endswith(".py")
     command = None if is_for_python else shutil.which(words[0])
-    line = [command, *words[1:]] if command else [sys.executable, *words]
-    # Becoming the program leaves its signals, terminal and exit status as they would have been.
-    os.execve(line[0], line, child_environment(os.environ))
+    launch([command, *words[1:]] if command else [sys.executable, *words], is_python=not command)
+
+
+def native(
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="DIR", help="The folder to write to.")
+    ],
+) -> None:
+    """Write a libonnxruntime.so that runs models on this installation of lockstep."""
+    from lockstep.native import installation
+    from lockstep.native.library import write_stand_in
+
+    if installation.is_supported() and not (libpython := installation.libpython()).exists():
+        raise Fail(f"The library needs {str(libpython)!r}. {installation.LIBPYTHON_ADVICE}")
+    stand_in = write_stand_in(output)
+    say(
+        f"Wrote {stand_in.library}, which uses {sys.executable}.",
+        f"Put it in the place of onnxruntime's, or set LD_AUDIT={stand_in.redirect}",
+    )

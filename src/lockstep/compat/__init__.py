@@ -19,6 +19,9 @@ from lockstep.errors import InvalidArgument
 
 __all__ = ["install"]
 
+# The release whose interface lockstep has.
+ONNXRUNTIME_VERSION = "1.32.0"
+
 _NAME = "onnxruntime"
 _SHADOW = Path(__file__).resolve().with_name("shadow")
 
@@ -70,8 +73,12 @@ def _take_modules() -> dict[str, ModuleType]:
     return {name: sys.modules.pop(name) for name in names}
 
 
+def without_stand_in(path: list[str]) -> list[str]:
+    return [folder for folder in path if folder != str(_SHADOW)]
+
+
 def _ordinary_path() -> list[str]:
-    return [folder for folder in sys.path if folder != str(_SHADOW)]
+    return without_stand_in(sys.path)
 
 
 def _is_stand_in(module: ModuleType | None) -> bool:

@@ -14,20 +14,20 @@ class Faults:
     """`addresses` are the values of the symbols that the fault sites are named by."""
 
     def __init__(self, sites: Sequence[str], workspace: Workspace) -> None:
-        self._words, first = workspace.shared_words(len(sites) * Fault.WORDS)
+        self.words, first = workspace.shared_words(len(sites) * Fault.WORDS)
         self.addresses = {site: first + 8 * Fault.WORDS * i for i, site in enumerate(sites)}
-        self._zeros = bytes(self._words)
+        self._zeros = bytes(self.words)
 
     def clear(self) -> None:
-        if bytes(self._words) != self._zeros:
-            ctypes.memset(self._words, 0, len(self._zeros))
+        if bytes(self.words) != self._zeros:
+            ctypes.memset(self.words, 0, len(self._zeros))
 
     def check(self) -> None:
         """Raises the first fault. The kernels have finished."""
-        if bytes(self._words) == self._zeros:
+        if bytes(self.words) == self._zeros:
             return
         for number, site in enumerate(self.addresses):
-            record = self._words[number * Fault.WORDS : (number + 1) * Fault.WORDS]
+            record = self.words[number * Fault.WORDS : (number + 1) * Fault.WORDS]
             if record[Fault.EXTENT_PLUS_ONE]:
                 extent = record[Fault.EXTENT_PLUS_ONE] - 1
                 raise InvalidArgument(describe_fault(site, record[Fault.INDEX], extent))

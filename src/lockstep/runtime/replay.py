@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from lockstep.dtypes import Array
+from lockstep.dtypes import Array, DType
 from lockstep.program import steps
 from lockstep.program.memory import address_of
 from lockstep.runtime.execution import Execution
+from lockstep.runtime.native import word_address, words
 from lockstep.runtime.segments import SegmentState
 from lockstep.runtime.values import Value
 
@@ -41,6 +42,33 @@ class _Expectation:
     outcome: bool
 
 
+@dataclass(frozen=True, slots=True)
+class NativeStage:
+    """The addresses of a launch function and its record, or of a pointer to an If's condition."""
+
+    launch: int = 0
+    launcher: int = 0
+    condition: int = 0
+    outcome: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class NativeReplay:
+    """A Replay on the host as addresses, for a caller outside Python.
+
+    That caller stores the addresses of its tensors, goes through the `stages`, and checks that
+    the `fault_words` are zero. Each of the `patches` pairs a word's address with a tensor's
+    position among the inputs and then the outputs. An input that is not fed has no shape.
+    """
+
+    input_shapes: list[tuple[int, ...] | None]
+    outputs: list[tuple[tuple[int, ...], DType]]
+    patches: list[tuple[int, int]]
+    stages: list[NativeStage]
+    fault_words: Any
+    owners: Any
+
+
 class Replay:
     """Made just after a run of `execution`, from its feeds and the values of inputs and outputs.
 
@@ -59,8 +87,9 @@ class Replay:
         is_bound: bool,
     ) -> None:
         self.workspace = workspace = execution.workspace
-        self._generation, self._demand = workspace.generation, workspace.demand
+        self._generation, self.demand = workspace.generation, workspace.demand
         self._faults = execution.faults
+        self._output_types = [(value.shape, value.dtype) for value in outputs]
         aliases: dict[int, int] = {}
         path = list(_follow(execution, execution.program.body, aliases))
         results = [aliases.get(number, number) for number in execution.program.body.outputs]
@@ -117,7 +146,7 @@ class Replay:
             if (feed.shape if type(feed) is np.ndarray else feed) != shape:
                 return None
             arrays[number] = feed
-        workspace.demand = self._demand
+        workspace.demand = self.demand
         if self._faults is not None:
             self._faults.clear()
         for number, address in self._uploads:
@@ -144,10 +173,50 @@ class Replay:
             self._faults.check()
         return results
 
+    def for_native_caller(self) -> NativeReplay | None:
+        """It holds until Python uses the workspace again. None if it needs Python to run."""
+        workspace = self.workspace
+        if not workspace.uses_host_memory or workspace.generation != self._generation:
+            return None
+        numbers = [*(number for number, _ in self._inputs), *self._results]
+        conditions, stages = words(len(self._stages)), []
+        readers: list[tuple[int, int]] = []
+        for position, stage in enumerate(self._stages):
+            if isinstance(stage, _Launch):
+                stages.append(_native_launch(stage))
+                slots = [*stage.inputs, *(output[:2] for output in stage.outputs)]
+                readers += [(word_address(stage.state.table, slot), x) for slot, x in slots]
+                continue
+            pointer = word_address(conditions, position)
+            stages.append(NativeStage(condition=pointer, outcome=stage.outcome))
+            if stage.condition in numbers:
+                readers.append((pointer, stage.condition))
+            else:
+                conditions[position] = workspace.address_of(self._kept[stage.condition])
+        positions = {number: position for position, number in enumerate(numbers)}
+        return NativeReplay(
+            input_shapes=[shape for _, shape in self._inputs],
+            outputs=self._output_types,
+            patches=[(word, positions[number]) for word, number in readers],
+            stages=stages,
+            fault_words=words(0) if self._faults is None else self._faults.words,
+            owners=(self, conditions),
+        )
+
     def _read(self, number: int, arrays: Mapping[int, Any]) -> Array:
         if isinstance(array := arrays.get(number), np.ndarray):
             return array
         return self.workspace.download([self._kept[number]])[0]
+
+
+def _native_launch(stage: _Launch) -> NativeStage:
+    state, launcher = stage.state, stage.state.calls.all
+    state.restore(stage.table)
+    return NativeStage(
+        launch=state.installed.library.address(state.installed.launch_function),
+        # The workspace fills in its scratch memory and its threads before a call.
+        launcher=state.workspace.call(word_address, launcher, launcher),
+    )
 
 
 def _follow(

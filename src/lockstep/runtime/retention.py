@@ -28,7 +28,7 @@ class Retention:
 
     def note(self, demand: int) -> None:
         """Told of each run that has ended."""
-        if self.peak <= _with_room(demand):
+        if self.peak <= with_room(demand):
             self.peak = max(self.peak, demand)
             self._begin_streak()
             return
@@ -41,8 +41,8 @@ class Retention:
     @property
     def limit(self) -> int:
         """The most bytes for which a workspace may keep its memory."""
-        return _with_room(self.peak)
+        return with_room(self.peak)
 
 
-def _with_room(nbytes: int) -> int:
+def with_room(nbytes: int) -> int:
     return 2 * nbytes + _SLACK_BYTES

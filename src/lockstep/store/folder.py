@@ -18,7 +18,7 @@ from lockstep.errors import NoSuchFile
 MOST_BYTES = 16 << 30
 _MOST_NOTES = 4096
 # The folder may hold a user's files too, which are never touched.
-_OWN_NAME = re.compile(r"[0-9a-f]{32}[-.0-9a-z]*\.(program|model|engine|digest|partial)")
+_OWN_NAME = re.compile(r"[0-9a-f]{32}[-.0-9a-z]*\.(program|model|engine|so|digest|partial)")
 # A file this young could change again without its times showing it.
 _SETTLING_SECONDS = 2
 # A partial file that has not grown for so long was left by a process that was killed.

@@ -143,8 +143,18 @@ class TensorRT:
 
 
 @dataclass(frozen=True)
+class NativeLibrary:
+    """The stand-in for onnxruntime's library. `failure` is that of building or starting it."""
+
+    compiler: str | None
+    libpython: str
+    has_libpython: bool
+    failure: Failure | None = None
+
+
+@dataclass(frozen=True)
 class Environment:
-    """A peer that is not installed is None."""
+    """A peer that is not installed is None, and so is `native` outside Linux."""
 
     cpu: Processor
     cuda: Cuda = field(default_factory=Cuda)
@@ -152,3 +162,4 @@ class Environment:
     model_trials: Sequence[Trial] = ()
     onnxruntime: Onnxruntime | None = None
     tensorrt: TensorRT | None = None
+    native: NativeLibrary | None = None

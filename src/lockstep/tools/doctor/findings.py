@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from lockstep.diagnosis.tolerances import TOLERANCES
+from lockstep.native.installation import COMPILER_ADVICE, LIBPYTHON_ADVICE
 from lockstep.program.target import TENSOR_CORE_CAPABILITY
 from lockstep.runtime.cpu.processor import TARGET_VARIABLE
 from lockstep.runtime.cuda.card import shortcoming
@@ -15,6 +16,7 @@ from lockstep.tools.doctor.environment import (
     Cuda,
     Environment,
     Finding,
+    NativeLibrary,
     Processor,
     Trial,
 )
@@ -60,8 +62,24 @@ def diagnose(environment: Environment) -> list[Finding]:
         *[x for trial in environment.kernel_trials for x in _kernel_findings(trial)],
         *[x for trial in environment.model_trials for x in _model_findings(trial)],
         *peer_findings(environment),
+        *(_native_findings(environment.native) if environment.native else ()),
     ]
     return sorted(dict.fromkeys(findings), key=lambda finding: finding.level != PROBLEM)
+
+
+def _native_findings(native: NativeLibrary) -> Iterator[Finding]:
+    """They are notes, since programs in Python need none of this."""
+    effect = "Programs in C++, C# or Node cannot run on lockstep."
+    if native.compiler is None:
+        yield Finding(
+            NOTE, "compiler-missing", f"{effect} There is no C compiler.", COMPILER_ADVICE
+        )
+    if not native.has_libpython:
+        message = f"{effect} {native.libpython} is missing."
+        yield Finding(NOTE, "libpython-missing", message, LIBPYTHON_ADVICE)
+    if native.failure is not None:
+        message = f"{effect} {native.failure.message}"
+        yield Finding(NOTE, "native-fails", message, "Try lockstep in a new virtual environment.")
 
 
 def _processor_findings(cpu: Processor) -> Iterator[Finding]:

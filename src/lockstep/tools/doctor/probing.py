@@ -17,6 +17,7 @@ from lockstep.runtime.cpu.processor import TARGET_VARIABLE, default_threads, run
 from lockstep.runtime.cuda.card import Gpu
 from lockstep.tools.doctor.asking import DEFAULT_SECONDS, Answer, ask
 from lockstep.tools.doctor.environment import TENSOR_CORES, Cuda, Environment, Processor, Trial
+from lockstep.tools.doctor.native_probing import probe_native
 from lockstep.tools.doctor.peer_probing import probe_onnxruntime, probe_tensorrt
 from lockstep.tools.doctor.specimen import make_specimen
 from lockstep.tools.shapes import Shape
@@ -56,7 +57,8 @@ def examine(model: ModelRequest | None = None, seconds: float = DEFAULT_SECONDS)
             model_trials.append(_trial(ordinal, tiers[-1], answer))
     onnxruntime = probe_onnxruntime(specimen, seconds)
     tensorrt = probe_tensorrt(bool(cuda.gpus), seconds)
-    return Environment(cpu, cuda, kernel_trials, model_trials, onnxruntime, tensorrt)
+    native = probe_native(seconds)
+    return Environment(cpu, cuda, kernel_trials, model_trials, onnxruntime, tensorrt, native)
 
 
 def _devices(cpu: Processor, cuda: Cuda) -> Iterator[tuple[int | None, list[str]]]:

@@ -1,0 +1,1 @@
+"""Programs in C++ and other languages, on lockstep's stand-in library and on onnxruntime's."""
