@@ -1,10 +1,12 @@
 """Generates and assembles GPU kernels, and checks their launch geometry. It needs no GPU."""
 
 import importlib.util
+import re
 import subprocess
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import networks
 from support.compiling import compile_for, gpu_target, kinds
@@ -15,6 +17,7 @@ from lockstep.runtime.native import Library, words
 
 TOOLS = Path(importlib.util.find_spec("triton").origin).parent / "backends" / "nvidia" / "bin"
 LARGEST_GRID = 2**31 - 1
+IN_PASSES = ("scan", "sort", "scatter")
 
 
 def row_by_row():
@@ -75,9 +78,26 @@ def test_kernels_assemble_and_fit_the_device(name, capability, precision, tmp_pa
     for shapes in cases:
         launches = blocks_for(compilation.program, shapes)
         assert all(0 <= blocks <= LARGEST_GRID for _, blocks in launches)
-        chosen = Counter(launch.kernel for launch, blocks in launches if blocks)
+        # These kinds take several passes over long rows.
+        ways = {(x.kernel, x.kind in IN_PASSES or x.function) for x, blocks in launches if blocks}
+        chosen = Counter(kernel for kernel, _ in ways)
         every_kernel = dict.fromkeys(range(len(kinds(compilation))), 1)
         assert chosen == ({} if 0 in shapes[0] else every_kernel)
+
+
+@pytest.mark.parametrize("capability", [61, 90])
+def test_a_detectors_last_kernels_assemble(capability, tmp_path):
+    graph = """(float[1, B, 4] boxes, double[1, C, B] scores, int64[N] bins) => (int64 y) {
+        kept = NonMaxSuppression(boxes, scores, most, iou)
+        labels = Gather<axis = 1>(kept, one)
+        counted = ScatterElements<reduction = "add">(bins, labels, labels)
+        y = ScatterElements(counted, labels, labels)
+    }"""
+    model = parse(graph, most=[100], iou=np.float32([0.5]), one=1)
+    for function in compile_for(model, gpu_target(capability)).program.gpu_functions:
+        assert assemble(function, capability, tmp_path).startswith(b"\x7fELF")
+        # The CPU rounds a product before it adds it.
+        assert not re.search(rb"fma|mul\.f32", function.image)
 
 
 def test_a_bert_layer_is_seven_kernels_on_tensor_cores():

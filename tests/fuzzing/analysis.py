@@ -209,6 +209,10 @@ class Analysis(Interpreter):
         keys, (*_, count) = self._interval(step.keys), self._shape(step.output.shape)
         return None if keys.is_certain else sums.bound_order(keys).moved(lambda x: x[..., :count])
 
+    def _bound_compact(self, step):
+        (flags,) = self._evaluate(self._grid(loop_indices([step.length], "r")), step.holds)
+        return None if np.all(flags.is_single) else Interval.anything(step.output.dtype.numpy)
+
     def _bound_scatter(self, step):
         """The updates of an element come in a fixed order. Each turn takes the next of each."""
         base, grid = self._interval(step.base), self._grid(loop_indices(step.extents, "r"))

@@ -22,6 +22,7 @@ from lockstep.store.folder import short_digest
 INTERFACES = [
     "bc91d7a0fbcb",
     "c8d7f375978f",
+    "5e6a65b25389",
 ]
 
 

@@ -9,7 +9,7 @@ from lockstep.dtypes import Array, DType
 from lockstep.program.abi import REPEAT
 from lockstep.program.memory import aligned_pieces
 from lockstep.program.signature import Signature
-from lockstep.program.steps import Block, HostCall, Segment
+from lockstep.program.steps import Block, Segment
 
 
 @dataclass(frozen=True)
@@ -113,6 +113,4 @@ class Program:
 
     def host_functions(self) -> list[str]:
         """The native functions that the runtime calls on every device."""
-        every = list(self.body.all_steps())
-        plans = [step.plan for step in every if isinstance(step, Segment)]
-        return [REPEAT, *plans, *(x.native for x in every if isinstance(x, HostCall) and x.native)]
+        return [REPEAT, *(x.plan for x in self.body.all_steps() if isinstance(x, Segment))]

@@ -116,14 +116,13 @@ class ReadBack:
 
 @dataclass(frozen=True)
 class HostCall:
-    """`native` names code in the Program, which the function gets as its keyword of that name."""
+    """A call of a function in `lockstep.host`."""
 
     origin: int
     function: str
     arguments: tuple[int, ...]
     attributes: Mapping[str, Any]
     results: tuple[Result, ...]
-    native: str | None = None
 
 
 @dataclass(frozen=True)

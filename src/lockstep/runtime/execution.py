@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -170,7 +169,7 @@ class Execution:
         arrays = call_host_function(
             function,
             list(zip(self.fetch(arguments), [value.dtype for value in arguments], strict=True)),
-            self._attributes(step) if isinstance(step, steps.HostCall) else {},
+            step.attributes if isinstance(step, steps.HostCall) else {},
             dtypes,
             self.objects,
             self.program.labels[step.origin],
@@ -181,11 +180,6 @@ class Execution:
         return [
             Value(array.shape, dtype, array) for array, dtype in zip(arrays, dtypes, strict=True)
         ]
-
-    def _attributes(self, step: steps.HostCall) -> Mapping[str, Any]:
-        if step.native is None:
-            return step.attributes
-        return {**step.attributes, "native": self.installed.library.function(step.native)}
 
     def _host_call(self, step: steps.HostCall) -> list[Value]:
         arguments = [self.values[number] for number in step.arguments]

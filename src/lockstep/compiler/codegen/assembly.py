@@ -14,7 +14,6 @@ from lockstep.compiler.codegen.launches import BuiltKernel, Launches
 from lockstep.compiler.codegen.plan import Plan
 from lockstep.compiler.codegen.runtime import support
 from lockstep.compiler.codegen.runtime.launcher import cuda_launcher
-from lockstep.compiler.codegen.runtime.suppression import suppressor
 from lockstep.compiler.codegen.runtime.threads import thread_pool
 from lockstep.compiler.codegen.toolchain import Toolchain
 from lockstep.compiler.codegen.weights import Weights
@@ -28,8 +27,6 @@ from lockstep.compiler.schedule.steps import HostStep, Schedule, Segment
 from lockstep.program import steps
 from lockstep.program.program import Constant, ProgramInput, Weight
 from lockstep.program.target import CpuTarget, CudaTarget, Options, Target
-
-_NATIVE_HELPERS = {"non_max_suppression": suppressor}
 
 
 @dataclass(frozen=True)
@@ -183,15 +180,12 @@ class _Assembler:
                     origin, self.number(step.source), tuple(x.name for x in step.symbols)
                 )
             case prim.Host():
-                arguments, helper = self._all(step.arguments), _NATIVE_HELPERS.get(step.function)
-                native = None if helper is None else self._keep(helper(), step.origins)
                 return steps.HostCall(
                     origin=origin,
                     function=step.function,
-                    arguments=arguments,
+                    arguments=self._all(step.arguments),
                     attributes=step.attributes,
                     results=results,
-                    native=native,
                 )
             case prim.If():
                 first, second = map(self.block, host_step.blocks)

@@ -17,6 +17,7 @@ from lockstep.compiler.ir.evaluation import Grid, evaluate_scalar, evaluate_size
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.scalar_ops import SCALAR_OPS, neutral_element
 from lockstep.compiler.ir.sizes import Shape, Symbol, loop_indices
+from lockstep.compiler.ir.suppression import suppress
 from lockstep.dtypes import Array
 from lockstep.errors import CompilerError, GuardFailed, InvalidArgument
 from lockstep.host import ObjectTable, call_host_function
@@ -155,6 +156,13 @@ class Interpreter:
         count = self._shape(step.output.shape)[-1]
         return np.argsort(self._read(step.keys), axis=-1, kind="stable")[..., :count]
 
+    def _compact(self, step: prim.Compact) -> Array:
+        return np.flatnonzero(self._grid(loop_indices([step.length], "r")).full(step.holds))
+
+    def _suppress(self, step: prim.Suppress) -> Array:
+        keys, boxes, overlap = map(self._read, step.inputs)
+        return suppress(keys, boxes, overlap, self._shape(step.output.shape)[-1])
+
     def _scatter(self, step: prim.Scatter) -> Array:
         result = np.array(self._read(step.base), step.value.dtype.numpy, order="C")
         grid = self._grid(loop_indices(step.extents, "r"))
@@ -224,6 +232,8 @@ _COMPUTE: dict[type, Any] = {
     prim.Attention: Interpreter._attention,
     prim.Scan: Interpreter._scan,
     prim.Sort: Interpreter._sort,
+    prim.Compact: Interpreter._compact,
+    prim.Suppress: Interpreter._suppress,
     prim.Scatter: Interpreter._scatter,
 }
 _BARRIERS: dict[type, Any] = {

@@ -12,8 +12,12 @@ from typing import Any
 
 from lockstep.compiler.ir.block_matrix import BlockMatrix
 from lockstep.compiler.ir.expressions import Expr, Tensor
-from lockstep.compiler.ir.sizes import Shape, Symbol, loop_indices
+from lockstep.compiler.ir.sizes import Shape, Size, Symbol, loop_indices
 from lockstep.compiler.ir.traversal import tensors_in, values_in
+
+# The keys in a row of a `Sort` or a `Suppress`, whose kernels count positions in 32 bits.
+MOST_SORTED = (1 << 31) - 1
+COMPACTED_CHUNK = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,7 +165,7 @@ class Scan(Compute):
 
 @dataclass(frozen=True, eq=False)
 class Sort(Compute):
-    """The positions of the smallest integer `keys` along the last axis, in ascending order.
+    """The positions of the smallest int32 or int64 `keys` along the last axis, in ascending order.
 
     Equal keys keep their order. The output's last extent says how many are wanted.
     """
@@ -174,11 +178,46 @@ class Sort(Compute):
 
 
 @dataclass(frozen=True, eq=False)
+class Compact(Compute):
+    """Stream compaction: the positions `r` below `length` at which `holds(r)`, in ascending order.
+
+    `counts` has their number up to the end of each `COMPACTED_CHUNK`.
+    """
+
+    length: Size
+    holds: Expr
+    counts: Tensor
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return [self.counts, *tensors_in(self.holds)]
+
+
+@dataclass(frozen=True, eq=False)
+class Suppress(Compute):
+    """Non-maximum suppression. The positions of the boxes that each class keeps, then -1.
+
+    `keys` is `[images, classes, N]` and orders the boxes as those of a `Sort` do. A box with the
+    largest integer as its key is no candidate. `boxes` is `[images, N, 4]`, with the two lower
+    coordinates first. A box is kept unless its intersection over union with one that was kept
+    before exceeds the scalar `overlap`.
+    """
+
+    keys: Tensor
+    boxes: Tensor
+    overlap: Tensor
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return [self.keys, self.boxes, self.overlap]
+
+
+@dataclass(frozen=True, eq=False)
 class Scatter(Compute):
     """A copy of `base` in which, for each `r` in row-major order, `value(r)` is put `at(r)`.
 
     It is combined with what is there by `operation`, or replaces it if that is None. Updates
-    for which `guard(r)` is false are left out.
+    for which `guard(r)` is false are left out. If it `is_injective`, no two have the same target.
     """
 
     base: Tensor
@@ -187,6 +226,7 @@ class Scatter(Compute):
     value: Expr
     guard: Expr
     operation: str | None
+    is_injective: bool = False
 
     @property
     def inputs(self) -> list[Tensor]:

@@ -63,9 +63,17 @@ def _verify_compute(step: prim.Compute) -> None:
             _expect(step.source.shape == output.shape, step, "has a wrong shape")
             _verify_types(step, step.source)
         case prim.Sort():
-            _expect(step.keys.dtype.is_integer and output.dtype is DType.INT64, step, "mixes types")
-            same_rows = step.keys.rank == output.rank and step.keys.shape[:-1] == output.shape[:-1]
-            _expect(same_rows and output.rank > 0, step, "has a wrong shape")
+            _verify_keys(step, step.keys)
+        case prim.Suppress():
+            _verify_keys(step, step.keys)
+            fits = (output.rank, step.boxes.rank, step.overlap.rank) == (3, 3, 0)
+            _expect(fits and step.boxes.shape[-1] == 4, step, "has a wrong shape")
+            _expect(step.boxes.dtype is step.overlap.dtype, step, "mixes types")
+        case prim.Compact():
+            is_own = step.holds.indices.issubset(loop_indices([step.length], "r"))
+            _expect(is_own, step, "uses a loop variable that it does not have")
+            types = output.dtype, step.counts.dtype, step.holds.dtype
+            _expect(types == (DType.INT64, DType.INT64, DType.BOOL), step, "mixes types")
         case prim.Scatter():
             _verify_scatter(step)
 
@@ -105,6 +113,14 @@ def _verify_convolution(step: prim.Conv) -> None:
         step.image.shape[1], channels * step.groups
     )
     _expect(fits and filters % step.groups == 0, step, "has a wrong shape")
+
+
+def _verify_keys(step: prim.Compute, keys: Tensor) -> None:
+    output = step.output
+    are_signed = keys.dtype in (DType.INT32, DType.INT64)
+    _expect(are_signed and output.dtype is DType.INT64, step, "mixes types")
+    same_rows = keys.rank == output.rank and keys.shape[:-1] == output.shape[:-1]
+    _expect(same_rows and output.rank > 0, step, "has a wrong shape")
 
 
 def _verify_scatter(step: prim.Scatter) -> None:

@@ -48,6 +48,18 @@ def footprint_of(step: prim.Compute) -> Footprint | None:
             return _along(step.source, at, step.axis)
         case prim.Sort():
             return _along(step.keys, at, step.keys.rank - 1)
+        case prim.Compact():
+            over = loop_indices([step.length], "r")
+            return Footprint(at=at, reads=(step.holds, *values_in(at)), over=over)
+        case prim.Suppress():
+            image, label, _ = at
+            box, coordinate = loop_indices(step.boxes.shape[1:], "r")
+            used = (
+                step.keys[image, label, box],
+                step.boxes[image, box, coordinate],
+                step.overlap[()],
+            )
+            return Footprint(at=at, reads=(*used, *values_in(at[2:])), over=(box, coordinate))
         case prim.Scatter():
             # Its loops run over the updates, and a store has to stay in its row just as a load.
             target = ex.load(step.base, step.at, step.guard)

@@ -6,7 +6,6 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Load, Tensor
 from lockstep.compiler.ir.sizes import Index, Leaf, Size
@@ -15,7 +14,6 @@ from lockstep.compiler.schedule.formats import Format, Operand, usual_format
 from lockstep.compiler.schedule.kernels import (
     Axes,
     Kernel,
-    ScatterKernel,
     WinogradKernel,
     map_expressions,
     substitute_in,
@@ -41,9 +39,6 @@ class Buffers:
 
     def flatten(self, kernel: Kernel) -> Kernel:
         place = kernel.target
-        if isinstance(kernel, ScatterKernel) and kernel.operation is not None:
-            combined = ex.apply(kernel.operation, place, kernel.value)
-            kernel = dataclasses.replace(kernel, value=combined, operation=None)
         flat = self._undecoded(place)
         kernel = map_expressions(kernel, lambda root: transform(root, self._decoded), self._operand)
         value = self._format(place.tensor).encode(kernel.value)

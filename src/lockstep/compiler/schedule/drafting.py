@@ -23,6 +23,7 @@ from lockstep.compiler.schedule.kernels import Axes, estimate, variables
 from lockstep.compiler.schedule.minimal_filtering import Method
 from lockstep.compiler.schedule.operands import Drafts
 from lockstep.compiler.schedule.products import multiply_add
+from lockstep.compiler.schedule.serial import draft_serial
 from lockstep.compiler.schedule.short_taps import has_short_taps, with_merged_taps
 from lockstep.dtypes import Array
 from lockstep.program.target import CpuTarget
@@ -57,19 +58,8 @@ def draft(step: prim.Compute, drafts: Drafts) -> None:
             kernel = _convolution(step, drafts)
         case prim.Attention():
             kernel = _attention(step, drafts)
-        case prim.Scan():
-            rows = variables(at[: step.axis] + at[step.axis + 1 :])
-            steps = variables(at[step.axis : step.axis + 1])
-            kernel = kernels.ScanKernel(place, step.source[at], rows, steps, step.operation)
-        case prim.Sort():
-            rank, position = Index("rank", step.output.shape[-1]), Index("r0", step.keys.shape[-1])
-            place, key = step.output[*at[:-1], rank], step.keys[*at[:-1], position]
-            kernel = kernels.SortKernel(place, key, variables(at[:-1]), (rank,), position)
-        case prim.Scatter():
-            drafts.add(
-                kernels.LoopKernel(place, step.base[at], variables(at), origins=step.origins)
-            )
-            kernel = _scatter(step, drafts)
+        case prim.Scan() | prim.Sort() | prim.Compact() | prim.Suppress() | prim.Scatter():
+            kernel = draft_serial(step, drafts)
     drafts.add(dataclasses.replace(kernel, origins=step.origins | drafts.absorbed))
 
 
@@ -98,16 +88,6 @@ def _in_two_stages(step: prim.Reduce, drafts: Drafts) -> list[prim.Compute] | No
         dataclasses.replace(step, output=partial, extents=length, body=term),
         dataclasses.replace(step, extents=rows, body=partial[loop_indices(rows, "r")]),
     ]
-
-
-def _scatter(step: prim.Scatter, drafts: Drafts) -> kernels.Kernel:
-    """Updates run in parallel only along loops that provably hit different elements."""
-    loops = variables(loop_indices(step.extents, "r"))
-    rows = tuple(loop for loop in loops if loop in step.at)
-    steps = tuple(loop for loop in loops if loop not in rows)
-    del drafts.definitions[step.output]
-    place = ex.Load(step.output, step.at, step.guard)
-    return kernels.ScatterKernel(place, step.value, rows, steps, step.operation)
 
 
 def _leading(tensor: Tensor, at: Shape) -> Shape:

@@ -125,8 +125,8 @@ class _Planner:
             root.rows, loops = loops, loops.union(kernel.value.over)
         elif isinstance(kernel, kernels.AttentionKernel):
             loops = loops - {kernel.column} | {kernel.position}
-        elif isinstance(kernel, kernels.SortKernel):
-            loops = loops | {kernel.position}
+        elif isinstance(kernel, kernels.SelectionKernel):
+            loops = loops - {kernel.rank} | {kernel.position}
         for load in kernel.reads():
             self._add_read(_Read(root, load, loops))
         return root

@@ -187,7 +187,7 @@ class AttentionKernel(ProductKernel):
 
 @dataclass(frozen=True)
 class SerialKernel(Kernel):
-    """The `rows` are independent, and one thread takes all of a row's `steps` in order."""
+    """The `rows` are independent. A row's result is that of taking its `steps` in order."""
 
     rows: Axes
     steps: Axes
@@ -196,6 +196,12 @@ class SerialKernel(Kernel):
     def axes(self) -> Axes:
         return self.rows + self.steps
 
+    @property
+    def has_adjacent_rows(self) -> bool:
+        """Whether the last of the rows runs along the flat output."""
+        parts = sizes.split_linear(self.target.at[0], self.rows[-1]) if self.rows else None
+        return parts is not None and parts[0] == 1
+
 
 @dataclass(frozen=True)
 class ScanKernel(SerialKernel):
@@ -203,19 +209,60 @@ class ScanKernel(SerialKernel):
 
     operation: str
 
+    @property
+    def step(self) -> Index:
+        return self.steps[0]
+
 
 @dataclass(frozen=True)
 class ScatterKernel(SerialKernel):
-    """Combines each value with the element that is there, or replaces it."""
+    """Combines each value with the element that is there, or replaces it.
+
+    The updates of a row that have the same `slot`, out of the `slots`, hit the same element.
+    """
 
     operation: str | None
+    slot: Expr
+    slots: Index
+
+    @property
+    def owners(self) -> Axes:
+        """The rows that have indices of their own. All others share theirs."""
+        used = self.slot.indices | self.target.guard.indices
+        return tuple(axis for axis in self.rows if axis in used)
 
 
 @dataclass(frozen=True)
-class SortKernel(SerialKernel):
-    """`value` is the key at `position`. The one step is the rank whose position is stored."""
+class SelectionKernel(SerialKernel):
+    """Lists positions, by the `value` at each. The one step is the rank in that list."""
 
     position: Index
+
+    @property
+    def rank(self) -> Index:
+        return self.steps[0]
+
+
+@dataclass(frozen=True)
+class SortKernel(SelectionKernel):
+    """`value` is the key."""
+
+
+@dataclass(frozen=True)
+class CompactKernel(SelectionKernel):
+    """`value` says whether a position is listed. Those of a `chunk` have ranks from `start` on."""
+
+    chunk: Index
+    start: Expr
+
+
+@dataclass(frozen=True)
+class SuppressKernel(SelectionKernel):
+    """`value` is the key, and `box` is the `coordinate` of the box at that position."""
+
+    coordinate: Index
+    box: Expr
+    overlap: Expr
 
 
 AnyKernel = TypeVar("AnyKernel", bound=Kernel)

@@ -9,7 +9,6 @@ from lockstep.host.functions import (
     patterns,
     selection,
     strings,
-    suppression,
 )
 
 __all__ = [
@@ -21,5 +20,4 @@ __all__ = [
     "patterns",
     "selection",
     "strings",
-    "suppression",
 ]

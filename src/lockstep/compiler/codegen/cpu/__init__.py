@@ -9,8 +9,11 @@ from lockstep.compiler.codegen.cpu.amx_contraction import build_amx_contraction
 from lockstep.compiler.codegen.cpu.attention import build_attention
 from lockstep.compiler.codegen.cpu.block_matmul import build_block_matmul
 from lockstep.compiler.codegen.cpu.contraction import build_contraction
-from lockstep.compiler.codegen.cpu.loops import build_loops, build_serial
+from lockstep.compiler.codegen.cpu.loops import build_loops
 from lockstep.compiler.codegen.cpu.matvec import build_matvec
+from lockstep.compiler.codegen.cpu.scans import build_scan
+from lockstep.compiler.codegen.cpu.scatters import build_scatter
+from lockstep.compiler.codegen.cpu.selection import build_compact, build_sort, build_suppress
 from lockstep.compiler.codegen.cpu.winograd import build_winograd
 from lockstep.compiler.codegen.legalize import legalize
 from lockstep.compiler.schedule import kernels
@@ -35,7 +38,15 @@ def build_cpu_kernel(template: Template, target: CpuTarget) -> tuple[Built, ...]
             return (build_contraction(template, kernel, target),)
         case kernels.AttentionKernel():
             return build_attention(template, kernel, target)
-        case kernels.SerialKernel():
-            return (build_serial(template, kernel, target),)
+        case kernels.ScanKernel():
+            return (build_scan(template, kernel, target),)
+        case kernels.ScatterKernel():
+            return (build_scatter(template, kernel, target),)
+        case kernels.SortKernel():
+            return (build_sort(template, kernel, target),)
+        case kernels.CompactKernel():
+            return (build_compact(template, kernel, target),)
+        case kernels.SuppressKernel():
+            return (build_suppress(template, kernel, target),)
     assert isinstance(kernel, kernels.LoopKernel)
     return (build_loops(template, kernel, target),)

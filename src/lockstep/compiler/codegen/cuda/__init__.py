@@ -10,9 +10,13 @@ from lockstep.compiler.codegen.built import Built, Source
 from lockstep.compiler.codegen.cuda import contraction as generic
 from lockstep.compiler.codegen.cuda.approximations import with_rough_activations
 from lockstep.compiler.codegen.cuda.geometry import WARP
-from lockstep.compiler.codegen.cuda.loops import build_loops, build_plain_sums, build_serial
+from lockstep.compiler.codegen.cuda.loops import build_loops, build_plain_sums
 from lockstep.compiler.codegen.cuda.matvec import build_matvec
 from lockstep.compiler.codegen.cuda.request import Request
+from lockstep.compiler.codegen.cuda.scans import build_scan
+from lockstep.compiler.codegen.cuda.scatters import build_scatter
+from lockstep.compiler.codegen.cuda.selection import build_compact, build_sort
+from lockstep.compiler.codegen.cuda.suppression import build_suppress
 from lockstep.compiler.codegen.cuda.tensor_cores import contraction as tiled
 from lockstep.compiler.codegen.cuda.tensor_cores.attention import build_attention
 from lockstep.compiler.codegen.legalize import legalize
@@ -43,8 +47,16 @@ def _build(request: Request) -> list[Built]:
             return _build_contraction(request, kernel)
         case kernels.AttentionKernel():
             return build_attention(request, kernel)
-        case kernels.SerialKernel():
-            return [build_serial(request, kernel)]
+        case kernels.ScanKernel():
+            return build_scan(request, kernel)
+        case kernels.ScatterKernel():
+            return build_scatter(request, kernel)
+        case kernels.SortKernel():
+            return build_sort(request, kernel)
+        case kernels.SuppressKernel():
+            return build_suppress(request, kernel)
+        case kernels.CompactKernel():
+            return [build_compact(request, kernel)]
     assert isinstance(kernel, kernels.LoopKernel)
     return build_loops(request, kernel)
 

@@ -82,6 +82,12 @@ def encoded(function: Function, dtype: DType, value: Value) -> Value:
     return value
 
 
+def atomic(function: Function, operation: str, address: Value, value: Value) -> Value:
+    """Combines an integer into the memory of a GPU, and returns what was there."""
+    instruction = f'atomicrmw {operation} {address}, {value} syncscope("device") monotonic'
+    return function.emit(value.type, instruction)
+
+
 def _rounded_to_bfloat16(function: Function, value: Value) -> Value:
     """To the nearest, and to even on a tie. An x86 instruction flushes subnormal numbers."""
     if function.module.rounds_to_bfloat16:

@@ -35,4 +35,6 @@ def accumulate(
 
     terms = b.map(wide, x.shape, term)
     totals = b.compute(prim.Scan(b.tensor(wide, x.shape), operation, terms, axis))
+    if wide is x.dtype and not reverse:
+        return totals
     return b.map(x.dtype, x.shape, lambda *at: totals[oriented(at)])

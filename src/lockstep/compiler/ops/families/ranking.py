@@ -11,8 +11,9 @@ from lockstep.compiler.lowering.builder import Builder
 from lockstep.compiler.lowering.registry import operator
 from lockstep.compiler.ops.shared import views
 from lockstep.compiler.ops.shared.reduction import collapsed, reduce_axes
+from lockstep.compiler.ops.shared.sorting import key_type, require_sortable, sort_key
 from lockstep.compiler.ops.shared.views import replaced
-from lockstep.dtypes import DType, integer_type
+from lockstep.dtypes import DType
 
 
 def _position_of_extreme(b: Builder, x: Tensor, operation: str, axis: int, last: bool) -> Tensor:
@@ -57,19 +58,6 @@ def hardmax(b: Builder, x: Tensor, *, axis: int = -1) -> Tensor:
     return b.map(x.dtype, x.shape, body)
 
 
-def _sort_key(value: Expr) -> Expr:
-    """An int32 or int64 in the order of `value`. Both zeros are equal, and NaN is the largest."""
-    dtype = value.dtype
-    key_type = integer_type(max(dtype.bits, 32), signed=True)
-    lowest, highest = key_type.limits
-    if dtype.is_float:
-        bits = ex.bitcast(abs(value), key_type)
-        return ex.select(ex.is_nan(value), highest, ex.select(value < 0, -bits, bits))
-    if dtype.bits == key_type.bits and not dtype.is_signed:
-        return ex.bitcast(value, key_type) ^ lowest
-    return ex.cast(value, key_type)
-
-
 @operator("TopK")
 def top_k_by_attribute(
     b: Builder, x: Tensor, *, k: Size, axis: int = -1, largest: int = 1
@@ -78,16 +66,19 @@ def top_k_by_attribute(
     length, others = x.shape[axis], replaced(x.shape, axis)
     problem = "k is {}, but must be from 0 to the axis's length {}"
     b.require(ex.at_most(0, k) & ex.at_most(k, length), problem, k, length)
+    require_sortable(b, length)
     count = sizes.maximum(k, 0)
 
     def key(*at: Size) -> Expr:
-        ascending = _sort_key(x[(*at[:axis], at[-1], *at[axis:-1])])
+        ascending = sort_key(x[(*at[:axis], at[-1], *at[axis:-1])])
         return ~ascending if largest else ascending
 
-    keys = b.map(integer_type(max(x.dtype.bits, 32), signed=True), (*others, length), key)
+    keys = b.map(key_type(x.dtype), (*others, length), key)
     order = b.compute(prim.Sort(b.tensor(DType.INT64, (*others, count)), keys))
     shape = replaced(x.shape, axis, count)
-    positions = b.map(DType.INT64, shape, lambda *at: order[(*replaced(at, axis), at[axis])])
+    positions = order
+    if axis != x.rank - 1:
+        positions = b.map(DType.INT64, shape, lambda *at: order[(*replaced(at, axis), at[axis])])
     values = b.map(x.dtype, shape, lambda *at: x[replaced(at, axis, ex.to_size(positions[at]))])
     return [values, positions]
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import numpy as np
+
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import primitives as prim
 from lockstep.compiler.ir import sizes
@@ -30,7 +32,13 @@ _OPERATIONS = {"none": None, "add": "add", "mul": "mul", "min": "min", "max": "m
 
 
 def _scatter(
-    b: Builder, x: Tensor, updates: Tensor, target: Callable[[Shape], Shape], reduction: str
+    b: Builder,
+    x: Tensor,
+    updates: Tensor,
+    target: Callable[[Shape], Shape],
+    reduction: str,
+    *,
+    is_injective: bool = False,
 ) -> Tensor:
     """`x` with each element of `updates` combined into the position that `target` gives it."""
     require_one_type(x, updates)
@@ -41,8 +49,8 @@ def _scatter(
 
     def combine(base: Tensor, value: Expr, operation: str | None) -> Tensor:
         output, value = b.tensor(base.dtype, base.shape), ex.cast(value, base.dtype)
-        at = target(over)
-        return b.compute(prim.Scatter(output, base, updates.shape, at, value, ex.TRUE, operation))
+        placement = updates.shape, target(over), value, ex.TRUE
+        return b.compute(prim.Scatter(output, base, *placement, operation, is_injective))
 
     if reduction == "mean":
         # The sum of a group may overflow its type although the mean cannot.
@@ -93,7 +101,21 @@ def scatter_nd(
     require_rank(b, indices, 1, "indices", or_more=True)
     (depth, position), outer = tuple_reader(b, indices, x.shape), indices.rank - 1
     require_shape(b, updates, indices.shape[:-1] + x.shape[depth:], "updates")
-    return _scatter(b, x, updates, lambda at: position(at[:outer]) + at[outer:], reduction)
+
+    def target(at: Shape) -> Shape:
+        return position(at[:outer]) + at[outer:]
+
+    return _scatter(b, x, updates, target, reduction, is_injective=_are_distinct(indices))
+
+
+def _are_distinct(tuples: Tensor) -> bool:
+    """Whether they are constants, of which no two address the same element."""
+    # Beside a negative index, it would take the extent to tell.
+    if tuples.data is None or tuples.data.size == 0 or tuples.data.min() < 0:
+        return False
+    rows = tuples.data.reshape(-1, tuples.data.shape[-1])
+    ordered = rows[np.lexsort(rows.T)]
+    return bool((ordered[1:] != ordered[:-1]).any(axis=1).all())
 
 
 @operator("TensorScatter")
@@ -127,4 +149,4 @@ def tensor_scatter(
         first = b.checked_position(start, capacity - length + 1, "the write index")
         return replaced(at, axis, first + at[axis])
 
-    return _scatter(b, cache, update, target, "none")
+    return _scatter(b, cache, update, target, "none", is_injective=True)

@@ -10,7 +10,8 @@ from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import primitives as prim
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Operand, Tensor
-from lockstep.compiler.ir.sizes import Size
+from lockstep.compiler.ir.sizes import Shape, Size
+from lockstep.compiler.ir.traversal import guarded
 from lockstep.compiler.lowering import contents
 from lockstep.compiler.lowering.builder import Builder
 from lockstep.compiler.lowering.registry import operator
@@ -19,6 +20,7 @@ from lockstep.compiler.ops.shared.requirements import (
     require_rank,
     require_shape,
 )
+from lockstep.compiler.ops.shared.sorting import key_type, require_sortable, sort_key
 from lockstep.compiler.ops.shared.views import replaced
 from lockstep.dtypes import DType
 
@@ -26,20 +28,27 @@ from lockstep.dtypes import DType
 def _positions_where(b: Builder, length: Size, holds: Callable[[Size], Expr]) -> Tensor:
     """The indices below `length` for which a condition holds. Only their number is read back."""
     [source] = sizes.loop_indices([length], "r")
-    value, guard = ex.scalar(source), holds(source)
+    flag = holds(source)
     # Exporters repeat NonZero for each use of a mask, and each read-back would end a segment.
-    for step in b.scope.primitives if guard.indices else ():
-        if isinstance(step, prim.Scatter) and step.guard is guard and step.value is value:
+    for step in b.scope.primitives if flag.indices else ():
+        if isinstance(step, prim.Compact) and step.holds is flag:
             return step.output
-    ones = b.map(DType.INT64, [length], lambda i: ex.cast(holds(i), DType.INT64))
-    if ones.data is not None:
-        return b.constant(np.flatnonzero(ones.data), DType.INT64)
-    running = b.compute(prim.Scan(b.tensor(DType.INT64, [length]), "add", ones, 0))
-    total = b.map(DType.INT64, (), lambda: ex.load(running, (length - 1,), ex.less(0, length)))
-    count = sizes.clamp(b.sizes(total)[0], 0, length)
-    base, slot = b.map(DType.INT64, [count], lambda i: 0), ex.to_size(running[source]) - 1
-    output = b.tensor(DType.INT64, [count])
-    return b.compute(prim.Scatter(output, base, (length,), (slot,), value, guard, None))
+    if (known := b.map(DType.BOOL, [length], holds).data) is not None:
+        return b.constant(np.flatnonzero(known), DType.INT64)
+    width = min(sizes.high(length), prim.COMPACTED_CHUNK)
+    chunks = sizes.ceil_divide(length, prim.COMPACTED_CHUNK)
+
+    def one(chunk: Shape, offset: Shape) -> Expr:
+        position = chunk[0] * width + offset[0]
+        return ex.cast(guarded(holds(position), ex.less(position, length)), DType.INT32)
+
+    own = views.converted(b, b.reduce("add", DType.INT32, [chunks], [width], one), DType.INT64)
+    counts = own
+    if chunks != 1:
+        counts = b.compute(prim.Scan(b.tensor(DType.INT64, [chunks]), "add", own, 0))
+    total = b.map(DType.INT64, (), lambda: ex.load(counts, (chunks - 1,), ex.less(0, chunks)))
+    output = b.tensor(DType.INT64, [sizes.clamp(b.sizes(total)[0], 0, length)])
+    return b.compute(prim.Compact(output, length, flag, counts))
 
 
 def _flattened(b: Builder, x: Tensor) -> Tensor:
@@ -103,7 +112,56 @@ def non_max_suppression(
         raise ex.TypeMismatch("boxes and scores must be floats")
     require_rank(b, scores, 3, "scores")
     require_shape(b, boxes, (scores.shape[0], scores.shape[2], 4), "boxes")
-    limits = [x or b.constant([], DType.FLOAT32) for x in (most, iou_threshold, score_threshold)]
-    arguments = [views.converted(b, x, x.dtype.computed) for x in (boxes, scores, *limits)]
-    results = [(DType.INT64, [None, 3])]
-    return b.host("non_max_suppression", arguments, results, centered=bool(center_point_box))[0]
+    require_sortable(b, scores.shape[2])
+    limit = sizes.clamp(b.sizes(most)[0], 0, scores.shape[2]) if most and most.size != 0 else 0
+    corners = _corners(b, boxes, bool(center_point_box))
+    overlap = _threshold(b, iou_threshold, "iou_threshold")
+    overlap = ex.const(0, corners.dtype) if overlap is None else ex.cast(overlap, corners.dtype)
+    is_bad = ~((overlap >= 0) & (overlap <= 1))
+    overlap = b.checked_value(overlap, is_bad, "iou_threshold must be from 0 to 1")
+    keys = _candidate_keys(b, scores, _threshold(b, score_threshold, "score_threshold"))
+    kept = b.tensor(DType.INT64, (*scores.shape[:2], limit))
+    b.emit(prim.Suppress(kept, keys, corners, b.map(corners.dtype, (), lambda: overlap)))
+    flat = _flattened(b, kept)
+    places = _positions_where(b, flat.size, lambda i: flat[i] >= 0)
+
+    def body(row: Size, column: Size) -> Expr:
+        place = ex.to_size(places[row])
+        image, label, _ = sizes.unflatten_index(place, kept.shape)
+        return contents.pick([ex.scalar(image), ex.scalar(label), flat[place]], column)
+
+    return b.map(DType.INT64, (*places.shape, 3), body)
+
+
+def _threshold(b: Builder, given: Tensor | None, name: str) -> Expr | None:
+    """Some exporters write an empty tensor for one that is left out."""
+    return None if given is None or given.size == 0 else b.single_value(given, name)
+
+
+def _corners(b: Builder, boxes: Tensor, are_centered: bool) -> Tensor:
+    """The two lower coordinates of each box, then the two upper ones."""
+
+    def body(image: Size, box: Size, coordinate: Size) -> Expr:
+        first, second = (boxes[image, box, coordinate % 2 + half] for half in (0, 2))
+        if are_centered:
+            lower, upper = first - second / 2, first + second / 2
+        else:
+            lower, upper = ex.apply("min", first, second), ex.apply("max", first, second)
+        return ex.select(ex.less(coordinate, 2), lower, upper)
+
+    return b.map(boxes.dtype.computed, (*boxes.shape[:2], 4), body)
+
+
+def _candidate_keys(b: Builder, scores: Tensor, threshold: Expr | None) -> Tensor:
+    dtype = key_type(scores.dtype)
+
+    def body(*at: Size) -> Expr:
+        score = scores[at]
+        if threshold is None:
+            counts = ~ex.is_nan(score)
+        else:
+            wider = max(score.dtype, threshold.dtype, key=lambda x: x.bits)
+            counts = ex.cast(score, wider) > ex.cast(threshold, wider)
+        return ex.select(counts, ~sort_key(score), dtype.limits[1])
+
+    return b.map(dtype, scores.shape, body)

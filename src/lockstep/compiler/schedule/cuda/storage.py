@@ -8,7 +8,13 @@ import numpy as np
 
 from lockstep.compiler.ir.expressions import Tensor
 from lockstep.compiler.ir.traversal import loads_in
-from lockstep.compiler.schedule.kernels import ContractionKernel, Kernel, LoopKernel, SerialKernel
+from lockstep.compiler.schedule.kernels import (
+    ContractionKernel,
+    Kernel,
+    LoopKernel,
+    ScatterKernel,
+    SerialKernel,
+)
 from lockstep.compiler.schedule.operands import Drafts
 from lockstep.dtypes import Array, DType
 from lockstep.errors import UnsupportedModel
@@ -38,6 +44,8 @@ def rounded_tensors(
         candidates = drafts.operands - {x.output for x in kernels if isinstance(x, SerialKernel)}
     for kernel in (kernel for kernel in kernels if kernel.origins & drafts.context.wide):
         candidates -= {kernel.output, *(load.tensor for load in kernel.reads())}
+    # A scatter that combines reads its output back.
+    candidates -= {x.output for x in kernels if isinstance(x, ScatterKernel) and x.operation}
     rounded = {x for x in candidates if x.dtype is DType.FLOAT32 and x not in boundary}
     if precision == "fp16":
         _require_halves([x.data for x in rounded if x.data is not None and x.data.size])

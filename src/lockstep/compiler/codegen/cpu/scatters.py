@@ -1,0 +1,51 @@
+"""Scatters. A task applies all updates of its rows in order."""
+
+from __future__ import annotations
+
+from lockstep.compiler.codegen.built import Built
+from lockstep.compiler.codegen.cpu.frame import Frame
+from lockstep.compiler.codegen.cpu.vectors import for_each_vector, lanes_for
+from lockstep.compiler.codegen.legalize import combine
+from lockstep.compiler.codegen.llvm.builder import Value
+from lockstep.compiler.codegen.llvm.folds import loop_nest
+from lockstep.compiler.codegen.llvm.renderer import Renderer
+from lockstep.compiler.ir import sizes
+from lockstep.compiler.ir.sizes import Size
+from lockstep.compiler.schedule.cpu.tiles import lanes_of
+from lockstep.compiler.schedule.kernels import ScatterKernel, volume
+from lockstep.compiler.schedule.parameters import Template
+from lockstep.dtypes import DType
+from lockstep.program.target import CpuTarget
+
+# The neighbouring rows of one task: where they share their index, and where each has its own.
+_SPAN, _SPAN_OF_SINGLE_ELEMENTS = 512, 32
+
+
+def build_scatter(template: Template, kernel: ScatterKernel, target: CpuTarget) -> Built:
+    frame, value = Frame(template, target), kernel.value
+    if kernel.operation is not None:
+        value = combine(kernel.operation, kernel.place, value)
+
+    def update(scope: Renderer, first: Value | None = None) -> None:
+        scope.store(kernel.target, scope.value(value))
+
+    extents: list[Size] = [axis.extent for axis in kernel.rows]
+    if not kernel.has_adjacent_rows:
+        with frame.tasks(extents) as indices:
+            row = frame.scope.at(zip(kernel.rows, indices, strict=True))
+            with loop_nest(row, kernel.steps) as step:
+                update(step)
+    else:
+        *outer, last = kernel.rows
+        is_whole = last not in kernel.owners
+        lanes = lanes_for(last, lanes_of(target, DType.FLOAT32), [value]) if is_whole else 1
+        length = _SPAN if is_whole else _SPAN_OF_SINGLE_ELEMENTS
+        extents[-1] = sizes.ceil_divide(last.extent, length)
+        with frame.tasks(extents) as (*indices, piece):
+            row = frame.scope.at(zip(outer, indices, strict=True))
+            span = frame.span(piece, length, last)
+            with loop_nest(row, kernel.steps) as step:
+                step.hoist(kernel.place)
+                for_each_vector(step, target, last, lanes, update, span)
+    tasks = sizes.if_nonempty(sizes.product(extents), volume(kernel.steps))
+    return Built(frame.source(), tasks, 2 * volume(kernel.axes))

@@ -1,0 +1,31 @@
+"""The meaning of the `Suppress` primitive in plain NumPy."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from lockstep.dtypes import Array
+
+
+def suppress(keys: Array, boxes: Array, overlap: Array, limit: int) -> Array:
+    """The best box that is left removes those that it overlaps."""
+    kept = np.full((*keys.shape[:2], limit), -1, np.int64)
+    for image, label in np.ndindex(keys.shape[:2]):
+        own = keys[image, label]
+        candidates = np.flatnonzero(own < np.iinfo(own.dtype).max)
+        left = candidates[np.argsort(own[candidates], kind="stable")]
+        for rank in range(limit):
+            if not len(left):
+                break
+            kept[image, label, rank], left = left[0], left[1:]
+            best = boxes[image, kept[image, label, rank]]
+            left = left[~_overlapping(best, boxes[image, left], overlap)]
+    return kept
+
+
+def _overlapping(one: Array, others: Array, overlap: Array) -> Array:
+    sides = np.minimum(one[2:], others[:, 2:]) - np.maximum(one[:2], others[:, :2])
+    shared = sides.prod(-1)
+    union = (one[2:] - one[:2]).prod() + (others[:, 2:] - others[:, :2]).prod(-1) - shared
+    exceeds: Array = (sides > 0).all(-1) & (shared / union > overlap)
+    return exceeds

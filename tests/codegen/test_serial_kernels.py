@@ -1,0 +1,153 @@
+"""Scans, sorts, scatters, compaction and suppression, at sizes that take each way of a kernel."""
+
+import numpy as np
+import pytest
+from support.engines import assert_same, open_model, run, run_onnxruntime, skip_unless_present
+from support.models import parse, random
+
+from lockstep.errors import InvalidArgument
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    skip_unless_present(request.param)
+    return request.param
+
+
+def integers(limit, *shape):
+    return np.random.default_rng([limit, *shape]).integers(0, limit, shape)
+
+
+def assert_equal(actual, expected):
+    assert_same(actual, expected, 0, 0)
+
+
+def blocked_sums(row):
+    """Running sums in the order of `llvm/scans.py`."""
+    level, earlier = np.pad(row, (0, -len(row) % 4096)).reshape(-1, 16, 16, 16), []
+    terms = level = np.cumsum(level, -1)
+    for _ in range(3):
+        level = np.cumsum(level[..., -1], -1)
+        earlier.append(np.insert(level[..., :-1], 0, 0, -1))
+    chunks, groups, tiles = earlier
+    base = (tiles[:, None] + groups)[..., None] + chunks
+    return (base[..., None] + terms).ravel()[: len(row)]
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_scan_adds_in_one_order_for_every_device_and_shape(device, axis):
+    model = parse("(double[N, M] x) => (double y) { y = CumSum(x, axis) }", axis=axis)
+    runner = open_model(model, device)
+    for length, rows in [(5, 3), (100, 70), (300, 1100), (4096, 1), (13_000, 2), (4100, 520)]:
+        x = random(*(length, rows)[:: -1 if axis else 1], dtype=np.float64)
+        assert_equal(runner.run({"x": x}), [np.apply_along_axis(blocked_sums, axis, x)])
+
+
+def test_long_scans_of_integers_and_of_products(device):
+    model = parse(
+        """(int32[N] x, float[N] f) => (int32 y, float p) {
+        y = CumSum<exclusive = 1, reverse = 1>(x, zero)
+        p = CumProd(f, zero)
+    }""",
+        opset=26,
+        zero=0,
+    )
+    x, f = integers(1000, 9000).astype(np.int32), np.full(9000, 1e30, np.float32)
+    f[0] = 0
+    after = (np.cumsum(x[::-1])[::-1] - x).astype(np.int32)
+    assert_equal(run(model, {"x": x, "f": f}, device), [after, np.zeros_like(f)])
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("float", np.float32), ("int64", np.int64)])
+def test_top_k_takes_the_first_of_equal_elements(device, kind, dtype):
+    graph = f"({kind}[N, M] x, int64[1] k) => ({kind} y, int64 at) {{ y, at = TopK(x, k) }}"
+    runner = open_model(parse(graph), device)
+    cases = [(9, 7, 3), (3, 65, 65), (2, 1025, 0), (2, 3000, 1500), (1, 9300, 9300), (2, 9300, 5)]
+    for rows, length, k in cases:
+        tied = (integers(length // 2, rows, length) - length // 4 << 40).astype(dtype)
+        for x in (tied, np.sort(tied), tied * 0)[: 1 if k > 2000 else 3]:
+            at = np.argsort(-x, kind="stable")[:, :k]
+            expected = [np.take_along_axis(x, at, 1), at]
+            assert_equal(runner.run({"x": x, "k": np.array([k])}), expected)
+
+
+def test_top_k_refuses_a_row_that_is_too_long():
+    graph = """(int64[1] n) => (float y, int64 at) {
+        x = ConstantOfShape(n)
+        y, at = TopK(x, k)
+    }"""
+    with pytest.raises(InvalidArgument, match="sort 2147483648 elements, but the limit"):
+        run(parse(graph, k=[1]), {"n": np.array([1 << 31])}, "cpu")
+
+
+def scattered_in_order(x, at, updates, reduction):
+    result = x.copy()
+    if reduction == "none":
+        result[at] = updates
+    else:
+        {"add": np.add, "max": np.maximum}[reduction].at(result, at, updates)
+    return result
+
+
+SCATTERS = [("float", "none"), ("float", "add"), ("int64", "max")]
+
+
+@pytest.mark.parametrize(("kind", "reduction"), SCATTERS)
+def test_scattered_rows_apply_in_order(device, kind, reduction):
+    graph = f"""({kind}[N, M] x, int64[K, 1] at, {kind}[K, M] new) => ({kind} y) {{
+        y = ScatterND<reduction = "{reduction}">(x, at, new)
+    }}"""
+    runner, dtype = open_model(parse(graph), device), {"float": "f4", "int64": "i8"}[kind]
+    for rows, width, count in [(4, 600, 7), (3, 5, 200), (900, 19, 2500), (5, 3, 0)]:
+        x, new = ((99 * random(n, width)).astype(dtype) for n in (rows, count))
+        at = integers(2 * rows, count, 1) - rows
+        expected = scattered_in_order(x, at[:, 0], new, reduction)
+        assert_equal(runner.run({"x": x, "at": at, "new": new}), [expected])
+    with pytest.raises(InvalidArgument, match="index 5 is out of range"):
+        runner.run({"x": x, "at": np.full((40, 1), 5), "new": np.ones((40, 3), dtype)})
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("reduction", ["none", "add"])
+def test_scattered_elements_apply_in_order(device, reduction, axis):
+    graph = f"""(float[N, M] x, int64[A, B] at, float[A, B] new) => (float y) {{
+        y = ScatterElements<axis = {axis}, reduction = "{reduction}">(x, at, new)
+    }}"""
+    runner = open_model(parse(graph), device)
+    for shape in [(4, 35), (1100, 3)]:
+        x, at = random(40, 40), integers(40, *shape[:: -1 if axis else 1])
+        places = list(np.indices(at.shape))
+        places[axis] = at
+        expected = scattered_in_order(x, tuple(places), random(*at.shape), reduction)
+        assert_equal(runner.run({"x": x, "at": at, "new": random(*at.shape)}), [expected])
+
+
+@pytest.mark.parametrize("rows", [[*range(20)], [*range(19), 3], [*range(19), -37]])
+def test_constant_indices_may_repeat_too(device, rows):
+    graph = "(float[N, 9] x, float[20, 9] new) => (float y) { y = ScatterND(x, at, new) }"
+    feed = {"x": random(40, 9), "new": random(20, 9)}
+    expected = scattered_in_order(feed["x"], rows, feed["new"], "none")
+    assert_equal(run(parse(graph, at=np.array(rows)[:, None]), feed, device), [expected])
+
+
+def test_non_zero_over_many_chunks(device):
+    runner = open_model(parse("(bool[N, M] x) => (int64 y) { y = NonZero(x) }"), device)
+    for shape, threshold in [((1, 1024), 0), ((7, 1171), 2.5), ((3, 700), -9), ((400, 401), 3)]:
+        x = random(*shape) > threshold
+        assert_equal(runner.run({"x": x}), [np.array(np.nonzero(x))])
+
+
+def test_suppression_of_a_detectors_boxes(device):
+    graph = """(float[N, B, 4] boxes, float[N, C, B] scores, int64[1] most, float[1] lowest)
+        => (int64 y) { y = NonMaxSuppression(boxes, scores, most, iou, lowest) }"""
+    model = parse(graph, iou=np.float32([0.3]))
+    runner = open_model(model, device)
+    for count, most, lowest in [(33, 40, -9), (700, 700, -9), (9000, 45, 1.5)]:
+        corner = 5 * random(2, count, 2)
+        feed = {
+            "boxes": np.concatenate([corner, corner + 1 + random(2, count, 2, seed=1)], -1),
+            "scores": random(2, 2, count).round(2),
+            "most": np.array([most]),
+            "lowest": np.float32([lowest]),
+        }
+        assert_equal(runner.run(feed), run_onnxruntime(model, feed))
