@@ -246,13 +246,14 @@ def test_a_misplaced_nan_or_another_shape_is_an_infinite_error():
 
 @pytest.mark.parametrize("target", ["avx512", "avx2", "neon", "sm_61", "sm_80", "sm_90"])
 def test_inspect_shows_the_kernels_of_any_target(command, target):
-    report, _ = command(f"inspect model.onnx --target {target} --ir --code --json")
+    report, _ = command(f"inspect model.onnx --target {target} --ir --schedule --code --json")
     (kernel,) = report["steps"]
     assert kernel["device"] == ("cuda" if target.startswith("sm_") else "cpu")
     assert [label.split()[0] for label in kernel["nodes"]] == ["MatMul", "Relu"]
     assert set(kernel["functions"]) <= {code["name"] for code in report["code"]}
     assert report["target"] == target and "matmul" in report["ir"]
     assert report["inputs"][0]["shape"] == ["batch", 8]
+    assert "product float32" in report["schedule"] and "Relu" in report["schedule"]
 
 
 def test_inspect_shows_host_steps(command):

@@ -135,6 +135,9 @@ def inspect(
         Option(metavar="NAME", help="Compile for avx512, avx2, neon, sm_61, sm_80, sm_90, ..."),
     ] = None,
     ir: Annotated[bool, Option("--ir", help="Show the graph of primitives.")] = False,
+    schedule: Annotated[
+        bool, Option("--schedule", help="Show each kernel's loops, formats and buffers.")
+    ] = False,
     code: Annotated[bool, Option("--code", help="Show the generated code.")] = False,
     as_json: options.Json = False,
 ) -> None:
@@ -144,14 +147,15 @@ def inspect(
     from lockstep.tools.targets import device_of, named_target
 
     path = locate_model(model)
-    if is_engine(path) and not (on or precision or inputs or shapes or target or ir or code):
+    shows_stages = ir or schedule or code
+    if is_engine(path) and not (on or precision or inputs or shapes or target or shows_stages):
         engines.show_engine(path, as_json)
         return
     hardware = None if target is None else named_target(target)
     device = device_of(hardware) if hardware else Engine.suiting(path, on).device
     if on not in (None, device):
         raise InvalidArgument(f"--target {target} is for the device {device}. Leave out --on.")
-    if code and device == Device.REFERENCE:
+    if (schedule or code) and device == Device.REFERENCE:
         raise InvalidArgument("The reference generates no code. Use --ir, or another device.")
     engine = Engine.suiting(path, device, precision)
     with compile_progress() as progress, contextlib.ExitStack() as stack:
@@ -164,6 +168,7 @@ def inspect(
             target=hardware,
             feed=feed,
             with_ir=ir,
+            with_schedule=schedule,
             with_code=code,
             progress=progress,
         )

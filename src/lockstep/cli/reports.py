@@ -104,8 +104,8 @@ def print_inspection(engine: Engine, result: Inspection) -> None:
         _print_steps(engine, result)
     if result.is_partial:
         say("", "This is only a part: the rest depends on the inputs. Give --shapes or --inputs.")
-    if result.ir is not None:
-        say("", *result.ir.split("\n"))
+    for text in filter(None, (result.ir, result.schedule)):
+        say("", *text.split("\n"))
     for code in result.code or ():
         comment = "#" if code.language == "triton" else ";"
         say("", f"{comment} {code.name} ({code.language})", *code.text.expandtabs().split("\n"))

@@ -16,6 +16,7 @@ from lockstep.compiler.ir.text import format_graph
 from lockstep.compiler.lowering.walk import Lowered, lower_model, unsupported_operators
 from lockstep.compiler.pipeline import Compilation, compile_model
 from lockstep.compiler.rows.proof import prove
+from lockstep.compiler.schedule.text import format_schedule
 from lockstep.errors import DeviceError
 from lockstep.models.compatibility import Hardware
 from lockstep.models.feeds import arrange_feed
@@ -77,6 +78,7 @@ class Inspection:
     steps: list[Placement] = field(default_factory=list)
     declined: list[Declined] = field(default_factory=list)
     ir: str | None = None
+    schedule: str | None = None
     code: list[Code] | None = None
 
 
@@ -154,6 +156,7 @@ def inspect_model(
     target: Target | None = None,
     feed: Mapping[str, Any] | None = None,
     with_ir: bool = False,
+    with_schedule: bool = False,
     with_code: bool = False,
     progress: Progress | None = None,
 ) -> Inspection:
@@ -179,6 +182,7 @@ def inspect_model(
             target=name_of(target),
             steps=placement_of(compiled.program, engine.device),
             declined=_declined(compiled),
+            schedule=format_schedule(compiled.schedule, labels) if with_schedule else None,
             code=_code(compiled) if with_code else None,
         )
     ir = format_graph(graph, labels) if with_ir else None
