@@ -10,13 +10,13 @@ import pytest
 from support.engines import assert_same
 from support.models import parse, random
 
+from lockstep.children import wire
 from lockstep.diagnosis.divergence import Search
 from lockstep.diagnosis.network import Network
 from lockstep.diagnosis.running import RunFailed
 from lockstep.diagnosis.searching import minimize
 from lockstep.diagnosis.tolerances import differences
 from lockstep.models.runner import open_reference
-from lockstep.tools.runners.child import wire
 
 
 def reference(source, feed):

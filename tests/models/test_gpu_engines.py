@@ -124,14 +124,14 @@ def test_cubins_that_do_not_load_give_way_to_generic_kernels(
 
 @pytest.mark.parametrize("ending", ["raise SystemExit(3)", "import os; os.abort()"])
 def test_kernels_that_crash_triton_give_way_to_generic_ones(tmp_path, monkeypatch, ending):
-    (tmp_path / "worker.py").write_text(f"input()\n{ending}")
+    (tmp_path / "worker.py").write_text(f"def compile_kernel(report, job): {ending}")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(triton_pool, "_SCRIPT", tmp_path / "worker.py")
     monkeypatch.setattr(triton_pool, "_compiled", {})
     program = compile_for(PRODUCT, gpu_target(90)).program
     assert {x.is_cubin for x in program.gpu_functions} == {False}
     (warning,) = program.warnings
-    assert "'product' did not compile" in warning and "ended with status" in warning
+    assert "'product' did not compile" in warning and "the process ends with" in warning
     assert importlib.metadata.version("triton") in warning
 
 

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.errors import InvalidArgument
+from lockstep.models.isolation import call_isolated
 from lockstep.program.shapes import Shape, ShapeRange
 from lockstep.tools.building.records import Build, Order
 from lockstep.tools.engines import Engine, Progress
-from lockstep.tools.isolation import call_isolated
 from lockstep.tools.targets import device_of, named_target
 
 

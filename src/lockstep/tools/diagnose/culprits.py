@@ -92,7 +92,7 @@ def _blame_onnxruntime(examination: Examination, cures: Callable[[Sequence[str]]
 def _optimizer_names(examination: Examination) -> list[str]:
     """No interface lists them, but unknown names are ignored, so any superset will do."""
     tested = examination.pair.tested
-    strings: list[str] = tested.started().call(tested.seconds, "identifiers")
+    strings: list[str] = tested.call("identifiers")
     # The linker stores a name that ends another one as that one's tail.
     names = {x[at.start() :] for x in strings for at in re.finditer("[A-Z](?=...)", x)}
     # Some names are put together at run time, and only the log has them. A load that fails cuts

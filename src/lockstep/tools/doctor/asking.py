@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from lockstep.diagnosis.running import RunFailed
+from lockstep.children.process import Child, ChildFailed, this_python
 from lockstep.tools.doctor.environment import Failure
-from lockstep.tools.runners.process import Child, this_python
+from lockstep.tools.runners.runner import SERVED
 
 DEFAULT_SECONDS = 120.0
 
@@ -22,14 +22,11 @@ class Answer:
 
 
 def ask(module: str, function: str, seconds: float, **arguments: Any) -> Answer:
-    child = Child(this_python(), module)
     failure = None
-    try:
+    with Child(this_python(), SERVED / module) as child:
         try:
             child.call(seconds, function, **arguments)
-        except RunFailed as error:
+        except ChildFailed as error:
             failure = Failure(error.kind, str(error))
         facts = {name: value for report in child.reports for name, value in report.items()}
         return Answer(facts, failure, child.printed())
-    finally:
-        child.close()

@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 
 from lockstep.api.providers import CPU, CUDA
+from lockstep.children.process import package_folders
 from lockstep.diagnosis.tolerances import relative_error
 from lockstep.tools.doctor.asking import Answer, ask
 from lockstep.tools.doctor.environment import (
@@ -18,7 +19,6 @@ from lockstep.tools.doctor.environment import (
     Wheel,
 )
 from lockstep.tools.doctor.specimen import Specimen
-from lockstep.tools.runners.process import package_folders
 
 _TRIED_PROVIDERS = (CPU, CUDA, "TensorrtExecutionProvider")
 _NOT_FOUND = re.compile(r"([\w.+-]+\.so[\d.]*): cannot open shared object file")

@@ -13,9 +13,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from lockstep.children.process import Python
 from lockstep.errors import InvalidArgument
 from lockstep.store.folder import cache_folder
-from lockstep.tools.runners.process import Python
 
 RELEASE = r"[0-9]+\.[0-9]+\.[0-9]+"
 _FIRST_FOR_NUMPY_2 = (1, 19)

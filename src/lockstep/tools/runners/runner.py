@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any, Self
 
 from lockstep.api.providers import CPU, CUDA
+from lockstep.children.process import Child, ChildFailed, this_python
 from lockstep.diagnosis.running import RunFailed, Values
 from lockstep.errors import DeviceError, InvalidArgument
 from lockstep.tools.engines import Engine
-from lockstep.tools.runners.process import Child, this_python
 from lockstep.tools.runners.releases import RELEASE, python_for
 
+# The folder of the modules that children serve.
+SERVED = Path(__file__).with_name("child")
 _DEVICES = ("cpu", "cuda", "reference")
 _PROVIDERS = {
     "onnxruntime": [CPU],
@@ -52,20 +54,23 @@ class ChildRunner:
 
     def __exit__(self, *failure: object) -> None:
         if self._child is not None:
-            self._child.close()
+            self._child.__exit__()
         self._child = None
 
     def __call__(self, source: Path | bytes, feed: Values, **settings: Any) -> list[Any]:
         """`settings` are the keywords of `run` in the child's engine module."""
         model = str(source) if isinstance(source, Path) else source
-        child = self.started()
+        self.started()
         self._runs += 1
         what = "the whole model" if isinstance(source, Path) else "a model derived from it"
         self.progress(f"Run {self._runs} on {self.name}: {what}")
-        outputs: list[Any] = child.call(
-            self.seconds, "run", model=model, feed=dict(feed), **self._choice(), **settings
-        )
-        return outputs
+        return self.call("run", model=model, feed=dict(feed), **self._choice(), **settings)
+
+    def call(self, function: str, **arguments: Any) -> list[Any]:
+        try:
+            return list(self.started().call(self.seconds, function, **arguments))
+        except ChildFailed as failure:
+            raise RunFailed(failure.kind, str(failure)) from None
 
     @property
     def last_child(self) -> Child:
@@ -79,12 +84,12 @@ class ChildRunner:
             return self._child
         self.__exit__()
         self.progress(f"Starting {self.name}")
-        here = this_python()
         module = "lockstep_engine" if self.is_lockstep else "onnxruntime_engine"
-        self._child = Child(python_for(self._release) if self._release else here, module)
+        python = python_for(self._release) if self._release else this_python()
+        self._child = Child(python, SERVED / module)
         try:
             self.version = self._child.call(_MOST_START_SECONDS, "start", **self._choice())
-        except RunFailed as failure:
+        except ChildFailed as failure:
             self.__exit__()
             advice = "Install it with pip" if "No module" in str(failure) else "Choose another"
             reason = str(failure).rstrip(".")

@@ -20,10 +20,10 @@ from lockstep.store.engine import EngineFile, is_engine
 from lockstep.tools.engines import Engine
 from lockstep.tools.feeds import make_feed
 
-from .serving import Failure
+from .common import Failure
 
 if TYPE_CHECKING:
-    from .serving import Report
+    from .common import Report
 
 
 class _Warnings(logging.Handler):

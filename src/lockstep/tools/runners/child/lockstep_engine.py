@@ -18,10 +18,10 @@ from lockstep.runtime.loaded import LoadedProgram
 from lockstep.runtime.variants import Variants
 from lockstep.tools.engines import Engine
 
-from .serving import open_by_lines
+from .common import open_by_lines
 
 if TYPE_CHECKING:
-    from .serving import Report
+    from .common import Report
 
 
 @dataclass(kw_only=True)

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import onnxruntime
 
-from .serving import Failure, open_by_lines
+from .common import Failure, open_by_lines
 
 if TYPE_CHECKING:
-    from .serving import Report
+    from .common import Report
 
 _INFORMATION, _ERRORS = 1, 3
 

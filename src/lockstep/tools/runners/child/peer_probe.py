@@ -8,7 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .serving import Report
+    from .common import Report
 
 
 def _import_onnxruntime() -> Any:

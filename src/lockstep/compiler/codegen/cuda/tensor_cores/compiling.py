@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
-import json
 import os
 import queue
 import shutil
-import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
+from lockstep.children.process import Child, ChildFailed, this_python
 from lockstep.compiler.codegen.built import Source
 from lockstep.errors import TensorCoresFailed
 from lockstep.program.program import Box, GpuFunction
@@ -46,20 +44,26 @@ def compile_cubins(
     missing = [source for source in sources if source.name not in functions]
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
     count = max(min(len(missing), cores, _MOST_WORKERS), 1)
-    with tempfile.TemporaryDirectory(prefix="lockstep", dir=_scratch_parent()) as folder:
-        workers = [_Worker(Path(folder), target) for _ in range(count if missing else 0)]
-        idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
-        for worker in workers:
-            idle.put(worker)
+    with contextlib.ExitStack() as stack:
+        scratch = tempfile.TemporaryDirectory(prefix="lockstep", dir=_scratch_parent())
+        folder = Path(stack.enter_context(scratch))
+        python = this_python(_environment(folder, target))
+
+        def start_worker() -> Child:
+            return stack.enter_context(Child(python, _SCRIPT, log_folder=folder))
+
+        idle: queue.SimpleQueue[Child] = queue.SimpleQueue()
+        for _ in range(count if missing else 0):
+            idle.put(start_worker())
 
         def compile_one(source: Source) -> GpuFunction | None:
             worker = idle.get()
             try:
-                return worker.compile(source)
-            except TensorCoresFailed as failure:
-                causes.update(failure.causes)
-                if worker.has_ended:
-                    workers.append(worker := _Worker(Path(folder), target))
+                return _compile(worker, source, target)
+            except ChildFailed as failure:
+                cause = str(failure)[-_MOST_CAUSE_CHARACTERS:]
+                causes[source.name] = f"Triton {target.triton} failed: {cause}"
+                worker = worker if worker.alive else start_worker()
                 return None
             finally:
                 idle.put(worker)
@@ -72,8 +76,6 @@ def compile_cubins(
                 advance()
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
-            for worker in workers:
-                worker.stop()
     if causes:
         raise TensorCoresFailed(dict(sorted(causes.items())))
     if len(_compiled) > _MOST_REMEMBERED:
@@ -99,11 +101,7 @@ def _environment(folder: Path, target: CudaTarget) -> dict[str, str]:
         for name, value in os.environ.items()
         if not name.startswith("TRITON_") or name in _ASSEMBLER_VARIABLES
     }
-    variables |= {
-        "PYTHONPATH": os.pathsep.join(sys.path),
-        "TRITON_CACHE_DIR": str(folder / "cache"),
-        "TMPDIR": str(folder),
-    }
+    variables["TMPDIR"] = str(folder)
     spec = importlib.util.find_spec("triton")
     if spec and spec.origin and target.capability in _CUDA_12_CAPABILITIES:
         # Triton's wheel has a CUDA 13 assembler too, whose cubins need driver 580. The version of
@@ -114,61 +112,15 @@ def _environment(folder: Path, target: CudaTarget) -> dict[str, str]:
     return variables
 
 
-class _Worker:
-    def __init__(self, folder: Path, target: CudaTarget) -> None:
-        self._folder, self._target = Path(tempfile.mkdtemp(dir=folder)), target
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", str(_SCRIPT)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env=_environment(self._folder, target),
-            text=True,
-        )
-
-    def compile(self, source: Source) -> GpuFunction:
-        shutil.rmtree(self._folder)
-        self._folder.mkdir()
-        path, settings = self._folder / f"{source.name}.json", source.settings
-        assert settings is not None
-        limits = {
-            "capability": self._target.capability,
-            "shared_memory": self._target.shared_memory,
-        }
-        path.write_text(json.dumps({"name": source.name} | vars(settings) | limits))
-        path.with_suffix(".py").write_text(source.text)
-        answer = self._ask(json.dumps(str(path)))
-        result: dict[str, Any] = (
-            json.loads(answer)
-            if answer
-            else {"error": f"it ended with status {self._process.wait()}"}
-        )
-        if "error" in result:
-            cause = " ".join(result["error"].split())[-_MOST_CAUSE_CHARACTERS:]
-            raise TensorCoresFailed({source.name: f"Triton {self._target.triton} failed: {cause}"})
-        return GpuFunction(
-            source.name,
-            path.with_suffix(".cubin").read_bytes(),
-            result["threads"],
-            result["shared_memory"],
-            result["padding"],
-            settings.cluster,
-            self._target.overlaps_kernels,
-            tuple(Box(*box) for box in result["boxes"]),
-        )
-
-    @property
-    def has_ended(self) -> bool:
-        return self._process.poll() is not None
-
-    def _ask(self, line: str) -> str:
-        assert self._process.stdin is not None and self._process.stdout is not None
-        try:
-            print(line, file=self._process.stdin, flush=True)
-        except BrokenPipeError:
-            return ""
-        return str(self._process.stdout.readline())
-
-    def stop(self) -> None:
-        self._process.kill()
-        self._process.communicate()
+def _compile(worker: Child, source: Source, target: CudaTarget) -> GpuFunction:
+    assert source.settings is not None
+    limits = {"capability": target.capability, "shared_memory": target.shared_memory}
+    job = {"name": source.name, "text": source.text} | vars(source.settings) | limits
+    result = worker.call(None, "compile_kernel", job=job)
+    return GpuFunction(
+        name=source.name,
+        cluster=source.settings.cluster,
+        waits=target.overlaps_kernels,
+        boxes=tuple(Box(*box) for box in result.pop("boxes")),
+        **result,
+    )

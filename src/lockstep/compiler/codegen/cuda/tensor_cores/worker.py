@@ -1,16 +1,11 @@
-"""Compiles Triton kernels in a process of its own, where a crash harms no one.
-
-It runs as a script, and imports nothing of lockstep. Each line of its input names a job file, and
-is answered with a line once the results lie beside that file.
-"""
+"""Compiles Triton kernels in a child process. It imports nothing of lockstep."""
 
 from __future__ import annotations
 
 import importlib.util
-import json
 import os
 import re
-import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +17,11 @@ def _compile(job: dict[str, Any], source: Path) -> Any:
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
+    from triton.runtime import cache
 
+    # Triton would hash all its own files, for the key of a cache that is thrown away.
+    cache.triton_key = str
+    source.write_text(job["text"])
     spec = importlib.util.spec_from_file_location(job["name"], source)
     assert spec is not None and spec.loader is not None
     module = importlib.util.module_from_spec(spec)
@@ -42,33 +41,20 @@ def _compile(job: dict[str, Any], source: Path) -> Any:
     raise MemoryError(f"it needs {kernel.metadata.shared} bytes of shared memory")
 
 
-def _run(path: Path) -> dict[str, Any]:
+def compile_kernel(report: object, job: dict[str, Any]) -> dict[str, Any]:
     try:
-        kernel, own_arguments = _compile(json.loads(path.read_text()), path.with_suffix(".py"))
+        with tempfile.TemporaryDirectory() as folder:
+            os.environ["TRITON_CACHE_DIR"] = folder
+            kernel, own_arguments = _compile(job, Path(folder, f"{job['name']}.py"))
     except Exception as error:
-        return {"error": f"{type(error).__name__}: {error} {error.__cause__ or ''}"}
-    path.with_suffix(".cubin").write_bytes(kernel.asm["cubin"])
+        raise RuntimeError(f"{type(error).__name__}: {error} {error.__cause__ or ''}") from None
     # Triton appends arguments for scratch memory, which these kernels do not use.
     maps = kernel.metadata.tensordesc_meta or []
     header = re.split(r"\.entry\b", kernel.asm["ptx"])[1].partition(")")[0]
     return {
+        "image": kernel.asm["cubin"],
         "threads": 32 * kernel.metadata.num_warps,
         "shared_memory": kernel.metadata.shared,
         "padding": header.count(".param") - own_arguments - _AFTER_A_MAP * len(maps),
         "boxes": [[*x["block_size"], x["elem_size"], x["swizzle"]] for x in maps],
     }
-
-
-def main() -> None:
-    from triton.runtime import cache
-
-    # Triton would hash all its own files, for the key of a cache that is thrown away.
-    cache.triton_key = str
-    answers = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # Whatever the compiler prints must not mix with the answers.
-    for line in sys.stdin:
-        print(json.dumps(_run(Path(json.loads(line)))), file=answers)
-
-
-if __name__ == "__main__":
-    main()
