@@ -8,7 +8,7 @@ from support.models import parse, random
 
 from lockstep.compiler.schedule.kernels import MatVecKernel
 
-DEPTH, COLUMNS = 272, 1003
+DEPTH, COLUMNS = 288, 1003
 
 
 def streams(model, target=None):
@@ -21,7 +21,7 @@ def streams(model, target=None):
 def test_rows_times_a_fed_matrix(rows, is_transposed, device):
     w = random(COLUMNS, DEPTH) if is_transposed else random(DEPTH, COLUMNS)
     model = parse(
-        f"""(float[{rows}, {DEPTH}] x, float[{"N, 272" if is_transposed else "272, N"}] w)
+        f"""(float[{rows}, {DEPTH}] x, float[{"N, 288" if is_transposed else "288, N"}] w)
             => (float y) {{ p = Gemm<transB = {int(is_transposed)}>(x, w) y = Relu(p) }}"""
     )
     assert streams(model)
@@ -36,7 +36,7 @@ def test_rows_times_a_fed_matrix(rows, is_transposed, device):
     ("kind", "precision", "limit"),
     [("float", "fp32", 1e-6), ("float", "tf32", 1e-3), ("float16", "fp32", 1e-3)],
 )
-def test_cuda_streams_weights_for_one_row(kind, precision, limit):
+def test_cuda_streams_weights_for_few_rows(kind, precision, limit):
     skip_unless_present("cuda")
     dtype = np.float16 if kind == "float16" else np.float32
     w, bias = random(DEPTH, COLUMNS, dtype=dtype), random(COLUMNS, dtype=dtype)
@@ -44,7 +44,7 @@ def test_cuda_streams_weights_for_one_row(kind, precision, limit):
     model = parse(graph, w=w, bias=bias)
     assert streams(model, gpu_target(61))
     runner = open_model(model, "cuda", precision=precision)
-    for x in (random(rows, DEPTH, dtype=dtype) for rows in (1, 2)):
+    for x in (random(rows, DEPTH, dtype=dtype) for rows in (1, 2, 9)):
         assert relative_error(runner.run({"x": x})[0], np.float64(x) @ w + bias) < limit
 
 

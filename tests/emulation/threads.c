@@ -61,6 +61,19 @@ int emulated_vote(int members, int holds) {
     return bits;
 }
 
+/* mma.m16n8k8. A thread has a pair of the upper and of the lower rows, a pair of a column, and four sums. */
+void multiply_tiles(const float *operands, float *sums) {
+    static float shown[MOST_THREADS][6];
+    int warp = thread / WARP * WARP, group = thread % WARP / 4, member = thread % 4;
+    for (int i = 0; i < 6; i++) shown[thread][i] = operands[i];
+    meet(thread / WARP, WARP);
+    for (int i = 0; i < 4; i++)
+        for (int k = 0; k < 8; k++)
+            sums[i] += shown[warp + 4 * group + k / 2][i / 2 * 2 + k % 2] *
+                       shown[warp + 4 * (2 * member + i % 2) + k / 2][4 + k % 2];
+    meet(thread / WARP, WARP);
+}
+
 void require_alignment(uintptr_t address, long bytes) {
     if (address % bytes) fail("a misaligned vector");
 }

@@ -11,11 +11,36 @@ from lockstep.compiler.codegen.llvm.machine import compile_object
 from lockstep.runtime.cpu.processor import host_target
 from lockstep.runtime.native import Library
 
+# C has no type for a pair of halves, so the operands go through memory.
+_MMA = """
+declare void @multiply_tiles(ptr, ptr)
+define {float, float, float, float} @emulated_mma(<2 x half> %upper, <2 x half> %lower,
+        <2 x half> %column, float %s0, float %s1, float %s2, float %s3) {
+  %operands = alloca <8 x float>
+  %sums = alloca {float, float, float, float}
+  %rows = shufflevector <2 x half> %upper, <2 x half> %lower,
+        <4 x i32> <i32 0, i32 1, i32 2, i32 3>
+  %twice = shufflevector <2 x half> %column, <2 x half> %column,
+        <4 x i32> <i32 0, i32 1, i32 2, i32 3>
+  %halves = shufflevector <4 x half> %rows, <4 x half> %twice,
+        <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>
+  %floats = fpext <8 x half> %halves to <8 x float>
+  store <8 x float> %floats, ptr %operands
+  %a = insertvalue {float, float, float, float} poison, float %s0, 0
+  %b = insertvalue {float, float, float, float} %a, float %s1, 1
+  %c = insertvalue {float, float, float, float} %b, float %s2, 2
+  %d = insertvalue {float, float, float, float} %c, float %s3, 3
+  store {float, float, float, float} %d, ptr %sums
+  call void @multiply_tiles(ptr %operands, ptr %sums)
+  %result = load {float, float, float, float}, ptr %sums
+  ret {float, float, float, float} %result
+}"""
 _FOR_THE_HOST = {
+    r"declare .*llvm\.nvvm\.mma.*": "",
     r"llvm\.nvvm\.read\.ptx\.sreg\.(\w+)\.x": r"emulated_\1",
     r"llvm\.nvvm\.(\w+)[\w.]+": r"emulated_\1",
     r" addrspace\(3\)|ptx_kernel |.*asm sideeffect.*": "",
-    r"(?m)^(  (?:%\w+ = load|store) <\d+ x (?:float|double|i\d\d)>.*)ptr (%\w+), align (\d+)$": (
+    r"(?m)^(  (?:%\w+ = load|store) <\d+ x \w{3,6}>.*)ptr (%\w+), align (\d+)$": (
         r"  call void @require_alignment(ptr \2, i64 \3)\n\1ptr \2, align 1"
     ),
 }
@@ -49,6 +74,7 @@ class Kernel:
         name, parameters = re.search(r"define void @(\w+)\((.*)\) nounwind", text).groups()
         self._types = [parameter.split()[0] for parameter in parameters.split(", ")]
         module = [text, "declare void @require_alignment(ptr, i64)", _entry(name, self._types)]
+        module += [_MMA] * ("@emulated_mma" in text)
         self._library = Library([compile_object("\n".join(module), host_target())], ["entry"])
         self._waits = any(f"emulated_{x}" in text for x in ("barrier", "shfl", "vote"))
 

@@ -109,6 +109,19 @@ def test_float16_with_fixed_rows(rows, device):
     assert relative_error(run(model, x, device)[0], run_onnxruntime(model, x)[0]) < 1e-3
 
 
+@pytest.mark.parametrize(("bits", "block", "zeros"), FORMATS[:4])
+def test_cuda_tensor_cores_decode_float16(bits, block, zeros):
+    skip_unless_present("cuda")
+    model = nbits(bits, block, zeros, depth=1280, kind="float16")
+    sources = compile_for(
+        nbits(bits, block, zeros, depth=1280, kind="float16", rows=1), gpu_target(80)
+    ).sources
+    assert any("nvvm.mma" in source.text for source in sources.values())
+    runner = open_model(model, "cuda")
+    for x in (feed(rows, 1280, dtype=np.float16) for rows in (1, 11, 33)):
+        assert relative_error(runner.run(x)[0], run(model, x, "reference")[0]) < 5e-4
+
+
 @pytest.mark.parametrize("target", [CPU_TARGETS["avx2"], CPU_TARGETS["neon"], gpu_target(61)])
 def test_weights_stay_packed(target):
     model = nbits(level=4, depth=512, columns=96)

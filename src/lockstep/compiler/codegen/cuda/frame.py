@@ -66,6 +66,13 @@ class Frame:
         self._module.declarations[name] = definition
         return Value(Type("ptr addrspace(3)"), name)
 
+    def in_a_register(self, number: int) -> Value:
+        """An i32 whose value `ptxas` cannot see, as it does not know that `follows` is 0 or 1.
+
+        Two logical operations become one instruction only if at most one operand is a constant.
+        """
+        return self.function.convert("trunc", self._follows >> 1, I32) + number
+
     def barrier(self) -> None:
         self.function.call(
             llvm.VOID, "llvm.nvvm.barrier.cta.sync.aligned.all", llvm.constant(I32, 0)

@@ -12,6 +12,8 @@ from typing import TypeAlias
 from lockstep.dtypes import DType
 
 _FLOAT_BITS = {"half": 16, "float": 32, "double": 64}
+# Those of a multiprocessor.
+_GPU_REGISTERS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -193,7 +195,7 @@ class Function:
         parameters: Sequence[Type],
         gpu_threads: int,
     ) -> None:
-        self.module, self._result = module, result
+        self.module, self._result, self._gpu_threads = module, result, gpu_threads
         self.arguments = [Value(x, f"%argument{i}", self) for i, x in enumerate(parameters)]
         # A kernel's pointers are not `noalias`, or its loads could move ahead of its wait for the
         # kernel before it.
@@ -210,6 +212,12 @@ class Function:
         end = "ret void" if self._result == VOID else f"ret {constant(self._result, 0)}"
         return "\n".join(
             [f"{self._header} {{", "entry:", *self._stack, *self._lines, f"  {end}", "}"]
+        )
+
+    def allow_registers(self, count: int) -> None:
+        """Without this, `ptxas` saves a kernel's registers by delaying its loads."""
+        self._header += (
+            f' "nvvm.minctasm"="{max(_GPU_REGISTERS // (count * self._gpu_threads), 1)}"'
         )
 
     def emit(self, type: Type, instruction: str) -> Value:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from lockstep.compiler.codegen.llvm.builder import FLOAT, Function, Value
+from lockstep.compiler.codegen.llvm.builder import FLOAT, Function, Operand, Value
 from lockstep.compiler.schedule.block_formats import WORD_BITS, BlockFormat
 
 _MANTISSA_BITS, _HALF_WORD = 23, WORD_BITS // 2
@@ -15,7 +15,8 @@ _MANTISSA_BITS, _HALF_WORD = 23, WORD_BITS // 2
 class Decoder:
     """The levels of one block, which have yet to be scaled. Each lane has a word of its own.
 
-    `look_up` gives the codebook's entry for the lowest four bits of each lane.
+    `look_up` gives the codebook's entry for the lowest four bits of each lane, and `integer` the
+    operand that stands for a number.
     """
 
     def __init__(
@@ -24,9 +25,10 @@ class Decoder:
         format: BlockFormat,
         zero_points: Value | None,
         look_up: Callable[[Value], Value],
+        integer: Callable[[int], Operand] = int,
     ) -> None:
         self._function, self._format = function, format
-        self._zero_points, self._look_up = zero_points, look_up
+        self._zero_points, self._look_up, self._integer = zero_points, look_up, integer
 
     def levels(self, word: Value) -> list[Value]:
         bits = self._format.bits
@@ -42,6 +44,7 @@ class Decoder:
         """
         function, base = self._function, 2.0 ** (_MANTISSA_BITS - shift)
         field = word & ((1 << self._format.bits) - 1 << shift)
-        biased = function.convert("bitcast", field | int(np.float32(base).view(np.int32)), FLOAT)
+        exponent = self._integer(int(np.float32(base).view(np.int32)))
+        biased = function.convert("bitcast", field | exponent, FLOAT)
         origin = function.constant(biased.type, base + (self._format.zero_point or 0))
         return biased - (origin if self._zero_points is None else origin + self._zero_points)

@@ -12,9 +12,9 @@ import llvmlite.binding as llvm
 from lockstep.errors import CompilerError
 from lockstep.program.target import CpuTarget
 
-# PTX 6.3 has the synchronous shuffles and every card up to Turing. The driver compiles it for
-# newer ones. From Hopper on, kernels start early, which needs PTX 7.8.
-_PTX_VERSIONS = dict.fromkeys((50, 52, 53, 60, 61, 62, 70, 72, 75), 63) | {90: 78}
+# PTX 6.3 has the synchronous shuffles, and 6.5 has Turing's `mma`. The driver compiles it for
+# newer cards. From Hopper on, kernels start early, which needs PTX 7.8.
+_PTX_VERSIONS = dict.fromkeys((50, 52, 53, 60, 61, 62, 70, 72), 63) | {75: 65, 90: 78}
 _LOCK = threading.Lock()
 
 

@@ -12,14 +12,12 @@ from lockstep.compiler.ir.block_matrix import BlockMatrix
 from lockstep.compiler.ir.expressions import Expr, Load
 from lockstep.compiler.ir.sizes import Size
 from lockstep.compiler.schedule.block_formats import BlockFormat, Planes, planes_of
+from lockstep.compiler.schedule.cuda.matvec import few_rows
 from lockstep.compiler.schedule.cuda.products import with_product_as_stored
 from lockstep.compiler.schedule.formats import Operand
 from lockstep.compiler.schedule.kernels import ContractionKernel, MatVecKernel, has_many_rows
 from lockstep.compiler.schedule.operands import Drafts
 from lockstep.dtypes import DType
-
-# Each row decodes the weights anew. For more rows, unpacking them once takes less time.
-_FEW_ROWS = 8
 
 
 def with_weights(kernel: ContractionKernel, matrix: BlockMatrix, drafts: Drafts) -> MatVecKernel:
@@ -34,7 +32,8 @@ def with_weights(kernel: ContractionKernel, matrix: BlockMatrix, drafts: Drafts)
     left = Operand.of(drafts.strided(kernel.left.element, kernel.walk, origins))
     streamed = Operand(format, loads(kernel.column, kernel.depth))
     kernel = replace(kernel, left=left, right=streamed)
-    if (is_unpacked := has_many_rows(kernel, _FEW_ROWS)) != 0:
+    few = few_rows(kernel, streamed, drafts.target)
+    if (is_unpacked := has_many_rows(kernel, few)) != 0:
         unpacked = drafts.define(
             "unpacked",
             left.format.planes[0],
@@ -45,7 +44,7 @@ def with_weights(kernel: ContractionKernel, matrix: BlockMatrix, drafts: Drafts)
         drafts.operands.add(unpacked)
         right = Operand.of(Load(unpacked, (kernel.column, kernel.depth), ex.TRUE))
         kernel = with_product_as_stored(replace(kernel, right=right), drafts.context)
-    return MatVecKernel(**vars(kernel), streamed=streamed, few_rows=_FEW_ROWS)
+    return MatVecKernel(**vars(kernel), streamed=streamed, few_rows=few)
 
 
 def _weight(format: BlockFormat, loads: Planes[Expr], depth: Size, drafts: Drafts) -> Expr:

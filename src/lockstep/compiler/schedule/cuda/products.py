@@ -7,16 +7,14 @@ from dataclasses import replace
 from typing import TypeVar
 
 from lockstep.compiler.ir import sizes
-from lockstep.compiler.ir.expressions import Load
 from lockstep.compiler.schedule import formats
 from lockstep.compiler.schedule.context import Context
+from lockstep.compiler.schedule.cuda.matvec import with_matvec
 from lockstep.compiler.schedule.formats import BFLOAT16, FLOAT16, FLOAT32, TF32, Contents, Operand
 from lockstep.compiler.schedule.kernels import (
     ContractionKernel,
     Kernel,
-    MatVecKernel,
     ProductKernel,
-    has_many_rows,
     volume,
 )
 from lockstep.compiler.schedule.operands import Drafts, padded
@@ -25,7 +23,6 @@ from lockstep.dtypes import DType
 
 # Rows of weights start at multiples of this, so that they load as whole vectors.
 _ROW_MULTIPLE = 16
-_SHORTEST_STREAMED_ROW, _FEWEST_STREAMED_WEIGHTS = 128, 1 << 18
 _Kernel = TypeVar("_Kernel", bound=ProductKernel)
 
 # In a shorter sum, most of a tensor core's step would be padding.
@@ -60,7 +57,7 @@ def with_product(kernel: ContractionKernel, drafts: Drafts) -> ContractionKernel
         walk = (*batch, *depths, column)
         right = drafts.strided(kernel.right.element, walk, kernel.origins, contiguous=False)
         kernel = replace(kernel, left=left, right=Operand.of(right))
-        return _with_matvec(with_product_as_stored(kernel, drafts.context), drafts)
+        return with_matvec(with_product_as_stored(kernel, drafts.context), drafts)
     values = padded(values, -1, _ROW_MULTIPLE)
     dtype = drafts.readable_type(kernel.right.format.planes[0])
     site = replace(
@@ -71,23 +68,7 @@ def with_product(kernel: ContractionKernel, drafts: Drafts) -> ContractionKernel
     is_packed = product.precision is None and product.right is not kernel.product.right
     stored = product.right if is_packed else formats.plain(dtype)
     weights = drafts.packed(stored, values, (*batch, column, *depths))
-    return _with_matvec(replace(kernel, product=product, left=left, right=weights), drafts)
-
-
-def _with_matvec(kernel: ContractionKernel, drafts: Drafts) -> ContractionKernel:
-    """A single row streams a large matrix whose depth is contiguous."""
-    columns, depth, right = kernel.column.extent, kernel.depth.extent, kernel.right.loads[0]
-    is_float = kernel.product.accumulator is DType.FLOAT32
-    if not (is_float and isinstance(right, Load) and kernel.name == "matmul" and not kernel.batch):
-        return kernel
-    if not isinstance(depth, int) or depth < _SHORTEST_STREAMED_ROW or depth % _ROW_MULTIPLE:
-        return kernel
-    is_contiguous = sizes.stride_along(drafts.layouts.offset(right), kernel.depth) == 1
-    is_large = sizes.high(columns) * depth >= _FEWEST_STREAMED_WEIGHTS
-    is_wanted = is_contiguous and is_large and has_many_rows(kernel, 1) != 1
-    if not (is_wanted and drafts.ledger.allow("matvec", kernel.origins)):
-        return kernel
-    return MatVecKernel(**vars(kernel), streamed=kernel.right, few_rows=1)
+    return with_matvec(replace(kernel, product=product, left=left, right=weights), drafts)
 
 
 def with_product_as_stored(kernel: _Kernel, context: Context) -> _Kernel:

@@ -1,6 +1,6 @@
-"""Matrix-vector products, which stream the weights once and are bound by the memory's bandwidth.
+"""A matrix-vector product in float32 multiply-adds, for any format and any card.
 
-A thread block takes a few columns of one row. Its threads lie along the depth, and each loads
+A thread block takes a few columns. Its threads lie along the depth, and each loads
 16 bytes of every column at a time, so that the activations in its registers serve all columns.
 """
 
@@ -17,36 +17,34 @@ from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.legalize import legalize
 from lockstep.compiler.codegen.llvm.builder import FLOAT, I32, Value
 from lockstep.compiler.codegen.llvm.codes import Decoder
-from lockstep.compiler.codegen.llvm.folds import at_position
+from lockstep.compiler.codegen.llvm.folds import loop_nest
 from lockstep.compiler.codegen.llvm.renderer import Lanes, Renderer
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.sizes import Size
 from lockstep.compiler.schedule.block_formats import BlockFormat
+from lockstep.compiler.schedule.cuda.matvec import run_of
 from lockstep.compiler.schedule.kernels import MatVecKernel, volume
 from lockstep.program.abi import VECTOR_BYTES
 
-COLUMNS = 4
-MOST_THREADS = 256
+_COLUMNS = 4
+_MOST_THREADS, _REGISTERS = 256, 64
 # With more threads on a multiprocessor, the next kernel could not start and fetch its weights.
-RESIDENT_THREADS = 512
+_RESIDENT_THREADS = 512
 # Larger weights do not wait in the cache, and need all threads to keep the memory busy.
-FETCHED_BYTES = 16 << 20
+_FETCHED_BYTES = 16 << 20
 
 
-def build_matvec(request: Request, kernel: MatVecKernel, chosen: Size) -> Built:
-    format = kernel.streamed.format
-    if isinstance(format, BlockFormat):
-        run, bits = min(format.block, 8 * VECTOR_BYTES // format.bits), format.bits
-    else:
-        run, bits = VECTOR_BYTES // format.planes[0].itemsize, 8 * format.itemsize
-    depth = sizes.high(kernel.depth.extent)
-    steps = math.ceil(depth / run / MOST_THREADS)
-    frame = Frame(request, math.ceil(depth / run / steps / WARP) * WARP)
+def build(request: Request, kernel: MatVecKernel, chosen: Size) -> Built:
+    run = run_of(kernel.streamed.format)
+    runs = sizes.high(kernel.depth.extent) // run
+    steps = math.ceil(runs / _MOST_THREADS)
+    frame = Frame(request, math.ceil(runs / steps / WARP) * WARP)
+    frame.function.allow_registers(_REGISTERS)
     blocks = _MatVec(frame, kernel, run).emit()
-    if sizes.high(kernel.column.extent) * depth * bits // 8 <= FETCHED_BYTES:
-        resident = RESIDENT_THREADS // frame.threads * request.target.multiprocessors
-        blocks = sizes.minimum(blocks, resident * volume(kernel.rows))
-    return frame.built(blocks * chosen)
+    if sizes.high(kernel.column.extent) * runs * VECTOR_BYTES <= _FETCHED_BYTES:
+        resident = _RESIDENT_THREADS // frame.threads * request.target.multiprocessors
+        blocks = sizes.minimum(blocks, resident)
+    return frame.built(sizes.if_nonempty(blocks, volume(kernel.rows)) * chosen)
 
 
 class _MatVec:
@@ -55,7 +53,7 @@ class _MatVec:
     def __init__(self, frame: Frame, kernel: MatVecKernel, run: int) -> None:
         self._frame, self._function, self._kernel, self._run = frame, frame.function, kernel, run
         self._warps = frame.threads // WARP
-        self._partial_sums = frame.shared(FLOAT, COLUMNS * self._warps)
+        self._partial_sums = frame.shared(FLOAT, _COLUMNS * self._warps)
         format = kernel.streamed.format
         if isinstance(format, BlockFormat) and format.codebook is not None:
             self._codebook = frame.shared(FLOAT, len(format.codebook))
@@ -67,67 +65,59 @@ class _MatVec:
             frame.barrier()
 
     def emit(self) -> Size:
-        """Rows are neighbours among the pieces, so that they share the weights in the cache."""
-        frame, function, kernel = self._frame, self._function, self._kernel
-        rows, width = volume(kernel.rows), frame.scope.size(kernel.column.extent)
-        pieces = sizes.ceil_divide(kernel.column.extent, COLUMNS) * rows
-        with frame.pieces(pieces) as piece:
-            group = piece // frame.scope.size(rows)
-            row = at_position(frame.scope, kernel.rows, piece - group * frame.scope.size(rows))
-
-            def column(number: Value | int) -> Renderer:
-                """Those past the end repeat the last one."""
-                position = group * COLUMNS + number
-                if sizes.modulo(kernel.column.extent, COLUMNS) != 0:
-                    position = function.minimum(position, width - 1)
-                return row.at([(kernel.column, position)])
-
-            result = column(frame.thread & COLUMNS - 1)
-            result.hoist(kernel.value)
-            self._share(self._sums(row, [column(number) for number in range(COLUMNS)]))
-            with function.when((frame.thread < COLUMNS) & (group * COLUMNS + frame.thread < width)):
-                result = result.given(self._total(), kernel.product.accumulator)
-                result.store(kernel.target, result.value(kernel.value))
-            frame.barrier()
+        """Rows after the first find the weights in the cache."""
+        frame, kernel = self._frame, self._kernel
+        pieces = sizes.ceil_divide(kernel.column.extent, _COLUMNS)
+        with frame.pieces(pieces) as piece, loop_nest(frame.scope, kernel.rows) as row:
+            self._emit_row(row, piece * _COLUMNS)
         return pieces
+
+    def _emit_row(self, row: Renderer, first: Value) -> None:
+        frame, function, kernel = self._frame, self._function, self._kernel
+        width = row.size(kernel.column.extent)
+
+        def column(position: Value) -> Renderer:
+            """Those past the end repeat the last one."""
+            is_whole = sizes.modulo(kernel.column.extent, _COLUMNS) == 0
+            position = position if is_whole else function.minimum(position, width - 1)
+            return row.at([(kernel.column, position)])
+
+        result = column(first + (frame.thread & _COLUMNS - 1))
+        result.hoist(kernel.value)
+        self._share(self._sums(row, [column(first + number) for number in range(_COLUMNS)]))
+        with function.when((frame.thread < _COLUMNS) & (first + frame.thread < width)):
+            result = result.given(self._total(), kernel.product.accumulator)
+            result.store(kernel.target, result.value(kernel.value))
+        frame.barrier()
 
     def _sums(self, row: Renderer, columns: Sequence[Renderer]) -> list[Value]:
         """This thread's share of each column's sum."""
         frame, function, kernel = self._frame, self._function, self._kernel
         sums = [function.variable(function.constant(FLOAT, 0)) for _ in columns]
-        is_packed = isinstance(kernel.streamed.format, BlockFormat)
-        with function.loop(
-            frame.thread, row.size(kernel.depth.extent // self._run), frame.threads
-        ) as run:
-            first = run * self._run
+        start, stop = frame.thread * self._run, row.size(kernel.depth.extent)
+        with function.loop(start, stop, frame.threads * self._run) as first:
             lanes = Lanes(kernel.depth, first, self._run)
             left = self._scalars(row.across(lanes).vector(legalize(kernel.left.element)))
             for column, total in zip(columns, sums, strict=True):
-                if is_packed:
-                    total.set(
-                        self._add_codes(column.at([(kernel.depth, first)]), left, total.get())
-                    )
-                else:
-                    right = column.across(lanes).vector(legalize(kernel.streamed.element))
-                    total.set(total.get() + self._dot(left, self._scalars(right)))
+                total.set(total.get() + self._sum_of_run(column, lanes, left))
         return [total.get() for total in sums]
 
-    def _add_codes(self, scope: Renderer, left: Sequence[Value], total: Value) -> Value:
-        function, format = self._function, self._kernel.streamed.format
-        assert isinstance(format, BlockFormat)
-        loads, count = (
-            format.named(self._kernel.streamed.planes),
-            self._run // format.codes_in_a_word,
-        )
+    def _sum_of_run(self, column: Renderer, lanes: Lanes, left: Sequence[Value]) -> Value:
+        function, streamed = self._function, self._kernel.streamed
+        if not isinstance(format := streamed.format, BlockFormat):
+            right = column.across(lanes).vector(legalize(streamed.element))
+            return self._dot(left, self._scalars(right))
+        scope = column.at([(lanes.index, lanes.first)])
+        loads, count = format.named(streamed.planes), self._run // format.codes_in_a_word
         words = function.load(I32.times(count), scope.address(loads.words), aligned=count)
         zero_point = None if loads.zero_points is None else scope.value(loads.zero_points)
-        decoder = Decoder(function, format, zero_point, self._look_up)
+        decoder = Decoder(function, format, zero_point, self._look_up, self._frame.in_a_register)
         levels = [level for word in self._scalars(words) for level in decoder.levels(word)]
         scale = scope.value(loads.scales)
         if loads.offsets is None:
-            return function.multiply_add(self._dot(left, levels), scale, total)
+            return self._dot(left, levels) * scale
         offset = scope.value(loads.offsets)
-        return total + self._dot(left, [function.multiply_add(x, scale, offset) for x in levels])
+        return self._dot(left, [function.multiply_add(x, scale, offset) for x in levels])
 
     def _look_up(self, code: Value) -> Value:
         return self._function.load(FLOAT, self._codebook, code & 15)
@@ -158,11 +148,11 @@ class _MatVec:
                 for even, odd in zip(sums[::2], sums[1::2], strict=True)
             ]
         lane = frame.thread & WARP - 1
-        with function.when(lane < COLUMNS):
-            function.store(sums[0], self._partial_sums, frame.thread // WARP * COLUMNS + lane)
+        with function.when(lane < _COLUMNS):
+            function.store(sums[0], self._partial_sums, frame.thread // WARP * _COLUMNS + lane)
         frame.barrier()
 
     def _total(self) -> Value:
-        places = [self._frame.thread + warp * COLUMNS for warp in range(self._warps)]
+        places = [self._frame.thread + warp * _COLUMNS for warp in range(self._warps)]
         parts = [self._function.load(FLOAT, self._partial_sums, place) for place in places]
         return functools.reduce(Value.__add__, parts)

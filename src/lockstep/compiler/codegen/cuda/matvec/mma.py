@@ -1,0 +1,214 @@
+"""A matrix-vector product of float16 on the tensor cores, straight from memory to registers.
+
+The weights are the left operand of `mma.m16n8k8`: 16 columns of the result, for up to 8 rows. A sum
+may take its terms in any order, so each thread loads 16 bytes of two columns as they lie, and the
+activations that belong to them. The warps of a block share the depth.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lockstep.compiler.codegen.built import Built
+from lockstep.compiler.codegen.cuda.frame import Frame
+from lockstep.compiler.codegen.cuda.geometry import WARP
+from lockstep.compiler.codegen.cuda.request import Request
+from lockstep.compiler.codegen.llvm.builder import FLOAT, HALF, I32, Type, Value
+from lockstep.compiler.codegen.llvm.folds import at_position
+from lockstep.compiler.codegen.llvm.renderer import Renderer
+from lockstep.compiler.ir import expressions as ex
+from lockstep.compiler.ir import sizes
+from lockstep.compiler.ir.sizes import Size
+from lockstep.compiler.schedule.block_formats import BlockFormat
+from lockstep.compiler.schedule.cuda.matvec import (
+    MMA_ROWS,
+    MMA_THREADS_IN_A_COLUMN,
+    run_of,
+    suits_mma,
+)
+from lockstep.compiler.schedule.kernels import MatVecKernel, estimate, volume
+from lockstep.program.abi import VECTOR_BYTES
+
+_COLUMNS = 16
+_PAIR, _FOUR_SUMS = HALF.times(2), Type("{float, float, float, float}")
+_HALVES_IN_A_VECTOR = VECTOR_BYTES // 2
+_MANTISSA_BITS = 10
+# A block has a thread for each result of its tile, at least.
+_WARPS = (16, 8, 4)
+# With more warps on a multiprocessor, the next kernel could not start and fetch its weights.
+_RESIDENT_WARPS = 16
+_REGISTERS = 85
+# The loads of each column that a thread has in flight: of codes, and of halves.
+_CODE_LOADS, _HALF_LOADS = 2, 4
+
+
+def fits(request: Request, kernel: MatVecKernel) -> bool:
+    if not suits_mma(kernel, kernel.streamed, request.target):
+        return False
+    is_packed = isinstance(kernel.streamed.format, BlockFormat)
+    return all(
+        load.tensor in request.aligned_buffers
+        and load.guard is ex.TRUE
+        and sizes.modulo(load.at[0] - kernel.depth, _HALVES_IN_A_VECTOR) == 0
+        for load in [kernel.left.load] + [kernel.streamed.load] * (not is_packed)
+    )
+
+
+def build(request: Request, kernel: MatVecKernel, chosen: Size) -> Built:
+    format = kernel.streamed.format
+    steps = sizes.high(kernel.depth.extent) // (MMA_THREADS_IN_A_COLUMN * run_of(format))
+    tiles = estimate(sizes.ceil_divide(kernel.column.extent, _COLUMNS))
+    most = min(_RESIDENT_WARPS * request.target.multiprocessors // tiles, steps)
+    warps = next((count for count in _WARPS if count <= most), _WARPS[-1])
+    loads = _CODE_LOADS if isinstance(format, BlockFormat) else _HALF_LOADS
+    while loads > 1 and (steps % loads or steps < loads * warps):
+        loads //= 2
+    frame = Frame(request, warps * WARP)
+    frame.function.allow_registers(_REGISTERS)
+    return frame.built(_Product(frame, kernel, loads).emit() * chosen)
+
+
+@dataclass(frozen=True)
+class _Run:
+    """What a thread has loaded of one column."""
+
+    words: Value
+    scale: Value | None = None
+    zero_point: Value | None = None
+
+
+class _Product:
+    """Thread `4 * group + member` has the columns `group` and `group + 8`, and row `group`."""
+
+    def __init__(self, frame: Frame, kernel: MatVecKernel, loads: int) -> None:
+        self._frame, self._function, self._kernel = frame, frame.function, kernel
+        self._loads, self._run = loads, run_of(kernel.streamed.format)
+        self._warps, self._warp = frame.threads // WARP, frame.thread // WARP
+        self._group = (frame.thread & WARP - 1) // MMA_THREADS_IN_A_COLUMN
+        self._member = frame.thread & MMA_THREADS_IN_A_COLUMN - 1
+        self._partial_sums = frame.shared(FLOAT, self._warps * MMA_ROWS * _COLUMNS)
+
+    def emit(self) -> Size:
+        frame, kernel = self._frame, self._kernel
+        tiles = sizes.ceil_divide(kernel.column.extent, _COLUMNS)
+        pieces = tiles * sizes.ceil_divide(volume(kernel.rows), MMA_ROWS)
+        with frame.pieces(pieces) as piece:
+            across = frame.scope.size(tiles)
+            self._emit_tile(piece // across * MMA_ROWS, piece % across * _COLUMNS)
+        return pieces
+
+    def _emit_tile(self, first_row: Value, first_column: Value) -> None:
+        """Rows and columns past the end repeat the last one."""
+        frame, function, kernel = self._frame, self._function, self._kernel
+        rows, columns = (frame.scope.size(volume(x)) for x in (kernel.rows, (kernel.column,)))
+
+        def scope_at(row: Value, column: Value) -> Renderer:
+            scope = at_position(frame.scope, kernel.rows, function.minimum(row, rows - 1))
+            return scope.at([(kernel.column, function.minimum(column, columns - 1))])
+
+        down, across = frame.thread // _COLUMNS, frame.thread & _COLUMNS - 1
+        row, column = first_row + down, first_column + across
+        result = scope_at(row, column)
+        result.hoist(kernel.value)
+        own = [first_column + self._group + half for half in (0, _COLUMNS // 2)]
+        self._share(self._sums([scope_at(first_row + self._group, x) for x in own]))
+        with function.when((down < MMA_ROWS) & (row < rows) & (column < columns)):
+            places = [frame.thread + warp * MMA_ROWS * _COLUMNS for warp in range(self._warps)]
+            parts = [function.load(FLOAT, self._partial_sums, place) for place in places]
+            total = functools.reduce(Value.__add__, parts)
+            result = result.given(total, kernel.product.accumulator)
+            result.store(kernel.target, result.value(kernel.value))
+        frame.barrier()
+
+    def _share(self, sums: Sequence[Value]) -> None:
+        """A thread has two rows of each of its columns. Memory has `[warp][row][column]`."""
+        first = (self._warp * MMA_ROWS + self._member * 2) * _COLUMNS + self._group
+        for number, total in enumerate(sums):
+            place = first + (number % 2 * _COLUMNS + number // 2 * (_COLUMNS // 2))
+            self._function.store(total, self._partial_sums, place)
+        self._frame.barrier()
+
+    def _sums(self, columns: Sequence[Renderer]) -> list[Value]:
+        """Tensor cores round towards zero, so each step's sums are added up outside them."""
+        function, depth, zero = (
+            self._function,
+            self._kernel.depth,
+            self._function.constant(FLOAT, 0),
+        )
+        totals, stride = (
+            [function.variable(zero) for _ in range(4)],
+            self._run * MMA_THREADS_IN_A_COLUMN,
+        )
+        span, stop = stride * self._loads, self._frame.scope.size(depth.extent)
+        with function.loop(self._warp * span, stop, self._warps * span) as start:
+            firsts = [start + self._member * self._run + x for x in range(0, span, stride)]
+            steps = [[column.at([(depth, first)]) for column in columns] for first in firsts]
+            weights = [[self._load_run(scope) for scope in step] for step in steps]
+            activations = [self._load_halves(step[0], self._kernel.left.load) for step in steps]
+            for (upper, lower), left in zip(weights, activations, strict=True):
+                sums = [zero] * len(totals)
+                for operands in zip(
+                    self._pairs(upper), self._pairs(lower), self._in_order(left), strict=True
+                ):
+                    sums = self._mma(*operands, *sums)
+                for total, part in zip(totals, sums, strict=True):
+                    total.set(total.get() + part)
+        return [total.get() for total in totals]
+
+    def _mma(self, *operands: Value) -> list[Value]:
+        function = self._function
+        sums = function.call(_FOUR_SUMS, "llvm.nvvm.mma.m16n8k8.row.col.f32.f32", *operands)
+        return [function.emit(FLOAT, f"extractvalue {sums}, {number}") for number in range(4)]
+
+    def _load_halves(self, scope: Renderer, load: ex.Load) -> Value:
+        type = HALF.times(self._run)
+        return self._function.load(type, scope.address(load), aligned=_HALVES_IN_A_VECTOR)
+
+    def _load_run(self, scope: Renderer) -> _Run:
+        function, streamed = self._function, self._kernel.streamed
+        if not isinstance(format := streamed.format, BlockFormat):
+            return _Run(self._load_halves(scope, streamed.load))
+        loads, count = format.named(streamed.planes), self._run // format.codes_in_a_word
+        scale, zero_point = (
+            None if x is None else function.load(HALF, scope.address(x))
+            for x in (loads.scales, loads.zero_points)
+        )
+        words = function.load(I32.times(count), scope.address(loads.words), aligned=count)
+        return _Run(words, scale, zero_point)
+
+    def _in_order(self, halves: Value) -> Iterator[Value]:
+        """In pairs. The two halves of a word of codes give one weight each."""
+        format = self._kernel.streamed.format
+        apart = format.codes_in_a_word // 2 if isinstance(format, BlockFormat) else 1
+        for first in (x for x in range(self._run) if x // apart % 2 == 0):
+            yield self._function.shuffle(halves, halves, [first, first + apart])
+
+    def _pairs(self, run: _Run) -> Iterator[Value]:
+        """The weights, rounded as the unpacked ones are. `Decoder` explains how a code is read."""
+        function, format = self._function, self._kernel.streamed.format
+        if run.scale is None or not isinstance(format, BlockFormat):
+            yield from self._in_order(run.words)
+            return
+        scale, mask = function.splat(run.scale, 2), (1 << format.bits) - 1
+        fields = []
+        for shift in range(0, 8, format.bits):
+            base = math.ldexp(1, _MANTISSA_BITS - shift)
+            origin = function.constant(_PAIR, base + (format.zero_point or 0))
+            if run.zero_point is not None:
+                origin += function.splat(run.zero_point, 2)
+            exponents = self._frame.in_a_register(_twice(int(np.float16(base).view(np.uint16))))
+            fields.append((_twice(mask << shift), exponents, origin))
+        for number in range(run.words.type.lanes):
+            word = function.lane(run.words, number)
+            for part in (word, word >> 8):
+                for field, exponents, origin in fields:
+                    yield (function.reinterpret(part & field | exponents, _PAIR) - origin) * scale
+
+
+def _twice(half_word: int) -> int:
+    return half_word << 16 | half_word

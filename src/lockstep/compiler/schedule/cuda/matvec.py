@@ -1,0 +1,62 @@
+"""Which products with few rows stream their matrix, and up to how many rows."""
+
+from __future__ import annotations
+
+from lockstep.compiler.ir import sizes
+from lockstep.compiler.ir.expressions import Load
+from lockstep.compiler.schedule.block_formats import BlockFormat
+from lockstep.compiler.schedule.formats import FLOAT16, Format, Operand
+from lockstep.compiler.schedule.kernels import ContractionKernel, MatVecKernel, has_many_rows
+from lockstep.compiler.schedule.operands import Drafts
+from lockstep.dtypes import DType
+from lockstep.program.abi import VECTOR_BYTES
+from lockstep.program.target import Target
+
+# An `mma` instruction takes so many rows at once, and so many threads share a column's depth.
+MMA_ROWS, MMA_THREADS_IN_A_COLUMN = 8, 4
+# Each pass decodes the weights anew. For more passes, unpacking them once takes less time.
+_MOST_FMA_PASSES, _MOST_MMA_PASSES = 8, 4
+_SHORTEST_DEPTH, _FEWEST_WEIGHTS = 128, 1 << 18
+
+
+def run_of(format: Format) -> int:
+    """The weights of one column that a thread loads at once. They lie in one block."""
+    if isinstance(format, BlockFormat):
+        return min(format.block, 8 * VECTOR_BYTES // format.bits)
+    return VECTOR_BYTES // format.planes[0].itemsize
+
+
+def suits_mma(kernel: ContractionKernel, streamed: Operand, target: Target) -> bool:
+    """Whether both operands are float16, once the weights are decoded."""
+    format = streamed.format
+    if isinstance(format, BlockFormat):
+        is_half = format.codebook is None and not format.has_offsets
+        is_half &= all(plane is DType.FLOAT16 for plane in format.planes[1:])
+    else:
+        is_half = format is FLOAT16
+    is_whole = sizes.modulo(kernel.depth.extent, MMA_THREADS_IN_A_COLUMN * run_of(format)) == 0
+    return is_half and is_whole and kernel.left.format is FLOAT16 and target.has("tensor cores")
+
+
+def few_rows(kernel: ContractionKernel, streamed: Operand, target: Target) -> int:
+    on_mma = suits_mma(kernel, streamed, target)
+    if isinstance(streamed.format, BlockFormat):
+        return MMA_ROWS * _MOST_MMA_PASSES if on_mma else _MOST_FMA_PASSES
+    return MMA_ROWS if on_mma else 1
+
+
+def with_matvec(kernel: ContractionKernel, drafts: Drafts) -> ContractionKernel:
+    """For a large matrix of floats whose depth is contiguous."""
+    depth, right = kernel.depth.extent, kernel.right.loads[0]
+    is_float = kernel.product.accumulator is DType.FLOAT32
+    if not (is_float and isinstance(right, Load) and kernel.name == "matmul" and not kernel.batch):
+        return kernel
+    if not isinstance(depth, int) or depth < _SHORTEST_DEPTH or depth % VECTOR_BYTES:
+        return kernel
+    few = few_rows(kernel, kernel.right, drafts.target)
+    is_contiguous = sizes.stride_along(drafts.layouts.offset(right), kernel.depth) == 1
+    is_large = sizes.high(kernel.column.extent) * depth >= _FEWEST_WEIGHTS
+    is_wanted = is_contiguous and is_large and has_many_rows(kernel, few) != 1
+    if not (is_wanted and drafts.ledger.allow("matvec", kernel.origins)):
+        return kernel
+    return MatVecKernel(**vars(kernel), streamed=kernel.right, few_rows=few)
