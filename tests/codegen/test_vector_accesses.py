@@ -91,3 +91,21 @@ def test_a_sum_whose_length_comes_from_data(device):
     lengths = np.array([[0], [50], [-(2**63)], [2**63 - 1], *[[n] for n in range(17)]])
     feed = {"x": random(21, 50), "lengths": lengths, "order": np.arange(50)[::-1].copy()}
     assert_matches_onnxruntime(parse(graph, **constants), feed, device)
+
+
+@pytest.mark.parametrize(("groups", "depth", "width"), [(5, 8, 8), (9, 2, 4), (3, 16, 16)])
+@pytest.mark.parametrize("source", ["Identity(x)", "Conv(x, mix)"])
+def test_thin_groups_keep_an_infinity_to_themselves(device, groups, depth, width, source):
+    channels = groups * depth
+    graph = f"""(float[1, {channels}, H, W] x, float[1, {channels}, 1, 1] shift) => (float y) {{
+        mixed = {source}
+        shifted = Add(mixed, shift)
+        y = Conv <group = {groups}, pads = [1, 1, 1, 1], strides = [2, 1]> (shifted, w)
+    }}"""
+    weights = {"w": abs(random(groups * width, depth, 3, 3)) / depth}
+    if "mix" in source:
+        weights["mix"] = random(channels, channels, 1, 1) / channels
+    shift = random(1, channels, 1, 1)
+    shift[0, depth] = np.inf
+    feeds = [{"x": random(1, channels, *shape), "shift": shift} for shape in ((1, 1), (19, 21))]
+    assert_matches_onnxruntime(parse(graph, **weights), feeds, device)

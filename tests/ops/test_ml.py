@@ -199,3 +199,51 @@ def test_one_hot_encoder_can_refuse_unknown_categories(device):
 def test_dictionaries_become_rows(device, operator, attributes, expected):
     model = ml_model(operator, "map(int64, float[]) x", **attributes)
     assert_same(run(model, {"x": {3: 1.5, 0: 4.0}}, device), [np.float32([expected])])
+
+
+COMPARISONS = {
+    "BRANCH_LEQ": np.less_equal,
+    "BRANCH_LT": np.less,
+    "BRANCH_GTE": np.greater_equal,
+    "BRANCH_GT": np.greater,
+    "BRANCH_EQ": np.equal,
+    "BRANCH_NEQ": np.not_equal,
+}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_each_test_of_a_tree_at_the_edges_of_the_floats(device, dtype):
+    edges = [0.0, -0.0, 0.1, -0.1, 1.0, 1e-45, -1e-50, 1e300, np.inf, -np.inf, np.nan]
+    stumps = [(mode, x, flag) for mode in COMPARISONS for x in edges for flag in (0, 1)]
+    modes, thresholds, flags = (np.repeat(column, 3) for column in zip(*stumps, strict=True))
+    trees, ids = np.divmod(np.arange(len(modes)), 3)
+    node = onnx.helper.make_node(
+        "TreeEnsembleRegressor",
+        ["x"],
+        ["y"],
+        domain="ai.onnx.ml",
+        n_targets=len(stumps),
+        nodes_treeids=trees,
+        nodes_nodeids=ids,
+        nodes_modes=np.where(ids == 0, modes, "LEAF").tolist(),
+        nodes_featureids=0 * ids,
+        nodes_values_as_tensor=onnx.numpy_helper.from_array(thresholds),
+        nodes_missing_value_tracks_true=flags,
+        nodes_falsenodeids=0 * ids + 1,
+        nodes_truenodeids=0 * ids + 2,
+        target_treeids=trees[::3],
+        target_nodeids=ids[2::3],
+        target_ids=trees[::3],
+        target_weights=[1.0] * len(stumps),
+    )
+    name = "float" if dtype is np.float32 else "double"
+    model = parse(f"({name}[N, 1] x) => (float y) {{ y = Identity(x) }}", domains={"ai.onnx.ml": 3})
+    model.graph.node[0].CopyFrom(node)
+    with np.errstate(over="ignore"):
+        near = np.array(edges).astype(dtype)
+        x = np.concatenate([near, np.nextafter(near, dtype(9)), np.nextafter(near, dtype(-9))])
+    passes = [
+        COMPARISONS[mode](x.astype(np.float64), threshold) | (np.isnan(x) & bool(flag))
+        for mode, threshold, flag in stumps
+    ]
+    assert_same(run(model, {"x": x[:, None]}, device), [np.float32(passes).T], 0, 0)

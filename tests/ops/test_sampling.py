@@ -83,3 +83,10 @@ def test_roi_align_takes_as_many_samples_as_each_box_needs(device, mode):
     boxes = np.float32([[0, 0, 39, 29], [3, 4, 5, 5], [1, 2, 30, 4], [20, -4, 22, 35]])
     feed = {"x": random(2, 20, 30, 40), "boxes": boxes, "n": np.array([1, 0, 1, 0])}
     assert_matches_onnxruntime(parse(graph), feed, device)
+
+
+def test_grid_sample_of_many_channels(device):
+    model = parse(
+        "(float[2, 20, 5, 6] x, float[2, 7, 9, 2] g) => (float y) { y = GridSample(x, g) }"
+    )
+    assert_matches_onnxruntime(model, {"x": random(2, 20, 5, 6), "g": random(2, 7, 9, 2)}, device)

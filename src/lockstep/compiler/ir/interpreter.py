@@ -6,6 +6,7 @@ It folds constants, and it is the `reference` runner that generated code is comp
 from __future__ import annotations
 
 import itertools
+from collections import ChainMap
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,10 +15,11 @@ import numpy as np
 from lockstep.compiler.ir import primitives as prim
 from lockstep.compiler.ir.block_matrix import with_quantized_blocks
 from lockstep.compiler.ir.evaluation import Grid, evaluate_scalar, evaluate_size
-from lockstep.compiler.ir.expressions import Expr, Tensor
+from lockstep.compiler.ir.expressions import Expr, Tensor, to_size
 from lockstep.compiler.ir.scalar_ops import SCALAR_OPS, neutral_element
 from lockstep.compiler.ir.sizes import Shape, Symbol, loop_indices
 from lockstep.compiler.ir.suppression import suppress
+from lockstep.compiler.ir.traversal import substitute
 from lockstep.dtypes import Array
 from lockstep.errors import CompilerError, GuardFailed, InvalidArgument
 from lockstep.host import ObjectTable, call_host_function
@@ -147,6 +149,21 @@ class Interpreter:
             weights[np.isnan(weights)] = 0
         return weights @ self._wide(step.value)
 
+    def _walk(self, step: prim.Walk) -> Array:
+        at, earlier = (
+            loop_indices(step.output.shape),
+            Tensor("states", step.output.dtype, step.output.shape),
+        )
+        following = substitute(step.step, {step.state: to_size(earlier[at])})
+        states = self._grid(at).full(step.start)
+        while True:
+            moved = Grid(at, self.symbols, ChainMap({earlier: states}, self.tensors)).full(
+                following
+            )
+            if np.array_equal(moved, states):
+                return states
+            states = moved
+
     def _scan(self, step: prim.Scan) -> Any:
         values = self._wide(step.source)
         combine: Any = SCALAR_OPS[step.operation].reference
@@ -230,6 +247,7 @@ _COMPUTE: dict[type, Any] = {
     prim.BlockMatMul: Interpreter._block_matmul,
     prim.Conv: Interpreter._conv,
     prim.Attention: Interpreter._attention,
+    prim.Walk: Interpreter._walk,
     prim.Scan: Interpreter._scan,
     prim.Sort: Interpreter._sort,
     prim.Compact: Interpreter._compact,

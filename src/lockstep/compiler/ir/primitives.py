@@ -12,7 +12,7 @@ from typing import Any
 
 from lockstep.compiler.ir.block_matrix import BlockMatrix
 from lockstep.compiler.ir.expressions import Expr, Tensor
-from lockstep.compiler.ir.sizes import Shape, Size, Symbol, loop_indices
+from lockstep.compiler.ir.sizes import Index, Shape, Size, Symbol, loop_indices
 from lockstep.compiler.ir.traversal import tensors_in, values_in
 
 # The keys in a row of a `Sort` or a `Suppress`, whose kernels count positions in 32 bits.
@@ -148,6 +148,22 @@ class Attention(Compute):
     @property
     def inputs(self) -> list[Tensor]:
         return [self.query, self.key, self.value, *tensors_in(self.score)]
+
+
+@dataclass(frozen=True, eq=False)
+class Walk(Compute):
+    """`output[i]` is the fixed point that `state = step(i, state)` reaches from `start(i)`.
+
+    Every state must be within the extent of `state`, and every walk must end, as in a tree.
+    """
+
+    start: Expr
+    state: Index
+    step: Expr
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return tensors_in(self.start, self.step)
 
 
 @dataclass(frozen=True, eq=False)

@@ -57,6 +57,10 @@ def _verify_compute(step: prim.Compute) -> None:
             _verify_product(step, step.scores_shape, step.value.shape, output.shape)
             _verify_types(step, step.query, step.key, step.value)
             _verify_body(step, step.score, loop_indices(step.scores_shape))
+        case prim.Walk():
+            _expect(output.dtype.is_signed, step, f"has states of type {output.dtype}")
+            _verify_body(step, step.start, loop_indices(output.shape))
+            _verify_body(step, step.step, (*loop_indices(output.shape), step.state))
         case prim.Scan():
             _expect(step.operation in REDUCTIONS, step, f"reduces by {step.operation}")
             _expect(0 <= step.axis < output.rank, step, f"has no axis {step.axis}")

@@ -44,6 +44,8 @@ def footprint_of(step: prim.Compute) -> Footprint | None:
             loads = step.image[at[0], *pixel], step.weights[weight]
             positions = values_in((*at[1:], *step.pads))
             return Footprint(at=at, reads=(*loads, *positions), over=pixel + weight)
+        case prim.Walk():
+            return Footprint(at=at, reads=(step.start, step.step), over=(step.state,))
         case prim.Scan():
             return _along(step.source, at, step.axis)
         case prim.Sort():

@@ -16,10 +16,12 @@ from lockstep.compiler.schedule.cpu import block_products as cpu_blocks
 from lockstep.compiler.schedule.cpu import products as cpu
 from lockstep.compiler.schedule.cpu import winograd
 from lockstep.compiler.schedule.cpu.integers import without_zero_point
+from lockstep.compiler.schedule.cpu.thin_groups import as_window
 from lockstep.compiler.schedule.cuda import block_products as cuda_blocks
 from lockstep.compiler.schedule.cuda import products as cuda
 from lockstep.compiler.schedule.formats import Operand
 from lockstep.compiler.schedule.kernels import Axes, estimate, variables
+from lockstep.compiler.schedule.lookups import with_channels_last
 from lockstep.compiler.schedule.minimal_filtering import Method
 from lockstep.compiler.schedule.operands import Drafts
 from lockstep.compiler.schedule.products import multiply_add
@@ -43,13 +45,18 @@ def draft(step: prim.Compute, drafts: Drafts) -> None:
     kernel: kernels.Kernel
     match step:
         case prim.Map():
-            kernel = kernels.LoopKernel(place, step.body, variables(at))
+            kernel = kernels.LoopKernel(place, with_channels_last(step, drafts), variables(at))
         case prim.Reduce():
             if step.is_convolution:
                 drafts.depthwise_nodes |= step.origins
             kernel = kernels.LoopKernel(
-                place, ex.fold(step.operation, step.over, step.body), variables(at)
+                place,
+                ex.fold(step.operation, step.over, with_channels_last(step, drafts)),
+                variables(at),
             )
+        case prim.Walk():
+            drafts.operands.update(x for x in step.inputs if x.data is None)
+            kernel = kernels.WalkKernel(place, step.step, variables(at), step.start, step.state)
         case prim.MatMul():
             kernel = _matmul(step, drafts)
         case prim.BlockMatMul():
@@ -67,6 +74,8 @@ def _in_parts(step: prim.Compute, drafts: Drafts) -> list[prim.Compute] | None:
     """Other primitives that give the same result sooner."""
     if isinstance(step, prim.BlockMatMul) and step.quantizes_left:
         return None if cpu_blocks.integer_product(drafts.target) else with_quantized_left(step)
+    if isinstance(step, prim.Conv):
+        return as_window(step, drafts)
     if isinstance(step, prim.MatMul):
         return without_zero_point(step, drafts)
     return _in_two_stages(step, drafts) if isinstance(step, prim.Reduce) else None

@@ -84,6 +84,19 @@ class LoopKernel(Kernel):
 
 
 @dataclass(frozen=True)
+class WalkKernel(Kernel):
+    """From `start` on, `value` is the state after `state`. The one that stays is stored."""
+
+    rows: Axes
+    start: Expr
+    state: Index
+
+    @property
+    def axes(self) -> Axes:
+        return self.rows
+
+
+@dataclass(frozen=True)
 class ProductKernel(Kernel):
     """Multiplies and adds its operands with a `product` of the target's table."""
 

@@ -14,6 +14,7 @@ from lockstep.compiler.codegen.cpu.matvec import build_matvec
 from lockstep.compiler.codegen.cpu.scans import build_scan
 from lockstep.compiler.codegen.cpu.scatters import build_scatter
 from lockstep.compiler.codegen.cpu.selection import build_compact, build_sort, build_suppress
+from lockstep.compiler.codegen.cpu.walks import build_walk
 from lockstep.compiler.codegen.cpu.winograd import build_winograd
 from lockstep.compiler.codegen.legalize import legalize
 from lockstep.compiler.schedule import kernels
@@ -38,6 +39,8 @@ def build_cpu_kernel(template: Template, target: CpuTarget) -> tuple[Built, ...]
             return (build_contraction(template, kernel, target),)
         case kernels.AttentionKernel():
             return build_attention(template, kernel, target)
+        case kernels.WalkKernel():
+            return (build_walk(template, kernel, target),)
         case kernels.ScanKernel():
             return (build_scan(template, kernel, target),)
         case kernels.ScatterKernel():

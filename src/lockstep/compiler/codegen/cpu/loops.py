@@ -92,8 +92,12 @@ def _with_lanes_on_one_index(kernel: LoopKernel, target: CpuTarget) -> LoopKerne
 def _across_rows(frame: Frame, kernel: LoopKernel, target: CpuTarget) -> Size:
     """Each lane is a row of its own. Returns the number of tasks."""
     *outer, last = kernel.rows
-    registers = _registers_for_terms(*(fold.body for fold in kernel.folds))
-    lanes = lanes_for(last, lanes_of(target, DType.FLOAT32), kernel.expressions(), registers)
+    terms, native = [fold.body for fold in kernel.folds], lanes_of(target, DType.FLOAT32)
+    if any(map(has_computed_indices, kernel.folds)):
+        # The arithmetic on indices is scalar, and all lanes share it.
+        lanes = lanes_for(last, native, terms, registers=4)
+    else:
+        lanes = lanes_for(last, native, kernel.expressions(), _registers_for_terms(*terms))
     if lanes == 1 < sizes.high(last.extent) and is_plain(kernel.expressions(), last, FEWEST_LANES):
         lanes = FEWEST_LANES
     span = lanes if sizes.high(last.extent) <= _SPAN else _SPAN

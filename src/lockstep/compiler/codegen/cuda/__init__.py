@@ -19,6 +19,7 @@ from lockstep.compiler.codegen.cuda.selection import build_compact, build_sort
 from lockstep.compiler.codegen.cuda.suppression import build_suppress
 from lockstep.compiler.codegen.cuda.tensor_cores import contraction as tiled
 from lockstep.compiler.codegen.cuda.tensor_cores.attention import build_attention
+from lockstep.compiler.codegen.cuda.walks import build_walk
 from lockstep.compiler.codegen.legalize import legalize
 from lockstep.compiler.codegen.llvm.machine import compile_ptx
 from lockstep.compiler.schedule import kernels
@@ -47,6 +48,8 @@ def _build(request: Request) -> list[Built]:
             return _build_contraction(request, kernel)
         case kernels.AttentionKernel():
             return build_attention(request, kernel)
+        case kernels.WalkKernel():
+            return [build_walk(request, kernel)]
         case kernels.ScanKernel():
             return build_scan(request, kernel)
         case kernels.ScatterKernel():

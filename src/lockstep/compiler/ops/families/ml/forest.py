@@ -1,9 +1,7 @@
-"""Decision trees as flat tables, and their evaluation: all rows descend all trees in step."""
+"""Decision trees as flat tables, and the tally of the leaves that rows reach."""
 
 from __future__ import annotations
 
-import enum
-import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,20 +11,8 @@ from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.scalar_ops import neutral_element
 from lockstep.compiler.ir.sizes import Shape, Size
 from lockstep.compiler.lowering.builder import Builder
-from lockstep.compiler.lowering.looping import Step, loop
+from lockstep.compiler.ops.families.ml.descent import Nodes, Outcome, descend
 from lockstep.dtypes import Array, DType
-
-_LEVELS_PER_ITERATION = 12
-
-
-class Outcome(enum.IntFlag):
-    """How a feature compares with a threshold. A test is the set of outcomes that pass it."""
-
-    BELOW = 1
-    EQUAL = 2
-    ABOVE = 4
-    MISSING = 8
-
 
 TESTS = {
     "BRANCH_LEQ": Outcome.BELOW | Outcome.EQUAL,
@@ -40,18 +26,9 @@ TESTS = {
 
 
 @dataclass(frozen=True)
-class Forest:
-    """The first five arrays have an entry for each node, and the last three for each leaf's vote.
+class Forest(Nodes):
+    """The last three arrays have an entry for each leaf's vote."""
 
-    `children[node]` are the next nodes if the test fails and if it passes. Both of a leaf's are
-    the leaf itself, so a row that arrives early waits there.
-    """
-
-    is_leaf: Array
-    features: Array
-    thresholds: Array
-    tests: Array
-    children: Array
     roots: Array
     voters: Array
     targets: Array
@@ -77,7 +54,7 @@ def forest_scores(b: Builder, x: Tensor, forest: Forest, targets: int, aggregate
     if levels is None:
         raise b.invalid("one of its trees has a cycle")
     operation = {"MIN": "min", "MAX": "max"}.get(aggregate, "add")
-    leaves = _descend(b, x, forest, len(levels) - 1)
+    leaves = descend(b, x, forest, forest.roots)
     sole_targets = _sole_targets(forest, np.concatenate(levels, axis=1)) if targets > 1 else None
     totals = _tally(b, leaves, forest, sole_targets, targets, operation, x.dtype)
 
@@ -87,60 +64,6 @@ def forest_scores(b: Builder, x: Tensor, forest: Forest, targets: int, aggregate
         return ex.select(ex.equal(totals[at], neutral_element(operation, x.dtype)), 0, totals[at])
 
     return b.map(x.dtype, totals.shape, score)
-
-
-def _descend(b: Builder, x: Tensor, forest: Forest, depth: int) -> Tensor:
-    """The leaf that each row reaches in each tree."""
-    shape, inner = (x.shape[0], len(forest.roots)), ~forest.is_leaf
-    used = forest.features[inner]
-    if used.min(initial=0) < 0:
-        raise b.invalid("one of its nodes tests a negative feature")
-    highest = int(used.max(initial=-1))
-    problem = f"its trees test feature {highest}, but its input has only {{}} features"
-    b.require(ex.less(highest, x.shape[1]), problem, x.shape[1])
-    fits = np.array_equal(forest.thresholds.astype(x.dtype.numpy), forest.thresholds, True)
-    thresholds = b.constant(forest.thresholds, x.dtype if fits else DType.FLOAT64)
-    features = b.constant(np.where(inner, forest.features, 0), DType.INT32)
-    children, roots = (b.constant(nodes, DType.INT32) for nodes in (forest.children, forest.roots))
-    tests, kinds = b.constant(forest.tests, DType.INT32), np.unique(forest.tests[inner]).tolist()
-
-    def advance(nodes: Tensor, _: int) -> Tensor:
-        def body(row: Size, tree: Size) -> Expr:
-            node = ex.to_size(nodes[row, tree])
-            value = ex.cast(x[row, ex.to_size(features[node])], thresholds.dtype)
-            passes = _passes(value, thresholds[node], tests[node], kinds)
-            return children[node, ex.to_size(passes)]
-
-        return b.map(DType.INT32, shape, body)
-
-    start = b.map(DType.INT32, shape, lambda _, tree: roots[tree])
-    if depth <= _LEVELS_PER_ITERATION:
-        return functools.reduce(advance, range(depth), start)
-    iterations = -(-depth // _LEVELS_PER_ITERATION)
-
-    def step(_: Size, carried: list[Tensor]) -> Step:
-        return Step([functools.reduce(advance, range(-(-depth // iterations)), carried[0])])
-
-    return loop(b, iterations, [start], step)[0][0]
-
-
-def _passes(value: Expr, threshold: Expr, test: Expr, kinds: list[int]) -> Expr:
-    """Looks `test` up only for the outcomes on which the forest's `kinds` of test differ."""
-    happened = {
-        Outcome.BELOW | Outcome.EQUAL: value <= threshold,
-        Outcome.BELOW: value < threshold,
-        Outcome.EQUAL: ex.equal(value, threshold),
-        Outcome.ABOVE: value > threshold,
-        Outcome.MISSING: ex.is_nan(value),
-    }
-    result: Expr = ex.FALSE
-    covered = 0
-    for outcomes, condition in happened.items():
-        if all(kind & outcomes == outcomes for kind in kinds) and not covered & outcomes:
-            result, covered = result | condition, covered | outcomes
-        elif outcomes.bit_count() == 1 and any(kind & outcomes & ~covered for kind in kinds):
-            result |= condition & ex.cast(test & int(outcomes), DType.BOOL)
-    return result
 
 
 def _sole_targets(forest: Forest, members: Array) -> Array | None:

@@ -11,7 +11,8 @@ from lockstep.compiler.ir.expressions import Tensor
 from lockstep.compiler.lowering.builder import Builder
 from lockstep.compiler.lowering.registry import operator
 from lockstep.compiler.ops.families.ml import DOMAIN
-from lockstep.compiler.ops.families.ml.forest import TESTS, Forest, Outcome, forest_scores
+from lockstep.compiler.ops.families.ml.descent import Outcome
+from lockstep.compiler.ops.families.ml.forest import TESTS, Forest, forest_scores
 from lockstep.compiler.ops.families.ml.scores import (
     TRANSFORMS,
     best_label,

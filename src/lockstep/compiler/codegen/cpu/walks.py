@@ -1,0 +1,36 @@
+"""Walks on the CPU: a task takes a block of rows down a group of trees, which stay in its cache."""
+
+from __future__ import annotations
+
+from lockstep.compiler.codegen.built import Built
+from lockstep.compiler.codegen.cpu.frame import Frame, positions
+from lockstep.compiler.codegen.llvm.walks import walk_in_step
+from lockstep.compiler.ir import sizes
+from lockstep.compiler.ir.sizes import Index
+from lockstep.compiler.schedule.kernels import WalkKernel, volume
+from lockstep.compiler.schedule.parameters import Template
+from lockstep.program.target import CpuTarget
+
+_WALKS_IN_STEP, _ROWS_IN_A_BLOCK = 10, 256
+_CYCLES_IN_A_WALK = 24
+
+
+def build_walk(template: Template, kernel: WalkKernel, target: CpuTarget) -> Built:
+    frame = Frame(template, target)
+    function, (*outer, last) = frame.function, kernel.rows or (Index("only", 1),)
+    rows, together = (
+        Index("row", volume(tuple(outer))),
+        min(_WALKS_IN_STEP, sizes.high(last.extent)),
+    )
+    extents = (
+        sizes.ceil_divide(rows.extent, _ROWS_IN_A_BLOCK),
+        sizes.ceil_divide(last.extent, together),
+    )
+    with frame.tasks(extents) as (block, group):
+        first, stop = frame.span(group, together, last)
+        members = [function.minimum(first + number, stop - 1) for number in range(together)]
+        span = frame.span(block, _ROWS_IN_A_BLOCK, rows)
+        with positions(frame.scope, [axis.extent for axis in outer], *span) as indices:
+            row = frame.scope.at(zip(outer, indices, strict=True))
+            walk_in_step([row.at([(last, member)]) for member in members], kernel)
+    return Built(frame.source(), sizes.product(extents), volume(kernel.rows) * _CYCLES_IN_A_WALK)

@@ -1,0 +1,55 @@
+"""Images that are sampled at positions from data, which all their channels share."""
+
+from __future__ import annotations
+
+from lockstep.compiler.ir import expressions as ex
+from lockstep.compiler.ir import primitives as prim
+from lockstep.compiler.ir import sizes
+from lockstep.compiler.ir.expressions import Expr, Load, Tensor
+from lockstep.compiler.ir.sizes import Index, loop_indices
+from lockstep.compiler.ir.traversal import inline, loads_in, transform
+from lockstep.compiler.schedule.kernels import estimate, variables
+from lockstep.compiler.schedule.operands import Drafts
+
+_FEWEST_CHANNELS = 16
+# A copy with the channels last pays off once each pixel is read about so often.
+_READS_FOR_A_COPY = 2
+
+
+def with_channels_last(step: prim.Map | prim.Reduce, drafts: Drafts) -> Expr:
+    """The body, in which each sample of a much-read image is one run of memory."""
+    sampled = [x for x in loads_in(step.body) if x.tensor.data is None and _is_sampled(x)]
+    if not sampled or any(x.tensor is not sampled[0].tensor for x in sampled):
+        return step.body
+    image, channel = sampled[0].tensor, sampled[0].at[1]
+    points = step.output.size * sizes.product(getattr(step, "extents", ()))
+    is_much_read = len(sampled) * estimate(points) >= _READS_FOR_A_COPY * estimate(image.size)
+    if (
+        not is_much_read
+        or not isinstance(channel, Index)
+        or estimate(channel.extent) < _FEWEST_CHANNELS
+    ):
+        return step.body
+    if not drafts.ledger.allow("sample_channels_last", step.origins):
+        return step.body
+    return inline_channels_last(step.body, image, drafts, step.origins)
+
+
+def inline_channels_last(
+    body: Expr, image: Tensor, drafts: Drafts, origins: frozenset[int]
+) -> Expr:
+    """`body`, reading the image where its second axis is contiguous: in place, or in a copy."""
+    at = loop_indices(image.shape)
+    pixel = drafts.strided(image[at], variables((at[0], *at[2:], at[1])), origins)
+    return transform(
+        body, lambda x: inline(x, pixel) if isinstance(x, Load) and x.tensor is image else x
+    )
+
+
+def _is_sampled(load: ex.Load) -> bool:
+    """Whether data picks its last index, and the second axis has no part in that."""
+    if load.tensor.rank < 3:
+        return False
+    picks = [x.value for x in sizes.leaves_of(load.at[-1]) if isinstance(x, sizes.Computed)]
+    is_shared = all(load.at[1] not in x.indices for x in load.computed)
+    return is_shared and any(x.tensor.data is None for x in loads_in(*picks))
