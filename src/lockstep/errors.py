@@ -45,6 +45,10 @@ class CompilerError(LockstepError, RuntimeError):
     """lockstep broke one of its own invariants. The model is not to blame."""
 
 
+class OperatorError(LockstepError, RuntimeError):
+    """A user's definition of an operator is faulty. The model is not to blame."""
+
+
 class TensorCoresFailed(CompilerError):
     """Tensor-core functions did not compile or load. `causes` has the reason for each, by name."""
 

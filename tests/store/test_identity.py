@@ -23,6 +23,7 @@ INTERFACES = [
     "bc91d7a0fbcb",
     "c8d7f375978f",
     "5e6a65b25389",
+    "f67481cd1260",
 ]
 
 

@@ -11,6 +11,7 @@ from lockstep.api.entries import check_entry
 from lockstep.api.values import OrtValue
 from lockstep.dtypes import DType
 from lockstep.errors import InvalidArgument, RuntimeException, UnsupportedModel
+from lockstep.host.definitions import Function, Operators
 from lockstep.store.source import Initializer
 
 
@@ -75,6 +76,7 @@ class SessionOptions:
     _by_denotation: dict[str, int] = field(default_factory=dict, init=False, repr=False)
     _initializers: dict[str, Initializer] = field(default_factory=dict, init=False, repr=False)
     _files: dict[str, bytes] = field(default_factory=dict, init=False, repr=False)
+    _operators: Operators = field(default_factory=Operators, init=False, repr=False)
     _providers: dict[str, dict[str, str]] = field(default_factory=dict, init=False, repr=False)
 
     def add_free_dimension_override_by_name(self, name: str, size: int, /) -> None:
@@ -98,10 +100,20 @@ class SessionOptions:
     def has_providers(self) -> bool:
         return bool(self._providers)
 
+    def add_operator(self, domain: str, name: str, lowering: Function, /) -> None:
+        """`lowering(builder, *inputs, **attributes)` gives the outputs of such a node."""
+        self._operators.add_operator(domain, name, lowering)
+
+    def add_numpy_operator(
+        self, domain: str, name: str, function: Function, /, outputs: Function | None = None
+    ) -> None:
+        """`function(*arrays, **attributes)` runs on the host. `outputs` declares its results."""
+        self._operators.add_numpy_operator(domain, name, function, outputs)
+
     def register_custom_ops_library(self, path: str, /) -> None:
         raise UnsupportedModel(
-            f"lockstep cannot load custom operators ({path!r}). Export the model with standard "
-            "operators, or define the custom ones as ONNX functions."
+            f"lockstep cannot load custom operators ({path!r}). Add them in Python, as "
+            "docs/own-operators.md shows."
         )
 
     def add_initializer(self, name: str, value: OrtValue, /) -> None:

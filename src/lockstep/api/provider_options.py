@@ -199,7 +199,7 @@ def _refuse_unsupported(options: Mapping[str, str]) -> None:
     if options.get("trt_extra_plugin_lib_paths"):
         raise InvalidArgument(
             "lockstep cannot load TensorRT's plugins. Leave out trt_extra_plugin_lib_paths, and "
-            "define those operators as ONNX functions."
+            "add those operators as docs/own-operators.md shows."
         )
 
 

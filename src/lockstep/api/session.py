@@ -128,7 +128,12 @@ class InferenceSession:
     def __open(self) -> Source:
         settings = self._settings
         overrides = Overrides(self._data_folder, settings._files, settings._initializers)
-        return Source(self._given, overrides, is_trusted=settings.allow_engine_code)
+        return Source(
+            self._given,
+            overrides,
+            is_trusted=settings.allow_engine_code,
+            operators=settings._operators,
+        )
 
     @property
     def _digest(self) -> str:

@@ -82,7 +82,7 @@ def _fresh_engine(path: Path, source: Source) -> Source | None:
     with contextlib.suppress(OSError):
         if is_trusted(path.stat()):
             stored = Source(path)
-            stored.is_secret = source.is_secret
+            stored.is_secret, stored.operators = source.is_secret, source.operators
             if stored.engine is None:
                 raise InvalidProtobuf
             if stored.engine.notes == _origin(source):

@@ -11,6 +11,7 @@ from typer import Option
 
 import lockstep
 from lockstep.cli import engines, options, reports
+from lockstep.cli.operators import OperatorFile
 from lockstep.cli.options import Device, Peer
 from lockstep.cli.terminal import compile_progress, complain, print_json
 from lockstep.dtypes import Array
@@ -57,6 +58,7 @@ def run(
     shapes: options.Shapes = None,
     threads: options.Threads = 0,
     output: Annotated[Path | None, Option(metavar="FILE.npz", help="Save the outputs.")] = None,
+    operators: OperatorFile = None,
     as_json: options.Json = False,
 ) -> None:
     """Run a model once, and describe its outputs."""
@@ -96,6 +98,7 @@ def bench(
         float | None, Option(min=0, help="The relative L2 error allowed against the peer.")
     ] = None,
     with_profile: Annotated[bool, Option("--profile", help="Time each kernel too.")] = False,
+    operators: OperatorFile = None,
     as_json: options.Json = False,
 ) -> None:
     """Time a model."""
@@ -139,6 +142,7 @@ def inspect(
         bool, Option("--schedule", help="Show each kernel's loops, formats and buffers.")
     ] = False,
     code: Annotated[bool, Option("--code", help="Show the generated code.")] = False,
+    operators: OperatorFile = None,
     as_json: options.Json = False,
 ) -> None:
     """Show a model's interface, and the nodes in each kernel."""
@@ -179,7 +183,7 @@ def inspect(
     if result.unsupported:
         _report_fault(
             f"The model cannot run, as it uses {', '.join(result.unsupported)}. Export it without "
-            "these operators, or define them as functions in the model."
+            "these operators, or add them with --operators, as docs/own-operators.md shows."
         )
 
 

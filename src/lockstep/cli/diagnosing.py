@@ -8,6 +8,7 @@ from typer import Option
 
 from lockstep.cli import findings, options
 from lockstep.cli.commands import FAULT_FOUND, open_feed
+from lockstep.cli.operators import OperatorFile
 from lockstep.cli.options import Mode
 from lockstep.cli.terminal import print_json, progress_lines
 from lockstep.tools.hub import locate_model
@@ -45,6 +46,7 @@ def compare(
     sweep: Annotated[bool, Option("--sweep", help="Try edge sizes of dynamic axes.")] = False,
     dump: Annotated[Path | None, Option(metavar="DIR", help="Write every node's values.")] = None,
     html: Annotated[Path | None, Option(metavar="FILE", help="Write a page.")] = None,
+    operators: OperatorFile = None,
     as_json: options.Json = False,
 ) -> None:
     """Check a model's results, and find the first node that is wrong."""
@@ -77,6 +79,7 @@ def bisect(
         str | None,
         Option(metavar="OLD..NEW", help="Find the first bad or fixed release of onnxruntime."),
     ] = None,
+    operators: OperatorFile = None,
     as_json: options.Json = False,
 ) -> None:
     """Name the optimizer, kernel or annotation to blame, and show how to avoid it."""
@@ -108,6 +111,7 @@ def reduce(
     tolerance: Tolerance = None,
     timeout: Timeout = 120.0,
     scrub: Annotated[bool, Option("--scrub", help="Replace weights, inputs and names.")] = False,
+    operators: OperatorFile = None,
     as_json: options.Json = False,
 ) -> None:
     """Shrink a model while its fault remains, and write a bug report."""

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from lockstep.cli import options, reports
+from lockstep.cli.operators import OperatorFile
 from lockstep.cli.options import Mode
 from lockstep.cli.terminal import compile_progress, print_json, print_table, say
 from lockstep.diagnosis.tolerances import TOLERANCES
@@ -38,6 +39,7 @@ def build(
         bool, Option("--tune", help="Add the fastest code found for the usual shapes.")
     ] = False,
     inputs: options.Inputs = None,
+    operators: OperatorFile = None,
     as_json: options.Json = False,
 ) -> None:
     """Compile a model ahead of time, into one file."""

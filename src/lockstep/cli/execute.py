@@ -7,6 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from lockstep.cli.operators import OperatorFile
 from lockstep.cli.terminal import say
 from lockstep.errors import Fail
 
@@ -17,6 +18,7 @@ _HELP = "A script, -m MODULE or a command, followed by its own arguments."
 
 def execute(
     words: Annotated[list[str], Argument(metavar="PROGRAM", help=_HELP)],
+    operators: OperatorFile = None,
 ) -> None:
     """Run a program with lockstep in the place of onnxruntime, in Python or any other language."""
     from lockstep.native.launching import launch

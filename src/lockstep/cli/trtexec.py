@@ -12,6 +12,7 @@ import typer
 import lockstep
 from lockstep.cli.commands import BAD_INPUT, FAULT_FOUND
 from lockstep.cli.failures import TRACEBACK_VARIABLE, explain
+from lockstep.cli.operators import use_operators
 from lockstep.cli.terminal import compile_progress, print_table, say
 from lockstep.text import harmless
 
@@ -56,8 +57,10 @@ def trtexec(context: typer.Context) -> None:
     status = FAULT_FOUND
     with _logging("--verbose" in words) as logger:
         try:
+            settings = parse_settings(words)
+            use_operators(context, settings.path("operators"))
             with compile_progress() as progress:
-                status = 0 if run_trtexec(parse_settings(words), progress) else FAULT_FOUND
+                status = 0 if run_trtexec(settings, progress) else FAULT_FOUND
         except Exception as error:
             if os.environ.get(TRACEBACK_VARIABLE):
                 raise

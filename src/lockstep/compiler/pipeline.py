@@ -21,7 +21,7 @@ from lockstep.compiler.schedule.context import Context
 from lockstep.compiler.schedule.scheduler import schedule_graph
 from lockstep.compiler.schedule.steps import Schedule
 from lockstep.errors import TensorCoresFailed
-from lockstep.program.program import Program
+from lockstep.program.program import Program, Recipe
 from lockstep.program.signature import Signature, dimension_symbol
 from lockstep.program.target import CpuTarget, Options, Target
 
@@ -50,10 +50,11 @@ def compile_model(
     lowered = lower_variant(model, options, hints)
     verify_primitives(lowered.graph.primitives, lowered.graph.inputs)
     signature = inferred_signature(model, lowered, hints)
+    recipe = Recipe(tuple(sorted(hints.items())), options.fixed_extents, lowered.user_trace)
     warnings: list[str] = []
     while True:
         try:
-            return _compile(signature, lowered, target, options, progress, ledger, warnings)
+            return _compile(signature, recipe, lowered, target, options, progress, ledger, warnings)
         except TensorCoresFailed as failure:
             options = replace(options, generic_kernels=(*options.generic_kernels, *failure.causes))
             del ledger.applied[:], ledger.declined[:]
@@ -77,6 +78,7 @@ def lower_variant(model: Model, options: Options, hints: Mapping[str, int]) -> L
 
 def _compile(
     signature: Signature,
+    recipe: Recipe,
     lowered: Lowered,
     target: Target,
     options: Options,
@@ -114,6 +116,7 @@ def _compile(
         objects=objects,
         gpu_functions=gpu_functions,
         weights=code.weights,
+        recipe=recipe,
         warnings=tuple(dict.fromkeys([*ledger.warnings, *warnings])),
     )
     return Compilation(

@@ -9,7 +9,14 @@ from dataclasses import replace
 
 from lockstep.errors import InvalidProtobuf, NoSuchFile, TensorCoresFailed
 from lockstep.models.compatibility import Hardware
-from lockstep.models.loading import Loader, Progress, fork_safe_variants, install, take_over
+from lockstep.models.loading import (
+    Loader,
+    Progress,
+    fork_safe_variants,
+    has_same_operators,
+    install,
+    take_over,
+)
 from lockstep.program.program import Program
 from lockstep.program.target import Options
 from lockstep.runtime.device import Device
@@ -68,6 +75,8 @@ def engine_variants(
             raise
         code, programs, reason = None, [], "has changed or gone since the session was made"
     take_over(source)
+    if not all(has_same_operators(program, source, options) for program in programs):
+        code, programs, reason = None, [], "was built with other definitions of its operators"
     if code is not None and hardware.is_underused_by(code):
         _log.warning(
             "%s has no code for %s. Its code for %s runs, which may be slower. Add --target %s.",

@@ -70,6 +70,19 @@ def model_digest(path: Path) -> str:
     return source.digest
 
 
+def has_same_operators(program: Program, source: Source, options: Options) -> bool:
+    """Whether users' operators are defined now as they were when the Program was compiled."""
+    recipe = program.recipe
+    if not source.operators:
+        return not recipe.user_trace
+    from lockstep.compiler.frontend.load import load_model
+    from lockstep.compiler.pipeline import lower_variant
+
+    model = load_model(source).with_fixed_dimensions(options)
+    options = replace(options, fixed_extents=recipe.fixed_extents)
+    return lower_variant(model, options, dict(recipe.hints)).user_trace == recipe.user_trace
+
+
 class Loader:
     """Finds a model's compiled variants in the cache, or compiles them.
 
@@ -86,19 +99,26 @@ class Loader:
     def variant(self, hints: Mapping[str, int]) -> LoadedProgram:
         """The one for a run with these symbols. With none, the one that loading the model gives."""
         while True:
-            program = self._cache.find(hints) or self._compile(hints)
+            program = self._find(hints) or self._compile(hints)
             if (loaded := self._install(program)) is not None:
                 return loaded
 
     def tuned(self) -> LoadedProgram | None:
-        program = self._cache.find(TUNED)
+        program = self._find(TUNED)
         return None if program is None else self._install(program)
 
     def stored(self, *, first_too: bool = False) -> Iterator[LoadedProgram]:
         """Those that the cache has from earlier runs."""
-        first = self._cache.find({}) if first_too else None
-        for programs in (filter(None, [first]), self._cache.others()):
+        first = self._find({}) if first_too else None
+        for programs in (filter(None, [first]), filter(self._is_current, self._cache.others())):
             yield from filter(None, map(self._install, programs))
+
+    def _find(self, hints: Mapping[str, int]) -> Program | None:
+        program = self._cache.find(hints)
+        return program if program and self._is_current(program) else None
+
+    def _is_current(self, program: Program) -> bool:
+        return has_same_operators(program, self._source, self._options)
 
     def _install(self, program: Program) -> LoadedProgram | None:
         """None if the driver refuses tensor-core kernels, which later compiles then leave out."""

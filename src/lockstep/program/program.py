@@ -73,6 +73,15 @@ class GpuFunction:
 
 
 @dataclass(frozen=True)
+class Recipe:
+    """How a variant was lowered. Doing so again shows whether users' operators have changed."""
+
+    hints: tuple[tuple[str, int], ...]
+    fixed_extents: tuple[tuple[int, int, int], ...]
+    user_trace: str
+
+
+@dataclass(frozen=True)
 class Program:
     """`inputs` has an entry for each input of the model, None where this variant is not fed it.
 
@@ -91,6 +100,7 @@ class Program:
     objects: tuple[bytes, ...]
     gpu_functions: tuple[GpuFunction, ...]
     weights: tuple[Weight, ...]
+    recipe: Recipe
     warnings: tuple[str, ...] = ()
 
     @property

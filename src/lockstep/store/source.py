@@ -17,6 +17,7 @@ import numpy as np
 
 from lockstep.dtypes import Array, DType
 from lockstep.errors import Fail, InvalidGraph, LockstepError, NoSuchFile
+from lockstep.host.definitions import Operators, definitions_in_effect
 from lockstep.program.program import Weight
 from lockstep.store.copies import copy_of
 from lockstep.store.engine import EngineFile, is_engine
@@ -59,7 +60,12 @@ class Source:
     """
 
     def __init__(
-        self, given: Path | bytes, overrides: Overrides | None = None, *, is_trusted: bool = False
+        self,
+        given: Path | bytes,
+        overrides: Overrides | None = None,
+        *,
+        is_trusted: bool = False,
+        operators: Operators | None = None,
     ) -> None:
         self.path = given if isinstance(given, Path) else None
         self.subject = repr(str(given)) if self.path else "The model given as bytes"
@@ -69,6 +75,7 @@ class Source:
         suffix = self.path.suffix.lower() if self.path else ""
         self.may_run_code = is_trusted or suffix in ENGINE_SUFFIXES
         self.is_kept = False
+        self.operators = definitions_in_effect(operators)
         # The packed weights that its variants have in memory, by digest.
         self.weights: weakref.WeakValueDictionary[str, Weight] = weakref.WeakValueDictionary()
         self._spares: dict[str, Extent] = {}

@@ -48,7 +48,16 @@ def load_model(given: Source | Path | bytes) -> Model:
         text_of(x.name): tuple(text_of(d.denotation).lower() for d in x.type.tensor_type.shape.dim)
         for x in proto.graph.input
     }
-    return Model(body, opsets, functions, tuple(labels), reader, _metadata(proto), denotations)
+    return Model(
+        body=body,
+        opsets=opsets,
+        functions=functions,
+        labels=tuple(labels),
+        reader=reader,
+        metadata=_metadata(proto),
+        denotations=denotations,
+        user_operators=source.operators,
+    )
 
 
 def _metadata(proto: onnx.ModelProto) -> Metadata:

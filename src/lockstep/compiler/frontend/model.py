@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from lockstep.dtypes import Array
+from lockstep.host.definitions import LiveDefinition
 from lockstep.program.signature import Metadata, Port, Signature
 from lockstep.program.target import Options
 
@@ -78,6 +79,7 @@ class Model:
     reader: TensorReader
     metadata: Metadata
     denotations: Mapping[str, tuple[str, ...]]
+    user_operators: Mapping[tuple[str, str], LiveDefinition]
 
     @property
     def signature(self) -> Signature:

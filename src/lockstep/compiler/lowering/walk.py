@@ -23,6 +23,7 @@ from lockstep.compiler.lowering.builder import Builder
 from lockstep.compiler.lowering.calling import call_lowering, check_node, explain_failure
 from lockstep.compiler.lowering.containers import Container
 from lockstep.compiler.lowering.registry import CONVERSION_ADVICE, OLDEST_OPSET, find_lowering
+from lockstep.compiler.lowering.user_operators import Trace, lower_user_operator
 from lockstep.dtypes import DType
 from lockstep.errors import InvalidGraph, LockstepError, UnsupportedModel
 from lockstep.program.signature import Port, ValueType, dimension_symbol, rank_symbol
@@ -32,6 +33,8 @@ Values: TypeAlias = "list[Tensor | None]"
 MOST_NESTING = 64
 MOST_RANK = 64  # As in NumPy.
 _MOST_FORKS = 6
+# What a user's lowering calls must not change with the model or the release.
+_USERS_OPSET = 21
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,8 @@ class Lowered:
     inputs: tuple[Tensor | None, ...]
     strings: tuple[str, ...]
     labels: tuple[str, ...]
+    # Identifies what users' own operators have added. It is empty if they have had no part.
+    user_trace: str = ""
 
 
 def lower_model(model: Model, hints: Mapping[str, int]) -> Lowered:
@@ -58,7 +63,7 @@ def lower_model(model: Model, hints: Mapping[str, int]) -> Lowered:
             )
         raise UnsupportedModel(
             f"The model uses operators that lockstep does not have: {', '.join(unknown)}. "
-            "Export it without them, or define them as functions in the model."
+            "Export it without them, or add them as docs/own-operators.md shows."
         )
     try:
         return _lower(model, hints)
@@ -90,6 +95,8 @@ def unsupported_operators(model: Model) -> list[str]:
             if (key := (node.callee, opset)) in visited:
                 continue
             visited.add(key)
+            if (node.domain, node.op_type) in model.user_operators:
+                continue
             if local := functions.local_function(model, node):
                 pending.append((local.body, local.opsets))
             elif not (
@@ -117,6 +124,7 @@ class Walk:
     def __init__(self, model: Model, hints: Mapping[str, int]) -> None:
         self._model = model
         self.builder = Builder(model.labels, hints)
+        self._trace = Trace()
 
     def variant(self, solved: Mapping[Leaf, Size], premises: Sequence[Condition]) -> Lowered:
         builder, body = self.builder, self._model.body
@@ -136,7 +144,13 @@ class Walk:
             # The fault may lie in what was assumed, so a run decides.
             builder.fail(error if builder.hints else Undecided())
         graph = builder.scope.graph([x for x in inputs if x is not None], outputs)
-        return Lowered(graph, tuple(inputs), tuple(builder.strings.objects), self._model.labels)
+        return Lowered(
+            graph=graph,
+            inputs=tuple(inputs),
+            strings=tuple(builder.strings.objects),
+            labels=self._model.labels,
+            user_trace=self._trace.digest,
+        )
 
     def _input(self, position: int, port: Port, solved: Mapping[Leaf, Size]) -> Tensor | None:
         rank = self.builder.hints.get(rank_symbol(position))
@@ -221,6 +235,9 @@ class Walk:
 
         enter()
         try:
+            if live := self._model.user_operators.get((node.domain, node.op_type)):
+                standard = functools.partial(self._standard_operator, context)
+                return lower_user_operator(builder, live, inputs, standard, self._trace)
             return self._call(inputs, context)
         except (LockstepError, Undecided, Fork, RecursionError):
             raise
@@ -229,6 +246,34 @@ class Walk:
             raise explain_failure(builder, inputs, error) from error
         finally:
             enter()
+
+    def _standard_operator(
+        self,
+        context: Context,
+        name: str,
+        inputs: Sequence[Tensor | None],
+        attributes: Mapping[str, Any],
+        outputs: int,
+    ) -> Sequence[Tensor]:
+        """As a part of the current node, whose lowering is a user's."""
+        builder, outer = self.builder, (self.builder.node, self.builder.opset)
+        node = replace(
+            builder.node,
+            domain="",
+            op_type=name,
+            overload="",
+            inputs=tuple("" if x is None else f"input {i}" for i, x in enumerate(inputs)),
+            outputs=tuple(f"output {i}" for i in range(outputs)),
+            attributes=attributes,
+        )
+        if find_schema("", name, _USERS_OPSET) is None:
+            raise ValueError(f"{name!r} is no operator of opset {_USERS_OPSET}")
+        builder.node, builder.opset = node, _USERS_OPSET
+        try:
+            results = self._call(list(inputs), replace(context, opsets={"": _USERS_OPSET}))
+        finally:
+            builder.node, builder.opset = outer
+        return [results] if isinstance(results, Tensor) else [x for x in results if x is not None]
 
     def _call(self, inputs: Values, context: Context) -> Any:
         builder, node, opset = self.builder, self.builder.node, self.builder.opset

@@ -14,6 +14,7 @@ SUPPORTED = {
     "saveEngine=FILE": "Write the engine",
     "loadEngine=FILE": "Read an engine that lockstep built",
     "on=cuda|cpu": "The device, by default cuda. This flag is lockstep's own",
+    "operators=FILE": "A Python file that adds operators. This flag is lockstep's own",
     "device=N": "The GPU's number",
     "minShapes=SPEC": "The smallest input shapes, as in x:1x3x224x224,'y:0':scalar",
     "optShapes=SPEC": "The usual input shapes. Alone, they set all three",
@@ -83,7 +84,7 @@ _REFUSED_IN_A_BUILD = {
     "To build for other hardware, use `lockstep build --target`": "runtimePlatform",
 }
 _REFUSED = {
-    "lockstep loads no TensorRT plugins. Define the operator as a function in the model": (
+    "lockstep loads no TensorRT plugins. Define the operator in a file for --operators": (
         "plugins staticPlugins dynamicPlugins setPluginsToSerialize"
     ),
     "lockstep does not run on a DLA": "useDLACore buildDLAStandalone layerDeviceTypes",
