@@ -19,6 +19,7 @@ EXAMPLES = {
     "embeddings.py": "bread?\n  0.",
     "from_onnxruntime.py": "The same through a binding: True",
     "find_a_fault.py": "onnxruntime:",
+    "own_operators.py": "host",
 }
 
 
