@@ -26,7 +26,7 @@ def test_rows_times_a_fed_matrix(rows, is_transposed, device):
     )
     assert streams(model)
     runner = open_model(model, device)
-    for count in (1,) if rows == 1 else (0, 1, 2, 3):
+    for count in (1,) if rows == 1 else (0, 1, 2, 9):
         x = random(count, DEPTH)
         expected = np.maximum(np.float64(x) @ (w.T if is_transposed else w), 0)
         assert relative_error(runner.run({"x": x, "w": w})[0], expected) < 1e-6

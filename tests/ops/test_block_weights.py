@@ -1,5 +1,8 @@
 """Products with block-quantized weights, which stay packed."""
 
+import functools
+
+import ml_dtypes
 import numpy as np
 import pytest
 from support.compiling import compile_for, gpu_target
@@ -128,3 +131,75 @@ def test_weights_stay_packed(target):
     (segment,) = compile_for(model, target).schedule.steps
     stored = sum(x.size * buffer.dtype.itemsize for buffer, x in segment.constants.items())
     assert stored == 96 * 512 * 5 // 8
+
+
+def stored_bits(model, weights):
+    (segment,) = compile_for(model).schedule.steps
+    return 8 * sum(x.size * y.dtype.itemsize for y, x in segment.constants.items()) / weights
+
+
+def assert_product(model, device, depth, reference=run_onnxruntime):
+    runner = open_model(model, device)
+    for x in ({"x": random(rows, depth)} for rows in (1, 9)):
+        assert relative_error(runner.run(x)[0], reference(model, x)[0]) < 2e-6
+
+
+def bnb4(kind, depth, is_transposed=1):
+    attributes = f"K={depth}, N=33, block_size=64, quant_type={kind}, transB={is_transposed}"
+    return parse(
+        f"(float[M, L] x) => (float y) {{ y = com.microsoft.MatMulBnb4<{attributes}>(x, w, s) }}",
+        domains=MICROSOFT,
+        w=np.random.default_rng(0).integers(0, 256, -(-33 * depth // 2), np.uint8),
+        s=random(-(-33 * depth // 64)),
+    )
+
+
+@pytest.mark.parametrize(("kind", "depth"), [(0, 96), (1, 128), (1, 21)])
+def test_bitsandbytes_codebooks(kind, depth, device):
+    assert_product(bnb4(kind, depth), device, depth)
+
+
+def test_bitsandbytes_weights_that_are_not_transposed(device):
+    """onnxruntime's CPU does not compute this form."""
+    (transposed,) = run_onnxruntime(bnb4(1, 64), {"x": np.eye(64, dtype=np.float32)})
+    assert_product(bnb4(1, 64, 0), device, 33, lambda _, x: [x["x"] @ transposed.T])
+
+
+def test_blocks_that_are_scattered_over_the_depth(device):
+    generator = np.random.default_rng(0)
+    model = parse(
+        """(float[M, 128] x) => (float y) {
+            y = com.microsoft.MatMulNBits<K=128, N=64, block_size=32>(x, w, scale, "", groups)
+        }""",
+        domains=MICROSOFT,
+        w=generator.integers(0, 256, (64, 4, 16), np.uint8),
+        scale=random(64, 4),
+        groups=generator.permutation(np.arange(128, dtype=np.int32) // 32),
+    )
+    assert stored_bits(model, 64 * 128) <= 6
+    assert_product(model, device, 128)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "has_zeros", "axis", "bits"),
+    [
+        ("int4", False, 0, 5),
+        ("uint4", True, 0, 5.5),
+        ("int8", True, 0, 9.5),
+        ("int4", False, 1, 32),
+    ],
+)
+def test_a_blocked_dequantization_before_a_matmul(dtype, has_zeros, axis, bits, device):
+    limits, blocks = ml_dtypes.iinfo(dtype), (3, 64) if axis == 0 else (96, 2)
+    draw = functools.partial(np.random.default_rng(0).integers, limits.min, limits.max + 1)
+    model = parse(
+        f"""(float[M, 96] x) => (float y) {{
+            w = DequantizeLinear<axis={axis}, block_size=32>(codes, scale{", zero" * has_zeros})
+            y = MatMul(x, w)
+        }}""",
+        codes=draw((96, 64)).astype(dtype),
+        scale=random(*blocks),
+        **({"zero": draw(blocks).astype(dtype)} if has_zeros else {}),
+    )
+    assert stored_bits(model, 96 * 64) == bits
+    assert_product(model, device, 96)

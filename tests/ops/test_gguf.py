@@ -4,9 +4,13 @@ import zlib
 import numpy as np
 import onnx
 import pytest
-from support.engines import open_model, run
-from support.models import parse
+from support.engines import open_model, relative_error, run
+from support.models import parse, random
 
+from lockstep.compiler.frontend.load import load_model
+from lockstep.compiler.ir.ledger import Ledger
+from lockstep.compiler.lowering.walk import lower_model
+from lockstep.compiler.rewrite.driver import rewrite
 from lockstep.errors import InvalidGraph
 
 # The elements and bytes of a block, and the CRC-32 of what onnx 1.24's reference decodes from the
@@ -62,3 +66,36 @@ def test_format_decodes_as_the_standard_does(name, device):
 def test_rows_must_be_whole_blocks(device):
     with pytest.raises(InvalidGraph, match=r"\[2, 48\] are not blocks of 32"):
         open_model(decoder("q4_0", [2, 48]), device)
+
+
+def product(name):
+    """With the weights that it multiplies. No byte is the top of a float that is huge or NaN."""
+    elements, size, _ = FORMATS[name]
+    packed = np.random.default_rng(0).integers(0, 256, 16 * 512 // elements * size, np.uint8)
+    packed[packed & 0x70 == 0x70] ^= 0x40
+    packed[:: size if name == "mxfp4" else packed.size] = 125
+    packed[3 :: size if name == "q8_k" else packed.size] = 60
+    graph = f"""(float[M, 512] x) => (float y) {{
+        w = DequantizePacked<format="gguf:{name}", shape=[16, 512]>(packed)
+        y = Gemm<transB=1>(x, w)
+    }}"""
+    [weights] = run(decoder(name, [16, 512]), {"x": packed}, "reference")
+    return parse(graph, onnx.defs.onnx_opset_version(), packed=packed), weights
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_weights_of_a_product_are_packed_without_loss(name):
+    model, weights = product(name)
+    graph = lower_model(load_model(model.SerializeToString()), {}).graph
+    [matrix] = [x.weights for x in rewrite(graph, Ledger()).primitives if hasattr(x, "weights")]
+    np.testing.assert_array_equal(matrix.dequantized(), weights)
+    elements, size, _ = FORMATS[name]
+    assert matrix.bits <= (4 if 8 * size / elements <= 5 else 8)
+
+
+@pytest.mark.parametrize("name", ["q2_k", "iq4_nl"])
+def test_product_with_offsets_or_a_codebook(name, device):
+    model, weights = product(name)
+    runner = open_model(model, device)
+    for x in (random(rows, 512) for rows in (1, 9)):
+        assert relative_error(runner.run({"x": x})[0], np.float64(x) @ weights.T) < 1e-6

@@ -67,6 +67,9 @@ def _products(rows):
     yield contributed("DynamicQuantizeMatMul", normal(rows, 768), matrix, WEIGHT[0])
     blocks = codes(4096, 32, 16).constant, scales(4096 * 32)
     yield contributed("MatMulNBits", normal(rows, 1024), *blocks, K=1024, N=4096, block_size=32)
+    halves = codes(4096 * 512).constant, scales(4096 * 16)
+    sizes = {"K": 1024, "N": 4096, "block_size": 64}
+    yield contributed("MatMulBnb4", normal(rows, 1024), *halves, **sizes, quant_type=1)
     table, ids = codes(32000, 256).constant.sampled, integers(1, rows, below=32000).freeing(0, 1)
     yield contributed("GatherBlockQuantized", table, ids, scales(32000, 16).sampled, block_size=32)
 

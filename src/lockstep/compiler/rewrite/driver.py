@@ -10,6 +10,7 @@ from lockstep.compiler.ir.expressions import Tensor
 from lockstep.compiler.ir.ledger import Decision, Ledger
 from lockstep.compiler.ir.verify import verify_primitives
 from lockstep.compiler.rewrite.attention import fuse_attention, fuse_masked_attention
+from lockstep.compiler.rewrite.block_weights import keep_packed
 from lockstep.compiler.rewrite.neighbourhood import Decline, Neighbourhood
 from lockstep.compiler.rewrite.siblings import merge_siblings
 from lockstep.errors import CompilerError
@@ -19,6 +20,7 @@ from lockstep.errors import CompilerError
 Rule = Callable[[Neighbourhood, prim.Primitive], list[prim.Primitive] | None]
 
 RULES: dict[str, Rule] = {
+    "block_weights": keep_packed,
     "attention": fuse_attention,
     "masked_attention": fuse_masked_attention,
     "sibling_matmuls": merge_siblings,

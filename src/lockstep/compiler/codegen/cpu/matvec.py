@@ -17,11 +17,12 @@ from lockstep.program.target import CpuTarget
 def build_matvec(template: Template, kernel: MatVecKernel, target: CpuTarget) -> tuple[Built, ...]:
     """Few rows are a reduction, whose vectors lie as the matrix does."""
     sums = ex.fold("add", (kernel.depth,), kernel.left.element * kernel.streamed.element)
+    is_along = sizes.stride_along(kernel.streamed.load.at[0], kernel.depth) == 1
     reduction = LoopKernel(
         place=kernel.place,
         value=traversal.replace(kernel.value, {ex.Accumulator(sums.dtype): sums}),
-        rows=kernel.axes,
-        across_rows=sizes.stride_along(kernel.streamed.load.at[0], kernel.depth) != 1,
+        rows=(kernel.column, *kernel.rows) if is_along else kernel.axes,
+        across_rows=not is_along,
     )
     is_many = has_many_rows(kernel, kernel.few_rows)
     ways = [(1 - is_many, build_loops(template, reduction, target))]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,6 +26,15 @@ from lockstep.compiler.ops.shared.views import replaced
 from lockstep.dtypes import Array, DType
 
 _INT8_ACCURACY = 4
+_FLOAT4 = tuple(x / 12 for x in (0, 1 / 16, 8, 12, 4, 6, 2, 3))
+# bitsandbytes' FP4, and the quantiles of a normal distribution that it calls NF4.
+_BNB4_CODEBOOKS = {
+    0: (*_FLOAT4, *(-x for x in _FLOAT4)),
+    1: (
+        *(-1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0),
+        *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
+    ),
+}
 
 
 def _field(packed: Tensor, at: Shape, bits: int) -> Expr:
@@ -146,14 +156,16 @@ def _zero_point_bits(zero_points: Tensor, bits: int) -> int:
 def _product(
     b: Builder, x: Tensor, weights: _Weights, block_of: Tensor | None, may_quantize: bool
 ) -> Tensor:
-    depth, is_in_order = weights.shape[1], True
+    depth, matrix = weights.shape[1], weights.as_matrix()
     if block_of:
         require_rank(b, block_of, 1, "g_idx")
         b.require(ex.at_most(depth, block_of.size), "g_idx has only {} entries", block_of.size)
-        in_order = np.arange(depth) // weights.block_size
-        is_in_order = block_of.data is not None and np.array_equal(block_of.data[:depth], in_order)
-    if is_in_order and (matrix := weights.as_matrix()):
+    if matrix and not block_of:
         return block_product(b, x, matrix, depth, may_quantize=may_quantize)
+    if matrix and block_of and block_of.data is not None:
+        order = np.argsort(block_of.data[:depth], kind="stable")
+        if np.array_equal(block_of.data[order], np.arange(depth) // weights.block_size):
+            return block_product(b, x, matrix, depth, may_quantize=may_quantize, order=order)
     unpacked = views.swap_last_axes(b, weights.unpacked(b, block_of))
     return matrix_product(b, x, unpacked, x.dtype.computed)
 
@@ -161,6 +173,45 @@ def _product(
 def _middle(bits: int) -> Expr:
     """The zero point of codes packed into uint8, unless one is given."""
     return ex.const(1 << bits - 1, DType.INT32)
+
+
+@operator("MatMulBnb4", domain="com.microsoft")
+def matmul_bnb4(
+    b: Builder,
+    x: Tensor,
+    packed: Tensor,
+    scales: Tensor,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    training_mode: int = 0,
+    transB: int = 1,
+) -> Tensor:
+    """Blocks run on across the ends of rows, and the first code of a byte is its upper half."""
+    require_choice(b, "quant_type", quant_type, _BNB4_CODEBOOKS)
+    if block_size < 1 or min(K, N) < 0:
+        raise b.invalid(f"K, N and block_size cannot be {K}, {N} and {block_size}")
+    if packed.dtype is not DType.UINT8 or x.dtype is not scales.dtype:
+        raise ex.TypeMismatch("B must be uint8, and absmax must have the type of its input")
+    codebook, shared = _BNB4_CODEBOOKS[quant_type], math.gcd(K, block_size)
+    packed = _in_rows(b, packed, (sizes.ceil_divide(N * K, 2),), "B")
+    scales = _in_rows(b, scales, (sizes.ceil_divide(N * K, block_size),), "absmax")
+    if transB and shared % 2 == 0 and packed.data is not None and scales.data is not None:
+        codes = (packed.data >> 4 | packed.data << 4).reshape(N, K // 2)
+        each = scales.data[np.arange(0, N * K, shared) // block_size].reshape(N, K // shared)
+        if matrix := block_matrix(codes, 4, shared, each, codebook=codebook):
+            return views.converted(b, block_product(b, x, matrix, K), x.dtype)
+    levels = b.constant(codebook, x.dtype.computed)
+
+    def weight(row: Size, column: Size) -> Expr:
+        position = row * K + column
+        code = packed[position // 2] >> 4 - position % 2 * 4 & 15
+        return levels[sizes.clamp(ex.to_size(code), 0, 15)] * scales[position // block_size]
+
+    weights = b.map(x.dtype, (N, K), weight)
+    return matrix_product(b, x, views.swap_last_axes(b, weights) if transB else weights)
 
 
 @operator("GatherBlockQuantized", domain="com.microsoft")

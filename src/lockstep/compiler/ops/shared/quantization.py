@@ -11,6 +11,7 @@ from lockstep.compiler.ir.expressions import Expr, Operand, Tensor
 from lockstep.compiler.ir.sizes import Shape, Size
 from lockstep.compiler.lowering.builder import Builder
 from lockstep.compiler.ops.shared.activations import clip
+from lockstep.compiler.ops.shared.block_weights import decoded_when_used
 from lockstep.compiler.ops.shared.broadcasting import read_broadcast, require_stretchable
 from lockstep.compiler.ops.shared.reduction import reduce_axes
 from lockstep.compiler.ops.shared.requirements import require_shape
@@ -88,9 +89,13 @@ def dequantize(b: Builder, x: Quantized, dtype: DType = DType.FLOAT32) -> Tensor
         parameter_reader(b, parameter, x.codes.shape, x.axis, x.block_size)
         for parameter in (x.scale, x.zero_point)
     )
-    return b.map(
-        dtype, x.codes.shape, lambda *at: real_value(x.codes[at], scale(at), zero_point(at))
-    )
+
+    def element(*at: Size) -> Expr:
+        return real_value(x.codes[at], scale(at), zero_point(at))
+
+    if x.block_size and x.codes.rank == 2 and dtype.computed is DType.FLOAT32:
+        return decoded_when_used(b, dtype, x.codes.shape, element)
+    return b.map(dtype, x.codes.shape, element)
 
 
 def quantize(

@@ -33,8 +33,9 @@ from lockstep.program.target import CpuTarget
 _UNSATURATING = (2**15 - 1) // (2 * 255)
 _SMALL_INT8 = formats.integers(DType.INT8, (-_UNSATURATING, _UNSATURATING))
 _AMX, _VNNI, _AVX2 = ("amx-tile",), ("avx512vnni", "avxvnni"), ("avx2",)
-# Each row streams a fed matrix anew. For more rows, packing it first takes less time.
-_FEW_ROWS = 2
+# For more rows, packing a fed matrix first takes less time: if its depth is contiguous, so that
+# the rows share each column in the cache, and if its columns are, so that each row streams it anew.
+_FEW_ROWS_ALONG, _FEW_ROWS_ACROSS = 8, 2
 _STREAMED_TYPES = (DType.FLOAT32, DType.FLOAT64, DType.FLOAT16)
 
 _bfloat16 = functools.partial(
@@ -107,15 +108,17 @@ def with_product(
 
 
 def _with_variable_matrix(kernel: ContractionKernel, drafts: Drafts) -> ContractionKernel:
-    is_many = has_many_rows(kernel, _FEW_ROWS)
-    is_plain = kernel.name == "matmul" and not kernel.batch and is_many != 1
+    is_plain = kernel.name == "matmul" and not kernel.batch
     source = drafts.input_behind(kernel.right.element) if is_plain else None
-    is_loadable = source is not None and source.tensor.dtype in _STREAMED_TYPES
-    if source is None or not (is_loadable and drafts.ledger.allow("matvec", kernel.origins)):
-        return replace(kernel, right=_packed_while_running(kernel, 1, drafts))
-    streamed = Operand.of(source)
-    right = streamed if is_many == 0 else _packed_while_running(kernel, is_many, drafts)
-    return MatVecKernel(**vars(replace(kernel, right=right)), streamed=streamed, few_rows=_FEW_ROWS)
+    if source is not None and source.tensor.dtype in _STREAMED_TYPES:
+        is_along = sizes.stride_along(drafts.layouts.offset(source), kernel.depth) == 1
+        few, streamed = _FEW_ROWS_ALONG if is_along else _FEW_ROWS_ACROSS, Operand.of(source)
+        is_many = has_many_rows(kernel, few)
+        if is_many != 1 and drafts.ledger.allow("matvec", kernel.origins):
+            right = streamed if is_many == 0 else _packed_while_running(kernel, is_many, drafts)
+            kernel = replace(kernel, right=right)
+            return MatVecKernel(**vars(kernel), streamed=streamed, few_rows=few)
+    return replace(kernel, right=_packed_while_running(kernel, 1, drafts))
 
 
 def _site(kernel: ContractionKernel, left: Load, values: Array, drafts: Drafts) -> Site:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -16,6 +17,7 @@ from lockstep.compiler.ops.families.gguf import codebook_formats, scalar_formats
 from lockstep.compiler.ops.families.gguf.blocks import Block
 from lockstep.compiler.ops.shared import views
 from lockstep.compiler.ops.shared.attributes import require_choice
+from lockstep.compiler.ops.shared.block_weights import decoded_when_used
 from lockstep.compiler.ops.shared.requirements import require_shape
 from lockstep.dtypes import DType
 
@@ -42,9 +44,12 @@ def dequantize_packed(
         raise b.invalid(f"rows of the shape {list(shape)} are not blocks of {layout.elements}")
     count = math.prod(shape) // layout.elements
     require_shape(b, payload, (count * layout.size,), "the payload")
+    blocks = views.reshape(b, payload, (count, layout.size))
 
     def element(block: Size, position: Size) -> Expr:
-        value = layout.decode(Block(b, payload, block * layout.size), position)
+        value = layout.decode(Block(b, blocks, block), position)
         return narrow.round_to(value, dtype)
 
-    return views.reshape(b, b.map(dtype, (count, layout.elements), element), shape)
+    is_matrix = len(shape) == 2 and dtype.computed is DType.FLOAT32
+    define = functools.partial(decoded_when_used, b) if is_matrix else b.map
+    return views.reshape(b, define(dtype, (count, layout.elements), element), shape)

@@ -19,12 +19,14 @@ from lockstep.dtypes import DType
 
 @dataclass(frozen=True)
 class Block:
+    """The row `number` of the payload."""
+
     builder: Builder
     payload: Tensor
-    start: Size
+    number: Size
 
     def byte(self, offset: Size) -> Expr:
-        return ex.cast(self.payload[self.start + offset], DType.INT32)
+        return ex.cast(self.payload[self.number, offset], DType.INT32)
 
     def signed_byte(self, offset: Size) -> Expr:
         return ex.cast(ex.cast(self.byte(offset), DType.INT8), DType.INT32)

@@ -52,7 +52,7 @@ def _odd_scale(unit: Expr, code: Expr) -> Expr:
 def _with_shared_word(unit: Expr, word: Expr, entry: Expr, j: Size) -> Expr:
     """One word holds the signs and the scale of 32 elements."""
     sign = _sign_with_parity(bit_range(word, j // 8 % 4 * 7, 7), j)
-    return _signed(_odd_scale(unit, bit_range(word, 28, 4)) * entry, sign)
+    return _odd_scale(unit, bit_range(word, 28, 4)) * _signed(entry, sign)
 
 
 def _iq2_xxs(block: Block, j: Size) -> Expr:
@@ -69,29 +69,30 @@ def _iq3_xxs(block: Block, j: Size) -> Expr:
 def _iq2_xs(block: Block, j: Size) -> Expr:
     word = block.word(2 + j // 8 * 2)
     scale = _odd_scale(block.half() / 8, block.field(66, 4, j // 16))
-    return _signed(scale * _entry(block, "iq2_xs", word & 511, j), _sign_with_parity(word >> 9, j))
+    return scale * _signed(_entry(block, "iq2_xs", word & 511, j), _sign_with_parity(word >> 9, j))
 
 
 def _iq2_s(block: Block, j: Size) -> Expr:
     index = block.byte(2 + j // 8) | block.field(66, 2, j // 8) << 8
     scale = _odd_scale(block.half() / 8, block.field(74, 4, j // 16))
-    return _signed(scale * _entry(block, "iq2_s", index, j), block.field(34, 1, j))
+    return scale * _signed(_entry(block, "iq2_s", index, j), block.field(34, 1, j))
 
 
 def _iq3_s(block: Block, j: Size) -> Expr:
     index = block.byte(2 + j // 4) | block.field(66, 1, j // 4) << 8
     scale = _odd_scale(block.half(), block.field(106, 4, j // 32))
-    return _signed(scale * _entry(block, "iq3_s", index, j), block.field(74, 1, j))
+    return scale * _signed(_entry(block, "iq3_s", index, j), block.field(74, 1, j))
 
 
 def _shifted_ternary(block: Block, index: Expr, downwards: Expr, j: Size) -> Expr:
-    return _entry(block, "iq1", index, j) + _signed(as_real(0.125), downwards)
+    """In eighths."""
+    return 8 * _entry(block, "iq1", index, j) + _signed(as_real(1), downwards)
 
 
 def _iq1_s(block: Block, j: Size) -> Expr:
     word = block.word(34 + j // 32 * 2)
     index = block.byte(2 + j // 8) | bit_range(word, j // 8 % 4 * 3, 3) << 8
-    scale = _odd_scale(block.half(), bit_range(word, 12, 3))
+    scale = _odd_scale(block.half() / 8, bit_range(word, 12, 3))
     return scale * _shifted_ternary(block, index, word >> 15, j)
 
 
@@ -99,7 +100,7 @@ def _iq1_m(block: Block, j: Size) -> Expr:
     """The block's float16 scale is spread over the top bits of the four words of small scales."""
     pieces = [(block.word(48 + 2 * n) >> 12) << 4 * n for n in range(4)]
     unit = narrow.from_bits(functools.reduce(Expr.__or__, pieces), DType.FLOAT16)
-    scale = _odd_scale(unit, bit_range(block.word(48 + j // 64 * 2), j // 16 % 4 * 3, 3))
+    scale = _odd_scale(unit / 8, bit_range(block.word(48 + j // 64 * 2), j // 16 % 4 * 3, 3))
     high = block.field(32, 4, j // 8)
     return scale * _shifted_ternary(block, block.byte(j // 8) | (high & 7) << 8, high & 8, j)
 

@@ -48,7 +48,7 @@ def _with_six_bit_scales(block: Block, j: Size, code: Expr) -> Expr:
     def factor(which: int) -> Expr:
         byte = block.byte(4 + 4 * which + column)
         split = bit_range(block.byte(12 + column), 4 * which, 4) | (byte >> 6) << 4
-        return block.half(2 * which) * as_real(ex.select(ex.less(j, 128), byte & 63, split))
+        return block.half(2 * which) * as_real(ex.select(ex.less(j // 32, 4), byte & 63, split))
 
     return factor(0) * as_real(code) - factor(1)
 
