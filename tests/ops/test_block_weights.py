@@ -15,6 +15,7 @@ from support.engines import (
 )
 from support.models import parse, random
 
+from lockstep.compiler.schedule.cpu import block_products
 from lockstep.program.target import CPU_TARGETS
 from lockstep.runtime.cpu.processor import TARGET_VARIABLE, runnable_targets
 
@@ -203,3 +204,17 @@ def test_a_blocked_dequantization_before_a_matmul(dtype, has_zeros, axis, bits, 
     )
     assert stored_bits(model, 96 * 64) == bits
     assert_product(model, device, 96)
+
+
+def test_a_cpu_without_integer_products_rounds_alike(monkeypatch):
+    monkeypatch.setattr(block_products, "INTEGER_PRODUCTS", [])
+    model = nbits(level=4, block=64)
+    assert_matches(model, "cpu", lambda x: run(model, x, "reference"))
+
+
+def test_a_codebook_in_narrow_vectors(monkeypatch):
+    assert "unpack_panel" in "".join(compile_for(bnb4(1, 64), CPU_TARGETS["neon"]).sources)
+    if "avx2" not in runnable_targets():
+        pytest.skip("this processor lacks avx2")
+    monkeypatch.setenv(TARGET_VARIABLE, "avx2")
+    assert_product(bnb4(1, 64), "cpu", 64)
