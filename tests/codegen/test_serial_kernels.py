@@ -62,9 +62,17 @@ def test_long_scans_of_integers_and_of_products(device):
 def test_top_k_takes_the_first_of_equal_elements(device, kind, dtype):
     graph = f"({kind}[N, M] x, int64[1] k) => ({kind} y, int64 at) {{ y, at = TopK(x, k) }}"
     runner = open_model(parse(graph), device)
-    cases = [(9, 7, 3), (3, 65, 65), (2, 1025, 0), (2, 3000, 1500), (1, 9300, 9300), (2, 9300, 5)]
+    cases = [
+        (3, 1, 1),
+        (150, 7, 3),
+        (3, 65, 65),
+        (2, 1025, 0),
+        (2, 3000, 1500),
+        (1, 9300, 9300),
+        (2, 9300, 5),
+    ]
     for rows, length, k in cases:
-        tied = (integers(length // 2, rows, length) - length // 4 << 40).astype(dtype)
+        tied = (integers(length // 2 + 1, rows, length) - length // 4 << 40).astype(dtype)
         for x in (tied, np.sort(tied), tied * 0)[: 1 if k > 2000 else 3]:
             at = np.argsort(-x, kind="stable")[:, :k]
             expected = [np.take_along_axis(x, at, 1), at]
@@ -98,7 +106,7 @@ def test_scattered_rows_apply_in_order(device, kind, reduction):
         y = ScatterND<reduction = "{reduction}">(x, at, new)
     }}"""
     runner, dtype = open_model(parse(graph), device), {"float": "f4", "int64": "i8"}[kind]
-    for rows, width, count in [(4, 600, 7), (3, 5, 200), (900, 19, 2500), (5, 3, 0)]:
+    for rows, width, count in [(4, 600, 7), (3, 5, 200), (45, 19, 2500), (900, 2, 700), (5, 3, 0)]:
         x, new = ((99 * random(n, width)).astype(dtype) for n in (rows, count))
         at = integers(2 * rows, count, 1) - rows
         expected = scattered_in_order(x, at[:, 0], new, reduction)
@@ -114,7 +122,7 @@ def test_scattered_elements_apply_in_order(device, reduction, axis):
         y = ScatterElements<axis = {axis}, reduction = "{reduction}">(x, at, new)
     }}"""
     runner = open_model(parse(graph), device)
-    for shape in [(4, 35), (1100, 3)]:
+    for shape in [(4, 35), (30, 5), (1900, 3)]:
         x, at = random(40, 40), integers(40, *shape[:: -1 if axis else 1])
         places = list(np.indices(at.shape))
         places[axis] = at

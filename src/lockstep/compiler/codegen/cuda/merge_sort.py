@@ -7,30 +7,33 @@ wanted, so selecting a few costs little more than the first pass.
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 
 from lockstep.compiler.codegen.built import Built
+from lockstep.compiler.codegen.cuda.bitonic import bitonic_sort
 from lockstep.compiler.codegen.cuda.frame import Frame
-from lockstep.compiler.codegen.cuda.geometry import exceeds, grid_for
+from lockstep.compiler.codegen.cuda.geometry import exceeds
 from lockstep.compiler.codegen.cuda.request import Request
+from lockstep.compiler.codegen.cuda.spreading import busy_grid
 from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm.builder import I32, I64, Function, Value
 from lockstep.compiler.codegen.llvm.entries import Entries
 from lockstep.compiler.codegen.llvm.folds import at_position, unflatten
 from lockstep.compiler.codegen.llvm.memory import atomic
 from lockstep.compiler.codegen.llvm.renderer import Renderer
-from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr
 from lockstep.compiler.ir.primitives import MOST_SORTED
 from lockstep.compiler.ir.sizes import Shape, Size
 from lockstep.compiler.schedule.kernels import Axes, volume
 
-_TILE, _THREADS = 1024, 256
+_TILE, _MERGING_THREADS = 1024, 256
+# Runs are shared among blocks until there are about so many of these.
+_MERGING_BLOCKS = 2048
 _FAN_IN_BITS = 3
 _FAN_IN = 1 << _FAN_IN_BITS
 
@@ -44,11 +47,19 @@ class Runs:
 
 
 @dataclass(frozen=True)
+class Sieve:
+    """Only a point that `passes` has an entry. Unless any `may_pass`, the sort does nothing."""
+
+    passes: Callable[[Frame, Renderer], Value]
+    may_pass: Callable[[Frame], Value] = lambda frame: llvm.constant(llvm.I1, 1)
+
+
+@dataclass(frozen=True)
 class MergeSort:
     """Sorts the points of `steps` by `key`, for each of the `rows`, where that is `chosen`.
 
-    Only the points at which `takes_part` holds have an entry. The first `wanted` ones stay in
-    scratch memory as the `result`, unless they go to `deliver(row, rank, position)`.
+    The first `wanted` entries stay in scratch memory as the `result`, unless they go to
+    `deliver(row, rank, position)`.
     """
 
     request: Request
@@ -57,7 +68,7 @@ class MergeSort:
     key: Expr
     wanted: Size
     chosen: Size
-    takes_part: Expr = ex.TRUE
+    sieve: Sieve | None = None
     deliver: Callable[[Renderer, Value, Value], None] | None = None
 
     @property
@@ -78,20 +89,26 @@ class MergeSort:
         return 2 * volume(self.rows) * self._row_bytes
 
     def passes(self) -> list[Built]:
-        frame = Frame(self.request, _THREADS, is_pass=True)
-        pieces = self._sort_tiles(frame)
-        built = [frame.built(pieces * self.chosen, scratch=self.nbytes * self.chosen)]
+        frame = Frame(self.request, _TILE, is_pass=True)
+        with self._unless_idle(frame):
+            pieces = self._sort_sieved_tiles(frame) if self.sieve else self._sort_tiles(frame)
+        blocks = busy_grid(self.request, pieces, _TILE) * self.chosen
+        built = [frame.built(blocks, scratch=self.nbytes * self.chosen)]
         most_tiles = min(sizes.high(self._tiles), -(-MOST_SORTED // _TILE))
         if most_tiles > 1:
-            frame = Frame(self.request, _THREADS, is_pass=True)
-            self._merge_runs(frame)
+            frame = Frame(self.request, _MERGING_THREADS, is_pass=True)
+            with self._unless_idle(frame):
+                self._merge_runs(frame)
             merge = frame.built(0)
             for number in range(-(-(most_tiles - 1).bit_length() // _FAN_IN_BITS)):
                 span = _FAN_IN**number
                 pieces = sizes.product(self._pieces_of_merge(span))
-                blocks = grid_for(pieces) * exceeds(self._tiles, span) * self.chosen
-                built.append(dataclasses.replace(merge, count=blocks, pass_number=number))
+                blocks = sizes.minimum(pieces, _MERGING_BLOCKS) * exceeds(self._tiles, span)
+                built.append(replace(merge, count=blocks * self.chosen, pass_number=number))
         return built
+
+    def _unless_idle(self, frame: Frame) -> AbstractContextManager[None]:
+        return frame.function.when(self.sieve.may_pass(frame)) if self.sieve else nullcontext()
 
     def result(self, frame: Frame, row: Value) -> tuple[Value, Value]:
         """The address of a row's sorted entries, and their number, for a pass after these."""
@@ -125,121 +142,125 @@ class MergeSort:
     # The first pass
 
     def _sort_tiles(self, frame: Frame) -> Size:
-        function, entries = frame.function, Entries(frame.function, self.key.dtype)
-        pieces, shared = volume(self.rows) * self._tiles, frame.shared(entries.type, _TILE)
+        """Short rows share a block. Each takes as many threads as the next power of two."""
+        function, size, length = frame.function, frame.scope.size, volume(self.steps)
+        entries, tiles = Entries(function, self.key.dtype), volume(self.rows) * self._tiles
+        shared = frame.shared(entries.type, _TILE)
+        levels = _bit_length(function, function.minimum(size(length), _TILE) - 1)
+        doublings = (1 << bit for bit in range(_TILE.bit_length() - 1))
+        width = 1 + sizes.total(x * exceeds(length, x) for x in doublings)
+        pieces = sizes.ceil_divide(tiles * width, _TILE)
         with frame.pieces(pieces) as piece:
-            tiles, merges = frame.scope.size(self._tiles), self._merges(frame)
-            row, tile = piece // tiles, piece % tiles
-            count = self._gather(frame, at_position(frame.scope, self.rows, row), tile, shared)
-            _bitonic_sort(frame, entries, shared, count)
-            kept = function.minimum(count, frame.scope.size(self.wanted))
-            with function.loop(frame.thread, kept, _THREADS) as rank:
-                self._put(frame, row, merges, tile, rank, function.load(entries.type, shared, rank))
-            with function.when(frame.thread.equals(0)):
-                function.store(kept, self._runs(frame, row, merges).lengths, tile)
-            frame.barrier()
+            number = (piece * _TILE + frame.thread) >> levels
+            place = frame.thread & size(width) - 1
+            row, tile = self._row_and_tile(frame, function.minimum(number, size(tiles) - 1))
+            count = function.minimum(size(length) - tile * _TILE, _TILE)
+            position = tile * _TILE + function.minimum(place, count - 1)
+            own = entries.of(self._point(frame, row, position).value(self.key), position)
+            own = function.select(place < count, own, entries.last)
+            own = bitonic_sort(frame, own, place, levels, shared)
+            with function.when(number < size(tiles)):
+                self._finish_tile(frame, row, tile, count, place, own)
         return pieces
 
-    def _gather(self, frame: Frame, row: Renderer, tile: Value, shared: Value) -> Value:
-        """Puts a tile's entries into shared memory in any order, and returns their number."""
-        function, entries, first = (
+    def _sort_sieved_tiles(self, frame: Frame) -> Size:
+        """The entries gather at the start of the block, so a few of them take a small network."""
+        function, thread, length = (
             frame.function,
-            Entries(frame.function, self.key.dtype),
-            tile * _TILE,
+            frame.thread,
+            frame.scope.size(volume(self.steps)),
         )
-        count = function.minimum(row.size(volume(self.steps)) - first, _TILE)
-        if self.takes_part is ex.TRUE:
-            with function.loop(frame.thread, count, _THREADS) as offset:
-                key = at_position(row, self.steps, first + offset).value(self.key)
-                function.store(entries.of(key, first + offset), shared, offset)
-            return count
-        counter = frame.shared(I32, 1)
-        with function.when(frame.thread.equals(0)):
-            function.store(llvm.constant(I32, 0), counter)
-        frame.barrier()
-        with function.loop(frame.thread, count, _THREADS) as offset:
-            point = at_position(row, self.steps, first + offset)
-            takes_part = point.value(self.takes_part)
-            with function.when(takes_part):
+        entries, pieces = Entries(function, self.key.dtype), volume(self.rows) * self._tiles
+        shared, counter = frame.shared(entries.type, _TILE), frame.shared(I32, 1)
+        assert self.sieve is not None
+        with frame.pieces(pieces) as piece:
+            row, tile = self._row_and_tile(frame, piece)
+            position = tile * _TILE + thread
+            point = self._point(frame, row, function.minimum(position, length - 1))
+            passes = self.sieve.passes(frame, point) & (position < length)
+            with function.when(thread.equals(0)):
+                function.store(llvm.constant(I32, 0), counter)
+            function.store(entries.last, shared, thread)
+            frame.barrier()
+            with function.when(passes):
                 place = atomic(function, "add", counter, llvm.constant(I32, 1))
-                function.store(entries.of(point.value(self.key), first + offset), shared, place)
-        frame.barrier()
-        return function.convert("zext", function.load(I32, counter), I64)
+                function.store(entries.of(point.value(self.key), position), shared, place)
+            frame.barrier()
+            count = function.convert("zext", function.load(I32, counter), I64)
+            own = function.load(entries.type, shared, thread)
+            frame.barrier()
+            levels = _bit_length(function, function.maximum(count - 1, 0))
+            own = bitonic_sort(frame, own, thread, levels, shared)
+            self._finish_tile(frame, row, tile, count, thread, own)
+        return pieces
+
+    def _row_and_tile(self, frame: Frame, number: Value) -> list[Value]:
+        return unflatten(frame.scope, number, [volume(self.rows), self._tiles])
+
+    def _point(self, frame: Frame, row: Value, position: Value) -> Renderer:
+        return at_position(at_position(frame.scope, self.rows, row), self.steps, position)
+
+    def _finish_tile(
+        self, frame: Frame, row: Value, tile: Value, count: Value, rank: Value, entry: Value
+    ) -> None:
+        function, merges = frame.function, self._merges(frame)
+        kept = function.minimum(count, frame.scope.size(self.wanted))
+        with function.when(rank < kept):
+            self._put(frame, row, merges, tile, rank, entry)
+        with function.when(rank.equals(0)):
+            function.store(kept, self._runs(frame, row, merges).lengths, tile)
 
     # The later passes
 
     def _pieces_of_merge(self, span: Size) -> Shape:
-        """The rows, their runs of `span` tiles, and the blocks that the longest run needs."""
-        longest = sizes.minimum(self.wanted, span * _TILE)
-        runs = sizes.ceil_divide(self._tiles, span)
-        return volume(self.rows), runs, sizes.ceil_divide(longest, _THREADS)
+        """The rows, their runs of `span` tiles, and the blocks that share a run."""
+        rows, runs = volume(self.rows), sizes.ceil_divide(self._tiles, span)
+        most = sizes.ceil_divide(sizes.minimum(self.wanted, span * _TILE), _MERGING_THREADS)
+        return rows, runs, sizes.clamp(_MERGING_BLOCKS // (rows * runs), 1, most)
 
     def _merge_runs(self, frame: Frame) -> None:
-        span = frame.function.constant(I64, 1) << frame.pass_number * _FAN_IN_BITS
-        frame.scope.define(symbol := sizes.Symbol("span", 1, MOST_SORTED), span)
-        extents = self._pieces_of_merge(symbol)
-        with frame.pieces(sizes.product(extents)) as piece:
-            row, run, block = unflatten(frame.scope, piece, extents)
-            self._merge_entry(frame, row, run, block * _THREADS + frame.thread, span)
-
-    def _merge_entry(self, frame: Frame, row: Value, run: Value, place: Value, span: Value) -> None:
         function, size = frame.function, frame.scope.size
-        type, merges_left = (
-            Entries(function, self.key.dtype).type,
+        type = Entries(function, self.key.dtype).type
+        span = function.constant(I64, 1) << frame.pass_number * _FAN_IN_BITS
+        frame.scope.define(symbol := sizes.Symbol("span", 1, MOST_SORTED), span)
+        extents, merges_left = (
+            self._pieces_of_merge(symbol),
             self._merges(frame) - frame.pass_number,
         )
-        source, own, wanted = self._runs(frame, row, merges_left), run * span, size(self.wanted)
-        leader = (run - run % _FAN_IN) * span
-        has_entry = place < function.load(I64, source.lengths, own)
-        notes_length = place.equals(0) & own.equals(leader)
-        with function.when(has_entry | notes_length):
-            others = [(run ^ distance) * span for distance in range(1, _FAN_IN)]
-            tiles = [function.select(tile < size(self._tiles), tile, own) for tile in others]
-            lengths = [
-                function.select(tile.equals(own), 0, function.load(I64, source.lengths, tile))
-                for tile in tiles
-            ]
-            with function.when(notes_length):
-                total = functools.reduce(
-                    operator.add, lengths, function.load(I64, source.lengths, own)
-                )
-                target = self._runs(frame, row, merges_left - 1)
-                function.store(function.minimum(total, wanted), target.lengths, leader)
-            with function.when(has_entry):
-                start, *starts = [
-                    function.offset(source.entries, type, tile * size(self._kept_of_a_tile))
-                    for tile in (own, *tiles)
-                ]
-                entry = function.load(type, start, place)
-                rank = place + _count_less(function, entry, starts, lengths)
-                with function.when(rank < wanted):
+        with frame.pieces(sizes.product(extents)) as piece:
+            row, run, block = unflatten(frame.scope, piece, extents)
+            source, first = (
+                self._runs(frame, row, merges_left),
+                block * frame.threads + frame.thread,
+            )
+            tiles, lengths = self._group_of(frame, source, run, span)
+            leader, kept = (run - run % _FAN_IN) * span, size(self._kept_of_a_tile)
+            with function.when(first.equals(0) & tiles[0].equals(leader)):
+                total = function.minimum(functools.reduce(operator.add, lengths), size(self.wanted))
+                function.store(total, self._runs(frame, row, merges_left - 1).lengths, leader)
+            with function.loop(first, lengths[0], size(extents[-1]) * frame.threads) as place:
+                own, *others = [function.offset(source.entries, type, x * kept) for x in tiles]
+                entry = function.load(type, own, place)
+                rank = place + _count_less(function, entry, others, lengths[1:])
+                with function.when(rank < size(self.wanted)):
                     self._put(frame, row, merges_left - 1, leader, rank, entry)
+
+    def _group_of(
+        self, frame: Frame, source: Runs, run: Value, span: Value
+    ) -> tuple[list[Value], list[Value]]:
+        """The first tiles and the lengths of a run, and then of those that it is merged with."""
+        function, tiles, lengths = frame.function, [], []
+        for tile in [(run ^ distance) * span for distance in range(_FAN_IN)]:
+            exists = tile < frame.scope.size(self._tiles)
+            tiles.append(function.select(exists, tile, 0))
+            lengths.append(
+                function.select(exists, function.load(I64, source.lengths, tiles[-1]), 0)
+            )
+        return tiles, lengths
 
 
 def _bit_length(function: Function, value: Value) -> Value:
     return value.type.bits - function.intrinsic("ctlz", value, llvm.constant(llvm.I1, 0))
-
-
-def _bitonic_sort(frame: Frame, entries: Entries, shared: Value, count: Value) -> None:
-    """Of `count` entries, which it pads to a power of two. It starts and ends with a barrier."""
-    function = frame.function
-    thread, count = (function.convert("trunc", x, I32) for x in (frame.thread, count))
-    levels, one = _bit_length(function, function.maximum(count - 1, 0)), function.constant(I32, 1)
-    with function.loop(count + thread, one << levels, frame.threads) as place:
-        function.store(entries.last, shared, place)
-    frame.barrier()
-    with function.loop(0, levels) as level, function.loop(0, level + 1) as halvings:
-        distance = one << level - halvings
-        with function.loop(thread, (one << levels) >> 1, frame.threads) as pair:
-            lower = 2 * pair - (pair & distance - 1)
-            first, second = (
-                function.load(entries.type, shared, x) for x in (lower, lower + distance)
-            )
-            descends = (lower & one << level + 1).differs_from(0)
-            with function.when((second < first) ^ descends):
-                function.store(second, shared, lower)
-                function.store(first, shared, lower + distance)
-        frame.barrier()
 
 
 def _count_less(function: Function, entry: Value, runs: list[Value], lengths: list[Value]) -> Value:

@@ -8,7 +8,7 @@ from lockstep.compiler.codegen.cuda.geometry import WARP, exceeds
 from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.cuda.spreading import loads_at_once, thread_for_each
 from lockstep.compiler.codegen.llvm import builder as llvm
-from lockstep.compiler.codegen.llvm.builder import Operand, Value
+from lockstep.compiler.codegen.llvm.builder import I64, Operand, Value
 from lockstep.compiler.codegen.llvm.folds import at_position
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.codegen.llvm.scans import (
@@ -146,7 +146,7 @@ class _TileScan:
 
     def _load(self, row: Renderer, tile: Value) -> None:
         function, kernel = self._function, self._kernel
-        at_once = loads_at_once(kernel.value, TILE, CHUNK // 2)
+        at_once = loads_at_once(kernel.value, TILE, CHUNK)
         neutral = llvm.constant(self._type, neutral_element(kernel.operation, kernel.value.dtype))
 
         def term(position: Value) -> Value:
@@ -160,9 +160,9 @@ class _TileScan:
 
     def _sum(self, totals: Value, start: Operand, count: Operand) -> Value:
         """Of at most a chunk of totals in shared memory, in order."""
-        function = self._function
-        total = function.variable(self._running.neutral)
-        first = function.offset(totals, self._wide, start)
-        with function.loop(0, count) as number:
-            total.set(self._running.merge(total.get(), function.load(self._wide, first, number)))
-        return total.get()
+        function, total = self._function, self._running.neutral
+        first, count = function.offset(totals, self._wide, start), function.constant(I64, 0) + count
+        for number in range(CHUNK):
+            term = function.load(self._wide, first, number)
+            total = function.select(count > number, self._running.merge(total, term), total)
+        return total
