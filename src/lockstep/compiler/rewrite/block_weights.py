@@ -110,8 +110,10 @@ def _in_blocks(weight: Expr, column: Index, depth: Index, block: int) -> _Terms 
         case ex.Apply(name="round_half", operands=(exact,)):
             weight = exact
     match weight:
-        case ex.Apply(name="add" | "sub", operands=(scaled, shift)) if within not in shift.indices:
-            weight, offset = scaled, shift if weight.name == "add" else -shift
+        case ex.Apply(name="add", operands=(scaled, shift)) if within not in shift.indices:
+            weight, offset = scaled, shift
+        case ex.Apply(name="sub", operands=(scaled, shift)) if within not in shift.indices:
+            weight, offset = scaled, -shift
     if not (isinstance(weight, ex.Apply) and weight.name == "mul"):
         return None
     scale, level = sorted(weight.operands, key=lambda x: within in x.indices)

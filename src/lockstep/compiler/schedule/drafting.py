@@ -138,8 +138,9 @@ def _block_matmul(step: prim.BlockMatMul, drafts: Drafts) -> kernels.Kernel:
         name="matmul",
         origins=step.origins,
     )
-    device = cpu_blocks if isinstance(drafts.target, CpuTarget) else cuda_blocks
-    return device.with_weights(kernel, step.weights, drafts)
+    if isinstance(drafts.target, CpuTarget):
+        return cpu_blocks.with_weights(kernel, step.weights, drafts)
+    return cuda_blocks.with_weights(kernel, step.weights, drafts)
 
 
 def _convolution(step: prim.Conv, drafts: Drafts) -> kernels.Kernel:

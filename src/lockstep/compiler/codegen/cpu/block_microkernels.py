@@ -206,9 +206,9 @@ class _FloatTile(_Tile):
             for vector, (decoder, scale, offset) in enumerate(parameters):
                 for depth, level in enumerate(decoder.levels(reader.word(number, vector))):
                     weight = level if offset is None else level * scale + offset
-                    for start, row in zip(starts, sums, strict=True):
+                    for start, own in zip(starts, sums, strict=True):
                         left = self._broadcast(FLOAT, start, depth)
-                        row[vector].set(function.multiply_add(left, weight, row[vector].get()))
+                        own[vector].set(function.multiply_add(left, weight, own[vector].get()))
         one = function.constant(self._floats, 1)
         for row, vector in self._places():
             _, scale, offset = parameters[vector]

@@ -47,7 +47,7 @@ def block_matrix(
     if not np.isfinite(scales).all():
         return None
     if isinstance(zero_points, np.ndarray) and not DType.of(zero_points.dtype).is_integer:
-        zero_points, offsets = 0, -zero_points.astype(np.float32) * scales.astype(np.float32)
+        offsets, zero_points = -zero_points.astype(np.float32) * scales.astype(np.float32), 0
 
     def for_each_part(values: Array) -> Array:
         return values if length == block else np.repeat(values, block // length, axis=1)

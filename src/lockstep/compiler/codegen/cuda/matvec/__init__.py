@@ -10,4 +10,5 @@ from lockstep.compiler.schedule.kernels import MatVecKernel
 
 
 def build_matvec(request: Request, kernel: MatVecKernel, chosen: Size) -> Built:
-    return (mma if mma.fits(request, kernel) else fma).build(request, kernel, chosen)
+    build = mma.build if mma.fits(request, kernel) else fma.build
+    return build(request, kernel, chosen)
