@@ -9,7 +9,7 @@ from pathlib import Path
 
 import onnx
 import pytest
-from support.models import parse
+from support.models import parse, random
 from support.processes import python
 
 from lockstep.cli import main
@@ -29,7 +29,8 @@ COMPLAINT = "no model ran on lockstep"
 
 # Prints the error of loading a model through a library at a path where there is none.
 LOAD = """
-import ctypes, sys
+import ctypes, signal, sys
+signal.signal(signal.SIGPIPE, signal.SIG_DFL)
 from ctypes import CFUNCTYPE, POINTER, byref, c_char_p, c_void_p as pointer
 library = ctypes.CDLL("/nowhere/libonnxruntime.so.1.20.0")
 library.OrtGetApiBase.restype = POINTER(CFUNCTYPE(POINTER(pointer), ctypes.c_int))
@@ -38,6 +39,15 @@ CFUNCTYPE(pointer, ctypes.c_int, c_char_p, pointer)(api[3])(2, b"", byref(env))
 create = CFUNCTYPE(pointer, pointer, c_char_p, pointer, pointer)(api[7])
 status = create(env, sys.argv[1].encode(), None, byref(session))
 print(CFUNCTYPE(c_char_p, pointer)(api[2])(status).decode())
+"""
+
+ABORT_ON_IMPORT = """
+import os, sys
+class Finder:
+    def find_spec(name, *rest):
+        if name == {!r}:
+            os.abort()
+sys.meta_path.insert(0, Finder)
 """
 
 
@@ -63,6 +73,17 @@ def test_a_wrong_device_is_an_error_of_the_load(model):
     process = python(*EXEC, "-c", LOAD, model, LOCKSTEP_DEVICE="gpu")
     assert "LOCKSTEP_DEVICE must be cpu, cuda or cuda:N, not 'gpu'" in process.stdout
     assert COMPLAINT in process.stderr
+
+
+@pytest.mark.parametrize("module", ["lockstep.compiler.pipeline", "child.serving"])
+def test_a_crash_of_the_compiler_is_a_status(module, tmp_path):
+    """In the second case the child is gone while the model is still being sent to it."""
+    large = parse("(float[2] x) => (float y) { y = Mul(x, w) }", w=random(100_000, 2))
+    onnx.save(large, model := tmp_path / "large.onnx")
+    (tmp_path / "sitecustomize.py").write_text(ABORT_ON_IMPORT.format(module))
+    search_path = os.pathsep.join([str(tmp_path), *sys.path])
+    process = python(*EXEC, "-c", LOAD, model, PYTHONPATH=search_path)
+    assert process.returncode == 0 and "ends with signal 6" in process.stdout, process
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])

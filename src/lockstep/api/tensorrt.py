@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import os
 import stat
@@ -12,10 +13,11 @@ from pathlib import Path
 from lockstep.api.provider_options import profile_of
 from lockstep.errors import InvalidProtobuf
 from lockstep.models.compatibility import Hardware
-from lockstep.models.loading import take_over
+from lockstep.models.isolation import call_isolated
+from lockstep.models.loading import Progress, needs_child, take_over
 from lockstep.models.runner import Runner, open_compiled
 from lockstep.program.shapes import ShapeRange
-from lockstep.program.target import Options
+from lockstep.program.target import Options, Target
 from lockstep.runtime.device import Device
 from lockstep.store.engine import Compiled, write_engine
 from lockstep.store.folder import evict, is_cache_off, is_trusted, short_digest, usable_folder
@@ -60,7 +62,11 @@ def open_as_tensorrt(
                 return open_compiled(engine, device, options)
         except InvalidProtobuf:
             _log.warning("The cached engine %r is damaged, and is built again.", str(path))
-        _build(source, path, device, options, shapes, is_private=not is_kept)
+        build = functools.partial(_build, path, device.target, options, shapes, not is_kept)
+        if needs_child(source):
+            call_isolated(functools.partial(build, source.detached()), None)
+        else:
+            build(source, None)
     except OSError as error:
         _log.warning(
             "The engine could not be written to %s (%s), so the model runs without one. Choose "
@@ -91,23 +97,23 @@ def _fresh_engine(path: Path, source: Source) -> Source | None:
 
 
 def _build(
-    source: Source,
     path: Path,
-    device: Device,
+    target: Target,
     options: Options,
     shapes: ShapeRange,
-    *,
     is_private: bool,
+    source: Source,
+    progress: Progress | None,
 ) -> None:
     from lockstep.models.building import Blueprint
 
     path.parent.mkdir(0o700 if is_private else 0o777, parents=True, exist_ok=True)
     if not os.access(path.parent, os.W_OK):
         raise PermissionError(0, "Permission denied")
-    blueprint = Blueprint(source, options, shapes)
+    blueprint = Blueprint(source, options, shapes, progress)
     for corner in filter(None, shapes.corners()):
         blueprint.cover(corner)
-    compiled = Compiled(device.target, blueprint.programs(device.target))
+    compiled = Compiled(target, blueprint.programs(target))
     model, notes = blueprint.portable_model(), _origin(source)
     write_engine(path, model, [compiled], options, shapes, notes=notes, is_private=is_private)
     if is_private:

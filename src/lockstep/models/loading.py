@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextvars
+import functools
 import gc
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -10,9 +12,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lockstep.errors import TensorCoresFailed
+from lockstep.program.memory import aligned_pieces
 from lockstep.program.placement import placement_of
-from lockstep.program.program import Program
-from lockstep.program.target import Options
+from lockstep.program.program import Program, Weight
+from lockstep.program.target import Options, Target
 from lockstep.runtime.device import Device
 from lockstep.runtime.loaded import LoadedProgram
 from lockstep.runtime.variants import Variant, Variants
@@ -25,6 +28,9 @@ if TYPE_CHECKING:
 
 # Told how many of how many functions are compiled.
 Progress = Callable[[int, int], None]
+
+# Set for a host that has to survive a fault in LLVM.
+compiles_in_child = contextvars.ContextVar("compiles_in_child", default=False)
 
 _WORTH_A_COLLECTION_BYTES = 16 << 20
 
@@ -83,6 +89,11 @@ def has_same_operators(program: Program, source: Source, options: Options) -> bo
     return lower_variant(model, options, dict(recipe.hints)).user_trace == recipe.user_trace
 
 
+def needs_child(source: Source) -> bool:
+    """Whether to compile in one. A user's own operators are functions of this process."""
+    return compiles_in_child.get() and not source.operators
+
+
 class Loader:
     """Finds a model's compiled variants in the cache, or compiles them.
 
@@ -139,11 +150,41 @@ class Loader:
             return None
 
     def _compile(self, hints: Mapping[str, int]) -> Program:
-        from lockstep.compiler.frontend.load import load_model
-        from lockstep.compiler.pipeline import compile_model
+        job = functools.partial(_compiled, self._device.target, self._options, hints)
+        if needs_child(self._source):
+            from lockstep.models.isolation import call_isolated
 
-        self._parsed = self._parsed or load_model(self._source)
-        model, target = self._parsed.with_fixed_dimensions(self._options), self._device.target
-        program = compile_model(model, target, self._options, hints, self._progress).program
+            self._parsed = None
+            in_child = functools.partial(job, self._source.detached())
+            program = _realigned(call_isolated(in_child, self._progress))
+        else:
+            from lockstep.compiler.frontend.load import load_model
+
+            self._parsed = self._parsed or load_model(self._source)
+            program = job(self._parsed, self._progress)
         self._cache.store(program := program.sharing(self._source.weights), hints)
         return program
+
+
+def _compiled(
+    target: Target,
+    options: Options,
+    hints: Mapping[str, int],
+    given: Model | Source,
+    progress: Progress | None,
+) -> Program:
+    from lockstep.compiler.frontend.load import load_model
+    from lockstep.compiler.pipeline import compile_model
+
+    model = load_model(given) if isinstance(given, Source) else given
+    fixed = model.with_fixed_dimensions(options)
+    return compile_model(fixed, target, options, hints, progress).program
+
+
+def _realigned(program: Program) -> Program:
+    """A pickle does not keep the alignment that kernels need of their weights."""
+    places = aligned_pieces([weight.content.size for weight in program.weights])
+    pairs = list(zip(program.weights, places, strict=False))
+    for weight, place in pairs:
+        place[:] = weight.content
+    return replace(program, weights=tuple(Weight(weight.digest, place) for weight, place in pairs))

@@ -12,6 +12,7 @@ from lockstep import errors
 from lockstep.api.providers import get_available_providers
 from lockstep.api.session import InferenceSession
 from lockstep.dtypes import DType
+from lockstep.models.loading import compiles_in_child
 from lockstep.native import interface as c
 from lockstep.native.description import describe_metadata, describe_ports
 from lockstep.native.options import check_provider, session_options
@@ -24,7 +25,7 @@ from lockstep.runtime.cuda.tensors import GpuTensor
 from lockstep.store.cache import wait_for_writes
 
 _FAIL = 1
-_CODES = {
+_CODES: dict[type[BaseException], int] = {
     errors.InvalidArgument: 2,
     errors.NoSuchFile: 3,
     errors.CompilerError: 5,
@@ -56,6 +57,7 @@ def connect(digest: str, services: int, entries: int) -> None:
 
 def _with_status(host: c.Host, function: Callable[..., None]) -> Callable[..., int]:
     def call(*arguments: Any) -> int:
+        token = compiles_in_child.set(True)
         try:
             function(*arguments)
         except c.Failure as failure:
@@ -63,6 +65,8 @@ def _with_status(host: c.Host, function: Callable[..., None]) -> Callable[..., i
         except BaseException as error:
             code, message = _CODES.get(type(error), _FAIL), _explain(error)
             return int(host.call.new_status(code, message.encode(errors="backslashreplace")))
+        finally:
+            compiles_in_child.reset(token)
         return 0
 
     return call

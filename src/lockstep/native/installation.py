@@ -43,5 +43,5 @@ def libpython() -> Path:
 def package_folders() -> list[str]:
     """Where this process finds lockstep and the packages that are installed."""
     installed = [x for x in without_stand_in(sys.path) if any(Path(x).glob("*.dist-info"))]
-    folders = [Path(lockstep.__file__).parents[1], *installed]
+    folders = [str(Path(lockstep.__file__).parents[1]), *installed]
     return list(dict.fromkeys(map(os.path.abspath, folders)))

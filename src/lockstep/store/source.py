@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import hashlib
 import json
 import os
 import posixpath
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -77,7 +78,7 @@ class Source:
         self.is_kept = False
         self.operators = definitions_in_effect(operators)
         # The packed weights that its variants have in memory, by digest.
-        self.weights: weakref.WeakValueDictionary[str, Weight] = weakref.WeakValueDictionary()
+        self.weights: MutableMapping[str, Weight] = weakref.WeakValueDictionary()
         self._spares: dict[str, Extent] = {}
         self._folder = overrides.folder or (self.path.absolute().parent if self.path else None)
         opened = _open(given) if isinstance(given, Path) else given
@@ -235,6 +236,14 @@ class Source:
         for extent in extents.values():
             extent.file.release()
         self.is_kept = True
+
+    def detached(self) -> Source:
+        """A copy of a kept one that holds no file, and so can be pickled."""
+        other = copy.copy(self)
+        other.digest, other.weights = self.digest, {}
+        other._parts = {location: self.read(location) for location in self._parts}
+        other.engine, other._spares = None, {}
+        return other
 
 
 def _parts_of(opened: File | bytes) -> tuple[EngineFile | None, dict[str, Extent | Array]]:
