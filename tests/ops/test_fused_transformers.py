@@ -1,27 +1,14 @@
 """The com.microsoft operators of transformers, with onnxruntime's kernels as their definition."""
 
 import numpy as np
-import onnx
 import pytest
 from support.engines import assert_matches_onnxruntime, open_model
-from support.models import parse, random
+from support.models import contrib_model, random
 
 from lockstep.errors import UnsupportedModel
 
 ANGLES = {"cosines": np.cos(random(16, 8)), "sines": np.sin(random(16, 8))}
 PROJECTION = {"weights": random(8, 24) / 3, "bias": random(24)}
-
-
-def contrib_model(outputs, node, feed, **weights):
-    """One node. Inputs have the types of `feed`, and every extent is symbolic."""
-    names = [output.split()[-1] for output in outputs.split(",")]
-    graph = f"() => ({outputs}) {{ {', '.join(names)} = com.microsoft.{node} }}"
-    model = parse(graph, 17, {"com.microsoft": 1}, **weights)
-    for name, value in feed.items():
-        element = onnx.helper.np_dtype_to_tensor_dtype(value.dtype)
-        shape = [None] * value.ndim
-        model.graph.input.append(onnx.helper.make_tensor_value_info(name, element, shape))
-    return model
 
 
 def check(device, outputs, node, *feeds, **weights):

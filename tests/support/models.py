@@ -17,6 +17,18 @@ def parse(graph, opset=21, domains=None, **weights):
     return model
 
 
+def contrib_model(outputs, node, feed, **weights):
+    """One node. Inputs have the types of `feed`, and every extent is symbolic."""
+    names = [output.split()[-1] for output in outputs.split(",")]
+    graph = f"() => ({outputs}) {{ {', '.join(names)} = com.microsoft.{node} }}"
+    model = parse(graph, 17, {"com.microsoft": 1}, **weights)
+    for name, value in feed.items():
+        element = onnx.helper.np_dtype_to_tensor_dtype(value.dtype)
+        shape = [None] * value.ndim
+        model.graph.input.append(onnx.helper.make_tensor_value_info(name, element, shape))
+    return model
+
+
 def random(*shape, dtype=np.float32, seed=0):
     """Normal values, seeded by the shape."""
     return np.asarray(np.random.default_rng([seed, *shape]).standard_normal(shape), dtype)

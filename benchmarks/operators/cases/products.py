@@ -66,6 +66,9 @@ def _attention():
         inputs = query, key, key, cache, cache, last, total
         heads = {"num_heads": 14, "kv_num_heads": 2}
         yield single("GroupQueryAttention", *inputs, **heads, outputs=3, domain=MICROSOFT)
+    token, encoded = normal(1, 1, 768), _heads(1, 12, 1500, 64)
+    name = "DecoderMaskedMultiHeadAttention"
+    yield single(name, token, encoded, encoded, num_heads=12, domain=MICROSOFT)
 
 
 def _rotations():

@@ -119,7 +119,7 @@ class _Assembler:
                 address=addresses[x],
                 shape=tuple(map(plan.size_slot, x.shape)),
                 updates=self.number(updated[x]) if x in updated else None,
-                takes_over=updated.get(x) in segment.disposable,
+                takes_over=updated.get(x) in segment.disposable and updated[x].size == x.size,
             )
             for x in graph.outputs
         ]

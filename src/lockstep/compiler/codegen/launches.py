@@ -26,6 +26,10 @@ class BuiltKernel:
     def scratch(self) -> list[Size]:
         return [self.instance.size_of(way.scratch) for way in self.ways if way.scratch != 0]
 
+    @property
+    def shared(self) -> list[Size]:
+        return [self.instance.size_of(way.shared) for way in self.ways if way.shared != 0]
+
 
 @dataclass(frozen=True)
 class Launches:
@@ -44,7 +48,13 @@ class Launches:
             kernels = list(itertools.chain(*groups))
             for nbytes in dict.fromkeys(x for kernel in kernels for x in kernel.scratch):
                 self.plan.need_scratch(nbytes)
-            return [launch for kernel in kernels for launch in self._launches(kernel)]
+            nbytes_shared = [x for kernel in kernels for x in kernel.shared]
+            shared = [self.plan.bin_slot(nbytes_shared)] if nbytes_shared else []
+            return [
+                launch
+                for kernel in kernels
+                for launch in self._launches(kernel, *(shared if kernel.shared else ()))
+            ]
         # Kernels that run at once differ in their places within a group.
         scratch = [
             self.plan.bin_slot([nbytes for x in kernels if x for nbytes in x.scratch])

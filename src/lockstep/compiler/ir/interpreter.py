@@ -141,13 +141,21 @@ class Interpreter:
 
     def _attention(self, step: prim.Attention) -> Any:
         products = (self._wide(step.query) @ self._wide(step.key)).astype(step.score.dtype.numpy)
-        scores = self._grid(loop_indices(step.scores_shape), products).full(step.score)
+        grid = self._grid(loop_indices(step.scores_shape), products)
+        scores = grid.full(step.score)
         floor = np.finfo(scores.dtype).min if step.allows_empty_rows else -np.inf
-        weights = np.exp(scores.astype(np.float64) - scores.max(-1, keepdims=True, initial=floor))
-        weights = weights / np.maximum(weights.sum(-1, keepdims=True), 1)
+        peak = scores.max(-1, keepdims=True, initial=floor).astype(np.float64)
+        weights, values = np.exp(scores - peak), self._wide(step.value)
+        total = np.maximum(weights.sum(-1, keepdims=True), 1)
+        if step.sink is not None:
+            total = total + np.exp(grid.full(step.sink) - peak)
+        weights = weights / total
         if step.clears_nan:
             weights[np.isnan(weights)] = 0
-        return weights @ self._wide(step.value)
+        if step.span is not None:
+            ends = grid.full(step.span[1]).max(-2, initial=0)
+            values = np.where((np.arange(ends.shape[-1]) < ends)[..., None], values, 0)
+        return weights @ values
 
     def _walk(self, step: prim.Walk) -> Array:
         at, earlier = (

@@ -132,6 +132,8 @@ class Attention(Compute):
     `score` is a body over `scores_shape`, in which an `Accumulator` stands for the product.
     If it `clears_nan`, zeros take the place of weights that are NaN. If it `allows_empty_rows`,
     a row whose scores are all minus infinity has weights of zero, and any other NaN stays.
+    A `sink` is one more score of each row, whose value is zero. Outside a row's `span` of keys the
+    scores are minus infinity and the values need not be read, and past the last span must not be.
     """
 
     query: Tensor
@@ -140,6 +142,8 @@ class Attention(Compute):
     score: Expr
     clears_nan: bool = False
     allows_empty_rows: bool = False
+    sink: Expr | None = None
+    span: tuple[Expr, Expr] | None = None
 
     @property
     def scores_shape(self) -> Shape:
@@ -147,7 +151,8 @@ class Attention(Compute):
 
     @property
     def inputs(self) -> list[Tensor]:
-        return [self.query, self.key, self.value, *tensors_in(self.score)]
+        bodies = [x for x in (self.score, self.sink, *(self.span or ())) if x is not None]
+        return [self.query, self.key, self.value, *tensors_in(*bodies)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -234,6 +239,7 @@ class Scatter(Compute):
 
     It is combined with what is there by `operation`, or replaces it if that is None. Updates
     for which `guard(r)` is false are left out. If it `is_injective`, no two have the same target.
+    Where the output is given the memory of `reuses`, the rest of that may stand for the base.
     """
 
     base: Tensor
@@ -243,6 +249,7 @@ class Scatter(Compute):
     guard: Expr
     operation: str | None
     is_injective: bool = False
+    reuses: Tensor | None = None
 
     @property
     def inputs(self) -> list[Tensor]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -20,13 +20,15 @@ from lockstep.compiler.lowering import contents
 from lockstep.compiler.lowering.assumptions import symbols_in
 from lockstep.compiler.lowering.containers import Containers
 from lockstep.compiler.lowering.depth import is_too_deep
-from lockstep.compiler.lowering.emitter import Emitter
+from lockstep.compiler.lowering.emitter import Emitter, Scope
 from lockstep.dtypes import Array, DType, integer_type
 from lockstep.host import ObjectTable
 
 # Folding may not blow a constant up, or the result of an Expand would land in the weights.
 _FOLDED_GROWTH, _FOLDED_ELEMENTS = 2, 1 << 14
 _MOST_READ_BACK = 1 << 16
+
+Made = TypeVar("Made")
 
 
 class Builder(Emitter):
@@ -40,6 +42,7 @@ class Builder(Emitter):
         self.containers = Containers()
         self._producers: dict[Tensor, prim.Map | prim.Reduce] = {}
         self._tensor_numbers = itertools.count()
+        self._shared: dict[Hashable, tuple[Scope, object]] = {}
 
     # New tensors
 
@@ -101,6 +104,14 @@ class Builder(Emitter):
         outputs = tuple(self.tensor(dtype, map(extent, shape)) for dtype, shape in results)
         self.emit(prim.Host(outputs, frozenset(binds), function, tuple(arguments), attributes))
         return list(outputs)
+
+    def shared(self, make: Callable[..., Made], *arguments: Hashable) -> Made:
+        """`make(self, *arguments)`, once for all the nodes of a graph that ask for the same."""
+        scope, made = self._shared.get((make, arguments), (None, None))
+        if scope is not self.scope:
+            made = make(self, *arguments)
+            self._shared[make, arguments] = self.scope, made
+        return cast("Made", made)
 
     def with_shallow_shape(self, x: Tensor) -> Tensor:
         """`x`, with a fresh symbol for each extent that is too deep. That ends a segment."""

@@ -7,7 +7,7 @@ from lockstep.compiler.ir import primitives as prim
 from lockstep.compiler.ir.expressions import Apply, Expr, Load, Tensor
 from lockstep.compiler.ir.scalar_ops import lowest_finite
 from lockstep.compiler.ir.sizes import loop_indices
-from lockstep.compiler.ir.traversal import inline, loads_in, replace
+from lockstep.compiler.ir.traversal import inline, loads_in, replace, tensors_in
 from lockstep.compiler.rewrite.neighbourhood import Decline, Neighbourhood, whole
 from lockstep.dtypes import DType
 
@@ -45,7 +45,7 @@ def _fused(
     graph: Neighbourhood, step: prim.MatMul, weights: Expr, inner: list[Tensor], clears_nan: bool
 ) -> list[prim.Primitive] | None:
     """`inner` collects the tensors between the two products."""
-    scores, allows_empty_rows = _softmax_input(graph, weights, inner) or (None, False)
+    scores, allows_empty_rows, sink = _softmax_input(graph, weights, inner) or (None, False, None)
     product = _product_behind(graph, scores, _LONGEST_SCORE_CHAIN) if scores else None
     if scores is None or product is None or not isinstance(weights, Load):
         return None
@@ -59,6 +59,10 @@ def _fused(
         raise Decline(f"the head sizes {head} are not fixed, or not within 1 to {WIDEST_HEAD}")
     if {score.dtype, product.output.dtype.computed} != {DType.FLOAT32}:
         raise Decline("it is not computed in float32")
+    if sink is not None and (
+        not sink.indices.isdisjoint(loop_indices(shape)[-2:]) or set(tensors_in(sink)) & set(inner)
+    ):
+        raise Decline("its sink is not one number for each head")
     steps = [step, *(graph.producers[tensor] for tensor in inner)]
     if any(x in graph.outputs or not set(graph.readers[x]) <= set(steps) for x in inner):
         raise Decline("something else reads the scores or the weights")
@@ -76,6 +80,7 @@ def _fused(
         score=score,
         clears_nan=clears_nan,
         allows_empty_rows=allows_empty_rows,
+        sink=sink,
         origins=origins,
     )
     return [*query_steps, *key_steps, fused]
@@ -83,14 +88,14 @@ def _fused(
 
 def _softmax_input(
     graph: Neighbourhood, weights: Expr, inner: list[Tensor]
-) -> tuple[Tensor, bool] | None:
+) -> tuple[Tensor, bool, Expr | None] | None:
     """`x`, if `weights` loads from exactly the primitives of a softmax over x's last axis.
 
-    With it comes whether the peaks and the sums have the floors that allow empty rows.
+    With it come whether the peaks and the sums have the floors that allow empty rows, and a sink.
     """
     if not isinstance(weights, Load) or weights.guard is not ex.TRUE:
         return None
-    quotient = graph.body_of(weights.tensor)
+    quotient, sink, sink_shift = _without_sink(graph.body_of(weights.tensor))
     match quotient:
         case Apply(
             name="div",
@@ -128,11 +133,30 @@ def _softmax_input(
     matches = (
         quotient is ex.apply("exp", whole(shifted)) / divisor
         and difference is whole(scores) - shift
+        and (sink is None or (has_floors and sink_shift is shift))
         and _reduces(graph.producers.get(peak), "max", scores[along], shape[-1])
         and _reduces(graph.producers.get(sums), "add", ex.apply("exp", shifted[along]), shape[-1])
     )
     inner += [weights.tensor, shifted, sums, peak]
-    return (scores, has_floors) if matches else None
+    return (scores, has_floors, sink) if matches else None
+
+
+def _without_sink(quotient: Expr | None) -> tuple[Expr | None, Expr | None, Expr | None]:
+    """A softmax's quotient without the `exp(sink - shift)` in its divisor, then those two."""
+    match quotient:
+        case Apply(
+            name="div",
+            operands=(
+                power,
+                Apply(
+                    name="add",
+                    operands=(sums, Apply(name="exp", operands=(Apply(name="sub") as exponent,))),
+                ),
+            ),
+        ):
+            sink, shift = exponent.operands
+            return power / sums, sink, shift
+    return quotient, None, None
 
 
 def _reduces(step: prim.Primitive | None, operation: str, body: Expr, extent: object) -> bool:

@@ -11,6 +11,7 @@ from lockstep.compiler.ir.ledger import Decision, Ledger
 from lockstep.compiler.ir.verify import verify_primitives
 from lockstep.compiler.rewrite.attention import fuse_attention, fuse_masked_attention
 from lockstep.compiler.rewrite.block_weights import keep_packed
+from lockstep.compiler.rewrite.key_spans import bound_keys
 from lockstep.compiler.rewrite.neighbourhood import Decline, Neighbourhood
 from lockstep.compiler.rewrite.siblings import merge_siblings
 from lockstep.errors import CompilerError
@@ -23,6 +24,7 @@ RULES: dict[str, Rule] = {
     "block_weights": keep_packed,
     "attention": fuse_attention,
     "masked_attention": fuse_masked_attention,
+    "key_spans": bound_keys,
     "sibling_matmuls": merge_siblings,
 }
 

@@ -280,8 +280,13 @@ def _attention(step: prim.Attention, drafts: Drafts) -> kernels.Kernel:
 
     def operand(tensor: Tensor, outer: Index, inner: Index, at: Shape) -> Operand:
         walk = (*batch[:1], outer, *batch[1:], inner)
+        if step.span and outer is position:
+            # A converted copy of a cache would cost its whole capacity.
+            return drafts.as_encoded(tensor[*leading, *at], walk, step.origins)
         return Operand.of(drafts.strided(tensor[*leading, *at], walk, step.origins))
 
+    renamed = sizes.bind_indices((score_row, score_column), (row, position))
+    first_key, end_key = [substitute(x, renamed) for x in step.span] if step.span else (None, None)
     kernel = kernels.AttentionKernel(
         place=step.output[*leading, row, column],
         value=ex.Accumulator(step.score.dtype),
@@ -294,11 +299,12 @@ def _attention(step: prim.Attention, drafts: Drafts) -> kernels.Kernel:
         query=operand(step.query, row, depth, (row, depth)),
         key=operand(step.key, position, depth, (depth, position)),
         values=operand(step.value, position, column, (position, column)),
-        score=substitute(
-            step.score, sizes.bind_indices((score_row, score_column), (row, position))
-        ),
+        score=substitute(step.score, renamed),
         clears_nan=step.clears_nan,
         allows_empty_rows=step.allows_empty_rows,
+        sink=step.sink,
+        first_key=first_key,
+        end_key=end_key,
     )
     if isinstance(drafts.target, CpuTarget):
         return kernel

@@ -148,6 +148,9 @@ def _are_finite_weights(x: Contents) -> bool:
 FLOAT32, FLOAT16, BFLOAT16 = map(plain, (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16))
 BFLOAT16_BITS = usual_format(DType.BFLOAT16)
 UINT8, INT8, INT16 = map(integers, (DType.UINT8, DType.INT8, DType.INT16))
+INT8_AS_FLOAT32 = Format(
+    "int8 as float32", planes=(DType.INT8,), decode=lambda load: ex.cast(load, DType.FLOAT32)
+)
 # Half a place of TF32 further from zero. Tensor cores cut off the low bits, which then rounds to
 # the nearest. Any other reader takes the nudge back, and loses nothing.
 TF32 = Format(

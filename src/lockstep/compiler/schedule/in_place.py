@@ -15,7 +15,7 @@ from dataclasses import replace
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir.expressions import Tensor
 from lockstep.compiler.ir.ledger import Ledger
-from lockstep.compiler.ir.primitives import Graph
+from lockstep.compiler.ir.primitives import Graph, Scatter
 from lockstep.compiler.schedule.kernels import LoopKernel, ScatterKernel, SerialKernel
 from lockstep.compiler.schedule.parameters import Instance
 
@@ -31,6 +31,7 @@ def update_in_place(
     inputs, outputs = set(segment.inputs), set(segment.outputs)
     scattered = {x.output for x in kernels if isinstance(x.template.kernel, ScatterKernel)}
     unfused = {x.output for x in kernels if isinstance(x.template.kernel, SerialKernel)}
+    reused = {x.output: x.reuses for x in segment.primitives if isinstance(x, Scatter)}
     merged: dict[Tensor, Tensor] = {}
     used_later: set[Tensor] = set()
 
@@ -38,14 +39,18 @@ def update_in_place(
         base, result = tensor_of[source], tensor_of[target]
         if source in used_later or base in outputs or base.data is not None:
             return False
-        is_alike = base.size == result.size and base.dtype is result.dtype
-        is_alike &= source.dtype is target.dtype
+        # A caller can bind an input and an output to one buffer only if their sizes agree.
+        may_fit = base.size == result.size or (base in inputs and base is reused.get(result))
+        is_alike = may_fit and base.dtype is result.dtype and source.dtype is target.dtype
         return is_alike and target not in unaligned and (base not in inputs or result in outputs)
 
     kept = []
     for drafted in reversed(kernels):
         kernel = replace(drafted, buffers=tuple(merged.get(x, x) for x in drafted.buffers))
         source = _source_of_copy(drafted)
+        if source is None and isinstance(drafted.template.kernel, LoopKernel):
+            past = reused.get(tensor_of[drafted.output])
+            source = next((x for x in drafted.buffers if tensor_of[x] is past), None)
         if (
             source is not None
             and (drafted.output in scattered or source in unfused)
@@ -58,7 +63,17 @@ def update_in_place(
             kernel = replace(kernel, copies=source)
         used_later.update(drafted.buffers)
         kept.append(kernel)
-    return kept[::-1]
+    return _with_early_copies(kept[::-1])
+
+
+def _with_early_copies(kernels: list[Instance]) -> list[Instance]:
+    """A copy that may be skipped keeps no two scatters apart, which the GPU can run at once."""
+    for position in range(1, len(kernels)):
+        scatter, copy = kernels[position - 1 : position + 1]
+        is_between = copy.copies is not None and isinstance(scatter.template.kernel, ScatterKernel)
+        if is_between and scatter.output not in copy.buffers and copy.copies not in scatter.buffers:
+            kernels[position - 1 : position + 1] = copy, scatter
+    return kernels
 
 
 def _source_of_copy(instance: Instance) -> Tensor | None:

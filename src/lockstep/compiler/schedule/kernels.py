@@ -178,6 +178,7 @@ class AttentionKernel(ProductKernel):
 
     That in `value` is the mean of `values` over `position`, weighted by the scores' softmax.
     `padded` has the value of `position`, in tensors whose rows go on past the last one.
+    With a `first_key` and an `end_key`, a row needs only the keys from one up to the other.
     """
 
     batch: Axes
@@ -191,6 +192,9 @@ class AttentionKernel(ProductKernel):
     score: Expr
     clears_nan: bool
     allows_empty_rows: bool
+    sink: Expr | None = None
+    first_key: Expr | None = None
+    end_key: Expr | None = None
     padded: Index | None = None
 
     @property

@@ -12,10 +12,16 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.evaluation import Grid
 from lockstep.compiler.ir.expressions import Expr, Load, Tensor
 from lockstep.compiler.ir.ledger import Ledger
-from lockstep.compiler.ir.sizes import Shape
+from lockstep.compiler.ir.sizes import Shape, Size
 from lockstep.compiler.ir.traversal import inline, is_tangled, is_view
 from lockstep.compiler.schedule.context import Context
-from lockstep.compiler.schedule.formats import FLOAT32, Format, Operand
+from lockstep.compiler.schedule.formats import (
+    FLOAT32,
+    INT8_AS_FLOAT32,
+    Format,
+    Operand,
+    usual_format,
+)
 from lockstep.compiler.schedule.kernels import Axes, Kernel, LoopKernel, variables
 from lockstep.compiler.schedule.layouts import Layouts, walking_order
 from lockstep.dtypes import Array, DType
@@ -97,6 +103,25 @@ class Drafts:
         )
         return self._pin(Load(copy, tuple(read.at[axis] for axis in order), read.guard), loops)
 
+    def as_encoded(self, read: Expr, loops: Axes, origins: frozenset[int]) -> Operand:
+        """Like `strided`, for a kernel that decodes narrow floats and signed bytes by itself."""
+        source, passed = self._views_behind(read)[-1] if isinstance(read, Load) else (None, origins)
+        if source is not None and (definition := self.definitions.get(source.tensor)):
+            match inline(source, definition.value):
+                case ex.Apply(name="cast", operands=(Load(dtype=DType.INT8) as codes,)):
+                    source, passed = codes, passed | definition.origins
+        if (
+            source is None
+            or source.guard is not ex.TRUE
+            or self._stride(source, loops) != 1
+            or not self.ledger.allow("read_view_in_place", passed)
+        ):
+            return Operand.of(self.strided(read, loops, origins))
+        self.absorbed |= passed
+        dtype = source.tensor.dtype
+        format = usual_format(dtype) if dtype.is_float else INT8_AS_FLOAT32
+        return Operand(format, (self._pin(source, loops),))
+
     def _pin(self, load: Load, loops: Axes) -> Load:
         self.layouts.fix_for(load, loops)
         self.operands.add(load.tensor)
@@ -123,14 +148,15 @@ class Drafts:
         return chain
 
     def _is_readable(self, load: Load, loops: Axes, contiguous: bool) -> bool:
-        tensor, last = load.tensor, loops[-1]
-        if tensor.dtype is not self.readable_type(tensor.dtype):
+        if load.tensor.dtype is not self.readable_type(load.tensor.dtype):
             return False
-        offset = self.layouts.offset(
-            load, None if tensor in self.layouts else walking_order(load, loops)
-        )
-        stride = sizes.stride_along(offset, last)
-        return stride == 1 or last.extent == 1 or (stride is not None and not contiguous)
+        stride = self._stride(load, loops)
+        return stride == 1 or loops[-1].extent == 1 or (stride is not None and not contiguous)
+
+    def _stride(self, load: Load, loops: Axes) -> Size | None:
+        """Along the last of the loops."""
+        order = None if load.tensor in self.layouts else walking_order(load, loops)
+        return sizes.stride_along(self.layouts.offset(load, order), loops[-1])
 
     def constant_values(self, read: Expr, axes: Axes) -> Array | None:
         """The elements of an operand over these loops, if they are known. Halves stay halves."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 
 from lockstep.compiler.codegen.built import Built
+from lockstep.compiler.codegen.cpu.decoding import build_decoding
 from lockstep.compiler.codegen.cpu.dot_products import DotProduct
 from lockstep.compiler.codegen.cpu.epilogues import Row, store_tile
 from lockstep.compiler.codegen.cpu.frame import Frame
@@ -19,6 +20,7 @@ from lockstep.compiler.codegen.legalize import legalize
 from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm.blocked_sums import BLOCK_TERMS, carry, needs_compensation
 from lockstep.compiler.codegen.llvm.builder import FLOAT, POINTER, Function, Value
+from lockstep.compiler.codegen.llvm.decoding import is_decoding, key_span, sink_weight
 from lockstep.compiler.codegen.llvm.renderer import Lanes, Renderer
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
@@ -26,12 +28,15 @@ from lockstep.compiler.ir.scalar_ops import lowest_finite
 from lockstep.compiler.ir.sizes import Size
 from lockstep.compiler.ir.traversal import loads_in
 from lockstep.compiler.schedule.cpu.tiles import lanes_of, panel_width
+from lockstep.compiler.schedule.formats import FLOAT32
 from lockstep.compiler.schedule.kernels import AttentionKernel, volume
 from lockstep.compiler.schedule.parameters import Template
 from lockstep.dtypes import DType
 from lockstep.program.target import CpuTarget
 
 _FLOAT32 = DType.FLOAT32
+# The first of some keys, and their end.
+_Keys = tuple[Value, Value]
 
 
 def build_attention(
@@ -39,10 +44,14 @@ def build_attention(
 ) -> tuple[Built, ...]:
     """Few queries take blocks of one vector, and more take blocks of two."""
     is_long = sizes.clamp(kernel.row.extent - lanes_of(target, _FLOAT32), 0, 1)
-    return tuple(
+    is_single = is_decoding(kernel)
+    in_blocks = tuple(
         _Attention(Frame(template, target), kernel, target, vectors).build(chosen)
-        for vectors, chosen in ((1, 1 - is_long), (2, is_long))
+        for vectors, chosen in ((1, 1 - is_long - is_single), (2, is_long))
         if chosen != 0
+    )
+    return in_blocks + (
+        build_decoding(template, kernel, target, is_single) if is_single != 0 else ()
     )
 
 
@@ -77,12 +86,14 @@ class _Attention:
         keys = kernel.position.extent
         scores_at = sizes.round_up(kernel.depth.extent, lanes) * block
         values_at = scores_at + (keys + self._scoring.rows) * block
-        self._scratch_floats = values_at + keys * sizes.round_up(
-            kernel.column.extent, self._mixing.width
-        )
-        self._queries, self._scores, self._values = (
+        keys_at = values_at + keys * sizes.round_up(kernel.column.extent, self._mixing.width)
+        # The microkernel reads only float32.
+        self._decodes_keys = kernel.key.format is not FLOAT32
+        self._key_floats = sizes.high(sizes.round_up(kernel.depth.extent, lanes))
+        self._scratch_floats = keys_at + keys * self._key_floats * int(self._decodes_keys)
+        self._queries, self._scores, self._values, self._keys = (
             frame.function.offset(frame.scratch, FLOAT, frame.scope.size(at))
-            for at in (0, scores_at, values_at)
+            for at in (0, scores_at, values_at, keys_at)
         )
         self._pointers = frame.function.stack(POINTER, max(self._scoring.rows, self._mixing.rows))
         self._sums = frame.function.stack(FLOAT, self._mixing.rows * self._mixing.width)
@@ -97,13 +108,15 @@ class _Attention:
         with frame.tasks(extents) as (*batch, block):
             scope = frame.scope.at(zip(kernel.batch, batch, strict=True))
             with frame.when_new(block, extents[-1]):
-                self._pack_values(scope.at([]))
+                every_query = scope.size(0), scope.size(kernel.row.extent)
+                self._pack_values(scope.at([]), self._keys_seen(scope, *every_query))
             start, stop = frame.span(block, self._block, kernel.row)
             self._pack_queries(scope, start, stop)
-            self._multiply_keys(scope, start)
+            keys = self._keys_seen(scope, start, stop)
+            self._multiply_keys(scope, start, keys)
             exists = tail_mask(scope, start, stop, self._block)
-            self._softmax(scope.across(Lanes(kernel.row, start, self._block, exists)))
-            self._mix_values(scope, start, stop)
+            self._softmax(scope.across(Lanes(kernel.row, start, self._block, exists)), keys)
+            self._mix_values(scope, start, stop, keys)
         products = kernel.position.extent * (kernel.depth.extent + kernel.column.extent)
         work = volume(kernel.batch) * (kernel.row.extent + self._lanes) * products // 16
         helpers = source_of(self._scoring), source_of(self._mixing)
@@ -111,12 +124,26 @@ class _Attention:
             frame.source(), sizes.product(extents) * chosen, work, 4 * self._scratch_floats, helpers
         )
 
-    def _pack_values(self, scope: Renderer) -> None:
+    def _keys_seen(self, scope: Renderer, start: Value, stop: Value) -> _Keys:
+        """By any of these queries."""
+        function, kernel = self._function, self._kernel
+        if kernel.end_key is None:
+            return key_span(scope, kernel)
+        first, end = function.variable(scope.size(kernel.position.extent)), function.variable(0)
+        with function.loop(start, stop) as row:
+            own_first, own_end = key_span(scope.at([(kernel.row, row)]), kernel)
+            first.set(function.minimum(first.get(), own_first))
+            end.set(function.maximum(end.get(), own_end))
+        return function.minimum(first.get(), end.get()), end.get()
+
+    def _pack_values(self, scope: Renderer, seen: _Keys) -> None:
         """As panels `[panel][key][width]`, with zeros past the last column."""
         function, kernel, width = self._function, self._kernel, self._mixing.width
         keys, columns = scope.size(kernel.position.extent), sizes.high(kernel.column.extent)
-        with function.loop(0, keys) as key:
+        with function.loop(*seen) as key:
             row = scope.at([(kernel.position, key)])
+            if self._decodes_keys:
+                self._decode_key(row, key)
             for column in range(0, math.ceil(columns / width) * width, self._lanes):
                 values, first = llvm.constant(self._vector, 0), scope.size(column)
                 if column < columns:
@@ -131,6 +158,19 @@ class _Attention:
                     )
                 line = keys * (column // width) + key
                 function.store(values, self._values, line * width + column % width)
+
+    def _decode_key(self, row: Renderer, key: Value) -> None:
+        def store(depths: Renderer, first: Value) -> None:
+            elements = depths.vector(self._kernel.key.element)
+            self._function.store(elements, self._keys, key * self._key_floats + first)
+
+        for_each_vector(row, self._target, self._kernel.depth, self._lanes, store)
+
+    def _key_address(self, scope: Renderer, key: Value) -> Value:
+        kernel = self._kernel
+        if self._decodes_keys:
+            return self._function.offset(self._keys, FLOAT, key * self._key_floats)
+        return scope.at([(kernel.position, key), (kernel.depth, 0)]).address(kernel.key.load)
 
     def _pack_queries(self, scope: Renderer, start: Value, stop: Value) -> None:
         """As one panel `[depth][block]`. Past the last query, it repeats."""
@@ -149,18 +189,14 @@ class _Attention:
 
             for_each_vector(scope, self._target, kernel.depth, self._lanes, pack_square)
 
-    def _multiply_keys(self, scope: Renderer, start: Value) -> None:
+    def _multiply_keys(self, scope: Renderer, start: Value, seen: _Keys) -> None:
         function, kernel, micro = self._function, self._kernel, self._scoring
-        keys, depth = scope.size(kernel.position.extent), scope.size(kernel.depth.extent)
-        steps = scope.size(sizes.ceil_divide(kernel.position.extent, micro.rows))
-        with function.loop(0, steps) as step:
-            first = step * micro.rows
+        (first_key, keys), depth = seen, scope.size(kernel.depth.extent)
+        with function.loop(0, function.ceil_divide(keys - first_key, micro.rows)) as step:
+            first = first_key + step * micro.rows
             for row in range(micro.rows):
                 key = function.minimum(first + row, keys - 1)
-                address = scope.at([(kernel.position, key), (kernel.depth, 0)]).address(
-                    kernel.key.load
-                )
-                function.store(address, self._pointers, row)
+                function.store(self._key_address(scope, key), self._pointers, row)
             with function.when(step < self._block):
                 self._prefetch_next_head(scope, start + step)
             scores = function.offset(self._scores, FLOAT, first * self._block)
@@ -179,14 +215,14 @@ class _Attention:
         ):
             prefetch_runs(row, accesses, axis, 0, sizes.high(axis.extent))
 
-    def _softmax(self, scope: Renderer) -> None:
+    def _softmax(self, scope: Renderer, keys: _Keys) -> None:
         """Leaves the exponentials in place of the products, and the inverses of their sums."""
         function, kernel = self._function, self._kernel
-        keys, vector = scope.size(kernel.position.extent), FLOAT.times(self._block)
+        vector = FLOAT.times(self._block)
         # Below a finite peak, scores of minus infinity get weights of zero rather than NaN.
         floor = lowest_finite(_FLOAT32) if kernel.allows_empty_rows else -math.inf
         peak = function.variable(llvm.constant(vector, floor))
-        with function.loop(0, keys) as key:
+        with function.loop(*keys) as key:
             place = function.offset(self._scores, FLOAT, key * self._block)
             products = function.load(vector, place)
             score = (
@@ -195,27 +231,25 @@ class _Attention:
             function.store(score, place)
             # A NaN need not reach the peak, as its own exponential spoils the sum.
             peak.set(function.select(score > peak.get(), score, peak.get()))
-        total = function.variable(self._exponentiate(scope, peak.get()))
+        total = function.variable(self._exponentiate(scope, peak.get(), keys))
         if kernel.clears_nan:
             total.set(self._clear_spoiled(keys, total.get()))
         # The sum is at least 1, unless the query sees no key, and then the mean is 0.
         divisor = function.select(total.get() < 1, 1, total.get())
+        if kernel.sink is not None:
+            divisor += sink_weight(scope, kernel.sink, peak.get())
         function.store(1 / divisor, self._inverses)
 
-    def _exponentiate(self, scope: Renderer, peak: Value) -> Value:
+    def _exponentiate(self, scope: Renderer, peak: Value, seen: _Keys) -> Value:
         """Two keys at a time, whose chains hide each other's latency. Returns the sums."""
-        function, block, keys = (
-            self._function,
-            self._block,
-            scope.size(self._kernel.position.extent),
-        )
+        function, block, (first_key, keys) = self._function, self._block, seen
         # An odd last key is paired with a score that has no weight.
         past_the_end = function.offset(self._scores, FLOAT, keys * block)
         function.store(llvm.constant(peak.type, -math.inf), past_the_end)
         peaks = function.shuffle(peak, peak, range(2 * block))
         partial, totals = (function.variable(llvm.constant(peaks.type, 0)) for _ in range(2))
         exponential = legalize(ex.apply("exp", ex.Accumulator(_FLOAT32)))
-        with function.loop(0, keys, BLOCK_TERMS) as start:
+        with function.loop(first_key, keys, BLOCK_TERMS) as start:
             with function.loop(start, function.minimum(start + BLOCK_TERMS, keys), 2) as key:
                 place = function.offset(self._scores, FLOAT, key * block)
                 shifted = function.load(peaks.type, place) - peaks
@@ -229,29 +263,33 @@ class _Attention:
         even, odd = (function.shuffle(both, both, range(x, x + block)) for x in (0, block))
         return even + odd
 
-    def _clear_spoiled(self, keys: Value, total: Value) -> Value:
+    def _clear_spoiled(self, keys: _Keys, total: Value) -> Value:
         """A sum of NaN makes all the weights of its query NaN. Returns the sums that are left."""
         function = self._function
         is_spoiled = function.compare("uno", total, total)
         has_any = function.bits_of(is_spoiled).differs_from(0)
-        with function.when(has_any), function.loop(0, keys) as key:
+        with function.when(has_any), function.loop(*keys) as key:
             place = function.offset(self._scores, FLOAT, key * self._block)
             function.store(function.select(is_spoiled, 0, function.load(total.type, place)), place)
         return function.select(is_spoiled, 0, total)
 
-    def _mix_values(self, scope: Renderer, start: Value, stop: Value) -> None:
+    def _mix_values(self, scope: Renderer, start: Value, stop: Value, seen: _Keys) -> None:
         function, kernel, micro = self._function, self._kernel, self._mixing
         keys, count = scope.size(kernel.position.extent), stop - start
+        first_key, end_key = seen
+        weights = function.offset(self._scores, FLOAT, first_key * self._block)
         with (
             function.loop(0, scope.size(kernel.column.extent), micro.width) as first_column,
             function.loop(0, count, micro.rows) as first,
         ):
             for row in range(micro.rows):
                 query = function.minimum(first + row, count - 1)
-                function.store(function.offset(self._scores, FLOAT, query), self._pointers, row)
+                function.store(function.offset(weights, FLOAT, query), self._pointers, row)
             height = function.minimum(count - first, micro.rows)
-            panel = function.offset(self._values, FLOAT, first_column * keys)
-            micro.call(function, height, self._pointers, 1, keys, panel, self._sums)
+            panel = function.offset(
+                self._values, FLOAT, first_column * keys + first_key * micro.width
+            )
+            micro.call(function, height, self._pointers, 1, end_key - first_key, panel, self._sums)
 
             def row_at(columns: Renderer, line: Value) -> Row:
                 query = first + line

@@ -63,6 +63,14 @@ class _Masking:
         if not self.may_hide_a_row:
             return x
 
+        if self.lengths and not self.mask and self.behind < 0:
+            # A query that sees any key sees the first.
+            def cleared(*at: Size) -> Expr:
+                first = self.apply(ex.const(0, x.dtype), replaced(at, 3, 0))
+                return ex.select(ex.apply("ne", first, -math.inf), x[at], 0)
+
+            return self.b.map(x.dtype, x.shape, cleared)
+
         def is_visible(at: Shape) -> Expr:
             return ex.apply("ne", self.apply(ex.const(0, x.dtype), at), -math.inf)
 
@@ -142,7 +150,14 @@ def attention(
     ]
     precision = DType.FLOAT64 if softmax_precision == DType.FLOAT64.value else None
     output, products, weights = attending.attend(
-        b, query, key, value, stages[2], precision, may_hide_a_row=masking.may_hide_a_row
+        b,
+        query,
+        key,
+        value,
+        stages[2],
+        precision,
+        may_hide_a_row=masking.may_hide_a_row,
+        lengths=lengths,
     )
     output = views.converted(b, masking.zero_hidden_rows(output), query.dtype)
     if qk_matmul_output_mode == 3:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
@@ -16,67 +15,11 @@ from lockstep.compiler.ops.shared import attention as attending
 from lockstep.compiler.ops.shared import normalization as normalizing
 from lockstep.compiler.ops.shared import views
 from lockstep.compiler.ops.shared.broadcasting import require_stretchable, stretch
-from lockstep.compiler.ops.shared.operands import require_one_type
+from lockstep.compiler.ops.shared.caches import Coding, require_past
+from lockstep.compiler.ops.shared.filling import Filling, Step, filling_of
 from lockstep.compiler.ops.shared.requirements import require_rank, require_shape
 from lockstep.compiler.ops.shared.views import replaced
 from lockstep.dtypes import DType
-
-
-@dataclass(frozen=True)
-class _Cache:
-    """Each sequence has `starts` tokens before this step and `ends` after it."""
-
-    starts: Tensor
-    ends: Tensor
-    capacity: Size
-
-    def updated(self, b: Builder, past: Tensor | None, new: Tensor) -> Tensor:
-        """The past tokens, then the new ones, then zeros."""
-        if past:
-            require_one_type(past, new)
-            require_shape(b, past, replaced(new.shape, 2, past.shape[2]), "the past")
-
-        def body(*at: Size) -> Expr:
-            step = at[2] - ex.to_size(self.starts[at[0]])
-            fresh = ex.load(new, replaced(at, 2, step), ex.within(step, new.shape[2]))
-            if past is None:
-                return fresh
-            is_old = ex.less(step, 0) & ex.less(at[2], past.shape[2])
-            return ex.select(is_old, ex.load(past, at, is_old), fresh)
-
-        return b.map(new.dtype, replaced(new.shape, 2, self.capacity), body)
-
-
-def _cache(
-    b: Builder,
-    query: Tensor,
-    lasts: Tensor,
-    counts: Tensor | None,
-    bias: Tensor | None,
-    total: Size,
-    stored: Size,
-) -> _Cache:
-    """`lasts` are the positions of the newest tokens, and `counts` the numbers of new ones.
-
-    Only `starts` checks them, which keeps the checks out of the attention kernel.
-    """
-    batch, _, length, _ = query.shape
-    b.require_equal(lasts.size, batch, "the size of seqlens_k and the batch's")
-    b.require(ex.at_most(length, total), "{} tokens exceed the total length {}", length, total)
-    if counts:
-        require_shape(b, counts, (batch,), "query_seqlens")
-    lasts, capacity = views.reshape(b, lasts, [batch]), sizes.maximum(total, stored)
-    covered = sizes.minimum(capacity, bias.shape[3]) if bias else capacity
-    ends = b.map(DType.INT64, [batch], lambda n: ex.cast(lasts[n], DType.INT64) + 1)
-
-    def start(n: Size) -> Size:
-        new = b.checked_position(counts[n], length + 1, "query_seqlens") if counts else length
-        past = ex.scalar(b.checked_position(lasts[n], covered, "seqlens_k") + 1 - new)
-        # A first prompt may be padded on the right, and so have fewer tokens than positions.
-        past = ex.select(ex.equal(length, total), ex.apply("max", past, 0), past)
-        return b.checked_position(past, stored + 1, "by seqlens_k, the length of the past")
-
-    return _Cache(b.map(DType.INT64, [batch], start), ends, capacity)
 
 
 def _heads(
@@ -85,7 +28,11 @@ def _heads(
     """Without a key and a value, the query's heads are followed by theirs."""
     if key is None or value is None:
         return views.split(b, attending.split_heads(b, query, sum(counts)), 1, counts)
-    return [attending.split_heads(b, *x) for x in zip((query, key, value), counts, strict=True)]
+    heads = [attending.split_heads(b, *x) for x in zip((query, key, value), counts, strict=True)]
+    b.require_equal(query.shape[0], key.shape[0], "the batch sizes of the query and the key")
+    for axis, name in enumerate(["batch sizes", "lengths"]):
+        b.require_equal(key.shape[axis], value.shape[axis], f"the {name} of the key and the value")
+    return heads
 
 
 def _head_norm(b: Builder, x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
@@ -95,23 +42,6 @@ def _head_norm(b: Builder, x: Tensor, weight: Tensor | None, epsilon: float) -> 
     return normalizing.scale_and_shift(b, values, weight, None, x.dtype)
 
 
-def _attend_with_sinks(
-    b: Builder, query: Tensor, key: Tensor, value: Tensor, score: attending.Score, sinks: Tensor
-) -> attending.Attended:
-    """A sink adds to the softmax's denominator alone, as one more key with a zero value does."""
-    require_shape(b, sinks, query.shape[1:2], "head_sink")
-    length = key.shape[2]
-    key, value = (
-        views.concatenate(b, [x, b.map(x.dtype, replaced(x.shape, 2, 1), lambda *at: 0)], 2)
-        for x in (key, value)
-    )
-
-    def score_or_sink(product: Expr, at: Shape) -> Expr:
-        return ex.select(ex.less(at[3], length), score(product, at), sinks[at[1]])
-
-    return attending.attend(b, query, key, value, score_or_sink, may_hide_a_row=True)
-
-
 def _bias_reader(b: Builder, bias: Tensor, query: Tensor, total: Size) -> Callable[[Shape], Expr]:
     """The bias covers the total length, which a preallocated cache exceeds."""
     require_rank(b, bias, 4, "attention_bias")
@@ -119,7 +49,57 @@ def _bias_reader(b: Builder, bias: Tensor, query: Tensor, total: Size) -> Callab
     b.require(ex.at_most(total, shape[3]), "attention_bias covers {} of {} keys", shape[3], total)
     require_stretchable(b, bias, shape)
     stretched = stretch(b, bias, shape)
-    return lambda at: ex.load(stretched, at, ex.less(at[3], shape[3]))
+    return lambda at: ex.load(stretched, at, ex.within(at[3], shape[3]))
+
+
+def _angles(b: Builder, table: Tensor, positions: Tensor | None, filling: Filling) -> Tensor:
+    step, firsts = filling.step, filling.positions
+
+    def position(n: Size, token: Size) -> Expr:
+        # Padding may lie past the end of the table.
+        is_real = ex.less(filling.before[n] + token, filling.after[n]) if step.counts else ex.TRUE
+        return ex.select(is_real, firsts[n] + token, 0)
+
+    positions = positions or b.map(DType.INT64, (step.batch, step.tokens), position)
+    return attending.angles_at(b, table, positions, step.tokens)
+
+
+def _stored_rows(b: Builder, past_key: Tensor | None, past_value: Tensor | None) -> Size:
+    if past_key is None and past_value is None:
+        return 0
+    if past_key is None or past_value is None:
+        raise b.invalid("past_key and past_value go together")
+    for past in (past_key, past_value):
+        require_rank(b, past, 4, "the past")
+    b.require_equal(past_key.shape[2], past_value.shape[2], "the lengths of the two pasts")
+    return past_key.shape[2]
+
+
+def _has_own_keys(b: Builder, query: Tensor, key: Tensor) -> bool:
+    """A layer that shares another's cache has none, and attends to its past alone."""
+    queries, keys = query.shape[2], key.shape[2]
+    if keys == 0:
+        return False
+    if b.guard(ex.equal(queries, keys)):
+        return True
+    b.require(ex.equal(keys, 0), "it has {} queries, but {} new keys", queries, keys)
+    return False
+
+
+def _cached(
+    b: Builder, filling: Filling | None, past: Tensor | None, new: Tensor, coding: Coding | None
+) -> tuple[Tensor, Tensor]:
+    """What attention reads, and the present. Without a `filling`, the past is complete."""
+    codes = coding.encode(b, new) if coding else new
+    if filling is not None:
+        extended = filling.extended(b, past, codes)
+        present = filling.present(b, past, extended)
+    elif past is None:
+        raise b.invalid("without new keys, it needs a past")
+    else:
+        require_past(b, past, codes)
+        extended = present = past
+    return coding.steps(b, extended) if coding else extended, present
 
 
 @operator("GroupQueryAttention", domain="com.microsoft")
@@ -161,50 +141,76 @@ def group_query_attention(
     v_quant_type: str = "NONE",
     kv_cache_bit_width: int = 0,
 ) -> list[Tensor]:
-    if sliding_window_cache or qk_output or {k_quant_type, v_quant_type} != {"NONE"}:
-        raise b.unsupported("qk_output, or a cache that slides or is quantized")
+    if qk_output:
+        raise b.unsupported("qk_output")
     query, key, value = _heads(b, query, key, value, [num_heads, kv_num_heads, kv_num_heads])
     query = _head_norm(b, query, query_norm, q_norm_epsilon or qk_norm_epsilon)
     key = _head_norm(b, key, key_norm, k_norm_epsilon or qk_norm_epsilon)
-    b.require_equal(query.shape[2], key.shape[2], "the numbers of queries and of new keys")
-    for past in filter(None, (past_key, past_value)):
-        require_rank(b, past, 4, "the past")
-    if (past_key is None) != (past_value is None):
-        raise b.invalid("past_key and past_value go together")
-    if past_key and past_value:
-        b.require_equal(past_key.shape[2], past_value.shape[2], "the lengths of the two pasts")
+    has_keys, stored = _has_own_keys(b, query, key), _stored_rows(b, past_key, past_value)
     b.single_value(total, "total_sequence_length")
-    length, stored = b.sizes(total)[0], past_key.shape[2] if past_key else 0
+    length, window = b.sizes(total)[0], local_window_size if sliding_window_cache else None
+    limit = sizes.maximum(length, stored) if has_keys else stored
+    if window is not None:
+        if window <= 0 or not has_keys:
+            raise b.invalid("a cache that slides needs a local_window_size and new keys")
+        b.require(ex.at_most(window, stored), "a cache of {} holds no window of {}", stored, window)
+        limit = length
     read_bias = _bias_reader(b, bias, query, length) if bias else None
-    cache = _cache(b, query, lasts, counts, bias, length, stored)
+    step = Step(
+        batch=query.shape[0],
+        tokens=query.shape[2],
+        total=length,
+        stored=stored,
+        limit=sizes.minimum(limit, bias.shape[3]) if bias else limit,
+        lasts=lasts,
+        counts=counts,
+        window=window,
+    )
+    filling = b.shared(filling_of, step)
     if do_rotary:
         if cosines is None or sines is None:
             raise b.invalid("do_rotary needs cos_cache and sin_cache")
-        positions = positions or b.map(
-            DType.INT64, (query.shape[0], query.shape[2]), lambda n, step: cache.starts[n] + step
-        )
-        cosines, sines = (
-            attending.angles_at(b, x, positions, query.shape[2]) for x in (cosines, sines)
-        )
-        query, key = (
-            attending.rotate(b, x, cosines, sines, bool(rotary_interleaved)) for x in (query, key)
-        )
-    key, value = cache.updated(b, past_key, key), cache.updated(b, past_value, value)
+        cosines, sines = (b.shared(_angles, x, positions, filling) for x in (cosines, sines))
+
+    def rotated(x: Tensor) -> Tensor:
+        if not (do_rotary and cosines and sines):
+            return x
+        return attending.rotate(b, x, cosines, sines, bool(rotary_interleaved))
+
+    key = rotated(key) if has_keys else key
+    key_coding = Coding.of(b, key, past_key, key_scale, k_quant_type, kv_cache_bit_width)
+    value_coding = Coding.of(b, value, past_value, value_scale, v_quant_type, kv_cache_bit_width)
+    if (key_coding is None) != (value_coding is None):
+        raise b.invalid("keys and values are quantized together")
+    key, present_key = _cached(b, filling if has_keys else None, past_key, key, key_coding)
+    value, present_value = _cached(
+        b, filling if has_keys else None, past_value, value, value_coding
+    )
+    # Last, so that on the GPU it runs beside the cache's updates.
+    query, dtype = rotated(query), query.dtype
+    query = key_coding.scaled(b, query, DType.FLOAT32) if key_coding else query
     factor = attending.scale_for(query, scale or None)
 
     def score(product: Expr, at: Shape) -> Expr:
+        n, row = at[0], at[3]
         result = attending.soft_capped(product * factor, softcap)
-        newest = cache.ends[at[0]] - 1
+        newest, visible = filling.after[n] - 1, ex.TRUE
         if causal:
-            newest = ex.apply("min", cache.starts[at[0]] + at[2], newest)
-        visible = ex.at_most(at[3], newest)
+            newest = ex.apply("min", filling.before[n] + at[2], newest)
+            visible = ex.at_most(row, filling.before[n] + at[2])
         if local_window_size >= 0:
-            visible &= ex.less(newest, at[3] + local_window_size)
-        return ex.select(visible, result + read_bias(at) if read_bias else result, -math.inf)
+            visible &= ex.less(newest, row + local_window_size)
+        if read_bias:
+            evicted = ex.to_size(filling.positions[n] - filling.before[n]) if window else 0
+            result += read_bias(replaced(at, 3, row + evicted))
+        return ex.select(visible, result, -math.inf)
 
-    if smooth_softmax == 1 or sinks:
-        sinks = sinks or b.map(query.dtype, [num_heads], lambda head: 0)
-        attended = _attend_with_sinks(b, query, key, value, score, sinks)
-    else:
-        attended = attending.attend(b, query, key, value, score, may_hide_a_row=True)
-    return [attending.merge_heads(b, attended.output), key, value]
+    if sinks:
+        require_shape(b, sinks, query.shape[1:2], "head_sink")
+    elif smooth_softmax == 1:
+        sinks = b.map(query.dtype, [num_heads], lambda head: 0)
+    attended = attending.attend(
+        b, query, key, value, score, may_hide_a_row=True, lengths=filling.after, sinks=sinks
+    )
+    output = value_coding.scaled(b, attended.output, dtype) if value_coding else attended.output
+    return [attending.merge_heads(b, output), present_key, present_value]

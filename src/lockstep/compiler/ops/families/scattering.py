@@ -39,6 +39,7 @@ def _scatter(
     reduction: str,
     *,
     is_injective: bool = False,
+    is_valid: Callable[[Shape], Expr] = lambda at: ex.TRUE,
 ) -> Tensor:
     """`x` with each element of `updates` combined into the position that `target` gives it."""
     require_one_type(x, updates)
@@ -49,7 +50,7 @@ def _scatter(
 
     def combine(base: Tensor, value: Expr, operation: str | None) -> Tensor:
         output, value = b.tensor(base.dtype, base.shape), ex.cast(value, base.dtype)
-        placement = updates.shape, target(over), value, ex.TRUE
+        placement = updates.shape, target(over), value, is_valid(over)
         return b.compute(prim.Scatter(output, base, *placement, operation, is_injective))
 
     if reduction == "mean":
@@ -149,4 +150,12 @@ def tensor_scatter(
         first = b.checked_position(start, capacity - length + 1, "the write index")
         return replaced(at, axis, first + at[axis])
 
-    return _scatter(b, cache, update, target, "none", is_injective=True)
+    def is_valid(at: Shape) -> Expr:
+        """A run that fails leaves a cache which is updated in place as it was."""
+        if starts is None:
+            return ex.TRUE
+        room = sizes.INT64_MAX if mode == "circular" else capacity - length
+        start = ex.cast(starts[at[0]], DType.INT64)
+        return ex.at_most(0, start) & ex.at_most(start, room)
+
+    return _scatter(b, cache, update, target, "none", is_injective=True, is_valid=is_valid)

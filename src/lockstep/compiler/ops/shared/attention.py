@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -99,29 +99,47 @@ def attend(
     precision: DType | None = None,
     *,
     may_hide_a_row: bool,
+    lengths: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> Attended:
     """Attention with scores of the type `precision`, by default the one that queries compute in.
 
     If `score` `may_hide_a_row`, a query that sees no key gives zeros. A NaN there would reach
-    every token in the next layer.
+    every token in the next layer. With `lengths`, each sequence has only so many keys, and the rows
+    after them may hold anything. `sinks` has one more score for each head, with a value of zero.
     """
     require_attendable(b, query, key, value)
+    if lengths:
+        value = _in_use(b, value, lengths)
     shape, depth, shared_heads = scores_shape(query, key), value.shape[3], key.shape[1]
     if query.shape[1] != shared_heads:
         query, key, value = (grouped(b, x, shared_heads) for x in (query, key, value))
     products = matrix_product(b, query, views.swap_last_axes(b, key), query.dtype.computed)
     precision = precision or products.dtype
 
+    def head_at(at: Shape) -> Size:
+        return sizes.flatten_index(at[1:-2], products.shape[1:-2])
+
     def body(*at: Size) -> Expr:
-        head = sizes.flatten_index(at[1:-2], products.shape[1:-2])
-        return ex.cast(score(products[at], (at[0], head, *at[-2:])), precision)
+        result = ex.cast(score(products[at], (at[0], head_at(at), *at[-2:])), precision)
+        return ex.select(ex.less(at[-1], lengths[at[0]]), result, -math.inf) if lengths else result
 
     scores = b.map(precision, products.shape, body)
     weights = softmax_over(
-        b, scores, [scores.rank - 1], value.dtype, allows_empty_rows=may_hide_a_row
+        b,
+        scores,
+        [scores.rank - 1],
+        value.dtype,
+        allows_empty_rows=may_hide_a_row or bool(lengths or sinks),
+        sink=None if sinks is None else lambda at: sinks[head_at(at)],
     )
     output = views.reshape(b, matrix_product(b, weights, value), (*shape[:3], depth))
     return Attended(output, views.reshape(b, products, shape), views.reshape(b, weights, shape))
+
+
+def _in_use(b: Builder, x: Tensor, lengths: Tensor) -> Tensor:
+    """A weight of zero would not clear a NaN."""
+    return b.map(x.dtype, x.shape, lambda *at: ex.load(x, at, ex.less(at[2], lengths[at[0]])))
 
 
 def angles_at(b: Builder, cache: Tensor, positions: Tensor, tokens: Size) -> Tensor:
@@ -137,17 +155,23 @@ def rotate(b: Builder, x: Tensor, cosines: Tensor, sines: Tensor, interleaved: b
     b.require(ex.at_most(2 * pairs, depth), "a head of size {} has no {} pairs", depth, pairs)
     angles = (batch, length, pairs)
     cosines, sines = stretch(b, cosines, angles), stretch(b, sines, angles)
-    step, gap = (2, 1) if interleaved else (1, pairs)
+    leading = x.shape[:3]
 
-    def turned(part: int, n: Size, head: Size, position: Size, pair: Size) -> Expr:
-        real, imaginary = (x[n, head, position, pair * step + shift] for shift in (0, gap))
-        cosine, sine = cosines[n, position, pair], sines[n, position, pair]
-        return real * sine + imaginary * cosine if part else real * cosine - imaginary * sine
+    def turned(at: Shape, part: Size, pair: Size) -> Expr:
+        own, other = (
+            x[*at, 2 * pair + which if interleaved else which * pairs + pair]
+            for which in (part, 1 - part)
+        )
+        cosine, sine = cosines[at[0], at[2], pair], sines[at[0], at[2], pair]
+        return own * cosine + other * ex.select(ex.equal(part, 0), -sine, sine)
 
-    half = replaced(x.shape, 3, pairs)
-    parts = [b.map(x.dtype, half, functools.partial(turned, part)) for part in (0, 1)]
+    def part_of_pairs(part: int) -> Tensor:
+        half = b.map(x.dtype, (*leading, pairs), lambda *at: turned(at[:3], part, at[3]))
+        return views.reshape(b, half, (*leading, pairs, 1))
+
     if interleaved:
-        woven = views.concatenate(b, [views.reshape(b, part, (*half, 1)) for part in parts], 4)
-        parts = [views.reshape(b, woven, replaced(x.shape, 3, 2 * pairs))]
+        both = views.concatenate(b, [part_of_pairs(0), part_of_pairs(1)], 4)
+    else:
+        both = b.map(x.dtype, (*leading, 2, pairs), lambda *at: turned(at[:3], *at[3:]))
     rest = views.take_range(b, x, 3, 2 * pairs, depth - 2 * pairs)
-    return views.concatenate(b, [*parts, rest], 3)
+    return views.concatenate(b, [views.reshape(b, both, (*leading, 2 * pairs)), rest], 3)

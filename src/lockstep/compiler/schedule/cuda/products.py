@@ -12,6 +12,7 @@ from lockstep.compiler.schedule.context import Context
 from lockstep.compiler.schedule.cuda.matvec import with_matvec
 from lockstep.compiler.schedule.formats import BFLOAT16, FLOAT16, FLOAT32, TF32, Contents, Operand
 from lockstep.compiler.schedule.kernels import (
+    AttentionKernel,
     ContractionKernel,
     Kernel,
     ProductKernel,
@@ -85,7 +86,11 @@ def kept_wide(kernel: Kernel, context: Context) -> Kernel:
 
 
 def _site(kernel: ProductKernel, context: Context) -> Site:
-    left, *right = (Contents(operand.format.planes[0]) for operand in kernel.operands)
+    types = [operand.format.planes[0] for operand in kernel.operands]
+    if isinstance(kernel, AttentionKernel):
+        # It decodes a cache that is stored in integers.
+        types = [x if x.is_float else DType.FLOAT32 for x in types]
+    left, *right = map(Contents, types)
     # Attention has no generic kernel, so no sum of it is too short.
     terms = sizes.INT64_MAX
     if isinstance(kernel, ContractionKernel):

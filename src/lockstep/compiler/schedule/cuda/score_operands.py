@@ -66,7 +66,7 @@ def values_of_a_key(kernel: AttentionKernel) -> list[Expr]:
         if node.indices.difference(kernel.batch) != {kernel.position}:
             return False
         inside = postorder([node])
-        has_loads = any(isinstance(x, Load) for x in inside)
+        has_loads = any(isinstance(x, Load) and kernel.position in x.indices for x in inside)
         return has_loads and not any(isinstance(x, ex.Accumulator | ex.Checked) for x in inside)
 
     return list(filter(is_part, postorder([kernel.score], stop=is_part)))

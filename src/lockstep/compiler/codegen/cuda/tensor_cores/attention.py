@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 
 from lockstep.compiler.codegen.built import Built, Settings
 from lockstep.compiler.codegen.cuda.approximations import rough_exp, with_fused_products
+from lockstep.compiler.codegen.cuda.decoding import build_decoding
 from lockstep.compiler.codegen.cuda.geometry import choose_by, exceeds
 from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.cuda.tensor_cores.products import accurate_dot, converted, dot
 from lockstep.compiler.codegen.cuda.tensor_cores.scope import ACROSS, DOWN, Scope
 from lockstep.compiler.codegen.cuda.tensor_cores.tiles import SMALLEST_SIDE, side_for
 from lockstep.compiler.codegen.cuda.tensor_cores.writer import BLOCK, Writer
+from lockstep.compiler.codegen.llvm.decoding import LOWEST_PEAK, is_decoding
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr
@@ -38,7 +40,11 @@ class _Blocks:
 
 
 def build_attention(request: Request, kernel: AttentionKernel) -> list[Built]:
-    return [_Attention(request, kernel, x).build(chosen) for chosen, x in _choose(request, kernel)]
+    is_single = is_decoding(kernel)
+    built = build_decoding(request, kernel, is_single) if is_single != 0 else []
+    for chosen, blocks in _choose(request, kernel) if is_single != 1 else ():
+        built.append(_Attention(request, kernel, blocks).build(chosen * (1 - is_single)))
+    return built
 
 
 def _choose(request: Request, kernel: AttentionKernel) -> list[tuple[Size, _Blocks]]:
@@ -57,7 +63,7 @@ def _choose(request: Request, kernel: AttentionKernel) -> list[tuple[Size, _Bloc
     is_narrow = head_bytes < head * DType.FLOAT32.itemsize
     few, many = blocks(16, 16 << 10, MOST_KEYS_AT_ONCE, 2), blocks(64, 16 << 10, 64, 3)
     shallow = replace(many, stages=2)
-    # A single query, as in decoding, takes the smallest block however many sequences there are.
+    # Few queries take the smallest block however many sequences there are.
     queries = volume(kernel.batch) * (kernel.row.extent - SMALLEST_SIDE)
     if kernel.product.left is TF32 and 2 * head_bytes <= _WIDEST_HEAD_BYTES:
         larger = choose_by(queries, [(256 * count, shallow)], blocks(128, 16 << 10, 64, 2))
@@ -81,6 +87,7 @@ class _Attention:
         self._score = with_fused_products(kernel.score) if rounds else kernel.score
         self._writer = Writer(request, Settings(_WARPS, blocks.stages))
         self._outer, self._let = Scope(self._writer), self._writer.let
+        self._end: str | None = None
 
     def build(self, chosen: Size) -> Built:
         kernel, writer, let, rows = self._kernel, self._writer, self._let, self._rows
@@ -96,23 +103,46 @@ class _Attention:
         total = let(f"tl.zeros(({rows}, 1), tl.float32)", "total")
         sums = let(f"tl.zeros({(rows, self._columns)}, tl.float32)", "sums")
         length = self._outer.narrow(kernel.position.extent)
-        with writer.loop(0, length, self._keys) as first:
+        start, self._end = self._keys_seen(scope)
+        with writer.loop(start, self._end or length, self._keys) as first:
             self._include(scope, first, self._scores(scope, first, query), peak, total, sums)
+        if kernel.sink is not None:
+            shift = f"tl.maximum({peak}, {LOWEST_PEAK!r})"
+            sink = self._exponential(f"{scope.value(kernel.sink)} - {shift}")
+            total = let(f"{total} + ({total} == 0) + {sink}", "total")
         result = scope.over([kernel.column], 0, self._columns, ACROSS).given(
             self._mean(sums, total, length)
         )
         result.store(kernel.target, kernel.value, (rows, self._columns))
         return writer.built(sizes.product(extents) * chosen)
 
+    def _keys_seen(self, scope: Scope) -> tuple[str, str | None]:
+        """By any of the block's queries: the start of a block of keys, and their end if known."""
+        kernel, bounds = self._kernel, []
+        if kernel.first_key is None or kernel.end_key is None:
+            return "0", None
+        for extreme, bound in (("min", kernel.first_key), ("max", kernel.end_key)):
+            value = scope.value(bound)
+            value = f"tl.{extreme}({value})" if kernel.row in bound.indices else value
+            bounds.append(self._let(f"tl.minimum({value}, {_WHOLE_AXIS}).to(tl.int32)", "bound"))
+        return self._let(f"{bounds[0]} // {self._keys} * {self._keys}", "start"), bounds[1]
+
+    def _keys_from(self, scope: Scope, first: str, shaping: str) -> Scope:
+        """Rows of a cache that are not in use are never read."""
+        block = scope.over([self._kernel.position], first, self._keys, shaping)
+        return block if self._end is None else block.up_to(self._kernel.position, self._end)
+
     def _operand(
         self, scope: Scope, operand: Operand, shape: tuple[int, int], summed: Index
     ) -> str:
         tile = scope.load(operand.load, shape, [summed])
+        if not operand.format.planes[0].is_float:
+            tile = scope.knowing(operand.load, tile).value(operand.element)
         return converted(self._writer, self._kernel.product, tile, operand.format)
 
     def _scores(self, scope: Scope, first: str, query: str) -> str:
         kernel, let = self._kernel, self._let
-        across = scope.over([kernel.position], first, self._keys, ACROSS)
+        across = self._keys_from(scope, first, ACROSS)
         block = across.over([kernel.depth], 0, self._depth, DOWN)
         key = self._operand(block, kernel.key, (self._depth, self._keys), kernel.depth)
         if kernel.padded is not None and kernel.padded in kernel.score.indices:
@@ -130,7 +160,7 @@ class _Attention:
     def _mask_the_last_block(self, scope: Scope, first: str, scores: str) -> None:
         """The loop is bound by its instructions, of which the mask would be an eighth."""
         position, writer = self._kernel.position, self._writer
-        length = scope.at((), "").narrow(position.extent)
+        length = self._end or scope.at((), "").narrow(position.extent)
         with writer.when(f"{first} + {self._keys} > {length}"):
             exists = f"({first} + tl.arange(0, {self._keys})){ACROSS} < {length}"
             writer.line(f"{scores} = tl.where({exists}, {scores}, {_NEGATIVE_INFINITY})")
@@ -153,9 +183,7 @@ class _Attention:
         if kernel.clears_nan:
             # The larger of NaN and zero is zero.
             weights, decay = (let(f"tl.maximum({x}, 0.0)", "cleared") for x in (weights, decay))
-        down = scope.over([kernel.position], first, self._keys, DOWN).over(
-            [kernel.column], 0, self._columns, ACROSS
-        )
+        down = self._keys_from(scope, first, DOWN).over([kernel.column], 0, self._columns, ACROSS)
         values = self._operand(down, kernel.values, (self._keys, self._columns), kernel.position)
         product, decayed = kernel.product, f"{sums} * {decay}"
         if product.left is FLOAT16 and not self._rounds:

@@ -96,6 +96,12 @@ class Scope:
         scope._masks.update(dict.fromkeys(axes, mask))
         return scope
 
+    def up_to(self, axis: Index, end: str) -> Scope:
+        """An inner scope in which a variable that spans the tile exists only below `end`."""
+        scope = self._inner()
+        scope._masks[axis] = self.writer.let(f"{self._values[axis]} < {end}", "exists")
+        return scope
+
     def knowing(self, node: Expr, value: str) -> Scope:
         scope = self._inner()
         scope._values[node] = value
