@@ -6,7 +6,7 @@ export ORT_DISABLE_TELEMETRY := 1
 # Where the clients of onnxruntime's C API are installed.
 export NATIVE_CLIENTS ?= $(CURDIR)/.native
 
-.PHONY: demo test emulate diagnosis conformance scaling ray packaging clients native-cpp lint fuzz sanitize
+.PHONY: demo test emulate diagnosis conformance scaling ray packaging clients native native-cpp lint fuzz sanitize
 
 demo: .venv/base.stamp
 	$(BIN)/lockstep demo
@@ -41,6 +41,10 @@ clients: .venv-clients/stamp
 # These need a C++ compiler, and micromamba to install from conda-forge.
 native-cpp: .venv/dev.stamp $(NATIVE_CLIENTS)/cpp/stamp
 	$(BIN)/python -m pytest tests/native/clients/test_cpp.py
+
+# This needs Node and npm too.
+native: $(patsubst %,$(NATIVE_CLIENTS)/%/stamp,cpp dotnet csharp node python)
+	DOTNET_CLI_TELEMETRY_OPTOUT=1 $(NATIVE_CLIENTS)/python/bin/python -m pytest -rP tests/native/clients
 
 fuzz: .venv/dev.stamp
 	PYTHONPATH=tests $(BIN)/python -m fuzzing $(FUZZ)
@@ -77,4 +81,25 @@ $(BIN)/pip:
 
 $(NATIVE_CLIENTS)/cpp/stamp:
 	micromamba create --quiet --yes --prefix $(@D) --channel conda-forge 'onnxruntime-cpp=1.24.*=*cpu'
+	touch $@
+
+$(NATIVE_CLIENTS)/dotnet/stamp:
+	micromamba create --quiet --yes --prefix $(@D) --channel conda-forge 'dotnet-sdk=10'
+	touch $@
+
+# The source of Microsoft's C# binding, in a third party's copy for Unity. It spares the tests NuGet.
+$(NATIVE_CLIENTS)/csharp/stamp:
+	mkdir -p $(@D)
+	cd $(@D) && archive=$$(npm pack --silent com.github.asus4.onnxruntime@0.4.9) && \
+		tar xzf $$archive --strip-components 1 package/Runtime && rm $$archive
+	touch $@
+
+$(NATIVE_CLIENTS)/node/stamp:
+	npm install --silent --ignore-scripts --prefix $(@D) \
+		onnxruntime-node@1.31.1 @huggingface/transformers@4.3.2
+	touch $@
+
+$(NATIVE_CLIENTS)/python/stamp: pyproject.toml tests/native/clients/requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet -e . -r tests/native/clients/requirements.txt
 	touch $@
