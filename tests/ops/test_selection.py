@@ -51,6 +51,21 @@ def test_unique_rows_of_strings_in_order_of_appearance(device):
     assert_same(runner.run({"x": x[:0]}), [x[:0], *[np.int64([])] * 3])
 
 
+@pytest.mark.parametrize(("extent", "by_value"), [("N", 0), ("N", 1), ("1", 0), ("0", 1)])
+def test_unique_numbers(device, extent, by_value):
+    model = parse(f"""(float[{extent}] x) => (float y, int64 first, int64 inverse, int64 counts) {{
+        y, first, inverse, counts = Unique <sorted = {by_value}> (x)
+    }}""")
+    runner = open_model(model, device)
+    special = np.float32([np.nan, -0.0, np.inf, 0.0, np.nan, -1])
+    samples = random(1500).round(1), special, random(1), random(0)
+    for x in (x for x in samples if extent in ("N", str(len(x)))):
+        _, first, inverse, counts = np.unique(x, True, True, True)
+        order = np.arange(len(first)) if by_value else np.argsort(first)
+        expected = x[first[order]], first[order], np.argsort(order)[inverse], counts[order]
+        assert_same(runner.run({"x": x}), expected)
+
+
 def test_unique_sorts_strings_by_their_text(device):
     model = parse("(string[N] x) => (string y) { y = Unique(x) }")
     x = np.array(["pear", "apple", "pear", "fig"], object)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cpu.frame import Frame
+from lockstep.compiler.codegen.cpu.prefetching import prefetch_runs
 from lockstep.compiler.codegen.cpu.vectors import FEWEST_LANES, for_each_vector, lanes_for
 from lockstep.compiler.codegen.llvm.builder import Function, Type, Value
 from lockstep.compiler.codegen.llvm.renderer import Renderer
@@ -65,6 +66,9 @@ def _scan_strips(frame: Frame, kernel: ScanKernel, target: CpuTarget) -> Size:
         for_each_vector(scope, target, last, lanes, emit_vector, span)
 
     def include(vector: Renderer, prefix: Prefix) -> None:
+        assert vector.lanes is not None
+        following = vector.at([(kernel.step, vector.size(kernel.step) + 1)])
+        prefetch_runs(following, [*kernel.reads(), kernel.target], last, vector.lanes.first, lanes)
         vector.store(kernel.target, prefix.include(vector.vector(kernel.value)))
 
     with frame.tasks(extents) as (*indices, strip):

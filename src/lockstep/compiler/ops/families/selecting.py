@@ -86,15 +86,68 @@ def compress(b: Builder, x: Tensor, condition: Tensor, *, axis: int | None = Non
 @operator("Unique")
 def unique(b: Builder, x: Tensor, *, axis: int | None = None, sorted: int = 1) -> list[Tensor]:
     x, axis = (_flattened(b, x), 0) if axis is None else (x, b.axis(axis, x.rank))
+    if x.rank == 1 and not x.dtype.is_handle:
+        firsts, inverse, counts = _unique_numbers(b, x, bool(sorted))
+    else:
+        firsts, inverse, counts = _unique_slices(b, x, axis, bool(sorted))
+    return [_select_along(b, x, axis, firsts), firsts, inverse, counts]
+
+
+def _unique_slices(b: Builder, x: Tensor, axis: int, by_value: bool) -> list[Tensor]:
     comparable = x if x.dtype.is_handle else views.converted(b, x, x.dtype.computed)
     results: list[tuple[DType, list[Size | None]]]
     results = [(DType.INT64, [2, None]), (DType.INT64, [x.shape[axis]])]
-    table, inverse = b.host(
-        "unique_slices", [comparable], results, axis=axis, by_value=bool(sorted)
-    )
+    table, inverse = b.host("unique_slices", [comparable], results, axis=axis, by_value=by_value)
     firsts = b.map(DType.INT64, table.shape[1:], lambda i: table[0, i])
-    counts = b.map(DType.INT64, table.shape[1:], lambda i: table[1, i])
-    return [_select_along(b, x, axis, firsts), firsts, inverse, counts]
+    return [firsts, inverse, b.map(DType.INT64, table.shape[1:], lambda i: table[1, i])]
+
+
+def _unique_numbers(b: Builder, x: Tensor, by_value: bool) -> list[Tensor]:
+    """A stable sort puts equal numbers into one run, which starts with the first of them."""
+    (length,) = x.shape
+    require_sortable(b, length)
+    keys = b.map(key_type(x.dtype), x.shape, lambda i: sort_key(x[i]))
+    order = _order_of(b, keys)
+    ordered = _select_along(b, keys, 0, order)
+
+    def starts_run(i: Size) -> Expr:
+        return ex.equal(i, 0) | ~ex.equal(ordered[i], ordered[sizes.maximum(i - 1, 0)])
+
+    starts = _positions_where(b, length, starts_run)
+
+    def run_length(run: Size) -> Expr:
+        has_next = ex.less(run + 1, starts.size)
+        return ex.select(has_next, ex.load(starts, (run + 1,), has_next), length) - starts[run]
+
+    steps = b.map(
+        DType.INT64, x.shape, lambda i: ex.cast(starts_run(i) & ex.less(0, i), DType.INT64)
+    )
+    runs = b.compute(prim.Scan(b.tensor(DType.INT64, x.shape), "add", steps, 0))
+    firsts, counts = (
+        _select_along(b, order, 0, starts),
+        b.map(DType.INT64, starts.shape, run_length),
+    )
+    if not by_value:
+        appearance = _order_of(b, firsts)
+        firsts, counts = (_select_along(b, y, 0, appearance) for y in (firsts, counts))
+        numbers = _unsorted(b, b.map(DType.INT64, starts.shape, lambda i: i), appearance)
+        runs = _select_along(b, numbers, 0, runs)
+    return [firsts, _unsorted(b, runs, order), counts]
+
+
+def _order_of(b: Builder, keys: Tensor) -> Tensor:
+    return b.compute(prim.Sort(b.tensor(DType.INT64, keys.shape), keys))
+
+
+def _unsorted(b: Builder, values: Tensor, order: Tensor) -> Tensor:
+    """Each of the values at the position that `order` has beside it."""
+    (rank,) = sizes.loop_indices(order.shape, "r")
+    output, zeros = (
+        b.tensor(values.dtype, order.shape),
+        b.map(values.dtype, order.shape, lambda i: 0),
+    )
+    placement = order.shape, (ex.to_size(order[rank]),), values[rank], ex.TRUE
+    return b.compute(prim.Scatter(output, zeros, *placement, operation=None, is_injective=True))
 
 
 @operator("NonMaxSuppression")
