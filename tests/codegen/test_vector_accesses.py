@@ -109,3 +109,16 @@ def test_thin_groups_keep_an_infinity_to_themselves(device, groups, depth, width
     shift[0, depth] = np.inf
     feeds = [{"x": random(1, channels, *shape), "shift": shift} for shape in ((1, 1), (19, 21))]
     assert_matches_onnxruntime(parse(graph, **weights), feeds, device)
+
+
+@pytest.mark.parametrize("mode", ["reflect", "edge", "wrap"])
+def test_copies_that_are_contiguous_in_most_vectors(device, mode):
+    graph = f"""(float[A, B, C] x) => (float padded, float tiled, float flat) {{
+        padded = Pad <mode = "{mode}"> (x, pads)
+        tiled = Tile(x, repeats)
+        swapped = Transpose <perm = [1, 0, 2]> (x)
+        flat = Reshape(swapped, line)
+    }}"""
+    model = parse(graph, pads=[0, 1, 2, 0, 0, 2], repeats=[1, 2, 7], line=[-1])
+    feeds = [{"x": random(*shape)} for shape in ((2, 3, 53), (5, 2, 3), (3, 2, 8))]
+    assert_matches_onnxruntime(model, feeds, device, 0, 0)

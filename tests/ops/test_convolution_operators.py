@@ -79,3 +79,19 @@ def test_deform_conv_with_whole_offsets_is_a_shifted_convolution(device):
     feed = {"x": random(1, 4, 3, 4, 5), "offsets": np.ones((1, 24, 2, 4, 4), np.float32)}
     y, plain = run(model, feed, device)
     assert_same(y, plain[:, :, 1:, 1:, 1:])
+
+
+@pytest.mark.parametrize(
+    ("geometry", "blocks"),
+    [
+        ("strides = [3, 4]", 3 * 3),
+        ("strides = [2, 5], pads = [1, 2, 0, 1]", 5 * 3),
+        ("strides = [2, 2], dilations = [2, 1]", 4 * 5),
+    ],
+)
+def test_col2im_with_strides(device, geometry, blocks):
+    graph = (
+        f"(float[N, 24, {blocks}] x) => (float y) {{ y = Col2Im <{geometry}> (x, image, block) }}"
+    )
+    model = parse(graph, image=[11, 13], block=[3, 4])
+    assert_matches_onnxruntime(model, {"x": random(2, 24, blocks)}, device)

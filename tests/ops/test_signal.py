@@ -29,7 +29,7 @@ def test_a_real_signal_of_any_length_comes_back_from_half_its_spectrum(device):
         back = DFT <onesided = 1, inverse = 1> (half, n)
     }""")
     runner = open_model(model, device)
-    for given, length in [(8, 8), (700, 613), (3, 5), (1, 1)]:
+    for given, length in [(8, 8), (700, 613), (3, 5), (1, 1), (900, 1024), (700, 690)]:
         x = random(2, given, 1)
         half, back = runner.run({"x": x, "n": np.array(length)})
         assert relative_error(half, as_parts(np.fft.rfft(np.float64(x[..., 0]), length))) < 1e-6

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Load, Tensor
 from lockstep.compiler.ir.sizes import Index, Leaf, Size
@@ -14,6 +15,7 @@ from lockstep.compiler.schedule.formats import Format, Operand, usual_format
 from lockstep.compiler.schedule.kernels import (
     Axes,
     Kernel,
+    LoopKernel,
     WinogradKernel,
     map_expressions,
     substitute_in,
@@ -95,7 +97,25 @@ def merge_loops(kernel: Kernel) -> Kernel:
                 kernel = dataclasses.replace(
                     substitute_in(kernel, {outer: 0, inner: merged}), **changes
                 )
+    if isinstance(kernel, LoopKernel) and not kernel.across_rows:
+        return dataclasses.replace(kernel, value=transform(kernel.value, _with_merged_fold))
     return kernel
+
+
+def _with_merged_fold(node: Expr) -> Expr:
+    """The lines of a small plane become one run, which fills more lanes."""
+    while isinstance(node, ex.Fold) and len(node.over) > 1:
+        *others, outer, inner = node.over
+        # The folds inside this one are merged already, and their variables must stay apart.
+        depth = sum(isinstance(x, ex.Fold) for x in postorder([node.body]))
+        merged = Index(f"{inner.name}.{depth}", outer.extent * inner.extent)
+        nested = (x.over for x in postorder([node.body]) if isinstance(x, ex.Fold))
+        is_shadowed = any(outer in over or inner in over for over in nested)
+        if is_shadowed or not run_as_one(Kernel(node.body, node.body), outer, inner, merged):
+            break
+        body = transform(node.body, None, {outer: 0, inner: merged})
+        node = ex.Fold(node.operation, (*others, merged), body)
+    return node
 
 
 def run_as_one(kernel: Kernel, outer: Index, inner: Index, merged: Index) -> bool:

@@ -13,6 +13,7 @@ from lockstep.compiler.schedule import segments
 from lockstep.compiler.schedule.addressing import Buffers, merge_loops
 from lockstep.compiler.schedule.arena import assign_bins
 from lockstep.compiler.schedule.context import Context
+from lockstep.compiler.schedule.cpu.staged_stores import with_staged_store
 from lockstep.compiler.schedule.cuda.overlap import group_kernels
 from lockstep.compiler.schedule.cuda.products import kept_wide
 from lockstep.compiler.schedule.cuda.score_operands import store_score_operands
@@ -111,6 +112,8 @@ def _segment(segment: prim.Graph, context: Context, stacked: Collection[Tensor])
         kernels = store_score_operands([kept_wide(x, context) for x in kernels], drafts)
     verify_kernels(kernels, segment)
     kernels = [order_loops(kernel, drafts.layouts) for kernel in kernels]
+    if not isinstance(target, CudaTarget):
+        kernels = [x for kernel in kernels for x in with_staged_store(kernel, drafts)]
     rounded = rounded_tensors(kernels, drafts, boundary)
     buffers = Buffers(drafts.layouts, dict.fromkeys(rounded, ROUNDED[context.precision]))
     kernels = [merge_loops(buffers.flatten(kernel)) for kernel in kernels]

@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
+from lockstep.compiler.codegen.cpu.runs import quotients_to_hold
 from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm import memory
 from lockstep.compiler.codegen.llvm.builder import I64, Function, Value
@@ -90,7 +91,27 @@ class VectorRenderer(Renderer):
         # Of the lanes that share an element, a tail keeps the first longest. A guard may not.
         if pattern and (len(set(pattern)) == count or self.lanes.index not in load.guard.indices):
             mask = self._mask(load.guard, count)
-            return read_pattern(function, dtype, self._first_address(load), pattern, mask)
+            return read_pattern(function, dtype, self._lane(0).address(load), pattern, mask)
+        if (held := quotients_to_hold(load.at[0], self.lanes.index)) is not None:
+            return self._load_run_if_any(load, held)
+        return self._load_each_lane(load)
+
+    def _load_run_if_any(self, load: ex.Load, held: list[Size]) -> Value:
+        assert self.lanes is not None
+        function, count, (offset,) = self.function, self.lanes.count, load.at
+        first, last, mask = self._lane(0), self._lane(count - 1), self._mask(load.guard, count)
+        is_run = (last.size(offset) - first.size(offset)).equals(count - 1)
+        for quotient in held:
+            is_run &= first.size(quotient).equals(last.size(quotient))
+        result = function.variable(llvm.constant(llvm.type_of(load.dtype).times(count), 0))
+        with function.when(is_run):
+            result.set(memory.read(function, load.tensor.dtype, first.address(load), count, mask))
+        with function.when(~is_run):
+            result.set(self._load_each_lane(load))
+        return result.get()
+
+    def _load_each_lane(self, load: ex.Load) -> Value:
+        function, dtype = self.function, load.tensor.dtype
         stored = memory.stored_type(dtype)
         elements = [function.load(stored, address) for address in self._lane_addresses(load)]
         return memory.decoded(function, dtype, function.joined(elements))
@@ -108,11 +129,11 @@ class VectorRenderer(Renderer):
         assert self.lanes is not None
         return is_contiguous(access.at[0], self.lanes.index, self.lanes.count)
 
-    def _first_address(self, access: ex.Load) -> Value:
+    def _lane(self, number: int) -> Renderer:
         assert self.lanes is not None
-        first_lane = self.at([(self.lanes.index, self.lanes.first)])
-        first_lane.lanes = None
-        return first_lane.address(access)
+        scope = self.at([(self.lanes.index, self.lanes.first + number)])
+        scope.lanes = None
+        return scope
 
     def _lane_addresses(self, access: ex.Load) -> list[Value]:
         """A lane that is masked gets the address of a zero on the stack."""
@@ -127,7 +148,10 @@ class VectorRenderer(Renderer):
             if mask is not None:
                 addresses = function.select(mask, addresses, function.splat(self._zero(), count))
             return self._apart(addresses)
-        first, step = self._first_address(access), self.size(stride * access.tensor.dtype.itemsize)
+        first, step = (
+            self._lane(0).address(access),
+            self.size(stride * access.tensor.dtype.itemsize),
+        )
         if mask is not None:
             first, step = function.select(mask, first, self._zero()), function.select(mask, step, 0)
         addresses_so_far = [first]

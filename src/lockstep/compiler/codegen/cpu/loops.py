@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cpu.frame import Frame
-from lockstep.compiler.codegen.cpu.maps import emit_map, registers_for
+from lockstep.compiler.codegen.cpu.maps import emit_map
 from lockstep.compiler.codegen.cpu.planes import PlanarKernel, planar_window_of
 from lockstep.compiler.codegen.cpu.prefetching import prefetch_runs
+from lockstep.compiler.codegen.cpu.rows import emit_along_rows, registers_for_terms
 from lockstep.compiler.codegen.cpu.vectors import FEWEST_LANES, for_each_vector, is_plain, lanes_for
 from lockstep.compiler.codegen.cpu.windows import WindowKernel, window_of
 from lockstep.compiler.codegen.llvm.builder import Value
@@ -24,7 +24,6 @@ from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.codegen.llvm.serial import emit_row
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
-from lockstep.compiler.ir.expressions import Expr
 from lockstep.compiler.ir.sizes import Index, Size
 from lockstep.compiler.ir.traversal import cost_of, loads_in
 from lockstep.compiler.schedule.cpu.tiles import lanes_of
@@ -35,8 +34,6 @@ from lockstep.program.target import CpuTarget
 
 # The rows in one task when each lane has folds of its own.
 _SPAN = 64
-# A term of fewer instructions than this takes less time than adding it to the total does.
-_SHORT_TERM = 8
 _STEPS_AHEAD = 24
 
 
@@ -50,7 +47,7 @@ def build_loops(template: Template, kernel: LoopKernel, target: CpuTarget) -> Bu
         sliding = WindowKernel(frame, kernel, window, target)
         tasks, scratch = sliding.emit(), sliding.scratch_bytes
     elif not (kernel.across_rows and kernel.rows):
-        tasks = _along_rows(frame, kernel, target)
+        tasks = emit_along_rows(frame, kernel, target)
     elif kernel.folds or kernel.inner:
         tasks = _across_rows(frame, _with_lanes_on_one_index(kernel, target), target)
     else:
@@ -67,10 +64,6 @@ def build_serial(template: Template, kernel: SerialKernel, target: CpuTarget) ->
     length = kernel.position.extent if isinstance(kernel, SortKernel) else volume(kernel.steps)
     rows = volume(kernel.rows)
     return Built(frame.source(), sizes.if_nonempty(rows, volume(kernel.steps)), rows * length * 4)
-
-
-def _registers_for_terms(*terms: Expr) -> int:
-    return 4 if all(cost_of(term) < _SHORT_TERM for term in terms) else 2
 
 
 def _with_lanes_on_one_index(kernel: LoopKernel, target: CpuTarget) -> LoopKernel:
@@ -97,7 +90,7 @@ def _across_rows(frame: Frame, kernel: LoopKernel, target: CpuTarget) -> Size:
         # The arithmetic on indices is scalar, and all lanes share it.
         lanes = lanes_for(last, native, terms, registers=4)
     else:
-        lanes = lanes_for(last, native, kernel.expressions(), _registers_for_terms(*terms))
+        lanes = lanes_for(last, native, kernel.expressions(), registers_for_terms(*terms))
     if lanes == 1 < sizes.high(last.extent) and is_plain(kernel.expressions(), last, FEWEST_LANES):
         lanes = FEWEST_LANES
     span = lanes if sizes.high(last.extent) <= _SPAN else _SPAN
@@ -133,37 +126,3 @@ def _prefetch_ahead(scope: Renderer, accesses: Sequence[ex.Load], loop: Index) -
         ahead = scope.at([(loop, scope.size(loop) + _STEPS_AHEAD)])
         moving = [x for x in accesses if loop in x.indices and scope.binds(x)]
         prefetch_runs(ahead, moving, lanes.index, lanes.first, lanes.count)
-
-
-def _along_rows(frame: Frame, kernel: LoopKernel, target: CpuTarget) -> Size:
-    """Each task is one row, and the lanes run along it. Returns the number of tasks."""
-    frame.scope.fold = functools.partial(_fold_over_lanes, target=target)
-
-    def emit_vector(scope: Renderer, first: Value | None) -> None:
-        scope.store(kernel.target, scope.value(kernel.value))
-
-    with frame.tasks([axis.extent for axis in kernel.rows]) as indices:
-        row = frame.scope.at(zip(kernel.rows, indices, strict=True))
-        row.hoist(kernel.value)
-        with loop_nest(row, kernel.inner[:-1]) as scope:
-            if kernel.inner:
-                last, native = kernel.inner[-1], lanes_of(target, DType.FLOAT32)
-                lanes = lanes_for(last, native, kernel.expressions(), registers_for(kernel.value))
-                for_each_vector(scope, target, last, lanes, emit_vector)
-            else:
-                emit_vector(scope, None)
-    return volume(kernel.rows)
-
-
-def _fold_over_lanes(scope: Renderer, node: ex.Fold, target: CpuTarget) -> Value:
-    *outer, last = node.over
-    native = lanes_of(target, DType.FLOAT32)
-    lanes = lanes_for(last, native, [node.body], _registers_for_terms(node.body))
-    running = running_fold(scope, node, lanes)
-
-    def include(vector: Renderer, first: Value) -> None:
-        running.include(vector, node.body, vector.tail)
-
-    with loop_nest(scope, outer) as inner:
-        for_each_vector(inner, target, last, lanes, include)
-    return running.result(scope.function.reduce_lanes(running.total.get(), running.merge))

@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 
 from lockstep.compiler.codegen.cpu.frame import Frame
+from lockstep.compiler.codegen.cpu.prefetching import prefetch_streams
 from lockstep.compiler.codegen.cpu.transposing import crossing_loads, emit_tiles
 from lockstep.compiler.codegen.cpu.vectors import FEWEST_LANES, for_each_vector, lanes_for
 from lockstep.compiler.codegen.llvm import memory
@@ -65,6 +66,7 @@ def _emit_run(
     span: tuple[Value, Value] | None = None,
 ) -> None:
     def emit_vector(lanes: Renderer, first: Value) -> None:
+        prefetch_streams(lanes, kernel.reads())
         lanes.store(kernel.target, lanes.value(kernel.value))
 
     scope.hoist(kernel.value)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from lockstep.compiler.codegen.llvm.builder import Value
 from lockstep.compiler.codegen.llvm.renderer import Renderer
@@ -11,6 +11,7 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.sizes import Index
 
 CACHE_LINE = 64
+_STREAM_BYTES_AHEAD = 2048
 
 
 def prefetch_runs(
@@ -24,3 +25,15 @@ def prefetch_runs(
             address = start.address(access)
             for line in range(0, length * access.tensor.dtype.itemsize, CACHE_LINE):
                 function.prefetch(address + line)
+
+
+def prefetch_streams(vector: Renderer, loads: Sequence[ex.Load]) -> None:
+    """Further along the loads that depend on the most loops, which are no broadcasts.
+
+    Masked loads do not train every processor's prefetcher, which halves their bandwidth.
+    """
+    if (lanes := vector.lanes) is not None:
+        most = max((len(load.indices) for load in loads), default=0)
+        for load in (x for x in loads if len(x.indices) == most and vector.binds(x)):
+            ahead = lanes.first + _STREAM_BYTES_AHEAD // load.tensor.dtype.itemsize
+            prefetch_runs(vector, [load], lanes.index, ahead, lanes.count)

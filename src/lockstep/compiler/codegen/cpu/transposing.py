@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from lockstep.compiler.codegen.cpu.accesses import lane_pattern
 from lockstep.compiler.codegen.cpu.frame import Frame
+from lockstep.compiler.codegen.cpu.prefetching import prefetch_runs
 from lockstep.compiler.codegen.cpu.vectors import for_each_vector
 from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm.builder import Function, Value
@@ -75,6 +76,7 @@ def emit_tiles(
             line = reading.at([(last, left + number)])
             for load, tile in tiles.items():
                 function.store(line.vector(load), tile, number * side)
+            prefetch_runs(line.at([(last, left + number + _BLOCK)]), loads, axis, top, side)
         for load, tile in tiles.items():
             transpose_in_place(function, tile, rows[load])
         with function.loop(0, function.minimum(writing.size(axis.extent) - top, side)) as number:
@@ -82,6 +84,7 @@ def emit_tiles(
             for load, tile in tiles.items():
                 line.define(load, function.load(rows[load], tile, number * side))
             line.store(kernel.target, line.value(kernel.value))
+            prefetch_runs(line, [kernel.target], last, left + _BLOCK, side)
 
     with frame.tasks(extents) as (*indices, down, across):
         scope = frame.scope.at(zip(outer, indices, strict=True))

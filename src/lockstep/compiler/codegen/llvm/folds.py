@@ -50,7 +50,8 @@ class Running:
                 widened(body.operands[0]), widened(body.operands[1]), before
             )
         else:
-            after = self.merge(before, widened(body))
+            # An extreme tests its first operand for NaN, which then need not wait for the total.
+            after = self.merge(widened(body), before)
         self.total.set(after if mask is None else function.select(mask, after, before))
 
     def include_all(self, values: Sequence[Value]) -> None:

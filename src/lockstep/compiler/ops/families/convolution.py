@@ -9,7 +9,7 @@ from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import primitives as prim
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Tensor
-from lockstep.compiler.ir.sizes import Shape, Size
+from lockstep.compiler.ir.sizes import Shape
 from lockstep.compiler.lowering.builder import Builder
 from lockstep.compiler.lowering.registry import operator
 from lockstep.compiler.ops.shared import activations, views
@@ -142,17 +142,28 @@ def col2im(
     channels = columns.shape[1] // area
     require_shape(b, columns, (batch, channels * area, sizes.product(window.output)), "the input")
 
-    def contribution(at: Shape, tap: Shape) -> Expr:
-        block: list[Size] = []
-        covers: Expr = ex.TRUE
+    # Without a dilation, only every `stride`-th tap can reach a pixel.
+    periods = [s if d == 1 else 1 for s, d in zip(window.strides, window.dilations, strict=True)]
+
+    def contribution(at: Shape, step: Shape) -> Expr:
+        tap = tuple(
+            (index + pad) % period + number * period
+            for index, pad, period, number in zip(at[2:], window.before, periods, step, strict=True)
+        )
+        block, covers = [], ex.all_of(map(ex.less, tap, taps))
         for axis, start in enumerate(window.source((0,) * len(taps), tap)):
             distance, stride = at[2 + axis] - start, window.strides[axis]
-            block.append(distance // stride)
-            covers &= ex.equal(distance % stride, 0) & ex.within(block[-1], window.output[axis])
+            if periods[axis] == 1:
+                block.append(distance // stride)
+                covers &= ex.equal(distance % stride, 0)
+            else:
+                block.append((at[2 + axis] + window.before[axis]) // stride - step[axis])
+            covers &= ex.within(block[-1], window.output[axis])
         row = at[1] * area + sizes.flatten_index(tap, taps)
         return ex.load(columns, (at[0], row, sizes.flatten_index(block, window.output)), covers)
 
     operation = operation_for("add", columns.dtype)
     if columns.dtype.is_handle:
         raise ex.TypeMismatch("strings cannot be summed")
-    return b.reduce(operation, columns.dtype, (batch, channels, *image), taps, contribution)
+    steps = map(sizes.ceil_divide, taps, periods)
+    return b.reduce(operation, columns.dtype, (batch, channels, *image), steps, contribution)

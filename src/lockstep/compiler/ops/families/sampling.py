@@ -158,7 +158,8 @@ def deform_conv(
     taps = kernel_taps(b, image, weights, kernel_shape)
     geometry: dict[str, Any] = {"dilations": dilations, "pads": pads, "strides": strides}
     window = sliding_window(b, image.shape[2:], taps, **geometry)
-    batch, channels = image.shape[0], b.fixed(weights.shape[1]) * group
+    batch, depth = image.shape[0], b.fixed(weights.shape[1])
+    channels = depth * group
     rank, area = len(taps), sizes.product(taps)
     require_shape(b, image, (batch, channels, *window.image), "the input")
     if offset_group < 1 or channels % offset_group:
@@ -167,8 +168,8 @@ def deform_conv(
     if mask is not None:
         require_shape(b, mask, (batch, offset_group * area, *window.output), "the mask")
 
-    def sample(n: Size, channel: Size, *at: Size) -> Expr:
-        tap, point = at[:rank], at[rank:]
+    def sample(n: Size, part: Size, *at: Size) -> Expr:
+        tap, channel, point = at[:rank], part * depth + at[rank], at[rank + 1 :]
         slot = channel // (channels // offset_group) * area + sizes.flatten_index(tap, taps)
         axes = [
             linear_taps(offsets[n, slot * rank + axis, *point] + regular)
@@ -177,8 +178,10 @@ def deform_conv(
         value = resampling.sum_of(weighted_pixels(image, (n, channel), axes))
         return value if mask is None else value * mask[n, slot, *point]
 
-    columns = b.map(image.dtype, (batch, channels, *taps, *window.output), sample)
+    # The channels come after the taps, so that one sample of a pixel is one run of memory.
+    columns = b.map(image.dtype, (batch, group, *taps, depth, *window.output), sample)
     columns = views.reshape(b, columns, (batch, channels * area, *window.output))
-    flat = views.reshape(b, weights, (weights.shape[0], weights.shape[1] * area, *[1] * rank))
+    flat = views.transpose(b, weights, [0, *range(2, rank + 2), 1])
+    flat = views.reshape(b, flat, (weights.shape[0], depth * area, *[1] * rank))
     pointwise = sliding_window(b, window.output, [1] * rank)
     return add_channel_bias(b, correlate(b, columns, flat, pointwise, group), bias, image)

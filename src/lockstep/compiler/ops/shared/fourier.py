@@ -15,6 +15,7 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.interpreter import fold_constant
 from lockstep.compiler.ir.sizes import Shape, Size
+from lockstep.compiler.lowering.branching import branch
 from lockstep.compiler.lowering.builder import Builder
 from lockstep.compiler.lowering.contents import is_static
 from lockstep.compiler.ops.shared import views
@@ -22,6 +23,7 @@ from lockstep.compiler.ops.shared.products import matrix_product
 from lockstep.dtypes import DType
 
 _LONGEST_DIRECT = 512
+_ALWAYS_DIRECT, _TABLE_PER_SAMPLE = 32, 4
 
 
 @dataclass(frozen=True)
@@ -63,15 +65,52 @@ def complex_map(b: Builder, dtype: DType, shape: Shape, body: Callable[..., Comp
 
 def fourier_transform(b: Builder, signal: Tensor, length: Size, bins: Size) -> Tensor:
     """The first `bins` frequencies of a signal cut or padded to `length`, as wide floats."""
-    if isinstance(length, int):
-        if length <= _LONGEST_DIRECT:
+    if not isinstance(length, int):
+        return _of_any_length(b, signal, length, bins)
+    most = min(math.isqrt(length), _LONGEST_DIRECT)
+    factor = max(n for n in range(1, most + 1) if length % n == 0)
+    if length * sizes.high(signal.shape[2]) <= _LONGEST_DIRECT:
+        return _direct(b, signal, length, bins)
+    if factor > 1:
+        return _factored(b, signal, (factor, length // factor), bins, fourier_transform)
+    return (_direct if length <= _LONGEST_DIRECT else _chirp)(b, signal, length, bins)
+
+
+def _of_any_length(b: Builder, signal: Tensor, length: Size, bins: Size) -> Tensor:
+    """A run splits its length into three factors, and takes the chirp if one of them is large."""
+    first = ex.to_size(_largest_divisor(b, length, power=3)[()])
+    second = ex.to_size(_largest_divisor(b, length // first, power=2)[()])
+    symbols = tuple(b.symbol(low=1, role="f") for _ in range(3))
+    found = b.vector([first, second, length // first // second])
+    b.emit(prim.ReadBack((), frozenset(), found, symbols))
+    outer, middle, inner = symbols
+
+    def rest(b: Builder, signal: Tensor, length: Size, bins: Size) -> Tensor:
+        if length is outer:
             return _direct(b, signal, length, bins)
-        factor = max(
-            n for n in range(1, min(math.isqrt(length), _LONGEST_DIRECT) + 1) if length % n == 0
-        )
-        if factor > 1:
-            return _factored(b, signal, (factor, length // factor), bins, fourier_transform)
-    return _chirp(b, signal, length, bins)
+        return _factored(b, signal, (middle, inner), bins, _direct)
+
+    # The table for the last factor must not cost more than the three transforms of a chirp.
+    is_smooth = ex.at_most(inner, _LONGEST_DIRECT)
+    is_smooth &= ex.at_most(inner, _TABLE_PER_SAMPLE * outer * middle + _ALWAYS_DIRECT)
+    (result,) = branch(
+        b,
+        b.map(DType.BOOL, (), lambda: is_smooth),
+        lambda: [_factored(b, signal, (outer, middle * inner), bins, rest)],
+        lambda: [views.converted(b, _chirp(b, signal, length, bins), signal.dtype.computed)],
+    )
+    return result
+
+
+def _largest_divisor(b: Builder, number: Size, power: int) -> Tensor:
+    """The largest of which this power is at most the number."""
+
+    def candidate(_: Shape, over: Shape) -> Expr:
+        divisor = over[0] + 1
+        fits = ex.equal(number % divisor, 0) & ex.at_most(sizes.product([divisor] * power), number)
+        return ex.select(fits, divisor, 1)
+
+    return b.reduce("max", DType.INT64, (), [_LONGEST_DIRECT], candidate)
 
 
 def _table(

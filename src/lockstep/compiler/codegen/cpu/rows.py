@@ -1,0 +1,111 @@
+"""Kernels whose lanes run along a row that is folded, such as softmax and the norms."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+
+from lockstep.compiler.codegen.cpu.frame import Frame
+from lockstep.compiler.codegen.cpu.maps import registers_for
+from lockstep.compiler.codegen.cpu.prefetching import prefetch_streams
+from lockstep.compiler.codegen.cpu.vectors import for_each_vector, lanes_for
+from lockstep.compiler.codegen.llvm.builder import Value
+from lockstep.compiler.codegen.llvm.folds import Running, loop_nest, running_fold
+from lockstep.compiler.codegen.llvm.renderer import Renderer
+from lockstep.compiler.ir import expressions as ex
+from lockstep.compiler.ir import sizes
+from lockstep.compiler.ir.expressions import Expr
+from lockstep.compiler.ir.sizes import Size
+from lockstep.compiler.ir.traversal import cost_of, loads_in, postorder
+from lockstep.compiler.schedule.cpu.tiles import lanes_of
+from lockstep.compiler.schedule.kernels import LoopKernel, substitute_in, volume
+from lockstep.dtypes import DType
+from lockstep.program.target import CpuTarget
+
+# A term of fewer instructions than this takes less time than adding it to the total does.
+_SHORT_TERM = 8
+# From so many instructions on, a term is cheaper to store and load than to compute again.
+_TERM_WORTH_KEEPING = 16
+# A long float32 sum is kept in float64, but each lane adds up so many terms before it converts.
+_STEPS_IN_A_BLOCK = 16
+
+
+def registers_for_terms(*terms: Expr) -> int:
+    return 4 if all(cost_of(term) < _SHORT_TERM for term in terms) else 2
+
+
+def emit_along_rows(frame: Frame, kernel: LoopKernel, target: CpuTarget) -> Size:
+    """Each task is one row. Returns the number of tasks."""
+    kernel, keeper = _with_kept_terms(kernel)
+
+    def fold(scope: Renderer, node: ex.Fold) -> Value:
+        return _fold_over_lanes(scope, node, target, kernel.target if node is keeper else None)
+
+    def emit_vector(scope: Renderer, first: Value | None) -> None:
+        if keeper is not None:
+            scope.define(keeper.body, scope.load(kernel.target))
+        scope.store(kernel.target, scope.value(kernel.value))
+
+    frame.scope.fold = fold
+    with frame.tasks([axis.extent for axis in kernel.rows]) as indices:
+        row = frame.scope.at(zip(kernel.rows, indices, strict=True))
+        row.hoist(kernel.value)
+        with loop_nest(row, kernel.inner[:-1]) as scope:
+            if kernel.inner:
+                last, native = kernel.inner[-1], lanes_of(target, DType.FLOAT32)
+                lanes = lanes_for(last, native, kernel.expressions(), registers_for(kernel.value))
+                for_each_vector(scope, target, last, lanes, emit_vector)
+            else:
+                emit_vector(scope, None)
+    return volume(kernel.rows)
+
+
+def _with_kept_terms(kernel: LoopKernel) -> tuple[LoopKernel, ex.Fold | None]:
+    """A fold whose terms the result needs again, as a softmax does, leaves them in the output.
+
+    The kernel then runs over that fold's own loops.
+    """
+    for fold in kernel.folds:
+        extents = [[axis.extent for axis in loops] for loops in (fold.over, kernel.inner)]
+        fits = extents[0] == extents[1] and fold.dtype is kernel.output.dtype
+        if fits and kernel.target.guard is ex.TRUE and fold.body.indices.issuperset(fold.over):
+            renamed = substitute_in(kernel, sizes.bind_indices(kernel.inner, fold.over))
+            outside = postorder([renamed.value], stop=lambda node: isinstance(node, ex.Fold))
+            if fold.body in outside and fold in outside and _own_cost(fold) >= _TERM_WORTH_KEEPING:
+                return dataclasses.replace(renamed, inner=fold.over), fold
+    return kernel, None
+
+
+def _own_cost(fold: ex.Fold) -> int:
+    """The operations that each of its steps repeats."""
+    nodes = postorder([fold.body], skip=lambda node: node.indices.isdisjoint(fold.over))
+    return sum(isinstance(node, ex.Apply) for node in nodes)
+
+
+def _fold_over_lanes(
+    scope: Renderer, node: ex.Fold, target: CpuTarget, kept_at: ex.Load | None
+) -> Value:
+    function, (*outer, last) = scope.function, node.over
+    native = lanes_of(target, DType.FLOAT32)
+    lanes = lanes_for(last, native, [node.body], registers_for_terms(node.body))
+    running = running_fold(scope, node, lanes)
+    is_first_pass = not any(isinstance(x, ex.Fold) for x in postorder([node.body]))
+
+    def include(total: Running, vector: Renderer, first: Value) -> None:
+        if is_first_pass:
+            prefetch_streams(vector, loads_in(node.body))
+        if kept_at is not None:
+            vector.store(kept_at, vector.value(node.body))
+        total.include(vector, node.body, vector.tail)
+
+    with loop_nest(scope, outer) as inner:
+        if running.dtype is node.dtype or node.operation != "add":
+            for_each_vector(inner, target, last, lanes, functools.partial(include, running))
+        else:
+            length, end = _STEPS_IN_A_BLOCK * lanes, inner.size(last.extent)
+            with function.loop(0, end, length) as start:
+                block = Running(inner, "add", node.dtype, _STEPS_IN_A_BLOCK, lanes)
+                span = start, function.minimum(start + length, end)
+                for_each_vector(inner, target, last, lanes, functools.partial(include, block), span)
+                running.include_all([block.total.get()])
+    return running.result(function.reduce_lanes(running.total.get(), running.merge))

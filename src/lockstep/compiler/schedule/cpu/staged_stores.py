@@ -1,0 +1,49 @@
+"""Results whose layout is fixed against a kernel's lanes, as a convolution's last output is."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from lockstep.compiler.ir import expressions as ex
+from lockstep.compiler.ir import sizes
+from lockstep.compiler.ir.expressions import Tensor
+from lockstep.compiler.schedule.kernels import (
+    ContractionKernel,
+    Kernel,
+    LoopKernel,
+    estimate,
+    variables,
+)
+from lockstep.compiler.schedule.layouts import order_loops
+from lockstep.compiler.schedule.operands import Drafts
+
+# Smaller results stay in the cache, where storing one element at a time costs less than a pass.
+_FEWEST_ELEMENTS = 1 << 15
+_FEWEST_LANES, _SHORTEST_STRIDE = 12, 16
+
+
+def with_staged_store(kernel: Kernel, drafts: Drafts) -> list[Kernel]:
+    """If its lanes would scatter, the kernel stores whole vectors, and a second one transposes."""
+    match kernel:
+        case ContractionKernel():
+            lanes = kernel.column
+        case LoopKernel(across_rows=True, inner=(), rows=(*_, lanes)):
+            pass
+        case _:
+            return [kernel]
+    place, output, layouts = kernel.target, kernel.output, drafts.layouts
+    is_large = estimate(output.size) >= _FEWEST_ELEMENTS and estimate(lanes.extent) >= _FEWEST_LANES
+    if (
+        not is_large
+        or layouts.stride(place, lanes) < _SHORTEST_STRIDE
+        or place.guard is not ex.TRUE
+    ):
+        return [kernel]
+    staged = ex.Load(Tensor(f"{output}.staged", output.dtype, output.shape), place.at, ex.TRUE)
+    layouts.fix_for(staged, (*getattr(kernel, "walk", kernel.axes)[:-1], lanes))
+    is_run = sizes.stride_along(layouts.offset(staged), lanes) == 1
+    if not is_run or not drafts.ledger.allow("stage_store", kernel.origins):
+        return [kernel]
+    at = sizes.loop_indices(output.shape)
+    copy = LoopKernel(output[at], staged.tensor[at], variables(at), origins=kernel.origins)
+    return [dataclasses.replace(kernel, place=staged), order_loops(copy, layouts)]
