@@ -103,6 +103,15 @@ def test_group_query_attention_prefills_and_decodes(device, attributes, inputs, 
     assert runner.variants.built == 1
 
 
+def test_group_query_attention_takes_one_prompt_of_fixed_length(device):
+    graph = """(float[1, 4, 64] q, float[1, 4, 32] k, int32[1] lasts) => (float y) {
+        y, keys, values = com.microsoft.GroupQueryAttention<num_heads = 4, kv_num_heads = 2>(
+            q, k, k, "", "", lasts, total) }"""
+    model = parse(graph, domains={"com.microsoft": 1}, total=np.int32(4))
+    feed = {"q": random(1, 4, 64), "k": random(1, 4, 32), "lasts": np.int32([3])}
+    assert_matches_onnxruntime(model, feed, device)
+
+
 def test_a_shared_cache_buffer_is_refused_by_name(device):
     node = "Attention <num_heads = 2, past_present_share_buffer = 1> (x, weights, bias)"
     with pytest.raises(UnsupportedModel, match="past_present_share_buffer"):

@@ -15,6 +15,7 @@ from lockstep.compiler.ir import primitives as prim
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Operand, Tensor
 from lockstep.compiler.ir.sizes import Shape, Size, Symbol
+from lockstep.compiler.ir.traversal import loads_in
 from lockstep.compiler.lowering import contents
 from lockstep.compiler.lowering.assumptions import (
     Fork,
@@ -211,8 +212,7 @@ class Emitter:
         It is 0 then, so a load at it needs the guard `extent > 0`.
         """
         index = ex.cast(index, DType.INT64)
-        known = ex.exact_size(index)
-        if known is not None and not index.indices:
+        if (known := _known_at_launch(index)) is not None:
             problem = "index {} is out of range for an axis of length {}"
             self.require(
                 ex.at_most(-extent, known) & ex.less(known, extent), problem, known, extent
@@ -224,8 +224,7 @@ class Emitter:
     def checked_position(self, value: Expr, extent: Size, name: str = "index") -> Size:
         """Like `checked_index`, for a position or a length, which is never negative."""
         value = ex.cast(value, DType.INT64)
-        known = ex.exact_size(value)
-        if known is not None and not value.indices:
+        if (known := _known_at_launch(value)) is not None:
             problem = f"{name} {{}} is out of range (valid: from 0 to {{}})"
             self.require(ex.within(known, extent), problem, known, extent - 1)
             return known
@@ -269,3 +268,8 @@ def _layer_over(outer: MutableMapping[Any, Any]) -> ChainMap[Any, Any]:
 
 def _without_fields(text: str) -> str:
     return text.replace("{", "{{").replace("}", "}}")
+
+
+def _known_at_launch(value: Expr) -> Size | None:
+    """The size that `value` is, unless only a kernel can evaluate it."""
+    return None if value.indices or loads_in(value) else ex.exact_size(value)
