@@ -1,5 +1,7 @@
 """Runs a session of lockstep or onnxruntime with its inputs and outputs on the GPU."""
 
+import functools
+
 import numpy as np
 import onnxruntime
 
@@ -20,10 +22,16 @@ def open_session(model, mode):
     return lockstep.InferenceSession(model, providers=[(CUDA, MODES[mode][0])])
 
 
-def open_peer(model, **provider_options):
-    """A session of onnxruntime-gpu."""
+@functools.cache
+def _load_peer():
     if CUDA not in onnxruntime.get_available_providers():
         raise RuntimeError("This onnxruntime has no CUDA provider. Install onnxruntime-gpu.")
+    onnxruntime.preload_dlls()
+
+
+def open_peer(model, **provider_options):
+    """A session of onnxruntime-gpu."""
+    _load_peer()
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")

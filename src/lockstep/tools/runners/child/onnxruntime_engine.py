@@ -20,6 +20,9 @@ def start(report: Report, providers: list[str]) -> str:
     if hasattr(onnxruntime, "disable_telemetry_events"):
         onnxruntime.disable_telemetry_events()
     onnxruntime.set_default_logger_severity(_ERRORS)
+    if providers[0] != "CPUExecutionProvider" and hasattr(onnxruntime, "preload_dlls"):
+        # CUDA's libraries are not found otherwise, if they came from pip.
+        onnxruntime.preload_dlls()
     return f"onnxruntime {onnxruntime.__version__}"
 
 
