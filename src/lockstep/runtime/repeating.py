@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from lockstep.dtypes import Array
@@ -31,13 +31,12 @@ def repeat_natively(
     """`state` is prepared for the first iteration. `fetch` reports faults."""
     segment, workspace, library = state.segment, state.workspace, state.installed.library
     buffers = _Buffers(state, loop, trips)
-    record = words(Repeater.WORDS)
+    record, iteration_slot = words(Repeater.WORDS), dict(segment.symbols).get(loop.iteration)
     fields = {
         Repeater.PLAN: library.address(segment.plan),
         Repeater.TABLE: word_address(state.table),
         Repeater.LAUNCH: library.address(state.installed.launch_function),
-        Repeater.LAUNCHER: word_address(state.calls.all),
-        Repeater.ITERATION_SLOT: buffers.slot_address(dict(segment.symbols).get(loop.iteration)),
+        Repeater.ITERATION_SLOT: buffers.slot_address(iteration_slot),
         Repeater.CONDITION: buffers.condition.address if buffers.condition else 0,
         Repeater.CARRIED: word_address(buffers.carried_records),
         Repeater.CARRIED_COUNT: len(buffers.pairs),
@@ -47,18 +46,36 @@ def repeat_natively(
     for field, value in fields.items():
         record[field] = value
     state.forget_plan()
-    repeat = library.function(abi.REPEAT)
+    repeat, no_launches = library.function(abi.REPEAT), state.calls.launcher(0, 0)
+
+    def advance(stop: int, launcher: Any) -> None:
+        record[Repeater.STOP], record[Repeater.LAUNCHER] = stop, word_address(launcher)
+        status = workspace.call(repeat, record, launcher)
+        if status > 0:
+            symbols[loop.iteration] = record[Repeater.ITERATION]
+            raise state.failure(status, symbols)
+        workspace.check(-status)
+
+    def planned(stop: int) -> Iterator[None]:
+        for iteration in range(record[Repeater.ITERATION], stop):
+            if iteration_slot is not None:
+                state.table[iteration_slot] = iteration
+            # A check that fails here does so again in `advance`, which reports it.
+            if library.function(segment.plan)(state.table) == 0:
+                yield
+            advance(iteration + 1, no_launches)
+
     cycles = max(sum([state.table[launch.work] for launch in segment.launches]), 1)
     at_once = min(_MOST_CYCLES_IN_A_CALL // cycles + 1, _MOST_ITERATIONS_IN_A_CALL)
     while record[Repeater.ITERATION] < trips:
         if control is not None:
             control.stop_if_asked()
-        record[Repeater.STOP] = min(trips, record[Repeater.ITERATION] + at_once)
-        status = workspace.call(repeat, record, state.calls.all)
-        if status > 0:
-            symbols[loop.iteration] = record[Repeater.ITERATION]
-            raise state.failure(status, symbols)
-        workspace.check(-status)
+        first = record[Repeater.ITERATION]
+        stop = min(trips, first + at_once)
+        # The table and the records hold every size and address that the iterations will use.
+        key = first, stop, bytes(state.table), bytes(buffers.carried_records)
+        is_launched = workspace.launch_unrolled(state.calls, key, stop - first, planned(stop))
+        advance(stop, no_launches if is_launched else state.calls.all)
         if buffers.condition and not fetch([buffers.condition])[0].item():
             break
     last = (record[Repeater.ITERATION] - 1) % 2

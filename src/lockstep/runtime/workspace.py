@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from lockstep.dtypes import Array, DType
@@ -95,6 +95,16 @@ class Workspace(abc.ABC):
 
     @abc.abstractmethod
     def launch(self, calls: Calls) -> None: ...
+
+    def launch_unrolled(
+        self, calls: Calls, key: Hashable, count: int, iterations: Iterable[object]
+    ) -> bool:
+        """Launches `count` iterations of a loop at once, or returns False and does nothing.
+
+        Drawing from `iterations` plans the table for each in turn. It is left undrawn if they are
+        known by their `key`.
+        """
+        return False
 
     @abc.abstractmethod
     def record(self, calls: Calls) -> Callable[[], object]:

@@ -7,7 +7,7 @@ waits for the whole context, as `torch.cuda.synchronize()` does, and would fail 
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from lockstep.program.abi import Node
@@ -23,12 +23,15 @@ _PROGRAMMATIC_EDGE = bytes([1, 0, 1, 0, 0, 0, 0, 0])
 
 
 class Graph:
-    """A chain of the launches with these `numbers`, as their records in `nodes` describe them."""
+    """A chain of `launches`, each given as `Node` records and its number among them.
 
-    def __init__(self, card: Card, calls: Calls, nodes: Any, numbers: Sequence[int]) -> None:
+    A launch takes its arguments from the table as it is when the launch is drawn.
+    """
+
+    def __init__(self, card: Card, calls: Calls, launches: Iterable[tuple[Any, int]]) -> None:
         driver, handles = card.driver, list[ctypes.c_void_p]()
         source = card.own(driver.handle("cuGraphCreate", 0), "cuGraphDestroy")
-        for number in numbers:
+        for nodes, number in launches:
             previous = ctypes.byref(handles[-1]) if handles else None
             is_early = previous is not None and nodes[number * Node.WORDS + Node.STARTS_EARLY]
             waits_for = (None, 0) if is_early or previous is None else (previous, 1)

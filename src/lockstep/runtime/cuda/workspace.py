@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 from lockstep.dtypes import Array, DType
@@ -30,6 +30,8 @@ _NON_BLOCKING = 1
 _MOST_GRAPHS = 16
 _FEWEST_LAUNCHES_IN_A_GRAPH = 3
 _REPEATS = 8
+# A loop's graph costs several runs to build, so sizes that come only now and then get none.
+_RUNS_BEFORE_UNROLLING, _FEWEST_UNROLLED_ITERATIONS = 2, 4
 
 
 class CudaWorkspace(Workspace):
@@ -179,25 +181,40 @@ class CudaWorkspace(Workspace):
 
     def launch(self, calls: Calls) -> None:
         """The table holds every size and address, so an equal table means equal launches."""
-        known, table = self._graphs_of(calls), bytes(calls.table)
-        if table in known and len(calls.launches) >= _FEWEST_LAUNCHES_IN_A_GRAPH:
-            known[table] = graph = known.pop(table) or self._new_graph(calls)
+        is_long = len(calls.launches) >= _FEWEST_LAUNCHES_IN_A_GRAPH
+        if is_long and (graph := self._graph(calls, bytes(calls.table), runs_without=1)):
             self._launch_graph(graph)
-            return
-        known[table] = None
-        if len(known) > _MOST_GRAPHS:
-            del known[next(iter(known))]
-        self.check(self.call(calls.function, calls.all, calls.all))
+        else:
+            self.check(self.call(calls.function, calls.all, calls.all))
+
+    def launch_unrolled(
+        self, calls: Calls, key: Hashable, count: int, iterations: Iterable[object]
+    ) -> bool:
+        if count < _FEWEST_UNROLLED_ITERATIONS:
+            return False
+        if graph := self._graph(calls, key, _RUNS_BEFORE_UNROLLING, iterations):
+            self._launch_graph(graph)
+        return graph is not None
 
     def record(self, calls: Calls) -> Callable[[], object]:
-        known, table = self._graphs_of(calls), bytes(calls.table)
-        known[table] = graph = known.get(table) or self._new_graph(calls)
+        graph = self._graph(calls, bytes(calls.table), runs_without=0)
+        assert graph is not None
         return functools.partial(self._launch_graph, graph)
 
-    def _graphs_of(self, calls: Calls) -> dict[bytes, Graph | None]:
-        """The tables seen so far, each with its graph once it has been seen twice."""
-        graphs = calls.graphs = calls.graphs or {}
-        return graphs
+    def _graph(
+        self, calls: Calls, key: Hashable, runs_without: int, tables: Iterable[object] = (None,)
+    ) -> Graph | None:
+        """The graph for a key that has come often enough. Drawing from `tables` sets the table."""
+        known: dict[Hashable, Graph | int] = calls.graphs or {}
+        calls.graphs, entry = known, known.pop(key, 0)
+        if isinstance(entry, int) and entry < runs_without:
+            entry += 1
+        elif isinstance(entry, int):
+            entry = Graph(self._card, calls, (x for _ in tables for x in self._chosen(calls)))
+        known[key] = entry
+        if len(known) > _MOST_GRAPHS:
+            del known[next(iter(known))]
+        return entry if isinstance(entry, Graph) else None
 
     def _launch_graph(self, graph: Graph) -> None:
         self._is_busy = True
@@ -206,13 +223,13 @@ class CudaWorkspace(Workspace):
     def milliseconds_of(self, segment: SegmentState, number: int) -> float:
         """One launch's time among repeats in a graph, where the host's delays do not count."""
         calls = segment.calls
-        graph = Graph(self._card, calls, self._described(calls, number, 1), [number] * _REPEATS)
+        graph = Graph(self._card, calls, [(self._described(calls, number, 1), number)] * _REPEATS)
         spans = self.timed([functools.partial(self._launch_graph, graph)] * _REPEATS)
         return min(ended - began for began, ended in spans) / _REPEATS / 1e6
 
-    def _new_graph(self, calls: Calls) -> Graph:
-        chosen = [number for number, x in enumerate(calls.launches) if calls.table[x.count] > 0]
-        return Graph(self._card, calls, self._described(calls, 0, len(calls.launches)), chosen)
+    def _chosen(self, calls: Calls) -> Iterator[tuple[Any, int]]:
+        nodes = self._described(calls, 0, len(calls.launches))
+        return ((nodes, i) for i, x in enumerate(calls.launches) if calls.table[x.count] > 0)
 
     def _described(self, calls: Calls, first: int, count: int) -> Any:
         """A `Node` record for each of the launches, of which these are filled in."""
