@@ -22,6 +22,11 @@ def grid_for(pieces: Size) -> Size:
     return sizes.clamp(pieces, 0, MOST_BLOCKS)
 
 
+def power_of_two_above(number: int) -> int:
+    """The smallest that is not less."""
+    return 1 << max(number - 1, 0).bit_length()
+
+
 def exceeds(size: Size, limit: int) -> Size:
     """1 where `size > limit`, otherwise 0."""
     return sizes.clamp(size - limit, 0, 1)

@@ -10,6 +10,7 @@ from lockstep.compiler.codegen.cuda.frame import Frame
 from lockstep.compiler.codegen.cuda.geometry import choose_by, exceeds
 from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.cuda.teams import build_teams, longest_loop
+from lockstep.compiler.codegen.cuda.transposes import Transposition, build_tiles, find_transposition
 from lockstep.compiler.codegen.cuda.vectors import in_vectors, lanes_for, over_lanes
 from lockstep.compiler.codegen.cuda.windows import PIXELS, Strips, is_window
 from lockstep.compiler.codegen.legalize import legalize
@@ -39,6 +40,8 @@ _ENOUGH_THREADS = 512
 def build_loops(request: Request, kernel: LoopKernel) -> list[Built]:
     if is_window(kernel):
         return _build_window(request, kernel)
+    if transposition := find_transposition(kernel):
+        return _build_transposition(request, transposition)
     short = _SHORT_ACROSS if kernel.across_rows and kernel.rows else _SHORT_ALONG
     built = []
     for chosen, is_short in choose_by(longest_loop(kernel), [(short, True)], False):
@@ -98,6 +101,15 @@ def _build_for_single_threads(request: Request, kernel: LoopKernel, chosen: Size
 
     frame.scope.fold = functools.partial(fold_in_each_lane, most_unrolled=_MOST_UNROLLED_TAPS)
     return frame.built(_thread_for_each(frame, kernel.rows, emit) * chosen)
+
+
+def _build_transposition(request: Request, transposition: Transposition) -> list[Built]:
+    is_tiled, built = transposition.is_worth_tiles, []
+    if is_tiled != 1:
+        built.append(_build_for_single_threads(request, transposition.kernel, 1 - is_tiled))
+    if is_tiled != 0:
+        built.append(build_tiles(request, transposition, is_tiled))
+    return built
 
 
 def _build_window(request: Request, kernel: LoopKernel) -> list[Built]:
