@@ -65,7 +65,7 @@ class Bound:
         for port, value in zip(session.get_outputs(), self._values[len(feed) :], strict=True):
             self._binding.bind_ortvalue_output(port.name, value)
         # Both engines capture a CUDA graph within so many runs.
-        for _ in range(3):
+        for _ in range(5):
             self.run()
 
     def run(self):

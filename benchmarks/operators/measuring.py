@@ -28,7 +28,7 @@ _COPIED_BYTES = 1 << 28
 
 @dataclass(frozen=True)
 class Settings:
-    """`seconds` are for each engine. Whoever times something holds the file `lock`."""
+    """`seconds` are for each engine. First runs share the file `lock`, and a timing has it alone."""
 
     device: str
     threads: int
@@ -81,16 +81,16 @@ def measure(name, settings):
             return Bound(package, session, feed, expected)
         return OnHost(session, feed)
 
-    runners = {
-        form: runner(
-            lockstep, open_lockstep(models[form], settings.device, "fp32", settings.threads)
-        )
+    sessions = {
+        form: open_lockstep(models[form], settings.device, "fp32", settings.threads)
         for form in settings.forms
     }
-    peer = judge if settings.device == "cpu" else _open_on_gpu(models[FIXED], feed, result)
-    if peer is not None:
-        runners[PEER] = runner(onnxruntime, peer)
-    with _alone(settings):
+    with _holding(settings.lock, fcntl.LOCK_SH):
+        runners = {form: runner(lockstep, session) for form, session in sessions.items()}
+        peer = judge if settings.device == "cpu" else _open_on_gpu(models[FIXED], feed, result)
+        if peer is not None:
+            runners[PEER] = runner(onnxruntime, peer)
+    with _holding(settings.lock, fcntl.LOCK_EX):
         result.milliseconds = _time({name: x.run for name, x in runners.items()}, settings)
     for engine, each in runners.items():
         if (fault := _fault(case, each.outputs(), expected)) and engine == PEER:
@@ -146,10 +146,10 @@ def _is_as_good(case, ours, theirs):
 
 
 @contextlib.contextmanager
-def _alone(settings):
+def _holding(lock, mode):
     """A lock on a file, as that ends with a process that crashes."""
-    with settings.lock.open("w") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
+    with lock.open("w") as file:
+        fcntl.flock(file, mode)
         yield
 
 
@@ -157,7 +157,7 @@ def _time(calls, settings):
     if settings.device == "cpu" and not settings.is_busy:
         timings = time_interleaved(calls, settings.seconds, _ROUNDS)
         return {name: timing.median_ms for name, timing in timings.items()}
-    # Other work, such as the next cases' first runs on the GPU, only ever adds to a time.
+    # Other work only ever adds to a time.
     clock = time.thread_time if settings.is_busy else time.perf_counter
     turns = [
         {name: _turn(call, clock, settings.seconds / _ROUNDS) for name, call in calls.items()}
@@ -183,6 +183,6 @@ def bytes_per_second(settings):
         lockstep.OrtValue.ortvalue_from_shape_and_type([_COPIED_BYTES], np.uint8, "cuda")
         for _ in range(2)
     )
-    with _alone(settings):
+    with _holding(settings.lock, fcntl.LOCK_EX):
         taken = _turn(lambda: target.update_inplace(source), time.perf_counter, 0.05)
     return 2 * _COPIED_BYTES / min(taken)

@@ -92,3 +92,22 @@ def test_split_reductions_and_tiles_assemble(capability, tmp_path):
     for model in (model_of(body, (0, 64), [0]), model_of("y = Transpose(x)", (999, 999))):
         for function in compile_for(model, gpu_target(capability, False)).program.gpu_functions:
             assert assemble(function, capability, tmp_path).startswith(b"\x7fELF")
+
+
+def test_cuda_a_thread_takes_four_elements_of_a_row_that_has_no_vectors(gpu):
+    body = "s = Slice(x, one, end, one) y = Cast<to = 1>(s)"
+    model = model_of(body, (0, 0), (0, 1), "uint8", one=[1], end=[2**62])
+    assert launches_of(model, (64, 65)) == [4]
+    runner = open_model(model, "cuda")
+    for shape in [(7, 2), (3, 3), (5, 6), (300, 39), (4, 1)]:
+        x = abs(whole(*shape)).astype(np.uint8)
+        assert_same(runner.run({"x": x}), [x[:, 1:].astype(np.float32)], rtol=0, atol=0)
+
+
+def test_cuda_large_windows_go_to_single_threads_where_there_are_many(gpu):
+    model = model_of("y = LpPool<kernel_shape = [6, 7]>(x)", (1, 2, 0, 0), (2, 3))
+    assert launches_of(model, (1, 2, 205, 206)) == [2 * 200 * 200 // 128]
+    runner = open_model(model, "cuda")
+    for side in (9, 206):
+        feed = {"x": whole(1, 2, side, side)}
+        assert_same(runner.run(feed), run(model, feed, "cpu"))

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from benchmarks.operators.case import MICROSOFT, single
-from benchmarks.operators.operands import codes, filled, image, integers, normal, weights
+from benchmarks.operators.case import MICROSOFT, several, single
+from benchmarks.operators.operands import codes, image, integers, normal, weights
 
 
 def cases():
@@ -67,8 +67,9 @@ def _fills():
         yield single("Trilu", square, upper=0)
         yield single("Trilu", square, upper=0, domain=MICROSOFT)
         yield single("EyeLike", square)
-        yield single("ConstantOfShape", filled(2, value=side).freeing(), about=f"{side}x{side}")
-        yield single("Range", 0, filled(value=side * 100), 1, about=f"{side * 100}")
+        yield several("ConstantOfShape", "shape = Shape(x) y = ConstantOfShape(shape)", x=square)
+        counting = "count = Size(x) y = Range(zero, count, one)"
+        yield several("Range", counting, x=normal(side * 100).sampled, zero=0, one=1)
     yield single("OneHot", integers(8, 512, below=1000), 1000, [0.0, 1.0])
     yield single("OneHot", integers(1, 512, 512, below=21), 21, [0.0, 1.0])
 

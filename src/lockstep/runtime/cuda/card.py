@@ -130,6 +130,9 @@ class Card:
 
     def order(self, first: int, then: int, event: Owned) -> None:
         """Makes the stream `then` wait for all that is queued on the stream `first`."""
+        # A wait between streams gives the GPU away to other processes, even if it is for nothing.
+        if self.driver.attempt("cuStreamQuery", first) == 0:
+            return
         self.driver.call("cuEventRecord", event.handle, first)
         self.driver.call("cuStreamWaitEvent", then, event.handle, 0)
 

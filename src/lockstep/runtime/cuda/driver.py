@@ -53,6 +53,7 @@ _FUNCTIONS: dict[str, list[Any]] = {
     "cuStreamWaitEvent": [c_void_p, c_void_p, c_uint],
     "cuStreamCreate": [_OUT, c_uint],
     "cuStreamDestroy_v2": [c_void_p],
+    "cuStreamQuery": [c_void_p],
     "cuStreamSynchronize": [c_void_p],
     "cuGraphCreate": [_OUT, c_uint],
     "cuGraphAddKernelNode": [_OUT, c_void_p, c_void_p, c_size_t, c_void_p],

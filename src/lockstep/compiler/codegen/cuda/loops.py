@@ -11,6 +11,7 @@ from lockstep.compiler.codegen.cuda.geometry import choose_by, exceeds
 from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.cuda.teams import build_teams, longest_loop
 from lockstep.compiler.codegen.cuda.transposes import Transposition, build_tiles, find_transposition
+from lockstep.compiler.codegen.cuda.unrolling import Unrolled, is_worth_unrolling
 from lockstep.compiler.codegen.cuda.vectors import in_vectors, lanes_for, over_lanes
 from lockstep.compiler.codegen.cuda.windows import PIXELS, Strips, is_window
 from lockstep.compiler.codegen.legalize import legalize
@@ -43,14 +44,23 @@ def build_loops(request: Request, kernel: LoopKernel) -> list[Built]:
     if transposition := find_transposition(kernel):
         return _build_transposition(request, transposition)
     short = _SHORT_ACROSS if kernel.across_rows and kernel.rows else _SHORT_ALONG
+    shared = longest_loop(kernel) * (1 - _has_windows_for_all_threads(request, kernel))
     built = []
-    for chosen, is_short in choose_by(longest_loop(kernel), [(short, True)], False):
+    for chosen, is_short in choose_by(shared, [(short, True)], False):
         chosen = sizes.if_nonempty(chosen, volume(kernel.inner))
         if is_short:
             built.append(_build_for_single_threads(request, kernel, chosen))
         else:
             built += build_teams(request, kernel, chosen)
     return built
+
+
+def _has_windows_for_all_threads(request: Request, kernel: LoopKernel) -> Size:
+    """1 or 0. A thread walks a window in nested loops, where a team has to divide at each step."""
+    if kernel.inner or not kernel.across_rows or not any(len(x.over) > 1 for x in kernel.folds):
+        return 0
+    threads = volume(_with_rows_in_vectors(request, kernel)[0].rows)
+    return exceeds(threads, _ENOUGH_THREADS * request.target.multiprocessors)
 
 
 def build_serial(request: Request, kernel: SerialKernel) -> Built:
@@ -92,6 +102,9 @@ def _with_rows_in_vectors(request: Request, kernel: LoopKernel) -> tuple[LoopKer
 def _build_for_single_threads(request: Request, kernel: LoopKernel, chosen: Size) -> Built:
     frame = Frame(request, _FOLDING_THREADS) if kernel.folds else Frame(request)
     kernel, lane = _with_rows_in_vectors(request, kernel)
+    if lane.extent == 1 and is_worth_unrolling(kernel):
+        unrolled = Unrolled(kernel)
+        return frame.built(_thread_for_each(frame, unrolled.axes, unrolled.emit) * chosen)
 
     def emit(row: Renderer) -> None:
         row = over_lanes(row, lane)

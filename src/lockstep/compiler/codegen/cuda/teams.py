@@ -19,6 +19,8 @@ from lockstep.compiler.schedule.kernels import Axes, LoopKernel, substitute_in, 
 
 _SMALL_BLOCK, _BLOCK, _LARGEST_BLOCK = 128, 256, 1024
 _SECTOR_BYTES = 32
+# So many warps keep a multiprocessor busy.
+_WARPS = 16
 _WHOLE_BLOCK = Team(members=_BLOCK, threads=_BLOCK)
 _ACROSS_WARPS = Team(members=_BLOCK // WARP, threads=_BLOCK, spacing=WARP)
 
@@ -52,7 +54,8 @@ def build_teams(request: Request, kernel: LoopKernel, chosen: Size) -> list[Buil
     if is_split != 0:
         built += build_split(request, reduction, steps, is_split * chosen)
     if is_split != 1:
-        teams = _teams_across_rows(request, reduction) if is_across else _teams_along_rows(steps)
+        choose = _teams_across_rows if is_across else _teams_along_rows
+        teams = choose(request, reduction, steps)
         for is_best, team in teams:
             frame = Frame(request, team.threads)
             pieces = Teamwork(frame, reduction, team).emit()
@@ -60,14 +63,22 @@ def build_teams(request: Request, kernel: LoopKernel, chosen: Size) -> list[Buil
     return built
 
 
-def _teams_along_rows(steps: Size) -> list[tuple[Size, Team]]:
+def _teams_along_rows(
+    request: Request, reduction: Reduction, steps: Size
+) -> list[tuple[Size, Team]]:
     """Rows that are surely short share a warp, with about two steps for each thread."""
     members = min(power_of_two_above(-(-sizes.high(steps) // 2)), WARP)
     in_a_warp = Team(members=members, threads=_SMALL_BLOCK)
+    if not isinstance(steps, int) and sizes.high(steps) > WARP * MOST_STEPS:
+        # A row of unknown length stays in no registers, so a block only helps to fill the GPU.
+        are_many = exceeds(volume(reduction.kernel.rows), _WARPS * request.target.multiprocessors)
+        steps = steps * (1 - are_many)
     return choose_by(steps, [(WARP * MOST_STEPS, in_a_warp)], _WHOLE_BLOCK)
 
 
-def _teams_across_rows(request: Request, reduction: Reduction) -> list[tuple[Size, Team]]:
+def _teams_across_rows(
+    request: Request, reduction: Reduction, steps: Size
+) -> list[tuple[Size, Team]]:
     """With few rows, a block takes only as many as fill the smallest unit that memory delivers."""
     kernel = reduction.kernel
     itemsize = min((load.tensor.dtype.itemsize for load in kernel.reads()), default=4)
@@ -75,7 +86,7 @@ def _teams_across_rows(request: Request, reduction: Reduction) -> list[tuple[Siz
     small, large = (
         Team(members=x // spacing, threads=x, spacing=spacing) for x in (_BLOCK, _LARGEST_BLOCK)
     )
-    narrow = choose_by(longest_loop(kernel), [(2 * small.members * MOST_STEPS, small)], large)
+    narrow = choose_by(steps, [(2 * small.members * MOST_STEPS, small)], large)
     is_wide = exceeds(volume(kernel.rows), WARP * request.target.multiprocessors // 2)
     teams = [(is_wide, _ACROSS_WARPS), *(((1 - is_wide) * chosen, x) for chosen, x in narrow)]
     return [(chosen, team) for chosen, team in teams if chosen != 0]
