@@ -131,8 +131,16 @@ def _looked_up_run(kernel: LoopKernel, layouts: Layouts) -> Index | None:
     return next((x for x in runs if estimate(x.extent) >= _SHORTEST_VECTOR_FOLD), None)
 
 
+def _looks_up_whole_rows(load: Load, along: Index) -> bool:
+    """As from a table of embeddings."""
+    is_long = estimate(along.extent) >= _SHORTEST_VECTOR_FOLD
+    return is_long and bool(load.computed) and load.at[-1:] == (along,)
+
+
 def _is_better_across(fold: ex.Fold, row: Index, layouts: Layouts) -> bool:
     along = fold.over[-1]
+    if any(_looks_up_whole_rows(x, along) for x in loads_in(fold.body)):
+        return False
     source = _largest(loads_in(fold.body), (row, along))
     if source is None or source.indices.isdisjoint(fold.over):
         return True

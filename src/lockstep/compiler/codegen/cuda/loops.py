@@ -15,7 +15,12 @@ from lockstep.compiler.codegen.cuda.unrolling import Unrolled, is_worth_unrollin
 from lockstep.compiler.codegen.cuda.vectors import in_vectors, lanes_for, over_lanes
 from lockstep.compiler.codegen.cuda.windows import PIXELS, Strips, is_window
 from lockstep.compiler.codegen.legalize import legalize
-from lockstep.compiler.codegen.llvm.folds import at_position, fold_in_each_lane, loop_nest
+from lockstep.compiler.codegen.llvm.folds import (
+    at_position,
+    fold_in_each_lane,
+    limits_from_data,
+    loop_nest,
+)
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.codegen.llvm.serial import emit_row
 from lockstep.compiler.ir import expressions as ex
@@ -56,8 +61,9 @@ def build_loops(request: Request, kernel: LoopKernel) -> list[Built]:
 
 
 def _has_windows_for_all_threads(request: Request, kernel: LoopKernel) -> Size:
-    """1 or 0. A thread walks a window in nested loops, where a team has to divide at each step."""
-    if kernel.inner or not kernel.across_rows or not any(len(x.over) > 1 for x in kernel.folds):
+    """1 or 0. A team would divide at each step, and could not stop where a ragged window ends."""
+    has_window = any(len(fold.over) > 1 or limits_from_data(fold) for fold in kernel.folds)
+    if kernel.inner or not kernel.across_rows or not has_window:
         return 0
     threads = volume(_with_rows_in_vectors(request, kernel)[0].rows)
     return exceeds(threads, _ENOUGH_THREADS * request.target.multiprocessors)
