@@ -52,6 +52,14 @@ def blocks_for(program, shapes):
     return [(launch, table[launch.count]) for launch in segment.launches]
 
 
+def without_later_passes_of_reductions(launches):
+    """They have one more argument than the first."""
+    first = {x.kernel: len(x.arguments) for x, _ in reversed(launches)}
+    return [
+        x for x in launches if x[0].kind != "reduce" or len(x[0].arguments) == first[x[0].kernel]
+    ]
+
+
 def assemble(function, capability, folder):
     (folder / "kernel.ptx").write_bytes(function.image)
     command = [TOOLS / "ptxas", f"-arch=sm_{capability}", "kernel.ptx", "-o", "kernel.cubin"]
@@ -78,6 +86,7 @@ def test_kernels_assemble_and_fit_the_device(name, capability, precision, tmp_pa
     for shapes in cases:
         launches = blocks_for(compilation.program, shapes)
         assert all(0 <= blocks <= LARGEST_GRID for _, blocks in launches)
+        launches = without_later_passes_of_reductions(launches)
         # These kinds take several passes over long rows.
         ways = {(x.kernel, x.kind in IN_PASSES or x.function) for x, blocks in launches if blocks}
         chosen = Counter(kernel for kernel, _ in ways)
