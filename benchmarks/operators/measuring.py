@@ -1,7 +1,5 @@
 """Checks and times one case."""
 
-import contextlib
-import fcntl
 import functools
 import statistics
 import time
@@ -14,6 +12,7 @@ import onnxruntime
 import lockstep
 from benchmarks.checking import PROVIDERS, open_lockstep
 from benchmarks.gpu.bound import Bound, nodes_on_the_cpu, open_peer
+from benchmarks.gpu.sharing import alone, shared
 from benchmarks.operators.cases import CASES
 from lockstep.diagnosis.tolerances import differences, flatten
 from lockstep.tools.bench.peaks import measure_peaks
@@ -28,7 +27,7 @@ _COPIED_BYTES = 1 << 28
 
 @dataclass(frozen=True)
 class Settings:
-    """`seconds` are for each engine. First runs share the file `lock`, and a timing has it alone."""
+    """`seconds` are for each engine. Processes take turns by the file `lock`."""
 
     device: str
     threads: int
@@ -85,12 +84,12 @@ def measure(name, settings):
         form: open_lockstep(models[form], settings.device, "fp32", settings.threads)
         for form in settings.forms
     }
-    with _holding(settings.lock, fcntl.LOCK_SH):
+    with shared(settings.lock):
         runners = {form: runner(lockstep, session) for form, session in sessions.items()}
         peer = judge if settings.device == "cpu" else _open_on_gpu(models[FIXED], feed, result)
         if peer is not None:
             runners[PEER] = runner(onnxruntime, peer)
-    with _holding(settings.lock, fcntl.LOCK_EX):
+    with alone(settings.lock):
         result.milliseconds = _time({name: x.run for name, x in runners.items()}, settings)
     for engine, each in runners.items():
         if (fault := _fault(case, each.outputs(), expected)) and engine == PEER:
@@ -145,14 +144,6 @@ def _is_as_good(case, ours, theirs):
     return ours.dtype == np.uint8 and np.abs(ours.astype(int) - theirs).max() <= case.steps
 
 
-@contextlib.contextmanager
-def _holding(lock, mode):
-    """A lock on a file, as that ends with a process that crashes."""
-    with lock.open("w") as file:
-        fcntl.flock(file, mode)
-        yield
-
-
 def _time(calls, settings):
     if settings.device == "cpu" and not settings.is_busy:
         timings = time_interleaved(calls, settings.seconds, _ROUNDS)
@@ -183,6 +174,6 @@ def bytes_per_second(settings):
         lockstep.OrtValue.ortvalue_from_shape_and_type([_COPIED_BYTES], np.uint8, "cuda")
         for _ in range(2)
     )
-    with _holding(settings.lock, fcntl.LOCK_EX):
+    with alone(settings.lock):
         taken = _turn(lambda: target.update_inplace(source), time.perf_counter, 0.05)
     return 2 * _COPIED_BYTES / min(taken)
