@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support.engines import assert_matches_onnxruntime, open_model
-from support.models import contrib_model, random
+from support.models import contrib_model, parse, random
 
 from lockstep.errors import UnsupportedModel
 
