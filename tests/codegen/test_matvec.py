@@ -36,7 +36,7 @@ def test_rows_times_a_fed_matrix(rows, is_transposed, device):
     ("kind", "precision", "limit"),
     [("float", "fp32", 1e-6), ("float", "tf32", 1e-3), ("float16", "fp32", 1e-3)],
 )
-def test_cuda_streams_weights_for_few_rows(kind, precision, limit):
+def test_cuda_streams_weights_for_one_row(kind, precision, limit):
     skip_unless_present("cuda")
     dtype = np.float16 if kind == "float16" else np.float32
     w, bias = random(DEPTH, COLUMNS, dtype=dtype), random(COLUMNS, dtype=dtype)
@@ -44,7 +44,7 @@ def test_cuda_streams_weights_for_few_rows(kind, precision, limit):
     model = parse(graph, w=w, bias=bias)
     assert streams(model, gpu_target(61))
     runner = open_model(model, "cuda", precision=precision)
-    for x in (random(rows, DEPTH, dtype=dtype) for rows in (1, 2, 9)):
+    for x in (random(rows, DEPTH, dtype=dtype) for rows in (1, 2)):
         assert relative_error(runner.run({"x": x})[0], np.float64(x) @ w + bias) < limit
 
 

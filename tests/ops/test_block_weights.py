@@ -118,7 +118,7 @@ def test_cuda_tensor_cores_decode_float16(bits, block, zeros):
     skip_unless_present("cuda")
     model = nbits(bits, block, zeros, depth=1280, kind="float16")
     sources = compile_for(
-        nbits(bits, block, zeros, depth=1280, kind="float16", rows=1), gpu_target(80)
+        nbits(bits, block, zeros, depth=1280, kind="float16", rows=2), gpu_target(80)
     ).sources
     assert any("nvvm.mma" in source.text for source in sources.values())
     runner = open_model(model, "cuda")

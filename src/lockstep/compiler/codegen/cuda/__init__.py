@@ -75,7 +75,7 @@ def _build_contraction(request: Request, kernel: kernels.ContractionKernel) -> l
 
 def _build_by_rows(request: Request, kernel: kernels.MatVecKernel) -> list[Built]:
     is_many = kernels.has_many_rows(kernel, kernel.few_rows)
-    built = [] if is_many == 1 else [build_matvec(request, kernel, 1 - is_many)]
+    built = [] if is_many == 1 else build_matvec(request, kernel, 1 - is_many)
     if is_many != 0:
         unread = {x.tensor for x in kernel.streamed.planes} - {
             x.tensor for x in kernel.right.planes

@@ -17,9 +17,17 @@ class Frame:
     """A kernel with so many `threads` in a block. All its indices have 64 bits.
 
     One that `is_pass` works on what an earlier launch of the same kernel has left in `scratch`.
+    One that `waits_later` fetches its own weights, and touches nothing else before `take_over`.
     """
 
-    def __init__(self, request: Request, threads: int = 256, *, is_pass: bool = False) -> None:
+    def __init__(
+        self,
+        request: Request,
+        threads: int = 256,
+        *,
+        is_pass: bool = False,
+        waits_later: bool = False,
+    ) -> None:
         template, self._request, self.threads = request.template, request, threads
         self._module = llvm.Module()
         types = [POINTER] * len(template.buffers) + [I64] * len(template.sizes) + [POINTER, I64]
@@ -31,20 +39,23 @@ class Frame:
         self.scope = Renderer.over(self.function, template, own)
         self.scope.aligned = request.aligned_buffers
         self.thread = self._register("tid")
-        if request.target.overlaps_kernels:
-            self._take_over()
+        if request.target.overlaps_kernels and not waits_later:
+            self._fetch_weights()
+            self.take_over()
 
-    def _take_over(self) -> None:
-        """Fetches weights, waits for the kernel before this one, and lets the next one start."""
+    def _fetch_weights(self) -> None:
         function = self.function
         for buffer, lines in self._request.lines_to_fetch:
             first = self._register("ctaid") * self.threads + self.thread
             with function.loop(first, lines, self._register("nctaid") * self.threads) as line:
                 address = self.scope.buffers[buffer] + line * LINE_BYTES
                 function.assembly("prefetch.L2 [$0];", "l", address)
+
+    def take_over(self) -> None:
+        """Waits for the kernel before this one, and lets the next one start."""
         is_first = self._follows.equals(0)
         self._wait_if(llvm.constant(llvm.I1, 1) if self._is_pass else is_first)
-        function.assembly("griddepcontrol.launch_dependents;", "")
+        self.function.assembly("griddepcontrol.launch_dependents;", "")
 
     def _wait_if(self, condition: Value) -> None:
         with self.function.when(condition):

@@ -15,7 +15,7 @@ from lockstep.program.target import Target
 # An `mma` instruction takes so many rows at once, and so many threads share a column's depth.
 MMA_ROWS, MMA_THREADS_IN_A_COLUMN = 8, 4
 # Each pass decodes the weights anew. For more passes, unpacking them once takes less time.
-_MOST_FMA_PASSES, _MOST_MMA_PASSES = 8, 4
+_MOST_FMA_PASSES, _MOST_MMA_PASSES = 8, 3
 _SHORTEST_DEPTH, _FEWEST_WEIGHTS = 128, 1 << 18
 
 
@@ -27,36 +27,31 @@ def run_of(format: Format) -> int:
 
 
 def suits_mma(kernel: ContractionKernel, streamed: Operand, target: Target) -> bool:
-    """Whether both operands are float16, once the weights are decoded."""
+    """Whether the rows are float16, and the weights are codes that decode to float16."""
     format = streamed.format
-    if isinstance(format, BlockFormat):
-        is_half = format.codebook is None and not format.has_offsets
-        is_half &= all(plane is DType.FLOAT16 for plane in format.planes[1:])
-    else:
-        is_half = format is FLOAT16
+    if not isinstance(format, BlockFormat) or format.codebook is not None or format.has_offsets:
+        return False
+    is_half = all(plane is DType.FLOAT16 for plane in format.planes[1:])
     is_whole = sizes.modulo(kernel.depth.extent, MMA_THREADS_IN_A_COLUMN * run_of(format)) == 0
     return is_half and is_whole and kernel.left.format is FLOAT16 and target.has("tensor cores")
 
 
 def few_rows(kernel: ContractionKernel, streamed: Operand, target: Target) -> int:
-    on_mma = suits_mma(kernel, streamed, target)
-    if isinstance(streamed.format, BlockFormat):
-        return MMA_ROWS * _MOST_MMA_PASSES if on_mma else _MOST_FMA_PASSES
-    return MMA_ROWS if on_mma else 1
+    """For block-quantized weights."""
+    return MMA_ROWS * _MOST_MMA_PASSES if suits_mma(kernel, streamed, target) else _MOST_FMA_PASSES
 
 
 def with_matvec(kernel: ContractionKernel, drafts: Drafts) -> ContractionKernel:
-    """For a large matrix of floats whose depth is contiguous."""
+    """For one row, and a large matrix of floats whose depth is contiguous."""
     depth, right = kernel.depth.extent, kernel.right.loads[0]
     is_float = kernel.product.accumulator is DType.FLOAT32
     if not (is_float and isinstance(right, Load) and kernel.name == "matmul" and not kernel.batch):
         return kernel
     if not isinstance(depth, int) or depth < _SHORTEST_DEPTH or depth % VECTOR_BYTES:
         return kernel
-    few = few_rows(kernel, kernel.right, drafts.target)
     is_contiguous = sizes.stride_along(drafts.layouts.offset(right), kernel.depth) == 1
     is_large = sizes.high(kernel.column.extent) * depth >= _FEWEST_WEIGHTS
-    is_wanted = is_contiguous and is_large and has_many_rows(kernel, few) != 1
+    is_wanted = is_contiguous and is_large and has_many_rows(kernel, 1) != 1
     if not (is_wanted and drafts.ledger.allow("matvec", kernel.origins)):
         return kernel
-    return MatVecKernel(**vars(kernel), streamed=kernel.right, few_rows=few)
+    return MatVecKernel(**vars(kernel), streamed=kernel.right, few_rows=1)

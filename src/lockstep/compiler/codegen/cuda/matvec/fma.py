@@ -1,14 +1,15 @@
 """A matrix-vector product in float32 multiply-adds, for any format and any card.
 
-A thread block takes a few columns. Its threads lie along the depth, and each loads
-16 bytes of every column at a time, so that the activations in its registers serve all columns.
+A thread block takes a few columns of one row. Its threads lie along the depth, and each loads 16
+bytes of every column at a time, so that the activations in its registers serve all columns.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cuda.frame import Frame
@@ -17,119 +18,153 @@ from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.legalize import legalize
 from lockstep.compiler.codegen.llvm.builder import FLOAT, I32, Value
 from lockstep.compiler.codegen.llvm.codes import Decoder
-from lockstep.compiler.codegen.llvm.folds import loop_nest
+from lockstep.compiler.codegen.llvm.folds import at_position
 from lockstep.compiler.codegen.llvm.renderer import Lanes, Renderer
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.sizes import Size
-from lockstep.compiler.schedule.block_formats import BlockFormat
+from lockstep.compiler.schedule.block_formats import BlockFormat, Planes
 from lockstep.compiler.schedule.cuda.matvec import run_of
 from lockstep.compiler.schedule.kernels import MatVecKernel, volume
-from lockstep.program.abi import VECTOR_BYTES
 
-_COLUMNS = 4
-_MOST_THREADS, _REGISTERS = 256, 64
-# With more threads on a multiprocessor, the next kernel could not start and fetch its weights.
-_RESIDENT_THREADS = 512
-# Larger weights do not wait in the cache, and need all threads to keep the memory busy.
-_FETCHED_BYTES = 16 << 20
+
+@dataclass(frozen=True, kw_only=True)
+class _Shape:
+    """Of a thread block. A thread has at most `registers`. These are the fastest on an H100."""
+
+    columns: int
+    most_threads: int
+    registers: int
+
+
+_FOR_CODES = _Shape(columns=8, most_threads=256, registers=80)
+_FOR_FLOATS = _Shape(columns=4, most_threads=256, registers=64)
 
 
 def build(request: Request, kernel: MatVecKernel, chosen: Size) -> Built:
-    run = run_of(kernel.streamed.format)
-    runs = sizes.high(kernel.depth.extent) // run
-    steps = math.ceil(runs / _MOST_THREADS)
-    frame = Frame(request, math.ceil(runs / steps / WARP) * WARP)
-    frame.function.allow_registers(_REGISTERS)
-    blocks = _MatVec(frame, kernel, run).emit()
-    if sizes.high(kernel.column.extent) * runs * VECTOR_BYTES <= _FETCHED_BYTES:
-        resident = _RESIDENT_THREADS // frame.threads * request.target.multiprocessors
-        blocks = sizes.minimum(blocks, resident)
-    return frame.built(sizes.if_nonempty(blocks, volume(kernel.rows)) * chosen)
+    format, constants = kernel.streamed.format, dict(request.template.weights)
+    shape = _FOR_CODES if isinstance(format, BlockFormat) else _FOR_FLOATS
+    runs = sizes.high(kernel.depth.extent) // run_of(format)
+    steps = math.ceil(runs / shape.most_threads)
+    loads_early = all(plane.tensor in constants for plane in kernel.streamed.planes)
+    frame = Frame(request, math.ceil(runs / steps / WARP) * WARP, waits_later=loads_early)
+    frame.function.allow_registers(shape.registers)
+    return frame.built(_Product(frame, kernel, shape.columns, loads_early).emit() * chosen)
 
 
-class _MatVec:
-    """A thread takes a `run` of the depth in each step."""
+class _Product:
+    """A thread takes a run of the depth in each step.
 
-    def __init__(self, frame: Frame, kernel: MatVecKernel, run: int) -> None:
-        self._frame, self._function, self._kernel, self._run = frame, frame.function, kernel, run
-        self._warps = frame.threads // WARP
-        self._partial_sums = frame.shared(FLOAT, _COLUMNS * self._warps)
-        format = kernel.streamed.format
+    If it `loads_early`, the first step's weights arrive while the kernel before this one runs.
+    """
+
+    def __init__(self, frame: Frame, kernel: MatVecKernel, columns: int, loads_early: bool) -> None:
+        self._frame, self._function, self._kernel = frame, frame.function, kernel
+        self._columns, self._loads_early = columns, loads_early
+        self._run, self._warps = run_of(kernel.streamed.format), frame.threads // WARP
+        self._partial_sums = frame.shared(FLOAT, columns * self._warps)
+        format, function = kernel.streamed.format, frame.function
         if isinstance(format, BlockFormat) and format.codebook is not None:
             self._codebook = frame.shared(FLOAT, len(format.codebook))
-            with self._function.when(frame.thread.equals(0)):
+            with function.when(frame.thread.equals(0)):
                 for code, level in enumerate(format.codebook):
-                    self._function.store(
-                        self._function.constant(FLOAT, level), self._codebook, code
-                    )
+                    function.store(function.constant(FLOAT, level), self._codebook, code)
             frame.barrier()
 
     def emit(self) -> Size:
-        """Rows after the first find the weights in the cache."""
+        """Rows are neighbours among the pieces, so that they share the weights in the cache."""
         frame, kernel = self._frame, self._kernel
-        pieces = sizes.ceil_divide(kernel.column.extent, _COLUMNS)
-        with frame.pieces(pieces) as piece, loop_nest(frame.scope, kernel.rows) as row:
-            self._emit_row(row, piece * _COLUMNS)
+        pieces = sizes.ceil_divide(kernel.column.extent, self._columns) * volume(kernel.rows)
+        with frame.pieces(pieces) as piece:
+            rows = frame.scope.size(volume(kernel.rows))
+            group = piece // rows
+            row = at_position(frame.scope, kernel.rows, piece - group * rows)
+            self._emit_piece(row, group * self._columns)
         return pieces
 
-    def _emit_row(self, row: Renderer, first: Value) -> None:
+    def _emit_piece(self, row: Renderer, first: Value) -> None:
+        """Columns and runs past the end repeat the last one."""
         frame, function, kernel = self._frame, self._function, self._kernel
-        width = row.size(kernel.column.extent)
+        width, depth = row.size(kernel.column.extent), row.size(kernel.depth.extent)
 
         def column(position: Value) -> Renderer:
-            """Those past the end repeat the last one."""
-            is_whole = sizes.modulo(kernel.column.extent, _COLUMNS) == 0
+            is_whole = sizes.modulo(kernel.column.extent, self._columns) == 0
             position = position if is_whole else function.minimum(position, width - 1)
             return row.at([(kernel.column, position)])
 
-        result = column(first + (frame.thread & _COLUMNS - 1))
+        columns = [column(first + number) for number in range(self._columns)]
+        start, stride = frame.thread * self._run, frame.threads * self._run
+        within = function.minimum(start, depth - self._run)
+        weights = [self._load(scope, within) for scope in columns]
+        if self._loads_early:
+            frame.take_over()
+        result = column(first + (frame.thread & self._columns - 1))
         result.hoist(kernel.value)
-        self._share(self._sums(row, [column(first + number) for number in range(_COLUMNS)]))
-        with function.when((frame.thread < _COLUMNS) & (first + frame.thread < width)):
+        activations = self._activations(row, within)
+        # ptxas would delay each of these loads until its use, but for this barrier and the branch.
+        frame.barrier()
+        sums = [function.variable(function.constant(FLOAT, 0)) for _ in columns]
+        with function.when(start < depth):
+            for total, part in zip(sums, self._sums(activations, weights), strict=True):
+                total.set(part)
+        if stride < sizes.high(kernel.depth.extent):
+            with function.loop(start + stride, depth, stride) as later:
+                weights = [self._load(scope, later) for scope in columns]
+                parts = self._sums(self._activations(row, later), weights)
+                for total, part in zip(sums, parts, strict=True):
+                    total.set(total.get() + part)
+        self._share([total.get() for total in sums])
+        with function.when((frame.thread < self._columns) & (first + frame.thread < width)):
             result = result.given(self._total(), kernel.product.accumulator)
             result.store(kernel.target, result.value(kernel.value))
         frame.barrier()
 
-    def _sums(self, row: Renderer, columns: Sequence[Renderer]) -> list[Value]:
-        """This thread's share of each column's sum."""
-        frame, function, kernel = self._frame, self._function, self._kernel
-        sums = [function.variable(function.constant(FLOAT, 0)) for _ in columns]
-        start, stop = frame.thread * self._run, row.size(kernel.depth.extent)
-        with function.loop(start, stop, frame.threads * self._run) as first:
-            lanes = Lanes(kernel.depth, first, self._run)
-            left = self._scalars(row.across(lanes).vector(legalize(kernel.left.element)))
-            for column, total in zip(columns, sums, strict=True):
-                total.set(total.get() + self._sum_of_run(column, lanes, left))
-        return [total.get() for total in sums]
-
-    def _sum_of_run(self, column: Renderer, lanes: Lanes, left: Sequence[Value]) -> Value:
-        function, streamed = self._function, self._kernel.streamed
+    def _load(self, column: Renderer, start: Value) -> Value | Planes[Value]:
+        """A run of floats, or of codes with their block's parameters."""
+        depth, streamed = self._kernel.depth, self._kernel.streamed
         if not isinstance(format := streamed.format, BlockFormat):
-            right = column.across(lanes).vector(legalize(streamed.element))
-            return self._dot(left, self._scalars(right))
-        scope = column.at([(lanes.index, lanes.first)])
-        loads, count = format.named(streamed.planes), self._run // format.codes_in_a_word
-        words = function.load(I32.times(count), scope.address(loads.words), aligned=count)
-        zero_point = None if loads.zero_points is None else scope.value(loads.zero_points)
-        decoder = Decoder(function, format, zero_point, self._look_up, self._frame.in_a_register)
-        levels = [level for word in self._scalars(words) for level in decoder.levels(word)]
-        scale = scope.value(loads.scales)
-        if loads.offsets is None:
-            return self._dot(left, levels) * scale
-        offset = scope.value(loads.offsets)
-        return self._dot(left, [function.multiply_add(x, scale, offset) for x in levels])
+            return column.across(Lanes(depth, start, self._run)).vector(legalize(streamed.element))
+        scope, (words, *others) = column.at([(depth, start)]), streamed.planes
+        count = self._run // format.codes_in_a_word
+        codes = self._function.load(I32.times(count), scope.address(words), aligned=count)
+        return format.named([codes, *map(scope.value, others)])
+
+    def _activations(self, row: Renderer, start: Value) -> Value:
+        lanes = Lanes(self._kernel.depth, start, self._run)
+        return row.across(lanes).vector(legalize(self._kernel.left.element))
+
+    def _sums(self, activations: Value, weights: Sequence[Value | Planes[Value]]) -> list[Value]:
+        """Each activation meets all columns before the next one, which spares registers."""
+        function, left = self._function, self._scalars(activations)
+        sums = [function.constant(FLOAT, 0)] * len(weights)
+        for activation, *factors in zip(left, *map(self._factors, weights), strict=True):
+            pairs = zip(factors, sums, strict=True)
+            sums = [function.multiply_add(activation, factor, total) for factor, total in pairs]
+        return [
+            total if isinstance(run, Value) or run.offsets is not None else total * run.scales
+            for total, run in zip(sums, weights, strict=True)
+        ]
+
+    def _factors(self, run: Value | Planes[Value]) -> Iterator[Value]:
+        """The weights, or their levels where the sum can be scaled instead."""
+        function, format = self._function, self._kernel.streamed.format
+        if isinstance(run, Value):
+            yield from self._scalars(run)
+            return
+        assert isinstance(format, BlockFormat)
+        decoder = Decoder(
+            function, format, run.zero_points, self._look_up, self._frame.in_a_register
+        )
+        for word in self._scalars(run.words):
+            for level in decoder.levels(word):
+                yield (
+                    function.multiply_add(level, run.scales, run.offsets) if run.offsets else level
+                )
 
     def _look_up(self, code: Value) -> Value:
         return self._function.load(FLOAT, self._codebook, code & 15)
 
     def _scalars(self, vector: Value) -> list[Value]:
         return [self._function.lane(vector, lane) for lane in range(vector.type.lanes)]
-
-    def _dot(self, left: Sequence[Value], right: Sequence[Value]) -> Value:
-        total = left[0] * right[0]
-        for one, other in zip(left[1:], right[1:], strict=True):
-            total = self._function.multiply_add(one, other, total)
-        return total
 
     def _share(self, sums: list[Value]) -> None:
         """Puts each warp's sums into shared memory.
@@ -148,11 +183,11 @@ class _MatVec:
                 for even, odd in zip(sums[::2], sums[1::2], strict=True)
             ]
         lane = frame.thread & WARP - 1
-        with function.when(lane < _COLUMNS):
-            function.store(sums[0], self._partial_sums, frame.thread // WARP * _COLUMNS + lane)
+        with function.when(lane < self._columns):
+            function.store(sums[0], self._partial_sums, frame.thread // WARP * self._columns + lane)
         frame.barrier()
 
     def _total(self) -> Value:
-        places = [self._frame.thread + warp * _COLUMNS for warp in range(self._warps)]
+        places = [self._frame.thread + warp * self._columns for warp in range(self._warps)]
         parts = [self._function.load(FLOAT, self._partial_sums, place) for place in places]
         return functools.reduce(Value.__add__, parts)

@@ -1,4 +1,4 @@
-"""A matrix-vector product of float16 on the tensor cores, straight from memory to registers.
+"""A few float16 rows times block-quantized weights, which go from registers to tensor cores.
 
 The weights are the left operand of `mma.m16n8k8`: 16 columns of the result, for up to 8 rows. A sum
 may take its terms in any order, so each thread loads 16 bytes of two columns as they lie, and the
@@ -42,21 +42,16 @@ _MANTISSA_BITS = 10
 _WARPS = (16, 8, 4)
 # With more warps on a multiprocessor, the next kernel could not start and fetch its weights.
 _RESIDENT_WARPS = 16
-_REGISTERS = 85
-# The loads of each column that a thread has in flight: of codes, and of halves.
-_CODE_LOADS, _HALF_LOADS = 2, 4
+# The loads of each column that a thread has in flight, and the registers that they need.
+_LOADS, _REGISTERS = 4, 128
 
 
 def fits(request: Request, kernel: MatVecKernel) -> bool:
     if not suits_mma(kernel, kernel.streamed, request.target):
         return False
-    is_packed = isinstance(kernel.streamed.format, BlockFormat)
-    return all(
-        load.tensor in request.aligned_buffers
-        and load.guard is ex.TRUE
-        and sizes.modulo(load.at[0] - kernel.depth, _HALVES_IN_A_VECTOR) == 0
-        for load in [kernel.left.load] + [kernel.streamed.load] * (not is_packed)
-    )
+    left = kernel.left.load
+    is_aligned = sizes.modulo(left.at[0] - kernel.depth, _HALVES_IN_A_VECTOR) == 0
+    return is_aligned and left.tensor in request.aligned_buffers and left.guard is ex.TRUE
 
 
 def build(request: Request, kernel: MatVecKernel, chosen: Size) -> Built:
@@ -65,7 +60,7 @@ def build(request: Request, kernel: MatVecKernel, chosen: Size) -> Built:
     tiles = estimate(sizes.ceil_divide(kernel.column.extent, _COLUMNS))
     most = min(_RESIDENT_WARPS * request.target.multiprocessors // tiles, steps)
     warps = next((count for count in _WARPS if count <= most), _WARPS[-1])
-    loads = _CODE_LOADS if isinstance(format, BlockFormat) else _HALF_LOADS
+    loads = _LOADS
     while loads > 1 and (steps % loads or steps < loads * warps):
         loads //= 2
     frame = Frame(request, warps * WARP)
@@ -78,8 +73,8 @@ class _Run:
     """What a thread has loaded of one column."""
 
     words: Value
-    scale: Value | None = None
-    zero_point: Value | None = None
+    scale: Value
+    zero_point: Value | None
 
 
 class _Product:
@@ -87,7 +82,9 @@ class _Product:
 
     def __init__(self, frame: Frame, kernel: MatVecKernel, loads: int) -> None:
         self._frame, self._function, self._kernel = frame, frame.function, kernel
-        self._loads, self._run = loads, run_of(kernel.streamed.format)
+        assert isinstance(kernel.streamed.format, BlockFormat)
+        self._format = kernel.streamed.format
+        self._loads, self._run = loads, run_of(self._format)
         self._warps, self._warp = frame.threads // WARP, frame.thread // WARP
         self._group = (frame.thread & WARP - 1) // MMA_THREADS_IN_A_COLUMN
         self._member = frame.thread & MMA_THREADS_IN_A_COLUMN - 1
@@ -149,7 +146,7 @@ class _Product:
             firsts = [start + self._member * self._run + x for x in range(0, span, stride)]
             steps = [[column.at([(depth, first)]) for column in columns] for first in firsts]
             weights = [[self._load_run(scope) for scope in step] for step in steps]
-            activations = [self._load_halves(step[0], self._kernel.left.load) for step in steps]
+            activations = [self._load_activations(step[0]) for step in steps]
             for (upper, lower), left in zip(weights, activations, strict=True):
                 sums = [zero] * len(totals)
                 for operands in zip(
@@ -165,35 +162,33 @@ class _Product:
         sums = function.call(_FOUR_SUMS, "llvm.nvvm.mma.m16n8k8.row.col.f32.f32", *operands)
         return [function.emit(FLOAT, f"extractvalue {sums}, {number}") for number in range(4)]
 
-    def _load_halves(self, scope: Renderer, load: ex.Load) -> Value:
-        type = HALF.times(self._run)
-        return self._function.load(type, scope.address(load), aligned=_HALVES_IN_A_VECTOR)
+    def _load_activations(self, scope: Renderer) -> Value:
+        address = scope.address(self._kernel.left.load)
+        return self._function.load(HALF.times(self._run), address, aligned=_HALVES_IN_A_VECTOR)
 
     def _load_run(self, scope: Renderer) -> _Run:
-        function, streamed = self._function, self._kernel.streamed
-        if not isinstance(format := streamed.format, BlockFormat):
-            return _Run(self._load_halves(scope, streamed.load))
-        loads, count = format.named(streamed.planes), self._run // format.codes_in_a_word
-        scale, zero_point = (
-            None if x is None else function.load(HALF, scope.address(x))
-            for x in (loads.scales, loads.zero_points)
+        function, format = self._function, self._format
+        words, scale, zero_point, _ = (
+            None if x is None else scope.address(x)
+            for x in format.named(self._kernel.streamed.planes)
         )
-        words = function.load(I32.times(count), scope.address(loads.words), aligned=count)
-        return _Run(words, scale, zero_point)
+        assert words is not None and scale is not None
+        count = self._run // format.codes_in_a_word
+        return _Run(
+            words=function.load(I32.times(count), words, aligned=count),
+            scale=function.load(HALF, scale),
+            zero_point=None if zero_point is None else function.load(HALF, zero_point),
+        )
 
     def _in_order(self, halves: Value) -> Iterator[Value]:
         """In pairs. The two halves of a word of codes give one weight each."""
-        format = self._kernel.streamed.format
-        apart = format.codes_in_a_word // 2 if isinstance(format, BlockFormat) else 1
+        apart = self._format.codes_in_a_word // 2
         for first in (x for x in range(self._run) if x // apart % 2 == 0):
             yield self._function.shuffle(halves, halves, [first, first + apart])
 
     def _pairs(self, run: _Run) -> Iterator[Value]:
         """The weights, rounded as the unpacked ones are. `Decoder` explains how a code is read."""
-        function, format = self._function, self._kernel.streamed.format
-        if run.scale is None or not isinstance(format, BlockFormat):
-            yield from self._in_order(run.words)
-            return
+        function, format = self._function, self._format
         scale, mask = function.splat(run.scale, 2), (1 << format.bits) - 1
         fields = []
         for shift in range(0, 8, format.bits):
