@@ -48,6 +48,13 @@ def test_cuda_streams_weights_for_one_row(kind, precision, limit):
         assert relative_error(runner.run({"x": x})[0], np.float64(x) @ w + bias) < limit
 
 
+def test_a_long_sum_down_the_columns_of_a_fed_matrix_stays_accurate():
+    model = parse("(float[1, K] x, float[K, N] w) => (float y) { y = MatMul(x, w) }")
+    x, w = abs(random(1, 2051)), abs(random(2051, 1030))
+    (y,) = open_model(model, "cpu").run({"x": x, "w": w})
+    assert relative_error(y, np.float64(x) @ w) < 1e-7
+
+
 def test_float16_weights_stay_float16_on_the_cpu():
     w = random(64, 96, dtype=np.float16)
     model = parse("(float16[M, 64] x) => (float16 y) { y = MatMul(x, w) }", w=w)

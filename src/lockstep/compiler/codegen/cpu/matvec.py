@@ -6,26 +6,95 @@ from dataclasses import replace
 
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cpu.contraction import build_contraction
+from lockstep.compiler.codegen.cpu.frame import Frame
 from lockstep.compiler.codegen.cpu.loops import build_loops
+from lockstep.compiler.codegen.cpu.prefetching import prefetch_runs
+from lockstep.compiler.codegen.cpu.vectors import for_each_vector, lanes_for
+from lockstep.compiler.codegen.llvm.builder import DOUBLE, Value, type_of
+from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes, traversal
-from lockstep.compiler.schedule.kernels import LoopKernel, MatVecKernel, has_many_rows
+from lockstep.compiler.schedule.cpu.tiles import lanes_of
+from lockstep.compiler.schedule.kernels import LoopKernel, MatVecKernel, has_many_rows, volume
 from lockstep.compiler.schedule.parameters import Template
 from lockstep.program.target import CpuTarget
 
+# A task reads so many lines of the matrix at once, and so many columns of each.
+_LINES, _SPAN = 8, 1024
+
 
 def build_matvec(template: Template, kernel: MatVecKernel, target: CpuTarget) -> tuple[Built, ...]:
-    """Few rows are a reduction, whose vectors lie as the matrix does."""
-    sums = ex.fold("add", (kernel.depth,), kernel.left.element * kernel.streamed.element)
-    is_along = sizes.stride_along(kernel.streamed.load.at[0], kernel.depth) == 1
-    reduction = LoopKernel(
-        place=kernel.place,
-        value=traversal.replace(kernel.value, {ex.Accumulator(sums.dtype): sums}),
-        rows=(kernel.column, *kernel.rows) if is_along else kernel.axes,
-        across_rows=not is_along,
-    )
+    if sizes.stride_along(kernel.streamed.load.at[0], kernel.depth) == 1:
+        streaming = build_loops(template, _as_reduction(kernel), target)
+    else:
+        streaming = _AcrossColumns(Frame(template, target), kernel, target).build()
     is_many = has_many_rows(kernel, kernel.few_rows)
-    ways = [(1 - is_many, build_loops(template, reduction, target))]
+    ways = [(1 - is_many, streaming)]
     if is_many != 0:
         ways.append((is_many, build_contraction(template, kernel, target)))
     return tuple(replace(way, count=way.count * chosen) for chosen, way in ways)
+
+
+def _as_reduction(kernel: MatVecKernel) -> LoopKernel:
+    """Vectors lie along the depth, and the rows share each column in the cache."""
+    sums = ex.fold("add", (kernel.depth,), kernel.left.element * kernel.streamed.element)
+    return LoopKernel(
+        place=kernel.place,
+        value=traversal.replace(kernel.value, {ex.Accumulator(sums.dtype): sums}),
+        rows=(kernel.column, *kernel.rows),
+        across_rows=False,
+    )
+
+
+class _AcrossColumns:
+    """Vectors lie along the columns. The sums of a few lines are added to totals in float64."""
+
+    def __init__(self, frame: Frame, kernel: MatVecKernel, target: CpuTarget) -> None:
+        self._frame, self._function = frame, frame.function
+        self._kernel, self._target = kernel, target
+        native = lanes_of(target, kernel.product.accumulator)
+        self._lanes = lanes_for(kernel.column, native, kernel.expressions())
+        self._totals = frame.function.stack(DOUBLE, _SPAN)
+
+    def build(self) -> Built:
+        frame, function, kernel = self._frame, self._function, self._kernel
+        extents = [sizes.ceil_divide(kernel.column.extent, _SPAN), *(x.extent for x in kernel.rows)]
+        with frame.tasks(extents) as (piece, *indices):
+            row = frame.scope.at(zip(kernel.rows, indices, strict=True))
+            span, depth = frame.span(piece, _SPAN, kernel.column), row.size(kernel.depth.extent)
+            with function.loop(0, span[1] - span[0], self._lanes) as place:
+                function.store(function.constant(DOUBLE.times(self._lanes), 0), self._totals, place)
+            whole = depth & -_LINES
+            for start, stop, count in ((0, whole, _LINES), (whole, depth, 1)):
+                with function.loop(start, stop, count) as line:
+                    self._add_lines(row, span, [line + x for x in range(count)])
+            self._store(row, span)
+        work = volume(kernel.axes) * kernel.depth.extent // 4
+        return Built(frame.source(), sizes.product(extents), work)
+
+    def _add_lines(self, row: Renderer, span: tuple[Value, Value], lines: list[Value]) -> None:
+        function, kernel = self._function, self._kernel
+        factors = [row.at([(kernel.depth, x)]).value(kernel.left.element) for x in lines]
+
+        def add(columns: Renderer, first: Value) -> None:
+            lanes, place = columns.width(), first - span[0]
+            sums = function.constant(factors[0].type.times(lanes), 0)
+            for line, factor in zip(lines, factors, strict=True):
+                weights = columns.at([(kernel.depth, line)]).vector(kernel.streamed.element)
+                ahead = columns.at([(kernel.depth, line + _LINES)])
+                prefetch_runs(ahead, kernel.streamed.planes, kernel.column, first, lanes)
+                sums = function.multiply_add(function.splat(factor, lanes), weights, sums)
+            total = function.load(DOUBLE.times(lanes), self._totals, place)
+            function.store(total + function.convert("fpext", sums, DOUBLE), self._totals, place)
+
+        for_each_vector(row, self._target, kernel.column, self._lanes, add, span)
+
+    def _store(self, row: Renderer, span: tuple[Value, Value]) -> None:
+        function, kernel, dtype = self._function, self._kernel, self._kernel.product.accumulator
+
+        def store(columns: Renderer, first: Value) -> None:
+            total = function.load(DOUBLE.times(columns.width()), self._totals, first - span[0])
+            result = columns.given(function.convert("fptrunc", total, type_of(dtype)), dtype)
+            result.store(kernel.target, result.value(kernel.value))
+
+        for_each_vector(row, self._target, kernel.column, self._lanes, store, span)
