@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -21,6 +22,7 @@ from lockstep.compiler.lowering.assumptions import symbols_in
 from lockstep.compiler.lowering.containers import Containers
 from lockstep.compiler.lowering.depth import is_too_deep
 from lockstep.compiler.lowering.emitter import Emitter, Scope
+from lockstep.compiler.lowering.folding import fold
 from lockstep.dtypes import Array, DType, integer_type
 from lockstep.host import ObjectTable
 
@@ -104,6 +106,15 @@ class Builder(Emitter):
         outputs = tuple(self.tensor(dtype, map(extent, shape)) for dtype, shape in results)
         self.emit(prim.Host(outputs, frozenset(binds), function, tuple(arguments), attributes))
         return list(outputs)
+
+    def emit(self, primitive: prim.Primitive) -> None:
+        """Unless it can be folded into constants. `_define` does that for maps and reductions."""
+        if isinstance(primitive, prim.Map | prim.Reduce) or not primitive.outputs:
+            super().emit(primitive)
+            return
+        labelled = dataclasses.replace(primitive, origins=frozenset([self.node.origin]))
+        if not fold(labelled, self._producers, self.strings, self.labels):
+            super().emit(primitive)
 
     def shared(self, make: Callable[..., Made], *arguments: Hashable) -> Made:
         """`make(self, *arguments)`, once for all the nodes of a graph that ask for the same."""
