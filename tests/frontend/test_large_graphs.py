@@ -7,7 +7,9 @@ from support import large_graphs
 from support.compiling import compile_for
 from support.engines import assert_matches_onnxruntime
 from support.lowered import lower
-from support.models import random
+from support.models import parse, random
+
+from lockstep.compiler.codegen import plan
 
 
 def growth(work, graph, count, factor):
@@ -37,3 +39,28 @@ def test_compiling_grows_linearly_up_to_10000_nodes(graph):
 @pytest.mark.parametrize("graph", [large_graphs.growing_sizes, large_graphs.slices])
 def test_deep_sizes_are_cut_without_changing_the_result(device, graph):
     assert_matches_onnxruntime(graph(200), [{"x0": random(n, 4)} for n in (7, 2, 30)], device)
+
+
+def test_the_steps_of_an_unrolled_loop_share_a_kernel(device):
+    model = large_graphs.unrolled(5 * 24)
+    feeds = [{"x": random(24, n, 4), "h0": random(n, 4)} for n in (3, 40)]
+    assert_matches_onnxruntime(model, feeds, device)
+    assert len(compile_for(model).sources) == len(compile_for(large_graphs.unrolled(200)).sources)
+
+
+def test_slices_at_fixed_offsets_share_a_kernel(device):
+    names = [f"y{i}" for i in range(24)]
+    nodes = " ".join(
+        f"i{i} = Constant<value_int = {i}>() s{i} = Gather<axis = 1>(x, i{i}) y{i} = Softmax(s{i})"
+        for i in range(24)
+    )
+    model = parse(f"(float[3, 24, 6] x) => (float {', float '.join(names)}) {{ {nodes} }}")
+    assert_matches_onnxruntime(model, [{"x": random(3, 24, 6)}], device)
+    assert sum(name.startswith(("map", "reduce")) for name in compile_for(model).sources) == 2
+
+
+def test_a_plan_that_is_too_long_to_optimize_is_right(monkeypatch):
+    monkeypatch.setattr(plan, "_MOST_OPTIMIZED_LINES", 0)
+    model = large_graphs.slices(20)
+    assert any("optnone" in source.text for source in compile_for(model).sources.values())
+    assert_matches_onnxruntime(model, [{"x0": random(n, 4)} for n in (7, 2)], "cpu")

@@ -88,6 +88,24 @@ def function_calls(count):
     return model
 
 
+def many_inputs(count):
+    names = [f"x{i}" for i in range(count)]
+    inputs = ", ".join(f"float[N, 1] {name}" for name in names)
+    return parse(f"({inputs}) => (float y) {{ y = Concat<axis = 1>({', '.join(names)}) }}")
+
+
+def unrolled(count):
+    """A recurrence, each of whose steps reads another slice of `x`."""
+    steps = count // 5
+    nodes = "\n".join(
+        f"""i{i} = Constant<value_int = {i}>() s{i} = Gather(x, i{i})
+        p{i} = MatMul(h{i}, w) a{i} = Add(p{i}, s{i}) h{i + 1} = Tanh(a{i})"""
+        for i in range(steps)
+    )
+    header = f"(float[{steps}, N, 4] x, float[N, 4] h0) => (float h{steps})"
+    return parse(f"{header} {{ {nodes} }}", w=random(4, 4) / 2)
+
+
 GRAPHS = [
     chain,
     wide,
@@ -99,4 +117,6 @@ GRAPHS = [
     barriers,
     branches,
     function_calls,
+    many_inputs,
+    unrolled,
 ]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+import gc
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from lockstep.compiler.codegen.assembly import generate_code
@@ -20,10 +22,13 @@ from lockstep.compiler.rewrite.driver import rewrite
 from lockstep.compiler.schedule.context import Context
 from lockstep.compiler.schedule.scheduler import schedule_graph
 from lockstep.compiler.schedule.steps import Schedule
+from lockstep.compiler.schedule.unrolled import share_templates
 from lockstep.errors import TensorCoresFailed
 from lockstep.program.program import Program, Recipe
 from lockstep.program.signature import Signature, dimension_symbol
 from lockstep.program.target import CpuTarget, Options, Target
+
+_ALLOCATIONS_FOR_A_COLLECTION = 100_000
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,20 @@ class Compilation:
     ledger: Ledger
 
 
+@contextlib.contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """Most of what a compile allocates lives to its end, and collections took a fifth of it."""
+    usual = gc.get_threshold()
+    if is_raised := 0 < usual[0] < _ALLOCATIONS_FOR_A_COLLECTION:
+        gc.set_threshold(_ALLOCATIONS_FOR_A_COLLECTION)
+    try:
+        yield
+    finally:
+        if is_raised:
+            gc.set_threshold(*usual)
+
+
+@_collecting_rarely()
 def compile_model(
     model: Model,
     target: Target,
@@ -95,7 +114,7 @@ def _compile(
     )
     wide = frozenset(i for i, label in enumerate(lowered.labels) if label in options.wide_nodes)
     context = Context(target=target, precision=options.precision, wide=wide, ledger=ledger)
-    schedule = schedule_graph(graph, context, {})
+    schedule = share_templates(schedule_graph(graph, context, {}))
     host = target if isinstance(target, CpuTarget) else target.host
     with Toolchain(target, host, lowered.labels, progress) as toolchain:
         code = generate_code(schedule, lowered.inputs, target, options, toolchain)

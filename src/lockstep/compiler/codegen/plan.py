@@ -22,6 +22,8 @@ from lockstep.program.steps import Check, SizeCheck
 
 # Counts up to this can be added in 64 bits without wrapping around.
 _SAFE = 1 << 61
+# LLVM's optimizing back end takes more than linear time for a long block of straight code.
+_MOST_OPTIMIZED_LINES = 10_000
 
 
 class Plan:
@@ -139,7 +141,10 @@ class Plan:
     def finish(self) -> Source:
         self._function.store(self._arena_bytes, self._table, Table.ARENA_BYTES)
         self._function.store(self._scratch_bytes, self._table, Table.SCRATCH_BYTES)
-        return named_source("host", "plan", str(self._module))
+        text = str(self._module)
+        if text.count("\n") > _MOST_OPTIMIZED_LINES:
+            text = text.replace(" nounwind {", " nounwind noinline optnone {")
+        return named_source("host", "plan", text)
 
     def _read(self, slot: int) -> Value:
         return self._function.load(I64, self._table, slot)

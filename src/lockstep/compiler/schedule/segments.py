@@ -46,7 +46,7 @@ def split_at_barriers(graph: prim.Graph, outer: Floating) -> list[prim.Graph | C
     for step in graph.primitives:
         if isinstance(step, prim.Barrier):
             pull(_direct_inputs(step))
-            parts += [current, Cut(step, dict(floating))]
+            parts += [current, Cut(step, floating)]
             current, placed = [], set()
         elif isinstance(step, prim.Map) and _floats(step):
             floating[step.output] = step
