@@ -12,6 +12,7 @@ from lockstep.compiler.codegen.built import Source
 from lockstep.compiler.codegen.cuda import compile_generic
 from lockstep.compiler.codegen.cuda.tensor_cores.compiling import compile_cubins
 from lockstep.compiler.codegen.llvm.machine import compile_object
+from lockstep.compiler.codegen.llvm.pool import LlvmPool
 from lockstep.errors import CompilerError, LockstepError, some_of
 from lockstep.program.program import GpuFunction
 from lockstep.program.target import CpuTarget, Target
@@ -36,7 +37,8 @@ class Toolchain:
     ) -> None:
         self._target, self._host, self._progress = target, host, progress
         self._labels, self._witness = labels, witness.get()
-        self._thread = Threads(1, "lockstep-llvm")
+        self._pool = LlvmPool()
+        self._threads = Threads(1 + self._pool.most, "lockstep-llvm")
         self._objects: list[Future[bytes]] = []
         self._generic: list[Future[GpuFunction]] = []
         self._tiled: list[Source] = []
@@ -47,15 +49,17 @@ class Toolchain:
         return self
 
     def __exit__(self, *failure: object) -> None:
-        self._thread.shutdown(cancel_futures=True)
+        with contextlib.closing(self._pool):
+            self._threads.shutdown(cancel_futures=True)
 
     def add(self, source: Source, origins: Iterable[int] = ()) -> None:
         """`origins` are the nodes of the first kernel that needs the source."""
         self._origins[source.name] = origins
         if source.language == "host":
-            self._objects.append(self._thread.submit(self._compile_for_host, source))
+            self._pool.expect(source.text)
+            self._objects.append(self._threads.submit(self._compile_for_host, source))
         elif source.language == "ptx":
-            self._generic.append(self._thread.submit(self._compile_generic, source))
+            self._generic.append(self._threads.submit(self._compile_generic, source))
         else:
             self._tiled.append(source)
 
@@ -98,8 +102,12 @@ class Toolchain:
         self._witness(None)
 
     def _compile_for_host(self, source: Source) -> bytes:
-        with self._compiling(source):
-            return compile_object(source.text, self._host)
+        def here() -> bytes:
+            with self._compiling(source):
+                return compile_object(source.text, self._host)
+
+        with self.blaming(self._origins[source.name]):
+            return self._pool.compile(source.text, self._host, here)
 
     def _compile_generic(self, source: Source) -> GpuFunction:
         assert not isinstance(self._target, CpuTarget)

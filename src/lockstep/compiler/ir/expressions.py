@@ -67,13 +67,23 @@ class Expr(Interned):
 
     def __init__(self, dtype: DType, operands: tuple[Expr, ...], own_sizes: Shape = ()) -> None:
         self.dtype, self.operands, self.sizes = dtype, operands, own_sizes
-        leaves = frozenset().union(*map(sizes.leaves_of, own_sizes))
-        self.computed = sorted((x for x in leaves if isinstance(x, Computed)), key=by_digest)
-        self.children = (*operands, *[leaf.value for leaf in self.computed])
-        self.may_fault: bool = any(child.may_fault for child in self.children)
-        self.indices: frozenset[Index] = frozenset().union(
-            *[operand.indices for operand in operands], *map(sizes.indices_of, own_sizes)
+        computed: set[Computed] = set()
+        indices: frozenset[Index] = frozenset()
+        for size in own_sizes:
+            if not isinstance(size, int):
+                indices |= size.indices
+                computed.update([x for x in size.leaves if isinstance(x, Computed)])
+        for operand in operands:
+            # Most nodes can share one operand's set.
+            indices = operand.indices if indices <= operand.indices else indices | operand.indices
+        self.indices, self.computed, self.children = (
+            indices,
+            sorted(computed, key=by_digest),
+            operands,
         )
+        if computed:
+            self.children += tuple([leaf.value for leaf in self.computed])
+        self.may_fault: bool = True in [child.may_fault for child in self.children]
 
     def __add__(self, other: Operand) -> Expr:
         return apply("add", self, other)
@@ -205,6 +215,10 @@ class Accumulator(Expr):
 
 def const(value: Any, dtype: DType) -> Const:
     """Integers wrap, and floats round, to the computed type of `dtype`."""
+    return _integer(value, dtype) if isinstance(value, int) else _const(value, dtype)
+
+
+def _const(value: Any, dtype: DType) -> Const:
     dtype = dtype.computed
     if isinstance(value, int) and dtype.is_integer:
         value = np.uint64(value % (1 << 64))
@@ -212,6 +226,7 @@ def const(value: Any, dtype: DType) -> Const:
         return Const(dtype, np.asarray(value).astype(dtype.numpy).tobytes())
 
 
+_integer = functools.lru_cache(maxsize=4096)(_const)
 TRUE, FALSE = const(True, DType.BOOL), const(False, DType.BOOL)
 
 
@@ -251,7 +266,7 @@ def load(tensor: Tensor, at: Shape, guard: Expr = TRUE) -> Expr:
     for index, extent in zip(at, tensor.shape, strict=True):
         if extent == 1 and not isinstance(index, int):
             guard &= keeping_checks(index)
-    at = tuple(0 if extent == 1 else index for index, extent in zip(at, tensor.shape, strict=True))
+    at = tuple([0 if n == 1 else index for index, n in zip(at, tensor.shape, strict=True)])
     if tensor.data is not None:
         fixed = [index for index in at if isinstance(index, int)]
         if len(fixed) == len(at):
@@ -339,6 +354,7 @@ def _can_divide(dividend: Size, divisor: Size) -> bool:
     return sizes.is_nonnegative(divisor)
 
 
+@functools.lru_cache(maxsize=4096)
 def _compare_sizes(name: str, left: Size, right: Size) -> Expr | None:
     if name in ("eq", "ne"):
         if left == right or sizes.is_less(left, right) or sizes.is_less(right, left):

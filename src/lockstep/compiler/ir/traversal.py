@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
@@ -22,17 +22,21 @@ def postorder(
     """Each node once, after its children. It leaves out what it `skip`s and enters no `stop`."""
     order: list[Expr] = []
     seen: set[Expr] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
+    stack: list[tuple[Expr | None, Iterator[Expr]]] = [(None, iter(roots))]
     while stack:
-        node, finished = stack.pop()
-        if finished:
-            order.append(node)
-        elif node not in seen:
+        for node in stack[-1][1]:
+            if node in seen:
+                continue
             seen.add(node)
-            if skip is None or not skip(node):
-                stack.append((node, True))
-                if stop is None or not stop(node):
-                    stack.extend([(child, False) for child in reversed(node.children)])
+            if skip is not None and skip(node):
+                continue
+            if node.children and (stop is None or not stop(node)):
+                stack.append((node, iter(node.children)))
+                break
+            order.append(node)
+        else:
+            if (finished := stack.pop()[0]) is not None:
+                order.append(finished)
     return order
 
 
@@ -108,7 +112,9 @@ def transform(
             if results[leaf.value] is not leaf.value:
                 leaves[leaf] = ex.to_size(results[leaf.value])
         operands = tuple([results[operand] for operand in node.operands])
-        own_sizes = tuple([sizes.substitute(size, leaves) for size in node.sizes])
+        own_sizes = node.sizes
+        if leaves and own_sizes:
+            own_sizes = tuple([sizes.substitute(size, leaves) for size in own_sizes])
         result = rebuild(node, operands, own_sizes)
         if isinstance(result, Fold) and not leaves.keys().isdisjoint(result.over):
             result = ex.fold(result.operation, [leaves.get(x, x) for x in result.over], result.body)

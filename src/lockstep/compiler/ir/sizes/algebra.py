@@ -154,15 +154,8 @@ class Sum(Symbolic):
         atoms = [atom for monomial, _ in terms for atom in monomial]
         self.leaves = frozenset().union(*[atom.leaves for atom in atoms])
         self.indices = frozenset().union(*[atom.indices for atom in atoms])
-        self.length = sum(atom.length for atom in atoms)
-        self.low = self.high = 0
-        for monomial, coefficient in terms:
-            ends = [coefficient]
-            for atom in monomial:
-                ends = [end * bound for end in ends for bound in (atom.low, atom.high)]
-                ends = [min(ends), max(ends)]
-            self.low += ends[0]
-            self.high += ends[-1]
+        self.length = sum([atom.length for atom in atoms])
+        self.low, self.high = map(sum, zip(*map(_term_range, terms), strict=True))
 
     def __repr__(self) -> str:
         products = (
@@ -243,8 +236,18 @@ def _operation_range(name: str, left: Size, right: Size) -> tuple[int, int]:
     return min(corners), max(corners)
 
 
-def _term_order(term: tuple[Monomial, int]) -> tuple[int, list[int]]:
-    return -len(term[0]), [atom.digest for atom in term[0]]
+@functools.lru_cache(maxsize=4096)
+def _term_range(term: tuple[Monomial, int]) -> tuple[int, int]:
+    lowest = highest = term[1]
+    for atom in term[0]:
+        ends = [end * bound for end in (lowest, highest) for bound in (atom.low, atom.high)]
+        lowest, highest = min(ends), max(ends)
+    return lowest, highest
+
+
+@functools.lru_cache(maxsize=4096)
+def _term_order(term: tuple[Monomial, int]) -> tuple[int, ...]:
+    return -len(term[0]), *[atom.digest for atom in term[0]]
 
 
 def from_terms(terms: Iterable[tuple[Monomial, int]]) -> Size:
@@ -252,6 +255,8 @@ def from_terms(terms: Iterable[tuple[Monomial, int]]) -> Size:
     for monomial, coefficient in terms:
         totals[monomial] = totals.get(monomial, 0) + coefficient
     kept = [term for term in totals.items() if term[1]]
+    if len(kept) > 1:
+        return Sum(tuple(sorted(kept, key=_term_order)))
     match kept:
         case []:
             return 0
@@ -259,7 +264,7 @@ def from_terms(terms: Iterable[tuple[Monomial, int]]) -> Size:
             return constant
         case [((atom,), 1)]:
             return atom
-    return Sum(tuple(sorted(kept, key=_term_order)))
+    return Sum(tuple(kept))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -316,6 +321,7 @@ def is_nonnegative(size: Size) -> bool:
     return _prove_nonnegative(size, _PROOF_DEPTH)
 
 
+@functools.lru_cache(maxsize=4096)
 def is_less(left: Size, right: Size) -> bool:
     """True if `left < right` can be proved."""
     return is_nonnegative(right - left - 1)
