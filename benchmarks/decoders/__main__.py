@@ -2,7 +2,8 @@
 
 MODEL is a file from onnxruntime-genai's builder, or a Llama-shaped one that is written for the
 run, such as 360m-int4 or 1b-fp16. The engines take turns. Without onnxruntime-gpu, the GPU is
-timed alone, and checked against onnxruntime's CPU. The exit status is 1 for a wrong result.
+timed alone, and checked against onnxruntime's CPU. onnxruntime runs without its CUDA graph.
+The exit status is 1 for a wrong result.
 """
 
 import argparse
