@@ -14,7 +14,7 @@ def get(cache: Cache, name: str, force: bool) -> bool:
         path = cache.build(MODELS[name], force)
         print(f"{path}  ({', '.join(cache.write_inputs(MODELS[name]))})", flush=True)
     except ModuleNotFoundError as error:
-        advice = "Install benchmarks/zoo/requirements.txt, or requirements-keras.txt beside it."
+        advice = "Install the file of requirements in benchmarks/zoo that is for this model."
         print(f"{name} needs {error.name}. {advice}", file=sys.stderr)
         return False
     return True

@@ -4,11 +4,17 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from benchmarks.zoo.cache import DEFAULT_CACHE, Cache
-from benchmarks.zoo.models import MODELS
+from benchmarks.zoo.models import GROUPS, MODELS
 
 
 def add_model_arguments(parser: ArgumentParser, default: list[str]) -> None:
-    parser.add_argument("names", nargs="*", metavar="NAME", default=default, help="models, or all")
+    parser.add_argument(
+        "names",
+        nargs="*",
+        metavar="NAME",
+        default=default,
+        help="models, all (the fourteen) or detectors",
+    )
     parser.add_argument("--cache", type=Path, default=DEFAULT_CACHE, help="default: %(default)s")
 
 
@@ -16,7 +22,7 @@ def chosen_models(
     parser: ArgumentParser, arguments: Namespace, *, must_exist: bool = True
 ) -> tuple[Cache, list[str]]:
     cache = Cache(arguments.cache.expanduser().absolute())
-    names = list(MODELS) if arguments.names == ["all"] else arguments.names
+    names = [name for given in arguments.names for name in GROUPS.get(given, [given])]
     if unknown := [name for name in names if name not in MODELS]:
         parser.error(f"unknown model {', '.join(unknown)}; choose from {', '.join(MODELS)}")
     if must_exist and (missing := [name for name in names if not cache.has(name)]):

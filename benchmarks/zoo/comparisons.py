@@ -12,6 +12,8 @@ Outputs = dict[str, Array]
 
 # onnxruntime's own optimization levels differ by 0.004 on this measure.
 _COSINE_DISTANCE = 0.01
+# Boxes are a thousandth of a pixel apart, and each has four edges.
+_MOVED_MASKS = 0.03
 
 
 def _embeddings(actual: Outputs, expected: Outputs, feed: Feed, precision: str) -> list[Difference]:
@@ -55,10 +57,27 @@ def _detections(actual: Outputs, expected: Outputs, feed: Feed, precision: str) 
     return [*compare(others(actual), others(expected), precision), as_set]
 
 
+def _rows_in_any_order(
+    actual: Outputs, expected: Outputs, feed: Feed, precision: str
+) -> list[Difference]:
+    """Each output has a row for each detection, which is known by its box and its label."""
+    ours, theirs = (np.column_stack([x["boxes"], 1000 * x["labels"]]) for x in (actual, expected))
+    nearest = np.linalg.norm(theirs[:, None] - ours, axis=2).argmin(1)
+    actual = {name: x[nearest] for name, x in actual.items()}
+    if "masks" not in expected:
+        return compare(actual, expected, precision)
+    # A mask fills its box rounded to whole pixels, and an edge may round the other way.
+    agree = ((actual["masks"] > 0) == (expected["masks"] > 0)).all((1, 2, 3))
+    actual, expected = (x | {"masks": x["masks"][agree]} for x in (actual, expected))
+    moved = Difference("share of masks that moved", float(1 - agree.mean()), _MOVED_MASKS)
+    return compare(actual, expected, precision) + [moved] * (not moved.is_acceptable)
+
+
 _SPECIAL: dict[str, Callable[[Outputs, Outputs, Feed, str], list[Difference]]] = {
     "minilm-int8": _embeddings,
     "yolov8n": _boxes_and_scores,
     "efficientdet": _detections,
+    **dict.fromkeys(("mask-rcnn", "ssdlite", "rt-detr", "yolov8n-nms"), _rows_in_any_order),
 }
 
 

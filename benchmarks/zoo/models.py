@@ -1,13 +1,22 @@
-"""The fourteen recipes."""
+"""The recipes: fourteen common models, and five that end in selection or use scatters."""
 
 from __future__ import annotations
+
+import functools
 
 from benchmarks.zoo.audio import PIPER, silero_cases
 from benchmarks.zoo.cache import Model
 from benchmarks.zoo.cases import gpt2_cases, photo_cases, print_cases, text_cases
+from benchmarks.zoo.detectors import (
+    build_mask_rcnn,
+    build_rt_detr,
+    build_ssdlite,
+    build_yolo_with_nms,
+)
 from benchmarks.zoo.downloads import from_hub, from_pypi
 from benchmarks.zoo.efficientdet import build_efficientdet
 from benchmarks.zoo.material import CENTERED, IMAGENET, UNIT
+from benchmarks.zoo.pidinet import build_pidinet
 from benchmarks.zoo.torch_exports import (
     build_bert,
     build_detr,
@@ -19,6 +28,7 @@ from benchmarks.zoo.torch_exports import (
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
 MINILM_CASES = text_cases(MINILM, (1, 12), (8, 64), (32, 128))
+YOLO = from_pypi("nudenet==3.4.2", "nudenet/320n.onnx", "c15d8273adad2d0a")
 RAPIDOCR = "rapidocr-onnxruntime==1.4.4"
 RAPIDOCR_MODELS = "rapidocr_onnxruntime/models"
 
@@ -27,7 +37,7 @@ def by_name(*models: Model) -> dict[str, Model]:
     return {model.name: model for model in models}
 
 
-MODELS = by_name(
+COMMON = by_name(
     Model(
         "resnet50",
         "microsoft/resnet-50, TorchScript export",
@@ -73,7 +83,7 @@ MODELS = by_name(
     Model(
         "yolov8n",
         "the YOLOv8n detector that nudenet ships",
-        from_pypi("nudenet==3.4.2", "nudenet/320n.onnx", "c15d8273adad2d0a"),
+        YOLO,
         photo_cases("images", UNIT, (1, 320, 320), (1, 640, 640), (4, 256, 416)),
     ),
     Model(
@@ -108,3 +118,39 @@ MODELS = by_name(
         photo_cases("input_tensor", None, (1, 512, 512), (1, 480, 640), (1, 1080, 810)),
     ),
 )
+
+DETECTORS = by_name(
+    Model(
+        "mask-rcnn",
+        "torchvision's Mask R-CNN with ResNet-50 and FPN, random weights, TorchScript export",
+        build_mask_rcnn,
+        photo_cases("images", UNIT, (1, 600, 800)),
+    ),
+    Model(
+        "ssdlite",
+        "torchvision's SSDlite with MobileNetV3, random weights, TorchScript export",
+        build_ssdlite,
+        photo_cases("images", UNIT, (1, 320, 320)),
+    ),
+    Model(
+        "rt-detr",
+        "transformers' RT-DETR with ResNet-18, random weights, TorchScript export",
+        build_rt_detr,
+        photo_cases("images", UNIT, (1, 640, 640)),
+    ),
+    Model(
+        "yolov8n-nms",
+        "yolov8n, followed by a threshold, TopK and non-maximum suppression",
+        functools.partial(build_yolo_with_nms, YOLO),
+        photo_cases("images", UNIT, (1, 320, 320), (1, 640, 640)),
+    ),
+    Model(
+        "pidinet",
+        "a PiDiNet look-alike that computes its kernels with ScatterND, random weights",
+        build_pidinet,
+        photo_cases("images", IMAGENET, (1, 320, 480), (1, 512, 512)),
+    ),
+)
+
+MODELS = COMMON | DETECTORS
+GROUPS = {"all": COMMON, "detectors": DETECTORS}

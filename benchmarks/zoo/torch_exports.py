@@ -155,8 +155,22 @@ def build_gpt2(cache: Cache, out: Path) -> None:
     export_torch(net, step, example, outputs, axes, out, opset=18, dynamo=True)
 
 
+def calibrate(net: Any, run: Callable[[], object]) -> None:
+    """Gives random norms the statistics of one `run`, so that activations stay healthy."""
+    import torch
+
+    net.eval()
+    for layer in net.modules():
+        if "Norm" in type(layer).__name__ and hasattr(layer, "weight"):
+            layer.train().momentum = 1.0
+            torch.nn.init.uniform_(layer.weight, 0.5, 1.0)
+            torch.nn.init.normal_(layer.bias, 0.2, 0.2)
+    with torch.no_grad():
+        run()
+    net.eval()
+
+
 def build_osnet(cache: Cache, out: Path) -> None:
-    """Random weights, with batch-norm statistics from photos so activations stay healthy."""
     import torch
 
     source = PackageFile(
@@ -164,13 +178,7 @@ def build_osnet(cache: Cache, out: Path) -> None:
     )
     torch.manual_seed(0)
     net = load_module(cache.read(source), "osnet").osnet_ibn_x1_0(pretrained=False)
-    for layer in net.modules():
-        if "Norm" in type(layer).__name__:
-            layer.momentum = 1.0
-            torch.nn.init.uniform_(layer.weight, 0.5, 1.0)
-            torch.nn.init.normal_(layer.bias, 0.2, 0.2)
     images = torch.from_numpy(nchw(photos(cache, seeded("osnet"), 16, 256, 128), IMAGENET))
-    with torch.no_grad():
-        net.train()(images)
+    calibrate(net, lambda: net(images))
     example, axes = {"images": images[:2]}, {"images": BATCH, "output": BATCH}
     export_torch(net, lambda m, x: m(x), example, ["output"], axes, out, opset=12)
