@@ -91,6 +91,7 @@ class DType(enum.Enum):
         return 0, (1 << self.bits) - 1
 
     @staticmethod
+    @functools.lru_cache(maxsize=256)
     def of(dtype: np.dtype[Any]) -> DType:
         """The element type that a NumPy type holds."""
         return DType.STRING if dtype.kind in "OSU" else DType[dtype.name.upper()]

@@ -16,6 +16,7 @@ from lockstep.errors import InvalidArgument
 from lockstep.models.feeds import accept, arrange_feed, host_feed
 from lockstep.models.interchange import at_pointer
 from lockstep.models.runner import Runner
+from lockstep.program.memory import address_of
 from lockstep.program.signature import Port
 from lockstep.runtime.bound import BoundRun, Destination, NewMemory
 from lockstep.runtime.control import Control
@@ -40,6 +41,9 @@ class IOBinding:
         self._inputs: dict[str, Any] = {}
         self._outputs: dict[str, Destination] = {}
         self._results: dict[str, Any] = {}
+        self._positions = {name: position for position, name in enumerate(self._input_ports)}
+        # The inputs that have been bound to something else since the last run.
+        self._changed: set[str] = set()
         self._last: tuple[Runner, BoundRun] | None = None
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
@@ -48,8 +52,10 @@ class IOBinding:
         accepted = accept(name, port.type, arr_on_cpu)
         given = arr_on_cpu.content if isinstance(arr_on_cpu, OrtValue) else arr_on_cpu
         # An array that had to be copied is copied again for each run, as it may have changed.
-        self._inputs[name] = np.asarray(given).view() if isinstance(given, np.ndarray) else accepted
-        self._last = None
+        bound = np.asarray(given).view() if isinstance(given, np.ndarray) else accepted
+        before, self._inputs[name] = self._inputs.get(name), bound
+        if not _is_same_memory(before, bound):
+            self._changed.add(name)
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
         self.bind_cpu_input(name, ortvalue)
@@ -103,6 +109,10 @@ class IOBinding:
         self._bind_destination(name, writable(tensor, f"The buffer of output {name!r}"))
 
     def _bind_destination(self, name: str, destination: Destination) -> None:
+        if _is_same_memory(self._outputs.get(name), destination):
+            self._outputs[name] = destination
+            self._results |= {name: destination} if name in self._results else {}
+            return
         self._outputs[name], self._last = destination, None
         self._results.pop(name, None)
 
@@ -138,8 +148,10 @@ class IOBinding:
         ]
 
     def _run(self, control: Control | None, session: _Session) -> None:
+        if self._changed and session._settings.verify:
+            self._last = None
         runner, last = session._runner, self._last if self._results else None
-        if last is not None and last[0] is runner and last[1].replay(control):
+        if last is not None and last[0] is runner and self._replay(last[1], control):
             return
         feeds, names = arrange_feed(runner.signature, self._inputs), runner.output_names
         if not self._outputs or not self._outputs.keys() <= set(names):
@@ -157,9 +169,29 @@ class IOBinding:
         run = functools.partial(
             self._last[1].run, feeds=feeds, control=control, is_stable=is_stable
         )
-        self._results = {}
+        self._results, self._changed = {}, set()
         results = zip(names, runner.variants.attempt(run), strict=True)
         self._results = {name: result for name, result in results if name in self._outputs}
+
+    def _replay(self, run: BoundRun, control: Control | None) -> bool:
+        changed = {}
+        for name in self._changed:
+            given = changed[self._positions[name]] = self._inputs[name]
+            if accept(name, self._input_ports[name].type, given) is not given:
+                return False
+        # Whatever ends it early, the recording is not used again.
+        results, self._results = self._results, {}
+        if not run.replay(control, changed):
+            return False
+        self._results, self._changed = results, set()
+        return True
+
+
+def _is_same_memory(first: object, second: object) -> bool:
+    if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
+        layouts = [(address_of(x), x.shape, x.strides, x.dtype) for x in (first, second)]
+        return layouts[0] == layouts[1]
+    return isinstance(first, GpuTensor) and first is second
 
 
 def _port(side: str, name: str, ports: dict[str, Port]) -> Port:

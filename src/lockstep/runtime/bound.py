@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import bisect
 import copy
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -50,6 +51,19 @@ Destination: TypeAlias = Tensor | NewMemory | None
 _TENSORS = (np.ndarray, GpuTensor)
 
 
+class _Extents:
+    """Stretches of memory, as their first address and that after their last."""
+
+    def __init__(self, bounds: Sequence[tuple[int, int]]) -> None:
+        self._starts, self._ends = (sorted(x[side] for x in bounds) for side in (0, 1))
+
+    def overlapping(self, bounds: tuple[int, int]) -> int:
+        """Those that start before its end, less those that have ended by its start."""
+        start, end = bounds
+        started = bisect.bisect_left(self._starts, end)
+        return started - bisect.bisect_right(self._ends, start) if start < end else 0
+
+
 class BoundRun:
     """One destination for each output of the model, for any number of runs.
 
@@ -62,21 +76,24 @@ class BoundRun:
         self._names, self._destinations = names, destinations
         self._tensors: dict[int, Tensor] = {}
         self._entangled: set[int] = set()
-        self._recorded: tuple[Device, Replay, Sequence[Any]] | None = None
-        self._has_run = False
+        self._written = _Extents([])
+        self._recorded: tuple[Device, Replay, list[Any]] | None = None
+        self._has_run = self._inputs_change = False
 
     def _find_entangled(self, program: Program, feeds: Sequence[Any]) -> set[int]:
         """The destinations that may share memory with an input or with each other."""
         bounds = {position: bounds_of(tensor) for position, tensor in self._tensors.items()}
         # A sequence is a list of arrays.
         fed = [x for feed in feeds for x in (feed if isinstance(feed, list) else [feed])]
-        read = [bounds_of(x) for x in fed if isinstance(x, _TENSORS)] if bounds else []
-        overlaps = {i: sum([overlap(own, x) for x in read]) for i, own in bounds.items()}
+        read = _Extents([bounds_of(x) for x in fed if isinstance(x, _TENSORS)] if bounds else [])
+        overlaps = {i: read.overlapping(own) for i, own in bounds.items()}
         entangled = {i for i, count in overlaps.items() if count}
         for output, given in updatable_inputs(program).items() if entangled else ():
             if overlaps.get(output) == 1 and _is_one_buffer(self._tensors[output], feeds[given]):
                 entangled.remove(output)
-        for first, second in itertools.combinations(bounds, 2):
+        self._written = _Extents(list(bounds.values()))
+        crowded = [i for i, own in bounds.items() if self._written.overlapping(own) > 1]
+        for first, second in itertools.combinations(crowded, 2):
             if overlap(bounds[first], bounds[second]):
                 if is_dense(self._tensors[first]) and is_dense(self._tensors[second]):
                     raise InvalidArgument(
@@ -86,12 +103,25 @@ class BoundRun:
                 entangled |= {first, second}
         return entangled
 
-    def replay(self, control: Control | None) -> bool:
-        """Repeats the last run on what its inputs hold now, if it was recorded."""
+    def replay(self, control: Control | None, changed: Mapping[int, Any]) -> bool:
+        """Repeats the last run on what its inputs hold now, if it was recorded.
+
+        `changed` has the other tensors that some of them are bound to by now.
+        """
+        self._inputs_change |= bool(changed)
         if self._recorded is None or not (control is None or control.allows_replay()):
             return False
         device, replay, feeds = self._recorded
-        return device.run(functools.partial(_replay_in, replay), feeds, control)
+        for position, feed in changed.items():
+            # An input that shares memory with an output decides which kernels run.
+            both = feeds[position], feed
+            if any(not isinstance(x, _TENSORS) or self._is_written(x) for x in both):
+                return False
+            feeds[position] = feed
+        return device.run(functools.partial(_replay_in, replay, changed), feeds, control)
+
+    def _is_written(self, tensor: Tensor) -> bool:
+        return self._written.overlapping(bounds_of(tensor)) > 0
 
     def run(
         self, variant: LoadedProgram, feeds: Sequence[Any], control: Control | None, is_stable: bool
@@ -131,8 +161,10 @@ class BoundRun:
         results = self._deliver(execution, objects, values, written)
         is_direct = all(to is None or i in written for i, (_, to) in enumerate(pairs))
         if records and is_direct and _can_replay(variant, execution, feeds):
-            replay = Replay(execution, feeds, inputs, values, is_bound=True)
-            self._recorded = variant.device, replay, feeds
+            replay = Replay(
+                execution, feeds, inputs, values, is_bound=True, expects_changes=self._inputs_change
+            )
+            self._recorded = variant.device, replay, list(feeds)
         return results
 
     def _targets(self, variant: LoadedProgram, execution: Execution) -> dict[int, Value]:
@@ -205,6 +237,14 @@ def _can_replay(variant: LoadedProgram, execution: Execution, feeds: Sequence[An
     return variant.can_replay and are_direct and Replay.can_follow(execution)
 
 
-def _replay_in(replay: Replay, lane: Lane, feeds: Sequence[Any], control: Control | None) -> bool:
+def _replay_in(
+    replay: Replay,
+    changed: Mapping[int, Any],
+    lane: Lane,
+    feeds: Sequence[Any],
+    control: Control | None,
+) -> bool:
     lane.workspace.follow_caller()
-    return lane.workspace is replay.workspace and replay.run(feeds) is not None
+    if lane.workspace is not replay.workspace or (changed and not replay.change_inputs(changed)):
+        return False
+    return replay.run(feeds) is not None

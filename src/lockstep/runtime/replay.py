@@ -1,12 +1,14 @@
-"""A recorded run, which repeats with the same shapes in as little Python as possible.
+"""A recorded run, which repeats in as little Python as possible.
 
-Each segment keeps its table as it was planned, so a replay only moves data and launches.
+Each segment keeps its table as it was planned, so a replay only moves data and launches. An
+input may change its shape if no output does, as a decoder's mask grows beside its shared buffers.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ import numpy as np
 from lockstep.dtypes import Array, DType
 from lockstep.program import steps
 from lockstep.program.memory import address_of
+from lockstep.program.signature import dimension_symbol
 from lockstep.runtime.execution import Execution
 from lockstep.runtime.native import word_address, words
 from lockstep.runtime.segments import SegmentState
@@ -74,7 +77,8 @@ class Replay:
 
     Where kernels use the host's memory, they read the caller's arrays and write new ones. On
     another device, arrays are copied to and from buffers that the replay keeps. A run that
-    `is_bound` has written into the caller's tensors, does so again, and returns nothing.
+    `is_bound` has written into the caller's tensors, does so again, and returns nothing. One that
+    `expects_changes` to its inputs records nothing that each change would make stale.
     """
 
     def __init__(
@@ -85,12 +89,14 @@ class Replay:
         outputs: Sequence[Value],
         *,
         is_bound: bool,
+        expects_changes: bool = False,
     ) -> None:
         self.workspace = workspace = execution.workspace
         self._generation, self.demand = workspace.generation, workspace.demand
         self._faults = execution.faults
         self._output_types = [(value.shape, value.dtype) for value in outputs]
-        aliases: dict[int, int] = {}
+        self._expects_changes = expects_changes
+        self._aliases = aliases = dict[int, int]()
         path = list(_follow(execution, execution.program.body, aliases))
         results = [aliases.get(number, number) for number in execution.program.body.outputs]
         # The tensors whose addresses stay the same.
@@ -99,7 +105,7 @@ class Replay:
             self._kept.update(zip(results, map(_without_array, outputs), strict=True))
         self._results = dict.fromkeys(() if is_bound else results)
         self._inputs: list[tuple[int, Any]] = []
-        self._uploads: list[tuple[int, int]] = []
+        self._uploads: dict[int, int] = {}
         for given, feed in zip(execution.program.inputs, feeds, strict=True):
             self._add_input(-1 if given is None else given.value, feed, inputs)
         self._stages = [
@@ -120,7 +126,7 @@ class Replay:
             return
         if (address := inputs[number].address) is not None:
             self._kept[number] = _without_array(inputs[number])
-            self._uploads += [(number, address)] * is_array
+            self._uploads |= {number: address} if is_array else {}
 
     def _launch_of(self, state: SegmentState, aliases: Mapping[int, int]) -> _Launch:
         workspace, kept, inputs, outputs = self.workspace, self._kept, [], []
@@ -135,7 +141,58 @@ class Replay:
             else:
                 kept[x.value] = kept.get(x.value) or workspace.empty(shape, x.dtype)
                 state.table[x.address] = kept[x.value].address
-        return _Launch(state, bytes(state.table), inputs, outputs, workspace.record(state.calls))
+        return _Launch(state, bytes(state.table), inputs, outputs, self._launcher_of(state))
+
+    def _launcher_of(self, state: SegmentState) -> Callable[[], object]:
+        if self._expects_changes:
+            return functools.partial(self.workspace.launch, state.calls)
+        return self.workspace.record(state.calls)
+
+    def change_inputs(self, feeds: Mapping[int, Any]) -> bool:
+        """Takes other tensors for the inputs at these positions. After False it is of no use.
+
+        It launches nothing, so every guard is settled before a buffer is overwritten.
+        """
+        if self.workspace.generation != self._generation:
+            return False
+        symbols: dict[str, int] = {}
+        for position, feed in feeds.items():
+            if not self._change_input(position, feed):
+                return False
+            symbols |= {dimension_symbol(position, axis): n for axis, n in enumerate(feed.shape)}
+        self._expects_changes, numbers = True, {self._inputs[x][0] for x in feeds}
+        for place, stage in enumerate(self._stages):
+            if isinstance(stage, _Expectation):
+                continue
+            state = stage.state
+            if state.restored is not stage.table:
+                state.restore(stage.table)
+            if not state.resize(symbols):
+                return False
+            for number, slot in state.segment.inputs:
+                if number in numbers and number in self._kept:
+                    state.table[slot] = self._kept[number].address
+            state.restored = table = bytes(state.table)
+            self._stages[place] = replace(stage, table=table, launch=self._launcher_of(state))
+        return True
+
+    def _change_input(self, position: int, feed: Any) -> bool:
+        (number, before), workspace = self._inputs[position], self.workspace
+        is_array, was_array = type(feed) is np.ndarray, isinstance(before, tuple)
+        if before is None or is_array != was_array or number in self._aliases.values():
+            return False
+        if len(feed.shape) != len(before if was_array else before.shape):
+            return False
+        self._inputs[position] = number, feed.shape if is_array else feed
+        if number not in self._kept:
+            return is_array
+        dtype = self._kept[number].dtype
+        value = workspace.empty(feed.shape, dtype) if is_array else workspace.in_place(feed)
+        if value is None or value.address is None:
+            return False
+        self._kept[number] = value
+        self._uploads |= {number: value.address} if is_array else {}
+        return True
 
     def run(self, feeds: Sequence[Any]) -> list[Any] | None:
         """None if this run differs from the recorded one, and has to be stepped through."""
@@ -149,7 +206,7 @@ class Replay:
         workspace.demand = self.demand
         if self._faults is not None:
             self._faults.clear()
-        for number, address in self._uploads:
+        for number, address in self._uploads.items():
             workspace.upload(address, arrays[number])
         for stage in self._stages:
             if isinstance(stage, _Expectation):

@@ -6,6 +6,8 @@ import ctypes
 import math
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from lockstep.errors import GuardFailed, InvalidArgument, OutOfMemory
 from lockstep.program.abi import MOST_ELEMENTS, Table
 from lockstep.program.steps import Segment, SizeCheck
@@ -31,6 +33,8 @@ class SegmentState:
         self.calls = Calls(segment.launches, installed, self.table)
         self.output_shapes: list[tuple[int, ...]] = []
         self._names = [name for name, _ in segment.symbols]
+        self._symbol_slots, self._words = dict(segment.symbols), np.frombuffer(self.table, np.int64)
+        self._shape_slots = np.array([slot for x in segment.outputs for slot in x.shape], np.intp)
         self.planned_for: list[int] | None = None
         self._nbytes = 0
         self.restored: bytes | None = None
@@ -49,6 +53,22 @@ class SegmentState:
     def restore(self, table: bytes) -> None:
         ctypes.memmove(self.table, table, len(table))
         self.planned_for, self.restored = None, table
+
+    def resize(self, symbols: Mapping[str, int]) -> bool:
+        """Plans the table anew with other values for some symbols.
+
+        False if a check fails, an output changes its shape, or it needs more memory than before.
+        """
+        table, slots = self.table, self._symbol_slots
+        self.planned_for = self.restored = None
+        shapes = self._words[self._shape_slots]
+        arena, scratch = table[Table.ARENA_BYTES], table[Table.SCRATCH_BYTES]
+        for name in symbols.keys() & slots.keys():
+            table[slots[name]] = symbols[name]
+        if self.plan(table) or (self._words[self._shape_slots] != shapes).any():
+            return False
+        self.calls.load_what_is_needed()
+        return bool(table[Table.ARENA_BYTES] <= arena and table[Table.SCRATCH_BYTES] <= scratch)
 
     def launch_alone(self, number: int) -> None:
         """One of the segment's launches."""
