@@ -112,7 +112,7 @@ def bound_in_place(device, model, feed, pairs):
 PAIRS = {"past_keys": "keys", "past_values": "values"}
 
 
-@pytest.mark.parametrize("device", ["cpu"])
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_a_shared_buffer_is_touched_only_where_it_is_in_use(device):
     growing = step(5, 0, [4])
     model = grouped(growing, ", do_rotary = 1", INPUTS + ", cosines, sines", **ANGLES)

@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 from support.engines import assert_same, skip_unless_present
-from support.models import parse, random
+from support.models import parse, random, whole
 from support.sessions import calls_to, session_on
 
 from lockstep import OrtValue
 from lockstep.errors import InvalidArgument
+from lockstep.runtime.cuda.graphs import Graph
 from lockstep.runtime.execution import Execution
 
 # It adds a row to a state in place. `scale` broadcasts only in a second variant.
@@ -80,3 +81,27 @@ def test_a_state_that_is_bound_apart_again_is_copied(steps):
     steps.session.run_with_iobinding(steps.binding)
     other[0] += (random(8, 4) * random(8, 4, seed=1)).sum(0)
     assert_same(steps.state.numpy(), other)
+
+
+def test_one_cuda_graph_serves_every_length(monkeypatch):
+    skip_unless_present("cuda")
+    layers = "\n".join(f"h{i + 1} = MatMul(h{i}, w)" for i in range(16))
+    model = parse(
+        f"""(float[16, 32] x, float[T] mask) => (float h16) {{
+        length = ReduceSum(mask)
+        h0 = Mul(x, length)
+        {layers}
+    }}""",
+        w=np.eye(32, dtype=np.float32)[::-1].copy(),
+    )
+    session, x = session_on("cuda", model), whole(16, 32)
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", x)
+    binding.bind_output("h16", "cuda")
+    built, updated = (calls_to(monkeypatch, Graph, name) for name in ("__init__", "update"))
+    # The last lengths take other kernels for their sum.
+    for length in [*range(10, 20), 5000, 5001, 3]:
+        binding.bind_cpu_input("mask", np.ones(length, np.float32))
+        session.run_with_iobinding(binding)
+        assert_same(binding.copy_outputs_to_cpu(), [x * length])
+        assert length != 19 or (len(built) == 1 and len(updated) >= 5)

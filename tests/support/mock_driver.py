@@ -202,6 +202,11 @@ class MockDriver:
                 return _INVALID_VALUE
         return _store(result, ctypes.c_void_p, graph)
 
+    def _GraphExecKernelNodeSetParams(self, graph, handle, parameters):
+        node = self._nodes[handle]
+        node.work = self._prepare_node(parameters)
+        return 0 if node.work and any(x is node for x in self.graphs[graph]) else _INVALID_VALUE
+
     def _GraphLaunch(self, graph, stream):
         return next(filter(None, (self._queue(node.work) for node in self.graphs[graph])), 0)
 

@@ -46,13 +46,15 @@ class Installed:
 class Calls:
     """A kernel's arguments are pointers into the `table`, so a new shape changes no record.
 
-    The native `function` takes the `Launcher` record `all`. `graphs` is the workspace's to use.
+    The native `function` takes the `Launcher` record `all`. `graphs` and `drift` are the
+    workspace's to use.
     """
 
     def __init__(self, launches: Sequence[Launch], installed: Installed, table: Any) -> None:
         self.launches, self.table, kernels = launches, table, installed.kernels
         self.function = installed.library.function(installed.launch_function)
         self.graphs: Any = None
+        self.drift: Any = None
         self._kept: list[Any] = []
         self._null = self._store([0])
         records = [self._call(launch, kernels[launch.function]) for launch in launches]

@@ -60,6 +60,7 @@ _FUNCTIONS: dict[str, list[Any]] = {
     "cuGraphKernelNodeSetAttribute": [c_void_p, c_int, c_void_p],
     "cuGraphAddDependencies_v2": [*[c_void_p] * 4, c_size_t],
     "cuGraphInstantiateWithFlags": [_OUT, c_void_p, ctypes.c_uint64],
+    "cuGraphExecKernelNodeSetParams": [c_void_p, c_void_p, c_void_p],
     "cuGraphDestroy": [c_void_p],
     "cuGraphExecDestroy": [c_void_p],
     "cuGraphLaunch": [c_void_p, c_void_p],

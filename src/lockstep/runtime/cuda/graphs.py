@@ -46,5 +46,14 @@ class Graph:
                 edge = previous, ctypes.byref(node), _PROGRAMMATIC_EDGE
                 driver.call("cuGraphAddDependencies_v2", source.handle, *edge, 1)
             handles.append(node)
+        # An update names a node of the source.
+        self._driver, self._source, self._nodes = driver, source, handles
         self.handle = driver.handle("cuGraphInstantiateWithFlags", source.handle, 0)
         self._executable = card.own(self.handle, "cuGraphExecDestroy")
+
+    def update(self, position: int, nodes: Any, number: int) -> None:
+        """Gives the launch at a position in the chain the grid and arguments that it has now."""
+        record = word_address(nodes, number * Node.WORDS)
+        self._driver.call(
+            "cuGraphExecKernelNodeSetParams", self.handle, self._nodes[position], record
+        )

@@ -15,6 +15,7 @@ from lockstep.runtime.calls import Calls
 from lockstep.runtime.cpu.recycling import Recycler
 from lockstep.runtime.cuda.card import Card, Owned
 from lockstep.runtime.cuda.copying import queue_copy
+from lockstep.runtime.cuda.drift import Drift
 from lockstep.runtime.cuda.driver import DEFAULT_STREAM
 from lockstep.runtime.cuda.graphs import Graph
 from lockstep.runtime.cuda.memory import Budget, BufferPool, Lease, words_at
@@ -181,11 +182,17 @@ class CudaWorkspace(Workspace):
 
     def launch(self, calls: Calls) -> None:
         """The table holds every size and address, so an equal table means equal launches."""
-        is_long = len(calls.launches) >= _FEWEST_LAUNCHES_IN_A_GRAPH
-        if is_long and (graph := self._graph(calls, bytes(calls.table), runs_without=1)):
-            self._launch_graph(graph)
-        else:
+        graph = None
+        if len(calls.launches) >= _FEWEST_LAUNCHES_IN_A_GRAPH:
+            graph = self._graph(calls, bytes(calls.table), runs_without=1) or self._updated(calls)
+        if graph is None:
             self.check(self.call(calls.function, calls.all, calls.all))
+        else:
+            self._launch_graph(graph)
+
+    def _updated(self, calls: Calls) -> Graph | None:
+        calls.drift = drift = calls.drift or Drift(self._card, calls)
+        return drift.graph(calls, lambda: self._described(calls, 0, len(calls.launches)))
 
     def launch_unrolled(
         self, calls: Calls, key: Hashable, count: int, iterations: Iterable[object]
@@ -229,7 +236,7 @@ class CudaWorkspace(Workspace):
 
     def _chosen(self, calls: Calls) -> Iterator[tuple[Any, int]]:
         nodes = self._described(calls, 0, len(calls.launches))
-        return ((nodes, i) for i, x in enumerate(calls.launches) if calls.table[x.count] > 0)
+        return ((nodes, i) for i, x in enumerate(calls.launches) if x.runs_with(calls.table))
 
     def _described(self, calls: Calls, first: int, count: int) -> Any:
         """A `Node` record for each of the launches, of which these are filled in."""

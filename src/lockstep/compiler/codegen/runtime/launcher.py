@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from lockstep.compiler.codegen.built import Source
 from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm.builder import I32, I64, POINTER, Function, Operand, Value
-from lockstep.compiler.codegen.runtime.support import record_at, slot_value
+from lockstep.compiler.codegen.runtime.support import count_of, record_at, slot_value
 from lockstep.program import abi
 from lockstep.program.abi import RESERVED_SHARED_BYTES, Call, Launcher, Matrix, MatrixShape, Node
 
@@ -30,7 +30,7 @@ def cuda_launcher() -> Source:
     nodes, nodes_address = (function.load(x, launcher, Launcher.NODES) for x in (POINTER, I64))
     with function.loop(0, function.load(I64, launcher, Launcher.CALL_COUNT)) as number:
         call = record_at(function, calls, number, Call.WORDS)
-        blocks = slot_value(function, call, Call.COUNT)
+        blocks = count_of(function, call)
         with function.when(blocks > 0):
             matrices = function.load(POINTER, call, Call.MATRICES)
             with function.loop(0, function.load(I64, call, Call.MATRIX_COUNT)) as which:

@@ -1,0 +1,65 @@
+"""Finds the few launches that differ between two runs, so that one CUDA graph can serve both.
+
+A decoder never repeats a length, but only a handful of its kernels take that as an argument.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from lockstep.program.abi import MatrixShape
+from lockstep.program.steps import Launch
+from lockstep.runtime.calls import Calls
+from lockstep.runtime.cuda.card import Card
+from lockstep.runtime.cuda.graphs import Graph
+
+# Updating a node from Python takes several times as long as a native launch.
+_LAUNCHES_FOR_AN_UPDATE = 4
+# A graph costs several runs to build.
+_RUNS_WITHOUT_A_GRAPH = 2
+
+
+def _slots_of(launch: Launch) -> list[int]:
+    shapes = [first + field for _, first in launch.matrices for field in MatrixShape]
+    return [launch.count, *launch.arguments, *(slot for slot, _ in launch.matrices), *shapes]
+
+
+class Drift:
+    """Follows the tables of one segment, and keeps a graph while few launches change each time."""
+
+    def __init__(self, card: Card, calls: Calls) -> None:
+        self._card, self._table = card, np.frombuffer(calls.table, np.int64)
+        self._before = self._table.copy()
+        slots = list(map(_slots_of, calls.launches))
+        self._slots = np.concatenate(slots)
+        self._firsts = np.cumsum([0, *map(len, slots[:-1])])
+        self._running: dict[int, int] = {}
+        self._graph: Graph | None = None
+        self._similar_runs = 0
+
+    def graph(self, calls: Calls, describe: Callable[[], Any]) -> Graph | None:
+        """One for the table as it is, if that pays. `describe` gives the `Node` records."""
+        differs = (self._table != self._before)[self._slots]
+        changed = np.logical_or.reduceat(differs, self._firsts).nonzero()[0].tolist()
+        self._before[:] = self._table
+        # A failure on the way must not leave a graph that is half updated.
+        graph, self._graph = self._graph, None
+        if _LAUNCHES_FOR_AN_UPDATE * len(changed) > len(calls.launches):
+            self._similar_runs = 0
+            return None
+        running = [number for number in changed if calls.launches[number].runs_with(calls.table)]
+        if graph is not None and running == [x for x in changed if x in self._running]:
+            nodes = describe()
+            for number in running:
+                graph.update(self._running[number], nodes, number)
+            self._graph = graph
+            return graph
+        self._similar_runs = 0 if graph is not None else self._similar_runs + 1
+        if self._similar_runs > _RUNS_WITHOUT_A_GRAPH:
+            numbers = [i for i, x in enumerate(calls.launches) if x.runs_with(calls.table)]
+            nodes, self._running = describe(), {x: i for i, x in enumerate(numbers)}
+            self._graph = Graph(self._card, calls, [(nodes, x) for x in numbers])
+        return self._graph
