@@ -122,3 +122,12 @@ def test_copies_that_are_contiguous_in_most_vectors(device, mode):
     model = parse(graph, pads=[0, 1, 2, 0, 0, 2], repeats=[1, 2, 7], line=[-1])
     feeds = [{"x": random(*shape)} for shape in ((2, 3, 53), (5, 2, 3), (3, 2, 8))]
     assert_matches_onnxruntime(model, feeds, device, 0, 0)
+
+
+@pytest.mark.parametrize("node", ["Conv(x, w)", "ConvTranspose <strides = [2, 2]> (x, w)"])
+def test_a_convolution_whose_result_has_its_channels_first(device, node):
+    model = parse(
+        f"(float[1, 20, H, W] x) => (float y) {{ y = {node} }}", w=random(20, 20, 2, 2) / 9
+    )
+    feeds = [{"x": random(1, 20, *shape)} for shape in ((2, 2), (9, 13))]
+    assert_matches_onnxruntime(model, feeds, device)

@@ -152,3 +152,11 @@ def test_set_seed_fixes_the_streams_of_later_sessions(device, monkeypatch):
     assert len(np.unique(first)) == first.size
     np.testing.assert_array_equal(first, samples(-5, "reference"))
     assert not np.isin(first, samples(6, "reference")).any()
+
+
+def test_multinomial_finds_each_likely_class_of_a_large_vocabulary(device):
+    model = parse("(float[1, C] x) => (int32 y) { y = Multinomial<sample_size=400>(x) }")
+    likely = [0, 47, 48, 2303, 2304, 4607, 4608, 4999]
+    logits = np.full((1, 5000), -np.inf, np.float32)
+    logits[0, likely] = 0
+    assert np.unique(run(model, {"x": logits}, device)[0]).tolist() == likely

@@ -70,6 +70,11 @@ def _shift(name: str, value: Expr, count: Expr) -> Expr:
 
 def _saturated(value: Expr, dtype: DType) -> Expr:
     lowest, highest = dtype.limits
+    if dtype.bits <= 16:
+        # Every float type holds these bounds, and each choice is one minimum or maximum.
+        number = ex.select(ex.is_nan(value), 0, value) if dtype.is_signed else value
+        raised = ex.select(number > lowest, number, lowest)
+        return Apply("cast", dtype, (ex.select(raised < highest, raised, highest),))
     # Both bounds are powers of two or zero, which every float type holds exactly.
     too_small, too_large = value <= float(lowest), value >= float(highest + 1)
     inside = ex.select((value > float(lowest)) & (value < float(highest + 1)), value, 0)

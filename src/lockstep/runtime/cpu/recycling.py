@@ -16,7 +16,7 @@ import numpy as np
 from lockstep.dtypes import Array
 from lockstep.program.memory import address_of, array_at
 
-_SMALLEST_BYTES = 1 << 17
+_SMALLEST_BYTES, _CACHE_LINE = 1 << 17, 64
 _MOST_KEPT_BYTES, _MOST_KEPT_BLOCKS = 128 << 20, 256
 
 
@@ -62,4 +62,6 @@ class Recycler:
             if block.size == nbytes and holder() is None:
                 return self._blocks.pop(position)[0]
         self._kept_bytes += nbytes
-        return np.empty(nbytes, np.uint8)
+        # NumPy aligns to 16 bytes, where each vector that a kernel stores would straddle two lines.
+        block = np.empty(nbytes + _CACHE_LINE, np.uint8)
+        return block[-address_of(block) % _CACHE_LINE :][:nbytes]

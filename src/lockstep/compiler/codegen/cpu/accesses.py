@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
+from lockstep.compiler.codegen.cpu.prefetching import STREAM_BYTES_AHEAD
 from lockstep.compiler.codegen.cpu.runs import quotients_to_hold
 from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm import memory
@@ -75,8 +76,9 @@ def _mask_of_piece(
 ) -> Value:
     lanes = len(pattern)
     users = [pattern.index(x) if x in pattern else lanes for x in range(start, start + width)]
-    mask = function.splat(mask, lanes)
-    return function.shuffle(mask, llvm.constant(mask.type, 0), users)
+    # LLVM shuffles the bits of a mask one at a time.
+    words = function.convert("sext", function.splat(mask, lanes), llvm.I32)
+    return function.shuffle(words, llvm.constant(words.type, 0), users) < 0
 
 
 class VectorRenderer(Renderer):
@@ -105,7 +107,9 @@ class VectorRenderer(Renderer):
             is_run &= first.size(quotient).equals(last.size(quotient))
         result = function.variable(llvm.constant(llvm.type_of(load.dtype).times(count), 0))
         with function.when(is_run):
-            result.set(memory.read(function, load.tensor.dtype, first.address(load), count, mask))
+            address = first.address(load)
+            function.prefetch(address + STREAM_BYTES_AHEAD)
+            result.set(memory.read(function, load.tensor.dtype, address, count, mask))
         with function.when(~is_run):
             result.set(self._load_each_lane(load))
         return result.get()

@@ -17,7 +17,7 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr
 from lockstep.compiler.ir.sizes import Index, Size
 from lockstep.compiler.ir.traversal import cost_of, loads_in, postorder, replace
-from lockstep.compiler.schedule.cpu.tiles import lanes_of
+from lockstep.compiler.schedule.cpu.tiles import LANE_BYTES, lanes_of
 from lockstep.compiler.schedule.kernels import Axes, LoopKernel, substitute_in
 from lockstep.dtypes import DType
 from lockstep.program.target import CpuTarget
@@ -67,11 +67,15 @@ def _emit_run(
 ) -> None:
     def emit_vector(lanes: Renderer, first: Value) -> None:
         prefetch_streams(lanes, kernel.reads())
+        prefetch_streams(lanes, [kernel.target])
         lanes.store(kernel.target, lanes.value(kernel.value))
 
     scope.hoist(kernel.value)
     native = lanes_of(target, DType.FLOAT32)
-    lanes = lanes_for(axis, native, kernel.expressions(), registers_for(kernel.value))
+    # A register holds several native vectors of bytes or of halves.
+    narrowest = min(x.tensor.dtype.itemsize for x in (kernel.target, *kernel.reads()))
+    packed = LANE_BYTES // narrowest if cost_of(kernel.value) <= _LONG_CHAIN * 2 else 1
+    lanes = lanes_for(axis, native, kernel.expressions(), max(registers_for(kernel.value), packed))
     for_each_vector(scope, target, axis, lanes, emit_vector, span)
 
 

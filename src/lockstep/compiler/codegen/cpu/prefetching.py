@@ -11,7 +11,7 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.sizes import Index
 
 CACHE_LINE = 64
-_STREAM_BYTES_AHEAD = 2048
+STREAM_BYTES_AHEAD = 2048
 
 
 def prefetch_runs(
@@ -35,5 +35,5 @@ def prefetch_streams(vector: Renderer, loads: Sequence[ex.Load]) -> None:
     if (lanes := vector.lanes) is not None:
         most = max((len(load.indices) for load in loads), default=0)
         for load in (x for x in loads if len(x.indices) == most and vector.binds(x)):
-            ahead = lanes.first + _STREAM_BYTES_AHEAD // load.tensor.dtype.itemsize
+            ahead = lanes.first + STREAM_BYTES_AHEAD // load.tensor.dtype.itemsize
             prefetch_runs(vector, [load], lanes.index, ahead, lanes.count)

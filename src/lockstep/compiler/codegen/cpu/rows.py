@@ -87,7 +87,8 @@ def _fold_over_lanes(
 ) -> Value:
     function, (*outer, last) = scope.function, node.over
     native = lanes_of(target, DType.FLOAT32)
-    lanes = lanes_for(last, native, [node.body], registers_for_terms(node.body))
+    has_room = kept_at is not None and target.vector_registers > 16
+    lanes = lanes_for(last, native, [node.body], 4 if has_room else registers_for_terms(node.body))
     running = running_fold(scope, node, lanes)
     is_first_pass = not any(isinstance(x, ex.Fold) for x in postorder([node.body]))
 
@@ -95,6 +96,7 @@ def _fold_over_lanes(
         if is_first_pass:
             prefetch_streams(vector, loads_in(node.body))
         if kept_at is not None:
+            prefetch_streams(vector, [kept_at])
             vector.store(kept_at, vector.value(node.body))
         total.include(vector, node.body, vector.tail)
 

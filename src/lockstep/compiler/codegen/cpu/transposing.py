@@ -48,7 +48,7 @@ def crossing_loads(kernel: LoopKernel, target: CpuTarget) -> tuple[Index, list[e
     apart = [
         load
         for load in kernel.reads()
-        if sizes.stride_along(load.at[0], last) not in (None, 0, 1)
+        if sizes.stride_along(load.at[0], last) not in (0, 1)
         and not (load.computed or load.may_fault or load.dtype is DType.BOOL)
         and lane_pattern(load.at[0], last, side) is None
     ]

@@ -100,7 +100,14 @@ class _Contraction:
         )
         first = self.matrices(left, batch, rows, inner)
         second = self.matrices(right, batch, inner, columns)
-        if inner:
+        if inner and not rows and not columns and self.dtype.is_float:
+            # A dot product for each element of the batch would fill one lane of a matrix kernel.
+            def term(at: Shape, over: Shape) -> Expr:
+                return first[*at[:-1], *over] * second[*at[:-2], *over, 0]
+
+            shape = (*self.shape(batch), 1, 1)
+            product = self.b.reduce("add", self.dtype.computed, shape, first.shape[-1:], term)
+        elif inner:
             product = matrix_product(self.b, first, second, self.dtype.computed)
         else:
             product = elementwise(self.b, Expr.__mul__, first, second, dtype=self.dtype.computed)

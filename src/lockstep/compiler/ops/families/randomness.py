@@ -20,6 +20,8 @@ from lockstep.dtypes import DType
 from lockstep.host.randomness import RUN_SYMBOL, SEED_SYMBOL
 
 _SIGNIFICANT_BITS = {DType.BFLOAT16: 8, DType.FLOAT16: 11, DType.FLOAT32: 24, DType.FLOAT64: 53}
+# Of the search for the class that a draw falls into.
+_BRANCHES = 48
 
 
 def _hash(key: Expr, counter: Operand) -> Expr:
@@ -156,10 +158,23 @@ def multinomial(
     draws = random_uniform(b, shape=(batch, sample_size), dtype=wide.value, seed=seed)
     result = element_type(dtype, b.label)
 
-    def lies_before(at: Shape, candidate: Shape) -> Expr:
-        return ex.cast(totals[at[0], *candidate] <= draws[at] * totals[at[0], classes - 1], result)
+    def lies_before(at: Shape, candidate: Size) -> Expr:
+        exists = ex.less(candidate, classes - 1)
+        total = ex.load(totals, (at[0], candidate), exists)
+        return ex.cast(exists & (total <= draws[at] * totals[at[0], classes - 1]), DType.INT64)
 
-    return b.reduce("add", result, draws.shape, [classes - 1], lies_before)
+    # Each level of the search counts the blocks that end before the draw, in the one found so far.
+    def narrowed(starts: Tensor, block: int, blocks: Size) -> Tensor:
+        def ends_before(at: Shape, number: Shape) -> Expr:
+            return lies_before(at, ex.to_size(starts[at]) + (number[0] + 1) * block - 1)
+
+        counts = b.reduce("add", DType.INT64, draws.shape, [blocks], ends_before)
+        return b.map(DType.INT64, draws.shape, lambda *at: starts[at] + counts[at] * block)
+
+    found = b.map(DType.INT64, draws.shape, lambda *at: 0)
+    found = narrowed(found, _BRANCHES**2, classes // _BRANCHES**2)
+    found = narrowed(narrowed(found, _BRANCHES, _BRANCHES), 1, _BRANCHES)
+    return b.map(result, draws.shape, lambda *at: ex.cast(found[at], result))
 
 
 def _unchanged(b: Builder, x: Tensor, mask_type: DType) -> list[Tensor]:

@@ -70,7 +70,9 @@ def nearest_code(steps: Expr, zero_point: Expr, dtype: DType, saturate: bool = T
     if dtype.is_float:
         shifted = ex.select(ex.equal(zero_point, 0), steps, steps + zero_point)
         return narrow.round_to(shifted, dtype, saturate=saturate)
-    return ex.cast(clip(ex.apply("rint", steps) + zero_point, *dtype.limits), dtype)
+    code = ex.apply("rint", steps) + zero_point
+    # A cast saturates, but only to the limits of the computed type.
+    return ex.cast(code if dtype is dtype.computed else clip(code, *dtype.limits), dtype)
 
 
 @dataclass(frozen=True)

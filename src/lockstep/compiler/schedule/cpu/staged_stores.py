@@ -7,6 +7,7 @@ import dataclasses
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Tensor
+from lockstep.compiler.ir.sizes import Index, Size
 from lockstep.compiler.schedule.kernels import (
     ContractionKernel,
     Kernel,
@@ -39,11 +40,17 @@ def with_staged_store(kernel: Kernel, drafts: Drafts) -> list[Kernel]:
         or place.guard is not ex.TRUE
     ):
         return [kernel]
-    staged = ex.Load(Tensor(f"{output}.staged", output.dtype, output.shape), place.at, ex.TRUE)
-    layouts.fix_for(staged, (*getattr(kernel, "walk", kernel.axes)[:-1], lanes))
-    is_run = sizes.stride_along(layouts.offset(staged), lanes) == 1
-    if not is_run or not drafts.ledger.allow("stage_store", kernel.origins):
-        return [kernel]
     at = sizes.loop_indices(output.shape)
+    runs = [x for x, index in zip(at, place.at, strict=True) if _steps_with(index, lanes)]
+    if len(runs) != 1 or not drafts.ledger.allow("stage_store", kernel.origins):
+        return [kernel]
+    staged = ex.Load(Tensor(f"{output}.staged", output.dtype, output.shape), place.at, ex.TRUE)
+    order = [at[axis] for axis in layouts.order_of(output) if at[axis] is not runs[0]]
+    layouts.fix_for(ex.Load(staged.tensor, at, ex.TRUE), variables((*order, *runs)))
     copy = LoopKernel(output[at], staged.tensor[at], variables(at), origins=kernel.origins)
     return [dataclasses.replace(kernel, place=staged), order_loops(copy, layouts)]
+
+
+def _steps_with(index: Size, lanes: Index) -> bool:
+    """Whether the first lanes are neighbours along this index."""
+    return estimate(index, {lanes: _FEWEST_LANES - 1}) - estimate(index) == _FEWEST_LANES - 1
