@@ -113,7 +113,11 @@ class Interpreter:
         left = self._read(step.left)
         if step.quantizes_left:
             left = with_quantized_blocks(left, step.weights.block)
-        return _widened(left, step.left) @ step.weights.dequantized().T
+        weights = step.weights.dequantized()
+        if step.chosen is not None:
+            stack = weights.reshape(-1, *self._shape(step.output.shape[-1:]), weights.shape[1])
+            weights = stack[self._read(step.chosen)]
+        return _widened(left, step.left) @ weights.swapaxes(-1, -2)
 
     def _conv(self, step: prim.Conv) -> Array:
         image, weights = self._wide(step.image), self._wide(step.weights)

@@ -95,15 +95,18 @@ class BlockMatMul(Compute):
     """`[..., K]` times the transpose of block-quantized weights `[N, K]`.
 
     If it `quantizes_left`, each block of `left` is first rounded as `with_quantized_blocks` does.
+    With `chosen`, the weights are a stack of matrices, and that has one's number for each position
+    along the first axis.
     """
 
     left: Tensor
     weights: BlockMatrix
     quantizes_left: bool = False
+    chosen: Tensor | None = None
 
     @property
     def inputs(self) -> list[Tensor]:
-        return [self.left]
+        return [self.left, *filter(None, [self.chosen])]
 
 
 @dataclass(frozen=True, eq=False)

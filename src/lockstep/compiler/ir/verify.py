@@ -47,7 +47,8 @@ def _verify_compute(step: prim.Compute) -> None:
             _verify_types(step, step.left, step.right)
         case prim.BlockMatMul():
             (columns, depth), rows = step.weights.shape, step.left.shape[:-1]
-            fits = step.left.shape[-1] == depth and output.shape == (*rows, columns)
+            width = output.shape[-1] if step.chosen else columns
+            fits = _may_be_equal(step.left.shape[-1], depth) and output.shape == (*rows, width)
             _expect(fits, step, "has a wrong shape")
             _verify_types(step, step.left)
         case prim.Conv():

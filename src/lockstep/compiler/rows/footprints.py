@@ -36,7 +36,7 @@ def footprint_of(step: prim.Compute) -> Footprint | None:
             (depth,) = loop_indices(step.left.shape[-1:], "r")
             reads = step.left[*leading, row, depth], step.right[*leading, depth, column]
             return Footprint(at=at, reads=reads, over=(depth,))
-        case prim.BlockMatMul():
+        case prim.BlockMatMul(chosen=None):
             return _along(step.left, at, step.left.rank - 1)
         case prim.Conv():
             pixel = loop_indices(step.image.shape[1:], "r")

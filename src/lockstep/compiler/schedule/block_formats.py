@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -108,5 +108,5 @@ def with_quantized_left(step: prim.BlockMatMul) -> list[prim.Compute]:
             rounded, code * (largest[*row, number] / LARGEST_ACTIVATION_CODE), origins=origins
         ),
         prim.Map(joined, rounded[*row, depth // block, depth % block], origins=origins),
-        prim.BlockMatMul(step.output, joined, step.weights, origins=origins),
+        replace(step, left=joined, quantizes_left=False),
     ]

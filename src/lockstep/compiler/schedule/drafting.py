@@ -9,7 +9,7 @@ from lockstep.compiler.ir import primitives as prim
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Index, Shape, Size, loop_indices
-from lockstep.compiler.ir.traversal import substitute
+from lockstep.compiler.ir.traversal import inline, substitute
 from lockstep.compiler.schedule import kernels
 from lockstep.compiler.schedule.block_formats import with_quantized_left
 from lockstep.compiler.schedule.cpu import block_products as cpu_blocks
@@ -113,22 +113,51 @@ def _matmul(step: prim.MatMul, drafts: Drafts) -> kernels.Kernel:
     rows = tuple(axis for axis in variables((*leading, row)) if axis not in batch)
     place = step.output[*leading, row, column]
     left, right = _read(step.left, (*leading, row, depth)), step.right[*leading, depth, column]
-    return _contraction(
-        "matmul", step, place, left, right, (batch, rows, ()), column, depth, drafts
-    )
+    stacked = _from_a_stack(right, (column, depth), drafts)
+    if stacked is None:
+        loops = batch, rows, ()
+        return _contraction("matmul", step, place, left, right, loops, column, depth, drafts)
+    # The whole stack is packed, and data picks a matrix from that.
+    matrix = Index("matrix", stacked.tensor.shape[0])
+    right, loops = stacked.tensor[matrix, *stacked.at[1:]], ((matrix,), rows, ())
+    kernel = _contraction("matmul", step, place, left, right, loops, column, depth, drafts)
+    if not isinstance(kernel, kernels.ContractionKernel):
+        return kernel
+    return dataclasses.replace(kernels.substitute_in(kernel, {matrix: stacked.at[0]}), batch=batch)
+
+
+def _from_a_stack(right: Expr, axes: Axes, drafts: Drafts) -> ex.Load | None:
+    """The element of constant weights that an operand gathers, if it takes whole matrices."""
+    if not isinstance(right, ex.Load) or right.tensor not in drafts.definitions:
+        return None
+    load = inline(right, drafts.definitions[right.tensor].value)
+    if not (isinstance(load, ex.Load) and load.computed and load.tensor.data is not None):
+        return None
+    is_whole = set(load.at[1:]) == set(axes) and load.tensor.rank == 1 + len(axes)
+    is_whole &= sizes.indices_of(load.at[0]).isdisjoint(axes) and load.guard is ex.TRUE
+    is_whole &= load.tensor.dtype is right.tensor.dtype and load.tensor.dtype.is_float
+    return load if is_whole and not load.may_fault else None
 
 
 def _block_matmul(step: prim.BlockMatMul, drafts: Drafts) -> kernels.Kernel:
     *rows, _ = loop_indices(step.output.shape)
-    column, depth = map(Index, ("n", "k"), step.weights.shape)
+    column, depth = Index("n", step.output.shape[-1]), Index("k", step.weights.shape[1])
+    batch: Axes = ()
+    matrix: Size = 0
+    if step.chosen is not None:
+        last = step.weights.shape[0] // column.extent - 1
+        batch, matrix = (
+            variables((rows[0],)),
+            sizes.clamp(ex.to_size(step.chosen[rows[0]]), 0, last),
+        )
     left = _read(step.left, (*rows, depth))
     integers = cpu_blocks.integer_product(drafts.target) if step.quantizes_left else None
     kernel = kernels.ContractionKernel(
         place=step.output[*rows, column],
         value=ex.Accumulator(left.dtype),
         product=integers or multiply_add(left.dtype),
-        batch=(),
-        rows=variables(tuple(rows)),
+        batch=batch,
+        rows=variables(tuple(rows))[len(batch) :],
         column=column,
         taps=(),
         depth=depth,
@@ -139,8 +168,8 @@ def _block_matmul(step: prim.BlockMatMul, drafts: Drafts) -> kernels.Kernel:
         origins=step.origins,
     )
     if isinstance(drafts.target, CpuTarget):
-        return cpu_blocks.with_weights(kernel, step.weights, drafts)
-    return cuda_blocks.with_weights(kernel, step.weights, drafts)
+        return cpu_blocks.with_weights(kernel, step.weights, matrix, drafts)
+    return cuda_blocks.with_weights(kernel, step.weights, matrix, drafts)
 
 
 def _convolution(step: prim.Conv, drafts: Drafts) -> kernels.Kernel:

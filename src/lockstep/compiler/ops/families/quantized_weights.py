@@ -16,7 +16,7 @@ from lockstep.compiler.lowering.builder import Builder
 from lockstep.compiler.lowering.registry import operator
 from lockstep.compiler.ops.shared import views
 from lockstep.compiler.ops.shared.attributes import require_choice
-from lockstep.compiler.ops.shared.block_weights import block_matrix, block_product
+from lockstep.compiler.ops.shared.block_weights import block_matrix, block_product, packed_field
 from lockstep.compiler.ops.shared.broadcasting import elementwise, require_stretchable
 from lockstep.compiler.ops.shared.indexing import index_reader
 from lockstep.compiler.ops.shared.products import matrix_product
@@ -35,13 +35,6 @@ _BNB4_CODEBOOKS = {
         *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
     ),
 }
-
-
-def _field(packed: Tensor, at: Shape, bits: int) -> Expr:
-    """An element of a tensor whose last axis has several in each byte, the first one lowest."""
-    count = 8 // bits
-    byte = packed[(*at[:-1], at[-1] // count)]
-    return byte if count == 1 else (byte >> at[-1] % count * bits) & (1 << bits) - 1
 
 
 def _in_rows(b: Builder, x: Tensor, shape: Shape, name: str) -> Tensor:
@@ -143,8 +136,12 @@ class _Weights:
 
         def weight(row: Size, column: Size) -> Expr:
             block = row, listed((column,)) if listed else column // self.block_size
-            zero = _field(zeros, block, _zero_point_bits(zeros, bits)) if zeros else _middle(bits)
-            return real_value(_field(self.packed, (row, column), bits), scales[block], zero)
+            zero = (
+                packed_field(zeros, block, _zero_point_bits(zeros, bits))
+                if zeros
+                else _middle(bits)
+            )
+            return real_value(packed_field(self.packed, (row, column), bits), scales[block], zero)
 
         return b.map(scales.dtype, self.shape, weight)
 
@@ -245,7 +242,7 @@ def gather_block_quantized(
         source = (*at[:gathered], index(at[gathered:end]), *at[end:])
         block = replaced(source, blocked, source[blocked] // block_size if block_size > 0 else 0)
         block = tuple(sizes.minimum(i, n - 1) for i, n in zip(block, scales.shape, strict=True))
-        zero_point = _field(zero_points, block, width) if zero_points else default
-        return real_value(_field(codes, source, width), scales[block], zero_point)
+        zero_point = packed_field(zero_points, block, width) if zero_points else default
+        return real_value(packed_field(codes, source, width), scales[block], zero_point)
 
     return b.map(scales.dtype, replaced(shape, gathered, *indices.shape), element)

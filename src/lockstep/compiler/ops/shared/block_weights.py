@@ -26,6 +26,13 @@ from lockstep.dtypes import Array, DType
 _FEWEST_PACKED_WEIGHTS = 1 << 12
 
 
+def packed_field(packed: Tensor, at: Shape, bits: int) -> Expr:
+    """An element of a tensor whose last axis has several in each byte, the first one lowest."""
+    count = 8 // bits
+    byte = packed[(*at[:-1], at[-1] // count)]
+    return byte if count == 1 else (byte >> at[-1] % count * bits) & (1 << bits) - 1
+
+
 def block_matrix(
     codes: Array,
     bits: int,

@@ -6,7 +6,9 @@ import functools
 from dataclasses import replace
 
 from lockstep.compiler.ir import expressions as ex
+from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.block_matrix import BlockMatrix
+from lockstep.compiler.ir.sizes import Size
 from lockstep.compiler.schedule.block_formats import planes_of
 from lockstep.compiler.schedule.cpu.tiles import lanes_of, panel_width
 from lockstep.compiler.schedule.formats import INT8, UINT8, Operand
@@ -33,19 +35,23 @@ def integer_product(target: Target) -> Product | None:
 
 
 def with_weights(
-    kernel: ContractionKernel, matrix: BlockMatrix, drafts: Drafts
+    kernel: ContractionKernel, stack: BlockMatrix, matrix: Size, drafts: Drafts
 ) -> ContractionKernel:
-    """Each plane is cut into panels, in which the columns lie side by side."""
+    """Each plane is cut into panels, in which the columns lie side by side.
+
+    `matrix` is the number of the kernel's weights in the stack.
+    """
     target, column = drafts.target, kernel.column
     assert isinstance(target, CpuTarget)
     panel = panel_width(target, DType.FLOAT32, column.extent)
     if kernel.product in INTEGER_PRODUCTS:
         panel = _INTEGER_PANEL_VECTORS * lanes_of(target, DType.FLOAT32)
-    format, planes = planes_of(matrix)
+    format, planes = planes_of(stack)
     loads = []
     for plane, position in zip(planes, format.positions(kernel.depth), strict=True):
-        panels = padded(plane, 0, panel).reshape(-1, panel, plane.shape[1]).swapaxes(1, 2)
-        at = column // panel, position, column % panel
+        matrices = padded(plane.reshape(-1, sizes.high(column.extent), plane.shape[1]), 1, panel)
+        panels = matrices.reshape(len(matrices), -1, panel, plane.shape[1]).swapaxes(2, 3)
+        at = matrix, column // panel, position, column % panel
         loads.append(ex.Load(drafts.weights(panels), at, ex.TRUE))
     left = drafts.strided(kernel.left.element, kernel.walk, kernel.origins)
     return replace(kernel, left=Operand.of(left), right=Operand(format, tuple(loads)), panel=panel)

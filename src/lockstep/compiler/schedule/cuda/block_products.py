@@ -20,9 +20,14 @@ from lockstep.compiler.schedule.operands import Drafts
 from lockstep.dtypes import DType
 
 
-def with_weights(kernel: ContractionKernel, matrix: BlockMatrix, drafts: Drafts) -> MatVecKernel:
-    """Few rows read the codes as the file has them. Many read floats that a kernel unpacks."""
-    format, planes = planes_of(matrix)
+def with_weights(
+    kernel: ContractionKernel, stack: BlockMatrix, matrix: Size, drafts: Drafts
+) -> MatVecKernel:
+    """Few rows read the codes as the file has them. Many read floats that a kernel unpacks.
+
+    `matrix` is the number of the kernel's weights in the stack.
+    """
+    format, planes = planes_of(stack)
     tensors, origins = [drafts.weights(plane) for plane in planes], kernel.origins
 
     def loads(column: Size, depth: Size) -> tuple[Expr, ...]:
@@ -30,19 +35,20 @@ def with_weights(kernel: ContractionKernel, matrix: BlockMatrix, drafts: Drafts)
         return tuple(Load(tensor, (column, at), ex.TRUE) for tensor, at in positions)
 
     left = Operand.of(drafts.strided(kernel.left.element, kernel.walk, origins))
-    streamed = Operand(format, loads(kernel.column, kernel.depth))
+    row = matrix * kernel.column.extent + kernel.column
+    streamed = Operand(format, loads(row, kernel.depth))
     kernel = replace(kernel, left=left, right=streamed)
     few = few_rows(kernel, streamed, drafts.target)
     if (is_unpacked := has_many_rows(kernel, few)) != 0:
         unpacked = drafts.define(
             "unpacked",
             left.format.planes[0],
-            (kernel.column.extent * is_unpacked, kernel.depth.extent),
+            (stack.shape[0] * is_unpacked, kernel.depth.extent),
             lambda column, k: _weight(format, format.named(loads(column, k)), k, drafts),
             origins,
         )
         drafts.operands.add(unpacked)
-        right = Operand.of(Load(unpacked, (kernel.column, kernel.depth), ex.TRUE))
+        right = Operand.of(Load(unpacked, (row, kernel.depth), ex.TRUE))
         kernel = with_product_as_stored(replace(kernel, right=right), drafts.context)
     return MatVecKernel(**vars(kernel), streamed=streamed, few_rows=few)
 

@@ -45,7 +45,9 @@ def with_matvec(kernel: ContractionKernel, drafts: Drafts) -> ContractionKernel:
     """For one row, and a large matrix of floats whose depth is contiguous."""
     depth, right = kernel.depth.extent, kernel.right.loads[0]
     is_float = kernel.product.accumulator is DType.FLOAT32
-    if not (is_float and isinstance(right, Load) and kernel.name == "matmul" and not kernel.batch):
+    if not (is_float and isinstance(right, Load) and kernel.name == "matmul"):
+        return kernel
+    if kernel.batch and right.tensor.data is None:
         return kernel
     if not isinstance(depth, int) or depth < _SHORTEST_DEPTH or depth % VECTOR_BYTES:
         return kernel

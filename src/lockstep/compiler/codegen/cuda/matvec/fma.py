@@ -21,7 +21,7 @@ from lockstep.compiler.codegen.llvm.codes import Decoder
 from lockstep.compiler.codegen.llvm.folds import at_position
 from lockstep.compiler.codegen.llvm.renderer import Lanes, Renderer
 from lockstep.compiler.ir import sizes
-from lockstep.compiler.ir.sizes import Size
+from lockstep.compiler.ir.sizes import Index, Size
 from lockstep.compiler.schedule.block_formats import BlockFormat, Planes
 from lockstep.compiler.schedule.cuda.matvec import run_of
 from lockstep.compiler.schedule.kernels import MatVecKernel, volume
@@ -73,12 +73,11 @@ class _Product:
     def emit(self) -> Size:
         """Rows are neighbours among the pieces, so that they share the weights in the cache."""
         frame, kernel = self._frame, self._kernel
-        pieces = sizes.ceil_divide(kernel.column.extent, self._columns) * volume(kernel.rows)
-        with frame.pieces(pieces) as piece:
-            rows = frame.scope.size(volume(kernel.rows))
-            group = piece // rows
-            row = at_position(frame.scope, kernel.rows, piece - group * rows)
-            self._emit_piece(row, group * self._columns)
+        group = Index("group", sizes.ceil_divide(kernel.column.extent, self._columns))
+        axes = (*kernel.batch, group, *kernel.rows)
+        with frame.pieces(pieces := volume(axes)) as piece:
+            row = at_position(frame.scope, axes, piece)
+            self._emit_piece(row, row.size(group) * self._columns)
         return pieces
 
     def _emit_piece(self, row: Renderer, first: Value) -> None:

@@ -23,7 +23,7 @@ from lockstep.compiler.codegen.llvm.folds import at_position
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
-from lockstep.compiler.ir.sizes import Size
+from lockstep.compiler.ir.sizes import Index, Size
 from lockstep.compiler.schedule.block_formats import BlockFormat
 from lockstep.compiler.schedule.cuda.matvec import (
     MMA_ROWS,
@@ -92,20 +92,21 @@ class _Product:
 
     def emit(self) -> Size:
         frame, kernel = self._frame, self._kernel
-        tiles = sizes.ceil_divide(kernel.column.extent, _COLUMNS)
-        pieces = tiles * sizes.ceil_divide(volume(kernel.rows), MMA_ROWS)
+        down = Index("down", sizes.ceil_divide(volume(kernel.rows), MMA_ROWS))
+        across = Index("across", sizes.ceil_divide(kernel.column.extent, _COLUMNS))
+        pieces = volume((*kernel.batch, down, across))
         with frame.pieces(pieces) as piece:
-            across = frame.scope.size(tiles)
-            self._emit_tile(piece // across * MMA_ROWS, piece % across * _COLUMNS)
+            scope = at_position(frame.scope, (*kernel.batch, down, across), piece)
+            self._emit_tile(scope, scope.size(down) * MMA_ROWS, scope.size(across) * _COLUMNS)
         return pieces
 
-    def _emit_tile(self, first_row: Value, first_column: Value) -> None:
+    def _emit_tile(self, matrix: Renderer, first_row: Value, first_column: Value) -> None:
         """Rows and columns past the end repeat the last one."""
         frame, function, kernel = self._frame, self._function, self._kernel
         rows, columns = (frame.scope.size(volume(x)) for x in (kernel.rows, (kernel.column,)))
 
         def scope_at(row: Value, column: Value) -> Renderer:
-            scope = at_position(frame.scope, kernel.rows, function.minimum(row, rows - 1))
+            scope = at_position(matrix, kernel.rows, function.minimum(row, rows - 1))
             return scope.at([(kernel.column, function.minimum(column, columns - 1))])
 
         down, across = frame.thread // _COLUMNS, frame.thread & _COLUMNS - 1
