@@ -31,6 +31,7 @@ TURN_SECONDS = 0.15
 
 def steps_on(device):
     tokens = [Step(past=x, capacity=y) for y in (None, 4096) for x in (128, LONG_PAST[device])]
+    tokens.append(Step(past=128, capacity=4096, grows=True))
     return [*tokens, Step(past=0, new=128), Step(past=0, new=512)]
 
 

@@ -1,23 +1,31 @@
 """One step of a decoder, as a function that a session of lockstep or onnxruntime repeats."""
 
+import itertools
 import json
 from dataclasses import dataclass
 
 import numpy as np
 
 _TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
+# More than a session remembers graphs for.
+_GROWING_STEPS = 32
 
 
 @dataclass(frozen=True, kw_only=True)
 class Step:
-    """`new` tokens after `past` ones. With a `capacity`, past and present share one buffer."""
+    """`new` tokens after `past` ones. With a `capacity`, past and present share one buffer.
+
+    If it `grows`, each run binds a mask of another length, as generating does.
+    """
 
     past: int
     new: int = 1
     capacity: int | None = None
+    grows: bool = False
 
     def __str__(self):
         what = f"a token after {self.past:,}" if self.past else f"a prompt of {self.new}"
+        what += ", growing" * self.grows
         return f"{what}, shared buffer of {self.capacity:,}" if self.capacity else what
 
 
@@ -56,4 +64,14 @@ def repeater(package, session, feed, step, device):
 
     for _ in range(3):
         run()
-    return run, values["logits"].numpy()
+    logits = values["logits"].numpy().copy()
+    if not step.grows:
+        return run, logits
+    lengths = range(step.past + step.new, step.past + step.new + _GROWING_STEPS)
+    masks = itertools.cycle([placed(np.ones((1, n), np.int64), device, 0) for n in lengths])
+
+    def run_next():
+        binding.bind_ortvalue_input("attention_mask", next(masks))
+        run()
+
+    return run_next, logits

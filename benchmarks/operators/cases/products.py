@@ -4,11 +4,11 @@ import numpy as np
 
 from benchmarks.operators.case import MICROSOFT, single
 from benchmarks.operators.cases.vision import window
-from benchmarks.operators.operands import filled, image, integers, normal, uniform, weights
+from benchmarks.operators.operands import codes, filled, image, integers, normal, uniform, weights
 
 
 def cases():
-    for family in (_matrices, _convolutions, _attention, _rotations, _recurrences):
+    for family in (_matrices, _convolutions, _attention, _experts, _rotations, _recurrences):
         yield from family()
 
 
@@ -69,6 +69,20 @@ def _attention():
     token, encoded = normal(1, 1, 768), _heads(1, 12, 1500, 64)
     name = "DecoderMaskedMultiHeadAttention"
     yield single(name, token, encoded, encoded, num_heads=12, domain=MICROSOFT)
+
+
+def _experts():
+    experts, width, inner = 16, 1024, 512
+    shapes = (experts, 2 * inner, width), (experts, width, inner)
+    first, second = (normal(*shape, deviation=0.03).constant for shape in shapes)
+    packed = [codes(*shape[:2], shape[2] // 2).constant for shape in shapes]
+    steps = [uniform(*shape[:2], shape[2] // 32, high=0.01).constant for shape in shapes]
+    gated = {"activation_type": "swiglu", "swiglu_fusion": 1, "normalize_routing_weights": 1}
+    for tokens in (1, 256):
+        routed, settings = (normal(tokens, width), normal(tokens, experts)), gated | {"k": 4}
+        yield single("MoE", *routed, first, None, second, **settings, domain=MICROSOFT)
+        layers = packed[0], steps[0], None, packed[1], steps[1]
+        yield single("QMoE", *routed, *layers, block_size=32, **settings, domain=MICROSOFT)
 
 
 def _rotations():
