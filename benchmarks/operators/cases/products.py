@@ -8,7 +8,15 @@ from benchmarks.operators.operands import codes, filled, image, integers, normal
 
 
 def cases():
-    for family in (_matrices, _convolutions, _attention, _experts, _rotations, _recurrences):
+    for family in (
+        _matrices,
+        _convolutions,
+        _attention,
+        _experts,
+        _states,
+        _rotations,
+        _recurrences,
+    ):
         yield from family()
 
 
@@ -83,6 +91,26 @@ def _experts():
         yield single("MoE", *routed, first, None, second, **settings, domain=MICROSOFT)
         layers = packed[0], steps[0], None, packed[1], steps[1]
         yield single("QMoE", *routed, *layers, block_size=32, **settings, domain=MICROSOFT)
+
+
+def _states():
+    heads, size, contrib = 16, 128, {"domain": MICROSOFT}
+    width, counts = heads * size, {"q_num_heads": heads, "kv_num_heads": heads}
+    for tokens in (1, 256):
+        x, key = normal(1, tokens, width), normal(1, tokens, width, deviation=size**-0.5)
+        decay, rate = uniform(1, tokens, heads, low=-1, high=0), uniform(1, tokens, heads)
+        inputs = key, key, x, normal(1, heads, size, size), decay, rate
+        yield single("LinearAttention", *inputs, **counts, outputs=2, **contrib)
+        inputs = decay, weights(heads), weights(heads), rate
+        yield single("LinearAttentionGate", *inputs, outputs=2, **contrib)
+        inputs = normal(1, width, tokens), weights(width, 1, 4), weights(width), normal(1, width, 3)
+        yield single("CausalConvWithState", *inputs, activation="silu", outputs=2, **contrib)
+        yield single("GatedRMSNorm", x, weights(size), x, **contrib)
+        yield single("GatedAdd", x, x, uniform(1, tokens, 1), **contrib)
+        table = uniform(2048, 64, low=-1).constant
+        inputs = x, integers(3, 1, tokens, below=2048), table, table
+        sections = {"mrope_section": [16, 24, 24], "num_heads": heads}
+        yield single("MRotaryEmbedding", *inputs, **sections, **contrib)
 
 
 def _rotations():

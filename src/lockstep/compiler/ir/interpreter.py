@@ -161,6 +161,19 @@ class Interpreter:
             values = np.where((np.arange(ends.shape[-1]) < ends)[..., None], values, 0)
         return weights @ values
 
+    def _recurrence(self, step: prim.Recurrence) -> Array:
+        state, query, key, value = map(self._wide, (step.initial, step.query, step.key, step.value))
+        decay, rate = (None if x is None else self._wide(x) for x in (step.decay, step.rate))
+        results = []
+        for token in range(key.shape[2]):
+            state = state if decay is None else state * decay[:, :, token, :, None]
+            row, update = key[:, :, token, None], value[:, :, token, None]
+            if rate is not None:
+                update = rate[:, :, token, None, None] * (update - row @ state)
+            state = state + row.swapaxes(2, 3) * update
+            results.append(query[:, :, token] @ state)
+        return np.concatenate([state, *results], 2)
+
     def _walk(self, step: prim.Walk) -> Array:
         at, earlier = (
             loop_indices(step.output.shape),
@@ -259,6 +272,7 @@ _COMPUTE: dict[type, Any] = {
     prim.BlockMatMul: Interpreter._block_matmul,
     prim.Conv: Interpreter._conv,
     prim.Attention: Interpreter._attention,
+    prim.Recurrence: Interpreter._recurrence,
     prim.Walk: Interpreter._walk,
     prim.Scan: Interpreter._scan,
     prim.Sort: Interpreter._sort,

@@ -18,6 +18,8 @@ from lockstep.compiler.ir.traversal import tensors_in, values_in
 # The keys in a row of a `Sort` or a `Suppress`, whose kernels count positions in 32 bits.
 MOST_SORTED = (1 << 31) - 1
 COMPACTED_CHUNK = 1024
+# The rows of the state of a `Recurrence`, which a warp holds in its registers.
+DEEPEST_STATE = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,6 +158,29 @@ class Attention(Compute):
     def inputs(self) -> list[Tensor]:
         bodies = [x for x in (self.score, self.sink, *(self.span or ())) if x is not None]
         return [self.query, self.key, self.value, *tensors_in(*bodies)]
+
+
+@dataclass(frozen=True, eq=False)
+class Recurrence(Compute):
+    """Linear attention in float32, for each batch and head along the two leading axes.
+
+    A state `[K, C]` starts as `initial`. For each token, its rows are scaled by `decay[T, K]`, and
+    it gains the outer product of `key[T, K]` and `value[T, C]`. With a `rate[T]` it follows the
+    delta rule: `rate * (value - key @ state)` takes the value's place. The output's rows are the
+    last state, and then `query[T, Q, K] @ state` after each token.
+    """
+
+    initial: Tensor
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    decay: Tensor | None
+    rate: Tensor | None
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        given = self.initial, self.query, self.key, self.value, self.decay, self.rate
+        return list(filter(None, given))
 
 
 @dataclass(frozen=True, eq=False)

@@ -58,6 +58,9 @@ def _verify_compute(step: prim.Compute) -> None:
             _verify_product(step, step.scores_shape, step.value.shape, output.shape)
             _verify_types(step, step.query, step.key, step.value)
             _verify_body(step, step.score, loop_indices(step.scores_shape))
+        case prim.Recurrence():
+            _expect(output.dtype is DType.FLOAT32, step, "is not in float32")
+            _verify_types(step, *step.inputs)
         case prim.Walk():
             _expect(output.dtype.is_signed, step, f"has states of type {output.dtype}")
             _verify_body(step, step.start, loop_indices(output.shape))

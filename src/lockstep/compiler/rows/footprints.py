@@ -44,6 +44,10 @@ def footprint_of(step: prim.Compute) -> Footprint | None:
             loads = step.image[at[0], *pixel], step.weights[weight]
             positions = values_in((*at[1:], *step.pads))
             return Footprint(at=at, reads=(*loads, *positions), over=pixel + weight)
+        case prim.Recurrence():
+            inner = [loop_indices(x.shape[2:], f"r{i}_") for i, x in enumerate(step.inputs)]
+            whole = [x[*at[:2], *own] for x, own in zip(step.inputs, inner, strict=True)]
+            return Footprint(at=at, reads=(*whole, *values_in(at[2:])), over=sum(inner, ()))
         case prim.Walk():
             return Footprint(at=at, reads=(step.start, step.step), over=(step.state,))
         case prim.Scan():

@@ -17,6 +17,9 @@ def operations_of(kernel: kernels.Kernel) -> Size:
         case kernels.AttentionKernel():
             scores = volume((*kernel.batch, kernel.row, kernel.position))
             return 2 * scores * (kernel.depth.extent + kernel.column.extent)
+        case kernels.RecurrenceKernel():
+            elements = volume((*kernel.heads, kernel.token, kernel.depth, kernel.column))
+            return elements * (5 + 2 * kernel.reader.extent)
         case kernels.LoopKernel() if kernel.folds:
             passes = (volume(fold.over) * (cost_of(fold.body) + 1) for fold in kernel.folds)
             return volume(kernel.rows) * sizes.total(passes)

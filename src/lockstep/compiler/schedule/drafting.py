@@ -54,6 +54,8 @@ def draft(step: prim.Compute, drafts: Drafts) -> None:
                 ex.fold(step.operation, step.over, with_channels_last(step, drafts)),
                 variables(at),
             )
+        case prim.Recurrence():
+            kernel = _recurrence(step, drafts)
         case prim.Walk():
             drafts.operands.update(x for x in step.inputs if x.data is None)
             kernel = kernels.WalkKernel(place, step.step, variables(at), step.start, step.state)
@@ -338,3 +340,25 @@ def _attention(step: prim.Attention, drafts: Drafts) -> kernels.Kernel:
     if isinstance(drafts.target, CpuTarget):
         return kernel
     return cuda.with_product_as_stored(kernel, drafts.context)
+
+
+def _recurrence(step: prim.Recurrence, drafts: Drafts) -> kernels.Kernel:
+    heads = loop_indices(step.output.shape[:2])
+    row, column = map(Index, ("m", "n"), step.output.shape[2:])
+    token, reader, depth = map(Index, ("t", "q", "k"), step.query.shape[2:])
+    drafts.layouts.fix_row_major(step.output)
+    return kernels.RecurrenceKernel(
+        place=step.output[*heads, row, column],
+        value=step.initial[*heads, depth, column],
+        heads=variables(heads),
+        row=row,
+        column=column,
+        depth=depth,
+        token=token,
+        reader=reader,
+        query=step.query[*heads, token, reader, depth],
+        key=step.key[*heads, token, depth],
+        update=step.value[*heads, token, column],
+        decay=step.decay[*heads, token, depth] if step.decay else ex.const(1, step.output.dtype),
+        rate=step.rate[*heads, token] if step.rate else None,
+    )

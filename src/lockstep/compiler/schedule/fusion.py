@@ -127,6 +127,8 @@ class _Planner:
             loops = loops - {kernel.column} | {kernel.position}
         elif isinstance(kernel, kernels.SelectionKernel):
             loops = loops - {kernel.rank} | {kernel.position}
+        elif isinstance(kernel, kernels.RecurrenceKernel):
+            loops = loops - {kernel.row} | {kernel.token, kernel.depth}
         for load in kernel.reads():
             self._add_read(_Read(root, load, loops))
         return root

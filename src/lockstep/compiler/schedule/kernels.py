@@ -84,6 +84,30 @@ class LoopKernel(Kernel):
 
 
 @dataclass(frozen=True)
+class RecurrenceKernel(Kernel):
+    """Linear attention. `value` is the first state at `depth` and `column`.
+
+    Each `token` adds `key * update` to it, and each `reader` then takes its sum with `query`.
+    """
+
+    heads: Axes
+    row: Index
+    column: Index
+    depth: Index
+    token: Index
+    reader: Index
+    query: Expr
+    key: Expr
+    update: Expr
+    decay: Expr
+    rate: Expr | None
+
+    @property
+    def axes(self) -> Axes:
+        return (*self.heads, self.row, self.column)
+
+
+@dataclass(frozen=True)
 class WalkKernel(Kernel):
     """From `start` on, `value` is the state after `state`. The one that stays is stored."""
 

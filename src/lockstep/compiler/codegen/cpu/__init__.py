@@ -11,6 +11,7 @@ from lockstep.compiler.codegen.cpu.block_matmul import build_block_matmul
 from lockstep.compiler.codegen.cpu.contraction import build_contraction
 from lockstep.compiler.codegen.cpu.loops import build_loops
 from lockstep.compiler.codegen.cpu.matvec import build_matvec
+from lockstep.compiler.codegen.cpu.recurrence import build_recurrence
 from lockstep.compiler.codegen.cpu.scans import build_scan
 from lockstep.compiler.codegen.cpu.scatters import build_scatter
 from lockstep.compiler.codegen.cpu.selection import build_compact, build_sort, build_suppress
@@ -39,6 +40,8 @@ def build_cpu_kernel(template: Template, target: CpuTarget) -> tuple[Built, ...]
             return (build_contraction(template, kernel, target),)
         case kernels.AttentionKernel():
             return build_attention(template, kernel, target)
+        case kernels.RecurrenceKernel():
+            return (build_recurrence(template, kernel, target),)
         case kernels.WalkKernel():
             return (build_walk(template, kernel, target),)
         case kernels.ScanKernel():

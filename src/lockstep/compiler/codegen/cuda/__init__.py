@@ -12,6 +12,7 @@ from lockstep.compiler.codegen.cuda.approximations import with_rough_activations
 from lockstep.compiler.codegen.cuda.geometry import WARP
 from lockstep.compiler.codegen.cuda.loops import build_loops, build_plain_sums
 from lockstep.compiler.codegen.cuda.matvec import build_matvec
+from lockstep.compiler.codegen.cuda.recurrence import build_recurrence
 from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.cuda.scans import build_scan
 from lockstep.compiler.codegen.cuda.scatters import build_scatter
@@ -48,6 +49,8 @@ def _build(request: Request) -> list[Built]:
             return _build_contraction(request, kernel)
         case kernels.AttentionKernel():
             return build_attention(request, kernel)
+        case kernels.RecurrenceKernel():
+            return [build_recurrence(request, kernel)]
         case kernels.WalkKernel():
             return [build_walk(request, kernel)]
         case kernels.ScanKernel():
