@@ -6,13 +6,13 @@ export ORT_DISABLE_TELEMETRY := 1
 # Where the clients of onnxruntime's C API are installed.
 export NATIVE_CLIENTS ?= $(CURDIR)/.native
 
-.PHONY: demo test emulate diagnosis conformance scaling ray packaging clients native native-cpp lint fuzz sanitize
+.PHONY: demo test emulate diagnosis conformance scaling ray s3 packaging clients native native-cpp lint fuzz sanitize
 
 demo: .venv/base.stamp
 	$(BIN)/lockstep demo
 
 test: .venv/dev.stamp
-	$(BIN)/pytest -n 2 -m "not conformance and not scaling and not diagnosis and not ray"
+	$(BIN)/pytest -n 2 -m "not conformance and not scaling and not diagnosis and not ray and not s3"
 
 # The GPU's kernels, on the CPU. It needs a C compiler. The tests left out are sized for a real card.
 EMULATED ?= cuda and not every_tile and not long_sums and not pooled_blocks and not generic-window
@@ -31,6 +31,14 @@ scaling: .venv/dev.stamp
 
 ray: .venv/dev.stamp
 	$(BIN)/pytest -m ray tests/on_ray
+
+# Unless SeaweedFS is installed, this needs micromamba to install it from conda-forge.
+export WEED ?= $(or $(shell command -v weed),$(CURDIR)/.venv/seaweedfs/bin/weed)
+s3: .venv/dev.stamp | $(WEED)
+	$(BIN)/pytest -m s3 tests/batch
+
+$(CURDIR)/.venv/seaweedfs/bin/weed:
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv/seaweedfs --channel conda-forge 'seaweedfs>=4.18'
 
 packaging:
 	$(PYTHON) scripts/check_packaging.py

@@ -12,9 +12,9 @@ from support.models import parse, random
 
 from lockstep import LockstepError
 from lockstep.compiler.frontend.load import load_model
-from lockstep.compiler.rows.proof import has_rows
 from lockstep.compiler.rows.prover import Prover
 from lockstep.models.runner import open_reference
+from lockstep.program.signature import has_rows
 
 X = random(3, 4, 6)
 ML = {"ai.onnx.ml": 3}

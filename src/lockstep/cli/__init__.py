@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from lockstep.cli import diagnosing, doctor, engines, execute, scaling, trtexec
+from lockstep.cli import batch, diagnosing, doctor, engines, execute, serve, trtexec
 from lockstep.cli.commands import app
 from lockstep.cli.failures import TRACEBACK_VARIABLE, explain
 from lockstep.cli.terminal import complain
@@ -18,8 +18,8 @@ app.command()(engines.build)
 app.command()(engines.cache)
 app.command(context_settings=trtexec.SETTINGS)(trtexec.trtexec)
 app.command()(doctor.doctor)
-app.command()(scaling.batch)
-app.command()(scaling.serve)
+app.command()(batch.batch)
+app.command()(serve.serve)
 app.command("exec", context_settings=execute.SETTINGS)(execute.execute)
 app.command()(execute.native)
 

@@ -63,3 +63,17 @@ Shapes = Annotated[
 ]
 Threads = Annotated[int, Option(min=0, max=4096, help="CPU threads. 0 is one for each core.")]
 Json = Annotated[bool, Option("--json", help="Print JSON instead of text.")]
+
+# Those of `batch` and `serve`.
+CompiledOn = Annotated[
+    Device | None, Option(metavar="cpu|cuda", help="By default cpu, or an engine's own.")
+]
+Address = Annotated[str | None, Option(metavar="HOST:PORT", help="A Ray cluster to use, or auto.")]
+Only = Annotated[
+    list[str] | None, Option(metavar="OUTPUT", help="Give this output alone. May be repeated.")
+]
+BatchSize = Annotated[int, Option(min=1, help="The most rows that are merged into one run.")]
+Workers = Annotated[int, Option(min=0, help="Runs at the same time. 0 chooses by the hardware.")]
+WorkerThreads = Annotated[
+    int, Option(min=0, max=4096, help="CPU threads of each worker. 0 chooses by the hardware.")
+]

@@ -71,6 +71,11 @@ class Signature:
     metadata: Metadata = field(default_factory=Metadata, compare=False)
 
 
+def has_rows(declared: Sequence[object] | None, rank: int) -> bool:
+    """Whether an input's first axis is open. Feeds that share a run agree in all other inputs."""
+    return rank > 0 and not (declared and isinstance(declared[0], int))
+
+
 def rank_symbol(position: int) -> str:
     return f"in{position}.rank"
 

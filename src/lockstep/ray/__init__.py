@@ -1,4 +1,4 @@
-"""Batch inference on Ray Data, and serving on Ray Serve. Needs the extra `ray`."""
+"""Batch jobs on Ray Data, and the server on Ray Serve. Needs the extra `ray`."""
 
 from lockstep.ray.predictor import Predictor
 

@@ -1,100 +1,60 @@
-"""Starts a Ray that talks to nothing outside this machine, or joins the user's cluster."""
+"""Joins the user's Ray cluster."""
 
 from __future__ import annotations
 
 import contextlib
-import ipaddress
 import logging
 import os
-import secrets
 import socket
-from collections.abc import Iterator
-from typing import Any
-from unittest import mock
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
-from lockstep.errors import DeviceError, InvalidArgument
+from lockstep.errors import DeviceError, Fail, InvalidArgument, LockstepError
+from lockstep.host.definitions import FILE_VARIABLE
+from lockstep.serving.listening import is_loopback
 
-# Only requests and short reports pass through it. Memory is taken as it is used.
-_OBJECT_STORE_BYTES = 512 << 20
 _CONNECT_SECONDS = 10
 
-_QUIET = {
-    "RAY_USAGE_STATS_ENABLED": "0",
+_Result = TypeVar("_Result")
+
+
+@contextlib.contextmanager
+def connected(address: str) -> Iterator[None]:
+    """Ray reads its variables when it is imported, so this comes first."""
+    if address != "auto":
+        _require_listening(address)
     # Under `uv run`, Ray would upload the working folder and build the environment again.
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-}
-_LOOPBACK = {
-    # Despite its name, this keeps every node on 127.0.0.1 on Linux too. Otherwise Ray learns its
-    # address by connecting a socket to a public one, and listens on all interfaces.
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    # With HAProxy, Serve listens on all interfaces whatever the host.
-    "RAY_SERVE_ENABLE_HA_PROXY": "0",
-}
-# Ray asks the cloud's metadata service about any TPU that it finds.
-NO_PROBED_RESOURCES = {"TPU": 0}
+    os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
+    if is_loopback(address.rpartition(":")[0].strip("[]")):
+        # Despite its name, this keeps the process on 127.0.0.1 on Linux too.
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    import ray
 
-
-@contextlib.contextmanager
-def on_loopback() -> Iterator[None]:
-    """Nodes that start in this context listen on loopback, and reach out to nothing."""
-    with (
-        mock.patch.dict(os.environ, _QUIET | _LOOPBACK),
-        # Ray has read the variable already if it was imported before.
-        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-        # Even with the dashboard and usage statistics off, this process asks three clouds'
-        # metadata services where it runs. No setting prevents that, and nothing here needs it.
-        mock.patch("ray._private.node.Node.start_api_server"),
-    ):
-        yield
-
-
-@contextlib.contextmanager
-def connected(address: str | None) -> Iterator[None]:
-    """Without an address, a private Ray runs for as long as the context."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.dict(os.environ, _QUIET))
-        if address is None:
-            # Ray runs any code that it is sent, and other users of a machine share its loopback.
-            os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
-        if address is None or _is_loopback(address):
-            stack.enter_context(on_loopback())
-        import ray
-
-        stack.callback(ray.shutdown)
-        if address is None:
+    operators = os.environ.get(FILE_VARIABLE)
+    environment = {"env_vars": {FILE_VARIABLE: operators}} if operators else None
+    try:
+        try:
             ray.init(
-                "local",
-                include_dashboard=False,
-                object_store_memory=_OBJECT_STORE_BYTES,
-                resources=dict(NO_PROBED_RESOURCES),
-                logging_level=logging.ERROR,
-                log_to_driver=False,
+                address, runtime_env=environment, logging_level=logging.ERROR, log_to_driver=False
             )
-        else:
-            _join(ray, address)
+        except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+            raise InvalidArgument(f"Cannot join the Ray cluster at {address}: {error}") from error
         yield
+    finally:
+        ray.shutdown()
 
 
-def _is_loopback(address: str) -> bool:
-    host = address.rpartition(":")[0].strip("[]")
-    with contextlib.suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost"
-
-
-def _join(ray: Any, address: str) -> None:
-    if address != "auto" and ("://" in address or not address.rpartition(":")[2].isdecimal()):
+def _require_listening(address: str) -> None:
+    """Ray itself keeps trying a wrong address."""
+    host, _, port = address.rpartition(":")
+    if "://" in address or not port.isdecimal():
         raise InvalidArgument(
             f"{address!r} is not the address of a cluster. Run this on one of its nodes, and give "
             "the head's HOST:PORT, or auto."
         )
     try:
-        if address != "auto":
-            # Ray itself keeps trying a wrong address.
-            host, _, port = address.rpartition(":")
-            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-    except (OSError, OverflowError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+    except (OSError, OverflowError) as error:
         raise InvalidArgument(f"Cannot join the Ray cluster at {address}: {error}") from error
 
 
@@ -107,3 +67,16 @@ def capacities(device: str) -> list[int]:
     if not any(counts):
         raise DeviceError(f"Ray has no node with a {kind}. Add one, or choose another device.")
     return [count for count in counts if count]
+
+
+def call_on_a_node(function: Callable[..., _Result], *arguments: Any, **resources: int) -> _Result:
+    """In a process of its own, on hardware that this machine may lack."""
+    import ray
+
+    try:
+        result: _Result = ray.get(ray.remote(max_calls=1, **resources)(function).remote(*arguments))
+    except ray.exceptions.RayTaskError as error:
+        if isinstance(error.cause, LockstepError | OSError):
+            raise error.cause from None
+        raise Fail(f"A worker cannot open the model: {error.cause!r}.") from error
+    return result

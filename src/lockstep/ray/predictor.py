@@ -7,9 +7,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from lockstep.ray.columns import as_table
-from lockstep.ray.models import Recipe
-from lockstep.ray.scoring import Layout, Scorer
+from lockstep.batch.columns import as_table
+from lockstep.batch.scorer import Layout, Scorer
+from lockstep.errors import InvalidArgument
+from lockstep.scoring.model import Recipe
 from lockstep.tools.engines import Engine
 from lockstep.tools.hub import locate_model
 
@@ -36,19 +37,37 @@ class Predictor:
         whole_feeds: bool = False,
     ) -> None:
         path = locate_model(os.fspath(model))
-        threads = _assigned_cpus() if threads is None else threads
+        actor = _actor_context()
+        if threads is None:
+            threads = max(int(actor.get_assigned_resources().get("CPU", 1)), 1) if actor else 0
         engine = Engine.suiting(path, device, precision, threads)
         recipe = Recipe(str(path), engine, tuple(outputs), batch_size)
         self._scorer = Scorer(recipe, Layout(prefix, whole_feeds))
+        if actor is not None:
+            _hold_to_first_digest(actor, self._scorer.model.recipe)
 
     def __call__(self, batch: Any) -> Any:
         """Takes any of Ray's batch formats, and returns an Arrow table."""
         return self._scorer.score_table(as_table(batch))
 
 
-def _assigned_cpus() -> int:
-    """0, which means all cores, outside of a worker."""
+def _actor_context() -> Any:
+    """None outside of an actor."""
     ray = sys.modules.get("ray")
     if ray is None or not ray.is_initialized() or not ray.get_runtime_context().get_actor_id():
-        return 0
-    return max(int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1)), 1)
+        return None
+    return ray.get_runtime_context()
+
+
+def _hold_to_first_digest(actor: Any, recipe: Recipe) -> None:
+    """Ray restarts a lost actor with its old arguments. Only the cluster's store outlives it."""
+    from ray.experimental import internal_kv
+
+    key = f"lockstep/{actor.get_actor_id()}/{recipe.model!a}"
+    if not actor.was_current_actor_reconstructed:
+        internal_kv._internal_kv_put(key, recipe.digest)
+    elif (first := internal_kv._internal_kv_get(key)) and first.decode() != recipe.digest:
+        raise InvalidArgument(
+            f"{recipe.model!r} has changed since this actor first loaded it, so after its restart "
+            "it would give other answers. Restore the files, or start anew."
+        )

@@ -17,11 +17,15 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     """Unlike `numpy.savez`, this takes any name, `file` too, and leaves the path as it is."""
     try:
         with zipfile.ZipFile(path, "w") as archive:
-            for name, array in arrays.items():
-                with archive.open(_member_name(name), "w", force_zip64=True) as member:
-                    np.lib.format.write_array(member, _portable(array), allow_pickle=False)
+            add_arrays(archive, arrays)
     except OSError as error:
         raise InvalidArgument(f"Cannot write {str(path)!r}: {error.strerror}.") from None
+
+
+def add_arrays(archive: zipfile.ZipFile, arrays: Mapping[str, Array]) -> None:
+    for name, array in arrays.items():
+        with archive.open(_member_name(name), "w", force_zip64=True) as member:
+            np.lib.format.write_array(member, _portable(array), allow_pickle=False)
 
 
 def _member_name(name: str) -> str:

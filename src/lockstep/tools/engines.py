@@ -58,13 +58,13 @@ class Engine:
             return open_reference(source)
         return open_compiled(source, self.new_device(), Options(self.precision), progress)
 
-    def new_device(self) -> Device:
+    def new_device(self, gpu: int = 0) -> Device:
         if self.device == "cpu":
             return CpuDevice(self.threads)
         from lockstep.runtime.cuda.device import CudaDevice
 
         try:
-            return CudaDevice()
+            return CudaDevice(gpu)
         except DeviceError as error:
             raise DeviceError(f"The GPU cannot be used: {error}.") from error
 

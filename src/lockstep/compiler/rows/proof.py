@@ -31,7 +31,7 @@ from lockstep.compiler.rows.elements import (
 from lockstep.compiler.rows.folding import COUNT, Rows, per_row
 from lockstep.compiler.rows.footprints import footprint_of
 from lockstep.dtypes import DType
-from lockstep.program.signature import Port, Signature, dimension_symbol
+from lockstep.program.signature import Port, Signature, dimension_symbol, has_rows
 
 _ELEMENTWISE_ON_HOST = ("format_numbers", "parse_numbers", "string_concat", "full_match")
 _SIZED_BY_DATA = "takes a size from the rows' values"
@@ -50,11 +50,6 @@ class Proof:
     ranks: tuple[int | None, ...]
     guards: tuple[Expr, ...]
     is_partial: bool
-
-
-def has_rows(declared: Sequence[object] | None, rank: int) -> bool:
-    """Whether an input's first axis is open. Feeds that share a run agree in all other inputs."""
-    return rank > 0 and not (declared and isinstance(declared[0], int))
 
 
 def prove(signature: Signature, lowered: Lowered, outputs: Sequence[str] = ()) -> Proof:

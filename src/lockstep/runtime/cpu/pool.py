@@ -49,17 +49,26 @@ class ThreadPool:
             threading.Thread(target=worker, args=arguments, name="lockstep", daemon=True).start()
 
 
-_pools: dict[int, ThreadPool] = {}
-_starting = threading.Lock()
+class _Caller(threading.local):
+    worker = 0
+
+
+_pools: dict[tuple[int, int], ThreadPool] = {}
+_starting, _caller = threading.Lock(), _Caller()
+
+
+def use_pools_of(worker: int) -> None:
+    """A pool serves one run at a time. So each of a server's workers has pools of its own."""
+    _caller.worker = worker
 
 
 def thread_pool(threads: int, code: bytes) -> ThreadPool:
-    """The process's pool of this size. `code` is the object file with the worker loop."""
-    if threads not in _pools:
+    """The caller's pool of this size. `code` is the object file with the worker loop."""
+    if (key := (_caller.worker, threads)) not in _pools:
         with _starting:
-            if threads not in _pools:
-                _pools[threads] = ThreadPool(threads, code)
-    return _pools[threads]
+            if key not in _pools:
+                _pools[key] = ThreadPool(threads, code)
+    return _pools[key]
 
 
 def _forget_pools() -> None:

@@ -12,7 +12,8 @@ import numpy as np
 from lockstep.dtypes import Array
 from lockstep.errors import InvalidArgument
 
-EXAMPLE = "--images layout=nchw,colors=rgb,scale=1/255,resize=224x224"
+_EXAMPLE = "--images layout=nchw,colors=rgb,scale=1/255,resize=224x224"
+NEEDS_SETTINGS = f"It is an image. Say how it becomes a tensor, as in {_EXAMPLE}."
 _REQUIRED = ("layout", "colors", "scale", "resize")
 _LAYOUTS = ("nchw", "nhwc", "chw", "hwc", "nhw", "hw")
 _MODES = {"rgb": "RGB", "bgr": "RGB", "gray": "L", "rgba": "RGBA"}
@@ -54,7 +55,7 @@ def parse_image_settings(text: str) -> ImageSettings:
             raise InvalidArgument(f"--images has {entry!r}, but {key} is {advice}.") from None
     if missing := [key for key in _REQUIRED if key not in given]:
         raise InvalidArgument(
-            f"--images lacks {' and '.join(missing)}, which a model does not record: {EXAMPLE}."
+            f"--images lacks {' and '.join(missing)}, which a model does not record: {_EXAMPLE}."
         )
     settings = ImageSettings(**given)
     channels = len(_MODES[settings.colors])
@@ -104,9 +105,7 @@ _PARSERS: dict[str, tuple[Any, str]] = {
 def read_image(file: IO[bytes], settings: ImageSettings | None) -> Array:
     """With a batch of one, if the layout has that axis."""
     if settings is None:
-        raise InvalidArgument(
-            f"It is an image. Say how it becomes a tensor, as the model was trained: {EXAMPLE}."
-        )
+        raise InvalidArgument(NEEDS_SETTINGS)
     try:
         from PIL import Image
     except ImportError:

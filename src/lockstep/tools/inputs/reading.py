@@ -66,10 +66,10 @@ def parse_file(content: bytes, images: ImageSettings | None) -> Saved:
             return _lone(read_image(io.BytesIO(content), images))
         case Format.PARQUET:
             raise InvalidArgument("It is a Parquet table. Score its rows with `lockstep batch`.")
-    raise InvalidArgument(describe_unknown(content))
+    raise InvalidArgument(_describe_unknown(content))
 
 
-def describe_unknown(head: bytes) -> str:
+def _describe_unknown(head: bytes) -> str:
     start = f"starts with {head[:4]!r}" if head else "is empty"
     return (
         f"It is not an .npz file, an .npy file, JSON or an image: it {start}. For ONNX test data, "

@@ -1,0 +1,1 @@
+"""Batch jobs, cut into pieces that are safe to redo. Needs the extra `serve`."""

@@ -1,0 +1,1 @@
+"""The server of the Open Inference Protocol, over HTTP and gRPC. Needs the extra `serve`."""

@@ -1,0 +1,195 @@
+"""The bodies of inference requests and responses in the Open Inference Protocol (KServe v2)."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from lockstep.dtypes import Array, DType
+from lockstep.errors import InvalidArgument
+from lockstep.scoring.model import Model, TensorPort, Tensors
+from lockstep.serving.tensors import DATATYPES, from_bytes, to_bytes, to_json
+from lockstep.tools.inputs.conversion import MOST_AXES, from_json
+
+# The length of the JSON at the start of a body, if raw tensors follow it.
+JSON_LENGTH = "Inference-Header-Content-Length"
+
+_REQUIRED = object()
+_KINDS = {dict: "an object", list: "a list", str: "a string", int: "an integer", bool: "a boolean"}
+# Effort is counted in bytes that are copied. About this many take as long as going to a thread.
+_MOST_EFFORT_ON_THE_LOOP = 1 << 20
+_EFFORT_OF_A_BYTE_OF_TEXT, _EFFORT_OF_AN_ELEMENT = 128, 2048
+
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class Inference:
+    """`outputs` says for each output that is wanted whether it is wanted as raw bytes."""
+
+    id: str | None
+    feed: Tensors
+    outputs: dict[str, bool]
+
+
+def describe(port: TensorPort) -> dict[str, object]:
+    if port.dtype not in DATATYPES:
+        raise InvalidArgument(
+            f"{port.name!r} has the type {port.dtype}, which the Open Inference Protocol lacks. "
+            "Add a Cast to the model."
+        )
+    shape = [-1 if extent is None else extent for extent in port.shape]
+    return {"name": port.name, "datatype": DATATYPES[port.dtype], "shape": shape}
+
+
+def read_request(model: Model, body: bytes, json_length: str | None) -> Inference:
+    length = len(body) if json_length is None else _read_length(json_length, len(body))
+    try:
+        request = json.loads(body[:length])
+    except (ValueError, RecursionError) as error:
+        raise InvalidArgument(
+            f"The request is not JSON ({error}). If raw tensors follow, set {JSON_LENGTH}."
+        ) from None
+    return read_inference(model, request, memoryview(body)[length:])
+
+
+def read_inference(model: Model, request: Any, raw: memoryview) -> Inference:
+    feed = _read_feed(model, _named_entries(request, "inputs"), raw)
+    return Inference(_field(request, "id", str, None), feed, _read_outputs(model, request))
+
+
+def _read_length(text: str, available: int) -> int:
+    if not (text.isdecimal() and len(text) < 20 and 0 < int(text) <= available):
+        raise InvalidArgument(
+            f"{JSON_LENGTH} must be from 1 to the body's {available} bytes, not {text!r:.40}."
+        )
+    return int(text)
+
+
+def _field(
+    holder: Any, key: str, kind: type, default: Any = _REQUIRED, owner: str = "the request"
+) -> Any:
+    """A null counts as absent, since the serializers of other languages write it for that."""
+    if not isinstance(holder, dict):
+        raise InvalidArgument(f"Expected an object for {owner}, but got {holder!r:.40}.")
+    value = holder.get(key)
+    if value is None and default is not _REQUIRED:
+        return default
+    if type(value) is not kind:
+        found = "is missing" if value is None else f"is {value!r:.40}"
+        raise InvalidArgument(f"{key!r} of {owner} must be {_KINDS[kind]}, but {found}.")
+    return value
+
+
+def _named_entries(request: Any, key: str, default: Any = _REQUIRED) -> dict[str, Any]:
+    entries = {}
+    for entry in _field(request, key, list, default):
+        name = _field(entry, "name", str, owner=f"each of the {key}")
+        if name in entries:
+            raise InvalidArgument(f"{name!r} is among the {key} twice.")
+        entries[name] = entry
+    return entries
+
+
+def _parameter(entry: Any, key: str, kind: type, default: Any, owner: str) -> Any:
+    parameters = _field(entry, "parameters", dict, {}, owner)
+    # Passing over one of these would give another answer than the client expects.
+    for extension in ("shared_memory_region", "classification"):
+        if parameters.get(extension):
+            raise InvalidArgument(f"This server lacks {extension!r}, which {owner} asks for.")
+    return _field(parameters, key, kind, default, owner)
+
+
+def _read_feed(model: Model, entries: dict[str, Any], raw: memoryview) -> Tensors:
+    ports = {port.name: port for port in model.inputs_among(entries)}
+    feed = {}
+    for name, entry in entries.items():
+        if name not in ports:
+            raise InvalidArgument(f"The model has no input {name!r}. It has {list(ports)}.")
+        owner, dtype = f"input {name!r}", ports[name].dtype
+        if (datatype := _field(entry, "datatype", str, owner=owner)) != DATATYPES.get(dtype):
+            raise InvalidArgument(
+                f"Input {name!r} must be {DATATYPES.get(dtype, dtype)}, not {datatype!r:.40}."
+            )
+        size = _parameter(entry, "binary_data_size", int, None, owner)
+        if size is None:
+            elements = from_json(name, _field(entry, "data", list, owner=owner), dtype)
+        elif entry.get("data"):
+            raise InvalidArgument(f"Input {name!r} has both data and binary_data_size. Keep one.")
+        elif 0 <= size <= len(raw):
+            elements, raw = from_bytes(name, raw[:size], dtype), raw[size:]
+        else:
+            raise InvalidArgument(
+                f"Input {name!r} has a binary_data_size of {size}, but {len(raw)} bytes are left."
+            )
+        feed[name] = _shaped(name, elements, _field(entry, "shape", list, owner=owner))
+    if len(raw):
+        raise InvalidArgument(f"The last {len(raw)} bytes of the request belong to no input.")
+    return feed
+
+
+def _shaped(name: str, elements: Array, shape: list[Any]) -> Array:
+    if len(shape) > MOST_AXES or not all(type(n) is int and 0 <= n < 2**63 for n in shape):
+        raise InvalidArgument(f"The shape of input {name!r} must list sizes, not {shape!r:.80}.")
+    try:
+        return elements.reshape(shape)
+    except ValueError:
+        raise InvalidArgument(
+            f"Input {name!r} has {elements.size} elements, which cannot have the shape {shape} "
+            f"of {math.prod(shape)}."
+        ) from None
+
+
+def _read_outputs(model: Model, request: Any) -> dict[str, bool]:
+    names = [port.name for port in model.outputs]
+    all_raw = _parameter(request, "binary_data_output", bool, False, "the request")
+    entries = _named_entries(request, "outputs", []) or {name: {} for name in names}
+    if unknown := [name for name in entries if name not in names]:
+        raise InvalidArgument(f"The model has no output {unknown}. It has {names}.")
+    return {
+        name: _parameter(entry, "binary_data", bool, all_raw, f"output {name!r}")
+        for name, entry in entries.items()
+    }
+
+
+def write_response(
+    about: dict[str, str], inference: Inference, results: Tensors
+) -> tuple[bytes, int | None]:
+    """The body, and the length of its JSON if raw tensors follow."""
+    entries, raw = [], []
+    for name, is_raw in inference.outputs.items():
+        array = results[name]
+        entry = describe(TensorPort(name, DType.of(array.dtype), array.shape))
+        if is_raw:
+            raw.append(to_bytes(array))
+            entry["parameters"] = {"binary_data_size": len(raw[-1])}
+        else:
+            entry["data"] = to_json(array)
+        entries.append(entry)
+    identity = {} if inference.id is None else {"id": inference.id}
+    head = json.dumps({**about, **identity, "outputs": entries}, separators=(",", ":")).encode()
+    return b"".join([head, *raw]), len(head) if raw else None
+
+
+def reading_effort(model: Model, size: int, *, is_raw: bool) -> int:
+    is_copied = is_raw and all(port.dtype is not DType.STRING for port in model.inputs)
+    return size * (1 if is_copied else _EFFORT_OF_A_BYTE_OF_TEXT)
+
+
+def writing_effort(inference: Inference, results: Tensors) -> int:
+    arrays = [(results[name], is_raw) for name, is_raw in inference.outputs.items()]
+    return sum(
+        x.nbytes if is_raw and x.dtype != object else x.size * _EFFORT_OF_AN_ELEMENT
+        for x, is_raw in arrays
+    )
+
+
+async def by_effort(effort: int, function: Callable[..., _Result], *arguments: Any) -> _Result:
+    """Long work goes to a thread, so that it does not hold up other requests."""
+    if effort <= _MOST_EFFORT_ON_THE_LOOP:
+        return function(*arguments)
+    return await asyncio.to_thread(function, *arguments)

@@ -1,0 +1,166 @@
+"""The ASGI application: the HTTP routes of the Open Inference Protocol, and `/metrics`."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import json
+from collections.abc import Awaitable, Callable, Mapping
+from http import HTTPStatus
+
+import prometheus_client
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route, Router
+from starlette.types import Receive, Scope, Send
+
+from lockstep.errors import InvalidArgument, LockstepError
+from lockstep.serving.bodies import Body, Budget
+from lockstep.serving.catalog import SERVER, Catalog, Served, first_failure
+from lockstep.serving.protocol import (
+    JSON_LENGTH,
+    by_effort,
+    read_request,
+    reading_effort,
+    write_response,
+    writing_effort,
+)
+from lockstep.serving.refusals import Refusal, refusal_for
+
+_Handler = Callable[[Request], Awaitable[Response]]
+
+
+class Application:
+    """`cannot_load` is the answer to a request for a reload, where one would not reach all."""
+
+    def __init__(self, catalog: Catalog, cannot_load: str | None = None) -> None:
+        self._catalog, self._cannot_load = catalog, cannot_load
+        self.budget = Budget(catalog.policy)
+        models = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
+        guarded = self._guarded
+        routes = [
+            *(Route(f"{x}/infer", self._infer, methods=["POST"]) for x in models),
+            # Probes cannot keep a secret, and learn nothing here.
+            Route("/v2/health/live", self._live),
+            Route("/v2/health/ready", self._ready),
+            *(Route(f"{x}/ready", guarded(self._model_ready)) for x in models),
+            *(Route(x, guarded(self._metadata)) for x in models),
+            Route("/v2", guarded(self._server)),
+            Route("/v2/repository/index", guarded(self._index), methods=["POST"]),
+            Route("/v2/repository/models/{name}/load", guarded(self._load), methods=["POST"]),
+            Route("/metrics", guarded(self._metrics)),
+        ]
+        self._router = Router(routes, redirect_slashes=False)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._router(scope, receive, send)
+        # With an `app` in the scope, the router raises its refusals and does not send them.
+        scope["app"], scope["path"] = self, scope["path"].rstrip("/")
+        try:
+            return await self._router(scope, receive, send)
+        except HTTPException as error:
+            refusal = _of_the_router(error, scope)
+        except Exception as error:
+            refusal = refusal_for(error)
+        answer = _json({"error": str(refusal)}, refusal.status, refusal.headers)
+        return await answer(scope, receive, send)
+
+    def _guarded(self, handler: _Handler) -> _Handler:
+        async def authorized(request: Request) -> Response:
+            self._catalog.policy.authorize(request.headers.get("authorization"))
+            return await handler(request)
+
+        return authorized
+
+    async def _infer(self, request: Request) -> Response:
+        run, authorization = (
+            functools.partial(self._run, request),
+            request.headers.get("authorization"),
+        )
+        return await self._catalog.answer("http", authorization, *_model_of(request), run)
+
+    async def _run(self, request: Request, served: Served) -> Response:
+        with Body(self._catalog.policy, self.budget) as held:
+            body, json_length = await held.receive(request), request.headers.get(JSON_LENGTH)
+            effort = reading_effort(served.model, len(body), is_raw=json_length is not None)
+            inference = await by_effort(effort, read_request, served.model, body, json_length)
+            results = await served.batcher.run(inference.feed)
+        about = {"model_name": served.name, "model_version": served.version}
+        effort = writing_effort(inference, results)
+        answer, length = await by_effort(effort, write_response, about, inference, results)
+        if length is None:
+            return Response(answer, media_type="application/json")
+        headers = {JSON_LENGTH: str(length)}
+        return Response(answer, headers=headers, media_type="application/octet-stream")
+
+    async def _live(self, request: Request) -> Response:
+        return _json({"live": True})
+
+    async def _ready(self, request: Request) -> Response:
+        try:
+            self._catalog.require_ready()
+        except Refusal as refusal:
+            return _json({"ready": False, "error": str(refusal)}, refusal.status)
+        return _json({"ready": True})
+
+    async def _model_ready(self, request: Request) -> Response:
+        return _json({"name": self._catalog.find(*_model_of(request)).name, "ready": True})
+
+    async def _metadata(self, request: Request) -> Response:
+        return _json(self._catalog.metadata(*_model_of(request)))
+
+    async def _server(self, request: Request) -> Response:
+        return _json(SERVER)
+
+    async def _index(self, request: Request) -> Response:
+        fault = self._catalog.device_fault
+        state = {"state": "READY"} if fault is None else {"state": "UNAVAILABLE", "reason": fault}
+        loaded = [
+            {"name": name, "version": version, **state}
+            for name, versions in self._catalog.models.items()
+            for version in versions
+        ]
+        failed = [
+            {"name": name, "state": "UNAVAILABLE", "reason": str(error)}
+            for name, error in self._catalog.failures.items()
+        ]
+        return _json(loaded + failed)
+
+    async def _load(self, request: Request) -> Response:
+        if self._cannot_load is not None:
+            raise InvalidArgument(self._cannot_load)
+        with Body(self._catalog.policy, self.budget) as held:
+            if b"".join((await held.receive(request)).split()) not in (b"", b"{}"):
+                raise InvalidArgument("Models are loaded from their files alone. Send no body.")
+        try:
+            failures = await asyncio.to_thread(self._catalog.load, request.path_params["name"])
+        except (LockstepError, OSError) as error:
+            raise InvalidArgument(str(error)) from None
+        if failures:
+            raise InvalidArgument(str(first_failure(failures)))
+        return _json({})
+
+    async def _metrics(self, request: Request) -> Response:
+        text = prometheus_client.generate_latest(self._catalog.metrics.registry)
+        return Response(text, media_type="text/plain; version=0.0.4")
+
+
+def _model_of(request: Request) -> tuple[str, str | None]:
+    return request.path_params["name"], request.path_params.get("version")
+
+
+def _of_the_router(error: HTTPException, scope: Scope) -> Refusal:
+    headers = dict(error.headers or {})
+    if error.status_code == HTTPStatus.METHOD_NOT_ALLOWED:
+        cause = f"This route takes {headers['Allow']}, not {scope['method']}."
+    else:
+        cause = f"There is no route {scope['path']!r:.100}. Send requests to /v2/models/NAME/infer."
+    return Refusal(HTTPStatus(error.status_code), cause, headers)
+
+
+def _json(
+    content: object, status: int = HTTPStatus.OK, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(json.dumps(content), int(status), headers, "application/json")
