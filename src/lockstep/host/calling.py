@@ -1,4 +1,4 @@
-"""The registry of host functions, and the one way to call them."""
+"""The registry of host functions, and how they are called."""
 
 from __future__ import annotations
 
@@ -35,9 +35,16 @@ def call_host_function(
     label: str,
 ) -> list[Array]:
     values = [objects.decode(array, dtype) for array, dtype in arguments]
+    results = apply_host_function(name, values, attributes, label)
+    return [objects.encode(*pair) for pair in zip(results, result_types, strict=True)]
+
+
+def apply_host_function(
+    name: str, values: Sequence[Any], attributes: Mapping[str, Any], label: str
+) -> tuple[Any, ...]:
+    """Like `call_host_function`, with strings and containers in the place of their handles."""
     try:
         results = _FUNCTIONS[name](*values, **attributes)
     except ValueError as error:
         raise InvalidArgument(f"{label}: {harmless(str(error))}") from error
-    results = results if isinstance(results, tuple) else (results,)
-    return [objects.encode(*pair) for pair in zip(results, result_types, strict=True)]
+    return results if isinstance(results, tuple) else (results,)

@@ -108,7 +108,7 @@ def _as_tensor(name: str, expected: ValueType, value: Any) -> Tensor:
 def _as_array(name: str, expected: ValueType, value: Any) -> Array:
     if expected.dtype is DType.STRING:
         texts = np.asarray(value, object)
-        if not all(isinstance(text, str | bytes) for text in texts.flat):
+        if not all(issubclass(kind, (str, bytes)) for kind in set(map(type, texts.flat))):
             raise InvalidArgument(f"Input {name!r} must hold strings only.")
         return texts
     dtype = expected.stored.numpy

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import time
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from lockstep.dtypes import Array
-from lockstep.host import ObjectTable, call_host_function
+from lockstep.host import ObjectTable, apply_host_function
 from lockstep.program import steps
 from lockstep.program.placement import host_placement, kernel_placement
 from lockstep.program.program import Program
@@ -18,7 +19,7 @@ from lockstep.runtime.control import Control, Effort, Observer
 from lockstep.runtime.faults import Faults
 from lockstep.runtime.repeating import repeat_natively
 from lockstep.runtime.segments import SegmentState
-from lockstep.runtime.values import Value
+from lockstep.runtime.values import HostObject, Value, host_value
 from lockstep.runtime.workspace import Workspace
 
 _NO_OBJECTS = ObjectTable()
@@ -84,6 +85,14 @@ class Execution:
         if self.faults is not None:
             self.faults.check()
         return arrays
+
+    def contents(self, values: Sequence[Value], objects: ObjectTable) -> list[Any]:
+        """Like `fetch`, with strings and containers in the place of their handles."""
+        arrays = iter(self.fetch([x for x in values if type(x) is not HostObject]))
+        return [
+            x.content if type(x) is HostObject else objects.decode(next(arrays), x.dtype)
+            for x in values
+        ]
 
     def run_block(self, block: steps.Block) -> list[Value]:
         values = self.values
@@ -165,21 +174,18 @@ class Execution:
         arguments: Sequence[Value],
         results: Sequence[steps.Result],
     ) -> list[Value]:
-        began, dtypes = time.perf_counter_ns(), [result.dtype for result in results]
-        arrays = call_host_function(
+        began, objects = time.perf_counter_ns(), self.objects
+        given = apply_host_function(
             function,
-            list(zip(self.fetch(arguments), [value.dtype for value in arguments], strict=True)),
+            self.contents(arguments, objects),
             step.attributes if isinstance(step, steps.HostCall) else {},
-            dtypes,
-            self.objects,
             self.program.labels[step.origin],
         )
+        values = [host_value(x, y.dtype, objects) for x, y in zip(given, results, strict=True)]
         if self._observer is not None:
             ended = time.perf_counter_ns()
             self._observer(host_placement(self.program, step), began, ended, Effort())
-        return [
-            Value(array.shape, dtype, array) for array, dtype in zip(arrays, dtypes, strict=True)
-        ]
+        return values
 
     def _host_call(self, step: steps.HostCall) -> list[Value]:
         arguments = [self.values[number] for number in step.arguments]

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from lockstep.dtypes import DType
 from lockstep.errors import GuardFailed
 from lockstep.host import ObjectTable
 from lockstep.host.randomness import RANDOM_SYMBOLS, RandomStream
@@ -19,13 +20,14 @@ from lockstep.runtime.cuda.tensors import GpuTensor
 from lockstep.runtime.device import Device, Lane
 from lockstep.runtime.execution import Execution
 from lockstep.runtime.replay import Replay
-from lockstep.runtime.values import Value
+from lockstep.runtime.values import Value, host_value
 
 
 class LoadedProgram:
     def __init__(self, program: Program, device: Device) -> None:
         self.program, self.device = program, device
         self._installed = device.install(program)
+        self._objects = ObjectTable(program.strings)
         self._ranks = [None if given is None else given.rank for given in program.inputs]
         self._names = [port.name for port in program.signature.inputs]
         self._last_shapes: tuple[object, dict[str, int]] = (None, {})
@@ -53,16 +55,15 @@ class LoadedProgram:
         execution, last_shapes = self.execution_in(lane), self._last_shapes
         symbols, inputs, objects = self.start(execution, feeds)
         values = execution.run(symbols, inputs, objects, control)
-        arrays = execution.fetch(values)
+        contents = execution.contents(values, objects)
         is_repeated = may_replay and self._last_shapes is last_shapes
         if is_repeated and self._is_repeatable(execution, feeds, values):
             lane.replays[self] = Replay(execution, feeds, inputs, values, is_bound=False)
         results = []
-        for value, array in zip(values, arrays, strict=True):
+        for value, content in zip(values, contents, strict=True):
             # The caller owns each result: none may be an input, a weight or another result.
-            results.append(
-                objects.decode(array if value.is_fresh else np.array(array), value.dtype)
-            )
+            is_own = value.is_fresh or value.dtype is DType.OBJECT
+            results.append(content if is_own else np.array(content))
             value.is_fresh = False
         return results
 
@@ -81,16 +82,17 @@ class LoadedProgram:
         self, execution: Execution, feeds: Sequence[Any]
     ) -> tuple[dict[str, int], dict[int, Value], ObjectTable]:
         """What `execution.run` takes for these feeds."""
-        symbols, objects = self._symbols_for(feeds), ObjectTable(self.program.strings)
+        symbols, objects = self._symbols_for(feeds), self._objects.fresh()
         values = {}
         for given, feed, name in zip(self.program.inputs, feeds, self._names, strict=True):
             if given is None:
                 continue
             if type(feed) is GpuTensor:
                 values[given.value] = execution.workspace.adopt(name, feed)
+            elif given.dtype.is_handle:
+                values[given.value] = host_value(feed, given.dtype, objects)
             else:
-                array = objects.encode(feed, given.dtype) if given.dtype.is_handle else feed
-                values[given.value] = Value(array.shape, given.dtype, array)
+                values[given.value] = Value(feed.shape, given.dtype, feed)
         return symbols, values, objects
 
     def _symbols_for(self, feeds: Sequence[Any]) -> dict[str, int]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from lockstep.dtypes import Array, DType
+from lockstep.host.objects import ObjectTable, as_content
 
 
 class Value:
@@ -27,3 +28,28 @@ class Value:
     ) -> None:
         self.shape, self.dtype, self.host = shape, dtype, host
         self.address, self.owner, self.is_fresh = address, owner, is_fresh
+
+
+class HostObject(Value):
+    """Strings or a container. Its handles are made only if a kernel asks for them as `host`."""
+
+    __slots__ = ("_objects", "content")
+
+    def __init__(self, content: Any, dtype: DType, objects: ObjectTable) -> None:
+        self.content, self.dtype, self._objects = content, dtype, objects
+        self.shape = content.shape if dtype is DType.STRING else ()
+        self.address, self.owner, self.is_fresh = None, None, False
+
+    def __getattr__(self, name: str) -> Array:
+        if name != "host":
+            raise AttributeError(name)
+        self.host = handles = self._objects.handles_of(self.content, self.dtype)
+        return handles
+
+
+def host_value(given: Any, dtype: DType, objects: ObjectTable) -> Value:
+    """From a feed, or from the result of a host function."""
+    content = as_content(given, dtype)
+    if dtype.is_handle:
+        return HostObject(content, dtype, objects)
+    return Value(content.shape, dtype, content)

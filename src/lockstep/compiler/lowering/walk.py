@@ -147,7 +147,7 @@ class Walk:
         return Lowered(
             graph=graph,
             inputs=tuple(inputs),
-            strings=tuple(builder.strings.objects),
+            strings=builder.strings.strings,
             labels=self._model.labels,
             user_trace=self._trace.digest,
         )

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from lockstep.dtypes import Array
 from lockstep.host.calling import host_function
+from lockstep.host.functions.strings import padded_rows
 
 _START_MARK, _END_MARK = "\x02", "\x03"
+_REPEATED_CLASS = re.compile(r"(\\[dswDSW]|\[\^?([^][\\^]|\\[^Q])+\])\+")
+_LITERAL = re.compile(r"[^][\\^$.|?*+(){}]+")
 
 
 def _bytes_of(text: str) -> bytes:
@@ -32,11 +36,42 @@ def compile_pattern(pattern: str, *, longest: bool = False) -> Any:
         raise ValueError(f"the pattern {pattern!r} is not valid: {reason}") from None
 
 
+@functools.lru_cache(maxsize=256)
+def _full_matcher(pattern: str) -> Callable[[bytes], object]:
+    """A set of one pattern builds no match objects, which take most of a short match's time."""
+    import re2
+
+    compiled = compile_pattern(pattern)
+    patterns = re2.Set.FullMatchSet(compiled.options)
+    try:
+        patterns.Add(compiled.pattern)
+        patterns.Compile()
+    except re2.error:
+        # A set runs only as a DFA, for which a large pattern may leave no memory.
+        patterns = None
+    matcher: Callable[[bytes], object] = patterns.Match if patterns else compiled.fullmatch
+    return matcher
+
+
 @host_function
 def full_match(texts: Array, *, pattern: str) -> Array:
-    compiled = compile_pattern(pattern)
-    matches = [compiled.fullmatch(_bytes_of(text)) is not None for text in texts.flat]
-    return np.array(matches, bool).reshape(texts.shape)
+    matches = _full_matcher(pattern)
+    found = [matches(x.encode(errors="surrogateescape")) is not None for x in texts.flat]
+    return np.array(found, bool).reshape(texts.shape)
+
+
+@functools.lru_cache(maxsize=256)
+def _runs_in_ascii(pattern: str) -> Callable[[str], list[str]] | None:
+    """For a pattern that repeats one class, a finder of its matches in ASCII text.
+
+    Each call of RE2 costs microseconds. It only says which characters are in the class, and `re`
+    finds all their runs in one call, and in linear time.
+    """
+    if not _REPEATED_CLASS.fullmatch(pattern):
+        return None
+    matches = compile_pattern(pattern).fullmatch
+    members = "".join(f"\\x{code:02x}" for code in range(128) if matches(bytes([code])))
+    return re.compile(f"[{members}]+").findall if members else None
 
 
 @host_function
@@ -45,7 +80,13 @@ def tokenize(
 ) -> Array:
     """The matches of `pattern`, or else what lies between `separators`, or else the characters."""
 
+    runs = _runs_in_ascii(pattern)
+    is_literal = len(separators) == 1 and _LITERAL.fullmatch(separators[0])
+
     def tokens(text: str) -> list[str]:
+        if (runs or is_literal) and text.isascii():
+            found = runs(text) if runs else text.split(separators[0])
+            return [token for token in found if len(token) >= shortest]
         pieces = [text.encode()]
         if pattern:
             return list(_matches(compile_pattern(pattern, longest=True), pieces[0], shortest))
@@ -61,9 +102,7 @@ def tokenize(
         raise ValueError(f"a string or a token is not valid UTF-8 ({error}).") from None
     if marks and any(rows):
         rows = [[_START_MARK, *row, _END_MARK] for row in rows]
-    width = max(map(len, rows), default=0)
-    padded = [row + [pad] * (width - len(row)) for row in rows]
-    return np.array(padded, object).reshape(*texts.shape, width)
+    return padded_rows(rows, texts.shape, pad)
 
 
 def _matches(pattern: Any, text: bytes, shortest: int) -> Iterator[str]:
