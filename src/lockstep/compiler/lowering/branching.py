@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import primitives as prim
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Size, Symbol
+from lockstep.compiler.ir.traversal import cost_of
 from lockstep.compiler.lowering.assumptions import Undecided
 from lockstep.compiler.lowering.builder import Builder
 from lockstep.compiler.lowering.emitter import Scope
@@ -18,6 +20,8 @@ Branch = Callable[[], Sequence[Tensor]]
 
 # What stops the lowering of a graph that may never run. Constant folding raises the first.
 OBSTACLES = (InvalidArgument, InvalidGraph, UnsupportedModel, Undecided)
+# In instructions for each element. It takes about as long as the memory that an arm moves.
+_MOST_COST_OF_BOTH = 32
 
 
 @dataclass(frozen=True)
@@ -50,12 +54,45 @@ def branch(b: Builder, condition: Tensor, if_true: Branch, if_false: Branch) -> 
         # What follows cannot serve both branches, so each gets a variant.
         b.return_symbols(drawn)
         return if_true() if b.guard(b.scalars(condition)[0]) else if_false()
+    if b.scope.repeats and fact is None and _is_cheap_choice(*arms):
+        return _selected(b, condition, *arms)
     binds: list[Symbol] = []
     choices = zip(*[arm.outputs or () for arm in finished], strict=True)
     results = tuple(_merge(b, values, finished, binds) for values in choices)
     graphs = [_graph_of(b, arm, results, binds) for arm in arms]
     b.emit(prim.If(results, frozenset(binds), condition, (graphs[0], graphs[1])))
     return results
+
+
+def _is_cheap_choice(first: _Arm, second: _Arm) -> bool:
+    """Whether both are a few maps that cannot fail, no larger than results of equal shapes."""
+    if first.outputs is None or second.outputs is None:
+        return False
+    types = [(x.dtype, x.shape) for x in first.outputs]
+    if types != [(x.dtype, x.shape) for x in second.outputs] or DType.OBJECT in dict(types):
+        return False
+    steps = [
+        *prim.live_primitives(first.scope.primitives, first.outputs),
+        *prim.live_primitives(second.scope.primitives, second.outputs),
+    ]
+    maps = [x for x in steps if isinstance(x, prim.Map) and not x.body.may_fault]
+    volumes = {1, *(x.size for x in first.outputs)}
+    return (
+        len(maps) == len(steps)
+        and all(x.output.size in volumes for x in maps)
+        and sum(cost_of(x.body) for x in maps) <= _MOST_COST_OF_BOTH
+    )
+
+
+def _selected(b: Builder, condition: Tensor, first: _Arm, second: _Arm) -> list[Tensor]:
+    """If-conversion: both arms are computed, so that a loop around them can run natively."""
+    for arm in (first, second):
+        b.scope.primitives += arm.scope.primitives
+
+    def choose(one: Tensor, other: Tensor) -> Tensor:
+        return b.map(one.dtype, one.shape, lambda *at: ex.select(condition[()], one[at], other[at]))
+
+    return list(map(choose, first.outputs or (), second.outputs or ()))
 
 
 def _lower_arm(b: Builder, lower: Branch, fact: Expr | None) -> _Arm:

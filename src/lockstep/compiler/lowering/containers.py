@@ -16,7 +16,8 @@ class Container:
 
     `shape` has the extents that all elements share, and is None if their rank is not known. A
     container that `is_vacant` has no elements, and `items` are the elements where lowering knows
-    each. A `declared_rank` comes from an annotation, so it is only a guess.
+    each, and the rows of a `stack` are its elements if it has one. A `declared_rank` comes from an
+    annotation, so it is only a guess.
     """
 
     is_sequence: bool
@@ -25,6 +26,16 @@ class Container:
     is_vacant: bool = False
     items: tuple[Tensor, ...] | None = None
     declared_rank: int | None = None
+    stack: Tensor | None = None
+
+    @staticmethod
+    def stacked(stack: Tensor) -> Container:
+        shape = tuple(extent if isinstance(extent, int) else None for extent in stack.shape[1:])
+        return Container(True, stack.dtype, shape, stack=stack)
+
+    def without_elements(self) -> Container:
+        """What still holds when its elements are no longer known."""
+        return replace(self, items=None, stack=None)
 
     @staticmethod
     def declared(value_type: ValueType) -> Container:
@@ -47,12 +58,12 @@ class Container:
     def join(self, other: Container) -> Container:
         """What holds for the elements of both."""
         if self.is_vacant or other.is_vacant:
-            return replace(self if other.is_vacant else other, items=None)
+            return (self if other.is_vacant else other).without_elements()
         shape = None
         if None not in (ranks := {self._rank, other._rank}) and len(ranks) == 1:
             pairs = zip(self.shape or (), other.shape or (), strict=True)
             shape = tuple(mine if mine == theirs else None for mine, theirs in pairs)
-        return replace(self, shape=shape, items=None)
+        return replace(self.without_elements(), shape=shape)
 
     @property
     def _rank(self) -> int | None:

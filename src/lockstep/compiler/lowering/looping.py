@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import primitives as prim
@@ -27,6 +29,7 @@ class Step:
     proceed: Tensor | None = None
 
 
+_Item = TypeVar("_Item")
 LowerStep = Callable[[Size, list[Tensor]], Step]
 StackTypes = Sequence[tuple[DType, Sequence[Size]]]
 
@@ -74,6 +77,8 @@ def loop(
     body = _stable_body(b, limit, initial, lower_step)
     if isinstance(body.obstacle, _RankChanged) and b.guard(b.scalars(limit)[0] > 0):
         return _with_first_step_apart(b, limit, initial, lower_step)
+    if appended := _appended(b, initial, body):
+        return _with_stacks_for_sequences(b, limit, initial, body, appended)
     return _finish(b, limit, initial, body, stack_types)
 
 
@@ -109,6 +114,52 @@ def _only_step(
     return list(step.carried), list(map(stack_of, step.stacked))
 
 
+def _appended(b: Builder, initial: Sequence[Tensor], body: _Body) -> dict[int, Tensor]:
+    """The carried sequences that start empty, and only get one tensor of one shape in each step.
+
+    It gives that tensor for the position of each.
+    """
+    empty = [i for i, x in enumerate(initial) if b.containers[x].items == ()]
+    if not empty or body.obstacle is not None:
+        return {}
+    steps, outputs = body.scope.primitives, [*body.step.carried, *body.step.stacked]
+    reads = Counter([*outputs, *(x for step in steps for x in step.inputs)])
+    inserts = {
+        step.results[0]: step.arguments
+        for step in steps
+        if isinstance(step, prim.Host) and step.function == "sequence_insert"
+    }
+    found = {}
+    for position in empty:
+        before, after = body.inputs[position], body.step.carried[position]
+        match inserts.get(after):
+            case (sequence, value) if sequence is before and reads[before] == reads[after] == 1:
+                if not value.dtype.is_handle and not any(map(body.scope.binds, value.shape)):
+                    found[position] = value
+    return found
+
+
+def _with_stacks_for_sequences(
+    b: Builder, limit: Tensor, initial: Sequence[Tensor], body: _Body, appended: dict[int, Tensor]
+) -> tuple[list[Tensor], list[Tensor]]:
+    """A stack needs no step on the host, so the loop may run natively."""
+
+    def others(values: Sequence[_Item]) -> list[_Item]:
+        return [value for position, value in enumerate(values) if position not in appended]
+
+    stacked = [*body.step.stacked, *appended.values()]
+    step = replace(body.step, carried=others(body.step.carried), stacked=stacked)
+    body = replace(body, states=others(body.states), inputs=others(body.inputs), step=step)
+    last, stacks = _emit(b, limit, others(initial), body)
+    first, one = len(stacks) - len(appended), b.constant(1, DType.INT64)
+    for position, stack in zip(appended, stacks[first:], strict=True):
+        results = [(DType.OBJECT, ())]
+        (sequence,) = b.host("split_to_sequence", [stack, one], results, axis=0, squeeze=True)
+        b.containers[sequence] = Container.stacked(stack)
+        last.insert(position, sequence)
+    return last, stacks[:first]
+
+
 def _with_first_step_apart(
     b: Builder, limit: Tensor, initial: Sequence[Tensor], lower_step: LowerStep
 ) -> tuple[list[Tensor], list[Tensor]]:
@@ -139,7 +190,7 @@ def _prepend(b: Builder, value: Tensor, stack: Tensor) -> Tensor:
 
 def _state_of(b: Builder, value: Tensor) -> _Carried:
     is_container = value.dtype is DType.OBJECT
-    container = replace(b.containers[value], items=None) if is_container else None
+    container = b.containers[value].without_elements() if is_container else None
     return _Carried(value.dtype, value.shape, container)
 
 

@@ -1,6 +1,7 @@
 """Sequences and optionals, as handles to host objects.
 
-Where lowering knows each element of a sequence, reading one needs no host step.
+Where lowering knows each element of a sequence, or has them as the rows of one tensor, reading
+them needs no host step.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from typing import Any
 from lockstep.compiler.frontend.model import Body
 from lockstep.compiler.frontend.tensors import element_type
 from lockstep.compiler.ir import expressions as ex
+from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Tensor
 from lockstep.compiler.ir.sizes import Size
 from lockstep.compiler.lowering.builder import Builder
@@ -20,6 +22,7 @@ from lockstep.compiler.lowering.looping import Step, loop, step_slice
 from lockstep.compiler.lowering.registry import operator
 from lockstep.compiler.ops.families import shaping
 from lockstep.compiler.ops.families.control_flow import require_arity
+from lockstep.compiler.ops.shared import views
 from lockstep.dtypes import DType
 from lockstep.program.signature import ValueType
 
@@ -89,6 +92,8 @@ def sequence_construct(b: Builder, first: Tensor, *others: Tensor) -> Tensor:
 def sequence_length(b: Builder, sequence: Tensor) -> Tensor:
     if (items := _sequence(b, sequence).items) is not None:
         return b.constant(len(items), DType.INT64)
+    if stack := b.containers[sequence].stack:
+        return b.map(DType.INT64, (), lambda: stack.shape[0])
     return b.host("sequence_length", [sequence], [(DType.INT64, ())])[0]
 
 
@@ -97,6 +102,11 @@ def sequence_at(b: Builder, sequence: Tensor, position: Tensor) -> Tensor:
     container = _sequence(b, sequence)
     if container.items and (index := _known_position(container.items, position)) is not None:
         return container.items[index]
+    if container.stack and position.data is None and position.size == 1:
+        (place,), length = b.sizes(position), container.stack.shape[0]
+        problem = "position {} is out of range for a sequence of length {}"
+        b.require(ex.at_most(-length, place) & ex.less(place, length), problem, place, length)
+        return step_slice(b, container.stack, 0, place + length * sizes.if_negative(place))
     return _take(b, container, "sequence_at", sequence, position)
 
 
@@ -120,7 +130,7 @@ def sequence_erase(b: Builder, sequence: Tensor, position: Tensor | None = None)
     container = _sequence(b, sequence)
     if (items := container.items) and (index := _known_position(items, position)) is not None:
         return _make_sequence(b, items[:index] + items[index + 1 :], container.dtype)
-    return _call(b, "sequence_erase", [sequence, position], replace(container, items=None))
+    return _call(b, "sequence_erase", [sequence, position], container.without_elements())
 
 
 @operator("SplitToSequence")
@@ -130,13 +140,32 @@ def split_to_sequence(
     axis, squeeze = b.axis(axis, x.rank), split is None and not keepdims
     shape = [extent if isinstance(extent, int) else None for extent in x.shape]
     shape[axis : axis + 1] = [] if squeeze else [None if split else 1]
+    stack = None if split else _stack_along(b, x, axis, squeeze=squeeze)
     split = split or b.constant(1, DType.INT64)
     if (lengths := _known_lengths(b, x.shape[axis], split)) is not None:
         parts = shaping.split_by_attribute(b, x, axis=axis, split=lengths)
         items = [step_slice(b, part, axis, 0) for part in parts] if squeeze else parts
-        return _make_sequence(b, items, x.dtype)
-    result = Container(True, x.dtype, tuple(shape))
-    return _call(b, "split_to_sequence", [x, split], result, axis=axis, squeeze=squeeze)
+        sequence = _make_sequence(b, items, x.dtype)
+    else:
+        result = Container(True, x.dtype, tuple(shape))
+        sequence = _call(b, "split_to_sequence", [x, split], result, axis=axis, squeeze=squeeze)
+    b.containers[sequence] = replace(b.containers[sequence], stack=stack)
+    return sequence
+
+
+def _stack_along(b: Builder, x: Tensor, axis: int, *, squeeze: bool) -> Tensor:
+    moved = views.transpose(b, x, [axis, *range(axis), *range(axis + 1, x.rank)])
+    return moved if squeeze else shaping.unsqueeze_by_attribute(b, moved, axes=[axis + 1])
+
+
+def _joined(b: Builder, stack: Tensor, axis: int, new_axis: int) -> Tensor:
+    b.require(ex.less(0, stack.shape[0]), "the sequence is empty")
+    axis = b.axis(axis, stack.rank - 1 + new_axis)
+    x = views.transpose(b, stack, [*range(1, axis + 1), 0, *range(axis + 1, stack.rank)])
+    if new_axis:
+        return x
+    length = x.shape[axis] * x.shape[axis + 1]
+    return views.reshape(b, x, (*x.shape[:axis], length, *x.shape[axis + 2 :]))
 
 
 def _known_lengths(b: Builder, extent: Size, split: Tensor) -> Sequence[Size] | None:
@@ -154,6 +183,8 @@ def _known_lengths(b: Builder, extent: Size, split: Tensor) -> Sequence[Size] | 
 @operator("ConcatFromSequence")
 def concat_from_sequence(b: Builder, sequence: Tensor, *, axis: int, new_axis: int = 0) -> Tensor:
     container = _sequence(b, sequence)
+    if container.stack and container.stack.shape[0] != 0:
+        return _joined(b, container.stack, axis, new_axis)
     if items := container.items:
         pieces = [shaping.unsqueeze_by_attribute(b, x, axes=[axis] * new_axis) for x in items]
         return shaping.concat(b, *pieces, axis=axis)
