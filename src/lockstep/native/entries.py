@@ -127,6 +127,9 @@ class _Answers:
     def run(self, model: int, request: int) -> None:
         self._host.held[model].run(c.Request.from_address(request))
 
+    def explain_fault(self, recording: int) -> None:
+        self._host.held[recording].loan.raise_fault()
+
     def end_profiling(self, model: int, answer: int) -> None:
         name = self._host.held[model].session.end_profiling()
         self._host.add_setting(answer, c.FIELD, "file", name)

@@ -60,7 +60,8 @@ class Request(Structure):
         ("places", POINTER(c_int64)),
         ("options", c_size_t),
         ("binding", c_int64),
-        ("suits_replay", c_int64),
+        ("is_plain", c_int64),
+        ("is_entangled", c_int64),
         ("recording", c_size_t),
     )
 
@@ -82,6 +83,26 @@ class Stage(Structure):
     )
 
 
+class Extent(Structure):
+    _fields_ = (("slot", c_size_t), ("tensor", c_size_t), ("axis", c_size_t))
+
+
+class Plan(Structure):
+    _fields_ = (
+        ("function", c_size_t),
+        ("table", c_size_t),
+        ("extents", POINTER(Extent)),
+        ("extent_count", c_size_t),
+        ("updates", POINTER(c_int64)),
+        ("arena_slot", c_size_t),
+        ("scratch_slot", c_size_t),
+        ("arena_bytes", c_int64),
+        ("scratch_bytes", c_int64),
+        ("least_demand", c_int64),
+        ("most_demand", c_int64),
+    )
+
+
 class Recording(Structure):
     _fields_ = (
         ("loan", c_int64),
@@ -92,6 +113,7 @@ class Recording(Structure):
         ("stage_count", c_size_t),
         ("fault_words", POINTER(c_int64)),
         ("fault_word_count", c_size_t),
+        ("plan", POINTER(Plan)),
     )
 
 
@@ -124,6 +146,7 @@ class Entries(Structure):
     _fields_ = (
         ("load", CFUNCTYPE(_Status, c_char_p, _Address, c_size_t, *[_Address] * 4)),
         ("run", CFUNCTYPE(_Status, c_int64, _Address)),
+        ("explain_fault", CFUNCTYPE(_Status, c_int64)),
         ("end_profiling", CFUNCTYPE(_Status, c_int64, _Address)),
         ("list_providers", CFUNCTYPE(_Status, _Address)),
         ("check_provider", CFUNCTYPE(_Status, c_char_p, _Address)),

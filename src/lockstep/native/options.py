@@ -85,8 +85,9 @@ def check_provider(name: str, settings: c.Settings) -> None:
 class HostRunOptions(RunOptions):
     """`terminate` is the flag in C, which another thread of the host may set during the run."""
 
-    def __init__(self, options: c.RunOptions) -> None:
-        self._options, settings = options, _each(options.settings)
+    def __init__(self, address: int) -> None:
+        self._options = c.RunOptions.from_address(address)
+        settings = _each(self._options.settings) if self._options.settings.count else ()
         self._entries = {key: text for group, key, text, _ in settings if group == c.ENTRY}
 
     @property

@@ -1,16 +1,16 @@
-"""Lends a recorded run to the C library, which then repeats it without Python."""
+"""Writes a loan of the runtime's as the `Recording` from which the C library runs by itself."""
 
 from __future__ import annotations
 
 import ctypes
-import functools
 from collections.abc import Sequence
 
 from lockstep.dtypes import DType
 from lockstep.native import interface as c
 from lockstep.native.elements import is_packed, number_of
+from lockstep.program.abi import Table
+from lockstep.runtime.lending import Loan, NativePlan
 from lockstep.runtime.loaded import LoadedProgram
-from lockstep.runtime.replay import NativeReplay
 
 
 def is_replayable(variant: LoadedProgram) -> bool:
@@ -22,37 +22,51 @@ def is_replayable(variant: LoadedProgram) -> bool:
     )
 
 
-def lend_replay(host: c.Host, variant: LoadedProgram, input_order: Sequence[int]) -> int:
-    """The address of a `Recording`, or 0. `input_order` has each input's position in the model."""
-    if (loan := variant.device.lend(variant)) is None:
-        return 0
-    lane, replay = loan
-    dtypes = [port.type.stored for port in variant.program.signature.inputs]
-    recording = _recording(replay, dtypes, input_order)
-    give_back = functools.partial(variant.device.idle.append, lane)
-    recording.loan = host.hold((recording, replay, variant), give_back)
-    return ctypes.addressof(recording)
+class LentRecording:
+    """`input_order` has the position in the model of each of the library's inputs."""
 
+    def __init__(self, host: c.Host, loan: Loan, input_order: Sequence[int]) -> None:
+        self.loan, replay = loan, loan.replay
+        # Outputs keep their positions.
+        self._numbers = {position: number for number, position in enumerate(input_order)}
+        ports = loan.variant.program.signature.inputs
+        inputs = [(replay.input_shapes[i], ports[i].type.stored) for i in input_order]
+        patches = [c.Patch(word=word, tensor=self._number(x)) for word, x in replay.patches]
+        stages = [
+            c.Stage(launch=x.launch, launcher=x.launcher, condition=x.condition, outcome=x.outcome)
+            for x in replay.stages
+        ]
+        self.recording = c.Recording(
+            layouts=c.array_of(c.Layout, [_layout(*x) for x in (*inputs, *replay.outputs)]),
+            patches=c.array_of(c.Patch, patches),
+            patch_count=len(patches),
+            stages=c.array_of(c.Stage, stages),
+            stage_count=len(stages),
+            fault_words=replay.fault_words,
+            fault_word_count=len(replay.fault_words),
+            plan=loan.plan and ctypes.pointer(self._plan(loan.plan, len(replay.outputs))),
+        )
+        self.recording.loan = host.hold(self, loan.give_back)
 
-def _recording(
-    replay: NativeReplay, dtypes: list[DType], input_order: Sequence[int]
-) -> c.Recording:
-    tensors = [*((replay.input_shapes[i], dtypes[i]) for i in input_order), *replay.outputs]
-    numbers = {position: number for number, position in enumerate(input_order)}
-    patches = [c.Patch(word=word, tensor=numbers.get(x, x)) for word, x in replay.patches]
-    stages = [
-        c.Stage(launch=x.launch, launcher=x.launcher, condition=x.condition, outcome=x.outcome)
-        for x in replay.stages
-    ]
-    return c.Recording(
-        layouts=c.array_of(c.Layout, [_layout(*tensor) for tensor in tensors]),
-        patches=c.array_of(c.Patch, patches),
-        patch_count=len(patches),
-        stages=c.array_of(c.Stage, stages),
-        stage_count=len(stages),
-        fault_words=replay.fault_words,
-        fault_word_count=len(replay.fault_words),
-    )
+    def _number(self, position: int) -> int:
+        return self._numbers.get(position, position)
+
+    def _plan(self, plan: NativePlan, outputs: int) -> c.Plan:
+        extents = [c.Extent(slot=x, tensor=self._number(i), axis=n) for x, i, n in plan.extents]
+        updates = [self._number(plan.updates.get(output, -1)) for output in range(outputs)]
+        return c.Plan(
+            function=plan.function,
+            table=plan.table,
+            extents=c.array_of(c.Extent, extents),
+            extent_count=len(extents),
+            updates=c.array_of(ctypes.c_int64, updates),
+            arena_slot=Table.ARENA_BYTES,
+            scratch_slot=Table.SCRATCH_BYTES,
+            arena_bytes=plan.arena_bytes,
+            scratch_bytes=plan.scratch_bytes,
+            least_demand=plan.least_demand,
+            most_demand=plan.most_demand,
+        )
 
 
 def _layout(shape: tuple[int, ...] | None, dtype: DType) -> c.Layout:

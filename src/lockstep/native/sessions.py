@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from lockstep.api.binding import IOBinding
-from lockstep.api.options import RunOptions
 from lockstep.api.session import InferenceSession
 from lockstep.api.values import OrtValue
 from lockstep.native import interface as c
 from lockstep.native.description import inputs_in_order
 from lockstep.native.options import HostRunOptions
-from lockstep.native.replays import is_replayable, lend_replay
-from lockstep.native.values import is_viewable, new_value, read, write
+from lockstep.native.replays import LentRecording, is_replayable
+from lockstep.native.values import is_viewable, new_value, read, shape_of, write
+from lockstep.runtime.lending import lend, only_segment
 
 _MOST_KEPT_BINDINGS = 8
 # A value's first field.
@@ -22,13 +22,12 @@ _serial_at = ctypes.c_int64.from_address
 
 
 @dataclass(frozen=True, slots=True)
-class _Run:
-    """`buffers` are the caller's for outputs. `places` has those that are wanted, by position."""
+class _Bound:
+    """The outputs at the positions of `pending` are not written straight into a caller's buffer."""
 
-    feed: dict[str, Any]
-    buffers: dict[int, Any]
-    places: dict[int, int]
-    options: RunOptions | None
+    binding: IOBinding
+    pending: list[int]
+    is_reusable: bool
 
 
 class HostedSession:
@@ -41,91 +40,83 @@ class HostedSession:
         self._input_names = [port.name for port in inputs_in_order(signature)]
         self._input_order = [positions[name] for name in self._input_names]
         self._is_replayable = is_replayable(self._variants.recent[0])
-        # Those of the last run, by their values' serial numbers. A view owns no memory.
-        self._views: dict[int, Any] = {}
-        self._bindings: dict[tuple[int, ...], IOBinding] = {}
-        self._last_shapes: object = None
+        # By the serial numbers of their values. They own none of that memory.
+        self._bindings: dict[tuple[int, ...], _Bound] = {}
+        self._last_shapes: list[Any] | None = None
 
     def run(self, request: c.Request) -> None:
-        inputs = request.inputs[: len(self._input_names)]
-        outputs, places = (
-            request.outputs[: len(self._outputs)],
-            request.places[: len(self._outputs)],
-        )
-        views: dict[int, Any] = {}
-        named = zip(self._input_names, inputs, strict=True)
-        feed = {name: self._read(address, views) for name, address in named if address}
-        run = _Run(
-            feed=feed,
-            buffers={i: self._read(address, views) for i, address in enumerate(outputs) if address},
-            places={i: place for i, place in enumerate(places) if place != c.NOWHERE},
-            options=HostRunOptions(c.RunOptions.from_address(request.options))
-            if request.options
-            else None,
-        )
-        self._views, may_replay = views, self._is_replayable and request.suits_replay
-        serials = tuple([_serial_at(x).value if x else 0 for x in (*inputs, *outputs)])
-        # A copy of a value cannot stand for it in a binding.
-        copied = {x for x in serials if x and x not in views}
-        has_destinations = run.buffers or max(places) > c.HOST
-        if has_destinations and not (may_replay and self._repeats(feed)):
-            is_lasting = not copied and (request.binding or len(run.buffers) == len(run.places))
-            key = (request.binding, *serials) if is_lasting else None
-            direct = {i for i in run.buffers if serials[len(inputs) + i] not in copied}
-            results = self._run_bound(run, direct, key)
+        count = len(self._outputs)
+        inputs, buffers = request.inputs[: len(self._input_names)], request.outputs[:count]
+        places = request.places[:count]
+        options = HostRunOptions(request.options) if request.options else None
+        may_lend = self._is_replayable and request.is_plain
+        repeats, varies = self._compare_shapes(inputs) if may_lend else (False, False)
+        # Only a run without a binding leaves a Replay to lend, which is worth copying outputs once.
+        is_to_be_recorded = repeats and not request.is_entangled
+        if (any(buffers) or max(places) > c.HOST) and not is_to_be_recorded:
+            self._run_bound(request, inputs, buffers, places, options)
         else:
-            all_results = self.session.run(None, feed, run.options)
-            results = {position: all_results[position] for position in run.places}
-        self._deliver(request, results)
-        if may_replay and self._variants.recent[0].can_replay:
-            request.recording = lend_replay(self._host, self._variants.recent[0], self._input_order)
+            results = self.session.run(None, self._feed(inputs), options)
+            self._deliver(request, {i: x for i, x in enumerate(results) if places[i] != c.NOWHERE})
+        if may_lend:
+            self._lend(request, for_any_size=varies or bool(request.is_entangled))
 
-    def _read(self, address: int, views: dict[int, Any]) -> Any:
-        serial = _serial_at(address).value
-        if (view := self._views.get(serial)) is None:
-            view = read(value := c.Value.from_address(address))
-            if not is_viewable(value):
-                return view
-        views[serial] = view
-        return view
+    def _compare_shapes(self, inputs: list[int]) -> tuple[bool, bool]:
+        """Whether they are those of the last run, and whether they are not. A first is neither."""
+        shapes = [x and shape_of(c.Value.from_address(x)) for x in inputs]
+        last, self._last_shapes = self._last_shapes, shapes
+        return last == shapes, last not in (None, shapes)
 
-    def _repeats(self, feed: dict[str, Any]) -> bool:
-        """Only a run without a binding is recorded for C. That is worth copying its outputs."""
-        last, self._last_shapes = self._last_shapes, [tensor.shape for tensor in feed.values()]
-        return last == self._last_shapes
+    def _feed(self, inputs: list[int]) -> dict[str, Any]:
+        named = zip(self._input_names, inputs, strict=True)
+        return {name: read(c.Value.from_address(address)) for name, address in named if address}
 
     def _run_bound(
-        self, run: _Run, direct: set[int], key: tuple[int, ...] | None
-    ) -> dict[int, Any]:
-        """The results that are not in their buffers yet. A binding with a `key` is used again."""
-        binding = (key and self._bindings.pop(key, None)) or self._bind(run, direct)
-        self.session.run_with_iobinding(binding, run.options)
-        results = {
-            i: binding._results[self._outputs[i].name] for i in run.places if i not in direct
-        }
-        if key is not None:
-            self._bindings[key] = binding
+        self,
+        request: c.Request,
+        inputs: list[int],
+        buffers: list[int],
+        places: list[int],
+        options: HostRunOptions | None,
+    ) -> None:
+        """A binding that is used again replays, which on a GPU launches a graph."""
+        key = (request.binding, *places, *[x and _serial_at(x).value for x in (*inputs, *buffers)])
+        bound = self._bindings.pop(key, None) or self._bind(inputs, buffers, places)
+        self.session.run_with_iobinding(bound.binding, options)
+        results = bound.binding._results
+        self._deliver(request, {i: results[self._outputs[i].name] for i in bound.pending})
+        # It would write to the outputs that it has allocated again, as only an I/O binding may.
+        if bound.is_reusable and (request.binding or not bound.pending):
+            self._bindings[key] = bound
             for oldest in list(self._bindings)[:-_MOST_KEPT_BINDINGS]:
                 self._bindings.pop(oldest, None)
-        return results
 
-    def _bind(self, run: _Run, direct: set[int]) -> IOBinding:
-        binding = self.session.io_binding()
-        for name, value in run.feed.items():
+    def _bind(self, inputs: list[int], buffers: list[int], places: list[int]) -> _Bound:
+        binding, pending = self.session.io_binding(), []
+        for name, value in self._feed(inputs).items():
             binding.bind_cpu_input(name, value)
-        for position, place in run.places.items():
+        for position, (address, place) in enumerate(zip(buffers, places, strict=True)):
             name = self._outputs[position].name
-            if position in direct:
-                binding.bind_ortvalue_output(name, OrtValue(run.buffers[position]))
-            else:
+            if address and is_viewable(buffer := c.Value.from_address(address)):
+                binding.bind_ortvalue_output(name, OrtValue(read(buffer)))
+            elif place != c.NOWHERE:
                 binding.bind_output(name, "cpu" if place == c.HOST else "cuda", max(place, 0))
-        return binding
+                pending.append(position)
+        is_reusable = all(is_viewable(c.Value.from_address(x)) for x in inputs if x)
+        return _Bound(binding=binding, pending=pending, is_reusable=is_reusable)
 
     def _deliver(self, request: c.Request, results: dict[int, Any]) -> None:
-        outputs = request.outputs
         for position, result in results.items():
             port = self._outputs[position]
-            if buffer := outputs[position]:
+            if buffer := request.outputs[position]:
                 write(self._host, c.Value.from_address(buffer), result, f"Output {port.name!r}")
             else:
-                outputs[position] = new_value(self._host, result, port.type)
+                request.outputs[position] = new_value(self._host, result, port.type)
+
+    def _lend(self, request: c.Request, *, for_any_size: bool) -> None:
+        variant = self._variants.recent[0]
+        # A plan for all sizes would keep runs from a faster variant for some.
+        may_plan = only_segment(variant.program) is not None and variant is self._variants.leader
+        if variant.can_replay and (loan := lend(variant, for_any_size=for_any_size and may_plan)):
+            lent = LentRecording(self._host, loan, self._input_order)
+            request.recording = ctypes.addressof(lent.recording)

@@ -14,8 +14,8 @@ from lockstep.program.target import Target
 from lockstep.runtime.calls import Installed
 from lockstep.runtime.control import Control
 from lockstep.runtime.execution import Execution
-from lockstep.runtime.replay import NativeReplay, Replay
-from lockstep.runtime.retention import Retention, with_room
+from lockstep.runtime.replay import Replay
+from lockstep.runtime.retention import Retention
 from lockstep.runtime.workspace import Workspace
 
 Result = TypeVar("Result")
@@ -95,22 +95,6 @@ class Device(abc.ABC):
         else:
             self.idle.append(lane)
         return result
-
-    def lend(self, variant: object) -> tuple[Lane, NativeReplay] | None:
-        """The last idle lane, if it has a replay of the variant. The borrower returns it to `idle`.
-
-        One that holds far more memory than the replay needs stays here, so that it gets trimmed.
-        """
-        try:
-            lane = self.idle.pop()
-        except IndexError:
-            return None
-        replay = lane.replays.get(variant)
-        is_lean = replay is not None and lane.workspace.peak <= with_room(replay.demand)
-        if replay is not None and is_lean and (native := replay.for_native_caller()):
-            return lane, native
-        self.idle.append(lane)
-        return None
 
     def _take_back(self, lane: Lane, control: Control | None) -> None:
         limit = self._retention.limit

@@ -28,7 +28,7 @@ class Retention:
 
     def note(self, demand: int) -> None:
         """Told of each run that has ended."""
-        if self.peak <= with_room(demand):
+        if self.peak <= _with_room(demand):
             self.peak = max(self.peak, demand)
             self._begin_streak()
             return
@@ -41,8 +41,13 @@ class Retention:
     @property
     def limit(self) -> int:
         """The most bytes for which a workspace may keep its memory."""
-        return with_room(self.peak)
+        return _with_room(self.peak)
 
 
-def with_room(nbytes: int) -> int:
+def _with_room(nbytes: int) -> int:
     return 2 * nbytes + _SLACK_BYTES
+
+
+def least_demand_for(peak: int) -> int:
+    """Runs that need less than this would have a workspace of that peak trimmed."""
+    return (peak - _SLACK_BYTES + 1) // 2

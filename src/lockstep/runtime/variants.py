@@ -53,6 +53,11 @@ class Variants(Generic[Variant]):
         """One for each process, since a fork may copy a lock that another thread holds."""
         return self._locks.setdefault(os.getpid(), threading.RLock())
 
+    @property
+    def leader(self) -> Variant:
+        """The one that a run tries first."""
+        return self._preferred or self.recent[0]
+
     def run(self, feeds: Sequence[Any], *control: Any) -> list[Any]:
         """Only compiled variants take a `Control`."""
         latest = self.recent[0]
@@ -93,7 +98,7 @@ class Variants(Generic[Variant]):
 
     def _next(self, tried: set[Variant], hints: Mapping[str, int]) -> tuple[Variant, bool]:
         if not tried:
-            return self._preferred or self.recent[0], False
+            return self.leader, False
         with self._building:
             for variant in self.recent:
                 if variant not in tried:

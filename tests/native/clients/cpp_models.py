@@ -81,6 +81,12 @@ def _endless():
     }""")
 
 
+def _tally():
+    return parse("""(float[R, 8] sums, int64[K, 1] index, float[K, 8] x) => (float updated) {
+        updated = ScatterND<reduction = "add">(sums, index, x)
+    }""")
+
+
 def save_all(folder):
-    for make in (_dense, _choice, _types, _containers, _endless):
+    for make in (_dense, _choice, _types, _containers, _endless, _tally):
         onnx.save(make(), folder / f"{make.__name__[1:]}.onnx")

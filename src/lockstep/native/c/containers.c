@@ -41,8 +41,8 @@ static OrtStatus *copy_item(const OrtValue *item, OrtValue **out) {
 
 static OrtStatus *require_sequence(const OrtValue *const *items, size_t count) {
     for (size_t i = 0; i < count; i++) {
-        bool is_alike = items[i]->kind == items[0]->kind &&
-                        items[i]->element_type == items[0]->element_type;
+        bool is_alike =
+            items[i]->kind == items[0]->kind && items[i]->element_type == items[0]->element_type;
         if (!is_alike || (items[i]->kind != KIND_TENSOR && items[i]->kind != KIND_MAP))
             return invalid("A sequence holds maps, or tensors of one type. Check value %zu.", i);
     }

@@ -52,16 +52,15 @@ enum { PY_FILE_INPUT = 257 };
 #define DECLARE(result, name, ...) static result (*name)(__VA_ARGS__);
 PYTHON_FUNCTIONS(DECLARE)
 
-static const char SCRIPT[] =
-    "try:\n"
-    "    import signal, sys\n"
-    "    if %d:\n"
-    "        sys.path[:0] = [x for x in %s if x not in sys.path]\n"
-    "    from lockstep.native.entries import connect\n"
-    "    connect('%s', %p, %p)\n"
-    "    obstacle = ''\n"
-    "except BaseException as error:\n"
-    "    obstacle = ascii(error)\n";
+static const char SCRIPT[] = "try:\n"
+                             "    import signal, sys\n"
+                             "    if %d:\n"
+                             "        sys.path[:0] = [x for x in %s if x not in sys.path]\n"
+                             "    from lockstep.native.entries import connect\n"
+                             "    connect('%s', %p, %p)\n"
+                             "    obstacle = ''\n"
+                             "except BaseException as error:\n"
+                             "    obstacle = ascii(error)\n";
 
 static bool is_own;
 
@@ -99,7 +98,8 @@ static char *embed(void) {
     PyStatus status = initialize();
     if (status.kind)
         return new_text("lockstep cannot start %s: %s. If that environment has moved, run "
-                        "`lockstep native` in it again.", PYTHON_PROGRAM, status.message ?: "");
+                        "`lockstep native` in it again.",
+                        PYTHON_PROGRAM, status.message ?: "");
     PyEval_SaveThread();
     return NULL;
 }

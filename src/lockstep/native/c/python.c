@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "containers.h"
 #include "interpreter.h"
@@ -13,7 +14,7 @@
 
 // What Python calls, in the order of `Services` in `interface.py`.
 static void *const services[] = {
-    CreateStatus, log_message, add_setting, new_type,    add_port,
+    CreateStatus, log_message, add_setting, new_type,   add_port,
     adopt_tensor, adopt_items, new_strings, set_string, ReleaseValue,
 };
 
@@ -22,6 +23,7 @@ Entries python_entries;
 static pthread_once_t starting = PTHREAD_ONCE_INIT;
 // Why Python did not start, if it did not.
 static char *obstacle;
+static pid_t started_in;
 static atomic_bool is_exiting;
 
 static pthread_mutex_t queueing = PTHREAD_MUTEX_INITIALIZER;
@@ -31,11 +33,13 @@ static size_t released_count;
 // What the libraries under Python keep in static variables is destroyed next. A session that a
 // static variable of the host's releases after that is left to the system.
 static void finish(void) {
-    if (is_own_interpreter()) ReleaseStatus(python_entries.finish());
+    // In a forked child, a thread that is gone may hold the GIL.
+    if (is_own_interpreter() && getpid() == started_in) ReleaseStatus(python_entries.finish());
     is_exiting = true;
 }
 
 static void start(void) {
+    started_in = getpid();
     obstacle = start_interpreter(services, &python_entries);
     if (!obstacle) atexit(finish);
 }

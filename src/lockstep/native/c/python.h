@@ -14,6 +14,7 @@ typedef struct {
     OrtStatus *(*load)(const char *path, const void *bytes, size_t nbytes, const Settings *options,
                        OrtSession *session, Settings *metadata, Handle *model);
     OrtStatus *(*run)(Handle model, struct Request *request);
+    OrtStatus *(*explain_fault)(Handle loan);
     OrtStatus *(*end_profiling)(Handle model, Settings *answer);
     OrtStatus *(*list_providers)(Settings *answer);
     OrtStatus *(*check_provider)(const char *name, const Settings *options);

@@ -3,7 +3,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "options.h"
 #include "status.h"
 #include "tensors.h"
 
@@ -19,57 +18,12 @@ typedef struct Replay {
     OrtValue *spares[][SPARES];
 } Replay;
 
-static size_t tensor_count(const OrtSession *session) {
-    return session->inputs.count + session->outputs.count;
-}
-
-// The outputs follow the inputs.
-static OrtValue *tensor_of(const Request *request, size_t number) {
-    size_t inputs = request->session->inputs.count;
-    return number < inputs ? request->inputs[number] : request->outputs[number - inputs];
-}
-
-static bool is_plain(const OrtValue *value) {
-    size_t size = element_bits(value->element_type) / 8;
-    return value->kind == KIND_TENSOR && value->place == HOST && size &&
-           value->element_type != ELEMENT_STRING && (uintptr_t)value->data % size == 0;
-}
-
-static bool overlap(const OrtValue *a, const OrtValue *b) {
-    uintptr_t first = (uintptr_t)a->data, second = (uintptr_t)b->data;
-    return first < second + b->nbytes && second < first + a->nbytes;
-}
-
-bool suits_replay(const Request *request) {
-    size_t inputs = request->session->inputs.count;
-    for (size_t i = 0; i < tensor_count(request->session); i++) {
-        const OrtValue *tensor = tensor_of(request, i);
-        if (tensor && !is_plain(tensor)) return false;
-        if (i < inputs) continue;
-        if (request->places[i - inputs] >= 0) return false;
-        for (size_t earlier = 0; tensor && earlier < i; earlier++)
-            if (tensor_of(request, earlier) && overlap(tensor, tensor_of(request, earlier)))
-                return false;
-    }
-    return !needs_python(request->options);
-}
-
-static bool fits(const Recording *recording, const Request *request) {
-    for (size_t i = 0; i < tensor_count(request->session); i++) {
-        const OrtValue *tensor = tensor_of(request, i);
-        const Layout *layout = &recording->layouts[i];
-        if (!tensor && i < request->session->inputs.count && layout->rank >= 0) return false;
-        if (tensor && (tensor->element_type != layout->element_type ||
-                       !has_shape(tensor, layout->shape, (size_t)layout->rank)))
-            return false;
-    }
-    return true;
-}
-
 // Null if there is no room.
 static OrtValue *new_output(OrtValue *spares[SPARES], const Layout *layout) {
     for (size_t i = 0; i < SPARES; i++)
-        if (spares[i] && spares[i]->references == 1) return retain_value(spares[i]);
+        if (spares[i] && spares[i]->references == 1 &&
+            has_shape(spares[i], layout->shape, (size_t)layout->rank))
+            return retain_value(spares[i]);
     OrtValue *output = NULL;
     ReleaseStatus(CreateTensorAsOrtValue(&memory_at(HOST)->allocator, layout->shape,
                                          (size_t)layout->rank, (int)layout->element_type, &output));
@@ -81,45 +35,24 @@ static OrtValue *new_output(OrtValue *spares[SPARES], const Layout *layout) {
     return output;
 }
 
-static bool launch_stages(const Recording *recording, const Request *request) {
-    // Kernels may form addresses in an empty tensor, for which callers pass null.
-    static _Alignas(64) char nothing[64];
-    for (size_t i = 0; i < recording->patch_count; i++) {
-        void *data = tensor_of(request, recording->patches[i].tensor)->data;
-        *recording->patches[i].word = data ? data : nothing;
-    }
-    for (size_t i = 0; i < recording->fault_word_count; i++) recording->fault_words[i] = 0;
-    for (size_t i = 0; i < recording->stage_count; i++) {
-        const Stage *stage = &recording->stages[i];
-        if (request->options && request->options->terminate) return false;
-        if (stage->launch)
-            stage->launch(stage->launcher);
-        else if ((**stage->condition != 0) != stage->outcome)
-            return false;
-    }
-    for (size_t i = 0; i < recording->fault_word_count; i++)
-        if (recording->fault_words[i]) return false;
-    return true;
-}
-
-// If it fails, the request is as it was.
-static bool run(Replay *replay, Request *request) {
+// If it is left to Python, the request is as it was.
+static Outcome run(Replay *replay, Request *request) {
     size_t count = request->session->outputs.count;
     const Layout *layouts = replay->recording->layouts + request->session->inputs.count;
-    bool *is_new = NEW(bool, count), is_done = true;
-    for (size_t i = 0; i < count && is_done; i++) {
+    bool *is_new = NEW(bool, count), has_memory = true;
+    for (size_t i = 0; i < count && has_memory; i++) {
         is_new[i] = !request->outputs[i];
         if (is_new[i]) request->outputs[i] = new_output(replay->spares[i], &layouts[i]);
-        is_done = request->outputs[i] != NULL;
+        has_memory = request->outputs[i] != NULL;
     }
-    is_done = is_done && launch_stages(replay->recording, request);
-    for (size_t i = 0; i < count && !is_done; i++) {
+    Outcome outcome = has_memory ? launch(replay->recording, request) : LEFT_TO_PYTHON;
+    for (size_t i = 0; i < count && outcome == LEFT_TO_PYTHON; i++) {
         if (!is_new[i]) continue;
         ReleaseValue(request->outputs[i]);
         request->outputs[i] = NULL;
     }
     free(is_new);
-    return is_done;
+    return outcome;
 }
 
 static void put_back(OrtSession *session, Replay *replay) {
@@ -129,13 +62,13 @@ static void put_back(OrtSession *session, Replay *replay) {
     pthread_mutex_unlock(&session->lending);
 }
 
-// One that fits the request, or else the one that has been idle longest, if there is any.
-static Replay *take(OrtSession *session, const Request *request, bool *is_fitting) {
+// One that is prepared for the request, or else the one that has been idle longest.
+static Replay *take(OrtSession *session, const Request *request, bool *is_prepared) {
     pthread_mutex_lock(&session->lending);
     Replay **link = &session->replays;
     for (; *link; link = &(*link)->next) {
-        *is_fitting = request->suits_replay && fits((*link)->recording, request);
-        if (*is_fitting || !(*link)->next) break;
+        *is_prepared = prepare((*link)->recording, request);
+        if (*is_prepared || !(*link)->next) break;
     }
     Replay *replay = *link;
     if (replay) *link = replay->next;
@@ -150,16 +83,18 @@ static void drop(const OrtSession *session, Replay *replay) {
     free(replay);
 }
 
-bool replay(Request *request) {
-    bool is_fitting = false;
-    Replay *taken = take(request->session, request, &is_fitting);
-    if (is_fitting && run(taken, request)) {
-        put_back(request->session, taken);
-        return true;
+bool replay(Request *request, OrtStatus **status) {
+    bool is_prepared = false;
+    Replay *taken = take(request->session, request, &is_prepared);
+    Outcome outcome = is_prepared ? run(taken, request) : LEFT_TO_PYTHON;
+    if (outcome == LEFT_TO_PYTHON) {
+        // Python gets the workspace back for this run, so there are never more than runs at once.
+        if (taken) drop(request->session, taken);
+        return false;
     }
-    // Python gets the workspace back for this run, so there are never more than runs at once.
-    if (taken) drop(request->session, taken);
-    return false;
+    *status = outcome == FAULTED ? IN_PYTHON(explain_fault, taken->recording->loan) : NULL;
+    put_back(request->session, taken);
+    return true;
 }
 
 void add_replay(OrtSession *session, const Recording *recording) {

@@ -54,11 +54,12 @@ OrtStatus *check_buffer(const OrtSession *session, size_t position, const OrtVal
 
 OrtStatus *execute(Request *request) {
     OrtSession *session = request->session;
-    request->suits_replay = suits_replay(request);
-    if (replay(request)) return NULL;
+    OrtStatus *status;
+    examine(request);
+    if (replay(request, &status)) return status;
 
     const Logger *outer = set_thread_logger(&session->logger);
-    OrtStatus *status = IN_PYTHON(run, session->model, request);
+    status = IN_PYTHON(run, session->model, request);
     set_thread_logger(outer);
     if (request->recording) add_replay(session, request->recording);
     return status;

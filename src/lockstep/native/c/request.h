@@ -15,8 +15,10 @@ typedef struct Request {
     OrtRunOptions *options;
     // The same for runs of a binding whose outputs are bound as before, and 0 for all others.
     int64_t binding;
-    // Whether all inputs and buffers are ones that a replay could use as they are.
-    int64_t suits_replay;
+    // Whether kernels on the CPU can use all tensors as they are, and the options allow a replay.
+    int64_t is_plain;
+    // Whether such a run has a buffer that shares memory with another tensor.
+    int64_t is_entangled;
     // Set by Python when it lends a recorded run.
     const struct Recording *recording;
 

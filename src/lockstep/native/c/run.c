@@ -91,8 +91,8 @@ OrtStatus *RunAsync(OrtSession *session, const OrtRunOptions *options,
     if (!status) status = name_outputs(&call, output_names);
 
     AsyncCall *async = NEW(AsyncCall, 1);
-    *async = (AsyncCall){
-        .call = call, .status = status, .callback = callback, .user_data = user_data};
+    *async =
+        (AsyncCall){.call = call, .status = status, .callback = callback, .user_data = user_data};
     OrtStatus *refusal = in_background(complete_and_call_back, async);
     if (!refusal) return NULL;
     ReleaseStatus(status);

@@ -78,8 +78,8 @@ static OrtStatus *load(const char *path, const void *bytes, size_t nbytes,
 
     OrtSession *session = new_session(options);
     const Logger *outer = set_thread_logger(&session->logger);
-    OrtStatus *status = IN_PYTHON(load, path, bytes, nbytes, &settings, session,
-                                  &session->metadata, &session->model);
+    OrtStatus *status = IN_PYTHON(load, path, bytes, nbytes, &settings, session, &session->metadata,
+                                  &session->model);
     set_thread_logger(outer);
     clear_settings(&settings);
     if (status) ReleaseSession(session);
@@ -105,8 +105,8 @@ OrtStatus *CreateSessionWithPrepackedWeightsContainer(const OrtEnv *env, const c
     return CreateSession(env, path, options, out);
 }
 
-OrtStatus *CreateSessionFromArrayWithPrepackedWeightsContainer(const OrtEnv *env,
-                                                               const void *bytes, size_t nbytes,
+OrtStatus *CreateSessionFromArrayWithPrepackedWeightsContainer(const OrtEnv *env, const void *bytes,
+                                                               size_t nbytes,
                                                                const OrtSessionOptions *options,
                                                                void *container, OrtSession **out) {
     return CreateSessionFromArray(env, bytes, nbytes, options, out);

@@ -88,6 +88,31 @@ OrtStatus *SetUserLoggingFunction(OrtSessionOptions *options, OrtLoggingFunction
     return NULL;
 }
 
+// The execution mode and the memory pattern have no effect, and are only read back.
+OrtStatus *SetSessionExecutionMode(OrtSessionOptions *options, int mode) {
+    return set_field(options, "execution_mode", mode);
+}
+
+OrtStatus *GetSessionExecutionMode(const OrtSessionOptions *options, int *out) {
+    REQUIRE(options, out);
+    *out = (int)find_number(&options->settings, FIELD, "execution_mode", 0);
+    return NULL;
+}
+
+OrtStatus *EnableMemPattern(OrtSessionOptions *options) {
+    return set_field(options, "enable_mem_pattern", true);
+}
+
+OrtStatus *DisableMemPattern(OrtSessionOptions *options) {
+    return set_field(options, "enable_mem_pattern", false);
+}
+
+OrtStatus *GetMemPatternEnabled(const OrtSessionOptions *options, int *out) {
+    REQUIRE(options, out);
+    *out = (int)find_number(&options->settings, FIELD, "enable_mem_pattern", true);
+    return NULL;
+}
+
 OrtStatus *AddFreeDimensionOverride(OrtSessionOptions *options, const char *denotation,
                                     int64_t size) {
     REQUIRE(options, denotation);

@@ -90,8 +90,8 @@ OrtStatus *GetStringTensorDataLength(const OrtValue *value, size_t *out) {
     return NULL;
 }
 
-OrtStatus *GetStringTensorContent(const OrtValue *value, char *buffer, size_t room,
-                                  size_t *offsets, size_t count) {
+OrtStatus *GetStringTensorContent(const OrtValue *value, char *buffer, size_t room, size_t *offsets,
+                                  size_t count) {
     size_t needed, offset = 0;
     TRY(GetStringTensorDataLength(value, &needed));
     TRY(require_all(value, offsets, count));

@@ -11,7 +11,7 @@ enum { MOST_AXES = 64 };
 
 // Python reads the fields up to `count`, and those never change.
 struct OrtValue {
-    // No other value has had it, so Python can keep its views from run to run.
+    // No other value has had it, so Python can recognize it from run to run.
     int64_t serial;
     int64_t kind, element_type;
     Place place;

@@ -46,10 +46,10 @@ class CpuDevice(Device):
         return Installed(library, abi.CPU_LAUNCH, code, weights)
 
     def new_workspace(self) -> Workspace:
-        return _CpuWorkspace(self.threads, self._worker_code)
+        return CpuWorkspace(self.threads, self._worker_code)
 
 
-class _CpuWorkspace(Workspace):
+class CpuWorkspace(Workspace):
     def __init__(self, threads: int, worker_code: bytes) -> None:
         self._threads, self._worker_code, self.capacity = threads, worker_code, host_capacity()
         self.recycler = Recycler()
@@ -65,6 +65,10 @@ class _CpuWorkspace(Workspace):
         super().trim()
         self._arena = self._scratch = aligned_bytes(0)
         self._scratch_address = self._scratch_stride = 0
+
+    @property
+    def arena_bytes(self) -> int:
+        return self._arena.size
 
     def reserve(self, arena_bytes: int, scratch_bytes: int) -> None:
         if arena_bytes > self._arena.size:

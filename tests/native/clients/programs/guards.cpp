@@ -37,7 +37,8 @@ static void nulls_in_every_slot() {
 
 static void bad_tensors() {
     std::vector<float> four(4);
-    CHECK(contains(failure_of([&] { view(four, {2, 8}); }), "needs 64 bytes, but its buffer has 16"));
+    CHECK(
+        contains(failure_of([&] { view(four, {2, 8}); }), "needs 64 bytes, but its buffer has 16"));
     CHECK(contains(failure_of([&] { view(four, {-1, 4}); }), "Dimension 0 of the tensor is -1"));
     CHECK(contains(failure_of([&] { view(four, {1L << 40, 1L << 40}); }), "more than"));
     CHECK(contains(failure_of([&] { view(four, Shape(65, 1)); }), "at most 64 dimensions"));
@@ -49,7 +50,8 @@ static void bad_tensors() {
 
 static void bad_models(const Ort::Env &env) {
     OrtSession *session;
-    message_of(api.CreateSession(env, path_of("absent").c_str(), nullptr, &session), ORT_NO_SUCHFILE);
+    message_of(api.CreateSession(env, path_of("absent").c_str(), nullptr, &session),
+               ORT_NO_SUCHFILE);
     message_of(api.CreateSessionFromArray(env, "no model", 8, nullptr, &session),
                ORT_INVALID_PROTOBUF);
     auto append = [] { Ort::SessionOptions().AppendExecutionProvider("CPU", {{"thread", "1"}}); };
@@ -83,18 +85,54 @@ static void output_over_its_input(Ort::Session &dense) {
     }
 }
 
-// Another thread holds the GIL meanwhile.
-static void replays_need_no_python(Ort::Session &dense) {
-    auto once = [&] { return floats(run(dense, {"x"}, values(rows(4, 0)), {"y"})[0]); };
-    auto expected = once();
-    once();
+// This thread holds the GIL while another one does the work.
+template <typename Work> static auto without_python(Work work) {
     auto take = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "PyGILState_Ensure"));
     auto give = reinterpret_cast<void (*)(int)>(dlsym(RTLD_DEFAULT, "PyGILState_Release"));
     int state = take();
-    auto result = std::async(std::launch::async, once);
+    auto result = std::async(std::launch::async, work);
     CHECK(result.wait_for(std::chrono::seconds(20)) == std::future_status::ready);
     give(state);
-    CHECK(result.get() == expected);
+    return result.get();
+}
+
+static void repeats_need_no_python(const Ort::Env &env) {
+    auto session = load(env, "dense");
+    auto once = [&](int count) {
+        return floats(run(session, {"x"}, values(rows(count, 0)), {"y"})[0]);
+    };
+    auto expected = once(9);
+    once(9);
+    CHECK(without_python([&] { return once(9); }) == expected);
+    // After sizes have varied, new ones need none either.
+    once(8);
+    for (int count : {3, 0, 7})
+        CHECK(without_python([&] { return once(count); }) ==
+              std::vector(expected.begin(), expected.begin() + 8 * count));
+    CHECK(
+        contains(failure_of([&] { run(session, {"x"}, values(tensor<float>({1, 7}, {})), {"y"}); }),
+                 "but has [1, 7]"));
+}
+
+// As a key-value cache is: an input and an output in one buffer, beside inputs that change in size.
+static void updates_in_place(const Ort::Env &env) {
+    auto session = load(env, "tally");
+    std::vector<float> sums(4 * 8), expected(4 * 8), ones(3 * 8, 1);
+    auto add = [&](std::initializer_list<int64_t> indices) {
+        int64_t count = indices.size();
+        auto feed = values(view(sums, {4, 8}), tensor({count, 1}, indices), view(ones, {count, 8}));
+        const char *inputs[] = {"sums", "index", "x"}, *output = "updated";
+        session.Run(Ort::RunOptions(), inputs, feed.data(), 3, &output, feed.data(), 1);
+        for (int64_t row : indices)
+            for (int i = 0; i < 8; i++) expected[8 * row + i]++;
+        return sums == expected;
+    };
+    CHECK(add({0, 1, 1}));
+    CHECK(without_python([&] { return add({3}) && add({2, 3}) && add({2, 3}); }));
+    CHECK(contains(failure_of([&] { add({4}); }), "from -4 to 3"));
+    // A run that fails may have written anything to its outputs.
+    expected = sums;
+    CHECK(without_python([&] { return add({0}); }));
 }
 
 static void values_outlive_their_session(const Ort::Env &env) {
@@ -135,12 +173,15 @@ static void logs_and_profile(const Ort::Env &env, const std::vector<std::string>
 }
 
 static void forked_child_runs(Ort::Session &dense) {
-    auto once = [&](int count) { return floats(run(dense, {"x"}, values(rows(count, 0)), {"y"})[0]); };
+    auto once = [&](int count) {
+        return floats(run(dense, {"x"}, values(rows(count, 0)), {"y"})[0]);
+    };
     auto expected = once(1 << 14);
     once(1);
     if (!fork()) {
         alarm(20);
-        std::_Exit(once(1 << 14) != expected || once(1 << 14) != expected || once(1 << 14) != expected);
+        std::_Exit(once(1 << 14) != expected || once(1 << 14) != expected ||
+                   once(1 << 14) != expected);
     }
     int status;
     CHECK(wait(&status) > 0 && status == 0);
@@ -156,15 +197,16 @@ int main(int, char **arguments) {
     std::vector<std::string> log;
     auto note = [](void *log, OrtLoggingLevel severity, const char *, const char *id, const char *,
                    const char *message) {
-        static_cast<std::vector<std::string> *>(log)->push_back(std::to_string(severity) + " " + id +
-                                                                ": " + message);
+        static_cast<std::vector<std::string> *>(log)->push_back(std::to_string(severity) + " " +
+                                                                id + ": " + message);
     };
     Ort::Env env(ORT_LOGGING_LEVEL_WARNING, "guards", note, &log);
     // Python starts on a thread that then ends.
     auto dense = std::async(std::launch::async, [&] { return load(env, "dense"); }).get();
     bad_models(env);
-    for (auto part : {bad_runs, output_over_its_input, replays_need_no_python, forked_child_runs})
-        part(dense);
+    for (auto part : {bad_runs, output_over_its_input, forked_child_runs}) part(dense);
+    repeats_need_no_python(env);
+    updates_in_place(env);
     values_outlive_their_session(env);
     memory_is_given_back(env);
     logs_and_profile(env, log);

@@ -27,7 +27,8 @@ static void check(const Ort::Env &env, Ort::Session &on_cpu, Ort::Session &sessi
 
     Ort::MemoryInfo card("Cuda", OrtDeviceAllocator, 0, OrtMemTypeDefault);
     Ort::Allocator allocator(session, card);
-    auto input = copy_to(env, allocator, rows(64, 0)), output = copy_to(env, allocator, rows(64, 0));
+    auto input = copy_to(env, allocator, rows(64, 0)),
+         output = copy_to(env, allocator, rows(64, 0));
     Ort::IoBinding binding(session);
     binding.BindInput("x", input);
     binding.BindOutput("y", output);
@@ -74,7 +75,9 @@ int main(int, char **arguments) {
             using Append = OrtStatus *(*)(OrtSessionOptions *, int);
             Ort::ThrowOnError(reinterpret_cast<Append>(append)(options, 0));
         },
-        [](auto &options) { options.AppendExecutionProvider_TensorRT(OrtTensorRTProviderOptions()); },
+        [](auto &options) {
+            options.AppendExecutionProvider_TensorRT(OrtTensorRTProviderOptions());
+        },
         [](auto &options) {
             Ort::TensorRTProviderOptions trt;
             trt.Update({{"trt_fp16_enable", "1"},

@@ -49,7 +49,8 @@ inline Ort::Value view(std::vector<float> &elements, const Shape &shape) {
 // Rows of eight whole numbers, so that products and sums are exact.
 inline Ort::Value rows(int64_t count, int seed) {
     auto value = tensor<float>({count, 8}, {});
-    for (int i = 0; i < count * 8; i++) value.GetTensorMutableData<float>()[i] = (i * 7 + seed) % 11 - 5;
+    for (int i = 0; i < count * 8; i++)
+        value.GetTensorMutableData<float>()[i] = (i * 7 + seed) % 11 - 5;
     return value;
 }
 

@@ -67,7 +67,8 @@ static void describe(Ort::Session &session) {
     }
     for (auto &name : session.GetOutputNames()) cout << "output " << name << "\n";
     for (size_t i = 0; i < session.GetOverridableInitializerCount(); i++)
-        cout << "default " << session.GetOverridableInitializerNameAllocated(i, allocator).get() << "\n";
+        cout << "default " << session.GetOverridableInitializerNameAllocated(i, allocator).get()
+             << "\n";
 }
 
 static void metadata(Ort::Session &dense) {
@@ -84,7 +85,7 @@ static void metadata(Ort::Session &dense) {
 // Later runs are replays. Each result must stay as it is while it is held.
 static void repeated_runs(Ort::Session &dense) {
     std::vector<Values> held;
-    for (int count : {2, 2, 2, 2, 2, 2, 0, 0, 0, 0, 3, 2, 2, 2})
+    for (int count : {2, 2, 2, 2, 2, 2, 0, 0, 0, 0, 3, 2, 2, 2, 90, 7, 1, 91})
         held.push_back(run(dense, {"x"}, values(rows(count, held.size())), {"total", "y"}));
     for (auto &results : held) print("repeated", results);
     for (int seed = 0; seed < 4; seed++)
@@ -189,13 +190,15 @@ static void element_types(const Ort::Env &env) {
 
 static Ort::Value strings(const Names &texts) {
     int64_t count = texts.size();
-    auto value = Ort::Value::CreateTensor(allocator, &count, 1, ONNX_TENSOR_ELEMENT_DATA_TYPE_STRING);
+    auto value =
+        Ort::Value::CreateTensor(allocator, &count, 1, ONNX_TENSOR_ELEMENT_DATA_TYPE_STRING);
     value.FillStringTensor(texts.data(), texts.size());
     return value;
 }
 
 static void containers(const Ort::Env &env) {
     auto session = load(env, "containers");
+    print_type(session.GetOutputTypeInfo(2));
     describe(session);
     auto feed = values(strings({"grüß ", "", "世界"}),
                        Ort::Value::CreateSequence(values(rows(1, 0), rows(2, 1))),
@@ -255,11 +258,13 @@ static Values last_results;
 int main(int, char **arguments) {
     folder = arguments[1];
     Ort::SessionOptions options;
-    options.SetIntraOpNumThreads(2);
+    options.SetIntraOpNumThreads(2).DisableMemPattern().SetExecutionMode(ORT_PARALLEL);
     dense = load(env, "dense", options);
     describe(dense);
-    for (auto part : {metadata, repeated_runs, buffers, binding, threads, asynchronous}) part(dense);
-    for (auto part : {branches_and_bad_indices, element_types, containers, termination, from_memory})
+    for (auto part : {metadata, repeated_runs, buffers, binding, threads, asynchronous})
+        part(dense);
+    for (auto part :
+         {branches_and_bad_indices, element_types, containers, termination, from_memory})
         part(env);
     last_results = run(dense, {"x"}, values(rows(5, 0)), {"y"});
 }
