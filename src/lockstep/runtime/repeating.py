@@ -103,7 +103,12 @@ class _Buffers:
         self.pairs: list[tuple[Value, Value]] = []
         carried_fields = []
         for given, (output, shape) in zip(loop.carried, outputs, strict=False):
-            self.pairs.append((allocate(output, shape), workspace.empty(shape, output.dtype)))
+            first = allocate(output, shape)
+            # What is updated in place is copied in the first iteration, and then stays there.
+            is_in_place = output.updates == given.value
+            self.pairs.append(
+                (first, first if is_in_place else workspace.empty(shape, first.dtype))
+            )
             input_slot = dict(state.segment.inputs).get(given.value)
             carried_fields.append(
                 {

@@ -22,13 +22,11 @@ class BuiltKernel:
     number: int
     ways: Sequence[Built]
 
-    @property
-    def scratch(self) -> list[Size]:
-        return [self.instance.size_of(way.scratch) for way in self.ways if way.scratch != 0]
+    def scratch(self, plan: Plan) -> list[Size]:
+        return [plan.size_in(self.instance, way.scratch) for way in self.ways if way.scratch != 0]
 
-    @property
-    def shared(self) -> list[Size]:
-        return [self.instance.size_of(way.shared) for way in self.ways if way.shared != 0]
+    def shared(self, plan: Plan) -> list[Size]:
+        return [plan.size_in(self.instance, way.shared) for way in self.ways if way.shared != 0]
 
 
 @dataclass(frozen=True)
@@ -46,18 +44,18 @@ class Launches:
     def of(self, groups: Sequence[Sequence[BuiltKernel]]) -> list[Launch]:
         if not self.is_for_gpu:
             kernels = list(itertools.chain(*groups))
-            for nbytes in dict.fromkeys(x for kernel in kernels for x in kernel.scratch):
+            for nbytes in dict.fromkeys(x for kernel in kernels for x in kernel.scratch(self.plan)):
                 self.plan.need_scratch(nbytes)
-            nbytes_shared = [x for kernel in kernels for x in kernel.shared]
+            nbytes_shared = [x for kernel in kernels for x in kernel.shared(self.plan)]
             shared = [self.plan.bin_slot(nbytes_shared)] if nbytes_shared else []
             return [
                 launch
                 for kernel in kernels
-                for launch in self._launches(kernel, *(shared if kernel.shared else ()))
+                for launch in self._launches(kernel, *(shared if kernel.shared(self.plan) else ()))
             ]
         # Kernels that run at once differ in their places within a group.
         scratch = [
-            self.plan.bin_slot([nbytes for x in kernels if x for nbytes in x.scratch])
+            self.plan.bin_slot([nbytes for x in kernels if x for nbytes in x.scratch(self.plan)])
             for kernels in itertools.zip_longest(*groups)
         ]
         return [
@@ -80,8 +78,8 @@ class Launches:
                 tuple(sorted(kernel.origins)),
                 way.source.name,
                 (*own, *more_arguments, *self._pass_number(way)),
-                slot_of(kernel.size_of(way.count)),
-                slot_of(kernel.size_of(way.work)),
+                slot_of(self.plan.size_in(kernel, way.count)),
+                slot_of(self.plan.size_in(kernel, way.work)),
                 effort,
                 matrices=tuple(self._matrix(kernel, matrix) for matrix in way.matrices),
                 copies=copies,

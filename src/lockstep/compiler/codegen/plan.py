@@ -17,6 +17,7 @@ from lockstep.compiler.ir.interning import by_digest
 from lockstep.compiler.ir.primitives import Condition
 from lockstep.compiler.ir.sizes import Shape, Size, Symbol
 from lockstep.compiler.ir.traversal import postorder
+from lockstep.compiler.schedule.parameters import Instance
 from lockstep.program.abi import ALIGNMENT, MOST_ELEMENTS, Table
 from lockstep.program.steps import Check, SizeCheck
 
@@ -35,6 +36,8 @@ class Plan:
         (self._table,) = self._function.arguments
         self._scope = Renderer(self._function, {})
         self._slots: dict[Hashable, int] = {}
+        self._kernel_scopes: dict[Hashable, Renderer] = {}
+        self._derived: set[Symbol] = set()
         self._arena_bytes = self._scratch_bytes = self._function.constant(I64, 0)
         self.slot_count = int(Table.FIRST_FREE)
         self.symbols: dict[Symbol, int] = {}
@@ -55,6 +58,25 @@ class Plan:
         if size not in self._slots:
             self._slots[size] = self.new_slot(self._size(size))
         return self._slots[size]
+
+    def size_in(self, kernel: Instance, size: Size) -> Size:
+        """A size of a kernel's template, as a symbol that stands for it in this plan.
+
+        Substituting the kernel's own sizes would simplify it anew, which takes long for a grid.
+        """
+        if isinstance(size, int):
+            return size
+        pairs = zip(kernel.template.sizes, kernel.sizes, strict=True)
+        parameters = tuple(pair for pair in pairs if pair[0] in size.leaves)
+        if parameters not in self._kernel_scopes:
+            scope = self._kernel_scopes[parameters] = Renderer(self._function, {})
+            for parameter, own in parameters:
+                scope.define(parameter, self._size(own))
+        value = self._kernel_scopes[parameters].size(size)
+        symbol = Symbol(f"(plan) {value.text}", sizes.INT64_MIN, sizes.INT64_MAX)
+        self._scope.define(symbol, value)
+        self._derived.add(symbol)
+        return symbol
 
     def slots_in_a_row(self, values: Sequence[Size]) -> int:
         """The first of them."""
@@ -155,7 +177,8 @@ class Plan:
     def _value(self, value: Expr) -> Value:
         value = legalize(value)
         own_sizes = [size for node in postorder([value]) for size in node.sizes]
-        for leaf in sorted(frozenset().union(*map(sizes.leaves_of, own_sizes)), key=by_digest):
+        leaves = frozenset().union(*map(sizes.leaves_of, own_sizes))
+        for leaf in sorted(leaves - self._derived, key=by_digest):
             if isinstance(leaf, Symbol) and leaf not in self.symbols:
                 self.symbols[leaf] = self.new_slot()
                 self._scope.define(leaf, self._read(self.symbols[leaf]))

@@ -21,13 +21,12 @@ from lockstep.compiler.codegen.llvm.folds import (
     running_fold,
 )
 from lockstep.compiler.codegen.llvm.renderer import Renderer
-from lockstep.compiler.codegen.llvm.serial import emit_row
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.sizes import Index, Size
 from lockstep.compiler.ir.traversal import cost_of, loads_in
 from lockstep.compiler.schedule.cpu.tiles import lanes_of
-from lockstep.compiler.schedule.kernels import LoopKernel, SerialKernel, SortKernel, volume
+from lockstep.compiler.schedule.kernels import LoopKernel, volume
 from lockstep.compiler.schedule.parameters import Template
 from lockstep.dtypes import DType
 from lockstep.program.target import CpuTarget
@@ -55,15 +54,6 @@ def build_loops(template: Template, kernel: LoopKernel, target: CpuTarget) -> Bu
     passes = volume(kernel.inner) + sizes.total(volume(fold.over) for fold in kernel.folds)
     work = volume(kernel.rows) * passes * (cost_of(kernel.value) + 8) // 16
     return Built(frame.source(), sizes.if_nonempty(tasks, volume(kernel.inner)), work, scratch)
-
-
-def build_serial(template: Template, kernel: SerialKernel, target: CpuTarget) -> Built:
-    frame = Frame(template, target)
-    with frame.tasks([axis.extent for axis in kernel.rows]) as indices:
-        emit_row(frame.scope.at(zip(kernel.rows, indices, strict=True)), kernel)
-    length = kernel.position.extent if isinstance(kernel, SortKernel) else volume(kernel.steps)
-    rows = volume(kernel.rows)
-    return Built(frame.source(), sizes.if_nonempty(rows, volume(kernel.steps)), rows * length * 4)
 
 
 def _with_lanes_on_one_index(kernel: LoopKernel, target: CpuTarget) -> LoopKernel:

@@ -1,14 +1,14 @@
-"""Generic kernels for maps, reductions and their mixtures, and for row-by-row work."""
+"""Generic kernels for maps, reductions and their mixtures."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cuda.frame import Frame
 from lockstep.compiler.codegen.cuda.geometry import choose_by, exceeds
 from lockstep.compiler.codegen.cuda.request import Request
+from lockstep.compiler.codegen.cuda.spreading import thread_for_each
 from lockstep.compiler.codegen.cuda.teams import build_teams, longest_loop
 from lockstep.compiler.codegen.cuda.transposes import Transposition, build_tiles, find_transposition
 from lockstep.compiler.codegen.cuda.unrolling import Unrolled, is_worth_unrolling
@@ -16,21 +16,17 @@ from lockstep.compiler.codegen.cuda.vectors import in_vectors, lanes_for, over_l
 from lockstep.compiler.codegen.cuda.windows import PIXELS, Strips, is_window
 from lockstep.compiler.codegen.legalize import legalize
 from lockstep.compiler.codegen.llvm.folds import (
-    at_position,
     fold_in_each_lane,
     limits_from_data,
     loop_nest,
 )
 from lockstep.compiler.codegen.llvm.renderer import Renderer
-from lockstep.compiler.codegen.llvm.serial import emit_row
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.sizes import Index, Size
 from lockstep.compiler.schedule.kernels import (
-    Axes,
     ContractionKernel,
     LoopKernel,
-    SerialKernel,
     volume,
 )
 
@@ -69,12 +65,6 @@ def _has_windows_for_all_threads(request: Request, kernel: LoopKernel) -> Size:
     return exceeds(threads, _ENOUGH_THREADS * request.target.multiprocessors)
 
 
-def build_serial(request: Request, kernel: SerialKernel) -> Built:
-    frame = Frame(request)
-    pieces = _thread_for_each(frame, kernel.rows, lambda row: emit_row(row, kernel))
-    return frame.built(sizes.if_nonempty(pieces, volume(kernel.steps)))
-
-
 def build_plain_sums(request: Request, kernel: ContractionKernel, chosen: Size) -> Built:
     """A contraction with a thread for each result. It is slow, but costs next to no compile."""
     frame = Frame(request)
@@ -87,16 +77,7 @@ def build_plain_sums(request: Request, kernel: ContractionKernel, chosen: Size) 
         result = result.given(result.value(sums), sums.dtype)
         result.store(kernel.target, result.value(kernel.value))
 
-    return frame.built(_thread_for_each(frame, kernel.axes, emit) * chosen, is_rare=True)
-
-
-def _thread_for_each(frame: Frame, rows: Axes, emit: Callable[[Renderer], None]) -> Size:
-    function, pieces = frame.function, sizes.ceil_divide(volume(rows), frame.threads)
-    with frame.pieces(pieces) as piece:
-        position = piece * frame.threads + frame.thread
-        with function.when(position < frame.scope.size(volume(rows))):
-            emit(at_position(frame.scope, rows, position))
-    return pieces
+    return frame.built(thread_for_each(frame, kernel.axes, emit) * chosen, is_rare=True)
 
 
 def _with_rows_in_vectors(request: Request, kernel: LoopKernel) -> tuple[LoopKernel, Index]:
@@ -110,7 +91,7 @@ def _build_for_single_threads(request: Request, kernel: LoopKernel, chosen: Size
     kernel, lane = _with_rows_in_vectors(request, kernel)
     if lane.extent == 1 and is_worth_unrolling(kernel):
         unrolled = Unrolled(kernel)
-        return frame.built(_thread_for_each(frame, unrolled.axes, unrolled.emit) * chosen)
+        return frame.built(thread_for_each(frame, unrolled.axes, unrolled.emit) * chosen)
 
     def emit(row: Renderer) -> None:
         row = over_lanes(row, lane)
@@ -119,7 +100,7 @@ def _build_for_single_threads(request: Request, kernel: LoopKernel, chosen: Size
             element.store(kernel.target, element.value(kernel.value))
 
     frame.scope.fold = functools.partial(fold_in_each_lane, most_unrolled=_MOST_UNROLLED_TAPS)
-    return frame.built(_thread_for_each(frame, kernel.rows, emit) * chosen)
+    return frame.built(thread_for_each(frame, kernel.rows, emit) * chosen)
 
 
 def _build_transposition(request: Request, transposition: Transposition) -> list[Built]:
@@ -140,5 +121,5 @@ def _build_window(request: Request, kernel: LoopKernel) -> list[Built]:
         built.append(_build_for_single_threads(request, kernel, 1 - is_large))
     if is_large != 0:
         frame = Frame(request, _FOLDING_THREADS)
-        built.append(frame.built(_thread_for_each(frame, strips.axes, strips.emit) * is_large))
+        built.append(frame.built(thread_for_each(frame, strips.axes, strips.emit) * is_large))
     return built
