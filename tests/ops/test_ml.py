@@ -247,3 +247,12 @@ def test_each_test_of_a_tree_at_the_edges_of_the_floats(device, dtype):
         for mode, threshold, flag in stumps
     ]
     assert_same(run(model, {"x": x[:, None]}, device), [np.float32(passes).T], 0, 0)
+
+
+def test_distances_between_any_numbers_of_points(device):
+    graph = """(float[N, 5] x, float[M, 5] z) => (float y) {
+        y = com.microsoft.CDist <metric = "sqeuclidean"> (x, z)
+    }"""
+    runner = open_model(parse(graph, domains={"com.microsoft": 1}), device)
+    for x, z in ((random(3, 5), random(70, 5)), (random(1, 5), random(2, 5))):
+        assert_same(runner.run({"x": x, "z": z}), [((x[:, None] - z) ** 2).sum(-1)])

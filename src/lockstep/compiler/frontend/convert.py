@@ -136,6 +136,9 @@ class Converter:
 
     def _value(self, value: Any) -> Any:
         match value:
+            # The numbers of a tree ensemble run into millions, and need no visit.
+            case [int() | float(), *_]:
+                return value
             case list():
                 return [self._value(item) for item in value]
             case bytes():

@@ -21,7 +21,7 @@ from lockstep.compiler.schedule.cuda import block_products as cuda_blocks
 from lockstep.compiler.schedule.cuda import products as cuda
 from lockstep.compiler.schedule.formats import Operand
 from lockstep.compiler.schedule.kernels import Axes, estimate, variables
-from lockstep.compiler.schedule.lookups import with_channels_last
+from lockstep.compiler.schedule.lookups import with_rearranged_reads
 from lockstep.compiler.schedule.minimal_filtering import Method
 from lockstep.compiler.schedule.operands import Drafts
 from lockstep.compiler.schedule.products import multiply_add
@@ -45,13 +45,13 @@ def draft(step: prim.Compute, drafts: Drafts) -> None:
     kernel: kernels.Kernel
     match step:
         case prim.Map():
-            kernel = kernels.LoopKernel(place, with_channels_last(step, drafts), variables(at))
+            kernel = kernels.LoopKernel(place, with_rearranged_reads(step, drafts), variables(at))
         case prim.Reduce():
             if step.is_convolution:
                 drafts.depthwise_nodes |= step.origins
             kernel = kernels.LoopKernel(
                 place,
-                ex.fold(step.operation, step.over, with_channels_last(step, drafts)),
+                ex.fold(step.operation, step.over, with_rearranged_reads(step, drafts)),
                 variables(at),
             )
         case prim.Recurrence():

@@ -1,4 +1,4 @@
-"""Images that are sampled at positions from data, which all their channels share."""
+"""Tensors that a kernel reads so often that they are first laid out for its lanes."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from lockstep.compiler.ir import primitives as prim
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Load, Tensor
 from lockstep.compiler.ir.sizes import Index, loop_indices
-from lockstep.compiler.ir.traversal import inline, loads_in, transform
+from lockstep.compiler.ir.traversal import inline, loads_in, replace, transform
 from lockstep.compiler.schedule.kernels import estimate, variables
 from lockstep.compiler.schedule.operands import Drafts
 
@@ -16,7 +16,26 @@ _FEWEST_CHANNELS = 16
 _READS_FOR_A_COPY = 2
 
 
-def with_channels_last(step: prim.Map | prim.Reduce, drafts: Drafts) -> Expr:
+def with_rearranged_reads(step: prim.Map | prim.Reduce, drafts: Drafts) -> Expr:
+    """The step's body, which may read a copy of an input in another layout."""
+    if isinstance(step, prim.Reduce) and (columns := _shared_columns(step)) is not None:
+        loops = variables((*step.over, loop_indices(step.output.shape)[-1]))
+        if drafts.ledger.allow("pairs_across_lanes", step.origins):
+            return replace(step.body, {columns: drafts.strided(columns, loops, step.origins)})
+    return _with_channels_last(step, drafts)
+
+
+def _shared_columns(step: prim.Reduce) -> Load | None:
+    """In a sum over all pairs of a row and a column, as of distances, the load of the columns."""
+    if step.output.rank != 2 or len(step.extents) != 1:
+        return None
+    (row, column), (feature,) = loop_indices(step.output.shape), step.over
+    loads = {x.at: x for x in loads_in(step.body) if x.tensor.data is None and x.guard is ex.TRUE}
+    is_large = min(map(estimate, step.output.shape)) >= _FEWEST_CHANNELS
+    return loads.get((feature, column)) if is_large and (row, feature) in loads else None
+
+
+def _with_channels_last(step: prim.Map | prim.Reduce, drafts: Drafts) -> Expr:
     """The body, in which each sample of a much-read image is one run of memory."""
     sampled = [x for x in loads_in(step.body) if x.tensor.data is None and _is_sampled(x)]
     if not sampled or any(x.tensor is not sampled[0].tensor for x in sampled):

@@ -67,7 +67,9 @@ def picked(function: Function, pieces: list[Value], picks: Sequence[int]) -> Val
     pieces = pieces + pieces[-1:] * ((1 << (len(pieces) - 1).bit_length()) - len(pieces))
     while len(pieces) > 2:
         both = range(2 * pieces[0].type.lanes)
-        pieces = [function.shuffle(*pieces[i : i + 2], both) for i in range(0, len(pieces), 2)]
+        pieces = [
+            function.shuffle(pieces[i], pieces[i + 1], both) for i in range(0, len(pieces), 2)
+        ]
     return function.shuffle(pieces[0], pieces[-1], picks)
 
 
@@ -145,7 +147,7 @@ class VectorRenderer(Renderer):
         function, count = self.function, self.lanes.count
         mask, stride = (
             self._mask(access.guard, count),
-            sizes.stride_along(*access.at, self.lanes.index),
+            sizes.stride_along(access.at[0], self.lanes.index),
         )
         if stride is None or (mask is not None and mask.type.lanes > 1):
             addresses = self.address(access, function.splat(self.size(access.at[0]), count))

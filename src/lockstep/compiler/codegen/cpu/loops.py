@@ -84,7 +84,12 @@ def _across_rows(frame: Frame, kernel: LoopKernel, target: CpuTarget) -> Size:
     if lanes == 1 < sizes.high(last.extent) and is_plain(kernel.expressions(), last, FEWEST_LANES):
         lanes = FEWEST_LANES
     span = lanes if sizes.high(last.extent) <= _SPAN else _SPAN
-    extents = [*(axis.extent for axis in outer), sizes.ceil_divide(last.extent, span)]
+    piece = Index("piece", sizes.ceil_divide(last.extent, span))
+    # Rows that fold the same vectors follow each other, while those are in the cache.
+    vectors = [load for load in loads_in(*terms) if last in load.indices]
+    sharing = [x for x in outer if vectors and all(x not in load.indices for load in vectors)]
+    axes = [*(x for x in outer if x not in sharing), piece, *sharing]
+    extents = [axis.extent for axis in axes]
     frame.scope.fold = _fold_down_columns
 
     def emit_vector(scope: Renderer, first: Value) -> None:
@@ -94,9 +99,10 @@ def _across_rows(frame: Frame, kernel: LoopKernel, target: CpuTarget) -> Size:
                 _prefetch_ahead(element, [*loads_in(kernel.value), kernel.target], kernel.inner[-1])
             element.store(kernel.target, element.value(kernel.value))
 
-    with frame.tasks(extents) as (*indices, piece):
-        scope = frame.scope.at(zip(outer, indices, strict=True))
-        for_each_vector(scope, target, last, lanes, emit_vector, frame.span(piece, span, last))
+    with frame.tasks(extents) as indices:
+        scope = frame.scope.at(zip(axes, indices, strict=True))
+        stretch = frame.span(scope.size(piece), span, last)
+        for_each_vector(scope, target, last, lanes, emit_vector, stretch)
     return sizes.product(extents)
 
 

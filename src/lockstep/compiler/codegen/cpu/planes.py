@@ -64,7 +64,7 @@ def planar_window_of(kernel: LoopKernel) -> PlanarWindow | None:
         return None
     if (
         across.stride > _LONGEST_STRIDE
-        or sizes.stride_along(*window.pixel.at, column) != across.stride
+        or sizes.stride_along(window.pixel.at[0], column) != across.stride
     ):
         return None
     others = tuple(x for x in window.fold.over if x is not across.tap)

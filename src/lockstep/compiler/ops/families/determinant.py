@@ -11,7 +11,7 @@ from lockstep.compiler.ir.sizes import Size
 from lockstep.compiler.lowering.builder import Builder
 from lockstep.compiler.lowering.looping import Step, loop
 from lockstep.compiler.lowering.registry import operator
-from lockstep.compiler.ops.families.ranking import top_k_by_attribute
+from lockstep.compiler.ops.families.ranking import position_of_extreme
 from lockstep.compiler.ops.shared import views
 from lockstep.compiler.ops.shared.requirements import require_rank
 from lockstep.dtypes import DType
@@ -31,7 +31,8 @@ def _pivots(b: Builder, k: Size, matrices: Tensor) -> Tensor:
     def candidate(n: Size, row: Size) -> Expr:
         return ex.select(ex.less(row, k), -1, abs(matrices[n, row, k]))
 
-    return top_k_by_attribute(b, b.map(matrices.dtype, matrices.shape[:2], candidate), k=1)[1]
+    candidates = b.map(matrices.dtype, matrices.shape[:2], candidate)
+    return position_of_extreme(b, candidates, "max", axis=1, last=False)
 
 
 @operator("Det")

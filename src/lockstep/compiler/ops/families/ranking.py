@@ -16,7 +16,7 @@ from lockstep.compiler.ops.shared.views import replaced
 from lockstep.dtypes import DType
 
 
-def _position_of_extreme(b: Builder, x: Tensor, operation: str, axis: int, last: bool) -> Tensor:
+def position_of_extreme(b: Builder, x: Tensor, operation: str, axis: int, last: bool) -> Tensor:
     """Two plain reductions vectorize, where one over pairs of value and position would not."""
     peak = reduce_axes(b, operation, x.dtype.computed, x.shape, [axis], lambda at: x[at])
 
@@ -36,7 +36,7 @@ def arg_extreme(
     axis, operation = b.axis(axis, x.rank), "max" if b.node.op_type == "ArgMax" else "min"
     has_answer = ex.less(0, x.shape[axis]) | ex.equal(sizes.product(replaced(x.shape, axis)), 0)
     b.require(has_answer, f"axis {axis} of the shape {{}} is empty", x.shape)
-    positions = _position_of_extreme(b, x, operation, axis, bool(select_last_index))
+    positions = position_of_extreme(b, x, operation, axis, bool(select_last_index))
     return positions if keepdims else views.drop_axes(b, positions, [axis])
 
 
@@ -50,7 +50,7 @@ def hardmax_of_flattened(b: Builder, x: Tensor, *, axis: int = 1) -> Tensor:
 @operator("Hardmax", since=13)
 def hardmax(b: Builder, x: Tensor, *, axis: int = -1) -> Tensor:
     axis = b.axis(axis, x.rank)
-    positions = _position_of_extreme(b, x, "max", axis, last=False)
+    positions = position_of_extreme(b, x, "max", axis, last=False)
 
     def body(*at: Size) -> Expr:
         return ex.cast(ex.equal(positions[collapsed(at, [axis])], at[axis]), x.dtype)
