@@ -10,7 +10,6 @@ from lockstep.compiler.codegen.legalize import legalize
 from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm.builder import DOUBLE, I64, Value
 from lockstep.compiler.codegen.llvm.renderer import Renderer
-from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr
 from lockstep.compiler.ir.interning import by_digest
@@ -43,6 +42,7 @@ class Plan:
         self.symbols: dict[Symbol, int] = {}
         self.weights: list[tuple[int, int, int]] = []
         self.checks: list[Check | SizeCheck] = []
+        self._defined: set[sizes.Leaf] = set()
         self._checked_shapes: set[Shape] = set()
         self._true_values: dict[Size, Value] = {}
         self._reported_extents: list[int] = []
@@ -172,14 +172,24 @@ class Plan:
         return self._function.load(I64, self._table, slot)
 
     def _size(self, size: Size) -> Value:
-        return self._value(ex.scalar(size))
+        """Many sizes have a computed leaf in common, which is legalized only once."""
+        for leaf in sorted(sizes.leaves_of(size) - self._defined, key=by_digest):
+            if isinstance(leaf, sizes.Computed):
+                self._scope.define(leaf, self._value(leaf.value))
+            elif isinstance(leaf, Symbol):
+                self._define_symbol(leaf)
+            self._defined.add(leaf)
+        return self._scope.size(size)
+
+    def _define_symbol(self, symbol: Symbol) -> None:
+        if symbol not in self.symbols and symbol not in self._derived:
+            self.symbols[symbol] = self.new_slot()
+            self._scope.define(symbol, self._read(self.symbols[symbol]))
 
     def _value(self, value: Expr) -> Value:
         value = legalize(value)
         own_sizes = [size for node in postorder([value]) for size in node.sizes]
-        leaves = frozenset().union(*map(sizes.leaves_of, own_sizes))
-        for leaf in sorted(leaves - self._derived, key=by_digest):
-            if isinstance(leaf, Symbol) and leaf not in self.symbols:
-                self.symbols[leaf] = self.new_slot()
-                self._scope.define(leaf, self._read(self.symbols[leaf]))
+        for leaf in sorted(frozenset().union(*map(sizes.leaves_of, own_sizes)), key=by_digest):
+            if isinstance(leaf, Symbol):
+                self._define_symbol(leaf)
         return self._scope.value(value)
