@@ -119,7 +119,7 @@ class Container:
 
     def weights(self, numbers: Iterable[int]) -> dict[int, Array]:
         """Like `section`. Neighbours are read at once, into one block."""
-        contents = {}
+        contents: dict[int, Array] = {}
         for _, run in itertools.groupby(enumerate(sorted(set(numbers))), lambda x: x[1] - x[0]):
             contents |= self._read_run([number for _, number in run])
         return contents

@@ -76,11 +76,8 @@ class Expr(Interned):
         for operand in operands:
             # Most nodes can share one operand's set.
             indices = operand.indices if indices <= operand.indices else indices | operand.indices
-        self.indices, self.computed, self.children = (
-            indices,
-            sorted(computed, key=by_digest),
-            operands,
-        )
+        self.indices: frozenset[Index] = indices
+        self.computed, self.children = sorted(computed, key=by_digest), operands
         if computed:
             self.children += tuple([leaf.value for leaf in self.computed])
         self.may_fault: bool = True in [child.may_fault for child in self.children]

@@ -6,6 +6,7 @@ output's axes, and `loop_indices(extents, "r")` for further ones.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -54,7 +55,7 @@ class Map(Compute):
 
     body: Expr
 
-    @property
+    @functools.cached_property
     def inputs(self) -> list[Tensor]:
         return tensors_in(self.body)
 
@@ -75,7 +76,7 @@ class Reduce(Compute):
     def over(self) -> Shape:
         return loop_indices(self.extents, "r")
 
-    @property
+    @functools.cached_property
     def inputs(self) -> list[Tensor]:
         return tensors_in(self.body)
 

@@ -44,6 +44,7 @@ def string_concat(left: Array, right: Array) -> Array:
 
 @host_function
 def string_split(texts: Array, *, delimiter: str, most: int) -> tuple[Array, Array]:
+    rows: list[list[str]]
     if delimiter:
         rows = [text.split(delimiter, most) if text else [] for text in texts.ravel().tolist()]
     else:

@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from lockstep.children.process import Child, ChildFailed, this_python
 from lockstep.compiler.codegen.llvm.machine import compile_object
@@ -85,5 +86,5 @@ def start(report: object) -> None:
     """Answers once the child has imported this module."""
 
 
-def compile_in_child(report: object, text: str, target: dict[str, str]) -> bytes:
+def compile_in_child(report: object, text: str, target: dict[str, Any]) -> bytes:
     return compile_object(text, CpuTarget(**target))

@@ -17,7 +17,7 @@ from lockstep.compiler.codegen.llvm.operations import emit_operation
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Tensor
-from lockstep.compiler.ir.sizes import Index, Size, Symbol, Symbolic
+from lockstep.compiler.ir.sizes import Index, Size, Symbolic
 from lockstep.compiler.ir.traversal import postorder
 from lockstep.compiler.schedule.parameters import Template
 from lockstep.dtypes import DType
@@ -60,7 +60,7 @@ class Renderer:
         scope._values.update(zip(template.sizes, arguments[len(template.buffers) :], strict=True))
         return scope
 
-    def define(self, known: Symbol | Expr, value: Value) -> None:
+    def define(self, known: sizes.Leaf | Expr, value: Value) -> None:
         self._values[known] = value
 
     def _without(self, stale: Callable[[Expr | Symbolic], bool]) -> Renderer:
