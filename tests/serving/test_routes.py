@@ -129,6 +129,27 @@ def test_each_type_goes_from_json_to_bytes_and_back(tmp_path, element, datatype,
     assert ask(endpoint, *with_bytes(raw, **form))[1]["outputs"][0]["data"] == data
 
 
+def test_requests_with_the_same_json_keep_their_own_tensors(tmp_path):
+    graph = "(int64[N] ids, int64[N] k) => (int64 y) { y = Sub(ids, k) }"
+    endpoint, form = open_endpoint(tmp_path, graph), {"datatype": "INT64", "shape": [1]}
+    raw_ids, raw_k = (
+        {"name": x, **form, "parameters": {"binary_data_size": 8}} for x in ("ids", "k")
+    )
+
+    def difference(inputs, numbers, **extra):
+        head = json.dumps({"inputs": inputs, **extra}).encode()
+        status, answer = ask(endpoint, head + np.int64(numbers).tobytes(), {LENGTH: len(head)})
+        return (answer["outputs"][0]["data"], answer.get("id")) if status == 200 else status
+
+    for number in (5, 9):
+        assert difference([raw_k, raw_ids], [1, number]) == ([number - 1], None)
+        assert difference([raw_k, raw_ids], [1, number], id='"') == ([number - 1], '"')
+        assert difference([{"name": "k", **form, "data": [2]}, raw_ids], [number])[0] == [
+            number - 2
+        ]
+        assert difference([raw_k, raw_ids], [1, number, 0]) == 400
+
+
 BAD_REQUESTS = {
     "not JSON": (b"{", None),
     "recursion": (b"[" * 100_000, None),

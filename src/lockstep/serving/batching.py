@@ -5,10 +5,11 @@ from __future__ import annotations
 import asyncio
 import collections
 import math
+import queue
 import threading
 import time
+import weakref
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from lockstep.runtime.cpu.pool import use_pools_of
@@ -25,34 +26,37 @@ class _Request(NamedTuple):
 
 
 class Batcher:
-    """Each of the `mergers` is a worker. Its threads end when nothing refers to the batcher."""
+    """Each of the `mergers` has a thread, which ends when nothing refers to the batcher."""
 
     def __init__(self, mergers: Sequence[Merger], most_queued: int, meters: Meters) -> None:
         self._mergers, self._most_queued, self._meters = mergers, most_queued, meters
-        self._threads = ThreadPoolExecutor(len(mergers), "lockstep-worker")
         self._lock = threading.Lock()
         self._waiting: collections.deque[_Request] = collections.deque()
-        self._idle, self._unanswered = list(reversed(range(len(mergers)))), 0
+        self._idle = list(reversed(range(len(mergers))))
+        # An executor's futures and conditions would take as long as the rest of a request.
+        self._calls = [queue.SimpleQueue[Batcher | None]() for _ in mergers]
+        for worker, calls in enumerate(self._calls):
+            arguments = worker, calls
+            threading.Thread(target=_attend, args=arguments, name="lockstep", daemon=True).start()
+            weakref.finalize(self, calls.put, None)
 
     async def run(self, feed: Tensors) -> Tensors:
-        if self._unanswered >= self._most_queued:
+        if self._meters.queued >= self._most_queued:
             raise unavailable(
                 f"{self._most_queued} requests wait for this model already. Try again later, or "
                 "start the server with a higher --max-queue."
             )
         loop = asyncio.get_running_loop()
         request = _Request(feed, loop.create_future(), time.perf_counter())
-        self._unanswered += 1
-        self._meters.queued.inc()
+        self._meters.queued += 1
         with self._lock:
             self._waiting.append(request)
             if self._idle:
                 # Requests that arrive in this turn of the loop come along.
-                loop.call_soon(self._threads.submit, self._work, self._idle.pop())
+                loop.call_soon(self._calls[self._idle.pop()].put, self)
         return await request.answer
 
-    def _work(self, worker: int) -> None:
-        use_pools_of(worker)
+    def work(self, worker: int) -> None:
         while taken := self._take(worker):
             now, loop, left = time.perf_counter(), taken[0].answer.get_loop(), {}
             for position, request in enumerate(taken):
@@ -93,5 +97,11 @@ class Batcher:
                 answer.set_result(outcome)
 
     def _release(self, count: int) -> None:
-        self._unanswered -= count
-        self._meters.queued.dec(count)
+        self._meters.queued -= count
+
+
+def _attend(worker: int, calls: queue.SimpleQueue[Batcher | None]) -> None:
+    use_pools_of(worker)
+    while batcher := calls.get():
+        batcher.work(worker)
+        del batcher

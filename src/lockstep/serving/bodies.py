@@ -6,7 +6,7 @@ import asyncio
 import zlib
 from http import HTTPStatus
 
-from starlette.requests import Request
+from starlette.types import Receive
 
 from lockstep.errors import InvalidArgument
 from lockstep.serving.policy import Policy
@@ -42,10 +42,10 @@ class Body:
         self._budget.left -= size
         self._held += size
 
-    async def receive(self, request: Request) -> bytes:
-        if (declared := request.headers.get("content-length", "")).isdecimal():
+    async def receive(self, headers: dict[bytes, bytes], receive: Receive) -> bytes:
+        if (declared := headers.get(b"content-length", b"")).isdigit():
             self._policy.require_room(int(declared))
-        encoding = request.headers.get("content-encoding", "identity").lower()
+        encoding = headers.get(b"content-encoding", b"identity").decode("latin-1").lower()
         if encoding not in ("identity", "gzip", "deflate"):
             raise Refusal(
                 HTTPStatus.UNSUPPORTED_MEDIA_TYPE,
@@ -53,7 +53,7 @@ class Body:
             )
         try:
             async with asyncio.timeout(self._policy.seconds):
-                body = await self._gather(request)
+                body = await self._gather(receive)
         except TimeoutError:
             raise Refusal(
                 HTTPStatus.REQUEST_TIMEOUT,
@@ -66,9 +66,9 @@ class Body:
             self.hold(len(body))
         return body
 
-    async def _gather(self, request: Request) -> bytes:
+    async def _gather(self, receive: Receive) -> bytes:
         chunks = []
-        while (message := await request.receive())["type"] == "http.request":
+        while (message := await receive())["type"] == "http.request":
             chunks.append(chunk := message.get("body", b""))
             self._policy.require_room(self._held + len(chunk))
             self.hold(len(chunk))

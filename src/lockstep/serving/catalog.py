@@ -26,7 +26,7 @@ from lockstep.scoring.model import Model, Recipe, present_digest
 from lockstep.serving.batching import Batcher
 from lockstep.serving.metrics import Meters, Metrics
 from lockstep.serving.policy import Policy
-from lockstep.serving.protocol import describe
+from lockstep.serving.protocol import RequestReader, describe
 from lockstep.serving.refusals import Refusal, refusal_for, unavailable
 from lockstep.serving.repository import Listing
 
@@ -35,6 +35,8 @@ SERVER = {
     "version": lockstep.__version__,
     "extensions": ["binary_tensor_data"],
 }
+
+_OK = int(HTTPStatus.OK)
 
 _log = logging.getLogger("lockstep")
 
@@ -49,6 +51,7 @@ class Served:
     ) -> None:
         self.name, self.version, self.meters = name, version, meters
         self.copies, self.model = copies, copies[0]
+        self.reader = RequestReader(self.model)
         self.interface = {
             "inputs": list(map(describe, self.model.inputs)),
             "outputs": list(map(describe, self.model.outputs)),
@@ -172,11 +175,11 @@ class Catalog:
                 self._check_devices(served)
             refusal = refusal_for(error)
             # Names that clients make up must not become labels.
-            labels = (served.name, served.version) if served else ("", "")
-            self.metrics.count(*labels, protocol, refusal.status)
+            meters = served.meters if served else self.metrics.meters("", "")
+            meters.answers[protocol, refusal.status] += 1
             raise refusal from None
         served.meters.request_seconds.observe(time.perf_counter() - start)
-        self.metrics.count(served.name, served.version, protocol, HTTPStatus.OK)
+        served.meters.answers[protocol, _OK] += 1
         return result
 
     def _check_devices(self, served: Served) -> None:

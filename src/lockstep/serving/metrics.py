@@ -2,29 +2,57 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import collections
+import contextlib
+from dataclasses import dataclass, field
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
+)
 
 _SECONDS = (*(step * 10.0**power for power in range(-4, 2) for step in (1, 2.5, 5)), 100.0)
 _ROWS = tuple(2**power for power in range(11))
 _OF_A_MODEL = ("model", "version")
+_SAMPLES_AT_ONCE = 64
 
 
-@dataclass(frozen=True)
+class Samples:
+    """A histogram that takes its samples in bulk, as a run leaves its code out of the caches."""
+
+    def __init__(self, histogram: Histogram) -> None:
+        self._histogram, self._pending = histogram, collections.deque[float]()
+
+    def observe(self, value: float) -> None:
+        self._pending.append(value)
+        if len(self._pending) >= _SAMPLES_AT_ONCE:
+            self.flush()
+
+    def flush(self) -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                self._histogram.observe(self._pending.popleft())
+
+
+@dataclass
 class Meters:
-    """Those of one version of a model."""
+    """Those of one version of a model. `answers` counts by protocol and status."""
 
-    request_seconds: Histogram
-    queue_seconds: Histogram
-    run_seconds: Histogram
-    batch_rows: Histogram
-    queued: Gauge
+    request_seconds: Samples
+    queue_seconds: Samples
+    run_seconds: Samples
+    batch_rows: Samples
+    queued: int = 0
+    answers: collections.Counter[tuple[str, int]] = field(default_factory=collections.Counter)
 
 
 class Metrics:
     def __init__(self) -> None:
-        self.registry = registry = CollectorRegistry()
+        self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
 
         def histogram(name: str, text: str, buckets: tuple[float, ...]) -> Histogram:
@@ -48,19 +76,28 @@ class Metrics:
         self._queued = Gauge(
             "lockstep_queued_requests", "Requests that wait or run.", _OF_A_MODEL, registry=registry
         )
-        self._counters: dict[tuple[str, str, str, int], Counter] = {}
+        self._meters: dict[tuple[str, str], Meters] = {}
 
     def meters(self, model: str, version: str) -> Meters:
-        return Meters(
-            request_seconds=self._request_seconds.labels(model, version),
-            queue_seconds=self._queue_seconds.labels(model, version),
-            run_seconds=self._run_seconds.labels(model, version),
-            batch_rows=self._batch_rows.labels(model, version),
-            queued=self._queued.labels(model, version),
-        )
+        """The same ones after a reload."""
+        if (model, version) not in self._meters:
+            self._meters[model, version] = Meters(
+                request_seconds=Samples(self._request_seconds.labels(model, version)),
+                queue_seconds=Samples(self._queue_seconds.labels(model, version)),
+                run_seconds=Samples(self._run_seconds.labels(model, version)),
+                batch_rows=Samples(self._batch_rows.labels(model, version)),
+            )
+        return self._meters[model, version]
 
-    def count(self, model: str, version: str, protocol: str, status: int) -> None:
-        labels = model, version, protocol, int(status)
-        if labels not in self._counters:
-            self._counters[labels] = self._requests.labels(*labels)
-        self._counters[labels].inc()
+    def has_queued(self) -> bool:
+        return any(x.queued for x in list(self._meters.values()))
+
+    def exposition(self) -> bytes:
+        for labels, x in list(self._meters.items()):
+            for samples in (x.request_seconds, x.queue_seconds, x.run_seconds, x.batch_rows):
+                samples.flush()
+            self._queued.labels(*labels).set(x.queued)
+            for (protocol, status), count in x.answers.items():
+                self._requests.labels(*labels, protocol, int(status)).inc(count)
+            x.answers.clear()
+        return generate_latest(self._registry)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import json
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
 
 from lockstep.dtypes import Array, DType
 from lockstep.errors import InvalidArgument
@@ -23,12 +25,12 @@ _KINDS = {dict: "an object", list: "a list", str: "a string", int: "an integer",
 # Effort is counted in bytes that are copied. About this many take as long as going to a thread.
 _MOST_EFFORT_ON_THE_LOOP = 1 << 20
 _EFFORT_OF_A_BYTE_OF_TEXT, _EFFORT_OF_AN_ELEMENT = 128, 2048
+_MOST_REMEMBERED, _LONGEST_REMEMBERED_BYTES = 1024, 8192
 
 _Result = TypeVar("_Result")
 
 
-@dataclass(frozen=True)
-class Inference:
+class Inference(NamedTuple):
     """`outputs` says for each output that is wanted whether it is wanted as raw bytes."""
 
     id: str | None
@@ -46,15 +48,56 @@ def describe(port: TensorPort) -> dict[str, object]:
     return {"name": port.name, "datatype": DATATYPES[port.dtype], "shape": shape}
 
 
-def read_request(model: Model, body: bytes, json_length: str | None) -> Inference:
-    length = len(body) if json_length is None else _read_length(json_length, len(body))
-    try:
-        request = json.loads(body[:length])
-    except (ValueError, RecursionError) as error:
-        raise InvalidArgument(
-            f"The request is not JSON ({error}). If raw tensors follow, set {JSON_LENGTH}."
-        ) from None
-    return read_inference(model, request, memoryview(body)[length:])
+class _Form(NamedTuple):
+    """What the JSON before raw numbers says: each tensor's name, type, shape and offset."""
+
+    tensors: list[tuple[str, Any, tuple[int, ...], int]]
+    outputs: dict[str, bool]
+
+
+class RequestReader:
+    """Clients send the same JSON before their raw tensors again and again, so it is parsed once."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._has_text = any(port.dtype is DType.STRING for port in model.inputs)
+        self._forms: dict[tuple[bytes, int], _Form] = {}
+
+    def effort(self, size: int, *, is_raw: bool) -> int:
+        return size * (1 if is_raw and not self._has_text else _EFFORT_OF_A_BYTE_OF_TEXT)
+
+    def read(self, body: bytes, json_length: str | None) -> Inference:
+        length = len(body) if json_length is None else _read_length(json_length, len(body))
+        # The copy also aligns the tensors.
+        head, raw = body[:length], body[length:]
+        if raw and (form := self._forms.get((head, len(raw)))):
+            feed = {
+                name: np.ndarray(shape, kind, raw, at) for name, kind, shape, at in form.tensors
+            }
+            return Inference(None, feed, form.outputs)
+        try:
+            request = json.loads(head)
+        except (ValueError, RecursionError) as error:
+            raise InvalidArgument(
+                f"The request is not JSON ({error}). If raw tensors follow, set {JSON_LENGTH}."
+            ) from None
+        inference = read_inference(self._model, request, memoryview(raw))
+        if raw and length <= _LONGEST_REMEMBERED_BYTES and inference.id is None:
+            self._remember(head, len(raw), inference)
+        return inference
+
+    def _remember(self, head: bytes, size: int, inference: Inference) -> None:
+        tensors, offset = [], 0
+        for name, array in inference.feed.items():
+            if array.dtype in (object, bool):
+                return
+            tensors.append((name, array.dtype, array.shape, offset))
+            offset += array.nbytes
+        # With a tensor in the JSON, there are more bytes than came raw.
+        if offset == size:
+            if len(self._forms) >= _MOST_REMEMBERED:
+                self._forms.clear()
+            self._forms[head, size] = _Form(tensors, inference.outputs)
 
 
 def read_inference(model: Model, request: Any, raw: memoryview) -> Inference:
@@ -157,27 +200,37 @@ def _read_outputs(model: Model, request: Any) -> dict[str, bool]:
 
 
 def write_response(
-    about: dict[str, str], inference: Inference, results: Tensors
+    name: str, version: str, inference: Inference, results: Tensors
 ) -> tuple[bytes, int | None]:
     """The body, and the length of its JSON if raw tensors follow."""
     entries, raw = [], []
-    for name, is_raw in inference.outputs.items():
-        array = results[name]
-        entry = describe(TensorPort(name, DType.of(array.dtype), array.shape))
+    for output, is_raw in inference.outputs.items():
+        array = results[output]
+        start = _entry_start(output, array.dtype, array.shape)
         if is_raw:
             raw.append(to_bytes(array))
-            entry["parameters"] = {"binary_data_size": len(raw[-1])}
+            entries.append(b'%b,"parameters":{"binary_data_size":%d}}' % (start, len(raw[-1])))
         else:
-            entry["data"] = to_json(array)
-        entries.append(entry)
-    identity = {} if inference.id is None else {"id": inference.id}
-    head = json.dumps({**about, **identity, "outputs": entries}, separators=(",", ":")).encode()
+            entries.append(b'%b,"data":%b}' % (start, _compact(to_json(array))))
+    identity = b"" if inference.id is None else b',"id":' + _compact(inference.id)
+    head = b'%b%b,"outputs":[%b]}' % (_response_start(name, version), identity, b",".join(entries))
     return b"".join([head, *raw]), len(head) if raw else None
 
 
-def reading_effort(model: Model, size: int, *, is_raw: bool) -> int:
-    is_copied = is_raw and all(port.dtype is not DType.STRING for port in model.inputs)
-    return size * (1 if is_copied else _EFFORT_OF_A_BYTE_OF_TEXT)
+def _compact(value: object) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+@functools.lru_cache(_MOST_REMEMBERED)
+def _response_start(name: str, version: str) -> bytes:
+    """A JSON object that is still open."""
+    return _compact({"model_name": name, "model_version": version})[:-1]
+
+
+@functools.lru_cache(_MOST_REMEMBERED)
+def _entry_start(name: str, dtype: Any, shape: tuple[int, ...]) -> bytes:
+    """A JSON object that is still open."""
+    return _compact(describe(TensorPort(name, DType.of(dtype), shape)))[:-1]
 
 
 def writing_effort(inference: Inference, results: Tensors) -> int:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import asyncio
 import functools
 import json
+import re
 from collections.abc import Awaitable, Callable, Mapping
 from http import HTTPStatus
 
-import prometheus_client
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
@@ -18,15 +18,11 @@ from starlette.types import Receive, Scope, Send
 from lockstep.errors import InvalidArgument, LockstepError
 from lockstep.serving.bodies import Body, Budget
 from lockstep.serving.catalog import SERVER, Catalog, Served, first_failure
-from lockstep.serving.protocol import (
-    JSON_LENGTH,
-    by_effort,
-    read_request,
-    reading_effort,
-    write_response,
-    writing_effort,
-)
+from lockstep.serving.protocol import JSON_LENGTH, by_effort, write_response, writing_effort
 from lockstep.serving.refusals import Refusal, refusal_for
+
+_INFER = re.compile("/v2/models/([^/]+)(?:/versions/([^/]+))?/infer")
+_JSON_LENGTH = JSON_LENGTH.lower().encode()
 
 _Handler = Callable[[Request], Awaitable[Response]]
 
@@ -40,7 +36,6 @@ class Application:
         models = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
         guarded = self._guarded
         routes = [
-            *(Route(f"{x}/infer", self._infer, methods=["POST"]) for x in models),
             # Probes cannot keep a secret, and learn nothing here.
             Route("/v2/health/live", self._live),
             Route("/v2/health/ready", self._ready),
@@ -59,6 +54,8 @@ class Application:
         # With an `app` in the scope, the router raises its refusals and does not send them.
         scope["app"], scope["path"] = self, scope["path"].rstrip("/")
         try:
+            if found := _INFER.fullmatch(scope["path"]):
+                return await self._infer(scope, receive, send, *found.groups())
             return await self._router(scope, receive, send)
         except HTTPException as error:
             refusal = _of_the_router(error, scope)
@@ -74,26 +71,38 @@ class Application:
 
         return authorized
 
-    async def _infer(self, request: Request) -> Response:
-        run, authorization = (
-            functools.partial(self._run, request),
-            request.headers.get("authorization"),
-        )
-        return await self._catalog.answer("http", authorization, *_model_of(request), run)
-
-    async def _run(self, request: Request, served: Served) -> Response:
-        with Body(self._catalog.policy, self.budget) as held:
-            body, json_length = await held.receive(request), request.headers.get(JSON_LENGTH)
-            effort = reading_effort(served.model, len(body), is_raw=json_length is not None)
-            inference = await by_effort(effort, read_request, served.model, body, json_length)
-            results = await served.batcher.run(inference.feed)
-        about = {"model_name": served.name, "model_version": served.version}
-        effort = writing_effort(inference, results)
-        answer, length = await by_effort(effort, write_response, about, inference, results)
+    async def _infer(
+        self, scope: Scope, receive: Receive, send: Send, name: str, version: str | None
+    ) -> None:
+        """In plain ASGI, as Starlette's routes, requests and responses add much to its cost."""
+        if scope["method"] != "POST":
+            raise HTTPException(HTTPStatus.METHOD_NOT_ALLOWED, headers={"Allow": "POST"})
+        headers = dict(scope["headers"])
+        authorization = headers.get(b"authorization", b"").decode("latin-1")
+        run = functools.partial(self._run, headers, receive)
+        answer, length = await self._catalog.answer("http", authorization, name, version, run)
+        fields = [(b"content-length", b"%d" % len(answer))]
         if length is None:
-            return Response(answer, media_type="application/json")
-        headers = {JSON_LENGTH: str(length)}
-        return Response(answer, headers=headers, media_type="application/octet-stream")
+            fields.append((b"content-type", b"application/json"))
+        else:
+            fields += [
+                (b"content-type", b"application/octet-stream"),
+                (_JSON_LENGTH, b"%d" % length),
+            ]
+        await send({"type": "http.response.start", "status": 200, "headers": fields})
+        await send({"type": "http.response.body", "body": answer})
+
+    async def _run(
+        self, headers: dict[bytes, bytes], receive: Receive, served: Served
+    ) -> tuple[bytes, int | None]:
+        length = headers[_JSON_LENGTH].decode("latin-1") if _JSON_LENGTH in headers else None
+        with Body(self._catalog.policy, self.budget) as held:
+            body = await held.receive(headers, receive)
+            effort = served.reader.effort(len(body), is_raw=length is not None)
+            inference = await by_effort(effort, served.reader.read, body, length)
+            results = await served.batcher.run(inference.feed)
+        arguments = served.name, served.version, inference, results
+        return await by_effort(writing_effort(inference, results), write_response, *arguments)
 
     async def _live(self, request: Request) -> Response:
         return _json({"live": True})
@@ -132,8 +141,9 @@ class Application:
         if self._cannot_load is not None:
             raise InvalidArgument(self._cannot_load)
         with Body(self._catalog.policy, self.budget) as held:
-            if b"".join((await held.receive(request)).split()) not in (b"", b"{}"):
-                raise InvalidArgument("Models are loaded from their files alone. Send no body.")
+            body = await held.receive(dict(request.headers.raw), request.receive)
+        if b"".join(body.split()) not in (b"", b"{}"):
+            raise InvalidArgument("Models are loaded from their files alone. Send no body.")
         try:
             failures = await asyncio.to_thread(self._catalog.load, request.path_params["name"])
         except (LockstepError, OSError) as error:
@@ -143,7 +153,7 @@ class Application:
         return _json({})
 
     async def _metrics(self, request: Request) -> Response:
-        text = prometheus_client.generate_latest(self._catalog.metrics.registry)
+        text = self._catalog.metrics.exposition()
         return Response(text, media_type="text/plain; version=0.0.4")
 
 

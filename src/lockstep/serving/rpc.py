@@ -24,7 +24,6 @@ from lockstep.serving.protocol import (
     by_effort,
     describe,
     read_inference,
-    reading_effort,
     writing_effort,
 )
 from lockstep.serving.refusals import Refusal, refusal_for
@@ -163,7 +162,7 @@ class _Service:
     async def _run(self, request: Any, served: Served) -> dict[str, Any]:
         with Body(self._policy, self._budget) as held:
             held.hold(size := request.ByteSize())
-            effort = reading_effort(served.model, size, is_raw=bool(request.raw))
+            effort = served.reader.effort(size, is_raw=bool(request.raw))
             inference = await by_effort(effort, _read, served.model, request)
             results = await served.batcher.run(inference.feed)
         outputs = await by_effort(writing_effort(inference, results), _write, inference, results)

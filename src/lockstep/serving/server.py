@@ -84,6 +84,9 @@ class _Lifetime:
         if rpc is not None:
             await rpc.stop(MOST_DRAINING_SECONDS)
         await http
+        # A run goes on even if its client has left.
+        while self._catalog.metrics.has_queued():
+            await asyncio.sleep(_LAST_ARRIVALS_SECONDS)
         await loading
 
     def _stop(self) -> None:

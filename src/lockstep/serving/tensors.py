@@ -47,7 +47,7 @@ def from_bytes(name: str, raw: memoryview, dtype: DType) -> Array:
 
 
 def to_bytes(array: Array) -> bytes:
-    if DType.of(array.dtype) is not DType.STRING:
+    if array.dtype.kind not in "OSU":
         return array.tobytes()
     texts = [x if isinstance(x, bytes) else x.encode(errors="surrogateescape") for x in array.flat]
     return b"".join(_LENGTH.pack(len(text)) + text for text in texts)
