@@ -236,16 +236,18 @@ def test_only_kernels_that_share_no_result_run_at_once():
 
 def test_cuda_a_follower_waits_when_its_leader_is_empty(gpu):
     graph = """(float[A, 64] x, float[1, B] z) => (float u, float y) {
-        slow = CumSum(z, one)
+        slow = CumProd(z, one)
         last = ReduceMax(slow)
         u = Mul(x, last)
         y = Neg(slow)
     }"""
-    runner = open_model(parse(graph, one=1), "cuda")
+    # One thread takes a whole row of products.
+    runner = open_model(parse(graph, opset=26, one=1), "cuda")
     for turn, rows in enumerate([0, 0, 0, 5, 5, 5]):
-        z = np.full((1, 100_000), turn + 1, np.float32)
+        z = np.ones((1, 100_000), np.float32)
+        z[0, 0] = turn + 1
         u, y = runner.run({"x": np.ones((rows, 64), np.float32), "z": z})
-        assert (y == -np.cumsum(z)).all() and (u == z.sum()).all()
+        assert (y == -z[0, 0]).all() and (u == z[0, 0]).all()
 
 
 def test_cuda_sizes_beyond_32_bits_take_the_plain_kernel(gpu, monkeypatch):

@@ -138,6 +138,19 @@ def test_constant_indices_may_repeat_too(device, rows):
     assert_equal(run(parse(graph, at=np.array(rows)[:, None]), feed, device), [expected])
 
 
+def test_the_base_of_a_scatter_spans_many_tasks(device):
+    graph = """(float[N] x, int64[K] at, float[K] new) => (float y, float z) {
+        y = ScatterElements(x, at, new)
+        shape = Shape(x)
+        zeros = ConstantOfShape(shape)
+        z = ScatterElements(zeros, at, new)
+    }"""
+    runner, at, new = open_model(parse(graph), device), np.array([1, -2]), random(2)
+    for x in (random(3), random(150_001)):
+        expected = [scattered_in_order(base, at, new, "none") for base in (x, np.zeros_like(x))]
+        assert_equal(runner.run({"x": x, "at": at, "new": new}), expected)
+
+
 def test_non_zero_over_many_chunks(device):
     runner = open_model(parse("(bool[N, M] x) => (int64 y) { y = NonZero(x) }"), device)
     for shape, threshold in [((1, 1024), 0), ((7, 1171), 2.5), ((3, 700), -9), ((400, 401), 3)]:

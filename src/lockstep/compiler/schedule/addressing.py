@@ -16,6 +16,7 @@ from lockstep.compiler.schedule.kernels import (
     Axes,
     Kernel,
     LoopKernel,
+    ScatterKernel,
     WinogradKernel,
     map_expressions,
     substitute_in,
@@ -86,7 +87,8 @@ def merge_loops(kernel: Kernel) -> Kernel:
     if isinstance(kernel, WinogradKernel):
         # Its tiles lie along particular rows, which must stay apart.
         return kernel
-    for member in ("batch", "rows", "inner"):
+    steps = ["steps"] if isinstance(kernel, ScatterKernel) else []
+    for member in ("batch", "rows", "inner", *steps):
         axes: Axes = getattr(kernel, member, ())
         for position in reversed(range(len(axes) - 1)):
             outer, inner = axes[position : position + 2]

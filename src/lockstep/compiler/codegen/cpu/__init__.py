@@ -8,6 +8,7 @@ from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cpu.amx_contraction import build_amx_contraction
 from lockstep.compiler.codegen.cpu.attention import build_attention
 from lockstep.compiler.codegen.cpu.block_matmul import build_block_matmul
+from lockstep.compiler.codegen.cpu.bulk import build_bulk, is_bulk
 from lockstep.compiler.codegen.cpu.contraction import build_contraction
 from lockstep.compiler.codegen.cpu.loops import build_loops
 from lockstep.compiler.codegen.cpu.matvec import build_matvec
@@ -54,5 +55,7 @@ def build_cpu_kernel(template: Template, target: CpuTarget) -> tuple[Built, ...]
             return (build_compact(template, kernel, target),)
         case kernels.SuppressKernel():
             return (build_suppress(template, kernel, target),)
+        case kernels.LoopKernel() if is_bulk(kernel):
+            return (build_bulk(template, kernel, target),)
     assert isinstance(kernel, kernels.LoopKernel)
     return (build_loops(template, kernel, target),)
