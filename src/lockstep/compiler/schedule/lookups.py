@@ -13,7 +13,7 @@ from lockstep.compiler.schedule.operands import Drafts
 
 _FEWEST_CHANNELS = 16
 # A copy with the channels last pays off once each pixel is read about so often.
-_READS_FOR_A_COPY = 2
+_READS_FOR_A_COPY = 0.4
 
 
 def with_rearranged_reads(step: prim.Map | prim.Reduce, drafts: Drafts) -> Expr:
