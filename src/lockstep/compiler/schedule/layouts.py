@@ -145,12 +145,19 @@ def _is_better_across(fold: ex.Fold, row: Index, layouts: Layouts) -> bool:
     if source is None or source.indices.isdisjoint(fold.over):
         return True
     if row not in source.indices and any(
-        x.computed and row in x.indices for x in loads_in(fold.body)
+        row in x.indices and (x.computed or _follows_the_loops(x, row, layouts))
+        for x in loads_in(fold.body)
     ):
         return True
     if estimate(along.extent) < _SHORTEST_VECTOR_FOLD <= estimate(row.extent):
         return True
     return 0 < layouts.stride(source, row) <= layouts.stride(source, along)
+
+
+def _follows_the_loops(load: Load, row: Index, layouts: Layouts) -> bool:
+    """Whether it reads a constant that can still be laid out in vectors along the row."""
+    is_free = load.tensor.data is not None and load.tensor not in layouts
+    return is_free and estimate(row.extent) >= _SHORTEST_VECTOR_FOLD**2
 
 
 def _largest(loads: Iterable[Load], axes: Axes) -> Load | None:
