@@ -17,17 +17,23 @@ from lockstep.native.values import is_viewable, new_value, read, shape_of, write
 from lockstep.runtime.lending import lend, only_segment
 
 _MOST_KEPT_BINDINGS = 8
-# A value's first field.
-_serial_at = ctypes.c_int64.from_address
+
+
+def _serial_of(address: int) -> int:
+    """0 for no value."""
+    return address and int(c.Value.from_address(address).serial)
 
 
 @dataclass(frozen=True, slots=True)
 class _Bound:
-    """The outputs at the positions of `pending` are not written straight into a caller's buffer."""
+    """The outputs at the positions of `pending` are not written straight into a caller's buffer.
+
+    `serials` are those of the values that are bound as inputs, or 0 where it took a copy.
+    """
 
     binding: IOBinding
     pending: list[int]
-    is_reusable: bool
+    serials: list[int]
 
 
 class HostedSession:
@@ -40,7 +46,7 @@ class HostedSession:
         self._input_names = [port.name for port in inputs_in_order(signature)]
         self._input_order = [positions[name] for name in self._input_names]
         self._is_replayable = is_replayable(self._variants.recent[0])
-        # By the serial numbers of their values. They own none of that memory.
+        # By their outputs, and which inputs they have. They own none of the caller's memory.
         self._bindings: dict[tuple[int, ...], _Bound] = {}
         self._last_shapes: list[Any] | None = None
 
@@ -80,21 +86,27 @@ class HostedSession:
         options: HostRunOptions | None,
     ) -> None:
         """A binding that is used again replays, which on a GPU launches a graph."""
-        key = (request.binding, *places, *[x and _serial_at(x).value for x in (*inputs, *buffers)])
-        bound = self._bindings.pop(key, None) or self._bind(inputs, buffers, places)
+        key = (request.binding, *places, *map(_serial_of, buffers), *map(bool, inputs))
+        bound = self._bindings.pop(key, None) or self._bind_outputs(buffers, places)
+        self._bind_inputs(bound, inputs)
         self.session.run_with_iobinding(bound.binding, options)
         results = bound.binding._results
         self._deliver(request, {i: results[self._outputs[i].name] for i in bound.pending})
         # It would write to the outputs that it has allocated again, as only an I/O binding may.
-        if bound.is_reusable and (request.binding or not bound.pending):
+        if request.binding or not bound.pending:
             self._bindings[key] = bound
             for oldest in list(self._bindings)[:-_MOST_KEPT_BINDINGS]:
                 self._bindings.pop(oldest, None)
 
-    def _bind(self, inputs: list[int], buffers: list[int], places: list[int]) -> _Bound:
+    def _bind_inputs(self, bound: _Bound, inputs: list[int]) -> None:
+        for number, address in enumerate(inputs):
+            if _serial_of(address) != bound.serials[number]:
+                value = c.Value.from_address(address)
+                bound.binding.bind_cpu_input(self._input_names[number], read(value))
+                bound.serials[number] = value.serial if is_viewable(value) else 0
+
+    def _bind_outputs(self, buffers: list[int], places: list[int]) -> _Bound:
         binding, pending = self.session.io_binding(), []
-        for name, value in self._feed(inputs).items():
-            binding.bind_cpu_input(name, value)
         for position, (address, place) in enumerate(zip(buffers, places, strict=True)):
             name = self._outputs[position].name
             if address and is_viewable(buffer := c.Value.from_address(address)):
@@ -102,8 +114,7 @@ class HostedSession:
             elif place != c.NOWHERE:
                 binding.bind_output(name, "cpu" if place == c.HOST else "cuda", max(place, 0))
                 pending.append(position)
-        is_reusable = all(is_viewable(c.Value.from_address(x)) for x in inputs if x)
-        return _Bound(binding=binding, pending=pending, is_reusable=is_reusable)
+        return _Bound(binding=binding, pending=pending, serials=[0] * len(self._input_names))
 
     def _deliver(self, request: c.Request, results: dict[int, Any]) -> None:
         for position, result in results.items():

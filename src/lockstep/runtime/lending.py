@@ -96,6 +96,7 @@ def _with_plan(variant: LoadedProgram, lane: Lane) -> Loan | None:
     if lane.workspace.demand < least_demand_for(lane.workspace.peak):
         return None
     state.forget_plan()
+    state.restored = None
     fault_words = words(0) if execution.faults is None else execution.faults.words
     replay = _replay_of(variant.program, state, fault_words)
     return Loan(variant, lane, replay, _plan_of(variant.program, state))

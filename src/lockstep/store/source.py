@@ -105,7 +105,8 @@ class Source:
     def read(self, location: str = OWN_BYTES, owner: str = "A tensor") -> Array:
         """The .onnx file, or the external data that `owner` is stored in."""
         if location not in self._parts:
-            assert not self.is_kept
+            # Without a folder nothing was looked for, and `_find` explains that.
+            assert not self.is_kept or self._folder is None
             self._parts[location] = self._find(location, owner)
         part = self._parts[location]
         content = self._read_extent(location, part) if isinstance(part, Extent) else part

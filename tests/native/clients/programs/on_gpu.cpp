@@ -44,6 +44,12 @@ static void check(const Ort::Env &env, Ort::Session &on_cpu, Ort::Session &sessi
         CHECK(download(binding.GetOutputValues()[1]) == expected(64, seed, "total"));
     }
 
+    for (int seed = 0; seed < 4; seed++) {
+        binding.BindInput("x", copy_to(env, allocator, rows(64, seed)));
+        session.Run(Ort::RunOptions(), binding);
+        CHECK(download(output) == expected(64, seed));
+    }
+
     binding.ClearBoundOutputs();
     binding.BindInput("x", rows(3, 1));
     binding.BindOutput("y", card);

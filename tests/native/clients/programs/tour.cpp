@@ -233,6 +233,14 @@ static void termination(const Ort::Env &env) {
     stopper.join();
     options.UnsetTerminate();
     print("counted", count(7));
+
+    const char *inputs[] = {"trips", "start"}, *output = "end";
+    auto end = values(tensor<float>({}, {0}));
+    for (int64_t trips : {3, 4, 4, 9}) {
+        auto feed = values(tensor<int64_t>({}, {trips}), tensor<float>({}, {0.5f * trips}));
+        session.Run(options, inputs, feed.data(), 2, &output, end.data(), 1);
+        print("counted into a buffer", end);
+    }
 }
 
 static void from_memory(const Ort::Env &env) {
