@@ -1,5 +1,6 @@
 """A model of one operator, with the inputs that it is timed on."""
 
+import itertools
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -45,15 +46,15 @@ class Case:
     def fed(self):
         return {name: x for name, x in self.inputs.items() if isinstance(x, Operand) and x.is_fed}
 
-    def model(self, arrays, is_free):
-        """Serialized."""
+    def model(self, arrays, is_free, examples=()):
+        """Serialized. Its outputs are declared with the types of the `examples` that are arrays."""
         nodes, fed = self.nodes(), self.fed
         results = [name for node in nodes for name in node.output if name.startswith("y")]
         graph = helper.make_graph(
             nodes,
             "case",
             [_declaration(name, x, is_free) for name, x in fed.items()],
-            [helper.make_empty_tensor_value_info(name) for name in results],
+            list(itertools.starmap(_result, itertools.zip_longest(results, examples))),
             [
                 onnx.numpy_helper.from_array(x, name)
                 for name, x in arrays.items()
@@ -85,6 +86,12 @@ def _declaration(name, operand, is_free):
     ]
     element = helper.np_dtype_to_tensor_dtype(np.dtype(operand.dtype))
     return helper.make_tensor_value_info(name, element, shape)
+
+
+def _result(name, example):
+    if not isinstance(example, np.ndarray):
+        return helper.make_empty_tensor_value_info(name)
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(example.dtype), None)
 
 
 def _title(operator, inputs, about):

@@ -67,9 +67,9 @@ def measure(name, settings):
     case, result = CASES[name], Result(name)
     arrays = case.arrays()
     feed = {name: arrays[name] for name in case.fed}
-    models = {form: case.model(arrays, form == FREE) for form in {FIXED, *settings.forms}}
-    judge = _open_on_cpu(models[FIXED], settings.threads)
+    judge = _open_on_cpu(case.model(arrays, is_free=False), settings.threads)
     expected = judge.run(None, feed)
+    models = {form: case.model(arrays, form == FREE, expected) for form in {FIXED, *settings.forms}}
     result.nbytes = case.least_bytes(arrays, _flat(expected).values())
     can_bind = all(
         isinstance(x, np.ndarray) and x.dtype != object for x in (*feed.values(), *expected)

@@ -50,6 +50,15 @@ def test_cuda_splits_a_few_long_rows_among_blocks(gpu, name, is_free):
     assert all(np.array_equal(runner.run({"x": x}), first) for _ in range(2))
 
 
+def test_cuda_rows_of_unknown_length_get_a_team_that_suits_them(gpu):
+    model = model_of("y = Softmax(x)", (0, 0), free=(0, 1))
+    runner = open_model(model, "cuda")
+    for shape, blocks in {(40, 64): 3, (40, 65): 10, (5, 257): 5, (33, 9): 3}.items():
+        feed = {"x": random(*shape)}
+        assert launches_of(model, shape) == [blocks]
+        assert_same(runner.run(feed), run(model, feed, "reference"), rtol=1e-5, atol=0)
+
+
 def test_cuda_one_model_takes_rows_whole_or_split_by_their_sizes(gpu):
     model = model_of("y = ReduceMax<axes = [1]>(x)", (0, 0), free=(0, 1))
     runner = open_model(model, "cuda")
@@ -102,6 +111,22 @@ def test_cuda_a_thread_takes_four_elements_of_a_row_that_has_no_vectors(gpu):
     for shape in [(7, 2), (3, 3), (5, 6), (300, 39), (4, 1)]:
         x = abs(whole(*shape)).astype(np.uint8)
         assert_same(runner.run({"x": x}), [x[:, 1:].astype(np.float32)], rtol=0, atol=0)
+
+
+def test_cuda_a_thread_takes_four_pixels_of_an_image_with_its_channels_last(gpu):
+    model = model_of("y = Sub(x, mean)", (0, 3), [0], mean=random(3))
+    assert launches_of(model, (1024, 3)) == [3]
+    runner = open_model(model, "cuda")
+    for x in (random(1, 3), random(1001, 3)):
+        assert_same(runner.run({"x": x}), [x - random(3)], rtol=0, atol=0)
+
+
+def test_the_corners_of_a_sample_share_the_loads_of_their_box():
+    graph = """(float[1, 32, 8, 8] x, float[50, 4] boxes, int64[50] at) => (float y) {
+        y = RoiAlign<output_height = 7, output_width = 7, sampling_ratio = 2>(x, boxes, at) }"""
+    (segment,) = compile_for(parse(graph), gpu_target(61)).schedule.steps
+    _copy, pooling = segment.kernels
+    assert len(pooling.template.kernel.reads()) == 4 + 4 + 1
 
 
 def test_cuda_large_windows_go_to_single_threads_where_there_are_many(gpu):

@@ -5,8 +5,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.engines import skip_unless_present
+from support.sessions import calls_to
 
 from lockstep.compiler.lowering.registry import all_lowerings
+from lockstep.runtime.replay import Replay
 
 
 @pytest.fixture(autouse=True)
@@ -51,7 +53,9 @@ def test_a_right_result_is_timed_and_a_wrong_one_is_not(place, tmp_path, monkeyp
     settings = measuring.Settings(
         device=place, threads=1, is_busy=True, seconds=0.001, forms=forms, lock=tmp_path / "lock"
     )
+    replays = calls_to(monkeypatch, Replay, "run")
     right = measuring.measure(name, settings)
+    assert replays, "a real model's repeated runs take this path"
     assert not right.faults and right.milliseconds.keys() >= set(forms)
     assert right.nbytes == 2 * 128 * 768 * 4 + 4 * 8
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from benchmarks.operators.case import MICROSOFT, single
-from benchmarks.operators.operands import image, integers, normal, scales, uniform, weights
+from benchmarks.operators.operands import filled, image, integers, normal, scales, uniform, weights
 
 VOCABULARY = 151936
 _REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare"
@@ -66,8 +66,10 @@ def _norms_of_rows():
     for batch in (1, 32):
         ids = [integers(batch, 128, below=size, dtype=np.int32) for size in (30522, 2)]
         tables = [weights(rows, 384).sampled for rows in (30522, 512, 2)]
-        gains = [weights(384)] * 2
-        yield single("EmbedLayerNormalization", *ids, *tables, *gains, outputs=2, domain=MICROSOFT)
+        gains, seen = [weights(384)] * 2, filled(batch, 128, value=1, dtype=np.int32)
+        yield single(
+            "EmbedLayerNormalization", *ids, *tables, *gains, seen, outputs=2, domain=MICROSOFT
+        )
 
 
 def _norms_of_images():

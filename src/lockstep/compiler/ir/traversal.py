@@ -53,10 +53,10 @@ def values_in(extents: Iterable[Size]) -> list[Expr]:
     return [ex.scalar(size) for size in extents if not isinstance(size, int)]
 
 
-def cost_of(root: Expr) -> int:
+def cost_of(root: Expr, skip: Callable[[Expr], bool] | None = None) -> int:
     """A rough count of the instructions that one evaluation takes, leaving out index tests."""
     cost = 0
-    for node in postorder([root]):
+    for node in postorder([root], skip):
         if isinstance(node, Checked):
             cost += _CHECK_COST
         elif isinstance(node, Apply) and not any(isinstance(x, SizeValue) for x in node.operands):
@@ -159,4 +159,7 @@ def inline(load: Load, body: Expr) -> Expr:
     for variable, index in at.items() if load.may_fault else ():
         if variable not in body.indices:
             value = ex.select(ex.keeping_checks(index), value, 0)
+    if is_view(body) and isinstance(value, Load):
+        # Any loads in its indices are the reader's, which a guard would make its own copies of.
+        return ex.select(load.guard, ex.load(value.tensor, value.at, load.guard & value.guard), 0)
     return guarded(value, load.guard)

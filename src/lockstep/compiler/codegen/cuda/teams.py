@@ -21,6 +21,9 @@ _SMALL_BLOCK, _BLOCK, _LARGEST_BLOCK = 128, 256, 1024
 _SECTOR_BYTES = 32
 # So many warps keep a multiprocessor busy.
 _WARPS = 16
+# For rows of unknown length. With few steps at a time, few of them fall past a row's end.
+_QUARTER_WARP = Team(members=WARP // 4, threads=_SMALL_BLOCK, most_steps=4)
+_ONE_WARP = Team(members=WARP, threads=_SMALL_BLOCK, most_steps=4)
 _WHOLE_BLOCK = Team(members=_BLOCK, threads=_BLOCK)
 _ACROSS_WARPS = Team(members=_BLOCK // WARP, threads=_BLOCK, spacing=WARP)
 
@@ -66,14 +69,21 @@ def build_teams(request: Request, kernel: LoopKernel, chosen: Size) -> list[Buil
 def _teams_along_rows(
     request: Request, reduction: Reduction, steps: Size
 ) -> list[tuple[Size, Team]]:
-    """Rows that are surely short share a warp, with about two steps for each thread."""
-    members = min(power_of_two_above(-(-sizes.high(steps) // 2)), WARP)
-    in_a_warp = Team(members=members, threads=_SMALL_BLOCK)
-    if not isinstance(steps, int) and sizes.high(steps) > WARP * MOST_STEPS:
-        # A row of unknown length stays in no registers, so a block only helps to fill the GPU.
-        are_many = exceeds(volume(reduction.kernel.rows), _WARPS * request.target.multiprocessors)
-        steps = steps * (1 - are_many)
-    return choose_by(steps, [(WARP * MOST_STEPS, in_a_warp)], _WHOLE_BLOCK)
+    """Short rows share a warp, with about two steps for each thread."""
+    if isinstance(steps, int) or sizes.high(steps) <= WARP * MOST_STEPS:
+        members = min(power_of_two_above(-(-sizes.high(steps) // 2)), WARP)
+        in_a_warp = Team(members=members, threads=_SMALL_BLOCK)
+        return choose_by(steps, [(WARP * MOST_STEPS, in_a_warp)], _WHOLE_BLOCK)
+    # A row of unknown length stays in no registers, so a larger team only helps to fill the GPU.
+    are_many = exceeds(volume(reduction.kernel.rows), _WARPS * request.target.multiprocessors)
+    is_short = 1 - exceeds(steps, _QUARTER_WARP.members * MOST_STEPS)
+    is_long = exceeds(steps, WARP * MOST_STEPS) * (1 - are_many)
+    teams = [
+        (is_short, _QUARTER_WARP),
+        (1 - is_short - is_long, _ONE_WARP),
+        (is_long, _WHOLE_BLOCK),
+    ]
+    return [(chosen, team) for chosen, team in teams if chosen != 0]
 
 
 def _teams_across_rows(

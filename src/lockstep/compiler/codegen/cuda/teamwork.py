@@ -34,6 +34,7 @@ class Team:
     members: int
     threads: int
     spacing: int = 1
+    most_steps: int = MOST_STEPS
 
     @property
     def rows_in_a_block(self) -> int:
@@ -74,7 +75,7 @@ class Teamwork:
         digits = frame.thread // period, frame.thread & (period - 1)
         self._member, self._row = digits if reduction.is_across else digits[::-1]
         instructions = max(cost_of(self._kernel.value), 1) * reduction.lanes
-        self._steps = min(max(_MOST_UNROLLED_INSTRUCTIONS // instructions, 1), MOST_STEPS)
+        self._steps = min(max(_MOST_UNROLLED_INSTRUCTIONS // instructions, 1), team.most_steps)
         self._kept: list[_Point] = []
         self._totals: dict[Type, Value] = {}
 

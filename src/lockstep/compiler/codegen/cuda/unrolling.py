@@ -1,6 +1,7 @@
-"""Maps that cannot use vectors, with several elements of a row for each thread.
+"""Maps that cannot use vectors, with several elements for each thread.
 
-The elements share the divisions that find their row, and their loads are in flight together.
+They lie along one axis, so they share the divisions that find the others, and their
+loads are in flight together.
 """
 
 from __future__ import annotations
@@ -18,20 +19,22 @@ _FEWEST_ELEMENTS, _HIGHEST_COST = 1 << 18, 48
 
 
 def is_worth_unrolling(kernel: LoopKernel) -> bool:
-    if kernel.folds or kernel.inner or not kernel.rows or cost_of(kernel.value) > _HIGHEST_COST:
+    if kernel.folds or kernel.inner or cost_of(kernel.value) > _HIGHEST_COST:
         return False
-    row, whole = sizes.high(kernel.rows[-1].extent), sizes.high(volume(kernel.rows))
-    return row >= WARP and whole >= _FEWEST_ELEMENTS
+    return bool(_long_axes(kernel)) and sizes.high(volume(kernel.rows)) >= _FEWEST_ELEMENTS
+
+
+def _long_axes(kernel: LoopKernel) -> list[Index]:
+    return [axis for axis in kernel.rows if sizes.high(axis.extent) >= WARP]
 
 
 class Unrolled:
     """There is a thread at each point of the `axes`. Neighbours take neighbouring elements."""
 
     def __init__(self, kernel: LoopKernel) -> None:
-        *outer, self._column = kernel.rows
-        self._kernel = kernel
+        self._kernel, self._column = kernel, _long_axes(kernel)[-1]
         self._first = Index("first", sizes.ceil_divide(self._column.extent, _ELEMENTS))
-        self.axes = (*outer, self._first)
+        self.axes = tuple(self._first if x is self._column else x for x in kernel.rows)
 
     def emit(self, row: Renderer) -> None:
         function, kernel, width = row.function, self._kernel, row.size(self._column.extent)

@@ -33,12 +33,22 @@ def lanes_for(request: Request, kernel: LoopKernel, axes: Sequence[Index]) -> in
         return 1
     lanes = VECTOR_BYTES // max(x.tensor.dtype.itemsize for x in streams)
     lanes = min(lanes, _FOLDING_LANES) if kernel.folds else lanes
+    cost = _cost_of_a_lane(kernel.value, axes)
     while lanes > 1 and (
         any(sizes.modulo(axis.extent, lanes) != 0 for axis in axes)
-        or lanes * cost_of(kernel.value) > _MOST_INSTRUCTIONS
+        or lanes * cost > _MOST_INSTRUCTIONS
     ):
         lanes //= 2
     return lanes
+
+
+def _cost_of_a_lane(value: Expr, axes: Sequence[Index]) -> int:
+    """Without what all lanes share, such as the position of a sample."""
+    varying: set[Expr] = set()
+    for node in postorder([value]):
+        if not (node.indices.isdisjoint(axes) and varying.isdisjoint(node.children)):
+            varying.add(node)
+    return cost_of(value, skip=lambda node: node not in varying)
 
 
 def _needs_scalars(node: Expr) -> bool:
