@@ -12,10 +12,11 @@ from support.engines import (
     skip_unless_present,
 )
 from support.models import contrib_model, parse, random
-from support.sessions import session_on
+from support.sessions import calls_to, session_on
 
 import lockstep
 from lockstep.errors import InvalidArgument
+from lockstep.runtime.execution import Execution
 
 OUTPUTS = "float y, float keys, float values"
 INPUTS = "q, k, v, past_keys, past_values, lasts, total"
@@ -95,7 +96,7 @@ def bound_in_place(device, model, feed, pairs):
     session = session_on(device, model)
     caches = {x: lockstep.OrtValue.ortvalue_from_numpy(feed[x].copy(), device) for x in pairs}
     binding = session.io_binding()
-    binding.bind_output("y")
+    binding.bind_output("y", device)
     for past, present in pairs.items():
         binding.bind_ortvalue_input(past, caches[past])
         binding.bind_ortvalue_output(present, caches[past])
@@ -113,7 +114,8 @@ PAIRS = {"past_keys": "keys", "past_values": "values"}
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_a_shared_buffer_is_touched_only_where_it_is_in_use(device):
+def test_a_shared_buffer_is_touched_only_where_it_is_in_use(device, monkeypatch):
+    stepped = calls_to(monkeypatch, Execution, "run")
     growing = step(5, 0, [4])
     model = grouped(growing, ", do_rotary = 1", INPUTS + ", cosines, sines", **ANGLES)
     unused = dict.fromkeys(PAIRS, np.full((1, 2, 90, 16), np.nan, np.float32))
@@ -124,11 +126,27 @@ def test_a_shared_buffer_is_touched_only_where_it_is_in_use(device):
         assert_same([x.numpy()[:, :, :length] for x in caches], presents)
         assert all(np.isnan(x.numpy()[:, :, length:]).all() for x in caches)
         growing = step(1, 0, [length]) | dict(zip(PAIRS, presents, strict=True))
+    # The prompt, the token that reshapes the output, and the one that is recorded.
+    assert len(stepped) == 3
     before = [x.numpy().copy() for x in caches]
     for last in (-1, 90):
         with pytest.raises(InvalidArgument, match="seqlens_k"):
             run(growing | {"lasts": np.int32([last])})
+    with pytest.raises(InvalidArgument, match="Output 'keys'"):
+        run(growing | {"total": np.array(91, np.int32)})
     assert_same([x.numpy() for x in caches], before, 0, 0)
+
+
+def test_layers_may_have_pasts_of_different_lengths(device):
+    feed = step(1, 6, [5])
+    model = grouped(feed | {"longer": feed["past_keys"]})
+    second = model.graph.node.add()
+    second.CopyFrom(model.graph.node[0])
+    second.input[3:5], second.output[:] = ["longer"] * 2, ["z", "more_keys", "more_values"]
+    model.graph.output.add().CopyFrom(model.graph.output[0])
+    model.graph.output[-1].name = "z"
+    feeds = [feed | {"longer": random(1, 2, rows, 16)} for rows in (6, 9)]
+    assert assert_matches_onnxruntime(model, feeds, device).variants.built == 2
 
 
 def test_a_layer_without_keys_attends_to_the_past_of_another(device):

@@ -23,3 +23,18 @@ def updatable_inputs(program: Program) -> dict[int, int]:
                 break
     outputs = enumerate(program.body.outputs)
     return {position: updated[value] for position, value in outputs if value in updated}
+
+
+def reads_lengths_first(program: Program) -> bool:
+    """Whether it updates inputs in place, and the host only reads sizes back, all before that.
+
+    Such sizes are a cache's lengths, which seldom change a shape, so the run is worth replaying.
+    """
+    *earlier, last = program.body.steps or [None]
+    if not (isinstance(last, steps.Segment) and updatable_inputs(program)):
+        return False
+    return all(
+        isinstance(step, steps.ReadBack)
+        or (isinstance(step, steps.Segment) and all(x.updates is None for x in step.outputs))
+        for step in earlier
+    )

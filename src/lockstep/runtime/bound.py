@@ -234,7 +234,7 @@ def _goes_to_host(value: Value, to: Destination) -> bool:
 def _can_replay(variant: LoadedProgram, execution: Execution, feeds: Sequence[Any]) -> bool:
     in_place = execution.workspace.in_place
     are_direct = (not isinstance(x, GpuTensor) or in_place(x) for x in feeds)
-    return variant.can_replay and all(are_direct) and Replay.can_follow(execution)
+    return variant.can_replay_bound and all(are_direct) and Replay.can_follow(execution)
 
 
 def _replay_in(

@@ -15,6 +15,7 @@ from lockstep.host.randomness import RANDOM_SYMBOLS, RandomStream
 from lockstep.program.program import Program
 from lockstep.program.signature import feed_shapes, input_symbols
 from lockstep.program.steps import Branch, Segment
+from lockstep.program.updates import reads_lengths_first
 from lockstep.runtime.control import Control
 from lockstep.runtime.cuda.tensors import GpuTensor
 from lockstep.runtime.device import Device, Lane
@@ -35,12 +36,11 @@ class LoadedProgram:
         self.is_random = any(name in RANDOM_SYMBOLS for x in segments for name, _ in x.symbols)
         self.random_stream = RandomStream()
         ports = (*program.signature.inputs, *program.signature.outputs)
+        is_plain = not (self.is_random or any(port.type.stored.is_handle for port in ports))
         # The host must have nothing to do but launch and branch.
-        self.can_replay = not (
-            self.is_random
-            or any(port.type.stored.is_handle for port in ports)
-            or any(not isinstance(step, Segment | Branch) for step in program.body.all_steps())
-        )
+        only_launches = all(isinstance(x, Segment | Branch) for x in program.body.all_steps())
+        self.can_replay = is_plain and only_launches
+        self.can_replay_bound = is_plain and (only_launches or reads_lengths_first(program))
 
     def run(self, feeds: Sequence[Any], control: Control | None = None) -> list[Any]:
         """`feeds` has an entry for each input of the model, None where it is not fed."""

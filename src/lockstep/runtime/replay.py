@@ -7,7 +7,7 @@ input may change its shape if no output does, as a decoder's mask grows beside i
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -43,6 +43,14 @@ class _Expectation:
 
     condition: int
     outcome: bool
+
+
+@dataclass(slots=True)
+class _Reading:
+    """The host reads sizes back. The launches after it are planned for the `values` it saw last."""
+
+    step: steps.ReadBack
+    values: list[int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,14 +117,14 @@ class Replay:
         for given, feed in zip(execution.program.inputs, feeds, strict=True):
             self._add_input(-1 if given is None else given.value, feed, inputs)
         self._stages = [
-            x if isinstance(x, _Expectation) else self._launch_of(x, aliases) for x in path
+            self._launch_of(x, aliases) if isinstance(x, SegmentState) else x for x in path
         ]
 
     @staticmethod
     def can_follow(execution: Execution) -> bool:
         """Not if a later segment has moved the arena of an earlier one."""
         path = _follow(execution, execution.program.body, {})
-        return all(isinstance(x, _Expectation) or x.is_planned_for_arena() for x in path)
+        return all(x.is_planned_for_arena() for x in path if isinstance(x, SegmentState))
 
     def _add_input(self, number: int, feed: Any, inputs: Mapping[int, Value]) -> None:
         """An array has to come with its shape again, and anything else as the same object."""
@@ -160,9 +168,13 @@ class Replay:
             if not self._change_input(position, feed):
                 return False
             symbols |= {dimension_symbol(position, axis): n for axis, n in enumerate(feed.shape)}
-        self._expects_changes, numbers = True, {self._inputs[x][0] for x in feeds}
-        for place, stage in enumerate(self._stages):
-            if isinstance(stage, _Expectation):
+        return self._resize(0, symbols, {self._inputs[x][0] for x in feeds})
+
+    def _resize(self, first: int, symbols: Mapping[str, int], numbers: Collection[int]) -> bool:
+        """Plans the stages from `first` on anew. The tensors with these `numbers` have moved."""
+        self._expects_changes = True
+        for place, stage in enumerate(self._stages[first:], first):
+            if not isinstance(stage, _Launch):
                 continue
             state = stage.state
             if state.restored is not stage.table:
@@ -208,9 +220,9 @@ class Replay:
             self._faults.clear()
         for number, address in self._uploads.items():
             workspace.upload(address, arrays[number])
-        for stage in self._stages:
-            if isinstance(stage, _Expectation):
-                if self._read(stage.condition, arrays).item() != stage.outcome:
+        for place, stage in enumerate(self._stages):
+            if not isinstance(stage, _Launch):
+                if not self._goes_on(place, stage, arrays):
                     return None
                 continue
             state, table = stage.state, stage.state.table
@@ -230,6 +242,15 @@ class Replay:
             self._faults.check()
         return results
 
+    def _goes_on(
+        self, place: int, stage: _Expectation | _Reading, arrays: Mapping[int, Any]
+    ) -> bool:
+        if isinstance(stage, _Expectation):
+            return bool(self._read(stage.condition, arrays).item() == stage.outcome)
+        before, stage.values = stage.values, self._read(stage.step.source, arrays).ravel().tolist()
+        symbols = dict(zip(stage.step.symbols, stage.values, strict=True))
+        return stage.values == before or self._resize(place + 1, symbols, ())
+
     def for_native_caller(self) -> NativeReplay | None:
         """It holds until Python uses the workspace again. None if it needs Python to run."""
         workspace = self.workspace
@@ -244,6 +265,8 @@ class Replay:
                 slots = [*stage.inputs, *(output[:2] for output in stage.outputs)]
                 readers += [(word_address(stage.state.table, slot), x) for slot, x in slots]
                 continue
+            if isinstance(stage, _Reading):
+                return None
             pointer = word_address(conditions, position)
             stages.append(NativeStage(condition=pointer, outcome=stage.outcome))
             if stage.condition in numbers:
@@ -278,11 +301,14 @@ def _native_launch(stage: _Launch) -> NativeStage:
 
 def _follow(
     execution: Execution, block: steps.Block, aliases: dict[int, int]
-) -> Iterator[SegmentState | _Expectation]:
+) -> Iterator[SegmentState | _Expectation | _Reading]:
     """The way that the last run took. `aliases` learns which tensor each result of an If was."""
     for step in block.steps:
         if isinstance(step, steps.Segment):
             yield execution.states[id(step)]
+            continue
+        if isinstance(step, steps.ReadBack):
+            yield _Reading(step, [execution.symbols[name] for name in step.symbols])
             continue
         assert isinstance(step, steps.Branch)
         outcome = execution.outcomes[id(step)]

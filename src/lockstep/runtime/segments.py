@@ -102,9 +102,9 @@ class SegmentState:
 
     def _require_room(self) -> None:
         table, capacity = self.table, self.workspace.capacity
-        needed = table[Table.ARENA_BYTES] + table[Table.SCRATCH_BYTES]
-        for output, shape in zip(self.segment.outputs, self.output_shapes, strict=True):
-            needed += math.prod(shape) * output.dtype.itemsize
+        outputs = zip(self.segment.outputs, self.output_shapes, strict=True)
+        results = sum([math.prod(shape) * output.dtype.itemsize for output, shape in outputs])
+        needed = table[Table.ARENA_BYTES] + table[Table.SCRATCH_BYTES] + results
         if needed > capacity.nbytes:
             need = f"The run needs {describe_bytes(needed)}"
             if buffers := self.segment.buffers:
@@ -112,6 +112,7 @@ class SegmentState:
                 need += f", of which {self.labels[origin]} writes {describe_bytes(table[slot])}"
             raise capacity.refusal(need)
         self._nbytes = needed
+        self.workspace.recycler.expect(results)
 
     def failure(self, number: int, symbols: dict[str, int]) -> Exception:
         """The exception for what the plan function returned."""

@@ -17,7 +17,9 @@ from lockstep.dtypes import Array
 from lockstep.program.memory import address_of, array_at
 
 _SMALLEST_BYTES, _CACHE_LINE = 1 << 17, 64
-_MOST_KEPT_BYTES, _MOST_KEPT_BLOCKS = 128 << 20, 256
+_LARGEST_BYTES, _MOST_KEPT_BLOCKS = 128 << 20, 512
+# A decoder's outputs are the next run's inputs, so two runs' are alive at once, in rounded sizes.
+_KEPT_RUNS = 2.5
 
 
 class _Holder:
@@ -37,15 +39,19 @@ class Recycler:
 
     def __init__(self) -> None:
         self._blocks: list[tuple[Array, weakref.ref[_Holder]]] = []
-        self._kept_bytes = 0
+        self._kept_bytes, self._room = 0, _LARGEST_BYTES
+
+    def expect(self, nbytes: int) -> None:
+        """Makes room for runs whose arrays have so many bytes together."""
+        self._room = max(self._room, int(_KEPT_RUNS * nbytes))
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         nbytes = math.prod(shape) * dtype.itemsize
-        if not _SMALLEST_BYTES <= nbytes <= _MOST_KEPT_BYTES:
+        if not _SMALLEST_BYTES <= nbytes <= _LARGEST_BYTES:
             return np.empty(shape, dtype)
         holder = _Holder(self._take(size_class(nbytes)))
         self._blocks.append((holder.block, weakref.ref(holder)))
-        while self._kept_bytes > _MOST_KEPT_BYTES or len(self._blocks) > _MOST_KEPT_BLOCKS:
+        while self._kept_bytes > self._room or len(self._blocks) > _MOST_KEPT_BLOCKS:
             self._kept_bytes -= self._blocks.pop(0)[0].size
         return array_at(address_of(holder.block), shape, dtype, owner=holder)
 
@@ -55,7 +61,7 @@ class Recycler:
         return functools.partial(np.empty if is_small else self.empty, shape, dtype)
 
     def clear(self) -> None:
-        self._blocks, self._kept_bytes = [], 0
+        self._blocks, self._kept_bytes, self._room = [], 0, _LARGEST_BYTES
 
     def _take(self, nbytes: int) -> Array:
         for position, (block, holder) in enumerate(self._blocks):

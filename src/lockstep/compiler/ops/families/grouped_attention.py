@@ -75,6 +75,20 @@ def _stored_rows(b: Builder, past_key: Tensor | None, past_value: Tensor | None)
     return past_key.shape[2]
 
 
+def _capacities(b: Builder, lasts: Tensor, window: int | None) -> list[Size]:
+    """Collects those of the layers that have these lengths and this window."""
+    return []
+
+
+def _like_an_earlier_layer(b: Builder, stored: Size, earlier: list[Size]) -> Size:
+    """Layers whose pasts have one length share their positions and their angles."""
+    for other in earlier:
+        if b.guard(ex.equal(stored, other)):
+            return other
+    earlier.append(stored)
+    return stored
+
+
 def _has_own_keys(b: Builder, query: Tensor, key: Tensor) -> bool:
     """A layer that shares another's cache has none, and attends to its past alone."""
     queries, keys = query.shape[2], key.shape[2]
@@ -149,6 +163,8 @@ def group_query_attention(
     has_keys, stored = _has_own_keys(b, query, key), _stored_rows(b, past_key, past_value)
     b.single_value(total, "total_sequence_length")
     length, window = b.sizes(total)[0], local_window_size if sliding_window_cache else None
+    if has_keys:
+        stored = _like_an_earlier_layer(b, stored, b.shared(_capacities, lasts, window))
     limit = sizes.maximum(length, stored) if has_keys else stored
     if window is not None:
         if window <= 0 or not has_keys:
