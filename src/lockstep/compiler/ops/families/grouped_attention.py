@@ -210,7 +210,8 @@ def group_query_attention(
     def score(product: Expr, at: Shape) -> Expr:
         n, row = at[0], at[3]
         result = attending.soft_capped(product * factor, softcap)
-        newest, visible = filling.after[n] - 1, ex.TRUE
+        newest = filling.after[n] - 1
+        visible: Expr = ex.TRUE
         if causal:
             newest = ex.apply("min", filling.before[n] + at[2], newest)
             visible = ex.at_most(row, filling.before[n] + at[2])
