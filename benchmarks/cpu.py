@@ -18,7 +18,7 @@ from benchmarks.peers import PEERS
 from benchmarks.zoo.arguments import add_model_arguments, chosen_models
 from benchmarks.zoo.cache import Cache
 from lockstep.program.target import CPU_PRECISIONS
-from lockstep.runtime.cpu.processor import host_target
+from lockstep.runtime.processor import host_target
 from lockstep.tools.bench.timing import time_interleaved
 from lockstep.tools.engines import open_onnxruntime
 

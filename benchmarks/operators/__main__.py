@@ -21,7 +21,7 @@ from benchmarks.checking import PROVIDERS, print_header, print_row
 from benchmarks.operators import measuring
 from benchmarks.operators.cases import CASES
 from benchmarks.operators.measuring import FIXED, FREE, PEER, Result, Settings
-from lockstep.runtime.cpu.processor import default_threads
+from lockstep.runtime.processor import default_threads
 
 SLOW = 0.8
 

@@ -15,7 +15,7 @@ from support.engines import (
 from support.models import parse, random
 
 import lockstep
-from lockstep.runtime.cpu.processor import TARGET_VARIABLE, host_target
+from lockstep.runtime.processor import TARGET_VARIABLE, host_target
 
 
 @pytest.fixture(params=[*vector_widths(), "cuda", "cuda-generic"])

@@ -8,7 +8,7 @@ from support.models import parse
 
 from lockstep.compiler.codegen.llvm import pool
 from lockstep.compiler.codegen.llvm.machine import compile_object
-from lockstep.runtime.cpu.processor import host_target
+from lockstep.runtime.processor import host_target
 
 MODEL = parse("(float[N, 7] x) => (float y) { e = Exp(x) y = Softmax(e) }")
 

@@ -15,9 +15,9 @@ from support.sessions import session_on
 from lockstep.compiler.codegen.llvm.machine import compile_assembly
 from lockstep.models.runner import open_compiled
 from lockstep.program.target import CPU_TARGETS, Options
-from lockstep.runtime.cpu import processor
+from lockstep.runtime import processor
 from lockstep.runtime.cpu.device import CpuDevice
-from lockstep.runtime.cpu.processor import TARGET_VARIABLE, runnable_targets
+from lockstep.runtime.processor import TARGET_VARIABLE, runnable_targets
 
 
 @pytest.fixture(params=[*runnable_targets(), *[amx.NAME] * ("avx2" in runnable_targets())])

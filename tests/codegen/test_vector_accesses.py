@@ -11,7 +11,7 @@ from support.engines import (
 )
 from support.models import parse, random
 
-from lockstep.runtime.cpu.processor import TARGET_VARIABLE
+from lockstep.runtime.processor import TARGET_VARIABLE
 
 TYPES = {"float": np.float32, "uint8": np.uint8, "float16": np.float16, "double": np.float64}
 

@@ -9,7 +9,7 @@ from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm.builder import FLOAT, I32
 from lockstep.compiler.schedule.cpu.tiles import AMX_SIDE
 from lockstep.dtypes import DType
-from lockstep.runtime.cpu import processor
+from lockstep.runtime import processor
 
 NAME = "amx-emulated"
 _ROW = I32.times(AMX_SIDE)

@@ -8,8 +8,8 @@ import tempfile
 from pathlib import Path
 
 from lockstep.compiler.codegen.llvm.machine import compile_object
-from lockstep.runtime.cpu.processor import host_target
 from lockstep.runtime.native import Library
+from lockstep.runtime.processor import host_target
 
 # C has no type for a pair of halves, so the operands go through memory.
 _MMA = """

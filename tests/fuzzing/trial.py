@@ -18,7 +18,7 @@ from support.engines import open_model, vector_widths
 from fuzzing.judging import Judge
 from lockstep.compiler.ir.ledger import Ledger
 from lockstep.program.target import PRECISIONS
-from lockstep.runtime.cpu.processor import TARGET_VARIABLE
+from lockstep.runtime.processor import TARGET_VARIABLE
 
 CPU_ENGINES = tuple(vector_widths())
 GPU_ENGINES = ("cuda", "cuda-generic")

@@ -19,7 +19,7 @@ from lockstep import InferenceSession, InvalidArgument
 from lockstep.cli import main
 from lockstep.models.compatibility import Hardware
 from lockstep.program.target import CPU_TARGETS
-from lockstep.runtime.cpu.processor import host_target
+from lockstep.runtime.processor import host_target
 from lockstep.store import engine
 from lockstep.store.engine import StoredCode
 from lockstep.tools.bench import timing

@@ -17,7 +17,7 @@ from support.models import parse, random
 
 from lockstep.compiler.schedule.cpu import block_products
 from lockstep.program.target import CPU_TARGETS
-from lockstep.runtime.cpu.processor import TARGET_VARIABLE, runnable_targets
+from lockstep.runtime.processor import TARGET_VARIABLE, runnable_targets
 
 MICROSOFT = {"com.microsoft": 1}
 

@@ -4,8 +4,7 @@ import os
 
 import pytest
 
-from lockstep.runtime import cgroups
-from lockstep.runtime.cpu import processor
+from lockstep.runtime import cgroups, processor
 
 V1 = "cgroup cgroup rw,cpu,cpuacct"
 V2 = "cgroup2 cgroup2 rw"

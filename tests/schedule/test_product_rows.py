@@ -24,7 +24,7 @@ from lockstep.compiler.schedule.kernels import ProductKernel
 from lockstep.compiler.schedule.products import Product
 from lockstep.dtypes import DType
 from lockstep.program.target import CPU_TARGETS
-from lockstep.runtime.cpu.processor import TARGET_VARIABLE, runnable_targets
+from lockstep.runtime.processor import TARGET_VARIABLE, runnable_targets
 
 ROWS, DEPTH, COLUMNS = 21, 72, 37
 # An operand takes the first of these ranges that its format holds.

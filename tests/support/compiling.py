@@ -6,7 +6,7 @@ from lockstep.compiler.frontend.load import load_model
 from lockstep.compiler.pipeline import compile_model
 from lockstep.program.placement import placement_of
 from lockstep.program.target import CudaTarget, Options
-from lockstep.runtime.cpu.processor import host_target
+from lockstep.runtime.processor import host_target
 
 SHARED_MEMORY = {61: 48 << 10, 80: 163 << 10, 86: 99 << 10, 90: 227 << 10}
 

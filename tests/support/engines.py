@@ -10,8 +10,8 @@ import lockstep
 from lockstep.models.runner import open_compiled, open_reference
 from lockstep.program.target import Options
 from lockstep.runtime.cpu.device import CpuDevice
-from lockstep.runtime.cpu.processor import runnable_targets
 from lockstep.runtime.cuda.device import CudaDevice
+from lockstep.runtime.processor import runnable_targets
 
 DEVICES = ["reference", "cpu", "cuda"]
 

@@ -21,7 +21,7 @@ from lockstep.program.signature import Port
 from lockstep.runtime.bound import BoundRun, Destination, NewMemory
 from lockstep.runtime.control import Control
 from lockstep.runtime.cuda.card import open_card
-from lockstep.runtime.cuda.tensors import GpuTensor, Tensor, dtype_of
+from lockstep.runtime.tensors import GpuTensor, Tensor, dtype_of
 
 
 class _Session(Protocol):

@@ -17,7 +17,7 @@ from lockstep.program.memory import address_of
 from lockstep.program.signature import ValueType
 from lockstep.runtime.cuda.copying import assign, clone, new_tensor
 from lockstep.runtime.cuda.memory import Lease
-from lockstep.runtime.cuda.tensors import GpuTensor, Tensor, dtype_of, gpu_of
+from lockstep.runtime.tensors import GpuTensor, Tensor, dtype_of, gpu_of
 
 _SUBJECT = "The OrtValue"
 
@@ -108,7 +108,7 @@ class OrtValue(Wrapped):
         return str(ValueType("tensor", dtype_of(self.tensor)))
 
     def element_type(self) -> int:
-        return dtype_of(self.tensor).value
+        return int(dtype_of(self.tensor).value)
 
     def tensor_size_in_bytes(self) -> int:
         return self.tensor.nbytes

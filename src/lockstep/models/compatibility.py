@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from lockstep.program.target import TENSOR_CORE_CAPABILITY, CpuTarget
-from lockstep.runtime.cpu.processor import host_target
 from lockstep.runtime.cuda.device import CudaDevice
 from lockstep.runtime.device import Device
+from lockstep.runtime.processor import host_target
 from lockstep.store.engine import StoredCode
 
 

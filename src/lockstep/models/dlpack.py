@@ -16,7 +16,7 @@ from lockstep.errors import InvalidArgument
 from lockstep.program.memory import array_at
 from lockstep.runtime.cuda.card import open_card
 from lockstep.runtime.cuda.driver import DEFAULT_STREAM
-from lockstep.runtime.cuda.tensors import GpuTensor, Tensor, dense_strides, dtype_of
+from lockstep.runtime.tensors import GpuTensor, Tensor, dense_strides, dtype_of
 
 _CPU, _CUDA, _PINNED, _MANAGED = 1, 2, 3, 13
 # A capsule keeps a pointer to its name, so the names live as long as the module.

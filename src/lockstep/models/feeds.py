@@ -13,7 +13,7 @@ from lockstep.host import NoValue
 from lockstep.models.interchange import gpu_tensor_of
 from lockstep.program.signature import Port, Signature, ValueType
 from lockstep.runtime.cuda.copying import clone
-from lockstep.runtime.cuda.tensors import GpuTensor, Tensor
+from lockstep.runtime.tensors import GpuTensor, Tensor
 
 
 class Wrapped:

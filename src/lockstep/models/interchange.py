@@ -14,7 +14,7 @@ from lockstep.models.dlpack import from_dlpack, is_on_gpu
 from lockstep.program.memory import array_at
 from lockstep.runtime.cuda.card import gpu_at, usable_card
 from lockstep.runtime.cuda.driver import DEFAULT_STREAM
-from lockstep.runtime.cuda.tensors import GpuTensor, Tensor, bounds_of, dense_strides
+from lockstep.runtime.tensors import GpuTensor, Tensor, bounds_of, dense_strides
 
 _MOST_BYTES = 1 << 62
 

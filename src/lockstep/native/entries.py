@@ -21,7 +21,7 @@ from lockstep.native.sources import source_digest
 from lockstep.native.values import read, write
 from lockstep.runtime.cuda.card import usable_card
 from lockstep.runtime.cuda.copying import new_tensor
-from lockstep.runtime.cuda.tensors import GpuTensor
+from lockstep.runtime.tensors import GpuTensor
 from lockstep.store.cache import wait_for_writes
 
 _FAIL = 1

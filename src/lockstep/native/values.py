@@ -17,7 +17,7 @@ from lockstep.native.elements import dtype_numbered, is_packed, number_of, pack,
 from lockstep.program.memory import address_of, array_at
 from lockstep.program.signature import ValueType
 from lockstep.runtime.cuda.copying import assign
-from lockstep.runtime.cuda.tensors import GpuTensor, Tensor, dtype_of
+from lockstep.runtime.tensors import GpuTensor, Tensor, dtype_of
 
 _BYTE = np.dtype(np.uint8)
 

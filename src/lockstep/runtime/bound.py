@@ -18,7 +18,11 @@ from lockstep.program.program import Program
 from lockstep.program.updates import updatable_inputs
 from lockstep.runtime.control import Control
 from lockstep.runtime.cuda.copying import assign, clone
-from lockstep.runtime.cuda.tensors import (
+from lockstep.runtime.device import Device, Lane
+from lockstep.runtime.execution import Execution
+from lockstep.runtime.loaded import LoadedProgram
+from lockstep.runtime.replay import Replay
+from lockstep.runtime.tensors import (
     GpuTensor,
     Tensor,
     bounds_of,
@@ -27,10 +31,6 @@ from lockstep.runtime.cuda.tensors import (
     is_dense,
     overlap,
 )
-from lockstep.runtime.device import Device, Lane
-from lockstep.runtime.execution import Execution
-from lockstep.runtime.loaded import LoadedProgram
-from lockstep.runtime.replay import Replay
 from lockstep.runtime.values import Value
 
 

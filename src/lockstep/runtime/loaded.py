@@ -17,10 +17,10 @@ from lockstep.program.signature import feed_shapes, input_symbols
 from lockstep.program.steps import Branch, Segment
 from lockstep.program.updates import reads_lengths_first
 from lockstep.runtime.control import Control
-from lockstep.runtime.cuda.tensors import GpuTensor
 from lockstep.runtime.device import Device, Lane
 from lockstep.runtime.execution import Execution
 from lockstep.runtime.replay import Replay
+from lockstep.runtime.tensors import GpuTensor
 from lockstep.runtime.values import Value, host_value
 
 

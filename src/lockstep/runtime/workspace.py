@@ -10,8 +10,8 @@ from typing import Any
 from lockstep.dtypes import Array, DType
 from lockstep.runtime.calls import Calls
 from lockstep.runtime.capacity import Capacity
-from lockstep.runtime.cpu.recycling import Recycler
-from lockstep.runtime.cuda.tensors import GpuTensor, Tensor
+from lockstep.runtime.recycling import Recycler
+from lockstep.runtime.tensors import GpuTensor, Tensor
 from lockstep.runtime.values import Value
 
 

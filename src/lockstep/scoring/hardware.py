@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from lockstep.errors import DeviceError, InvalidArgument
-from lockstep.runtime.cpu.processor import default_threads
+from lockstep.runtime.processor import default_threads
 
 
 def require_compiled(device: str) -> None:

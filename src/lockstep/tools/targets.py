@@ -9,7 +9,7 @@ import importlib.metadata
 from lockstep.errors import InvalidArgument
 from lockstep.program.cards import CARDS
 from lockstep.program.target import CPU_TARGETS, CudaTarget, Target
-from lockstep.runtime.cpu.processor import host_target, runnable_targets
+from lockstep.runtime.processor import host_target, runnable_targets
 
 _GPU_NAMES = {f"sm_{capability}": capability for capability in CARDS}
 

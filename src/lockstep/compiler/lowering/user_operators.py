@@ -105,7 +105,7 @@ def _host_step(
     attributes: Mapping[str, Any],
     trace: Trace,
 ) -> list[Tensor]:
-    declare = live.definition.outputs or _like_the_first
+    declare: Function = live.definition.outputs or _like_the_first
     declared = [
         (as_dtype(dtype), [None if x is None else as_size(x) for x in shape])
         for shape, dtype in declare(*inputs, **attributes)

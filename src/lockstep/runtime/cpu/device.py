@@ -17,12 +17,12 @@ from lockstep.program.steps import Segment
 from lockstep.runtime.calls import Calls, Installed, KernelCode
 from lockstep.runtime.capacity import host_capacity
 from lockstep.runtime.cpu.pool import thread_pool
-from lockstep.runtime.cpu.processor import default_threads, host_target
-from lockstep.runtime.cpu.recycling import Recycler
 from lockstep.runtime.cuda.copying import clone
-from lockstep.runtime.cuda.tensors import GpuTensor, Tensor
 from lockstep.runtime.device import Device
 from lockstep.runtime.native import Library, word_address, words
+from lockstep.runtime.processor import default_threads, host_target
+from lockstep.runtime.recycling import Recycler
+from lockstep.runtime.tensors import GpuTensor, Tensor
 from lockstep.runtime.values import Value
 from lockstep.runtime.workspace import Workspace
 

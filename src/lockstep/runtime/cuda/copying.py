@@ -13,8 +13,8 @@ from lockstep.dtypes import Array, DType
 from lockstep.program.memory import address_of
 from lockstep.runtime.cuda.card import Card, open_card
 from lockstep.runtime.cuda.driver import DEFAULT_STREAM
-from lockstep.runtime.cuda.tensors import GpuTensor, Tensor, bounds_of, dtype_of, gpu_of, overlap
 from lockstep.runtime.native import word_address, words
+from lockstep.runtime.tensors import GpuTensor, Tensor, bounds_of, dtype_of, gpu_of, overlap
 
 _THREADS, _MOST_BLOCKS = 256, 1 << 16
 # Axes of one element are left out, and no tensor has so many others.

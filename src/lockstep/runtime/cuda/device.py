@@ -14,12 +14,12 @@ from lockstep.program.memory import address_of
 from lockstep.program.program import GpuFunction, Program, Weight
 from lockstep.program.target import TENSOR_CORE_CAPABILITY, CudaTarget
 from lockstep.runtime.calls import Installed, KernelCode
-from lockstep.runtime.cpu.processor import host_target
 from lockstep.runtime.cuda.card import Card, Owned, open_card
 from lockstep.runtime.cuda.memory import Budget
 from lockstep.runtime.cuda.workspace import CudaWorkspace
 from lockstep.runtime.device import Device
 from lockstep.runtime.native import Library
+from lockstep.runtime.processor import host_target
 from lockstep.runtime.workspace import Workspace
 
 _MOST_DYNAMIC_SHARED_MEMORY = 8

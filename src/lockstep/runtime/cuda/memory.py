@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from lockstep.errors import OutOfMemory
 from lockstep.program.abi import ALIGNMENT
 from lockstep.runtime.capacity import Capacity, describe_bytes
-from lockstep.runtime.cpu.recycling import size_class
 from lockstep.runtime.cuda.card import Card, Owned
+from lockstep.runtime.recycling import size_class
 
 
 class Budget:

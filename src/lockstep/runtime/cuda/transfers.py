@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from lockstep.dtypes import Array
 from lockstep.program.abi import ALIGNMENT
 from lockstep.program.memory import address_of
-from lockstep.runtime.cpu.recycling import Recycler
 from lockstep.runtime.cuda.card import Card, Owned
+from lockstep.runtime.recycling import Recycler
 from lockstep.runtime.values import Value
 
 # The driver stages a larger array by itself, and sends one piece while it copies the next.

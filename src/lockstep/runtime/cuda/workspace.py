@@ -12,18 +12,18 @@ from lockstep.dtypes import Array, DType
 from lockstep.errors import InvalidArgument, OutOfMemory
 from lockstep.program.abi import VECTOR_BYTES, Launcher, Node
 from lockstep.runtime.calls import Calls
-from lockstep.runtime.cpu.recycling import Recycler
 from lockstep.runtime.cuda.card import Card, Owned
 from lockstep.runtime.cuda.copying import queue_copy
 from lockstep.runtime.cuda.drift import Drift
 from lockstep.runtime.cuda.driver import DEFAULT_STREAM
 from lockstep.runtime.cuda.graphs import Graph
 from lockstep.runtime.cuda.memory import Budget, BufferPool, Lease, words_at
-from lockstep.runtime.cuda.tensors import GpuTensor, Tensor
 from lockstep.runtime.cuda.timing import time_on_stream
 from lockstep.runtime.cuda.transfers import Transfers
 from lockstep.runtime.native import word_address, words
+from lockstep.runtime.recycling import Recycler
 from lockstep.runtime.segments import SegmentState
+from lockstep.runtime.tensors import GpuTensor, Tensor
 from lockstep.runtime.values import Value
 from lockstep.runtime.workspace import Workspace
 

@@ -11,7 +11,7 @@ from lockstep.diagnosis.tolerances import Difference
 from lockstep.dtypes import Array
 from lockstep.errors import InvalidArgument, LockstepError
 from lockstep.models.runner import Runner
-from lockstep.runtime.cpu.processor import default_threads
+from lockstep.runtime.processor import default_threads
 from lockstep.tools.bench.timing import Timing, time_interleaved
 from lockstep.tools.engines import Engine, open_onnxruntime
 from lockstep.tools.outputs import compare, named_arrays

@@ -13,7 +13,7 @@ from lockstep.errors import InvalidArgument
 from lockstep.models.runner import Runner
 from lockstep.program.placement import Placement
 from lockstep.runtime.control import Control, Effort
-from lockstep.runtime.cpu.processor import default_threads
+from lockstep.runtime.processor import default_threads
 from lockstep.tools.engines import Engine
 
 if TYPE_CHECKING:

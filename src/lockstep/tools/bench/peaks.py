@@ -12,8 +12,8 @@ import numpy as np
 from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm.machine import compile_object
 from lockstep.program.target import CpuTarget
-from lockstep.runtime.cpu.processor import host_target
 from lockstep.runtime.native import Library, words
+from lockstep.runtime.processor import host_target
 
 # Enough independent sums to hide the latency of two units, and few enough for AVX2's registers.
 _SUMS = 12

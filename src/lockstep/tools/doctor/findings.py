@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from lockstep.diagnosis.tolerances import TOLERANCES
 from lockstep.native.installation import COMPILER_ADVICE, LIBPYTHON_ADVICE
 from lockstep.program.target import TENSOR_CORE_CAPABILITY
-from lockstep.runtime.cpu.processor import TARGET_VARIABLE
 from lockstep.runtime.cuda.card import shortcoming
+from lockstep.runtime.processor import TARGET_VARIABLE
 from lockstep.tools.doctor.environment import (
     NOTE,
     PROBLEM,

@@ -13,8 +13,8 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from lockstep.diagnosis.tolerances import relative_error
-from lockstep.runtime.cpu.processor import TARGET_VARIABLE, default_threads, runnable_targets
 from lockstep.runtime.cuda.card import Gpu
+from lockstep.runtime.processor import TARGET_VARIABLE, default_threads, runnable_targets
 from lockstep.tools.doctor.asking import DEFAULT_SECONDS, Answer, ask
 from lockstep.tools.doctor.environment import TENSOR_CORES, Cuda, Environment, Processor, Trial
 from lockstep.tools.doctor.native_probing import probe_native

@@ -25,7 +25,7 @@ class TypeHelper:
 
     @staticmethod
     def ort_type_to_onnx_type(ort_type: str) -> int:
-        return _element_type(ort_type).value
+        return int(_element_type(ort_type).value)
 
     @staticmethod
     def ort_type_to_torch_type(ort_type: str) -> Any:
