@@ -14,7 +14,7 @@ ROOT = Path(__file__).resolve().parents[1]
 PAGE = ROOT / "docs" / "operators.md"
 sys.path.insert(0, str(ROOT / "src"))
 
-from lockstep.compiler.lowering.registry import all_lowerings  # noqa: E402
+from lockstep.compiler.lowering.registry import ANY_DOMAIN, all_lowerings  # noqa: E402
 
 INTRODUCTION = """\
 # Operators
@@ -37,6 +37,19 @@ The codebooks of the GGUF formats, in `compiler/ops/families/gguf/codebooks.json
 tables: copyright the ggml authors, under the MIT license in `codebooks.LICENSE` beside them.
 """
 
+PLUGINS = """\
+## TensorRT's plugins
+
+As in TensorRT, these are found by their names, in any domain. Suppression gives a fixed number of
+rows, so nothing is read back from a GPU. They follow the plugins' published descriptions and are
+tested against NumPy, not against TensorRT. Known differences:
+
+- Scores are sorted exactly, whatever `scoreBits` says, and equal ones keep their order.
+- With `isNormalized=0`, `BatchedNMS` counts one common pixel for any two boxes that lie apart.
+  lockstep counts only what they share.
+- mmdeploy's `TRTBatchedNMS` gives labels and indices as int64, which is their exported type.
+"""
+
 
 def qualified(domain: str, name: str) -> str:
     return f"{domain}.{name}" if domain else name
@@ -49,7 +62,7 @@ def listing(names: Iterable[str]) -> str:
 def own_operators() -> str:
     """The part of the page that does not depend on the version of onnx."""
     sections = [INTRODUCTION]
-    entries = sorted(all_lowerings().items())
+    entries = sorted(all_lowerings().items(), key=lambda x: (x[0][0] == ANY_DOMAIN, x[0]))
     for domain, operators in itertools.groupby(entries, lambda entry: entry[0][0]):
         families: dict[str, list[str]] = {}
         for (_, name), versions in operators:
@@ -57,7 +70,8 @@ def own_operators() -> str:
             families.setdefault(module.partition(".families.")[2], []).append(f"`{name}`")
         rows = [f"| {family} | {', '.join(names)} |" for family, names in sorted(families.items())]
         table = "\n".join(["| Module in `compiler/ops/families` | Operators |", "|---|---|", *rows])
-        sections.append(f"## {domain or 'ai.onnx'}\n\n{table}\n")
+        title = PLUGINS if domain == ANY_DOMAIN else f"## {domain or 'ai.onnx'}\n"
+        sections.append(f"{title}\n{table}\n")
     return "\n".join(sections)
 
 

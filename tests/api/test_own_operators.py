@@ -10,6 +10,7 @@ import onnx
 import pytest
 from support.engines import skip_unless_present
 from support.models import parse, random
+from support.serving import call, server
 from support.sessions import session_on
 
 import lockstep
@@ -172,13 +173,31 @@ def test_a_definition_replaces_a_cached_standard_operator(tmp_path):
     assert np.array_equal(run(options, source=path), -X.clip(0))
 
 
-def test_commands_and_their_children_take_a_file(path, tmp_path, capsys, caplog):
-    file, engine = tmp_path / "own.py", tmp_path / "model.engine"
-    file.write_text(
+@pytest.fixture
+def file(tmp_path):
+    (file := tmp_path / "own.py").write_text(
         "def register(options):\n"
         "    twice = lambda b, x: b.map(x.shape, x.dtype, lambda *at: x[at] * 2)\n"
         "    options.add_operator('acme', 'Own', twice)\n"
     )
+    return file
+
+
+def test_the_workers_of_serve_and_batch_take_a_file(path, file, tmp_path):
+    pytest.importorskip("uvicorn")
+    request = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 1], "data": [3]}]}
+    with server(path, "--name", "own", "--workers", 2, "--operators", file) as (_, port):
+        assert call(port, "/v2/models/own/infer", request)[1]["outputs"][0]["data"] == [6]
+    (feeds := tmp_path / "feeds").mkdir()
+    np.savez(feeds / "one.npz", x=X)
+    words = [path, feeds, "--output", tmp_path / "out", "--whole-feeds", "--operators", file]
+    assert main(["batch", *map(str, words), "--workers", "1"]) == 0
+    with np.load(tmp_path / "out" / "one.npz") as results:
+        assert np.array_equal(results["y"], X * 2)
+
+
+def test_commands_and_their_children_take_a_file(path, file, tmp_path, capsys, caplog):
+    engine = tmp_path / "model.engine"
     assert main(["build", str(path), "--output", str(engine), "--operators", str(file)]) == 0
     capsys.readouterr()
     assert main(["compare", str(path), "--operators", str(file), "--json"]) == 0

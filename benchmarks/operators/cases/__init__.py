@@ -25,5 +25,7 @@ LEFT_OUT = {
     "onnxruntime does not have it": [
         *("DequantizePacked", "Expm1", "FlexAttention", "ImageDecoder", "Log1p"),
         "ms.SimplifiedLayerNormalization",
+        *("EfficientNMS_TRT", "BatchedNMS_TRT", "BatchedNMSDynamic_TRT", "TRTBatchedNMS"),
+        *("MultiscaleDeformableAttnPlugin_TRT", "MMCVMultiScaleDeformableAttention"),
     ],
 }

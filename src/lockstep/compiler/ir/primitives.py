@@ -249,8 +249,8 @@ class Suppress(Compute):
 
     `keys` is `[images, classes, N]` and orders the boxes as those of a `Sort` do. A box with the
     largest integer as its key is no candidate. `boxes` is `[images, N, 4]`, with the two lower
-    coordinates first. A box is kept unless its intersection over union with one that was kept
-    before exceeds the scalar `overlap`.
+    coordinates first. A fifth number, if there is one, stands for the box's area. A box is kept
+    unless its intersection over union with one that was kept before exceeds the scalar `overlap`.
     """
 
     keys: Tensor

@@ -24,8 +24,12 @@ def suppress(keys: Array, boxes: Array, overlap: Array, limit: int) -> Array:
 
 
 def _overlapping(one: Array, others: Array, overlap: Array) -> Array:
-    sides = np.minimum(one[2:], others[:, 2:]) - np.maximum(one[:2], others[:, :2])
+    sides = np.minimum(one[2:4], others[:, 2:4]) - np.maximum(one[:2], others[:, :2])
     shared = sides.prod(-1)
-    union = (one[2:] - one[:2]).prod() + (others[:, 2:] - others[:, :2]).prod(-1) - shared
+    union = _area(one) + _area(others) - shared
     exceeds: Array = (sides > 0).all(-1) & (shared / union > overlap)
     return exceeds
+
+
+def _area(boxes: Array) -> Array:
+    return boxes[..., 4] if boxes.shape[-1] > 4 else (boxes[..., 2:] - boxes[..., :2]).prod(-1)

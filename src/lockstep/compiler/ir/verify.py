@@ -75,7 +75,7 @@ def _verify_compute(step: prim.Compute) -> None:
         case prim.Suppress():
             _verify_keys(step, step.keys)
             fits = (output.rank, step.boxes.rank, step.overlap.rank) == (3, 3, 0)
-            _expect(fits and step.boxes.shape[-1] == 4, step, "has a wrong shape")
+            _expect(fits and step.boxes.shape[-1] in (4, 5), step, "has a wrong shape")
             _expect(step.boxes.dtype is step.overlap.dtype, step, "mixes types")
         case prim.Compact():
             is_own = step.holds.indices.issubset(loop_indices([step.length], "r"))

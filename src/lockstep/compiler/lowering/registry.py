@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 Lowering = Callable[..., Any]
 Function = TypeVar("Function", bound=Lowering)
 
+ANY_DOMAIN = "*"
 OLDEST_OPSET = 7
 CONVERSION_ADVICE = (
     f"lockstep runs opset {OLDEST_OPSET} and later. Export the model again, or convert it with "
@@ -44,5 +45,6 @@ def all_lowerings() -> dict[tuple[str, str], dict[int, Lowering]]:
 
 
 def find_lowering(domain: str, name: str, opset: int) -> Lowering | None:
-    versions = all_lowerings().get((domain, name), {})
+    lowerings = all_lowerings()
+    versions = lowerings.get((domain, name)) or lowerings.get((ANY_DOMAIN, name), {})
     return versions.get(max((since for since in versions if since <= opset), default=-1))

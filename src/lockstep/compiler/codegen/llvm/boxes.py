@@ -14,8 +14,9 @@ MEASURES = 5
 
 def measures_of(row: Renderer, kernel: SuppressKernel, position: Value) -> list[Value]:
     scope = row.at([(kernel.position, position)])
-    ends = [scope.at([(kernel.coordinate, i)]).value(kernel.box) for i in range(4)]
-    return [*ends, (ends[2] - ends[0]) * (ends[3] - ends[1])]
+    has_area = kernel.coordinate.extent == MEASURES
+    ends = [scope.at([(kernel.coordinate, i)]).value(kernel.box) for i in range(4 + has_area)]
+    return ends if has_area else [*ends, (ends[2] - ends[0]) * (ends[3] - ends[1])]
 
 
 class Intersection:

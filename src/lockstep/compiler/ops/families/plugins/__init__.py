@@ -1,0 +1,1 @@
+"""The plugins for TensorRT that detectors are exported with."""
