@@ -8,7 +8,7 @@ from __future__ import annotations
 import hashlib
 import os
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -21,6 +21,8 @@ from lockstep.threads import Threads
 # Threads share the work on a large file in pieces of this size.
 _PIECE_BYTES = 4 << 20
 _MOST_THREADS = 8
+# What only passes through is read in these, as malloc keeps each thread's largest block for ever.
+_CHUNK_BYTES = 256 << 10
 
 _Result = TypeVar("_Result")
 
@@ -100,13 +102,19 @@ def _describe_special(path: Path) -> str:
 
 
 def digest_of(content: Array) -> str:
-    return _digest(lambda start, end: content[start:end], content.size)
+    return _digest(lambda start, end: [content[start:end]], content.size)
 
 
-def _digest(piece: Callable[[int, int], Array], size: int) -> str:
+def _digest(chunks: Callable[[int, int], Iterable[Array]], size: int) -> str:
     """SHA-256 of the pieces' SHA-256s, which threads can share."""
-    digests = for_pieces(lambda *ends: hashlib.sha256(piece(*ends).data).digest(), size)
-    return hashlib.sha256(b"".join(digests)).hexdigest()
+
+    def digest_piece(start: int, end: int) -> bytes:
+        digest = hashlib.sha256()
+        for chunk in chunks(start, end):
+            digest.update(chunk.data)
+        return digest.digest()
+
+    return hashlib.sha256(b"".join(for_pieces(digest_piece, size))).hexdigest()
 
 
 class Extent:
@@ -130,7 +138,7 @@ class Extent:
             digest = (recall(subject) or "") if can_be_noted else ""
             if len(digest) != 64:
                 read = self._first_read
-                digest = _digest(self._piece, self.size) if read is None else digest_of(read)
+                digest = _digest(self._chunks, self.size) if read is None else digest_of(read)
                 if can_be_noted and self.file.is_unchanged():
                     remember(subject, digest)
             self._digest, self._first_read = digest, None
@@ -147,22 +155,25 @@ class Extent:
         return content
 
     def copy_to(self, descriptor: int, offset: int) -> None:
-        """Holds only a few pieces in memory at a time."""
+        """Holds only a few chunks in memory at a time."""
 
-        def copy_piece(start: int, end: int) -> Array:
-            piece, done = self._piece(start, end), 0
-            while done < piece.size:
-                done += os.pwrite(descriptor, piece[done:].data, offset + start + done)
-            return piece
+        def copied(start: int, end: int) -> Iterator[Array]:
+            for chunk in self._chunks(start, end):
+                done = 0
+                while done < chunk.size:
+                    done += os.pwrite(descriptor, chunk[done:].data, offset + start + done)
+                start += done
+                yield chunk
 
         expected = self.digest
         if self._is_proven():
-            for_pieces(lambda start, end: copy_piece(start, end).size, self.size)
-        if not self._is_proven() and _digest(copy_piece, self.size) != expected:
+            for_pieces(lambda *ends: sum(map(len, copied(*ends))), self.size)
+        if not self._is_proven() and _digest(copied, self.size) != expected:
             raise FileChanged(self.file.path)
 
     def _is_proven(self) -> bool:
         return self._is_from_this_file and self.file.is_unchanged()
 
-    def _piece(self, start: int, end: int) -> Array:
-        return self.file.read(self._offset + start, end - start)
+    def _chunks(self, start: int, end: int) -> Iterator[Array]:
+        for first in range(start, end, _CHUNK_BYTES):
+            yield self.file.read(self._offset + first, min(_CHUNK_BYTES, end - first))
