@@ -2,6 +2,8 @@ import os
 
 # Importing onnxruntime starts its telemetry unless this is set.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# Without bytecode, each of the tests' many child processes spends seconds on lockstep's source.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 import pytest
 from support.engines import DEVICES, skip_unless_present

@@ -11,11 +11,11 @@ import pytest
 from support.processes import run_script
 
 PLANT = '''
-from support.compiling import compile_for
 from support.models import parse
+from lockstep import InferenceSession
 from lockstep.compiler.rewrite.driver import RULES
 RULES["planted"] = lambda graph, step: step.missing
-compile_for(parse("(float[2] x) => (float y) { y = Neg(x) }"))
+InferenceSession(parse("(float[2] x) => (float y) { y = Neg(x) }").SerializeToString())
 '''
 
 def test_here_with_a_silent_log():

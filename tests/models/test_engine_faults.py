@@ -141,7 +141,7 @@ def test_a_kill_in_mid_write_keeps_the_old_engine(tmp_path, monkeypatch):
     path, _ = build(tmp_path)
     content = path.read_bytes()
     in_children(tmp_path, monkeypatch, KILL_IN_MID_WRITE)
-    with pytest.raises(CompilerError, match=r"signal 9 .* no kernel .* out of memory"):
+    with pytest.raises(CompilerError, match=r"no kernel .* signal 9 .* out of memory"):
         build_engine(tmp_path / "model.onnx", path)
     assert path.read_bytes() == content
     (partial,) = tmp_path.glob("*.partial")

@@ -218,7 +218,7 @@ def test_a_wide_node_multiplies_in_fp32_and_stays_wide_on_another_card(
             is_wide = wide[0] in [program.labels[origin] for origin in launch.origins]
             assert ("tf32x3" in source.text) == is_wide
             assert not (is_wide and "fp16" in source.text)
-    monkeypatch.setattr(lockstep, "__version__", "99")
+    monkeypatch.setattr("lockstep.store.engine.RUNTIME_INTERFACE", 0)
     functions = InferenceSession(path)._runner.variants.recent[0].program.gpu_functions
     assert sum(x.name in compilation.sources for x in functions if x.is_cubin) >= 3
 

@@ -79,7 +79,9 @@ def test_a_cpu_row_is_the_first_that_fits_somewhere_and_uses_its_instruction(row
     compilation = compile_for(model, target, **options)
     assert products_in(compilation) == [row]
     (source,) = [x for name, x in compilation.sources.items() if name.startswith("microkernel")]
-    assert row.instruction.split()[-1].rstrip("s") in compile_assembly(source.text, target)
+    # Arm's name for a fused multiply-add is `fmla`.
+    spellings = {"two fmas": "fmla" if target.name == "neon" else "vfmadd"}
+    assert spellings.get(row.instruction, row.instruction) in compile_assembly(source.text, target)
 
 
 @each(cpu.PRODUCTS)

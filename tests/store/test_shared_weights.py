@@ -57,7 +57,7 @@ def test_a_shared_piece_leaves_no_duplicate_in_memory():
         weights = Weights()
         for values in (W, own):
             weights.add(values, DType.of(W.dtype))
-        return Program(*[None] * 9, weights=weights.finish())
+        return Program(*[None] * 9, weights=weights.finish(), recipe=None)
 
     loaded, second = {}, program(-W)
     first, block = program(2 * W).sharing(loaded), weakref.ref(second.weights[1].content.base)
