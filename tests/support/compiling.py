@@ -4,16 +4,15 @@ import importlib.metadata
 
 from lockstep.compiler.frontend.load import load_model
 from lockstep.compiler.pipeline import compile_model
+from lockstep.program.cards import CARDS
 from lockstep.program.placement import placement_of
 from lockstep.program.target import CudaTarget, Options
 from lockstep.runtime.processor import host_target
 
-SHARED_MEMORY = {61: 48 << 10, 80: 163 << 10, 86: 99 << 10, 90: 227 << 10}
-
 
 def gpu_target(capability, tensor_cores=True):
     triton = importlib.metadata.version("triton") if tensor_cores and capability >= 80 else None
-    return CudaTarget(capability, 108, SHARED_MEMORY[capability], triton, host_target())
+    return CudaTarget(capability, 108, CARDS[capability].shared_memory, triton, host_target())
 
 
 def compile_for(model, target=None, **options):

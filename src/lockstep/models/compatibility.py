@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from lockstep.program.target import TENSOR_CORE_CAPABILITY, CpuTarget
+from lockstep.program.cards import card_spec
+from lockstep.program.target import CpuTarget, gpu_name
 from lockstep.runtime.cuda.device import CudaDevice
 from lockstep.runtime.device import Device
 from lockstep.runtime.processor import host_target
@@ -33,7 +34,7 @@ class Hardware:
 
     @property
     def name(self) -> str:
-        return self.host.name if self.capability is None else f"sm_{self.capability}"
+        return self.host.name if self.capability is None else gpu_name(self.capability, self.host)
 
     def obstacle(self, code: StoredCode) -> str | None:
         """Why the code cannot run here. Code for a GPU has a part for the host too."""
@@ -46,9 +47,8 @@ class Hardware:
         if code.capability is None or self.capability is None:
             return None
         # The driver compiles PTX for any newer card. A cubin is machine code.
-        if code.capability > self.capability or (
-            code.has_cubins and code.capability != self.capability
-        ):
+        native = (self.capability, *card_spec(self.capability).takes_cubins_of)
+        if code.capability > self.capability or (code.has_cubins and code.capability not in native):
             return f"its code for {code.name} does not run on {self.name}"
         if code.has_cubins and not self.allows_tensor_cores:
             return f"its code for {code.name} uses tensor cores, which are switched off"
@@ -58,15 +58,18 @@ class Hardware:
 
     def best_of(self, stored: Iterable[StoredCode]) -> StoredCode | None:
         runnable = [code for code in stored if self.obstacle(code) is None]
-        return max(
-            runnable, key=lambda x: (x.has_cubins, x.capability or 0, len(x.features)), default=None
-        )
+
+        def merit(code: StoredCode) -> tuple[int, ...]:
+            is_own = code.capability == self.capability
+            return is_own, code.has_cubins, code.capability or 0, len(code.features)
+
+        return max(runnable, key=merit, default=None)
 
     def is_underused_by(self, code: StoredCode) -> bool:
         if self.capability is None or code.capability is None:
             return code.name != self.host.name
-        has_tensor_cores = self.allows_tensor_cores and self.capability >= TENSOR_CORE_CAPABILITY
-        return has_tensor_cores and code.capability != self.capability
+        has_tensor_cores = card_spec(self.capability).has("tensor cores")
+        return has_tensor_cores and self.allows_tensor_cores and code.capability != self.capability
 
 
 def _platform(triple: str) -> tuple[str, ...]:

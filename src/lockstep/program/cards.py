@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Literal, NamedTuple
 
 # TMA is the Tensor Memory Accelerator. With programmatic dependent launch, a kernel can start
-# before the one before it has ended.
-Feature = Literal["tensor cores", "tma", "clusters", "dependent launch"]
+# before the one before it has ended. "fast tf32" means that TF32 outruns plain float32.
+Feature = Literal["tensor cores", "fast tf32", "tma", "clusters", "dependent launch"]
 
 
 class Costs(NamedTuple):
@@ -50,11 +50,18 @@ class CardSpec(NamedTuple):
     """A typical card of one compute capability. `shared_memory` is the most bytes for a block.
 
     `features` are those that lockstep uses there, which may be fewer than the card has.
+    `tensor_memory` counts the columns that hold Blackwell's sums. `assembler` is the major version
+    of CUDA whose `ptxas` knows the card in every allowed Triton.
     """
 
     multiprocessors: int
     shared_memory: int
     features: tuple[Feature, ...] = ()
+    tensor_memory: int = 0
+    assembler: int = 12
+    # The older capabilities whose machine code it runs.
+    takes_cubins_of: tuple[int, ...] = ()
+    shares_a_chip_with_arm: bool = False
     costs: Costs = Costs()
 
     def has(self, feature: Feature) -> bool:
@@ -62,10 +69,18 @@ class CardSpec(NamedTuple):
 
 
 _AMPERE: tuple[Feature, ...] = ("tensor cores",)
-# TMA and clusters have run on Hopper alone.
-_BLACKWELL: tuple[Feature, ...] = (*_AMPERE, "dependent launch")
-_HOPPER: tuple[Feature, ...] = (*_BLACKWELL, "tma", "clusters")
+_HOPPER: tuple[Feature, ...] = (*_AMPERE, "tma", "dependent launch", "clusters")
+# No clusters: their blocks wait for each other, and a block may have to wait for tensor memory.
+_BLACKWELL: tuple[Feature, ...] = (*_AMPERE, "tma", "dependent launch")
 
+_B200 = CardSpec(
+    multiprocessors=148,
+    shared_memory=227 << 10,
+    features=(*_BLACKWELL, "fast tf32"),
+    tensor_memory=512,
+)
+
+# The typical cards of 86, 89 and 120 are GeForces. 87 and 110 are Jetsons, and 121 is the GB10.
 CARDS = {
     50: CardSpec(multiprocessors=5, shared_memory=48 << 10),
     52: CardSpec(multiprocessors=16, shared_memory=48 << 10),
@@ -73,15 +88,35 @@ CARDS = {
     61: CardSpec(multiprocessors=20, shared_memory=48 << 10),
     70: CardSpec(multiprocessors=80, shared_memory=96 << 10),
     75: CardSpec(multiprocessors=40, shared_memory=64 << 10),
-    80: CardSpec(multiprocessors=108, shared_memory=163 << 10, features=_AMPERE),
-    86: CardSpec(multiprocessors=82, shared_memory=99 << 10, features=_AMPERE),
-    89: CardSpec(multiprocessors=128, shared_memory=99 << 10, features=_AMPERE),
-    90: CardSpec(multiprocessors=132, shared_memory=227 << 10, features=_HOPPER),
-    100: CardSpec(multiprocessors=148, shared_memory=227 << 10, features=_BLACKWELL),
+    80: CardSpec(multiprocessors=108, shared_memory=163 << 10, features=(*_AMPERE, "fast tf32")),
+    86: CardSpec(
+        multiprocessors=82, shared_memory=99 << 10, features=_AMPERE, takes_cubins_of=(80,)
+    ),
+    87: CardSpec(
+        multiprocessors=16,
+        shared_memory=163 << 10,
+        features=(*_AMPERE, "fast tf32"),
+        shares_a_chip_with_arm=True,
+    ),
+    89: CardSpec(
+        multiprocessors=128, shared_memory=99 << 10, features=_AMPERE, takes_cubins_of=(80, 86)
+    ),
+    90: CardSpec(multiprocessors=132, shared_memory=227 << 10, features=(*_HOPPER, "fast tf32")),
+    100: _B200,
+    103: _B200._replace(assembler=13),
+    110: _B200._replace(multiprocessors=20, assembler=13, shares_a_chip_with_arm=True),
     120: CardSpec(multiprocessors=170, shared_memory=99 << 10, features=_BLACKWELL),
+    121: CardSpec(
+        multiprocessors=48,
+        shared_memory=99 << 10,
+        features=(*_BLACKWELL, "fast tf32"),
+        assembler=13,
+        shares_a_chip_with_arm=True,
+    ),
 }
 
 
 def card_spec(capability: int) -> CardSpec:
     """A capability that is not listed counts as the newest one before it."""
-    return CARDS[max((known for known in CARDS if known <= capability), default=min(CARDS))]
+    nearest = CARDS[max((known for known in CARDS if known <= capability), default=min(CARDS))]
+    return nearest if capability in CARDS else nearest._replace(assembler=13, takes_cubins_of=())

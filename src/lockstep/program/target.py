@@ -8,7 +8,6 @@ from lockstep.program.cards import CardSpec, card_spec
 
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
 CPU_PRECISIONS = ("fp32", "bf16")
-TENSOR_CORE_CAPABILITY = 80
 
 
 @dataclass(frozen=True)
@@ -27,6 +26,10 @@ class CpuTarget:
         return f"+{feature}" in self.features.split(",")
 
     @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
     def has_amx(self) -> bool:
         """Intel's matrix unit, for bfloat16 and 8-bit integers."""
         return self.has("amx-tile")
@@ -37,6 +40,8 @@ class CudaTarget:
     """`capability` is 90 for sm_90. `triton` is the version for tensor-core kernels, if any.
 
     Weights may take up to `spare_memory` bytes more than they need, if that makes them faster.
+    A card that `is_professional`, such as an L4, has twice the TF32 rate of its GeForce siblings.
+    Cubins are `assembled_for` a newer card where that stands in for this one.
     """
 
     capability: int
@@ -45,6 +50,8 @@ class CudaTarget:
     triton: str | None
     host: CpuTarget
     spare_memory: int = 512 << 20
+    is_professional: bool = False
+    assembled_for: int | None = None
 
     @property
     def spec(self) -> CardSpec:
@@ -52,6 +59,8 @@ class CudaTarget:
 
     def has(self, feature: str) -> bool:
         """Tensor cores are reached through Triton."""
+        if feature == "fast tf32":
+            return self.has("tensor cores") and (self.is_professional or self.spec.has("fast tf32"))
         return feature in self.spec.features and (feature != "tensor cores" or bool(self.triton))
 
     @property
@@ -61,6 +70,13 @@ class CudaTarget:
 
 
 Target = CpuTarget | CudaTarget
+
+
+def gpu_name(capability: int, host: CpuTarget) -> str:
+    """Such as sm_90, or sm_90+neon where the host is AArch64 and need not be."""
+    is_implied = not host.is_arm or card_spec(capability).shares_a_chip_with_arm
+    return f"sm_{capability}" + ("" if is_implied else "+neon")
+
 
 _AVX2 = "+avx,+avx2,+bmi,+bmi2,+f16c,+fma"
 _AVX512 = f"{_AVX2},+avx512f,+avx512vl,+avx512bw,+avx512dq"

@@ -8,35 +8,46 @@ import importlib.metadata
 
 from lockstep.errors import InvalidArgument
 from lockstep.program.cards import CARDS
-from lockstep.program.target import CPU_TARGETS, CudaTarget, Target
+from lockstep.program.target import CPU_TARGETS, CudaTarget, Target, gpu_name
 from lockstep.runtime.processor import host_target, runnable_targets
 
 _GPU_NAMES = {f"sm_{capability}": capability for capability in CARDS}
+_HOSTS = ("neon", "avx2")
 
 
 def named_target(name: str) -> Target:
     if name in CPU_TARGETS:
         return CPU_TARGETS[name]
-    if name not in _GPU_NAMES:
+    card, plus, host = name.partition("+")
+    if card not in _GPU_NAMES or (plus and host not in _HOSTS):
         known = ", ".join([*CPU_TARGETS, *_GPU_NAMES])
-        raise InvalidArgument(f"{name!r} is no target. Choose from {known}.")
-    capability, triton = _GPU_NAMES[name], None
+        raise InvalidArgument(
+            f"{name!r} is no target. Choose from {known}. A GPU's may end in +neon or +avx2, for "
+            "another kind of host than this one."
+        )
+    capability, triton = _GPU_NAMES[card], None
     spec = CARDS[capability]
+    if spec.shares_a_chip_with_arm and host == "avx2":
+        raise InvalidArgument(f"{card} exists only beside an AArch64 host. Leave out +avx2.")
     if spec.has("tensor cores"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             triton = importlib.metadata.version("triton")
-    return CudaTarget(capability, spec.multiprocessors, spec.shared_memory, triton, host_target())
+    wanted = CPU_TARGETS.get("neon" if spec.shares_a_chip_with_arm else host)
+    beside = wanted if wanted and wanted.is_arm != host_target().is_arm else host_target()
+    return CudaTarget(capability, spec.multiprocessors, spec.shared_memory, triton, beside)
 
 
 def with_portable_host(target: Target) -> Target:
     """For a GPU the host only plans and launches, so that code may as well run on any processor."""
-    if not isinstance(target, CudaTarget):
+    if not isinstance(target, CudaTarget) or target.host.name not in runnable_targets():
         return target
     return dataclasses.replace(target, host=list(runnable_targets().values())[-1])
 
 
 def name_of(target: Target) -> str:
-    return f"sm_{target.capability}" if isinstance(target, CudaTarget) else target.name
+    return (
+        gpu_name(target.capability, target.host) if isinstance(target, CudaTarget) else target.name
+    )
 
 
 def device_of(target: Target) -> str:

@@ -8,13 +8,17 @@ import functools
 import os
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from lockstep.errors import DeviceError, OutOfMemory
+from lockstep.errors import DeviceError, InvalidArgument, OutOfMemory
+from lockstep.program.cards import CARDS
 from lockstep.runtime.capacity import describe_bytes
 from lockstep.runtime.cuda.driver import OLDEST_DRIVER, Driver, load_driver, spell_version
 
 OLDEST_CAPABILITY = 50
+TARGET_VARIABLE = "LOCKSTEP_GPU_TARGET"
+# From here on, Triton's PTX is for one generation alone.
+_FIRST_WITHOUT_STAND_IN = 90
 _MULTIPROCESSORS, _MAJOR, _MINOR, _SHARED_MEMORY_OPT_IN = 16, 75, 76, 97
 _OUT_OF_MEMORY = 2
 _POINTER_DEVICE = 9
@@ -68,6 +72,21 @@ def shortcoming(gpu: Gpu, driver_version: int) -> tuple[str, str] | None:
     return None
 
 
+def _as_targeted(gpu: Gpu) -> Gpu:
+    """The older card that this one is to stand in for, which is how code for those is tested."""
+    name = os.environ.get(TARGET_VARIABLE)
+    if not name or name == f"sm_{gpu.capability}":
+        return gpu
+    older = {f"sm_{x}": x for x in CARDS if x < min(gpu.capability, _FIRST_WITHOUT_STAND_IN)}
+    if name not in older:
+        raise InvalidArgument(
+            f"{TARGET_VARIABLE} is {name!r}, but the {gpu.name} can stand in only for "
+            f"{', '.join([*older, f'sm_{gpu.capability}'])}. Choose one of those, or unset it."
+        )
+    shared_memory = min(gpu.shared_memory, CARDS[older[name]].shared_memory)
+    return replace(gpu, capability=older[name], shared_memory=shared_memory)
+
+
 class Card:
     def __init__(self, ordinal: int) -> None:
         self.driver = driver = load_driver()
@@ -79,6 +98,7 @@ class Card:
         gpu = identify(driver, ordinal)
         if refusal := shortcoming(gpu, driver.version):
             raise DeviceError(". ".join(refusal))
+        self.true_capability, gpu = gpu.capability, _as_targeted(gpu)
         self.ordinal, self.name, self.capability = ordinal, gpu.name, gpu.capability
         self.memory, self.shared_memory = gpu.memory, gpu.shared_memory
         self.multiprocessors = gpu.multiprocessors

@@ -10,9 +10,10 @@ from weakref import WeakValueDictionary
 
 from lockstep.errors import DeviceError, TensorCoresFailed
 from lockstep.program import abi
+from lockstep.program.cards import card_spec
 from lockstep.program.memory import address_of
 from lockstep.program.program import GpuFunction, Program, Weight
-from lockstep.program.target import TENSOR_CORE_CAPABILITY, CudaTarget
+from lockstep.program.target import CudaTarget
 from lockstep.runtime.calls import Installed, KernelCode
 from lockstep.runtime.cuda.card import Card, Owned, open_card
 from lockstep.runtime.cuda.memory import Budget
@@ -65,8 +66,16 @@ class CudaDevice(Device):
         card = self.card
         triton = _triton_version(card) if self.allows_tensor_cores else None
         spare = card.memory // _SPARE_SHARE if self._budget.capacity.nbytes == card.memory else 0
+        stands_in = card.capability != card.true_capability
         return CudaTarget(
-            card.capability, card.multiprocessors, card.shared_memory, triton, host_target(), spare
+            capability=card.capability,
+            multiprocessors=card.multiprocessors,
+            shared_memory=card.shared_memory,
+            triton=triton,
+            host=host_target(),
+            spare_memory=spare,
+            is_professional=not stands_in and "GeForce" not in card.name,
+            assembled_for=card.true_capability if stands_in else None,
         )
 
     def install(self, program: Program) -> Installed:
@@ -133,7 +142,7 @@ def _triton_version(card: Card) -> str | None:
     """Read from the package's metadata, since a warm start must not import it."""
     import importlib.metadata
 
-    if card.capability < TENSOR_CORE_CAPABILITY:
+    if not card_spec(card.capability).has("tensor cores"):
         return None
     try:
         return importlib.metadata.version("triton")

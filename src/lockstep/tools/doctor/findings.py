@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from lockstep.diagnosis.tolerances import TOLERANCES
 from lockstep.native.installation import COMPILER_ADVICE, LIBPYTHON_ADVICE
-from lockstep.program.target import TENSOR_CORE_CAPABILITY
+from lockstep.program.cards import card_spec
 from lockstep.runtime.cuda.card import shortcoming
 from lockstep.runtime.processor import TARGET_VARIABLE
 from lockstep.tools.doctor.environment import (
@@ -119,7 +119,7 @@ def gpu_findings(cuda: Cuda) -> list[Finding]:
         if refusal := shortcoming(gpu, cuda.version or 0):
             message = f"GPU {gpu.ordinal} cannot be used: {refusal[0]}."
             findings.append(Finding(PROBLEM, "gpu-refused", message, f"{refusal[1]}."))
-        elif gpu.capability >= TENSOR_CORE_CAPABILITY and not cuda.triton:
+        elif card_spec(gpu.capability).has("tensor cores") and not cuda.triton:
             message = f"Triton is not installed, so the tensor cores of the {gpu.name} stay unused."
             fix = (
                 "Run `pip install 'triton>=3.6,<3.10'`, or install lockstep with the extra [cuda]."

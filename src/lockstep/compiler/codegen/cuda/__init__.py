@@ -24,6 +24,7 @@ from lockstep.compiler.codegen.cuda.walks import build_walk
 from lockstep.compiler.codegen.legalize import legalize
 from lockstep.compiler.codegen.llvm.machine import compile_ptx
 from lockstep.compiler.schedule import kernels
+from lockstep.compiler.schedule.formats import FLOAT32
 from lockstep.program.program import GpuFunction
 from lockstep.program.target import CudaTarget
 
@@ -70,6 +71,17 @@ def _build(request: Request) -> list[Built]:
 def _build_contraction(request: Request, kernel: kernels.ContractionKernel) -> list[Built]:
     if kernel.product.unit != "tensor cores" or not request.target.triton:
         return generic.build_contraction(request, kernel)
+    if kernel.product.left is not FLOAT32 or request.target.has("fast tf32"):
+        return _build_on_tensor_cores(request, kernel)
+    # Three slow TF32 products lose to one in float32. A small layer waits for its loads instead,
+    # which the tensor-core kernels have more of in flight.
+    is_large = generic.saturates(request, kernel)
+    small = [] if is_large == 1 else _build_on_tensor_cores(request, kernel)
+    large = [] if is_large == 0 else [generic.build_in_large_tiles(request, kernel, is_large)]
+    return [*(replace(x, count=x.count * (1 - is_large)) for x in small), *large]
+
+
+def _build_on_tensor_cores(request: Request, kernel: kernels.ContractionKernel) -> list[Built]:
     built = tiled.build_contraction(request, kernel)
     if (oversized := tiled.is_oversized(kernel)) != 0:
         built.append(build_plain_sums(request, kernel, oversized))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cuda.frame import Frame
-from lockstep.compiler.codegen.cuda.geometry import choose_by
+from lockstep.compiler.codegen.cuda.geometry import choose_by, exceeds
 from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.legalize import legalize
 from lockstep.compiler.codegen.llvm import builder as llvm
@@ -32,6 +32,8 @@ _SIDE = 16
 _FEW_SUMS, _MANY_SUMS = 2, 4
 # A thread loads so many elements of each operand in a step.
 _LOADS = 4
+# So many blocks on a multiprocessor hide each other's loads.
+_BLOCKS_AT_ONCE = 4
 
 
 def build_contraction(request: Request, kernel: ContractionKernel) -> list[Built]:
@@ -39,6 +41,16 @@ def build_contraction(request: Request, kernel: ContractionKernel) -> list[Built
     large_tiles = sizes.product(_grid(kernel, _SIDE * _MANY_SUMS))
     ways = choose_by(large_tiles, [(request.target.multiprocessors, _FEW_SUMS)], _MANY_SUMS)
     return [_build(request, kernel, chosen, sums) for chosen, sums in ways]
+
+
+def saturates(request: Request, kernel: ContractionKernel) -> Size:
+    """1 where there are enough large tiles for the multiply-adds to set the pace, and else 0."""
+    large_tiles = sizes.product(_grid(kernel, _SIDE * _MANY_SUMS))
+    return exceeds(large_tiles, _BLOCKS_AT_ONCE * request.target.multiprocessors)
+
+
+def build_in_large_tiles(request: Request, kernel: ContractionKernel, chosen: Size) -> Built:
+    return _build(request, kernel, chosen, _MANY_SUMS)
 
 
 def _build(request: Request, kernel: ContractionKernel, chosen: Size, sums: int) -> Built:

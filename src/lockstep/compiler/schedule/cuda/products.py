@@ -43,7 +43,11 @@ PRODUCTS = [
     _mma(name="tf32", left=TF32, right=TF32, instruction="tf32", precision="tf32", effort=2),
     # Splitting weights beforehand spares the kernel that work, and takes twice the memory.
     _three_products(
-        name="split-tf32x3", right=formats.TF32_PAIR, instruction="split", rule="split_weights"
+        name="split-tf32x3",
+        right=formats.TF32_PAIR,
+        instruction="split",
+        rule="split_weights",
+        needs=("fast tf32",),
     ),
     _three_products(name="tf32x3", right=FLOAT32, instruction="tf32x3"),
 ]

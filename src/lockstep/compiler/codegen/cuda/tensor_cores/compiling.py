@@ -25,8 +25,6 @@ _MOST_CAUSE_CHARACTERS = 400
 _MEMORY_FOLDER = "/dev/shm"
 # For the files of one kernel in each worker.
 _SCRATCH_BYTES = 48 << 20
-# What the CUDA 12 assembler of every allowed Triton knows. Other cards came out with driver 580.
-_CUDA_12_CAPABILITIES = (80, 86, 87, 89, 90, 100, 120)
 _ASSEMBLER_VARIABLES = ("TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH")
 
 # Variants of a model share most of their kernels.
@@ -103,7 +101,7 @@ def _environment(folder: Path, target: CudaTarget) -> dict[str, str]:
     }
     variables["TMPDIR"] = str(folder)
     spec = importlib.util.find_spec("triton")
-    if spec and spec.origin and target.capability in _CUDA_12_CAPABILITIES:
+    if spec and spec.origin and target.spec.assembler == 12:
         # Triton's wheel has a CUDA 13 assembler too, whose cubins need driver 580. The version of
         # the PTX follows the assembler's. A Triton without its own keeps the user's.
         assembler = Path(spec.origin).parent / "backends" / "nvidia" / "bin" / "ptxas"
@@ -114,7 +112,12 @@ def _environment(folder: Path, target: CudaTarget) -> dict[str, str]:
 
 def _compile(worker: Child, source: Source, target: CudaTarget) -> GpuFunction:
     assert source.settings is not None
-    limits = {"capability": target.capability, "shared_memory": target.shared_memory}
+    limits = {
+        "capability": target.capability,
+        "assembled_for": target.assembled_for,
+        "shared_memory": target.shared_memory,
+        "tensor_memory": target.spec.tensor_memory,
+    }
     job = {"name": source.name, "text": source.text} | vars(source.settings) | limits
     result = worker.call(None, "compile_kernel", job=job)
     return GpuFunction(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import os
 import re
+import subprocess
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -36,9 +37,27 @@ def _compile(job: dict[str, Any], source: Path) -> Any:
             target=GPUTarget("cuda", job["capability"], 32),
             options=options | {"num_stages": stages},
         )
-        if kernel.metadata.shared <= job["shared_memory"]:
+        if (excess := _excess(kernel.metadata, job)) is None:
             return kernel, len(module.SIGNATURE)
-    raise MemoryError(f"it needs {kernel.metadata.shared} bytes of shared memory")
+    raise MemoryError(f"it needs {excess}")
+
+
+def _excess(metadata: Any, job: dict[str, Any]) -> str | None:
+    """Triton checks these only as it launches. A lack of tensor memory would show on the card."""
+    if metadata.shared > job["shared_memory"]:
+        return f"{metadata.shared} bytes of shared memory"
+    columns = metadata.tmem_size or 0
+    return f"{columns} columns of tensor memory" if columns > job["tensor_memory"] else None
+
+
+def _assembled(ptx: str, capability: int, folder: Path) -> bytes:
+    """An older card's instructions, as machine code for the card that stands in for it."""
+    source, cubin = folder / "older.ptx", folder / "newer.cubin"
+    source.write_text(ptx)
+    assembler = os.environ["TRITON_PTXAS_PATH"]
+    command = [assembler, "--fmad=false", f"--gpu-name=sm_{capability}", "-o", str(cubin)]
+    subprocess.run([*command, source], check=True, capture_output=True)
+    return cubin.read_bytes()
 
 
 def compile_kernel(report: object, job: dict[str, Any]) -> dict[str, Any]:
@@ -46,13 +65,16 @@ def compile_kernel(report: object, job: dict[str, Any]) -> dict[str, Any]:
         with tempfile.TemporaryDirectory() as folder:
             os.environ["TRITON_CACHE_DIR"] = folder
             kernel, own_arguments = _compile(job, Path(folder, f"{job['name']}.py"))
+            image, newer = kernel.asm["cubin"], job["assembled_for"]
+            if newer is not None:
+                image = _assembled(kernel.asm["ptx"], newer, Path(folder))
     except Exception as error:
         raise RuntimeError(f"{type(error).__name__}: {error} {error.__cause__ or ''}") from None
     # Triton appends arguments for scratch memory, which these kernels do not use.
     maps = kernel.metadata.tensordesc_meta or []
     header = re.split(r"\.entry\b", kernel.asm["ptx"])[1].partition(")")[0]
     return {
-        "image": kernel.asm["cubin"],
+        "image": image,
         "threads": 32 * kernel.metadata.num_warps,
         "shared_memory": kernel.metadata.shared,
         "padding": header.count(".param") - own_arguments - _AFTER_A_MAP * len(maps),
