@@ -164,7 +164,7 @@ def test_amx_is_no_target_where_the_system_refuses_it(monkeypatch):
     monkeypatch.setattr(processor.llvm, "get_process_triple", lambda: CPU_TARGETS["amx"].triple)
     monkeypatch.setattr(processor.llvm, "get_host_cpu_features", lambda: features)
     for is_permitted, best in ((True, "amx"), (False, "avx512-bf16")):
-        monkeypatch.setattr(processor, "_permit_amx", lambda answer=is_permitted: answer)
+        monkeypatch.setattr(processor.system, "permit_amx", lambda answer=is_permitted: answer)
         assert next(iter(runnable_targets.__wrapped__())) == best
 
 

@@ -13,7 +13,7 @@ from support.engines import assert_same
 from support.processes import python
 
 import lockstep
-from lockstep import InferenceSession
+from lockstep import InferenceSession, system
 from lockstep.compiler.codegen import assembly, toolchain
 from lockstep.errors import CompilerError
 from lockstep.store import container
@@ -103,7 +103,7 @@ def test_the_cache_is_private_and_trusts_nothing_that_others_can_write(
     assert_works(model), assert_works(model)
     assert len(compiles) == 2
     foreign = os.stat_result((0o600, 0, 0, 1, os.geteuid() + 1, 0, 0, 0, 0, 0))
-    assert not storage.is_trusted(foreign)
+    assert not system.is_trusted(foreign)
     # An engine is for others too, like any file of the user's.
     (tmp_path / "plain").touch()
     assert build(tmp_path)[0].stat().st_mode == (tmp_path / "plain").stat().st_mode

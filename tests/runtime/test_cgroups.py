@@ -1,7 +1,5 @@
 """Limits of control groups, read from a made-up /proc and /sys."""
 
-import os
-
 import pytest
 
 from lockstep.runtime import cgroups, processor
@@ -23,8 +21,7 @@ def system(tmp_path, monkeypatch):
             path.write_text(f"{text}\n")
 
     monkeypatch.setattr(cgroups, "_PROCESS", tmp_path)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(64), raising=False)
-    monkeypatch.setattr(processor, "_core_of", str)
+    monkeypatch.setattr("lockstep.system.allowed_cores", lambda: 64)
     return make
 
 

@@ -104,7 +104,7 @@ def test_cards_and_drivers_below_our_minimum():
 
 
 def test_triton_is_missed_only_where_it_helps():
-    assert "pip install 'triton" in sole(machine(90, 90, triton=None), "problem", "triton-missing")
+    assert "extra [cuda]" in sole(machine(90, 90, triton=None), "problem", "triton-missing")
     assert diagnose(machine(75, triton=None)) == []
 
 

@@ -46,5 +46,5 @@ def note_session(model: str | None, device: str, precision: str) -> None:
     """Adds a line to the file that the variable names, which shows that a redirect has worked."""
     if path := os.environ.get(SESSION_LOG_VARIABLE):
         line = json.dumps({"model": model, "device": device, "precision": precision})
-        with contextlib.suppress(OSError), open(path, "a") as log:
+        with contextlib.suppress(OSError), open(path, "a", encoding="utf-8") as log:
             log.write(f"{line}\n")

@@ -20,9 +20,10 @@ from lockstep.program.shapes import ShapeRange
 from lockstep.program.target import Options, Target
 from lockstep.runtime.device import Device
 from lockstep.store.engine import Compiled, write_engine
-from lockstep.store.folder import evict, is_cache_off, is_trusted, short_digest, usable_folder
+from lockstep.store.folder import evict, is_cache_off, short_digest, usable_folder
 from lockstep.store.source import Source
 from lockstep.store.versions import compiler_digest
+from lockstep.system import is_trusted
 
 _log = logging.getLogger("lockstep")
 

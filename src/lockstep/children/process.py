@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -14,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from lockstep import system
 from lockstep.children import wire
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -86,7 +86,7 @@ class Child:
 
     def __exit__(self, *failure: object) -> None:
         self._process.kill()
-        with contextlib.suppress(BrokenPipeError), self._log, self._process:
+        with contextlib.suppress(OSError), self._log, self._process:
             pass
 
     @property
@@ -100,10 +100,12 @@ class Child:
         if seconds is not None:
             watchdog.start()
         try:
-            wire.send(self._process.stdin, {"function": function, **arguments})
+            # A child that is gone shows in the answer. Windows has no BrokenPipeError for it.
+            with contextlib.suppress(OSError):
+                wire.send(self._process.stdin, {"function": function, **arguments})
             while "report" in (answer := wire.receive(self._process.stdout)):
                 (self._listen or self.reports.append)(answer["report"])
-        except (EOFError, BrokenPipeError):
+        except EOFError:
             status = self._process.wait()
             if self._has_hung:
                 raise ChildFailed("hang", f"there is no answer after {seconds:g} s") from None
@@ -116,16 +118,15 @@ class Child:
 
     def printed(self) -> str:
         """What the child wrote to stdout and stderr during the last call."""
-        count = os.fstat(self._log.fileno()).st_size - self._log_start
-        return os.pread(self._log.fileno(), count, self._log_start).decode(errors="replace")
+        text = bytearray(os.fstat(self._log.fileno()).st_size - self._log_start)
+        count = system.read_at(self._log.fileno(), memoryview(text), self._log_start)
+        return text[:count].decode(errors="replace").replace("\r\n", "\n")
 
     def _give_up(self) -> None:
         self._has_hung = True
         self._process.kill()
 
     def _describe_end(self, status: int) -> str:
-        how = f"exit status {status}"
-        if status < 0:
-            how = f"signal {-status} ({signal.strsignal(-status)})"
+        how = system.describe_exit(status)
         last_words = self.printed().strip().rpartition("\n")[2][-_MOST_LAST_WORDS:]
         return f"the process ends with {how}" + (f": {last_words}" if last_words else "")

@@ -5,10 +5,10 @@ from __future__ import annotations
 import importlib
 import os
 import queue
-import resource
+import sys
 import threading
 import traceback
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from . import wire
 
@@ -21,12 +21,16 @@ if TYPE_CHECKING:
 
 def serve(module_name: str) -> None:
     """A request names a function of that module, and holds its arguments after the `Report`."""
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    _crash_quietly()
     # Whatever a library prints must not end up among the answers.
     answers, sending = os.fdopen(os.dup(1), "wb"), threading.Lock()
     os.dup2(2, 1)
     requests: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=[requests], daemon=True).start()
+    # On Windows, loading a library waits for as long as a thread is reading the standard input.
+    stream = os.fdopen(os.dup(0), "rb")
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+    threading.Thread(target=_listen, args=[stream, requests], daemon=True).start()
     module = importlib.import_module(f"{__package__}.{module_name}")
 
     def send(**message: Any) -> None:
@@ -44,9 +48,20 @@ def serve(module_name: str) -> None:
         del request
 
 
-def _listen(requests: queue.SimpleQueue[dict[str, Any]]) -> None:
+def _crash_quietly() -> None:
+    """Without a core dump or a dialog. This Python may not have `lockstep.system`."""
+    if sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.SetErrorMode(msvcrt.SEM_FAILCRITICALERRORS | msvcrt.SEM_NOGPFAULTERRORBOX)
+    else:
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+
+def _listen(stream: IO[bytes], requests: queue.SimpleQueue[dict[str, Any]]) -> None:
     """Ends the process with its parent, even in the middle of a call."""
-    stream = os.fdopen(os.dup(0), "rb")
     try:
         while True:
             requests.put(wire.receive(stream))

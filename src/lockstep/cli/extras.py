@@ -2,6 +2,7 @@
 
 import importlib.util
 
+from lockstep import system
 from lockstep.errors import InvalidArgument
 
 _SERVE = (
@@ -12,7 +13,7 @@ _SERVE = (
     "pyarrow",
     "starlette",
     "uvicorn",
-    "uvloop",
+    *system.EVENT_LOOP_PACKAGES,
 )
 _MODULES = {"serve": _SERVE, "ray": ("ray", *_SERVE)}
 

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import os
 import pickle
-import signal
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from lockstep.children.process import Child, ChildFailed, this_python
 from lockstep.errors import CompilerError, LockstepError
+from lockstep.system import without_sigpipe
 
 if TYPE_CHECKING:
     from lockstep.children.serving import Report
@@ -38,7 +37,7 @@ def call_isolated(function: Callable[[Progress], Result], progress: Progress | N
             _log.log(report["level"], "%s", report["log"])
 
     try:
-        with _without_sigpipe(), Child(this_python(_variables()), __file__, listen) as child:
+        with without_sigpipe(), Child(this_python(_variables()), __file__, listen) as child:
             outcome: Result = pickle.loads(child.call(None, "run", job=pickle.dumps(function)))
     except ChildFailed as failure:
         when = f"while compiling {work}" if work else "while no kernel was being compiled"
@@ -54,18 +53,6 @@ def _variables() -> dict[str, str]:
     """Those that this Python ignores, as an embedded one does, must not mislead the child."""
     is_heeded = not sys.flags.ignore_environment
     return {name: x for name, x in os.environ.items() if is_heeded or not name.startswith("PYTHON")}
-
-
-@contextlib.contextmanager
-def _without_sigpipe() -> Iterator[None]:
-    """Writing to a child that has crashed would end a host which does not ignore that signal."""
-    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})
-    try:
-        yield
-    finally:
-        if signal.SIGPIPE in signal.sigpending():
-            signal.sigwait({signal.SIGPIPE})
-        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
 
 
 def run(report: Report, job: bytes) -> bytes:

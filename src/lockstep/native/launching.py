@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import NoReturn
 
+from lockstep import system
 from lockstep.api.logs import SESSION_LOG_VARIABLE
 from lockstep.compat import child_environment
 from lockstep.errors import Fail
@@ -25,7 +26,7 @@ def launch(command: list[str], *, is_python: bool) -> NoReturn:
     """This process becomes the program, or on Linux its supervisor."""
     environment = child_environment(os.environ)
     if not installation.is_supported():
-        os.execve(command[0], command, environment)
+        system.become(command, environment)
     scratch, cause = tempfile.mkdtemp(prefix="lockstep-"), _USUAL_CAUSE
     try:
         environment["LD_AUDIT"] = _audit_modules(Path(scratch))
@@ -38,7 +39,7 @@ def launch(command: list[str], *, is_python: bool) -> NoReturn:
     environment[SESSION_LOG_VARIABLE] = log
     complaint = f"lockstep exec: no model ran on lockstep. {cause}"
     line = [sys.executable, "-I", "-S", str(_SUPERVISOR), scratch, log, complaint, *command]
-    os.execve(line[0], line, environment)
+    system.become(line, environment)
 
 
 def _audit_modules(scratch: Path) -> str:

@@ -16,7 +16,8 @@ from lockstep.api.environment import get_build_info
 from lockstep.compat import ONNXRUNTIME_VERSION
 from lockstep.errors import Fail
 from lockstep.native import installation, sources
-from lockstep.store.folder import is_trusted, note_use, replacing, short_digest, usable_folder
+from lockstep.store.folder import note_use, replacing, short_digest, usable_folder
+from lockstep.system import is_trusted
 
 NAME, SONAME, REDIRECT = "libonnxruntime.so", "libonnxruntime.so.1", "lockstep-redirect.so"
 

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import os
 from dataclasses import dataclass
-from pathlib import Path
 
+from lockstep import system
 from lockstep.errors import OutOfMemory
 from lockstep.runtime.cgroups import memory_limits
 
@@ -39,10 +37,8 @@ def describe_bytes(count: int) -> str:
 def host_capacity() -> Capacity:
     """The memory with its swap space, or the container's share of it."""
     limits = [_ADDRESSABLE]
-    # Elsewhere swap space grows on demand, and a failed allocation is the only sign.
-    with contextlib.suppress(OSError, ValueError, KeyError):
-        fields = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
-        swap = 1024 * int(fields["SwapTotal:"])
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") + swap)
+    # Where swap space grows on demand, a failed allocation is the only sign.
+    if (swap := system.swap_bytes()) is not None:
+        limits.append(system.memory_bytes() + swap)
         limits += [limit + swap for limit in memory_limits()]
     return Capacity(min(limits), "this machine has")

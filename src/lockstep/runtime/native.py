@@ -2,49 +2,59 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import llvmlite.binding as llvm
-
-from lockstep.errors import CompilerError
+from lockstep import system
+from lockstep.errors import CompilerError, DeviceError
+from lockstep.runtime.linking.elf import LinkError
+from lockstep.runtime.linking.image import Image
 
 # Calls through these release the GIL.
 _RECORD_FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
-
-
-def _new_linker() -> Any:
-    """One for each library, as a linker keeps some 10 KB of every library that it has unloaded."""
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    # The older linker maps code and constants apart, and aborts if they end up over 2 GB apart.
-    return llvm.create_lljit_compiler(use_jit_link=True)
+# One type for all sizes, as ctypes keeps something of each array type that it has made.
+_LARGEST_IMAGE = ctypes.c_char * (1 << 31)
 
 
 class Library:
-    """The code stays mapped for as long as this object lives."""
+    """The code stays mapped for as long as this object lives. It must define the `names`."""
 
     def __init__(self, objects: Iterable[bytes], names: Iterable[str]) -> None:
-        self._linker = _new_linker()
-        builder = llvm.JITLibraryBuilder().add_current_process()
-        for image in objects:
-            builder.add_object_img(image)
-        for name in dict.fromkeys(names):
-            builder.export_symbol(name)
         try:
-            self._linked = builder.link(self._linker, "program")
-        except RuntimeError as error:
+            self._load(Image(objects))
+            if missing := set(names) - self._offsets.keys():
+                raise LinkError(f"{min(missing)} is not defined")
+        except LinkError as error:
             raise CompilerError(
                 f"Generated code did not link. Please report this: {error}"
             ) from None
+        except OSError as error:
+            raise DeviceError(
+                f"The system gives no memory for generated code ({error.strerror}). Free some, or "
+                "lift the policy that keeps this process from making memory executable."
+            ) from None
+
+    def _load(self, image: Image) -> None:
+        self._pages, self._offsets = system.CodePages(image.size), image.offsets
+        memory = memoryview(_LARGEST_IMAGE.from_address(self._pages.address)).cast("B")
+        image.write(memory[: image.size], self._pages.address, _c_function)
+        self._pages.make_executable(image.executable_size)
 
     def address(self, name: str) -> int:
-        return int(self._linked[name])
+        return self._pages.address + self._offsets[name]
 
     def function(self, name: str) -> Callable[[Any], int]:
         """One that takes a record and returns a status."""
         return _RECORD_FUNCTION(self.address(name))
+
+
+def _c_function(name: str) -> int:
+    for library in system.c_libraries():
+        with contextlib.suppress(AttributeError):
+            return ctypes.c_void_p.from_buffer(library[name]).value or 0
+    raise LinkError(f"{name} is not defined")
 
 
 def words(count: int) -> Any:

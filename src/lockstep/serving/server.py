@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import uvicorn
-import uvloop
 
+from lockstep import system
 from lockstep.errors import InvalidArgument, LockstepError
 from lockstep.serving.catalog import Catalog, first_failure
 from lockstep.serving.connections import impatient_protocol
@@ -38,8 +38,8 @@ class Serving:
 
 def serve_here(catalog: Catalog, listener: Listener, announce: Callable[[Serving], None]) -> None:
     """Returns after SIGINT or SIGTERM. SIGHUP reloads the models."""
-    with listener.bind() as bound:
-        uvloop.run(_Lifetime(catalog, listener, announce).run(bound))
+    with listener.bind() as bound, asyncio.Runner(loop_factory=system.new_event_loop) as runner:
+        runner.run(_Lifetime(catalog, listener, announce).run(bound))
 
 
 class _Http(uvicorn.Server):
@@ -68,9 +68,10 @@ class _Lifetime:
 
     async def run(self, bound: socket.socket) -> None:
         loop = asyncio.get_running_loop()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(number, self._stop)
-        loop.add_signal_handler(signal.SIGHUP, self._reloading.set)
+        for number in system.STOP_SIGNALS:
+            system.on_signal(loop, number, self._stop)
+        for number in system.RELOAD_SIGNALS:
+            system.on_signal(loop, number, self._reloading.set)
         url, (rpc, rpc_address) = self._listener.url(bound.getsockname()[1]), self._open_rpc()
         if rpc is not None:
             await rpc.start()
@@ -92,8 +93,7 @@ class _Lifetime:
     def _stop(self) -> None:
         self._stopping.set()
         # Another Ctrl+C ends the process at once.
-        asyncio.get_running_loop().remove_signal_handler(signal.SIGINT)
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        system.reset_signal(asyncio.get_running_loop(), signal.SIGINT)
 
     def _config(self) -> uvicorn.Config:
         listener = self._listener

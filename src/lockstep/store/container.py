@@ -11,14 +11,14 @@ import json
 import struct
 import zlib
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
+from lockstep import system
 from lockstep.dtypes import Array
 from lockstep.program.memory import aligned_bytes
-from lockstep.store.folder import is_settled, is_trusted, recall, remember
+from lockstep.store.folder import is_settled, recall, remember
 from lockstep.store.reading import File, FileChanged, for_pieces
 from lockstep.threads import Threads
 
@@ -83,7 +83,7 @@ class Container:
     def __init__(self, source: File | bytes, magic: bytes, *, is_private: bool = False) -> None:
         self._source, self._is_private = source, is_private
         self.size = source.size if isinstance(source, File) else len(source)
-        if is_private and isinstance(source, File) and not is_trusted(source.status):
+        if is_private and isinstance(source, File) and not system.is_trusted(source.status):
             raise DamagedFile("another user can have written it")
         if self.size < _ALIGNMENT:
             raise DamagedFile(f"it is cut off at {self.size} bytes")
@@ -134,10 +134,11 @@ class Container:
         if isinstance(file, File) and block.size > _SMALL_BYTES:
             # Noting that a cache entry was used changes its last time, but not its content.
             compared = -1 if self._is_private else None
-            changed = max(file.status.st_mtime, 0 if self._is_private else file.status.st_ctime)
+            changed = max(file.status.st_mtime, 0 if self._is_private else file.last_change)
             identity = file.identity[:compared]
             if is_settled(changed) and file.present_identity()[:compared] == identity:
-                subject = identity, self.digest, numbers, _boot()
+                # After a restart, what was in memory may not have reached the disk.
+                subject = identity, self.digest, numbers, system.boot_identity()
         if subject is None or recall(subject) != "checked":
             with Threads(_CHECKING_THREADS, "lockstep-checksums") as threads:
                 list(threads.map(self.check_content, contents, contents.values()))
@@ -160,11 +161,3 @@ class Container:
             return self._source.read(offset, size)
         except FileChanged:
             raise DamagedFile("it was cut off while it was read") from None
-
-
-def _boot() -> str:
-    """A restart has a file checked again, as what was in memory may not have reached the disk."""
-    try:
-        return Path("/proc/sys/kernel/random/boot_id").read_text()
-    except OSError:
-        return ""

@@ -15,7 +15,6 @@ from typing import IO
 
 from lockstep.store.folder import (
     evict,
-    is_trusted,
     note_use,
     recall,
     remember,
@@ -23,6 +22,7 @@ from lockstep.store.folder import (
     usable_folder,
 )
 from lockstep.store.reading import Extent, File, FileChanged
+from lockstep.system import is_trusted
 
 # Sessions of one model share a descriptor.
 _open: weakref.WeakValueDictionary[object, File] = weakref.WeakValueDictionary()

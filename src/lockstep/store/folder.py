@@ -7,12 +7,12 @@ import glob
 import hashlib
 import os
 import re
-import stat
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from lockstep import system
 from lockstep.errors import NoSuchFile
 
 MOST_BYTES = 16 << 30
@@ -72,7 +72,7 @@ def replacing(path: Path, *, is_private: bool) -> Iterator[BinaryIO]:
                 # A power cut must not cost the old file too. What is in the cache can be made anew.
                 file.flush()
                 os.fsync(file.fileno())
-        os.replace(partial, path)
+        system.replace_file(partial, path)
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
@@ -86,27 +86,15 @@ def remove_abandoned(folder: Path, pattern: str) -> None:
                 path.unlink()
 
 
-def is_trusted(status: os.stat_result) -> bool:
-    """Whether no other user can have written a file."""
-    if not hasattr(os, "geteuid"):
-        return True
-    return status.st_uid in (os.geteuid(), 0) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-
-
-def identity_of(status: os.stat_result) -> tuple[int, ...]:
-    """What changes whenever a file's content does. The last is the time of any change at all."""
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
 def is_settled(changed: float) -> bool:
     """Whether a file that last changed at this time would show any further change in its times."""
     return time.time() - changed > _SETTLING_SECONDS
 
 
 def recall(subject: object) -> str | None:
-    with contextlib.suppress(OSError, UnicodeError), _note_on(subject).open() as file:
-        if is_trusted(os.fstat(file.fileno())):
-            return file.read()
+    with contextlib.suppress(OSError, UnicodeError), _note_on(subject).open("rb") as file:
+        if system.is_trusted(os.fstat(file.fileno())):
+            return file.read().decode()
     return None
 
 

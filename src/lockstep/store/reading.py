@@ -12,10 +12,11 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
+from lockstep import system
 from lockstep.dtypes import Array
 from lockstep.errors import InvalidArgument, NoSuchFile
 from lockstep.program.memory import aligned_bytes
-from lockstep.store.folder import identity_of, is_settled, recall, remember
+from lockstep.store.folder import is_settled, recall, remember
 from lockstep.threads import Threads
 
 # Threads share the work on a large file in pieces of this size.
@@ -48,8 +49,12 @@ class _Descriptor:
     number = -1
 
     def __init__(self, path: Path) -> None:
-        # Opening a pipe would wait for its writer.
-        self.number = os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0))
+        self.number = system.open_for_reading(path)
+
+    def identity(self) -> tuple[int, ...]:
+        """What changes whenever the content does. The last is the time of any change at all."""
+        status, changed = os.fstat(self.number), system.last_change_ns(self.number)
+        return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, changed
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         if self.number >= 0:
@@ -65,8 +70,9 @@ class File:
         self.status = os.fstat(opened.number)
         if not stat.S_ISREG(self.status.st_mode):
             raise NoSuchFile(_describe_special(path))
-        self.size, self.identity = self.status.st_size, identity_of(self.status)
-        self._was_settled = is_settled(max(self.status.st_mtime, self.status.st_ctime))
+        self.identity = opened.identity()
+        self.size, self.last_change = self.identity[2], self.identity[-1] / 1e9
+        self._was_settled = is_settled(max(self.status.st_mtime, self.last_change))
 
     def release(self) -> None:
         self._held = None
@@ -76,15 +82,14 @@ class File:
         return self._was_settled and self.present_identity() == self.identity
 
     def present_identity(self) -> tuple[int, ...]:
-        opened = self._held or _Descriptor(self.path)
-        return identity_of(os.fstat(opened.number))
+        return (self._held or _Descriptor(self.path)).identity()
 
     def read(self, offset: int, size: int) -> Array:
         opened, content = self._held or _Descriptor(self.path), aligned_bytes(size)
 
         def read_piece(start: int, end: int) -> None:
             while start < end:
-                count = os.preadv(opened.number, [content[start:end].data], offset + start)
+                count = system.read_at(opened.number, content[start:end].data, offset + start)
                 if not count:
                     raise FileChanged(self.path)
                 start += count
@@ -161,7 +166,7 @@ class Extent:
             for chunk in self._chunks(start, end):
                 done = 0
                 while done < chunk.size:
-                    done += os.pwrite(descriptor, chunk[done:].data, offset + start + done)
+                    done += system.write_at(descriptor, chunk[done:].data, offset + start + done)
                 start += done
                 yield chunk
 

@@ -9,7 +9,7 @@ import importlib.metadata
 from lockstep.errors import InvalidArgument
 from lockstep.program.cards import CARDS
 from lockstep.program.target import CPU_TARGETS, CudaTarget, Target, gpu_name
-from lockstep.runtime.processor import host_target, runnable_targets
+from lockstep.runtime.processor import for_this_system, host_target, runnable_targets
 
 _GPU_NAMES = {f"sm_{capability}": capability for capability in CARDS}
 _HOSTS = ("neon", "avx2")
@@ -17,7 +17,7 @@ _HOSTS = ("neon", "avx2")
 
 def named_target(name: str) -> Target:
     if name in CPU_TARGETS:
-        return CPU_TARGETS[name]
+        return for_this_system(CPU_TARGETS[name])
     card, plus, host = name.partition("+")
     if card not in _GPU_NAMES or (plus and host not in _HOSTS):
         known = ", ".join([*CPU_TARGETS, *_GPU_NAMES])

@@ -8,6 +8,7 @@ import logging
 from collections.abc import Sequence
 from weakref import WeakValueDictionary
 
+from lockstep import system
 from lockstep.errors import DeviceError, TensorCoresFailed
 from lockstep.program import abi
 from lockstep.program.cards import card_spec
@@ -149,7 +150,8 @@ def _triton_version(card: Card) -> str | None:
     except importlib.metadata.PackageNotFoundError:
         _log.warning(
             "Triton is not installed, so the tensor cores of the %s stay unused and matrix "
-            "products run several times slower. Install lockstep with the extra [cuda].",
+            "products run several times slower. %s",
             card.name,
+            system.TRITON_ADVICE,
         )
         return None

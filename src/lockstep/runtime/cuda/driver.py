@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import sys
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from typing import Any
 
+from lockstep import system
 from lockstep.errors import DeviceError
 
 OLDEST_DRIVER = 12000  # CUDA 12.0, which driver 525 brought.
-LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+LIBRARY = system.CUDA_DRIVER
 # The legacy default stream, under the number that the driver, DLPack and CUDA arrays all give it.
 DEFAULT_STREAM = 1
 _OUT = POINTER(c_void_p)

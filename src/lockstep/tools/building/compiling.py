@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from lockstep import system
 from lockstep.errors import DeviceError, InvalidArgument, OutOfMemory
 from lockstep.models.building import Blueprint, Hints
 from lockstep.models.compatibility import Hardware
@@ -117,9 +118,9 @@ def _fitted(target: Target, device: Device | None) -> Target:
         isinstance(target, CudaTarget) and target.triton is None and target.spec.has("tensor cores")
     ):
         _log.warning(
-            "Triton is not installed, so the code for %s leaves the tensor cores unused. "
-            "Install lockstep with the extra [cuda].",
+            "Triton is not installed, so the code for %s leaves the tensor cores unused. %s",
             name_of(target),
+            system.TRITON_ADVICE,
         )
     return with_portable_host(target)
 

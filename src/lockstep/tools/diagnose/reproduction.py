@@ -85,7 +85,7 @@ def write_reproduction(
 ) -> None:
     write_arrays(folder / "inputs.npz", reduced.case.feed)
     write_arrays(folder / "expected.npz", flatten(reduced.expected))
-    (folder / "repro.py").write_text(_script(reduced))
+    (folder / "repro.py").write_text(_script(reduced), "utf-8")
     report = _report(reduced, cause, unscrubbed)
     (folder / "report.md").write_text(report, "utf-8", "backslashreplace")
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
+from lockstep import system
 from lockstep.diagnosis.network import Network
 from lockstep.diagnosis.running import RunFailed, Values
 from lockstep.diagnosis.tolerances import flatten
@@ -102,7 +102,7 @@ def _resized(array: Array, axis: int, size: int) -> Array:
 
 def _fitting(base: Examination, dimensions: _Dimensions, name: str) -> dict[str, int] | str:
     """Sizes with this dimension huge, and the others 1 if need be. Or why there are none."""
-    allowed = _SHARE_OF_MEMORY * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    allowed = _SHARE_OF_MEMORY * system.memory_bytes()
     reason, size = "", max(dimensions.sizes[name], 2)
     for others in ({}, dict.fromkeys(dimensions.sizes, 1)):
         small = _bytes(base, dimensions.feed(others | {name: size}))

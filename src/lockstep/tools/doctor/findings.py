@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from lockstep import system
 from lockstep.diagnosis.tolerances import TOLERANCES
 from lockstep.native.installation import COMPILER_ADVICE, LIBPYTHON_ADVICE
 from lockstep.program.cards import card_spec
@@ -121,10 +122,7 @@ def gpu_findings(cuda: Cuda) -> list[Finding]:
             findings.append(Finding(PROBLEM, "gpu-refused", message, f"{refusal[1]}."))
         elif card_spec(gpu.capability).has("tensor cores") and not cuda.triton:
             message = f"Triton is not installed, so the tensor cores of the {gpu.name} stay unused."
-            fix = (
-                "Run `pip install 'triton>=3.6,<3.10'`, or install lockstep with the extra [cuda]."
-            )
-            findings.append(Finding(PROBLEM, "triton-missing", message, fix))
+            findings.append(Finding(PROBLEM, "triton-missing", message, system.TRITON_ADVICE))
     return findings
 
 

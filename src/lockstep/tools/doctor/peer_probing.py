@@ -104,7 +104,8 @@ def _package_folder(name: str) -> Path | None:
 def _built_for(folder: Path | None) -> str | None:
     """Read as text, since the package may be impossible to import."""
     for file in folder.glob("capi/build_and_package_info.py") if folder else ():
-        if found := re.search(r"^cuda_version = ['\"]([\d.]+)", file.read_text(), re.MULTILINE):
+        text = file.read_text("utf-8")
+        if found := re.search(r"^cuda_version = ['\"]([\d.]+)", text, re.MULTILINE):
             return found[1]
     return None
 

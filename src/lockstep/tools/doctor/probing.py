@@ -14,7 +14,7 @@ import llvmlite.binding as llvm
 
 from lockstep.diagnosis.tolerances import relative_error
 from lockstep.runtime.cuda.card import Gpu
-from lockstep.runtime.processor import TARGET_VARIABLE, default_threads, runnable_targets
+from lockstep.runtime.processor import TARGET_VARIABLE, default_threads, features, runnable_targets
 from lockstep.tools.doctor.asking import DEFAULT_SECONDS, Answer, ask
 from lockstep.tools.doctor.environment import TENSOR_CORES, Cuda, Environment, Processor, Trial
 from lockstep.tools.doctor.native_probing import probe_native
@@ -25,7 +25,7 @@ from lockstep.tools.shapes import Shape
 _VECTOR_FEATURES = (
     *("sse4.2", "avx", "avx2", "fma", "f16c", "avxvnni", "avx512f", "avx512vl", "avx512bw"),
     *("avx512dq", "avx512vnni", "avx512bf16", "avx512fp16", "amx-tile"),
-    *("neon", "dotprod", "fullfp16", "i8mm", "bf16", "sve", "sve2"),
+    *("neon", "dotprod", "i8mm", "bf16"),
 )
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
 
@@ -75,14 +75,12 @@ def _trial(gpu: int | None, kernels: str, answer: Answer, error: float | None = 
 
 
 def _probe_processor() -> Processor:
-    present = {}
-    with contextlib.suppress(RuntimeError):  # LLVM cannot tell on some systems.
-        present = llvm.get_host_cpu_features()
+    present = features()
     lines = (_read(Path("/proc/cpuinfo")) or "").splitlines()
     names = (x.partition(":")[2].strip() for x in lines if x.startswith("model name"))
     return Processor(
         next(names, None) or llvm.get_host_cpu_name(),
-        [feature for feature in _VECTOR_FEATURES if present.get(feature)],
+        [feature for feature in _VECTOR_FEATURES if feature in present],
         list(runnable_targets()),
         default_threads(),
         os.environ.get(TARGET_VARIABLE) or None,

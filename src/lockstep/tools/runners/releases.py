@@ -34,9 +34,9 @@ def numbers_of(release: str) -> tuple[int, ...]:
 def python_for(release: str) -> Python:
     folder = cache_folder() / "onnxruntime" / release
     note = folder / _INTERPRETER
-    if not note.is_file() or not Path(note.read_text()).is_file():
+    if not note.is_file() or not Path(note.read_text("utf-8")).is_file():
         _install(release, folder)
-    return Python([note.read_text(), "-I", "-S"], [str(folder)])
+    return Python([note.read_text("utf-8"), "-I", "-S"], [str(folder)])
 
 
 def releases_between(span: str) -> list[str]:
@@ -68,7 +68,7 @@ def _install(release: str, folder: Path) -> None:
         if pip.returncode:
             reason = pip.stderr.strip().rpartition("\n")[2]
             raise InvalidArgument(f"pip cannot install onnxruntime {release}: {reason}")
-        (partial / _INTERPRETER).write_text(interpreter)
+        (partial / _INTERPRETER).write_text(interpreter, "utf-8")
         shutil.rmtree(folder, ignore_errors=True)
         partial.rename(folder)
 

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from lockstep import system
 from lockstep.children.process import Child, ChildFailed, this_python
 from lockstep.compiler.codegen.llvm.machine import compile_object
 from lockstep.program.target import CpuTarget
@@ -28,7 +29,7 @@ _from_children: dict[tuple[str, CpuTarget], bytes] = {}
 def most_children() -> int:
     """Where Python is embedded or frozen, `sys.executable` is the application itself."""
     is_python = Path(sys.executable or "").name.startswith("python")
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
+    cores = len(system.allowed_processors())
     return min(cores - 1, _MOST_CHILDREN) if is_python else 0
 
 

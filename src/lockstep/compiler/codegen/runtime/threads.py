@@ -3,6 +3,11 @@
 A kernel's tasks are cut into chunks, and each thread is dealt a run of them. It takes its own from
 the front, then other threads' from the back, so that a thread which the system has put aside
 delays nothing that it has not begun. No result depends on who ran a task.
+
+Nothing relies on x86's order of stores. A job's fields and its inputs are published by the exchange
+of `CHUNKS`, and read after a claim on that word. Results are published by the addition to
+`FINISHED`, which the caller awaits before it writes the next job. All of these are sequentially
+consistent, as the handshake between `CHUNKS` and `SLEEPING` needs.
 """
 
 from __future__ import annotations
@@ -31,6 +36,7 @@ _CYCLES_IN_A_CHUNK = 8000
 _CHUNKS_FOR_A_THREAD = 16
 # About a third of a millisecond, after which a worker sleeps.
 _SPINS = 20_000
+_WHOLE_SYSTEM = 15
 
 
 @functools.cache
@@ -67,7 +73,8 @@ class _Pool:
         if self._target.triple.startswith("x86"):
             self._function.call(VOID, "llvm.x86.sse2.pause")
         else:
-            self._function.call(VOID, "llvm.aarch64.hint", llvm.constant(I32, 1))
+            # Most cores take no time for `yield`, and a worker would fall asleep between kernels.
+            self._function.call(VOID, "llvm.aarch64.isb", llvm.constant(I32, _WHOLE_SYSTEM))
 
     def chunks_left(self, thread: Value) -> tuple[Value, Value, Value]:
         """A thread's word, and the first chunk and the end of chunks in it."""

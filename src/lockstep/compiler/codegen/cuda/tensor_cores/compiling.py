@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from lockstep import system
 from lockstep.children.process import Child, ChildFailed, this_python
 from lockstep.compiler.codegen.built import Source
 from lockstep.errors import TensorCoresFailed
@@ -40,7 +41,7 @@ def compile_cubins(
     for _ in functions:
         advance()
     missing = [source for source in sources if source.name not in functions]
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
+    cores = len(system.allowed_processors())
     count = max(min(len(missing), cores, _MOST_WORKERS), 1)
     with contextlib.ExitStack() as stack:
         scratch = tempfile.TemporaryDirectory(prefix="lockstep", dir=_scratch_parent())

@@ -1,0 +1,226 @@
+"""Windows. `posix` says what each function does."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import errno
+import msvcrt
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from ctypes.wintypes import BOOL, DWORD, HANDLE, LPCWSTR, LPVOID
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import psutil
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+assert sys.platform == "win32"
+
+CUDA_DRIVER = "nvcuda.dll"
+TRITON_ADVICE = "It needs Linux: install lockstep with the extra [cuda] under WSL 2."
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGBREAK)
+RELOAD_SIGNALS: tuple[signal.Signals, ...] = ()
+EVENT_LOOP_PACKAGES: tuple[str, ...] = ()
+
+_COMMIT_AND_RESERVE, _RELEASE = 0x3000, 0x8000
+_PAGE_READWRITE, _PAGE_EXECUTE_READ = 0x04, 0x20
+_GENERIC_READ, _SHARE_ALL, _OPEN_EXISTING, _FOLDERS_TOO = 0x8000_0000, 7, 3, 0x0200_0000
+_INVALID_HANDLE, _THIS_PROCESS = HANDLE(-1).value, HANDLE(-1)
+_END_OF_FILE = 38
+_MOST_BYTES_AT_ONCE = 1 << 30
+# FILE_BASIC_INFO has five words. Its times count 100 ns from the year 1601.
+_BASIC_INFO, _WRITE_TIME, _CHANGE_TIME, _TICKS_BEFORE_1970 = 0, 2, 3, 116_444_736_000_000_000
+_PAUSES_BEFORE_RETRIES = (0.01, 0.05, 0.2, 0.5)
+_FIRST_EXCEPTION = 0x8000_0000
+_EXCEPTIONS = {
+    0xC000_0005: "access violation",
+    0xC000_001D: "illegal instruction",
+    0xC000_00FD: "stack overflow",
+    0xC000_0409: "abort",
+}
+
+_kernel = ctypes.WinDLL("kernel32", use_last_error=True)
+
+
+def _function(name: str, result: Any, *arguments: Any) -> Any:
+    function = _kernel[name]
+    function.restype, function.argtypes = result, arguments
+    return function
+
+
+_allocate = _function("VirtualAlloc", LPVOID, LPVOID, ctypes.c_size_t, DWORD, DWORD)
+_protect = _function("VirtualProtect", BOOL, LPVOID, ctypes.c_size_t, DWORD, LPVOID)
+_free = _function("VirtualFree", BOOL, LPVOID, ctypes.c_size_t, DWORD)
+_flush = _function("FlushInstructionCache", BOOL, HANDLE, LPVOID, ctypes.c_size_t)
+_create = _function("CreateFileW", HANDLE, LPCWSTR, DWORD, DWORD, LPVOID, DWORD, DWORD, HANDLE)
+_read = _function("ReadFile", BOOL, HANDLE, LPVOID, DWORD, LPVOID, LPVOID)
+_write = _function("WriteFile", BOOL, HANDLE, LPVOID, DWORD, LPVOID, LPVOID)
+_inquire = _function("GetFileInformationByHandleEx", BOOL, HANDLE, ctypes.c_int, LPVOID, DWORD)
+
+
+def _checked(result: int | None) -> int:
+    if not result:
+        raise ctypes.WinError(ctypes.get_last_error())
+    return result
+
+
+class CodePages:
+    address = 0
+
+    def __init__(self, size: int) -> None:
+        self.address = _checked(_allocate(None, size, _COMMIT_AND_RESERVE, _PAGE_READWRITE))
+
+    def make_executable(self, size: int) -> None:
+        _checked(_protect(self.address, size, _PAGE_EXECUTE_READ, ctypes.byref(DWORD())))
+        _checked(_flush(_THIS_PROCESS, self.address, size))
+
+    def __del__(self, free: Callable[..., int] = _free, release: int = _RELEASE) -> None:
+        if self.address:
+            free(self.address, 0, release)
+
+
+def c_libraries() -> Sequence[ctypes.CDLL]:
+    """The last has `__chkstk`, which touches the pages of a large stack frame in order."""
+    return [ctypes.CDLL(name) for name in ("vcruntime140.dll", "ucrtbase.dll", "ntdll.dll")]
+
+
+def open_for_reading(path: Path) -> int:
+    """`os.open` would forbid renaming and deleting the file."""
+    if "\0" in str(path):
+        raise ValueError("embedded null character")
+    handle = _create(str(path), _GENERIC_READ, _SHARE_ALL, None, _OPEN_EXISTING, _FOLDERS_TOO, None)
+    if handle == _INVALID_HANDLE:
+        error = ctypes.WinError(ctypes.get_last_error())
+        raise OSError(error.errno, os.strerror(error.errno or errno.EINVAL), str(path))
+    return msvcrt.open_osfhandle(handle, os.O_RDONLY | os.O_NOINHERIT)
+
+
+def read_at(descriptor: int, into: memoryview, offset: int) -> int:
+    return _transfer(_read, descriptor, into, offset)
+
+
+def write_at(descriptor: int, content: memoryview, offset: int) -> int:
+    return _transfer(_write, descriptor, content, offset)
+
+
+def _transfer(function: Any, descriptor: int, memory: memoryview, offset: int) -> int:
+    # The third word of an OVERLAPPED is the position in the file.
+    overlapped, count = (ctypes.c_uint64 * 4)(0, 0, offset, 0), DWORD()
+    buffer = (ctypes.c_char * 0).from_buffer(memory)
+    handle, size = msvcrt.get_osfhandle(descriptor), min(memory.nbytes, _MOST_BYTES_AT_ONCE)
+    has_succeeded = function(handle, buffer, size, ctypes.byref(count), overlapped)
+    _checked(has_succeeded or ctypes.get_last_error() == _END_OF_FILE)
+    return count.value
+
+
+def replace_file(source: Path, target: Path) -> None:
+    """Another writer, or a virus scanner, may be in the way for a moment."""
+    for seconds in _PAUSES_BEFORE_RETRIES:
+        with contextlib.suppress(PermissionError, FileNotFoundError):
+            return _replace_once(source, target)
+        time.sleep(seconds)
+    return _replace_once(source, target)
+
+
+def _replace_once(source: Path, target: Path) -> None:
+    """A file that is open cannot be replaced, but it can be moved aside and deleted."""
+    try:
+        return os.replace(source, target)
+    except PermissionError:
+        if not (target.is_file() and os.access(target, os.W_OK)):
+            raise
+    os.replace(target, aside := source.with_suffix(".old"))
+    try:
+        os.replace(source, target)
+    except BaseException:
+        with contextlib.suppress(FileExistsError):
+            os.rename(aside, target)
+        raise
+    finally:
+        if target.exists():
+            with contextlib.suppress(OSError):
+                aside.unlink()
+
+
+def last_change_ns(descriptor: int) -> int:
+    """`st_ctime` is the time of creation here. FAT keeps only the time of writing."""
+    info, handle = (ctypes.c_int64 * 5)(), msvcrt.get_osfhandle(descriptor)
+    _checked(_inquire(handle, _BASIC_INFO, info, ctypes.sizeof(info)))
+    return 100 * (int(info[_CHANGE_TIME] or info[_WRITE_TIME]) - _TICKS_BEFORE_1970)
+
+
+def is_trusted(status: os.stat_result) -> bool:
+    """A status tells nothing of access lists. The cache's usual folder is the user's alone."""
+    return True
+
+
+def boot_identity() -> str:
+    """The minute of the start, as its second wavers."""
+    return str(psutil.boot_time() // 60)
+
+
+def become(command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
+    """`os.execve` would return to the shell at once, without the exit status."""
+    import subprocess
+
+    # The console gives Ctrl+C to the command too, which decides what it means.
+    for number in (signal.SIGINT, signal.SIGBREAK):
+        signal.signal(number, lambda *_: None)
+    os._exit(ctypes.c_int32(subprocess.call(command, env=environment)).value)
+
+
+def describe_exit(status: int) -> str:
+    if status < _FIRST_EXCEPTION:
+        return f"exit status {status}"
+    return f"exception {status:#x}" + (f" ({_EXCEPTIONS[status]})" if status in _EXCEPTIONS else "")
+
+
+def without_sigpipe() -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext()
+
+
+def new_event_loop() -> AbstractEventLoop:
+    import asyncio
+
+    return asyncio.new_event_loop()
+
+
+def on_signal(loop: AbstractEventLoop, number: int, callback: Callable[[], object]) -> None:
+    signal.signal(number, lambda *_: loop.call_soon_threadsafe(callback))
+
+
+def reset_signal(loop: AbstractEventLoop, number: int) -> None:
+    signal.signal(number, signal.SIG_DFL)
+
+
+def allowed_processors() -> Sequence[int]:
+    return psutil.Process().cpu_affinity() or range(os.cpu_count() or 1)
+
+
+def allowed_cores() -> int:
+    processors = len(allowed_processors())
+    return min(processors, psutil.cpu_count(logical=False) or processors)
+
+
+def memory_bytes() -> int:
+    return int(psutil.virtual_memory().total)
+
+
+def swap_bytes() -> int | None:
+    return None
+
+
+def permit_amx() -> bool:
+    """It is used only where it has been tried."""
+    return False
+
+
+def arm_features() -> set[str]:
+    """LLVM writes no ELF objects for Windows on Arm, so no target runs there."""
+    return set()
