@@ -36,6 +36,7 @@ class Drift:
         slots = list(map(_slots_of, calls.launches))
         self._slots = np.concatenate(slots)
         self._firsts = np.cumsum([0, *map(len, slots[:-1])])
+        self._counts = np.array([launch.count for launch in calls.launches])
         self._running: dict[int, int] = {}
         self._graph: Graph | None = None
         self._similar_runs = 0
@@ -47,10 +48,11 @@ class Drift:
         self._before[:] = self._table
         # A failure on the way must not leave a graph that is half updated.
         graph, self._graph = self._graph, None
-        if _LAUNCHES_FOR_AN_UPDATE * len(changed) > len(calls.launches):
+        # Of a kernel's several ways, those that do not run cost nothing either way.
+        running = [number for number in changed if calls.launches[number].runs_with(calls.table)]
+        if _LAUNCHES_FOR_AN_UPDATE * len(running) > np.count_nonzero(self._table[self._counts]):
             self._similar_runs = 0
             return None
-        running = [number for number in changed if calls.launches[number].runs_with(calls.table)]
         if graph is not None and running == [x for x in changed if x in self._running]:
             nodes = describe()
             for number in running:
