@@ -16,6 +16,8 @@ from support.sessions import calls_to, session_on
 
 import lockstep
 from lockstep.errors import InvalidArgument
+from lockstep.runtime.cpu.device import CpuWorkspace
+from lockstep.runtime.cuda.workspace import CudaWorkspace
 from lockstep.runtime.execution import Execution
 
 OUTPUTS = "float y, float keys, float values"
@@ -175,8 +177,8 @@ def test_a_cache_that_slides_evicts_as_onnxruntime_does(device):
             assert_same(present[:, :, :kept], past[:, :, :kept])
 
 
-@pytest.mark.parametrize(("bits", "mode"), [(8, "PER_TENSOR"), (4, "PER_CHANNEL")])
-def test_quantized_caches(device, bits, mode):
+def quantized(bits, mode):
+    """A model, and feeds for it."""
     kind, width = ("int8", 16) if bits == 8 else ("uint8", 8)
     scales = np.float32([0.02]) if mode == "PER_TENSOR" else 0.2 + abs(random(1, 2, 1, 16)) / 4
     feeds = [
@@ -186,8 +188,26 @@ def test_quantized_caches(device, bits, mode):
     ]
     attributes = f', kv_cache_bit_width = {bits}, k_quant_type = "{mode}", v_quant_type = "{mode}"'
     inputs, outputs = INPUTS + ', "", "", "", "", "", s, s', f"float y, {kind} keys, {kind} values"
-    model = grouped(feeds[0], attributes, inputs, outputs=outputs, s=scales)
-    assert_matches_onnxruntime(model, feeds, device)
+    return grouped(feeds[0], attributes, inputs, outputs=outputs, s=scales), feeds
+
+
+@pytest.mark.parametrize(("bits", "mode"), [(8, "PER_TENSOR"), (4, "PER_CHANNEL")])
+def test_quantized_caches(device, bits, mode):
+    assert_matches_onnxruntime(*quantized(bits, mode), device)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("kind", ["four bits", "sliding"])
+def test_a_step_makes_no_copy_of_a_large_buffer(device, kind, monkeypatch):
+    rows, feed = 20_000, step(1, 9, [9])
+    model = grouped(feed, f", local_window_size = {rows}, sliding_window_cache = 1")
+    if kind == "four bits":
+        model, (_, feed, _) = quantized(4, "PER_CHANNEL")
+    feed |= {x: np.pad(feed[x], [(0, 0), (0, 0), (0, rows - 9), (0, 0)]) for x in PAIRS}
+    run, _ = bound_in_place(device, model, feed, PAIRS)
+    reserved = calls_to(monkeypatch, CpuWorkspace if device == "cpu" else CudaWorkspace, "reserve")
+    assert_same(run(feed), run_onnxruntime(model, feed)[0])
+    assert max(arena for arena, _ in reserved) < feed["past_keys"].nbytes
 
 
 @pytest.mark.parametrize(

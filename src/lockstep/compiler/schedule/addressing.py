@@ -79,7 +79,8 @@ class Buffers:
         if not isinstance(operand.loads[0], Load):
             return operand
         format = self._formats.get(operand.load.tensor, operand.format)
-        return Operand(format, tuple(map(self._undecoded, operand.planes)))
+        others = [transform(x, self._decoded) for x in operand.loads[len(operand.planes) :]]
+        return Operand(format, (*map(self._undecoded, operand.planes), *others))
 
 
 def merge_loops(kernel: Kernel) -> Kernel:

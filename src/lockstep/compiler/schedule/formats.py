@@ -50,7 +50,10 @@ class Format:
 
 @dataclass(frozen=True)
 class Operand:
-    """An element of a product's operand, as one load from each plane of its format."""
+    """An element of a product's operand, as one load from each plane of its format.
+
+    What else the format's `decode` takes follows those `loads`.
+    """
 
     format: Format
     loads: tuple[Expr, ...]
@@ -66,8 +69,9 @@ class Operand:
 
     @property
     def planes(self) -> list[Load]:
-        loads = [load for load in self.loads if isinstance(load, Load)]
-        assert len(loads) == len(self.loads), "an operand is not in memory"
+        count = len(self.format.planes)
+        loads = [load for load in self.loads[:count] if isinstance(load, Load)]
+        assert len(loads) == count, "an operand is not in memory"
         return loads
 
     @property
@@ -148,9 +152,11 @@ def _are_finite_weights(x: Contents) -> bool:
 FLOAT32, FLOAT16, BFLOAT16 = map(plain, (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16))
 BFLOAT16_BITS = usual_format(DType.BFLOAT16)
 UINT8, INT8, INT16 = map(integers, (DType.UINT8, DType.INT8, DType.INT16))
-INT8_AS_FLOAT32 = Format(
-    "int8 as float32", planes=(DType.INT8,), decode=lambda load: ex.cast(load, DType.FLOAT32)
-)
+# Floats that are whole numbers in a byte. Each operand brings the expression that extracts them.
+IN_BYTES = {
+    dtype: Format(f"floats in {dtype}", planes=(dtype,), decode=lambda load, element: element)
+    for dtype in (DType.INT8, DType.UINT8)
+}
 # Half a place of TF32 further from zero. Tensor cores cut off the low bits, which then rounds to
 # the nearest. Any other reader takes the nudge back, and loses nothing.
 TF32 = Format(

@@ -12,12 +12,12 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.evaluation import Grid
 from lockstep.compiler.ir.expressions import Expr, Load, Tensor
 from lockstep.compiler.ir.ledger import Ledger
-from lockstep.compiler.ir.sizes import Shape, Size
-from lockstep.compiler.ir.traversal import inline, is_tangled, is_view
+from lockstep.compiler.ir.sizes import Index, Shape, Size
+from lockstep.compiler.ir.traversal import inline, is_tangled, is_view, loads_in, postorder
 from lockstep.compiler.schedule.context import Context
 from lockstep.compiler.schedule.formats import (
     FLOAT32,
-    INT8_AS_FLOAT32,
+    IN_BYTES,
     Format,
     Operand,
     usual_format,
@@ -104,23 +104,20 @@ class Drafts:
         return self._pin(Load(copy, tuple(read.at[axis] for axis in order), read.guard), loops)
 
     def as_encoded(self, read: Expr, loops: Axes, origins: frozenset[int]) -> Operand:
-        """Like `strided`, for a kernel that decodes narrow floats and signed bytes by itself."""
+        """Like `strided`, for a kernel that decodes narrow floats and bytes by itself."""
         source, passed = self._views_behind(read)[-1] if isinstance(read, Load) else (None, origins)
-        if source is not None and (definition := self.definitions.get(source.tensor)):
-            match inline(source, definition.value):
-                case ex.Apply(name="cast", operands=(Load(dtype=DType.INT8) as codes,)):
-                    source, passed = codes, passed | definition.origins
-        if (
-            source is None
-            or source.guard is not ex.TRUE
-            or self._stride(source, loops) != 1
-            or not self.ledger.allow("read_view_in_place", passed)
-        ):
+        operand = None
+        if source is not None and source.guard is ex.TRUE:
+            definition = self.definitions.get(source.tensor)
+            if definition and (operand := _in_bytes(inline(source, definition.value), loops[-1])):
+                passed |= definition.origins
+            elif self._stride(source, loops) == 1:
+                operand = Operand(usual_format(source.tensor.dtype), (source,))
+        if operand is None or not self.ledger.allow("read_view_in_place", passed):
             return Operand.of(self.strided(read, loops, origins))
         self.absorbed |= passed
-        dtype = source.tensor.dtype
-        format = usual_format(dtype) if dtype.is_float else INT8_AS_FLOAT32
-        return Operand(format, (self._pin(source, loops),))
+        self._pin(operand.load, loops)
+        return operand
 
     def _pin(self, load: Load, loops: Axes) -> Load:
         self.layouts.fix_for(load, loops)
@@ -191,6 +188,21 @@ class Drafts:
         if format is FLOAT32:
             self.operands.update(planes)  # A precision may still round them.
         return Operand(format, tuple(Load(plane, at, ex.TRUE) for plane in planes))
+
+
+def _in_bytes(element: Expr, along: Index) -> Operand | None:
+    """The operand, if its element is a whole number that comes from one byte of a row."""
+    match element, loads_in(element):
+        case ex.Apply(name="cast", operands=(code,)), [byte] if code.dtype.is_integer:
+            is_in_a_row = all(along not in sizes.indices_of(x) for x in byte.at[:-1])
+            is_plain = is_in_a_row and byte.guard is ex.TRUE and not _has_fold(code)
+            if is_plain and byte.tensor.dtype in IN_BYTES and along in byte.indices:
+                return Operand(IN_BYTES[byte.tensor.dtype], (byte, element))
+    return None
+
+
+def _has_fold(root: Expr) -> bool:
+    return any(isinstance(node, ex.Fold) for node in postorder([root]))
 
 
 def as_stored(element: Expr) -> Expr:

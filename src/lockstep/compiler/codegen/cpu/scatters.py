@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cpu.frame import Frame
 from lockstep.compiler.codegen.cpu.vectors import for_each_vector, lanes_for
@@ -9,7 +11,9 @@ from lockstep.compiler.codegen.legalize import combine
 from lockstep.compiler.codegen.llvm.builder import Value
 from lockstep.compiler.codegen.llvm.folds import loop_nest
 from lockstep.compiler.codegen.llvm.renderer import Renderer
+from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
+from lockstep.compiler.ir.expressions import Expr
 from lockstep.compiler.ir.sizes import Size
 from lockstep.compiler.schedule.cpu.tiles import lanes_of
 from lockstep.compiler.schedule.kernels import ScatterKernel, volume
@@ -19,6 +23,13 @@ from lockstep.program.target import CpuTarget
 
 # The neighbouring rows of one task: where they share their index, and where each has its own.
 _SPAN, _SPAN_OF_SINGLE_ELEMENTS = 512, 32
+
+
+def _unless_skipped(scope: Renderer, guard: Expr) -> contextlib.AbstractContextManager[object]:
+    """A guard that holds for all of a row or for none of it is a branch, and not only a mask."""
+    if guard is ex.TRUE or not scope.binds(guard):
+        return contextlib.nullcontext()
+    return scope.function.when(scope.value(guard))
 
 
 def build_scatter(template: Template, kernel: ScatterKernel, target: CpuTarget) -> Built:
@@ -46,6 +57,7 @@ def build_scatter(template: Template, kernel: ScatterKernel, target: CpuTarget) 
             span = frame.span(piece, length, last)
             with loop_nest(row, kernel.steps) as step:
                 step.hoist(kernel.place)
-                for_each_vector(step, target, last, lanes, update, span)
+                with _unless_skipped(step, kernel.target.guard):
+                    for_each_vector(step, target, last, lanes, update, span)
     tasks = sizes.if_nonempty(sizes.product(extents), volume(kernel.steps))
     return Built(frame.source(), tasks, 2 * volume(kernel.axes))

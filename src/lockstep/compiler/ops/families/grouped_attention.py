@@ -204,7 +204,7 @@ def group_query_attention(
     )
     # Last, so that on the GPU it runs beside the cache's updates.
     query, dtype = rotated(query), query.dtype
-    query = key_coding.scaled(b, query, DType.FLOAT32) if key_coding else query
+    query = key_coding.for_keys(b, query) if key_coding else query
     factor = attending.scale_for(query, scale or None)
 
     def score(product: Expr, at: Shape) -> Expr:
@@ -229,5 +229,6 @@ def group_query_attention(
     attended = attending.attend(
         b, query, key, value, score, may_hide_a_row=True, lengths=filling.after, sinks=sinks
     )
-    output = value_coding.scaled(b, attended.output, dtype) if value_coding else attended.output
+    output = attended.output
+    output = value_coding.from_values(b, output, dtype) if value_coding else output
     return [attending.merge_heads(b, output), present_key, present_value]

@@ -98,6 +98,14 @@ class Coding:
         channel = 0 if self.scale.size == 1 else at[1] * self.depth + at[3]
         return as_real(self.scale[sizes.unflatten_index(channel, self.scale.shape)])
 
+    def _step_of_query(self, at: Shape, query: Tensor) -> Expr:
+        return self._step(replaced(at, 1, at[1] // (query.shape[1] // self.heads)))
+
+    @property
+    def _bytes(self) -> Size:
+        """In a row of four bits."""
+        return sizes.ceil_divide(self.depth, 2)
+
     def encode(self, b: Builder, x: Tensor) -> Tensor:
         depth = self.depth
 
@@ -115,24 +123,41 @@ class Coding:
             return low | high << 4
 
         if self.is_packed:
-            return b.map(self.dtype, replaced(x.shape, 3, sizes.ceil_divide(depth, 2)), pair)
+            return b.map(self.dtype, replaced(x.shape, 3, self._bytes), pair)
         return b.map(self.dtype, x.shape, lambda *at: code(at, self.dtype))
 
     def steps(self, b: Builder, codes: Tensor) -> Tensor:
-        """The elements in units of their scales. Attention reads these where they lie."""
+        """The elements in units of their scales. Attention reads these where they lie.
+
+        A row of four bits has all low nibbles first, so that neighbours lie in neighbouring bytes.
+        """
 
         def body(*at: Size) -> Expr:
             if not self.is_packed:
                 return as_real(codes[at])
-            byte = ex.cast(codes[replaced(at, 3, at[3] // 2)], DType.INT32)
-            nibble = byte >> ex.scalar(at[3] % 2 * 4, DType.INT32) & 0xF
+            byte = ex.cast(codes[replaced(at, 3, at[3] % self._bytes)], DType.INT32)
+            nibble = ex.select(ex.less(at[3], self._bytes), byte & 0xF, byte >> 4)
             return as_real(nibble - _NIBBLE_LIMIT)
 
         return b.map(DType.FLOAT32, replaced(codes.shape, 3, self.depth), body)
 
-    def scaled(self, b: Builder, x: Tensor, dtype: DType) -> Tensor:
-        """A query or a result takes the scales that `steps` leaves out."""
-        group = x.shape[1] // self.heads
-        return b.map(
-            dtype, x.shape, lambda *at: as_real(x[at]) * self._step(replaced(at, 1, at[1] // group))
-        )
+    def for_keys(self, b: Builder, query: Tensor) -> Tensor:
+        """The query with the scales that `steps` leaves out, and in its order."""
+
+        def body(*at: Size) -> Expr:
+            if self.is_packed:
+                channel = at[3] % self._bytes * 2 + at[3] // self._bytes
+                at = replaced(at, 3, sizes.minimum(channel, self.depth - 1))
+            return as_real(query[at]) * self._step_of_query(at, query)
+
+        return b.map(DType.FLOAT32, query.shape, body)
+
+    def from_values(self, b: Builder, mean: Tensor, dtype: DType) -> Tensor:
+        """A mean of `steps` with its scales, and in the order of the channels."""
+
+        def body(*at: Size) -> Expr:
+            place = at[3] % 2 * self._bytes + at[3] // 2 if self.is_packed else at[3]
+            inside = replaced(at, 3, sizes.minimum(place, self.depth - 1))
+            return as_real(mean[inside]) * self._step_of_query(at, mean)
+
+        return b.map(dtype, mean.shape, body)

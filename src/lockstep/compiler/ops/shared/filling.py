@@ -13,6 +13,9 @@ from lockstep.compiler.ops.shared import caches, views
 from lockstep.compiler.ops.shared.requirements import require_shape
 from lockstep.dtypes import DType
 
+# What a step copies of a cache that slides grows by so many rows, so most steps launch the same.
+_GROWTH = 256
+
 
 @dataclass(frozen=True)
 class Step:
@@ -30,6 +33,10 @@ class Step:
     lasts: Tensor
     counts: Tensor | None
     window: int | None
+
+    def reached(self, rows: Size) -> Size:
+        """At least those of so many rows that any sequence has filled."""
+        return sizes.minimum(rows, sizes.round_up(self.total, _GROWTH))
 
     def evicted(self, length: Expr) -> Expr:
         """The positions that a cache has dropped by then. A full one drops all that it may."""
@@ -55,7 +62,9 @@ class Filling:
     def extended(self, b: Builder, past: Tensor | None, new: Tensor) -> Tensor:
         """The past rows and the new ones. No position has been evicted yet."""
         step = self.step
-        rows = step.stored + step.tokens if step.window else sizes.maximum(step.total, step.stored)
+        rows = sizes.maximum(step.total, step.stored)
+        if step.window:
+            rows = step.reached(step.stored + step.tokens)
         if past is None:
             zeros = b.map(new.dtype, views.replaced(new.shape, 2, rows), lambda *at: 0)
             return caches.with_rows(b, zeros, new, self.targets)
@@ -68,7 +77,8 @@ class Filling:
         if past is None or self.step.window is None:
             return extended
         shifts = b.shared(_shifts, self)
-        over = sizes.loop_indices(past.shape, "r")
+        shape = views.replaced(past.shape, 2, self.step.reached(past.shape[2]))
+        over = sizes.loop_indices(shape, "r")
 
         def kept(*at: Size) -> Expr:
             row = ex.to_size(shifts[at[0]]) + at[2]
@@ -79,7 +89,7 @@ class Filling:
         is_new = ex.at_most(target, over[2]) & ex.less(over[2], self.after[over[0]])
         changes = is_new | (ex.less(0, shifts[over[0]]) & ex.less(target, caches.NOWHERE))
         base = caches.rows_before(b, past, self.before, past.shape[2])
-        return caches.scattered(b, base, b.map(past.dtype, past.shape, kept), over, changes, past)
+        return caches.scattered(b, base, b.map(past.dtype, shape, kept), over, changes, past)
 
 
 def _shifts(b: Builder, filling: Filling) -> Tensor:
