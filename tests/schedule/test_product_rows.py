@@ -97,12 +97,14 @@ def test_a_cpu_row_is_exact(row, monkeypatch):
 
 
 @each(cuda.PRODUCTS)
-def test_a_gpu_row_fits_and_reaches_the_tensor_cores(row, monkeypatch):
+def test_a_gpu_row_fits_and_reaches_its_instruction(row, monkeypatch):
     monkeypatch.setattr("lockstep.compiler.codegen.toolchain.compile_cubins", lambda *_: [])
     monkeypatch.setattr(cuda, "PRODUCTS", [row])
     compilation = compile_for(case_for(row)[0], gpu_target(80), precision=row.precision or "fp32")
     assert products_in(compilation) == [row]
-    assert any("tl.dot" in source.text for source in compilation.sources.values())
+    mark = "tl.dot" if row.unit == "tensor cores" else row.instruction
+    ptx = [x.image.decode() for x in compilation.program.gpu_functions if not x.is_cubin]
+    assert any(mark in text for text in [*ptx, *(x.text for x in compilation.sources.values())])
 
 
 @each(cuda.PRODUCTS)

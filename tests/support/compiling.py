@@ -12,7 +12,8 @@ from lockstep.runtime.processor import host_target
 
 def gpu_target(capability, tensor_cores=True):
     triton = importlib.metadata.version("triton") if tensor_cores and capability >= 80 else None
-    return CudaTarget(capability, 108, CARDS[capability].shared_memory, triton, host_target())
+    sizes = capability, 108, CARDS[capability].shared_memory
+    return CudaTarget(*sizes, triton, host_target(), allows_tensor_cores=tensor_cores)
 
 
 def compile_for(model, target=None, **options):

@@ -6,7 +6,9 @@ from typing import Literal, NamedTuple
 
 # TMA is the Tensor Memory Accelerator. With programmatic dependent launch, a kernel can start
 # before the one before it has ended. "fast tf32" means that TF32 outruns plain float32.
-Feature = Literal["tensor cores", "fast tf32", "tma", "clusters", "dependent launch"]
+# "mma" is the one instruction for tensor cores that the generic kernels use, and "dp4a" is a
+# dot product of four bytes.
+Feature = Literal["dp4a", "mma", "tensor cores", "fast tf32", "tma", "clusters", "dependent launch"]
 
 
 class Costs(NamedTuple):
@@ -68,7 +70,7 @@ class CardSpec(NamedTuple):
         return feature in self.features
 
 
-_AMPERE: tuple[Feature, ...] = ("tensor cores",)
+_AMPERE: tuple[Feature, ...] = ("dp4a", "mma", "tensor cores")
 _HOPPER: tuple[Feature, ...] = (*_AMPERE, "tma", "dependent launch", "clusters")
 # No clusters: their blocks wait for each other, and a block may have to wait for tensor memory.
 _BLACKWELL: tuple[Feature, ...] = (*_AMPERE, "tma", "dependent launch")
@@ -85,9 +87,9 @@ CARDS = {
     50: CardSpec(multiprocessors=5, shared_memory=48 << 10),
     52: CardSpec(multiprocessors=16, shared_memory=48 << 10),
     60: CardSpec(multiprocessors=56, shared_memory=48 << 10),
-    61: CardSpec(multiprocessors=20, shared_memory=48 << 10),
-    70: CardSpec(multiprocessors=80, shared_memory=96 << 10),
-    75: CardSpec(multiprocessors=40, shared_memory=64 << 10),
+    61: CardSpec(multiprocessors=20, shared_memory=48 << 10, features=("dp4a",)),
+    70: CardSpec(multiprocessors=80, shared_memory=96 << 10, features=("dp4a",)),
+    75: CardSpec(multiprocessors=40, shared_memory=64 << 10, features=("dp4a", "mma")),
     80: CardSpec(multiprocessors=108, shared_memory=163 << 10, features=(*_AMPERE, "fast tf32")),
     86: CardSpec(
         multiprocessors=82, shared_memory=99 << 10, features=_AMPERE, takes_cubins_of=(80,)

@@ -52,13 +52,16 @@ class CudaTarget:
     spare_memory: int = 512 << 20
     is_professional: bool = False
     assembled_for: int | None = None
+    allows_tensor_cores: bool = True
 
     @property
     def spec(self) -> CardSpec:
         return card_spec(self.capability)
 
     def has(self, feature: str) -> bool:
-        """Tensor cores are reached through Triton."""
+        """Tensor cores are reached through Triton, except by "mma"."""
+        if feature == "mma":
+            return self.allows_tensor_cores and self.spec.has("mma")
         if feature == "fast tf32":
             return self.has("tensor cores") and (self.is_professional or self.spec.has("fast tf32"))
         return feature in self.spec.features and (feature != "tensor cores" or bool(self.triton))

@@ -77,6 +77,7 @@ class CudaDevice(Device):
             spare_memory=spare,
             is_professional=not stands_in and "GeForce" not in card.name,
             assembled_for=card.true_capability if stands_in else None,
+            allows_tensor_cores=self.allows_tensor_cores,
         )
 
     def install(self, program: Program) -> Installed:
