@@ -50,7 +50,7 @@ class Hardware:
         native = (self.capability, *card_spec(self.capability).takes_cubins_of)
         if code.capability > self.capability or (code.has_cubins and code.capability not in native):
             return f"its code for {code.name} does not run on {self.name}"
-        if code.has_cubins and not self.allows_tensor_cores:
+        if (code.has_cubins or code.has_mma) and not self.allows_tensor_cores:
             return f"its code for {code.name} uses tensor cores, which are switched off"
         if code.shared_memory > self.shared_memory:
             return f"its code for {code.name} needs {code.shared_memory} bytes of shared memory"

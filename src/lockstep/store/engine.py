@@ -57,6 +57,7 @@ class StoredCode:
     has_cubins: bool
     is_tuned: bool
     variants: tuple[Any, ...]
+    has_mma: bool = False
 
 
 def is_engine(source: File | Path | bytes) -> bool:
@@ -115,6 +116,7 @@ def _write_target(writer: ContainerWriter, compiled: Compiled) -> dict[str, Any]
         "capability": gpu.capability if gpu else None,
         "shared_memory": max((function.shared_memory for function in functions), default=0),
         "cubins": any(function.is_cubin for function in functions),
+        "mma": any(b"mma.sync" in x.image for x in functions if not x.is_cubin),
         "tuned": compiled.is_tuned,
         "variants": [write_program(writer, program) for program in compiled.programs],
     }
@@ -130,6 +132,7 @@ def _read_target(entry: Mapping[str, Any]) -> StoredCode:
         entry["cubins"],
         entry["tuned"],
         tuple(entry["variants"]),
+        entry.get("mma", False),
     )
 
 

@@ -12,6 +12,7 @@ from lockstep.compiler.codegen.cuda.approximations import with_rough_activations
 from lockstep.compiler.codegen.cuda.geometry import WARP
 from lockstep.compiler.codegen.cuda.loops import build_loops, build_plain_sums
 from lockstep.compiler.codegen.cuda.matvec import build_matvec
+from lockstep.compiler.codegen.cuda.mma import build_mma
 from lockstep.compiler.codegen.cuda.recurrence import build_recurrence
 from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.cuda.scans import build_scan
@@ -69,6 +70,8 @@ def _build(request: Request) -> list[Built]:
 
 
 def _build_contraction(request: Request, kernel: kernels.ContractionKernel) -> list[Built]:
+    if kernel.product.instruction == "mma.sync":
+        return build_mma(request, kernel)
     if kernel.product.unit != "tensor cores" or not request.target.triton:
         return generic.build_contraction(request, kernel)
     if kernel.product.left is not FLOAT32 or request.target.has("fast tf32"):

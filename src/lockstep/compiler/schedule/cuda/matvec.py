@@ -33,7 +33,7 @@ def suits_mma(kernel: ContractionKernel, streamed: Operand, target: Target) -> b
         return False
     is_half = all(plane is DType.FLOAT16 for plane in format.planes[1:])
     is_whole = sizes.modulo(kernel.depth.extent, MMA_THREADS_IN_A_COLUMN * run_of(format)) == 0
-    return is_half and is_whole and kernel.left.format is FLOAT16 and target.has("tensor cores")
+    return is_half and is_whole and kernel.left.format is FLOAT16 and target.has("mma")
 
 
 def few_rows(kernel: ContractionKernel, streamed: Operand, target: Target) -> int:

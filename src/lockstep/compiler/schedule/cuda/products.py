@@ -50,6 +50,15 @@ PRODUCTS = [
         needs=("fast tf32",),
     ),
     _three_products(name="tf32x3", right=FLOAT32, instruction="tf32x3"),
+    _mma(
+        name="generic-fp16",
+        left=FLOAT16,
+        right=FLOAT16,
+        instruction="mma.sync",
+        unit="vectors",
+        needs=("mma",),
+        precision="fp16",
+    ),
 ]
 
 

@@ -17,8 +17,9 @@ import numpy as np
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cuda.frame import Frame
 from lockstep.compiler.codegen.cuda.geometry import WARP
+from lockstep.compiler.codegen.cuda.mma import mma
 from lockstep.compiler.codegen.cuda.request import Request
-from lockstep.compiler.codegen.llvm.builder import FLOAT, HALF, I32, Type, Value
+from lockstep.compiler.codegen.llvm.builder import FLOAT, HALF, I32, Value
 from lockstep.compiler.codegen.llvm.folds import at_position
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import expressions as ex
@@ -35,7 +36,7 @@ from lockstep.compiler.schedule.kernels import MatVecKernel, estimate, volume
 from lockstep.program.abi import VECTOR_BYTES
 
 _COLUMNS = 16
-_PAIR, _FOUR_SUMS = HALF.times(2), Type("{float, float, float, float}")
+_PAIR = HALF.times(2)
 _HALVES_IN_A_VECTOR = VECTOR_BYTES // 2
 _MANTISSA_BITS = 10
 # A block has a thread for each result of its tile, at least.
@@ -153,15 +154,10 @@ class _Product:
                 for operands in zip(
                     self._pairs(upper), self._pairs(lower), self._in_order(left), strict=True
                 ):
-                    sums = self._mma(*operands, *sums)
+                    sums = mma(function, operands, sums)
                 for total, part in zip(totals, sums, strict=True):
                     total.set(total.get() + part)
         return [total.get() for total in totals]
-
-    def _mma(self, *operands: Value) -> list[Value]:
-        function = self._function
-        sums = function.call(_FOUR_SUMS, "llvm.nvvm.mma.m16n8k8.row.col.f32.f32", *operands)
-        return [function.emit(FLOAT, f"extractvalue {sums}, {number}") for number in range(4)]
 
     def _load_activations(self, scope: Renderer) -> Value:
         address = scope.address(self._kernel.left.load)

@@ -1,0 +1,77 @@
+"""float16 products on tensor cores without Triton, by `mma.sync.m16n8k8`, which Turing has."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from lockstep.compiler.codegen.built import Built
+from lockstep.compiler.codegen.cuda.frame import Frame
+from lockstep.compiler.codegen.cuda.geometry import WARP
+from lockstep.compiler.codegen.cuda.packed_contraction import (
+    SLAB_ROWS,
+    THREADS,
+    PackedContraction,
+    build_packed,
+)
+from lockstep.compiler.codegen.cuda.request import Request
+from lockstep.compiler.codegen.llvm.builder import FLOAT, HALF, Function, Type, Value, Variable
+from lockstep.compiler.schedule.cuda.matvec import MMA_THREADS_IN_A_COLUMN
+from lockstep.compiler.schedule.kernels import ContractionKernel
+from lockstep.program.abi import VECTOR_BYTES
+
+_PAIR, _FOUR_SUMS = HALF.times(2), Type("{float, float, float, float}")
+# A fragment of results has two halves of this many rows, and this many columns.
+_SIDE = 8
+_WARPS_DOWN = SLAB_ROWS // (2 * _SIDE)
+_WARPS_ACROSS = THREADS // WARP // _WARPS_DOWN
+
+
+def mma(function: Function, pairs: Sequence[Value], sums: Sequence[Value]) -> list[Value]:
+    """Thread `4 * group + member` gives a pair of the rows `group` and `group + 8`, and of the
+    column `group`. It has the sums of both those rows in the columns `2 * member` and the next.
+    """
+    results = function.call(_FOUR_SUMS, "llvm.nvvm.mma.m16n8k8.row.col.f32.f32", *pairs, *sums)
+    return [function.emit(FLOAT, f"extractvalue {results}, {number}") for number in range(4)]
+
+
+def build_mma(request: Request, kernel: ContractionKernel) -> list[Built]:
+    return build_packed(request, kernel, _Mma)
+
+
+class _Mma(PackedContraction):
+    """Each warp has one row of fragments in each slab.
+
+    A sum may take its terms in any order. So a thread reads 16 bytes as they lie, and gives one
+    pair of them to each of four instructions. That needs no `ldmatrix`, and has no bank conflicts.
+    """
+
+    def __init__(self, frame: Frame, kernel: ContractionKernel, rows: int, columns: int) -> None:
+        super().__init__(frame, kernel, rows, columns)
+        warp, lane, width = frame.thread // WARP, frame.thread & WARP - 1, columns // _WARPS_ACROSS
+        self._group = lane // MMA_THREADS_IN_A_COLUMN
+        self._row = warp // _WARPS_ACROSS * 2 * _SIDE + self._group
+        self._first_column = (warp & _WARPS_ACROSS - 1) * width
+        self._slabs, self._fragments = range(rows // SLAB_ROWS), range(0, width, _SIDE)
+
+    def places(self) -> Iterator[tuple[int, Value, Value]]:
+        first = self._first_column + self.member * 2
+        for slab in self._slabs:
+            for fragment in self._fragments:
+                for number in range(4):
+                    yield slab, self._row + number // 2 * _SIDE, first + (fragment + number % 2)
+
+    def add_products(self, totals: list[Variable], left: Value, right: Value) -> None:
+        columns = [self._pairs(right, self._first_column + self._group, x) for x in self._fragments]
+        fours = (totals[first : first + 4] for first in range(0, len(totals), 4))
+        for slab in self._slabs:
+            upper, lower = (self._pairs(left, self._row, slab * SLAB_ROWS + x) for x in (0, _SIDE))
+            for column, four in zip(columns, fours, strict=False):
+                sums = [total.get() for total in four]
+                for pairs in zip(upper, lower, column, strict=True):
+                    sums = mma(self.function, pairs, sums)
+                for total, value in zip(four, sums, strict=True):
+                    total.set(value)
+
+    def _pairs(self, tile: Value, line: Value, onward: int) -> list[Value]:
+        own = tile + (line * self.pitch + self.member * VECTOR_BYTES)
+        return [self.function.reinterpret(x, _PAIR) for x in self.run_at(own + onward * self.pitch)]
