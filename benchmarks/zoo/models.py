@@ -1,4 +1,4 @@
-"""The recipes: fourteen common models, and five that end in selection or use scatters."""
+"""The recipes: fourteen common models, five with selection or scatters, and a MobileNet."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from benchmarks.zoo.detectors import (
 from benchmarks.zoo.downloads import from_hub, from_pypi
 from benchmarks.zoo.efficientdet import build_efficientdet
 from benchmarks.zoo.material import CENTERED, IMAGENET, UNIT
+from benchmarks.zoo.mobilenet import build_mobilenet
 from benchmarks.zoo.pidinet import build_pidinet
 from benchmarks.zoo.torch_exports import (
     build_bert,
@@ -152,5 +153,12 @@ DETECTORS = by_name(
     ),
 )
 
-MODELS = COMMON | DETECTORS
+MOBILENET = Model(
+    "mobilenet-v2",
+    "a MobileNetV2 look-alike, random weights",
+    build_mobilenet,
+    photo_cases("images", IMAGENET, (1, 224, 224), (8, 224, 224)),
+)
+
+MODELS = COMMON | DETECTORS | by_name(MOBILENET)
 GROUPS = {"all": COMMON, "detectors": DETECTORS}

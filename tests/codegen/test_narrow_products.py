@@ -197,7 +197,8 @@ def test_each_target_gets_its_dot_product(target, precision, instruction):
     floats = parse("(float[M, 64] x) => (float y) { y = MatMul(x, w) }", w=random(64, 48))
     model = floats if precision == "bf16" else integer_product("uint8", "int8", 64)[0]
     sources = compile_for(model, CPU_TARGETS[target], precision=precision).sources
-    (text,) = [x.text for name, x in sources.items() if name.startswith("microkernel")]
-    assembly = compile_assembly(text, CPU_TARGETS[target])
-    assert instruction in assembly
-    assert not re.search(r"(?:32|64)-byte (?:Folded )?(?:Spill|Reload)", assembly)
+    texts = [x.text for name, x in sources.items() if name.startswith("microkernel")]
+    assert texts
+    for assembly in (compile_assembly(text, CPU_TARGETS[target]) for text in texts):
+        assert instruction in assembly
+        assert not re.search(r"(?:32|64)-byte (?:Folded )?(?:Spill|Reload)", assembly)

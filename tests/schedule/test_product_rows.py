@@ -78,10 +78,11 @@ def test_a_cpu_row_is_the_first_that_fits_somewhere_and_uses_its_instruction(row
     target = [x for x in CPU_TARGETS.values() if row.runs_on(x)][-1]
     compilation = compile_for(model, target, **options)
     assert products_in(compilation) == [row]
-    (source,) = [x for name, x in compilation.sources.items() if name.startswith("microkernel")]
+    sources = [x for name, x in compilation.sources.items() if name.startswith("microkernel")]
     # Arm's name for a fused multiply-add is `fmla`.
     spellings = {"two fmas": "fmla" if target.name == "neon" else "vfmadd"}
-    assert spellings.get(row.instruction, row.instruction) in compile_assembly(source.text, target)
+    instruction = spellings.get(row.instruction, row.instruction)
+    assert {instruction in compile_assembly(x.text, target) for x in sources} == {True}
 
 
 @each(cpu.PRODUCTS)

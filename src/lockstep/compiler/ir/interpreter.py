@@ -131,7 +131,8 @@ class Interpreter:
             (n - 1) * s + (k - 1) * d + 1 for (n, s, d), k in zip(geometry, window, strict=True)
         ]
         padding = zip(self._shape(step.pads), reach, image.shape[2:], strict=True)
-        image = np.pad(image, [(0, 0), (0, 0), *[(p, max(r - p - n, 0)) for p, r, n in padding]])
+        widths = [(0, 0), (0, 0), *[(p, max(r - p - n, 0)) for p, r, n in padding]]
+        image = np.pad(image, widths, constant_values=step.fill)
         tap: Any
         for tap in itertools.product(*map(range, window)):
             picks = [

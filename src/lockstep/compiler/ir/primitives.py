@@ -116,7 +116,7 @@ class BlockMatMul(Compute):
 class Conv(Compute):
     """`[N, C, ...]` correlated with weights `[M, C / groups, ...]` of fixed shape.
 
-    `pads` zeros precede each spatial axis, and as many follow as the output's shape needs.
+    `pads` pixels of `fill` precede each spatial axis, and as many follow as the output needs.
     """
 
     image: Tensor
@@ -125,6 +125,7 @@ class Conv(Compute):
     dilations: tuple[int, ...]
     pads: Shape
     groups: int
+    fill: int = 0
 
     @property
     def inputs(self) -> list[Tensor]:

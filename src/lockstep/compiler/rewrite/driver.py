@@ -13,6 +13,8 @@ from lockstep.compiler.rewrite.attention import fuse_attention, fuse_masked_atte
 from lockstep.compiler.rewrite.block_weights import keep_packed
 from lockstep.compiler.rewrite.key_spans import bound_keys
 from lockstep.compiler.rewrite.neighbourhood import Decline, Neighbourhood
+from lockstep.compiler.rewrite.quantized import bytes_between, pairs, requantization, sums, tables
+from lockstep.compiler.rewrite.quantized.codes import has_codes
 from lockstep.compiler.rewrite.siblings import merge_siblings
 from lockstep.errors import CompilerError
 
@@ -20,11 +22,25 @@ from lockstep.errors import CompilerError
 # may define tensors of later steps too. Whatever is left without a reader is dropped.
 Rule = Callable[[Neighbourhood, prim.Primitive], list[prim.Primitive] | None]
 
+# Each builds on those before it.
+_ON_CODES: dict[str, Rule] = {
+    "unsigned_codes": bytes_between.store_unsigned,
+    "integer_products": sums.multiply_codes,
+    "integer_windows": sums.slide_over_codes,
+    "integer_sums": sums.add_codes,
+    "move_codes": bytes_between.move_codes,
+    "byte_tables": tables.tabulate,
+    "requantize": requantization.fold_scales,
+    "pairs_of_codes": pairs.shorten,
+    "round_by_adding": requantization.round_by_adding,
+    "read_codes": bytes_between.read_codes,
+}
 RULES: dict[str, Rule] = {
     "block_weights": keep_packed,
     "attention": fuse_attention,
     "masked_attention": fuse_masked_attention,
     "key_spans": bound_keys,
+    **_ON_CODES,
     "sibling_matmuls": merge_siblings,
 }
 
@@ -33,6 +49,7 @@ def rewrite(graph: prim.Graph, ledger: Ledger, unwanted: Collection[str] = ()) -
     """`unwanted` names the rules whose results the target has no kernel for."""
     steps = tuple(_with_rewritten_subgraphs(step, ledger, unwanted) for step in graph.primitives)
     graph = dataclasses.replace(graph, primitives=steps)
+    unwanted = unwanted if has_codes(graph) else [*unwanted, *_ON_CODES]
     for name in RULES:
         if name not in unwanted and ledger.is_enabled(name):
             graph = _apply_everywhere(graph, name, ledger)

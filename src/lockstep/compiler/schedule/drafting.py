@@ -15,10 +15,11 @@ from lockstep.compiler.schedule.block_formats import with_quantized_left
 from lockstep.compiler.schedule.cpu import block_products as cpu_blocks
 from lockstep.compiler.schedule.cpu import products as cpu
 from lockstep.compiler.schedule.cpu import winograd
-from lockstep.compiler.schedule.cpu.integers import without_zero_point
+from lockstep.compiler.schedule.cpu.integers import in_whole_lanes, without_zero_point
 from lockstep.compiler.schedule.cpu.thin_groups import as_window
 from lockstep.compiler.schedule.cuda import block_products as cuda_blocks
 from lockstep.compiler.schedule.cuda import products as cuda
+from lockstep.compiler.schedule.exact_floats import in_exact_floats
 from lockstep.compiler.schedule.formats import Operand
 from lockstep.compiler.schedule.kernels import Axes, estimate, variables
 from lockstep.compiler.schedule.lookups import with_rearranged_reads
@@ -27,7 +28,7 @@ from lockstep.compiler.schedule.operands import Drafts
 from lockstep.compiler.schedule.products import multiply_add
 from lockstep.compiler.schedule.serial import draft_serial
 from lockstep.compiler.schedule.short_taps import has_short_taps, with_merged_taps
-from lockstep.dtypes import Array
+from lockstep.dtypes import Array, DType
 from lockstep.program.target import CpuTarget
 
 _WORTH_A_STAGE = 64
@@ -77,10 +78,18 @@ def _in_parts(step: prim.Compute, drafts: Drafts) -> list[prim.Compute] | None:
     if isinstance(step, prim.BlockMatMul) and step.quantizes_left:
         return None if cpu_blocks.integer_product(drafts.target) else with_quantized_left(step)
     if isinstance(step, prim.Conv):
-        return as_window(step, drafts)
+        return as_window(step, drafts) or _in_exact_parts(step, drafts)
     if isinstance(step, prim.MatMul):
-        return without_zero_point(step, drafts)
+        return _in_exact_parts(step, drafts)
     return _in_two_stages(step, drafts) if isinstance(step, prim.Reduce) else None
+
+
+def _in_exact_parts(step: prim.Conv | prim.MatMul, drafts: Drafts) -> list[prim.Compute] | None:
+    if step.output.dtype is not DType.INT32 or any(0 in x.shape for x in step.inputs):
+        return None
+    if isinstance(drafts.target, CpuTarget) and step.inputs[1].data is not None:
+        return without_zero_point(step, drafts) or in_whole_lanes(step, drafts)
+    return in_exact_floats(step, drafts)
 
 
 def _in_two_stages(step: prim.Reduce, drafts: Drafts) -> list[prim.Compute] | None:
@@ -196,7 +205,7 @@ def _convolution(step: prim.Conv, drafts: Drafts) -> kernels.Kernel:
         left = _pixel(step, sample, group * channels + depth, padded)
         if isinstance(left, ex.Load) and left.guard is ex.FALSE:
             # Every window lies in the padding, whose zeros an infinite weight still turns into NaN.
-            zero = ex.const(0, left.dtype)
+            zero = ex.const(step.fill, left.dtype)
             left = drafts.define("zeros", left.dtype, (channels,), lambda _: zero, step.origins)[
                 depth
             ]
@@ -296,6 +305,7 @@ def _contraction(
         right=Operand.of(right),
         panel=0,
         name=name,
+        fill=step.fill if isinstance(step, prim.Conv) else 0,
         origins=step.origins,
     )
     if isinstance(drafts.target, CpuTarget):

@@ -15,8 +15,8 @@ from lockstep.compiler.schedule.inversion import invert
 from lockstep.compiler.schedule.kernels import Kernel, LoopKernel, substitute_in
 
 
-def possible_epilogues(drafts: Sequence[Kernel]) -> set[Tensor]:
-    """The values that a contraction could store in place of its sums.
+def possible_epilogues(drafts: Sequence[Kernel]) -> dict[Tensor, int]:
+    """The values that a contraction could store in place of its sums, with its position.
 
     Maps lead to such a value one to one, and nothing else needs the values on the way.
     """
@@ -24,7 +24,7 @@ def possible_epilogues(drafts: Sequence[Kernel]) -> set[Tensor]:
     readers = Counter(load.tensor for loads in reads for load in loads)
     origin: dict[Tensor, int] = {}
     open_reads: Counter[int] = Counter()
-    epilogues = set()
+    epilogues = {}
     for position, kernel in enumerate(drafts):
         if isinstance(kernel.value, ex.Accumulator):
             origin[kernel.output] = position
@@ -36,7 +36,7 @@ def possible_epilogues(drafts: Sequence[Kernel]) -> set[Tensor]:
                 open_reads[max(sources)] -= sources.count(max(sources))
         if kernel.output in origin:
             if open_reads[origin[kernel.output]] == 0:
-                epilogues.add(kernel.output)
+                epilogues[kernel.output] = origin[kernel.output]
             open_reads[origin[kernel.output]] += readers[kernel.output]
     return epilogues
 

@@ -21,6 +21,7 @@ from lockstep.compiler.schedule import kernels
 from lockstep.compiler.schedule.epilogues import possible_epilogues
 from lockstep.compiler.schedule.inversion import invert
 from lockstep.compiler.schedule.kernels import Kernel, LoopKernel, estimate, volume
+from lockstep.dtypes import DType
 
 _MOST_OPERATIONS = 400
 _MOST_BUFFERS = 48
@@ -183,6 +184,13 @@ class _Planner:
             return "fuse_view", reads
         has_one_root = all(read.root is reads[0].root for read in reads)
         if kernel.output in self._epilogues:
+            # Of two branches that join, the other one should store its bytes and not its sums.
+            joined = self._epilogues.get(reads[0].root.kernel.output)
+            if kernel.output.dtype is DType.UINT8 and joined not in (
+                None,
+                self._epilogues[kernel.output],
+            ):
+                return None
             return ("fuse_map", reads) if has_one_root and _stays_an_epilogue(reads) else None
         is_fold = isinstance(kernel.value, ex.Fold)
         if has_one_root and not is_fold and _is_read_once_a_pass(reads):

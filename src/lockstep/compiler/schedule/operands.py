@@ -30,7 +30,10 @@ from lockstep.program.target import CudaTarget, Target
 
 @dataclasses.dataclass
 class Drafts:
-    """A segment's kernels before fusion. What contractions read stays stored, as `operands`."""
+    """A segment's kernels before fusion. What contractions read stays stored, as `operands`.
+
+    No precision may round the `exact` tensors, which hold integers.
+    """
 
     context: Context
     layouts: Layouts
@@ -38,6 +41,7 @@ class Drafts:
     definitions: dict[Tensor, LoopKernel] = dataclasses.field(default_factory=dict)
     operands: set[Tensor] = dataclasses.field(default_factory=set)
     copies: dict[tuple[Tensor, DType], Tensor] = dataclasses.field(default_factory=dict)
+    exact: set[Tensor] = dataclasses.field(default_factory=set)
     absorbed: frozenset[int] = frozenset()
     depthwise_nodes: frozenset[int] = frozenset()
 

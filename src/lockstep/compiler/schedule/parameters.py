@@ -11,7 +11,7 @@ from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Atom, Computed, Index, Monomial, Operation, Size, Symbol
-from lockstep.compiler.ir.traversal import loads_in, postorder
+from lockstep.compiler.ir.traversal import postorder
 from lockstep.compiler.schedule.addressing import flat_buffer
 from lockstep.compiler.schedule.kernels import Kernel, map_axes, map_expressions
 
@@ -151,5 +151,5 @@ class _Parameters:
 def _varies(atom: Atom) -> bool:
     """Whether only the kernel can evaluate this, because it needs a loop variable or memory."""
     computed = [leaf.value for leaf in atom.leaves if isinstance(leaf, Computed)]
-    faults = any(isinstance(node, ex.Checked) for node in postorder(computed))
-    return bool(atom.indices) or bool(loads_in(*computed)) or faults
+    of_kernel = ex.Load | ex.Checked | ex.Accumulator
+    return bool(atom.indices) or any(isinstance(node, of_kernel) for node in postorder(computed))

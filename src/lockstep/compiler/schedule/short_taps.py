@@ -8,6 +8,7 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr
 from lockstep.compiler.ir.sizes import Index, Shape, Size
 from lockstep.compiler.schedule.operands import Drafts
+from lockstep.dtypes import DType
 from lockstep.program.target import CpuTarget
 
 _FEW_CHANNELS = 4
@@ -28,17 +29,24 @@ def with_merged_taps(
     width = channels if isinstance(drafts.target, CpuTarget) else _FEW_CHANNELS
     axes = zip(step.output.shape[2:], window, step.strides, step.dilations, strict=True)
     reach = [(count - 1) * stride + (size - 1) * gap + 1 for count, size, stride, gap in axes]
+    run = window[-1] * width
+    if isinstance(drafts.target, CpuTarget) and step.image.dtype is DType.INT32:
+        # Dot products of bytes take whole lanes. The spare weights are zero.
+        run = sizes.round_up(run, DType.INT32.itemsize)
+        reach[-1] += sizes.ceil_divide(run, width) - window[-1]
 
     def element(sample: Size, *at: Size) -> Expr:
         source = tuple(index - pad for index, pad in zip(at, step.pads, strict=False))
         inside = ex.all_of(map(ex.within, source, step.image.shape[2:]))
-        return ex.load(step.image, (sample, at[-1], *source), inside & ex.less(at[-1], channels))
+        pixel = ex.load(step.image, (sample, at[-1], *source), inside & ex.less(at[-1], channels))
+        return ex.select(inside, pixel, step.fill) if step.fill else pixel
 
     shape = (step.output.shape[0], *[sizes.maximum(extent, 0) for extent in reach], width)
     dtype = drafts.readable_type(step.image.dtype)
     image = drafts.define(step.image.name, dtype, shape, element, step.origins)
-    depth = Index("k", window[-1] * width)
+    depth = Index("k", run)
     tap, channel = depth // width, depth % width
     left = image[sample, *padded[:-1], padded[-1] - taps[-1] + tap, channel]
-    right = ex.load(step.weights, (column, channel, *taps[:-1], tap), ex.less(channel, channels))
+    exists = ex.less(channel, channels) & ex.less(tap, window[-1])
+    right = ex.load(step.weights, (column, channel, *taps[:-1], tap), exists)
     return left, right, depth

@@ -10,6 +10,7 @@ from lockstep.compiler.codegen.cpu.attention import build_attention
 from lockstep.compiler.codegen.cpu.block_matmul import build_block_matmul
 from lockstep.compiler.codegen.cpu.bulk import build_bulk, is_bulk
 from lockstep.compiler.codegen.cpu.contraction import build_contraction
+from lockstep.compiler.codegen.cpu.direct_contraction import build_direct_contraction, is_direct
 from lockstep.compiler.codegen.cpu.loops import build_loops
 from lockstep.compiler.codegen.cpu.matvec import build_matvec
 from lockstep.compiler.codegen.cpu.recurrence import build_recurrence
@@ -37,6 +38,8 @@ def build_cpu_kernel(template: Template, target: CpuTarget) -> tuple[Built, ...]
             return (build_block_matmul(template, kernel, target),)
         case kernels.ContractionKernel() if kernel.product.unit == "amx":
             return (build_amx_contraction(template, kernel, target),)
+        case kernels.ContractionKernel() if is_direct(kernel):
+            return (build_direct_contraction(template, kernel, target),)
         case kernels.ContractionKernel():
             return (build_contraction(template, kernel, target),)
         case kernels.AttentionKernel():

@@ -10,16 +10,20 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
+from lockstep.compiler.codegen.cpu.byte_tables import has_shuffles, looked_up
 from lockstep.compiler.codegen.cpu.prefetching import STREAM_BYTES_AHEAD
 from lockstep.compiler.codegen.cpu.runs import quotients_to_hold
+from lockstep.compiler.codegen.cpu.shuffles import picked
 from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm import memory
 from lockstep.compiler.codegen.llvm.builder import I64, Function, Value
 from lockstep.compiler.codegen.llvm.renderer import Renderer, is_contiguous
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
+from lockstep.compiler.ir.byte_tables import code_looked_up
 from lockstep.compiler.ir.sizes import Index, Size
 from lockstep.dtypes import DType
+from lockstep.program.target import CpuTarget
 
 # The lanes of a shuffled load span at most so many vectors.
 _MOST_SHUFFLED_VECTORS = 4
@@ -62,17 +66,6 @@ def read_pattern(
     return picked(function, pieces, picks)
 
 
-def picked(function: Function, pieces: list[Value], picks: Sequence[int]) -> Value:
-    """Lanes of several vectors, which are numbered as if those were one."""
-    pieces = pieces + pieces[-1:] * ((1 << (len(pieces) - 1).bit_length()) - len(pieces))
-    while len(pieces) > 2:
-        both = range(2 * pieces[0].type.lanes)
-        pieces = [
-            function.shuffle(pieces[i], pieces[i + 1], both) for i in range(0, len(pieces), 2)
-        ]
-    return function.shuffle(pieces[0], pieces[-1], picks)
-
-
 def _mask_of_piece(
     function: Function, mask: Value, pattern: Sequence[int], start: int, width: int
 ) -> Value:
@@ -86,7 +79,11 @@ def _mask_of_piece(
 class VectorRenderer(Renderer):
     """A renderer for the CPU, which emits no gather and no scatter instruction."""
 
+    target: CpuTarget
+
     def load(self, load: ex.Load) -> Value:
+        if (code := code_looked_up(load)) is not None:
+            return self._look_up(load, self.value(code))
         function, dtype, count = self.function, load.tensor.dtype, self.width_of(load)
         if count == 1 or self._is_contiguous(load):
             return super().load(load)
@@ -99,6 +96,21 @@ class VectorRenderer(Renderer):
         if (held := quotients_to_hold(load.at[0], self.lanes.index)) is not None:
             return self._load_run_if_any(load, held)
         return self._load_each_lane(load)
+
+    def _look_up(self, load: ex.Load, codes: Value) -> Value:
+        """Any byte is a position in the table, so no lane needs a mask."""
+        function, table = self.function, self.buffers[load.tensor]
+        lanes = max(codes.type.lanes, self.width_of(load))
+        codes = function.splat(codes, lanes)
+        if lanes > 1 and has_shuffles(self.target):
+            entries = looked_up(function, self.target, table, codes)
+        else:
+            positions = function.convert("zext", codes, I64)
+            each = [function.lane(positions, lane) for lane in range(lanes)]
+            entries = function.joined([function.load(llvm.I8, table, x) for x in each])
+        if load.guard is ex.TRUE:
+            return entries
+        return function.select(function.splat(self.value(load.guard), lanes), entries, 0)
 
     def _load_run_if_any(self, load: ex.Load, held: list[Size]) -> Value:
         assert self.lanes is not None

@@ -46,10 +46,23 @@ def panel_address(
     return scope.at((axis, 0) for axis in depths).at([(column, first)]).address(as_load(packed))
 
 
+def _padding_words(kernel: ContractionKernel) -> Size:
+    return sizes.ceil_divide(kernel.depth.extent * kernel.left.load.tensor.dtype.itemsize, 4)
+
+
+def fill_padding(frame: Frame, kernel: ContractionKernel, pixel: Value) -> None:
+    """Writes what a row reads in place of the left operand, wherever its guard fails."""
+    if kernel.left.load.guard is not ex.TRUE:
+        bits = min(kernel.left.load.tensor.dtype.bits, I32.bits)
+        word = sum(kernel.fill << shift for shift in range(0, I32.bits, bits))
+        with frame.function.loop(0, frame.scope.size(_padding_words(kernel))) as position:
+            frame.function.store(llvm.constant(I32, word), pixel, position)
+
+
 class BlockedContraction(abc.ABC):
     """A task is one panel of columns for one block of rows.
 
-    Scratch memory holds the prepared block, each row's indices, and the zeros that padding reads.
+    Scratch memory holds the prepared block, each row's indices, and the pixel that padding reads.
     """
 
     def __init__(
@@ -63,9 +76,7 @@ class BlockedContraction(abc.ABC):
 
         indices_at = blocking.longest * blocking.row_bytes
         zeros_at = indices_at + 8 * blocking.longest * len(kernel.rows)
-        left_bytes = kernel.depth.extent * kernel.left.load.tensor.dtype.itemsize
-        self._zero_words = sizes.ceil_divide(left_bytes, 4)
-        self._scratch_bytes = zeros_at + 4 * self._zero_words
+        self._scratch_bytes = zeros_at + 4 * _padding_words(kernel)
         self._indices, self._zeros = (
             frame.scratch + frame.scope.size(at) for at in (indices_at, zeros_at)
         )
@@ -81,10 +92,8 @@ class BlockedContraction(abc.ABC):
         """Computes and stores one panel for the `count` rows that are prepared."""
 
     def emit_tasks(self) -> None:
-        frame, function, kernel = self.frame, self.function, self.kernel
-        if kernel.left.load.guard is not ex.TRUE:
-            with function.loop(0, frame.scope.size(self._zero_words)) as position:
-                function.store(llvm.constant(I32, 0), self._zeros, position)
+        frame, kernel = self.frame, self.kernel
+        fill_padding(frame, kernel, self._zeros)
         with frame.tasks(self._extents) as (*batch, block, panel):
             scope = frame.scope.at(zip(kernel.batch, batch, strict=True))
             start, stop = (

@@ -87,7 +87,8 @@ def _accumulating(intrinsic: str, element: Type, group: int) -> Step:
 
 
 def _word_pairs(function: Function, left: Value, right: Value, total: Value) -> Value:
-    return add_word_pairs(function, _split(function, _I16, 2, left, right), total)
+    # Left to itself, LLVM adds the products of several steps first, and spills sums for that.
+    return function.pinned(add_word_pairs(function, _split(function, _I16, 2, left, right), total))
 
 
 def add_word_pairs(function: Function, words: list[Value], total: Value) -> Value:
@@ -104,7 +105,7 @@ def byte_pairs(function: Function, unsigned: Value, signed: Value) -> Value:
 
 def _byte_quads(function: Function, left: Value, right: Value, total: Value) -> Value:
     pairs = byte_pairs(function, left, right)
-    return add_word_pairs(function, [pairs, llvm.constant(pairs.type, 1)], total)
+    return function.pinned(add_word_pairs(function, [pairs, llvm.constant(pairs.type, 1)], total))
 
 
 def _bfloat_pairs(function: Function, left: Value, right: Value, total: Value) -> Value:

@@ -75,7 +75,9 @@ def store_tile(
         lanes = lanes_for(column, native, roots)
         for_each_vector(scope, target, column, lanes, emit_columns, (first_column, stop))
 
-    if sizes.high(column.extent) < width or not is_plain(roots, column, width):
+    # LLVM takes a hoisted vector of three registers of integers apart into its lanes.
+    is_odd = dtype.is_integer and width.bit_count() > 1
+    if is_odd or sizes.high(column.extent) < width or not is_plain(roots, column, width):
         emit_in_steps()
     elif sizes.modulo(column.extent, width) == 0:
         emit_whole()

@@ -36,7 +36,9 @@ class Frame:
         ]
         self.function = function
         self._is_first_task = function.variable(llvm.constant(llvm.I1, 1))
-        self.scope = VectorRenderer.over(function, template, values)
+        scope = VectorRenderer.over(function, template, values)
+        scope.target = target
+        self.scope: Renderer = scope
 
     def tasks(self, extents: Sequence[Size]) -> contextlib.AbstractContextManager[list[Value]]:
         return positions(self.scope, extents, self.first_task, self.end_task)

@@ -72,6 +72,24 @@ class Microkernel:
         share = function.ceil_divide(self.step_bytes, tiles)
         return function.minimum(share, CACHE_LINE)
 
+    def add_step(
+        self,
+        function: Function,
+        rows: Sequence[Value],
+        position: Value,
+        panel: Variable,
+        sums: Sequence[Sequence[Variable]],
+    ) -> None:
+        """Adds the products of one element of the depth to a tile, and moves on in the panel."""
+        product, lanes, start = self.product, self.lanes, panel.get()
+        weights = [product.load_weights(function, start, x, lanes) for x in range(self.vectors)]
+        panel.set(start + self.step_bytes)
+        offset = position * self.left_stride
+        for row, totals in zip(rows, sums, strict=True):
+            element = function.splat(function.load(product.lane, row, offset), lanes)
+            for weight, total in zip(weights, totals, strict=True):
+                total.set(product.add_to(function, element, weight, total.get()))
+
     def call(
         self,
         function: Function,
@@ -170,19 +188,8 @@ class _Tile:
         function, unrolled = self._function, stop & -self._unroll
         with function.loop(start, unrolled, self._unroll) as first:
             for step in range(self._unroll):
-                self._step(rows, first + step, self._panel)
+                self._kernel.add_step(function, rows, first + step, self._panel, self._sums)
                 function.prefetch(self._ahead.get() + self._stream * step)
             self._ahead.set(self._ahead.get() + self._advance)
         with function.loop(unrolled, stop) as last:
-            self._step(rows, last, self._panel)
-
-    def _step(self, rows: Sequence[Value], position: Value, panel: Variable) -> None:
-        function, kernel, start = self._function, self._kernel, panel.get()
-        product, lanes = kernel.product, kernel.lanes
-        weights = [product.load_weights(function, start, x, lanes) for x in range(kernel.vectors)]
-        panel.set(start + kernel.step_bytes)
-        offset = position * kernel.left_stride
-        for row, sums in zip(rows, self._sums, strict=True):
-            element = function.splat(function.load(product.lane, row, offset), lanes)
-            for weight, total in zip(weights, sums, strict=True):
-                total.set(product.add_to(function, element, weight, total.get()))
+            self._kernel.add_step(function, rows, last, self._panel, self._sums)

@@ -10,9 +10,9 @@ import itertools
 import math
 from dataclasses import dataclass
 
-from lockstep.compiler.codegen.cpu.accesses import picked
 from lockstep.compiler.codegen.cpu.frame import Frame
 from lockstep.compiler.codegen.cpu.prefetching import prefetch_runs
+from lockstep.compiler.codegen.cpu.shuffles import picked
 from lockstep.compiler.codegen.cpu.sliding import (
     BlockFold,
     Slide,

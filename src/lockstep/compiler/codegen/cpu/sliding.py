@@ -97,11 +97,15 @@ def slide_along(window: Window, position: Index, taps: Sequence[Index]) -> Slide
 
 def _with_padding(fold: ex.Fold, pixel: ex.Load) -> Window:
     element = ex.Accumulator(pixel.dtype)
-    match fold.body:
-        case ex.Apply(name="select", operands=(inside, chosen, ex.Const() as padding)) if (
-            inside is pixel.guard and chosen is pixel
-        ):
-            return Window(fold, pixel, padding, element)
+    # Codes are padded with their zero point, before they are widened and multiplied.
+    for node in postorder([fold.body]) if pixel.dtype.bits == 8 else [fold.body]:
+        match node:
+            case ex.Apply(name="select", operands=(inside, chosen, ex.Const() as padding)) if (
+                inside is pixel.guard and chosen is pixel
+            ):
+                term = replace(fold.body, {node: element})
+                if pixel not in postorder([term]):
+                    return Window(fold, pixel, padding, term)
     return Window(fold, pixel, ex.const(0, pixel.dtype), replace(fold.body, {pixel: element}))
 
 

@@ -9,6 +9,7 @@ from lockstep.compiler.codegen.llvm.builder import Function, Value
 from lockstep.compiler.codegen.llvm.renderer import Lanes, Renderer, is_contiguous
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
+from lockstep.compiler.ir.byte_tables import code_looked_up
 from lockstep.compiler.ir.expressions import Expr
 from lockstep.compiler.ir.sizes import Index
 from lockstep.compiler.ir.traversal import postorder
@@ -52,6 +53,7 @@ def is_plain(roots: Sequence[Expr], axis: Index, lanes: int) -> bool:
         is_contiguous(node.at[0], axis, lanes) if isinstance(node, ex.Load) else False
         for node in postorder(roots)
         if any(axis in sizes.indices_of(size) for size in node.sizes)
+        and code_looked_up(node) is None
     )
 
 

@@ -220,6 +220,10 @@ class Function:
             f' "nvvm.minctasm"="{max(_GPU_REGISTERS // (count * self._gpu_threads), 1)}"'
         )
 
+    def tune_for(self, processor: str) -> None:
+        """Chooses among instructions by that processor's costs. It adds none to the target."""
+        self._header += f' "tune-cpu"="{processor}"'
+
     def emit(self, type: Type, instruction: str) -> Value:
         name = f"%v{next(self._numbers)}"
         self._lines.append(f"  {instruction}" if type == VOID else f"  {name} = {instruction}")
@@ -362,6 +366,10 @@ class Function:
         """An instruction that has no result, and stays where it is."""
         listed = ", ".join(map(str, arguments))
         self.emit(VOID, f'call void asm sideeffect "{text}", "{constraints}"({listed})')
+
+    def pinned(self, vector: Value) -> Value:
+        """The same x86 vector, computed here and in a register. LLVM cannot reassociate it."""
+        return self.emit(vector.type, f'call {vector.type} asm sideeffect "", "=v,0"({vector})')
 
     def prefetch(self, pointer: Value) -> None:
         """Into the second-level cache. Any address will do."""

@@ -8,6 +8,7 @@ import math
 import operator
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from lockstep.compiler.codegen.legalize import combine
 from lockstep.compiler.codegen.llvm import builder as llvm
@@ -54,7 +55,7 @@ class Renderer:
         self._region = function.region
 
     @classmethod
-    def over(cls, function: Function, template: Template, arguments: Sequence[Value]) -> Renderer:
+    def over(cls, function: Function, template: Template, arguments: Sequence[Value]) -> Self:
         """The outermost scope of a kernel, whose arguments are its buffers and then its sizes."""
         scope = cls(function, dict(zip(template.buffers, arguments, strict=False)))
         scope._values.update(zip(template.sizes, arguments[len(template.buffers) :], strict=True))

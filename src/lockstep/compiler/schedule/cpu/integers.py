@@ -1,4 +1,4 @@
-"""Integer operands: the proof that they fit into 8 or 16 bits, and their copies in such a type."""
+"""Integer operands as bytes or words: without their zero point, in whole lanes, and copied."""
 
 from __future__ import annotations
 
@@ -7,85 +7,105 @@ import dataclasses
 import numpy as np
 
 from lockstep.compiler.ir import expressions as ex
-from lockstep.compiler.ir import narrow
 from lockstep.compiler.ir import primitives as prim
 from lockstep.compiler.ir.expressions import Expr, Load, Tensor
 from lockstep.compiler.ir.sizes import loop_indices
+from lockstep.compiler.schedule.cpu.tiles import LANE_BYTES
 from lockstep.compiler.schedule.formats import Format
 from lockstep.compiler.schedule.kernels import LoopKernel, variables
-from lockstep.compiler.schedule.operands import Drafts
+from lockstep.compiler.schedule.operands import Drafts, padded
+from lockstep.compiler.schedule.ranges import holds, limits_of
+from lockstep.compiler.schedule.short_taps import has_short_taps
 from lockstep.dtypes import DType
-from lockstep.program.target import CpuTarget
-
-_DEEPEST_DEFINITION = 8
-
-
-def _holds(dtype: DType, values: tuple[int, int]) -> bool:
-    return dtype.limits[0] <= values[0] and values[1] <= dtype.limits[1]
-
-
-def limits_of(value: Expr, drafts: Drafts, reach: int = _DEEPEST_DEFINITION) -> tuple[int, int]:
-    """Bounds of an integer expression. They include zero, which a guarded load may give."""
-    found = value.dtype.limits
-    match value:
-        case ex.Const():
-            found = min(value.value, 0), max(value.value, 0)
-        case Load(tensor=Tensor(data=np.ndarray() as data)):
-            found = int(data.min(initial=0)), int(data.max(initial=0))
-        case Load() if reach and value.tensor in drafts.definitions:
-            if not narrow.is_narrow(value.tensor.dtype):
-                found = limits_of(drafts.definitions[value.tensor].value, drafts, reach - 1)
-        case ex.Apply(name="cast", operands=(source,)) if reach and source.dtype.is_integer:
-            found = limits_of(source, drafts, reach - 1)
-        case ex.Apply(name="sub") if reach:
-            first, second = (limits_of(x, drafts, reach - 1) for x in value.operands)
-            found = first[0] - second[1], first[1] - second[0]
-    return found if _holds(value.dtype, found) else value.dtype.limits
 
 
 def copied_into(format: Format, load: Load, drafts: Drafts, origins: frozenset[int]) -> Load:
     """The same element in a copy of its tensor, which all contractions share."""
     source, at, (dtype,) = load.tensor, loop_indices(load.tensor.shape), format.planes
-    definition = drafts.definitions.get(source)
+    definition, value = drafts.definitions.get(source), format.encode(source[at])
     match definition and definition.value:
         case ex.Apply(name="cast", operands=(Load() as codes,)) if load.dtype.is_integer:
             is_whole = codes.tensor.shape == source.shape and codes is codes.tensor[at]
             if is_whole and codes.dtype.is_integer:
-                source = codes.tensor
+                source, value = codes.tensor, format.encode(codes)
+            elif codes.tensor.dtype is dtype:
+                value = codes  # A view, which may be read in place.
     if source.dtype is not dtype:
         if (source, dtype) not in drafts.copies:
             copy = drafts.copies[source, dtype] = Tensor(f"{source}.{dtype}", dtype, source.shape)
-            value = format.encode(source[at])
             drafts.add(LoopKernel(copy[at], value, variables(at), origins=origins))
         source = drafts.copies[source, dtype]
     return Load(source, load.at, load.guard)
 
 
-def without_zero_point(step: prim.MatMul, drafts: Drafts) -> list[prim.Compute] | None:
+def without_zero_point(step: prim.Conv | prim.MatMul, drafts: Drafts) -> list[prim.Compute] | None:
     """`(codes - zero) @ w` is `codes @ w - zero * sum(w)`, also where the sums wrap around.
 
-    That leaves operands of one byte, which products with the same codes share.
+    That leaves operands of one byte, which products with the same codes share. An image is then
+    padded with its zero point.
     """
-    weights, definition = step.right.data, drafts.definitions.get(step.left)
-    if weights is None or definition is None or step.output.dtype is not DType.INT32:
+    (left, right), name, at = step.inputs, step.output.name, loop_indices(step.output.shape)
+    weights, definition = right.data, drafts.definitions.get(left)
+    parts = None if definition is None else _unsigned_codes(definition.value, drafts)
+    if weights is None or definition is None or parts is None:
         return None
-    if not isinstance(drafts.target, CpuTarget) or set(weights.shape[:-2]) - {1}:
-        return None
-    match definition.value:
-        case ex.Apply(name="sub", operands=(codes, zero)) if not zero.indices and _holds(
-            DType.UINT8, limits_of(codes, drafts)
-        ):
-            if not drafts.ledger.allow("hoist_zero_point", step.origins):
-                return None
-        case _:
-            return None
-    name, at = step.output.name, loop_indices(step.output.shape)
-    left = Tensor(f"{name}.codes", DType.INT32, step.left.shape)
+    (codes, zero), unsigned = parts, Tensor(f"{name}.codes", DType.INT32, left.shape)
     products = Tensor(f"{name}.products", DType.INT32, step.output.shape)
-    totals = weights.sum(axis=-2, dtype=np.int32).reshape(-1)
-    column_total = Tensor(f"{name}.totals", DType.INT32, totals.shape, totals)[at[-1]]
+    product: prim.Compute
+    if isinstance(step, prim.MatMul):
+        if set(weights.shape[:-2]) - {1}:
+            return None
+        totals, column = weights.sum(axis=-2, dtype=np.int32).reshape(-1), at[-1]
+        product = dataclasses.replace(step, output=products, left=unsigned)
+    elif isinstance(zero, ex.Const) and holds(DType.UINT8, (zero.value,) * 2) and not step.fill:
+        totals, column = weights.reshape(len(weights), -1).sum(axis=1, dtype=np.int32), at[1]
+        product = dataclasses.replace(step, output=products, image=unsigned, fill=zero.value)
+    else:
+        return None
+    if not drafts.ledger.allow("hoist_zero_point", step.origins):
+        return None
+    if isinstance(zero, ex.Const):
+        totals, zero = totals * zero.array, ex.const(1, DType.INT32)
+    column_total = Tensor(f"{name}.totals", DType.INT32, totals.shape, totals)[column]
     return [
-        prim.Map(left, codes, origins=definition.origins),
-        dataclasses.replace(step, output=products, left=left),
+        prim.Map(unsigned, codes, origins=definition.origins),
+        product,
         prim.Map(step.output, products[at] - zero * column_total, origins=step.origins),
     ]
+
+
+def _unsigned_codes(value: Expr, drafts: Drafts) -> tuple[Expr, Expr] | None:
+    """Values from 0 to 255, and what all of them exceed `value` by."""
+    codes, zero = value, ex.scalar(0, DType.INT32)
+    match value:
+        case ex.Apply(name="sub", operands=(minuend, shift)) if not shift.indices:
+            codes, zero = minuend, shift
+    limits = limits_of(codes, drafts)
+    if holds(DType.UINT8, limits):
+        return None if codes is value else (codes, zero)
+    match codes:
+        case ex.Apply(name="cast", operands=(ex.Expr(dtype=DType.INT8) as signed,)):
+            return ex.cast(ex.bitcast(signed, DType.UINT8) ^ 128, DType.INT32), zero + 128
+    return None
+
+
+def in_whole_lanes(step: prim.Conv | prim.MatMul, drafts: Drafts) -> list[prim.Compute] | None:
+    """Pads a depth of bytes to a multiple of the four that a lane takes, with weights of zero."""
+    (left, right), name = step.inputs, step.output.name
+    if isinstance(step, prim.Conv) and (step.groups > 1 or has_short_taps(step)):
+        return None
+    axis, weight_axis = (1, 1) if isinstance(step, prim.Conv) else (left.rank - 1, right.rank - 2)
+    assert right.data is not None
+    depth, weights = right.data.shape[weight_axis], padded(right.data, weight_axis, LANE_BYTES)
+    if depth % LANE_BYTES == 0 or left.data is not None:
+        return None
+    is_narrow = holds(DType.UINT8, limits_of(left[loop_indices(left.shape)], drafts))
+    if not is_narrow or not drafts.ledger.allow("pad_depth", step.origins):
+        return None
+    shape = (*left.shape[:axis], weights.shape[weight_axis], *left.shape[axis + 1 :])
+    codes, at = Tensor(f"{name}.padded", DType.INT32, shape), loop_indices(shape)
+    longer = Tensor(f"{name}.weights", DType.INT32, weights.shape, weights)
+    copy = prim.Map(codes, ex.load(left, at, ex.less(at[axis], depth)), origins=step.origins)
+    if isinstance(step, prim.Conv):
+        return [copy, dataclasses.replace(step, image=codes, weights=longer)]
+    return [copy, dataclasses.replace(step, left=codes, right=longer)]

@@ -14,7 +14,7 @@ from lockstep.compiler.ir.expressions import Expr, Load
 from lockstep.compiler.ir.sizes import Index, Shape, Size
 from lockstep.compiler.ir.traversal import guarded, substitute
 from lockstep.compiler.schedule import formats
-from lockstep.compiler.schedule.cpu.integers import copied_into, limits_of
+from lockstep.compiler.schedule.cpu.integers import copied_into
 from lockstep.compiler.schedule.cpu.tiles import AMX_SIDE, amx_panel_width, panel_width
 from lockstep.compiler.schedule.formats import BFLOAT16_BITS, INT8, INT16, UINT8, Contents, Operand
 from lockstep.compiler.schedule.kernels import (
@@ -26,6 +26,7 @@ from lockstep.compiler.schedule.kernels import (
 )
 from lockstep.compiler.schedule.operands import Drafts, as_stored, padded
 from lockstep.compiler.schedule.products import Product, Site, first_fit
+from lockstep.compiler.schedule.ranges import limits_of
 from lockstep.dtypes import Array, DType
 from lockstep.program.target import CpuTarget
 
@@ -124,15 +125,22 @@ def _with_variable_matrix(kernel: ContractionKernel, drafts: Drafts) -> Contract
 def _site(kernel: ContractionKernel, left: Load, values: Array, drafts: Drafts) -> Site:
     depth, dtype = kernel.depth, left.dtype
     steps = [sizes.stride_along(x, depth) for x in left.at if depth in sizes.indices_of(x)]
+    if len(steps) > 1 and not dtype.is_float:
+        steps = [sizes.stride_along(drafts.layouts.offset(left), depth)]
     limits = None if dtype.is_float else (int(values.min(initial=0)), int(values.max(initial=0)))
     return Site(
-        left=Contents(dtype, limits=None if dtype.is_float else limits_of(left, drafts)),
+        left=Contents(dtype, limits=None if dtype.is_float else _with_fill(kernel, left, drafts)),
         right=(Contents(kernel.right.format.planes[0], limits=limits, values=values),),
         terms=sizes.high(volume((*kernel.taps, depth))),
         depth=depth.extent if steps == [1] else 1,
         precision=drafts.context.precision,
         origins=kernel.origins,
     )
+
+
+def _with_fill(kernel: ContractionKernel, left: Load, drafts: Drafts) -> tuple[int, int]:
+    lowest, highest = limits_of(left, drafts)
+    return lowest, max(highest, kernel.fill)
 
 
 def packed_in_panels(

@@ -44,6 +44,7 @@ def rounded_tensors(
         candidates = drafts.operands - {x.output for x in kernels if isinstance(x, SerialKernel)}
     for kernel in (kernel for kernel in kernels if kernel.origins & drafts.context.wide):
         candidates -= {kernel.output, *(load.tensor for load in kernel.reads())}
+    candidates -= drafts.exact
     # A scatter that combines reads its output back.
     candidates -= {x.output for x in kernels if isinstance(x, ScatterKernel) and x.operation}
     rounded = {x for x in candidates if x.dtype is DType.FLOAT32 and x not in boundary}

@@ -1,0 +1,67 @@
+"""Finds the codes and the scale of each output channel in weights that lowering has dequantized.
+
+The values tell, whichever constant nodes have transposed, reshaped or split them on the way.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from lockstep.dtypes import Array
+
+# Of a byte less its zero point.
+_LARGEST_CODE = 255
+# Four float32 roundings: of a weight, of its channel's largest, of the step and of their quotient.
+_TOLERANCE = np.float32(2.0**-22)
+_SAMPLED_WEIGHTS = 16
+_SMALLEST_PEAK = 2.0**-100
+# So many weights are tested at a time, which keeps NumPy's temporaries in the cache.
+_STRETCH = 1 << 16
+
+
+@dataclass(frozen=True)
+class Lattice:
+    """Each row of the weights is its int16 `codes` times its float64 entry in `scales`."""
+
+    codes: Array
+    scales: Array
+
+
+def lattice_of(rows: Array) -> Lattice | None:
+    """A row takes the fewest codes that fit it, or as many as the rows before it had."""
+    if rows.size == 0 or rows.dtype != np.float32:
+        return None
+    lattice = Lattice(np.zeros_like(rows, np.int16), np.zeros(len(rows)))
+    peaks = np.maximum(rows.max(axis=1), -rows.min(axis=1))
+    if not np.isfinite(peaks).all() or np.any((peaks > 0) & (peaks < _SMALLEST_PEAK)):
+        return None
+    pending = np.flatnonzero(peaks)
+    while len(pending):
+        if (levels := _fewest_levels(rows[pending[0]], peaks[pending[0]])) is None:
+            return None
+        # Most rows that have other levels show it in their first weights.
+        steps = peaks[pending, None] / np.float32(levels)
+        likely = pending[_fit(rows[pending, :_SAMPLED_WEIGHTS], steps)[1]]
+        for part in np.array_split(likely, min(len(likely), 1 + rows.size // _STRETCH)):
+            codes, fits = _fit(rows[part], peaks[part, None] / np.float32(levels))
+            lattice.codes[part[fits]] = codes[fits]
+            lattice.scales[part[fits]] = peaks[part[fits]].astype(np.float64) / levels
+        pending = pending[lattice.scales[pending] == 0]
+    return lattice
+
+
+def _fewest_levels(row: Array, peak: Array) -> int | None:
+    """The code of the row's largest weight."""
+    steps = peak / np.arange(1, _LARGEST_CODE + 1, dtype=np.float32)[:, None]
+    likely = np.flatnonzero(_fit(row[:_SAMPLED_WEIGHTS], steps)[1])
+    return next((int(x) + 1 for x in likely if _fit(row, steps[x])[1]), None)
+
+
+def _fit(rows: Array, steps: Array) -> tuple[Array, Array]:
+    """The nearest codes, and whether they are all exact in a row."""
+    quotients = rows / steps
+    codes = np.rint(quotients)
+    is_exact = np.abs(quotients - codes) <= _TOLERANCE * np.abs(codes)
+    return codes, np.asarray(is_exact.all(axis=-1))
