@@ -8,14 +8,17 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
+from support import planted
 from support.engines import assert_same
 from support.models import parse, random
 from support.processes import PRINT_COMPILER_IMPORTS, python, run_script
 
 import lockstep
 from lockstep.cli import main
+from lockstep.compiler.rewrite.driver import RULES
 from lockstep.tools import demo, outputs
 from lockstep.tools.bench import timing
+from lockstep.tools.engines import open_onnxruntime
 from lockstep.tools.shapes import parse_shapes
 
 W = random(8, 5)
@@ -222,12 +225,45 @@ def test_bench_profiles_each_kernel(command):
     assert "dense" in product["nodes"][0] and "of the peak" in command(line, model)[0]
 
 
-def test_bench_times_nothing_if_the_results_differ(command):
-    model = parse("(float[100] x) => (float y) { y = RandomNormalLike(x) }")
-    line = "bench model.onnx --against onnxruntime --seconds 0 --json"
-    report, complaint = command(line, model, status=1)
+AGAINST = "bench model.onnx --against onnxruntime --seconds 0 --json"
+
+
+def test_bench_times_nothing_if_lockstep_is_wrong(command, monkeypatch):
+    monkeypatch.setenv("LOCKSTEP_NO_CACHE", "1")
+    monkeypatch.setitem(RULES, "planted", planted.wrong)
+    model = parse("(float[100] x) => (float y) { s = Add(x, x)  [bent] y = Tanh(s) }")
+    report, complaint = command(AGAINST, model, status=1)
     assert report["timings"] == {} and "differ in ['y']" in complaint
-    assert command(f"{line} --tolerance 10", model)[0]["timings"]
+    assert report["verdict"]["cause"] == "lockstep" and "'bent'" in report["verdict"]["text"]
+    assert command(f"{AGAINST} --tolerance 10", model)[0]["timings"]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "cause"),
+    [
+        ("y = RandomNormalLike(x)", "random"),
+        # Equal but for their last digits, these rows are sorted differently by each engine.
+        ("e = Exp(x)  l = Log(e)  r = Div(l, x)  v, i = TopK(r, k)  y = Gather(x, i)", "rounding"),
+    ],
+)
+def test_bench_times_healthy_models_whose_results_differ(command, nodes, cause):
+    model = parse(f"(float[4000] x) => (float y) {{ {nodes} }}", k=[2000])
+    report, _ = command(AGAINST, model)
+    assert report["verdict"]["cause"] == cause and len(report["timings"]) == 2
+
+
+@pytest.mark.parametrize("is_cured", [True, False])
+def test_bench_says_if_onnxruntime_is_off(command, monkeypatch, is_cured):
+    def open_faulty(*arguments, exact_sums):
+        session = open_onnxruntime(*arguments)
+        factor, run = 1 if exact_sums and is_cured else 0.95, session.run
+        session.run = lambda *given: [factor * y for y in run(*given)]
+        return session
+
+    monkeypatch.setattr("lockstep.tools.bench.comparison.open_onnxruntime", open_faulty)
+    text, _ = command(AGAINST.removesuffix(" --json"))
+    assert "onnxruntime 5.0e-02. So onnxruntime is off" in text and "times the speed" in text
+    assert ("session.x64quantprecision=1" in text) == is_cured
 
 
 def test_engines_take_turns_at_going_first():

@@ -126,7 +126,7 @@ def test_dumps_and_exports(trtexec, engine):
         "--dumpOutput --dumpProfile --exportProfile=profile.json --dumpLayerInfo --percentile=50 "
         "--exportLayerInfo=layers.json --profilingVerbosity=detailed --avgRuns=5"
     )
-    assert "[W] These flags have no effect here: --int8, --workspace, --fp16." in log
+    assert "[W] These flags have no effect here: --workspace, --int8, --fp16." in log
     assert len(log.partition("[I] y: (4x64)\n[I] ")[2].splitlines()[0].split()) == 256
     assert log.count("Average on 5 runs") == 2 and log.count("percentile(50%)") == 5
     assert re.search(r"Time\(ms\) +Avg\.\(ms\) +Median\(ms\) +Time\(%\) +Layer", log)
@@ -163,8 +163,10 @@ def test_losses(algorithm, loss):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ("--int8", "--int8 is not supported"),
-        ("--calib=table", "--calib is not supported"),
+        ("--int8", "--int8 needs scales"),
+        ("--fp8", "`lockstep quantize MODEL --inputs FEEDS --to fp8"),
+        ("--calib=table", "--calib needs a type"),
+        ("--int8 --calib=table", "'table' cannot be read"),
         ("--plugins=a.so", "--plugins is not supported"),
         ("--useDLACore=0", "--useDLACore is not supported"),
         ("--sparsity=force", "--sparsity=force is not supported"),

@@ -186,6 +186,34 @@ def test_a_fault_past_a_size_is_found_by_the_sweep_and_is_a_kernel(tmp_path, mon
     assert (found.cause, found.culprits, found.workaround) == ("kernel", [], [])
 
 
+# As on AVX2, whatever this processor has.
+SATURATING_ONNXRUNTIME = """
+import sys
+if "onnxruntime_engine" in sys.orig_argv:
+    import numpy as np
+    import onnxruntime
+    right = onnxruntime.InferenceSession.run
+
+    def run(session, *given):
+        try:
+            session.get_session_options().get_session_config_entry("session.x64quantprecision")
+        except RuntimeError:
+            return [np.minimum(y, y.dtype.type(32767)) for y in right(session, *given)]
+        return right(session, *given)
+
+    onnxruntime.InferenceSession.run = run
+"""
+
+
+def test_saturation_is_named_with_its_cure(tmp_path, monkeypatch):
+    planted.in_children(SATURATING_ONNXRUNTIME, tmp_path, monkeypatch)
+    graph = "(uint8[N, 2] x) => (int32 y) { y = MatMulInteger(x, w) }"
+    model = parse(graph, w=np.full((2, 3), 127, np.int8)).SerializeToString()
+    result = bisect(model, {"x": np.full((4, 2), 255, np.uint8)}, ONNXRUNTIME)
+    assert result.cause == "saturation" and "session.x64quantprecision=1" in result.summary
+    assert "options.add_session_config_entry('session.x64quantprecision', '1')" in result.workaround
+
+
 @pytest.mark.skipif(len(onnxruntime.get_available_providers()) > 2, reason="a GPU build")
 def test_a_quiet_fallback_is_a_fault_of_the_setup():
     result = bisect(layers(), FEED, Setup("onnxruntime:tensorrt"))

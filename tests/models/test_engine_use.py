@@ -314,7 +314,7 @@ def test_the_commands_take_an_engine(tmp_path, monkeypatch, capsys, cache):
         assert_same(np.load("y.npz")["y"], X @ W)
     build_engine(Path("gpu"), Path("cpu.engine"))
     assert command("bench cpu.engine --seconds 0 --json")["timings"]["lockstep"]["runs"]
-    assert "cannot run an engine" in command("bench cpu.engine --against onnxruntime", 2)
+    assert "times the speed" in command("bench cpu.engine --against onnxruntime --seconds 0")
 
     (cache / "mine.engine").write_text("Not lockstep's.")
     assert command("cache --json")["entries"] == 1

@@ -57,7 +57,6 @@ IGNORED_PROVIDER_OPTIONS = {
         "trt_ep_context_file_path",
         "trt_force_sequential_engine_build",
         "trt_force_timing_cache",
-        "trt_int8_calibration_table_name",
         "trt_int8_use_native_calibration_table",
         "trt_layer_norm_fp32_fallback",
         "trt_max_partition_iterations",
@@ -72,10 +71,7 @@ IGNORED_PROVIDER_OPTIONS = {
 }
 
 # Switches for what lockstep does not do. Setting one costs a warning that says what happens.
-UNAVAILABLE = {
-    "trt_int8_enable": "only what the model itself quantizes is quantized",
-    "trt_dla_enable": "the model runs on the GPU",
-}
+UNAVAILABLE = {"trt_dla_enable": "the model runs on the GPU"}
 # These keep plain weights out of a cached engine, and lockstep's engines always hold them.
 _CONCEALING = ("trt_engine_decryption_enable", "trt_weight_stripped_engine_enable")
 # What the precisions `fp16` and `bf16` narrow.
@@ -86,6 +82,7 @@ _TEXTS = {
         "trt_engine_cache_path",
         "trt_engine_cache_prefix",
         "trt_extra_plugin_lib_paths",
+        "trt_int8_calibration_table_name",
         "trt_op_types_to_exclude",
         *_PROFILE,
     )
@@ -94,6 +91,8 @@ _TEXTS = {
 _VARIABLES = {
     TENSORRT: {
         "trt_fp16_enable": "ORT_TENSORRT_FP16_ENABLE",
+        "trt_int8_enable": "ORT_TENSORRT_INT8_ENABLE",
+        "trt_int8_calibration_table_name": "ORT_TENSORRT_INT8_CALIBRATION_TABLE_NAME",
         "trt_engine_cache_enable": "ORT_TENSORRT_ENGINE_CACHE_ENABLE",
         "trt_engine_cache_path": "ORT_TENSORRT_CACHE_PATH",
         "trt_engine_decryption_enable": "ORT_TENSORRT_ENGINE_DECRYPTION_ENABLE",
@@ -112,6 +111,7 @@ _FLAGS = {
         "use_tensor_cores",
         "trt_fp16_enable",
         "trt_bf16_enable",
+        "trt_int8_enable",
         "trt_engine_cache_enable",
         *UNAVAILABLE,
         "trt_dump_ep_context_model",

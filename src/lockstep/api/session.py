@@ -177,13 +177,17 @@ class InferenceSession:
             if TENSORRT in choice.providers:
                 from lockstep.api.tensorrt import open_as_tensorrt
 
+                if listed[TENSORRT].get("trt_int8_enable") == "1":
+                    from lockstep.api.calibrated import in_int8
+
+                    source = in_int8(source, listed[TENSORRT])
                 runner = open_as_tensorrt(source, choice.device, options, listed[TENSORRT])
             else:
                 runner = open_compiled(source, choice.device, options)
         if self._settings.verify:
             from lockstep.api.verification import verified
 
-            runner = verified(runner, self._source, choice.device, options)
+            runner = verified(runner, source, choice.device, options)
         self._listed, self._choice, self._runner = listed, choice, runner
         self._positions = {port.name: i for i, port in enumerate(runner.signature.outputs)}
         note_session(self._model_path, choice.device.name, choice.precision)

@@ -7,13 +7,14 @@ import os
 import sys
 from collections.abc import Sequence
 
-from lockstep.cli import batch, diagnosing, doctor, engines, execute, serve, trtexec
+from lockstep.cli import batch, diagnosing, doctor, engines, execute, quantizing, serve, trtexec
 from lockstep.cli.commands import app
 from lockstep.cli.failures import TRACEBACK_VARIABLE, explain
 from lockstep.cli.terminal import complain
 
 for _command in (diagnosing.compare, diagnosing.bisect, diagnosing.reduce):
     app.command()(_command)
+app.command()(quantizing.quantize)
 app.command()(engines.build)
 app.command()(engines.cache)
 app.command(context_settings=trtexec.SETTINGS)(trtexec.trtexec)

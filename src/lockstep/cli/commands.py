@@ -13,7 +13,7 @@ import lockstep
 from lockstep.cli import engines, options, reports
 from lockstep.cli.operators import OperatorFile
 from lockstep.cli.options import Device, Peer
-from lockstep.cli.terminal import compile_progress, complain, print_json
+from lockstep.cli.terminal import compile_progress, complain, note, print_json
 from lockstep.dtypes import Array
 from lockstep.errors import InvalidArgument
 from lockstep.program.signature import Signature
@@ -107,9 +107,14 @@ def bench(
     with compile_progress() as progress:
         runner = engine.open(path, progress)
         with open_feed(runner.signature, inputs, images, shapes) as feed:
-            peer_model = path if against else None
             result = benchmark(
-                runner, engine, feed, peer_model=peer_model, seconds=seconds, tolerance=tolerance
+                runner,
+                engine,
+                feed,
+                peer_model=path if against else None,
+                seconds=seconds,
+                tolerance=tolerance,
+                on_difference=lambda: note("The results differ. Asking the reference..."),
             )
             kernels = profile(runner, engine, feed, seconds) if with_profile else None
     if as_json:
@@ -118,10 +123,11 @@ def bench(
         reports.print_benchmark(engine, feed, result)
         if kernels is not None:
             reports.print_profile(kernels)
-    if wrong := [x.name for x in result.differences if not x.is_acceptable]:
+    if not result.timings:
+        wrong = [x.name for x in result.differences if not x.is_acceptable]
         _report_fault(
-            f"lockstep and {against} differ in {wrong}, so nothing was timed. If the model is "
-            "random or amplifies rounding, allow more with --tolerance."
+            f"lockstep and {against} differ in {wrong}, and the reference says that lockstep is "
+            "wrong, so nothing was timed. `lockstep bisect` names the cause."
         )
 
 

@@ -57,6 +57,8 @@ def print_benchmark(engine: Engine, feed: Mapping[str, Array], result: Benchmark
         say("")
         rows = [[x.name, f"{x.error:.1e}", f"{x.tolerance:.1e}"] for x in result.differences]
         print_table(["output", "relative error", "allowed"], rows)
+    if result.verdict is not None:
+        say("", result.verdict.text)
     if result.timings:
         say("")
         rows = [

@@ -25,6 +25,12 @@ def say(*lines: str) -> None:
         print(harmless(line))
 
 
+def note(line: str) -> None:
+    """For someone who waits at a terminal."""
+    if sys.stderr.isatty():
+        print(harmless(line), file=sys.stderr, flush=True)
+
+
 def complain(message: str) -> None:
     sys.stdout.flush()
     print(f"error: {harmless(' '.join(message.split()))}", file=sys.stderr)
@@ -56,11 +62,8 @@ def _plain(value: Any) -> Any:
 
 
 @contextlib.contextmanager
-def compile_progress() -> Iterator[Progress | None]:
-    """A bar on stderr, if that is a terminal. It has no thread that could disturb a timing."""
-    if not sys.stderr.isatty():
-        yield None
-        return
+def _bar() -> Iterator[Callable[[str, int, int], None]]:
+    """It has no thread that could disturb a timing."""
     from rich import console, progress
 
     with progress.Progress(
@@ -72,12 +75,36 @@ def compile_progress() -> Iterator[Progress | None]:
         redirect_stdout=False,
     ) as bar:
         task = bar.add_task("Loading", total=1)
+        yield lambda doing, done, total: bar.update(
+            task, description=doing, completed=done, total=total, refresh=True
+        )
 
-        def advance(done: int, total: int) -> None:
-            doing = f"Compiling {done}/{total}" if done < total else "Running"
-            bar.update(task, description=doing, completed=done, total=total, refresh=True)
 
-        yield advance
+@contextlib.contextmanager
+def compile_progress() -> Iterator[Progress | None]:
+    """A bar on stderr, if that is a terminal."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    with _bar() as show:
+        yield lambda done, total: show(
+            f"Compiling {done}/{total}" if done < total else "Running", done, total
+        )
+
+
+@contextlib.contextmanager
+def step_progress() -> Iterator[Callable[[str, int, int], None]]:
+    """For work in several stages: a bar on a terminal, and otherwise a line now and then."""
+
+    def spell(doing: str, done: int, total: int) -> str:
+        return f"{doing} {done}/{total}" if total > 1 else doing
+
+    if sys.stderr.isatty():
+        with _bar() as show:
+            yield lambda doing, done, total: show(spell(doing, done, total), done, total)
+    else:
+        with progress_lines() as tell:
+            yield lambda doing, done, total: tell(spell(doing, done, total))
 
 
 @contextlib.contextmanager

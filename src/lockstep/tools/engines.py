@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,6 +22,9 @@ from lockstep.store.source import Source
 
 # Told how many of how many functions are compiled.
 Progress = Callable[[int, int], None]
+
+# With this entry, onnxruntime's 8-bit sums do not saturate on AVX2.
+EXACT_SUMS = "session.x64quantprecision"
 
 _PRECISIONS_OF = {"cpu": CPU_PRECISIONS, "cuda": PRECISIONS}
 
@@ -69,10 +73,13 @@ class Engine:
             raise DeviceError(f"The GPU cannot be used: {error}.") from error
 
 
-def open_onnxruntime(model: Path, device: str = "cpu", threads: int = 0) -> Any:
-    """A session at its default settings, on the GPU if that is asked for and its build has one."""
-    if is_engine(Path(model)):
-        raise InvalidArgument("onnxruntime cannot run an engine. Give the .onnx file instead.")
+def open_onnxruntime(
+    model: Path, device: str = "cpu", threads: int = 0, *, exact_sums: bool = False
+) -> Any:
+    """A session at its default settings, on the GPU if that is asked for and its build has one.
+
+    Of an engine, it gets the portable model.
+    """
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
         onnxruntime = import_real()
@@ -85,4 +92,18 @@ def open_onnxruntime(model: Path, device: str = "cpu", threads: int = 0) -> Any:
     options.intra_op_num_threads = threads
     options.log_severity_level = 4
     on_gpu = device == "cuda" and CUDA in onnxruntime.get_available_providers()
-    return onnxruntime.InferenceSession(str(model), options, [CUDA if on_gpu else CPU])
+    if exact_sums:
+        options.add_session_config_entry(EXACT_SUMS, "1")
+    with _as_onnx(Path(model)) as source:
+        given = source if isinstance(source, bytes) else str(source)
+        return onnxruntime.InferenceSession(given, options, [CUDA if on_gpu else CPU])
+
+
+def _as_onnx(model: Path) -> contextlib.AbstractContextManager[Path | bytes]:
+    if not is_engine(model):
+        return contextlib.nullcontext(model)
+    from lockstep.compiler.frontend.load import load_model
+    from lockstep.compiler.frontend.protos import whole_proto
+    from lockstep.diagnosis.running import stored
+
+    return stored(whole_proto(load_model(model)))

@@ -91,6 +91,9 @@ OrtStatus *SessionOptionsAppendExecutionProvider_TensorRT(OrtSessionOptions *opt
     set_number(&own, TENSORRT, "trt_dla_enable", !!trt->trt_dla_enable);
     set_number(&own, TENSORRT, "trt_engine_cache_enable", !!trt->trt_engine_cache_enable);
     set_number(&own, TENSORRT, "trt_engine_decryption_enable", !!trt->trt_engine_decryption_enable);
+    if (trt->trt_int8_calibration_table_name)
+        set_text(&own, TENSORRT, "trt_int8_calibration_table_name",
+                 trt->trt_int8_calibration_table_name);
     if (trt->trt_engine_cache_path)
         set_text(&own, TENSORRT, "trt_engine_cache_path", trt->trt_engine_cache_path);
     if (trt->has_user_compute_stream)

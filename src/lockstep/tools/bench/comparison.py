@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from lockstep.diagnosis.tolerances import Difference
 from lockstep.dtypes import Array
@@ -16,15 +17,19 @@ from lockstep.tools.bench.timing import Timing, time_interleaved
 from lockstep.tools.engines import Engine, open_onnxruntime
 from lockstep.tools.outputs import compare, named_arrays
 
+if TYPE_CHECKING:
+    from lockstep.tools.bench.arbitration import Verdict
+
 
 @dataclass(frozen=True)
 class Benchmark:
-    """There are no `timings` if the results differ, as the time of a wrong answer means nothing."""
+    """`verdict` explains results that differ. The time of a wrong answer of ours is not taken."""
 
     threads: int
     peer_provider: str | None
     differences: list[Difference]
     timings: dict[str, Timing]
+    verdict: Verdict | None = None
 
 
 def benchmark(
@@ -35,6 +40,7 @@ def benchmark(
     peer_model: Path | None = None,
     seconds: float = 2.0,
     tolerance: float | None = None,
+    on_difference: Callable[[], None] = lambda: None,
 ) -> Benchmark:
     """`engine` is what opened `runner`. With a `peer_model`, onnxruntime runs that file too."""
     threads = engine.threads or default_threads()
@@ -42,15 +48,25 @@ def benchmark(
     actual = named_arrays(runner.signature, runner.run(feed))
     if peer_model is None:
         return Benchmark(threads, None, [], time_interleaved(calls, seconds))
-    try:
-        peer = open_onnxruntime(peer_model, engine.device, threads)
-        expected = named_arrays(runner.signature, peer.run(None, feed))
-    except LockstepError:
-        raise
-    except Exception as error:  # onnxruntime's errors have no base of their own.
-        raise InvalidArgument(f"onnxruntime cannot run this model: {error}") from error
+
+    def run_peer(*, exact_sums: bool) -> tuple[Any, dict[str, Array]]:
+        try:
+            peer = open_onnxruntime(peer_model, engine.device, threads, exact_sums=exact_sums)
+            return peer, named_arrays(runner.signature, peer.run(None, feed))
+        except LockstepError:
+            raise
+        except Exception as error:  # onnxruntime's errors have no base of their own.
+            raise InvalidArgument(f"onnxruntime cannot run this model: {error}") from error
+
+    peer, expected = run_peer(exact_sums=False)
     calls["onnxruntime"] = functools.partial(peer.run, None, feed)
-    differences = compare(actual, expected, engine.precision, tolerance)
-    agree = all(difference.is_acceptable for difference in differences)
-    timings = time_interleaved(calls, seconds) if agree else {}
-    return Benchmark(threads, peer.get_providers()[0], differences, timings)
+    differences, verdict = compare(actual, expected, engine.precision, tolerance), None
+    if not all(difference.is_acceptable for difference in differences):
+        from lockstep.tools.bench.arbitration import Arbiter
+
+        on_difference()
+        verdict = Arbiter(peer_model, engine, feed, tolerance).verdict(
+            actual, expected, lambda: run_peer(exact_sums=True)[1]
+        )
+    timings = {} if verdict and verdict.cause == "lockstep" else time_interleaved(calls, seconds)
+    return Benchmark(threads, peer.get_providers()[0], differences, timings, verdict)

@@ -46,9 +46,7 @@ def build_engine(
         )
     engine = Engine(devices.pop(), str(precision))
     shapes = ShapeRange.of(min_shapes, opt_shapes, max_shapes)
-    order = Order(
-        model.absolute(), _writable(output, model), engine, shapes, hardware, tune, inputs
-    )
+    order = Order(model.absolute(), writable(output, model), engine, shapes, hardware, tune, inputs)
     build = call_isolated(functools.partial(_fulfil, order), progress)
     return replace(build, output=str(output), seconds=time.perf_counter() - start)
 
@@ -59,7 +57,7 @@ def _fulfil(order: Order, progress: Progress) -> Build:
     return fulfil(order, progress)
 
 
-def _writable(output: Path, model: Path) -> Path:
+def writable(output: Path, model: Path) -> Path:
     """Said before the compile rather than after it. A link is followed, not replaced."""
     real = Path(os.path.realpath(output))
     if real.exists() and not real.is_file():

@@ -14,6 +14,7 @@ from onnx import TensorProto, helper
 
 from lockstep.diagnosis.running import RunFailed, Values, attempt_model, stored
 from lockstep.errors import InvalidArgument
+from lockstep.tools.diagnose import saturation
 from lockstep.tools.diagnose.annotations import without_annotations, wrong_annotations
 from lockstep.tools.diagnose.culprits import Blame, Decision, blame
 from lockstep.tools.diagnose.examination import (
@@ -40,7 +41,7 @@ _DROP_ANNOTATIONS = [
 
 @dataclass(frozen=True)
 class Bisection:
-    """`cause` is optimizer, kernel, annotation or setup, and None for a healthy model.
+    """`cause` is optimizer, kernel, saturation, annotation or setup, and None for a healthy model.
 
     Switching the `culprits` off cures the fault, and so does each of the `alternatives`. The lines
     of the `workaround` open the model `path` as a `session`. They were run, and gave right results.
@@ -93,6 +94,8 @@ def find_cause(examination: Examination) -> Bisection:
             f"The cause is this machine's set-up: {tested.name} cannot run a single Relu as asked."
         )
         return result(cause="setup", summary=f"{text} Check its package, libraries and driver.")
+    if lines := saturation.cure_for_saturation(examination):
+        return result(cause="saturation", summary=saturation.EXPLANATION, workaround=lines)
     curable = next((x for x in _scopes(examination) if x.run(optimize=False).is_good), None)
     found = Blame() if curable is None else blame(curable)
     remedies = [] if curable is None else [tested.opening_lines(optimize=False)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -101,21 +101,26 @@ class ChildRunner:
             return {"device": self.name, "precision": self.precision}
         return {"providers": self.providers}
 
-    def opening_lines(self, disabled: Sequence[str] = (), optimize: bool = True) -> list[str]:
+    def opening_lines(
+        self,
+        disabled: Sequence[str] = (),
+        optimize: bool = True,
+        entries: Mapping[str, str] | None = None,
+    ) -> list[str]:
         """Python that opens the model `path` as a `session`, through the public interface."""
         package = "lockstep" if self.is_lockstep else "onnxruntime"
-        lines, arguments = [f"import {package}"], ["path"]
-        if not optimize or (disabled and self.is_lockstep):
+        lines, arguments, entries = [f"import {package}"], ["path"], dict(entries or {})
+        if disabled and self.is_lockstep:
+            entries["optimization.disable_specified_optimizers"] = ";".join(disabled)
+        if not optimize or entries:
             lines.append(f"options = {package}.SessionOptions()")
             arguments.append("options")
         if not optimize:
             level = f"{package}.GraphOptimizationLevel.ORT_DISABLE_ALL"
             lines.append(f"options.graph_optimization_level = {level}")
+        lines += [f"options.add_session_config_entry{entry!r}" for entry in entries.items()]
         on_gpu = [(CUDA, {"precision": self.precision})]
         arguments.append(f"providers={on_gpu if self.name == 'cuda' else self.providers!r}")
-        if disabled and self.is_lockstep:
-            entry = "optimization.disable_specified_optimizers", ";".join(disabled)
-            lines.append(f"options.add_session_config_entry{entry!r}")
-        elif disabled:
+        if disabled and not self.is_lockstep:
             arguments.append(f"disabled_optimizers={{{', '.join(map(repr, disabled))}}}")
         return [*lines, f"session = {package}.InferenceSession({', '.join(arguments)})"]

@@ -22,7 +22,11 @@ SUPPORTED = {
     "profile=N": "Start another set of the three shape flags",
     "fp16": "Compute in fp16",
     "bf16": "Compute in bf16, unless --fp16 is given too",
-    "best": "The same as --fp16",
+    "int8": "Quantize to int8 by --calib, unless the model has scales of its own",
+    "fp8": "Likewise to fp8",
+    "int4": "Likewise the weights to int4",
+    "calib=PATH": "A calibration table, or a folder of feeds to calibrate on",
+    "best": "--fp16, and with --calib also --int8",
     "stronglyTyped": "Take every type from the model, even with --fp16",
     "builderOptimizationLevel=N": "4 and 5 tune for the opt shapes",
     "inputIOFormats=TYPE:chw,...": "Only the model's own types",
@@ -72,13 +76,11 @@ _WITHOUT_EFFECT = (
     *("nativeInstanceNorm", "ni", "pluginInstanceNorm", "pi", "ignoreParsedPluginLibs"),
     *("allowWeightStreaming", "weightStreamingBudget=", "allocationStrategy=", "monitorMemory"),
     *("persistentCacheRatio=", "useManagedMemory", "threads", "sleepTime=", "asyncFileReader"),
-    *("noCudaGraph", "noSpinWait", "dumpOptimizationProfile"),
+    *("noCudaGraph", "noSpinWait", "dumpOptimizationProfile", "calibProfile="),
+    *("minShapesCalib=", "optShapesCalib=", "maxShapesCalib="),
 )
 # Each reason for a refusal, with its flags.
 _REFUSED_IN_A_BUILD = {
-    "lockstep does not quantize, but runs a model's own Q/DQ nodes without this flag": (
-        "int8 fp8 int4 calib calibProfile minShapesCalib optShapesCalib maxShapesCalib"
-    ),
     "An engine always holds its weights": "stripWeights stripAllWeights weightless",
     "Export the model to ONNX, and give it as --onnx": "uff uffInput uffNHWC deploy model output",
     "To build for other hardware, use `lockstep build --target`": "runtimePlatform",

@@ -20,6 +20,7 @@ from lockstep.runtime.cuda.card import spell_capability
 from lockstep.runtime.cuda.device import CudaDevice
 from lockstep.runtime.device import Device
 from lockstep.store.source import Source
+from lockstep.tools.building import writable
 from lockstep.tools.engines import Engine, Progress
 from lockstep.tools.outputs import named_arrays
 from lockstep.tools.trtexec import exports, preparing, specs, summary
@@ -38,8 +39,14 @@ def run_trtexec(settings: Settings, progress: Progress | None = None) -> bool:
     _describe_device(device)
     with contextlib.ExitStack() as stack:
         if "loadEngine" not in settings.given:
-            model, saved = source, settings.path("saveEngine")
-            source = saved or Path(stack.enter_context(tempfile.TemporaryDirectory()), "engine")
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            model, source = source, settings.path("saveEngine") or folder / "engine"
+            if settings.quantized_types:
+                from lockstep.tools.trtexec.quantizing import quantized_model
+
+                # The build sees only the quantized copy, and could not spare the original.
+                writable(source, model)
+                model = quantized_model(settings, model, folder)
             preparing.build(settings, model, source, device, progress)
         began, loaded = time.perf_counter(), Source(source, is_trusted=True)
         engine = loaded.engine

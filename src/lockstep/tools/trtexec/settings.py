@@ -29,6 +29,7 @@ class Settings:
     device: str
     gpu: int
     precision: str
+    quantized_types: Sequence[str]
     tune: bool
     pace: Pace
     accuracy: Accuracy | None
@@ -58,6 +59,7 @@ def parse_settings(words: Sequence[str]) -> Settings:
         if flag in given and (Path(given[flag]).is_dir() or not Path(given[flag]).parent.is_dir()):
             raise InvalidArgument(f"--{flag}={given[flag]} must name a file in an existing folder.")
     device, warnings = _choice(given, "on", ("cuda", "cpu")), list[str]()
+    quantized_types = _quantized_types(flags)
     precision = _precision(flags, device, warnings)
     percentiles = given.get("percentile", "90,95,99").split(",")
     if flags.ignored:
@@ -69,6 +71,7 @@ def parse_settings(words: Sequence[str]) -> Settings:
         device,
         _whole(given, "device", 0),
         precision,
+        quantized_types,
         _whole(given, "builderOptimizationLevel", 3, most=5) > 3,
         _pace(given, device),
         _accuracy(given),
@@ -76,6 +79,19 @@ def parse_settings(words: Sequence[str]) -> Settings:
         _whole(given, "avgRuns", 10, least=1),
         warnings,
     )
+
+
+def _quantized_types(flags: Flags) -> list[str]:
+    given = flags.values
+    types: list[str] = [name for name in ("int8", "fp8", "int4") if name in given]
+    if "loadEngine" in given or "stronglyTyped" in given:
+        flags.ignored += [*types, *given.keys() & {"calib"}]
+        return []
+    if "calib" in given and not types:
+        if "best" not in given:
+            raise InvalidArgument("--calib needs a type to quantize to. Add --int8 or --fp8.")
+        return ["int8"]
+    return types
 
 
 def _precision(flags: Flags, device: str, warnings: list[str]) -> str:
@@ -93,8 +109,8 @@ def _precision(flags: Flags, device: str, warnings: list[str]) -> str:
     precision = "bf16" if narrowing == ["bf16"] else "fp16" if narrowing else "fp32"
     if precision == "fp16" and device == "cpu":
         raise InvalidArgument(f"--{narrowing[0]} needs the GPU. Leave out that, or --on=cpu.")
-    if "best" in narrowing:
-        warnings.append("--best means fp16 here: lockstep does not quantize.")
+    if "best" in narrowing and "calib" not in given:
+        warnings.append("--best means fp16 here, as int8 needs the scales of --calib.")
     if _choice(given, "precisionConstraints", ("none", "prefer", "obey")) == "none":
         flags.ignored += layered
     else:

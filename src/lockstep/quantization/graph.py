@@ -1,0 +1,184 @@
+"""A model that can be edited cheaply, whatever its size: its weights lie beside it, as arrays."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import onnx
+from onnx import NodeProto, helper, numpy_helper
+from onnx.external_data_helper import set_external_data
+
+from lockstep.compiler.frontend.protos import all_graphs
+from lockstep.dtypes import Array
+from lockstep.host.definitions import LiveDefinition
+from lockstep.store.folder import replacing
+from lockstep.store.source import Overrides, Source
+
+# Protocol buffers end at 2 GiB.
+MOST_INLINE_BYTES = 1 << 30
+# Shape inference has to read the small tensors, so they stay in the file.
+LEAST_EXTERNAL_BYTES = 1024
+# Tensors start at a page, so that other engines can map them.
+_ALIGNMENT = 4096
+
+
+def kind_of(node: NodeProto) -> str:
+    """The operator's name, with its domain unless that is the standard's."""
+    return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
+
+
+def attribute(node: NodeProto, name: str, default: Any) -> Any:
+    return next((helper.get_attribute_value(x) for x in node.attribute if x.name == name), default)
+
+
+def subgraphs(node: NodeProto) -> Iterator[onnx.GraphProto]:
+    """At any depth."""
+    for holder in node.attribute:
+        for graph in [holder.g] if holder.HasField("g") else holder.graphs:
+            yield from all_graphs(graph)
+
+
+def names_read(node: NodeProto) -> list[str]:
+    """With every name that its subgraphs read."""
+    names = list(node.input)
+    for graph in subgraphs(node):
+        names += [name for inner in graph.node for name in inner.input]
+        names += [output.name for output in graph.output]
+    return list(filter(None, names))
+
+
+def rewired(node: NodeProto, inputs: Iterable[str], outputs: Iterable[str] = ()) -> NodeProto:
+    """A copy that reads other values, and writes others if any are given."""
+    copy = NodeProto()
+    copy.CopyFrom(node)
+    copy.input[:] = inputs
+    copy.output[:] = list(outputs) or node.output
+    return copy
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """`frame` is the model without its main graph's nodes and initializers. `nodes` are sorted."""
+
+    frame: onnx.ModelProto
+    nodes: Sequence[NodeProto]
+    weights: Mapping[str, Array]
+    operators: Mapping[tuple[str, str], LiveDefinition]
+
+    @functools.cached_property
+    def inputs(self) -> set[str]:
+        return {info.name for info in self.frame.graph.input}
+
+    @functools.cached_property
+    def outputs(self) -> list[str]:
+        return [info.name for info in self.frame.graph.output]
+
+    @functools.cached_property
+    def readers(self) -> Mapping[str, list[NodeProto]]:
+        found = collections.defaultdict(list)
+        for node in self.nodes:
+            for name in names_read(node):
+                found[name].append(node)
+        return found
+
+    def sole_reader(self, name: str) -> NodeProto | None:
+        readers = self.readers[name]
+        return readers[0] if len(readers) == 1 and name not in self.outputs else None
+
+    def constant(self, name: str) -> Array | None:
+        """None also for an initializer that a feed may replace."""
+        return None if name in self.inputs else self.weights.get(name)
+
+    def namer(self) -> Callable[[str], str]:
+        """Gives names that no value or node has, each as near to the wish as it can."""
+        taken = {*self.weights, *self.inputs}
+        inner = [graph for node in self.nodes for graph in subgraphs(node)]
+        for node in itertools.chain(self.nodes, *(graph.node for graph in inner)):
+            taken.update((node.name, *node.output))
+        for graph in inner:
+            taken.update(x.name for x in (*graph.input, *graph.initializer))
+
+        def fresh(wish: str) -> str:
+            numbered = (f"{wish}_{number}" for number in itertools.count(2))
+            name = next(x for x in itertools.chain([wish], numbered) if x not in taken)
+            taken.add(name)
+            return name
+
+        return fresh
+
+    def with_ports(
+        self, inputs: Iterable[onnx.ValueInfoProto] = (), outputs: Iterable[str] = ()
+    ) -> Graph:
+        """With these inputs and outputs after its own."""
+        frame = onnx.ModelProto()
+        frame.CopyFrom(self.frame)
+        frame.graph.input.extend(inputs)
+        frame.graph.output.extend(
+            onnx.ValueInfoProto(name=name)
+            for name in dict.fromkeys(outputs)
+            if name not in self.outputs
+        )
+        return replace(self, frame=frame)
+
+    def pruned(self) -> Graph:
+        """Without the nodes and the weights that no output needs."""
+        needed, kept = {*self.outputs, *self.inputs}, []
+        for node in reversed(self.nodes):
+            if not needed.isdisjoint(node.output):
+                kept.append(node)
+                needed.update(names_read(node))
+        weights = {name: array for name, array in self.weights.items() if name in needed}
+        return replace(self, nodes=kept[::-1], weights=weights)
+
+    @property
+    def is_large(self) -> bool:
+        return sum(array.nbytes for array in self.weights.values()) > MOST_INLINE_BYTES
+
+    def proto(self, store: Callable[[bytes], tuple[str, int]] | None = None) -> onnx.ModelProto:
+        """`store` takes a large tensor's bytes, and gives their location and offset."""
+        model = onnx.ModelProto()
+        model.CopyFrom(self.frame)
+        model.graph.node.extend(self.nodes)
+        for name, array in self.weights.items():
+            tensor = numpy_helper.from_array(array, name)
+            if store is not None and len(content := tensor.raw_data) >= LEAST_EXTERNAL_BYTES:
+                set_external_data(tensor, *store(content), len(content))
+                tensor.ClearField("raw_data")
+            model.graph.initializer.add().CopyFrom(tensor)
+        return model
+
+    def source(self) -> Source:
+        """In memory, so the cache keeps nothing of it."""
+        files: dict[str, bytes] = {}
+
+        def store(content: bytes) -> tuple[str, int]:
+            files[location := str(len(files))] = content
+            return location, 0
+
+        content = self.proto(store if self.is_large else None).SerializeToString()
+        source = Source(content, Overrides(files=files))
+        source.operators = dict(self.operators)
+        return source
+
+    def save(self, path: Path, data: Path | None = None) -> None:
+        """The large tensors go into `data`, beside `path`, if that is given."""
+        with replacing(path, is_private=False) as file:
+            if data is None:
+                file.write(self.proto().SerializeToString())
+                return
+            with replacing(data, is_private=False) as weights:
+                model = self.proto(functools.partial(_append, weights, data.name))
+                file.write(model.SerializeToString())
+
+
+def _append(file: BinaryIO, location: str, content: bytes) -> tuple[str, int]:
+    file.write(bytes(-file.tell() % _ALIGNMENT))
+    offset = file.tell()
+    file.write(content)
+    return location, offset

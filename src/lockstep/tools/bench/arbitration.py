@@ -1,0 +1,87 @@
+"""Asks the reference interpreter who is right, once lockstep and onnxruntime have differed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lockstep.diagnosis.divergence import Search
+from lockstep.diagnosis.network import Network
+from lockstep.diagnosis.rounding import is_rounding
+from lockstep.diagnosis.running import Execute, Values
+from lockstep.diagnosis.tolerances import differences
+from lockstep.dtypes import Array
+from lockstep.tools.engines import EXACT_SUMS, Engine
+from lockstep.tools.outputs import compare, named_arrays
+
+Outputs = Mapping[str, Array]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`cause` is the engine that is off, lockstep or onnxruntime, or else rounding or random."""
+
+    cause: str
+    text: str
+
+
+class Arbiter:
+    def __init__(self, model: Path, engine: Engine, feed: Values, tolerance: float | None) -> None:
+        self._network, self._reference = Network(model, feed), _executing(Engine("reference"))
+        self._precision, self._tolerance = engine.precision, tolerance
+        self._expected = named_arrays(self._network.signature, self._reference(model, feed))
+        self._search = Search(
+            self._network, _executing(engine), self._reference, engine.precision, tolerance
+        )
+
+    def verdict(
+        self, ours: Outputs, theirs: Outputs, with_exact_sums: Callable[[], Outputs]
+    ) -> Verdict:
+        """`with_exact_sums` runs onnxruntime once more, in the way that does not saturate."""
+        distances = (
+            f"lockstep is {self._distance(ours):.1e} from the reference, and onnxruntime "
+            f"{self._distance(theirs):.1e}."
+        )
+        random = next((step.label for step in self._network.steps if step.is_random), None)
+        if random or not self._is_near(ours):
+            return self._node_by_node(distances, random)
+        if self._is_near(theirs):
+            cause = "a change in the last digits moves the reference's result about as far"
+            return Verdict("rounding", f"{distances} The model amplifies rounding: {cause}.")
+        if self._is_near(with_exact_sums()):
+            advice = f"Its 8-bit sums saturate on this processor, which {EXACT_SUMS}=1 cures."
+        else:
+            advice = "`lockstep bisect --on onnxruntime` looks for the cause."
+        return Verdict("onnxruntime", f"{distances} So onnxruntime is off. {advice}")
+
+    def _node_by_node(self, distances: str, random: str | None) -> Verdict:
+        """Slower, but it also explains a rare event, such as two rows that swap."""
+        found = self._search.first_divergence()
+        if found is not None and not found.is_fault:
+            return Verdict("rounding", f"{distances} No node is wrong, but {found.explanation}")
+        if found is None and random:
+            text = f"{random} draws random numbers. Given the same ones, no node is wrong."
+            return Verdict("random", text)
+        cause = found.explanation if found else "No piece of the model shows that on its own."
+        return Verdict("lockstep", f"{distances} So lockstep is wrong. {cause}")
+
+    def _distance(self, outputs: Outputs) -> float:
+        return max((x.error for x in compare(outputs, self._expected)), default=0)
+
+    def _is_near(self, outputs: Outputs) -> bool:
+        """Within the tolerance, or about as far off as the last digits can move the reference."""
+        compared = compare(outputs, self._expected, self._precision, self._tolerance)
+        if not (off := {x.name for x in compared if not x.is_acceptable}):
+            return True
+        wrong = [x for x in differences(outputs, self._expected) if x.name in off]
+        whole, values = self._search.piece(0, len(self._network.steps)), self._search.values
+        return is_rounding(self._network, whole, wrong, values, self._reference, self._precision)
+
+
+def _executing(engine: Engine) -> Execute:
+    def execute(source: Path | bytes, feed: Values) -> list[Any]:
+        return engine.open(source).run(feed)
+
+    return execute

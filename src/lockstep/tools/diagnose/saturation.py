@@ -1,0 +1,44 @@
+"""Recognizes onnxruntime's 8-bit sums that saturate on x86 processors without VNNI."""
+
+from __future__ import annotations
+
+import functools
+import tempfile
+from pathlib import Path
+
+from lockstep.diagnosis.rounding import is_rounding
+from lockstep.diagnosis.running import RunFailed, attempt, save_model
+from lockstep.diagnosis.tolerances import differences
+from lockstep.tools.diagnose.examination import Examination
+from lockstep.tools.engines import EXACT_SUMS
+
+EXPLANATION = (
+    "The cause is saturation: on x86 processors without VNNI, onnxruntime adds pairs of 8-bit "
+    f"products in 16 bits. The entry {EXACT_SUMS}=1 cures the fault, and costs some speed."
+)
+
+
+def cure_for_saturation(examination: Examination) -> list[str] | None:
+    """The lines that set the entry, if the nodes around the fault are then right.
+
+    A quantizer among them may still round the other way.
+    """
+    pair, divergence = examination.pair, examination.verdict.divergence
+    if pair.tested.is_lockstep or divergence is None or divergence.cause != "wrong":
+        return None
+    search, lines = examination.search, pair.tested.opening_lines(entries={EXACT_SUMS: "1"})
+    piece = search.piece(divergence.window[0], divergence.window[-1] + 1)
+    with tempfile.TemporaryDirectory(prefix="lockstep-") as folder:
+        save_model(piece.model, path := Path(folder, "model.onnx"))
+        execute = functools.partial(pair.tested, lines=lines)
+        outputs = attempt(execute, path, piece.outputs, piece.feed)
+    if isinstance(outputs, RunFailed):
+        return None
+    expected = {name: search.values[name] for name in outputs}
+    found = differences(outputs, expected, pair.precision, pair.tolerance)
+    if wrong := [x for x in found if not x.is_acceptable]:
+        is_cured = is_rounding(
+            search.network, piece, wrong, search.values, pair.trusted, pair.precision
+        )
+        return lines if is_cured else None
+    return lines
