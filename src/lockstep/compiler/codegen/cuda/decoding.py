@@ -122,6 +122,7 @@ class _Pieces:
     ) -> None:
         """Leaves each warp's partial results in shared memory."""
         function, kernel = self._function, self._kernel
+        aliases = [x for x in (kernel.position, kernel.padded) if x is not None]
         floats = 1 + len(self._starts(kernel.column)) * self._lanes
         initial = [llvm.constant(FLOAT, x) for x in (LOWEST_PEAK, *[0] * floats)]
         states = [list(map(function.variable, initial)) for _ in queries]
@@ -135,7 +136,7 @@ class _Pieces:
             values = [self._row(row, kernel.values.element, kernel.column) for row in rows]
             for query, elements, state in zip(queries, loaded, states, strict=True):
                 scores = [
-                    self._score(query.at([(kernel.position, position)]), elements, key, x < stop)
+                    self._score(query.at((y, position) for y in aliases), elements, key, x < stop)
                     for position, key, x in zip(positions, keys, wanted, strict=True)
                 ]
                 self._include(scope, state, scores, values)
