@@ -44,6 +44,12 @@ float emulated_ex2(float x) { return exp2f(x); }
 float emulated_rcp(float x) { return 1 / x; }
 void emulated_barrier(int number) { meet(WHOLE_BLOCK, threads); }
 
+/* dp4a.u32.s32 */
+unsigned emulated_idp4a(unsigned codes, unsigned weights, unsigned sum) {
+    for (int shift = 0; shift < 32; shift += 8) sum += (uint8_t)(codes >> shift) * (int8_t)(weights >> shift);
+    return sum;
+}
+
 int emulated_shfl(int members, int value, int distance, int last) {
     offered[thread] = value;
     meet(thread / WARP, WARP);

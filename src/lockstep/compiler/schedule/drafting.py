@@ -26,6 +26,7 @@ from lockstep.compiler.schedule.lookups import with_rearranged_reads
 from lockstep.compiler.schedule.minimal_filtering import Method
 from lockstep.compiler.schedule.operands import Drafts
 from lockstep.compiler.schedule.products import multiply_add
+from lockstep.compiler.schedule.ranges import holds, limits_of
 from lockstep.compiler.schedule.serial import draft_serial
 from lockstep.compiler.schedule.short_taps import has_short_taps, with_merged_taps
 from lockstep.dtypes import Array, DType
@@ -89,6 +90,13 @@ def _in_exact_parts(step: prim.Conv | prim.MatMul, drafts: Drafts) -> list[prim.
         return None
     if isinstance(drafts.target, CpuTarget) and step.inputs[1].data is not None:
         return without_zero_point(step, drafts) or in_whole_lanes(step, drafts)
+    weights = step.inputs[1].data
+    if weights is not None and cuda.multiplies_bytes(weights, drafts.target):
+        left = step.inputs[0]
+        if holds(DType.UINT8, limits_of(left[loop_indices(left.shape)], drafts)):
+            return None
+        if parts := without_zero_point(step, drafts):
+            return parts
     return in_exact_floats(step, drafts)
 
 

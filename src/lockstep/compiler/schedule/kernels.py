@@ -136,8 +136,8 @@ class ContractionKernel(ProductKernel):
     """The accumulator in `value` is the sum of `left * right` over `taps` and `depth`.
 
     `left` does not depend on `column` and is contiguous along `depth`; `right` does not depend on
-    `rows`. On the CPU, `right` is packed in zero-padded panels of `panel` columns, and `left` is
-    `fill` where its guard fails.
+    `rows`. On the CPU, `right` is packed in zero-padded panels of `panel` columns. `left` is `fill`
+    where its guard fails.
     """
 
     batch: Axes

@@ -9,6 +9,7 @@ from dataclasses import replace
 from lockstep.compiler.codegen.built import Built, Source
 from lockstep.compiler.codegen.cuda import contraction as generic
 from lockstep.compiler.codegen.cuda.approximations import with_rough_activations
+from lockstep.compiler.codegen.cuda.dp4a import build_dp4a
 from lockstep.compiler.codegen.cuda.geometry import WARP
 from lockstep.compiler.codegen.cuda.loops import build_loops, build_plain_sums
 from lockstep.compiler.codegen.cuda.matvec import build_matvec
@@ -47,6 +48,8 @@ def _build(request: Request) -> list[Built]:
     match kernel:
         case kernels.MatVecKernel():
             return _build_by_rows(request, kernel)
+        case kernels.ContractionKernel() if kernel.product.instruction == "dp4a":
+            return build_dp4a(request, kernel)
         case kernels.ContractionKernel():
             return _build_contraction(request, kernel)
         case kernels.AttentionKernel():

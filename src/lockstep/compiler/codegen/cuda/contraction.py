@@ -21,9 +21,8 @@ from lockstep.compiler.codegen.llvm.builder import Value, Variable
 from lockstep.compiler.codegen.llvm.folds import at_position, unflatten
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import sizes
-from lockstep.compiler.ir.expressions import Expr
+from lockstep.compiler.ir.expressions import Expr, select
 from lockstep.compiler.ir.sizes import Size
-from lockstep.compiler.schedule.formats import Operand
 from lockstep.compiler.schedule.kernels import Axes, ContractionKernel, volume
 from lockstep.program.abi import VECTOR_BYTES
 
@@ -63,6 +62,11 @@ def _grid(kernel: ContractionKernel, tile: int) -> list[Size]:
     return [*(axis.extent for axis in kernel.batch), *tiles]
 
 
+def _padded_left(kernel: ContractionKernel) -> Expr:
+    left = kernel.left
+    return select(left.load.guard, left.element, kernel.fill) if kernel.fill else left.element
+
+
 @dataclass(frozen=True)
 class _Staged:
     """The rows or columns that this thread loads, what it has loaded, and the block's tile."""
@@ -99,17 +103,17 @@ class _Contraction:
             *batch, row_tile, column_tile = unflatten(frame.scope, piece, extents)
             scope = frame.scope.at(zip(kernel.batch, batch, strict=True))
             row, column = (x * self._tile for x in (row_tile, column_tile))
-            left = self._staged(scope, kernel.left, kernel.rows, row)
-            right = self._staged(scope, kernel.right, (kernel.column,), column)
+            left = self._staged(scope, _padded_left(kernel), kernel.rows, row)
+            right = self._staged(scope, kernel.right.element, (kernel.column,), column)
             self._store(scope, row, column, self._multiply(scope, left, right))
         return sizes.product(extents)
 
-    def _staged(self, scope: Renderer, operand: Operand, axes: Axes, first: Value) -> _Staged:
+    def _staged(self, scope: Renderer, element: Expr, axes: Axes, first: Value) -> _Staged:
         """Past the last row or column, it repeats."""
         function, last = self._function, scope.size(volume(axes) - 1)
         positions = [first + line for line in self._lines()]
         return _Staged(
-            element=legalize(operand.element),
+            element=legalize(element),
             lines=[at_position(scope, axes, function.minimum(x, last)) for x in positions],
             loaded=[function.variable(llvm.constant(self._type, 0)) for _ in positions],
             tile=self._frame.shared(self._type, self._depth * self._pitch),

@@ -228,6 +228,8 @@ class PackedContraction(abc.ABC):
         """Loops, rather than a copy of the epilogue for each sum."""
         frame, function, kernel = self.frame, self.function, self.kernel
         width = self._width_along(kernel.column, WORDS_IN_A_RUN, [kernel.target, kernel.value])
+        if any(x.dtype.is_integer and x.dtype.bits < I32.bits for x in postorder([kernel.value])):
+            width = 1  # The GPU has no vectors of small integers.
         pitch, slabs = self.columns + _SLAB_PADDING, self.rows // SLAB_ROWS
         assert SLAB_ROWS * pitch * self.type.bits // 8 <= 2 * self._stage_bytes
         with function.loop(0, slabs) as slab:

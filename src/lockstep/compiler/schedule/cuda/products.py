@@ -7,8 +7,10 @@ from dataclasses import replace
 from typing import TypeVar
 
 from lockstep.compiler.ir import sizes
+from lockstep.compiler.ir.expressions import Load
 from lockstep.compiler.schedule import formats
 from lockstep.compiler.schedule.context import Context
+from lockstep.compiler.schedule.cpu.integers import copied_into
 from lockstep.compiler.schedule.cuda.matvec import with_matvec
 from lockstep.compiler.schedule.formats import BFLOAT16, FLOAT16, FLOAT32, TF32, Contents, Operand
 from lockstep.compiler.schedule.kernels import (
@@ -20,7 +22,9 @@ from lockstep.compiler.schedule.kernels import (
 )
 from lockstep.compiler.schedule.operands import Drafts, padded
 from lockstep.compiler.schedule.products import Product, Site, first_fit
-from lockstep.dtypes import DType
+from lockstep.compiler.schedule.ranges import limits_of
+from lockstep.dtypes import Array, DType
+from lockstep.program.target import Target
 
 # Rows of weights start at multiples of this, so that they load as whole vectors.
 _ROW_MULTIPLE = 16
@@ -38,6 +42,16 @@ _three_products = functools.partial(_mma, left=FLOAT32, effort=6, has_partial_su
 
 # The best comes first. Kernels convert an operand that is stored in another float format.
 PRODUCTS = [
+    Product(
+        name="dp4a-u8-i8",
+        left=formats.UINT8,
+        right=formats.INT8,
+        accumulator=DType.INT32,
+        instruction="dp4a",
+        needs=("dp4a",),
+        shortest_sum=16,
+        rule="narrow_integers",
+    ),
     _mma(name="fp16", left=FLOAT16, right=FLOAT16, instruction="16 bits", precision="fp16"),
     _mma(name="bf16", left=BFLOAT16, right=BFLOAT16, instruction="16 bits", precision="bf16"),
     _mma(name="tf32", left=TF32, right=TF32, instruction="tf32", precision="tf32", effort=2),
@@ -65,8 +79,10 @@ PRODUCTS = [
 def with_product(kernel: ContractionKernel, drafts: Drafts) -> ContractionKernel:
     """The kernel with the first product that fits, and its operands where that reads them."""
     batch, column, depths = kernel.batch, kernel.column, (*kernel.taps, kernel.depth)
-    left = Operand.of(drafts.strided(kernel.left.element, kernel.walk, kernel.origins))
     values = drafts.constant_values(kernel.right.element, (*batch, column, *depths))
+    if values is not None and (on_bytes := _on_bytes(kernel, values, drafts)):
+        return on_bytes
+    left = Operand.of(drafts.strided(kernel.left.element, kernel.walk, kernel.origins))
     if values is None:
         walk = (*batch, *depths, column)
         right = drafts.strided(kernel.right.element, walk, kernel.origins, contiguous=False)
@@ -83,6 +99,33 @@ def with_product(kernel: ContractionKernel, drafts: Drafts) -> ContractionKernel
     stored = product.right if is_packed else formats.plain(dtype)
     weights = drafts.packed(stored, values, (*batch, column, *depths))
     return with_matvec(replace(kernel, product=product, left=left, right=weights), drafts)
+
+
+def multiplies_bytes(weights: Array, target: Target) -> bool:
+    """Whether a product of bytes is the best for these integers: float16 tensor cores beat it."""
+    present = [product for product in PRODUCTS if product.runs_on(target)]
+    fits = any(product.right.holds(_integers(weights)) for product in present)
+    return fits and not any(product.left is FLOAT16 for product in present)
+
+
+def _integers(values: Array) -> Contents:
+    return Contents(DType.INT32, limits=(int(values.min(initial=0)), int(values.max(initial=0))))
+
+
+def _on_bytes(kernel: ContractionKernel, values: Array, drafts: Drafts) -> ContractionKernel | None:
+    """Both operands in a smaller type, if they are integers that a product can take so."""
+    left, origins = kernel.left.element, kernel.origins
+    if left.dtype is not DType.INT32 or not isinstance(left, Load):
+        return None
+    lowest, highest = limits_of(left, drafts)
+    codes = Contents(DType.INT32, limits=(lowest, max(highest, kernel.fill)))
+    site = replace(_site(kernel, drafts.context), left=codes, right=(_integers(values),))
+    if (product := first_fit(PRODUCTS, site, drafts.context)) is kernel.product:
+        return None
+    read = drafts.strided(copied_into(product.left, left, drafts, origins), kernel.walk, origins)
+    at = (*kernel.batch, kernel.column, *kernel.taps, kernel.depth)
+    weights = drafts.packed(product.right, padded(values, -1, _ROW_MULTIPLE), at)
+    return replace(kernel, product=product, left=Operand(product.left, (read,)), right=weights)
 
 
 def with_product_as_stored(kernel: _Kernel, context: Context) -> _Kernel:
