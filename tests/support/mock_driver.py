@@ -231,6 +231,7 @@ def _ctypes_with(mock):
 def use_driver(monkeypatch, folder, *, is_absent=False, **description):
     """Until the test ends, in this process and in the doctor's children. Gives the mock."""
     mock = None if is_absent else MockDriver(**description)
+    monkeypatch.delenv("LOCKSTEP_GPU_TARGET", raising=False)
     monkeypatch.setattr(driver, "ctypes", _ctypes_with(mock))
     # The real driver and its cards stay in their caches, for the tests that follow.
     monkeypatch.setattr(card, "load_driver", driver.load_driver.__wrapped__)
