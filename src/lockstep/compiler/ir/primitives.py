@@ -25,17 +25,30 @@ DEEPEST_STATE = 1024
 
 @dataclass(frozen=True, eq=False)
 class Primitive:
-    """`origins` are the positions, in `Model.labels`, of the nodes that this came from."""
+    """One step of a graph. `origins` are the positions of its nodes in `Model.labels`."""
 
     origins: frozenset[int] = field(default=frozenset(), kw_only=True)
 
     @property
+    def operands(self) -> list[Tensor]:
+        """The tensors that it reads and that are fields of its own."""
+        return [x for x in self._members() if isinstance(x, Tensor)]
+
+    @functools.cached_property
     def inputs(self) -> list[Tensor]:
-        raise NotImplementedError
+        """Its operands, then the tensors that its expressions load and its subgraphs capture."""
+        loaded = tensors_in(*[x for x in self._members() if isinstance(x, Expr)])
+        return self.operands + loaded + [x for graph in subgraphs(self) for x in graph.captured()]
 
     @property
     def outputs(self) -> list[Tensor]:
-        raise NotImplementedError
+        return []
+
+    def _members(self) -> Iterator[object]:
+        for name in self.__dataclass_fields__:
+            if name not in ("output", "results", "reuses"):
+                value = getattr(self, name)
+                yield from value if isinstance(value, tuple) else [value]
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,10 +68,6 @@ class Map(Compute):
 
     body: Expr
 
-    @functools.cached_property
-    def inputs(self) -> list[Tensor]:
-        return tensors_in(self.body)
-
 
 @dataclass(frozen=True, eq=False)
 class Reduce(Compute):
@@ -76,10 +85,6 @@ class Reduce(Compute):
     def over(self) -> Shape:
         return loop_indices(self.extents, "r")
 
-    @functools.cached_property
-    def inputs(self) -> list[Tensor]:
-        return tensors_in(self.body)
-
 
 @dataclass(frozen=True, eq=False)
 class MatMul(Compute):
@@ -87,10 +92,6 @@ class MatMul(Compute):
 
     left: Tensor
     right: Tensor
-
-    @property
-    def inputs(self) -> list[Tensor]:
-        return [self.left, self.right]
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,10 +108,6 @@ class BlockMatMul(Compute):
     quantizes_left: bool = False
     chosen: Tensor | None = None
 
-    @property
-    def inputs(self) -> list[Tensor]:
-        return [self.left, *filter(None, [self.chosen])]
-
 
 @dataclass(frozen=True, eq=False)
 class Conv(Compute):
@@ -126,10 +123,6 @@ class Conv(Compute):
     pads: Shape
     groups: int
     fill: int = 0
-
-    @property
-    def inputs(self) -> list[Tensor]:
-        return [self.image, self.weights]
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,11 +149,6 @@ class Attention(Compute):
     def scores_shape(self) -> Shape:
         return (*self.output.shape[:-1], self.key.shape[-1])
 
-    @property
-    def inputs(self) -> list[Tensor]:
-        bodies = [x for x in (self.score, self.sink, *(self.span or ())) if x is not None]
-        return [self.query, self.key, self.value, *tensors_in(*bodies)]
-
 
 @dataclass(frozen=True, eq=False)
 class Recurrence(Compute):
@@ -179,11 +167,6 @@ class Recurrence(Compute):
     decay: Tensor | None
     rate: Tensor | None
 
-    @property
-    def inputs(self) -> list[Tensor]:
-        given = self.initial, self.query, self.key, self.value, self.decay, self.rate
-        return list(filter(None, given))
-
 
 @dataclass(frozen=True, eq=False)
 class Walk(Compute):
@@ -196,10 +179,6 @@ class Walk(Compute):
     state: Index
     step: Expr
 
-    @property
-    def inputs(self) -> list[Tensor]:
-        return tensors_in(self.start, self.step)
-
 
 @dataclass(frozen=True, eq=False)
 class Scan(Compute):
@@ -208,10 +187,6 @@ class Scan(Compute):
     operation: str
     source: Tensor
     axis: int
-
-    @property
-    def inputs(self) -> list[Tensor]:
-        return [self.source]
 
 
 @dataclass(frozen=True, eq=False)
@@ -222,10 +197,6 @@ class Sort(Compute):
     """
 
     keys: Tensor
-
-    @property
-    def inputs(self) -> list[Tensor]:
-        return [self.keys]
 
 
 @dataclass(frozen=True, eq=False)
@@ -238,10 +209,6 @@ class Compact(Compute):
     length: Size
     holds: Expr
     counts: Tensor
-
-    @property
-    def inputs(self) -> list[Tensor]:
-        return [self.counts, *tensors_in(self.holds)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -257,10 +224,6 @@ class Suppress(Compute):
     keys: Tensor
     boxes: Tensor
     overlap: Tensor
-
-    @property
-    def inputs(self) -> list[Tensor]:
-        return [self.keys, self.boxes, self.overlap]
 
 
 @dataclass(frozen=True, eq=False)
@@ -281,7 +244,7 @@ class Scatter(Compute):
     is_injective: bool = False
     reuses: Tensor | None = None
 
-    @property
+    @functools.cached_property
     def inputs(self) -> list[Tensor]:
         return [self.base, *tensors_in(self.value, self.guard, *values_in(self.at))]
 
@@ -297,14 +260,6 @@ class Condition(Primitive):
     holds: Expr
     message: str | None = None
     values: Shape = ()
-
-    @property
-    def inputs(self) -> list[Tensor]:
-        return []
-
-    @property
-    def outputs(self) -> list[Tensor]:
-        return []
 
 
 @dataclass(frozen=True, eq=False)
@@ -329,10 +284,6 @@ class ReadBack(Barrier):
     source: Tensor
     symbols: tuple[Symbol, ...]
 
-    @property
-    def inputs(self) -> list[Tensor]:
-        return [self.source]
-
 
 @dataclass(frozen=True, eq=False)
 class Host(Barrier):
@@ -342,10 +293,6 @@ class Host(Barrier):
     arguments: tuple[Tensor, ...]
     attributes: Mapping[str, Any]
 
-    @property
-    def inputs(self) -> list[Tensor]:
-        return list(self.arguments)
-
 
 @dataclass(frozen=True, eq=False)
 class If(Barrier):
@@ -353,10 +300,6 @@ class If(Barrier):
 
     condition: Tensor
     branches: tuple[Graph, Graph]
-
-    @property
-    def inputs(self) -> list[Tensor]:
-        return [self.condition, *self.branches[0].captured(), *self.branches[1].captured()]
 
 
 @dataclass(frozen=True, eq=False)
@@ -374,11 +317,6 @@ class Loop(Barrier):
     iteration: Symbol
     varying: frozenset[Symbol]
     body: Graph
-
-    @property
-    def inputs(self) -> list[Tensor]:
-        condition = [] if self.condition is None else [self.condition]
-        return [self.trips, *condition, *self.initial, *self.body.captured()]
 
 
 @dataclass(frozen=True, eq=False)

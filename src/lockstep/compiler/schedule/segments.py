@@ -45,7 +45,7 @@ def split_at_barriers(graph: prim.Graph, outer: Floating) -> list[prim.Graph | C
 
     for step in graph.primitives:
         if isinstance(step, prim.Barrier):
-            pull(_direct_inputs(step))
+            pull(step.operands)
             parts += [current, Cut(step, floating)]
             current, placed = [], set()
         elif isinstance(step, prim.Map) and _floats(step):
@@ -61,19 +61,11 @@ def _floats(step: prim.Map) -> bool:
     return is_view(step.body) or (not step.inputs and cost_of(step.body) <= 8)
 
 
-def _direct_inputs(barrier: prim.Barrier) -> list[Tensor]:
-    if isinstance(barrier, prim.If):
-        return [barrier.condition]
-    if isinstance(barrier, prim.Loop):
-        return [barrier.trips, *filter(None, [barrier.condition]), *barrier.initial]
-    return barrier.inputs
-
-
 def tensors_read(part: prim.Graph | Cut) -> list[Tensor]:
     """The stored tensors that a part needs, which for a subgraph are those behind its views."""
     if isinstance(part, prim.Graph):
         return list(part.inputs)
-    read = dict.fromkeys(_direct_inputs(part.barrier))
+    read = dict.fromkeys(part.barrier.operands)
     pending = [x for graph in prim.subgraphs(part.barrier) for x in graph.captured()]
     seen: set[Tensor] = set()
     while pending:
