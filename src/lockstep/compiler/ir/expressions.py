@@ -7,7 +7,7 @@ store rounds it. Build them with the functions here, which fold constants and ch
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -57,6 +57,12 @@ class Tensor:
         return self.name
 
 
+def _operator(name: str, *, is_reflected: bool = False) -> Callable[[Expr, Operand], Expr]:
+    if is_reflected:
+        return lambda right, left: apply(name, left, right)
+    return lambda left, right: apply(name, left, right)
+
+
 class Expr(Interned):
     """A scalar. `children` are the expressions it needs, `indices` its free loop variables.
 
@@ -82,29 +88,17 @@ class Expr(Interned):
             self.children += tuple([leaf.value for leaf in self.computed])
         self.may_fault: bool = True in [child.may_fault for child in self.children]
 
-    def __add__(self, other: Operand) -> Expr:
-        return apply("add", self, other)
+    __add__, __radd__ = _operator("add"), _operator("add", is_reflected=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", is_reflected=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", is_reflected=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", is_reflected=True)
+    __and__, __xor__ = _operator("and"), _operator("xor")
+    __lshift__, __rshift__ = _operator("shl"), _operator("shr")
+    __lt__, __gt__ = _operator("lt"), _operator("lt", is_reflected=True)
+    __le__, __ge__ = _operator("le"), _operator("le", is_reflected=True)
 
-    def __radd__(self, other: Operand) -> Expr:
-        return apply("add", other, self)
-
-    def __sub__(self, other: Operand) -> Expr:
-        return apply("sub", self, other)
-
-    def __rsub__(self, other: Operand) -> Expr:
-        return apply("sub", other, self)
-
-    def __mul__(self, other: Operand) -> Expr:
-        return apply("mul", self, other)
-
-    def __rmul__(self, other: Operand) -> Expr:
-        return apply("mul", other, self)
-
-    def __truediv__(self, other: Operand) -> Expr:
-        return apply("div", self, other)
-
-    def __rtruediv__(self, other: Operand) -> Expr:
-        return apply("div", other, self)
+    def __or__(self, other: Operand) -> Expr:  # mypy takes an assigned one for `type.__or__`.
+        return apply("or", self, other)
 
     def __neg__(self) -> Expr:
         return apply("neg", self)
@@ -112,35 +106,8 @@ class Expr(Interned):
     def __abs__(self) -> Expr:
         return apply("abs", self)
 
-    def __and__(self, other: Operand) -> Expr:
-        return apply("and", self, other)
-
-    def __or__(self, other: Operand) -> Expr:
-        return apply("or", self, other)
-
-    def __xor__(self, other: Operand) -> Expr:
-        return apply("xor", self, other)
-
     def __invert__(self) -> Expr:
         return apply("not", self)
-
-    def __lshift__(self, other: Operand) -> Expr:
-        return apply("shl", self, other)
-
-    def __rshift__(self, other: Operand) -> Expr:
-        return apply("shr", self, other)
-
-    def __lt__(self, other: Operand) -> Expr:
-        return apply("lt", self, other)
-
-    def __le__(self, other: Operand) -> Expr:
-        return apply("le", self, other)
-
-    def __gt__(self, other: Operand) -> Expr:
-        return apply("lt", other, self)
-
-    def __ge__(self, other: Operand) -> Expr:
-        return apply("le", other, self)
 
     def __bool__(self) -> bool:
         raise TypeError("an expression has no truth value; use select, & or |")
