@@ -11,15 +11,3 @@ from lockstep.host.functions import (
     selection,
     strings,
 )
-
-__all__ = [
-    "containers",
-    "images",
-    "loops",
-    "maps",
-    "numerals",
-    "numpy_operators",
-    "patterns",
-    "selection",
-    "strings",
-]
