@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from lockstep.dtypes import Array, DType
 from lockstep.errors import InvalidArgument
-from lockstep.host.objects import ObjectTable
 from lockstep.text import harmless
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -26,23 +24,10 @@ def host_function(function: Function) -> Function:
     return function
 
 
-def call_host_function(
-    name: str,
-    arguments: Sequence[tuple[Array, DType]],
-    attributes: Mapping[str, Any],
-    result_types: Sequence[DType],
-    objects: ObjectTable,
-    label: str,
-) -> list[Array]:
-    values = [objects.decode(array, dtype) for array, dtype in arguments]
-    results = apply_host_function(name, values, attributes, label)
-    return [objects.encode(*pair) for pair in zip(results, result_types, strict=True)]
-
-
 def apply_host_function(
     name: str, values: Sequence[Any], attributes: Mapping[str, Any], label: str
 ) -> tuple[Any, ...]:
-    """Like `call_host_function`, with strings and containers in the place of their handles."""
+    """Calls a host function. Strings and containers take the place of their handles."""
     try:
         results = _FUNCTIONS[name](*values, **attributes)
     except ValueError as error:

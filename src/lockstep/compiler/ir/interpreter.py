@@ -22,7 +22,7 @@ from lockstep.compiler.ir.suppression import suppress
 from lockstep.compiler.ir.traversal import substitute
 from lockstep.dtypes import Array
 from lockstep.errors import CompilerError, GuardFailed, InvalidArgument
-from lockstep.host import ObjectTable, call_host_function
+from lockstep.host import ObjectTable, apply_host_function
 
 
 def _widened(values: Array, tensor: Tensor | Expr) -> Array:
@@ -222,14 +222,10 @@ class Interpreter:
         return result
 
     def _host(self, step: prim.Host) -> list[Array]:
-        return call_host_function(
-            step.function,
-            [(self._read(tensor), tensor.dtype) for tensor in step.arguments],
-            step.attributes,
-            [tensor.dtype for tensor in step.results],
-            self.objects,
-            self._labels[min(step.origins)],
-        )
+        values = [self.objects.decode(self._read(x), x.dtype) for x in step.arguments]
+        label = self._labels[min(step.origins)]
+        results = apply_host_function(step.function, values, step.attributes, label)
+        return [self.objects.encode(x, y.dtype) for x, y in zip(results, step.results, strict=True)]
 
     def _if(self, step: prim.If) -> list[Array]:
         return self.run(step.branches[0 if self._read(step.condition).item() else 1], [])
@@ -256,14 +252,9 @@ class Interpreter:
         if not values:
             shape = tuple(0 if size in step.binds else size for size in tensor.shape)
             return np.zeros(self._shape(shape), tensor.dtype.numpy)
-        return call_host_function(
-            "stack",
-            [(value, tensor.dtype) for value in values],
-            {},
-            [tensor.dtype],
-            self.objects,
-            self._labels[min(step.origins)],
-        )[0]
+        return np.asarray(
+            *apply_host_function("stack", values, {}, self._labels[min(step.origins)])
+        )
 
 
 _COMPUTE: dict[type, Any] = {
