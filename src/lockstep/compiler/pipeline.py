@@ -7,7 +7,7 @@ import gc
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from lockstep.compiler.codegen.assembly import generate_code
+from lockstep.compiler.codegen.assembly import Assembler
 from lockstep.compiler.codegen.built import Source
 from lockstep.compiler.codegen.toolchain import Progress, Toolchain
 from lockstep.compiler.frontend.model import Model
@@ -24,7 +24,7 @@ from lockstep.compiler.schedule.scheduler import schedule_graph
 from lockstep.compiler.schedule.steps import Schedule
 from lockstep.compiler.schedule.unrolled import share_templates
 from lockstep.errors import TensorCoresFailed
-from lockstep.program.program import Program, Recipe
+from lockstep.program.program import Program, ProgramInput, Recipe
 from lockstep.program.signature import Signature, dimension_symbol
 from lockstep.program.target import CpuTarget, Options, Target
 
@@ -70,10 +70,9 @@ def compile_model(
     verify_primitives(lowered.graph.primitives, lowered.graph.inputs)
     signature = inferred_signature(model, lowered, hints)
     recipe = Recipe(tuple(sorted(hints.items())), options.fixed_extents, lowered.user_trace)
-    warnings: list[str] = []
     while True:
         try:
-            return _compile(signature, recipe, lowered, target, options, progress, ledger, warnings)
+            return _compile(signature, recipe, lowered, target, options, progress, ledger)
         except TensorCoresFailed as failure:
             options = replace(options, generic_kernels=(*options.generic_kernels, *failure.causes))
             del ledger.applied[:], ledger.declined[:]
@@ -103,9 +102,8 @@ def _compile(
     options: Options,
     progress: Progress | None,
     ledger: Ledger,
-    warnings: list[str],
 ) -> Compilation:
-    """Adds to `warnings` before it raises `TensorCoresFailed`."""
+    """One attempt. It leaves a warning in the ledger before it raises `TensorCoresFailed`."""
     has_attention = isinstance(target, CpuTarget) or target.triton is not None
     # The generic form of attention is its spelled-out products and softmax.
     has_attention &= not any(name.startswith("attention") for name in options.generic_kernels)
@@ -117,26 +115,30 @@ def _compile(
     schedule = share_templates(schedule_graph(graph, context, {}))
     host = target if isinstance(target, CpuTarget) else target.host
     with Toolchain(target, host, lowered.labels, progress) as toolchain:
-        code = generate_code(schedule, lowered.inputs, target, options, toolchain)
+        code = Assembler(target, options, toolchain)
+        inputs = [
+            ProgramInput(code.number(x), x.dtype, x.rank) if x else None for x in lowered.inputs
+        ]
+        body, weights = code.block(schedule), code.weights.finish()
         try:
             objects, gpu_functions = toolchain.finish()
         except TensorCoresFailed as failure:
             nodes = [node for name in failure.causes for node in toolchain.nodes_of(name)]
-            warnings.append(failure.warning("compile", nodes))
+            ledger.warnings.append(failure.warning("compile", nodes))
             raise
     program = Program(
         signature=signature,
-        inputs=code.inputs,
-        constants=code.constants,
-        body=code.body,
+        inputs=tuple(inputs),
+        constants=tuple(code.constants),
+        body=body,
         strings=lowered.strings,
         labels=lowered.labels,
-        fault_sites=code.fault_sites,
+        fault_sites=tuple(code.fault_sites),
         objects=objects,
         gpu_functions=gpu_functions,
-        weights=code.weights,
+        weights=weights,
         recipe=recipe,
-        warnings=tuple(dict.fromkeys([*ledger.warnings, *warnings])),
+        warnings=tuple(dict.fromkeys(ledger.warnings)),
     )
     return Compilation(
         program=program, graph=graph, schedule=schedule, sources=code.sources, ledger=ledger

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 
 from lockstep.compiler.codegen.built import Built, Source
 from lockstep.compiler.codegen.cpu import build_cpu_kernel
@@ -21,50 +20,21 @@ from lockstep.compiler.ir import primitives as prim
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Tensor
 from lockstep.compiler.ir.sizes import Size, Symbol
-from lockstep.compiler.ir.traversal import postorder, values_in
+from lockstep.compiler.ir.traversal import values_in
+from lockstep.compiler.lowering.assumptions import symbols_in
 from lockstep.compiler.schedule.parameters import Instance
 from lockstep.compiler.schedule.steps import HostStep, Schedule, Segment
 from lockstep.program import steps
-from lockstep.program.program import Constant, ProgramInput, Weight
+from lockstep.program.program import Constant
 from lockstep.program.target import CpuTarget, CudaTarget, Options, Target
 
 
-@dataclass(frozen=True)
-class Code:
-    """The parts of a Program that code generation gives, and the sources of its kernels."""
+class Assembler:
+    """Turns a schedule into a Program's steps, and collects their sources, weights and constants.
 
-    inputs: tuple[ProgramInput | None, ...]
-    constants: tuple[Constant, ...]
-    body: steps.Block
-    fault_sites: tuple[str, ...]
-    weights: tuple[Weight, ...]
-    sources: Mapping[str, Source]
+    The `toolchain` gets each source as soon as it exists, and compiles it meanwhile.
+    """
 
-
-def generate_code(
-    schedule: Schedule,
-    inputs: Sequence[Tensor | None],
-    target: Target,
-    options: Options,
-    toolchain: Toolchain,
-) -> Code:
-    """The `toolchain` gets each source as soon as it exists, and compiles it meanwhile."""
-    toolchain.add(thread_pool(target) if isinstance(target, CpuTarget) else cuda_launcher())
-    toolchain.add(support.repeater())
-    assembler = _Assembler(target, options, toolchain)
-    numbered = [ProgramInput(assembler.number(x), x.dtype, x.rank) if x else None for x in inputs]
-    body = assembler.block(schedule)
-    return Code(
-        inputs=tuple(numbered),
-        constants=tuple(assembler.constants),
-        body=body,
-        fault_sites=tuple(assembler.fault_sites),
-        weights=assembler.weights.finish(),
-        sources=assembler.sources,
-    )
-
-
-class _Assembler:
     def __init__(self, target: Target, options: Options, toolchain: Toolchain) -> None:
         self._target, self._options, self._toolchain = target, options, toolchain
         self._numbers: dict[Tensor, int] = {}
@@ -73,6 +43,8 @@ class _Assembler:
         self.sources: dict[str, Source] = {}
         self.constants: list[Constant] = []
         self.fault_sites: dict[str, None] = {}
+        toolchain.add(thread_pool(target) if isinstance(target, CpuTarget) else cuda_launcher())
+        toolchain.add(support.repeater())
 
     def number(self, tensor: Tensor) -> int:
         """The name of a tensor among the steps."""
@@ -233,5 +205,4 @@ def _is_uniform(loop: prim.Loop, block: steps.Block) -> bool:
     if loop.varying or [type(step) for step in block.steps] != [steps.Segment]:
         return False
     extents = [n for step in loop.body.primitives for x in step.outputs for n in x.shape]
-    own_sizes = [size for node in postorder(values_in(extents)) for size in node.sizes]
-    return not any(loop.iteration in sizes.leaves_of(size) for size in own_sizes)
+    return loop.iteration not in symbols_in(*values_in(extents))

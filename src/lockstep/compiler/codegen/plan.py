@@ -15,7 +15,7 @@ from lockstep.compiler.ir.expressions import Expr
 from lockstep.compiler.ir.interning import by_digest
 from lockstep.compiler.ir.primitives import Condition
 from lockstep.compiler.ir.sizes import Shape, Size, Symbol
-from lockstep.compiler.ir.traversal import postorder
+from lockstep.compiler.lowering.assumptions import symbols_in
 from lockstep.compiler.schedule.parameters import Instance
 from lockstep.program.abi import ALIGNMENT, MOST_ELEMENTS, Table
 from lockstep.program.steps import Check, SizeCheck
@@ -188,8 +188,6 @@ class Plan:
 
     def _value(self, value: Expr) -> Value:
         value = legalize(value)
-        own_sizes = [size for node in postorder([value]) for size in node.sizes]
-        for leaf in sorted(frozenset().union(*map(sizes.leaves_of, own_sizes)), key=by_digest):
-            if isinstance(leaf, Symbol):
-                self._define_symbol(leaf)
+        for symbol in sorted(symbols_in(value), key=by_digest):
+            self._define_symbol(symbol)
         return self._scope.value(value)

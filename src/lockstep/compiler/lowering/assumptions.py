@@ -24,10 +24,8 @@ class Fork(Exception):
         self.condition = condition
 
 
-def symbols_in(value: Expr) -> set[Symbol]:
-    leaves = (
-        x for node in postorder([value]) for size in node.sizes for x in sizes.leaves_of(size)
-    )
+def symbols_in(*values: Expr) -> set[Symbol]:
+    leaves = (x for node in postorder(values) for size in node.sizes for x in sizes.leaves_of(size))
     return {leaf for leaf in leaves if isinstance(leaf, Symbol)}
 
 
@@ -60,8 +58,7 @@ class InputEqualities:
     def learn(self, condition: Condition) -> None:
         if self._closed:
             return
-        parts = [condition.holds, *values_in(condition.values)]
-        if not all(symbol in self._ranks for part in parts for symbol in symbols_in(part)):
+        if not symbols_in(condition.holds, *values_in(condition.values)) <= self._ranks.keys():
             # What follows a guard on data holds only behind that guard.
             self._closed = condition.message is None
             return
