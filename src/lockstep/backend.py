@@ -51,12 +51,6 @@ class LockstepBackend(base.Backend):
         return LockstepRep(lockstep.InferenceSession(model.SerializeToString(), None, [provider]))
 
     @classmethod
-    def run_model(
-        cls, model: onnx.ModelProto, inputs: Any, device: str = "CPU", **options: Any
-    ) -> tuple[Any, ...]:
-        return cls.prepare(model, device, **options).run(inputs)
-
-    @classmethod
     def run_node(
         cls,
         node: onnx.NodeProto,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from copy import deepcopy
+
 import onnx
 from onnx import helper
 
@@ -12,8 +14,7 @@ def with_taken_branches(model: onnx.ModelProto, values: Values) -> onnx.ModelPro
     """Each If whose condition is in `values` gives way to its branch. None if there is no such."""
     if not any(_is_decided(node, values) for node in model.graph.node):
         return None
-    result = onnx.ModelProto()
-    result.CopyFrom(model)
+    result = deepcopy(model)
     graph = result.graph
     del graph.node[:]
     for node in model.graph.node:

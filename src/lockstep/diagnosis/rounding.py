@@ -7,10 +7,10 @@ If that moves its result about as far as the other engine is off, rounding expla
 from __future__ import annotations
 
 from collections.abc import Sequence
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
-import onnx
 from onnx import helper
 
 from lockstep.diagnosis.network import Network, Piece
@@ -68,8 +68,7 @@ def _disturbed(network: Network, piece: Piece, values: Values, precision: str, t
     seed, sign = trial // 2, (-1) ** trial
     steps = [network.steps[position] for position in piece.steps]
     varying = {name for step in steps if not step.is_constant for name in step.writes}
-    model = onnx.ModelProto()
-    model.CopyFrom(piece.model)
+    model = deepcopy(piece.model)
     del model.graph.node[:], model.graph.value_info[:]
     for number, original in enumerate(piece.model.graph.node):
         model.graph.node.append(original)

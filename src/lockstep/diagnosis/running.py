@@ -6,6 +6,7 @@ import contextlib
 import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -76,11 +77,9 @@ def save_model(model: onnx.ModelProto, path: Path) -> None:
     if _is_small(model):
         path.write_bytes(model.SerializeToString())
         return
-    copy = onnx.ModelProto()
-    copy.CopyFrom(model)
     weights = path.with_name(f"{path.name}.data")
     weights.unlink(missing_ok=True)
-    onnx.save_model(copy, path, save_as_external_data=True, location=weights.name)
+    onnx.save_model(deepcopy(model), path, save_as_external_data=True, location=weights.name)
 
 
 def _is_small(model: onnx.ModelProto) -> bool:

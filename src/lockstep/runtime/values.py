@@ -2,32 +2,26 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 from lockstep.dtypes import Array, DType
 from lockstep.host.objects import ObjectTable, as_content
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Value:
     """A dense row-major tensor on the host, on the device, or on both. Nothing changes it.
 
     `owner` keeps the memory at `address` alive. It `is_fresh` if no one else holds that memory.
     """
 
-    __slots__ = ("address", "dtype", "host", "is_fresh", "owner", "shape")
-
-    def __init__(
-        self,
-        shape: tuple[int, ...],
-        dtype: DType,
-        host: Array | None = None,
-        address: int | None = None,
-        owner: Any = None,
-        *,
-        is_fresh: bool = False,
-    ) -> None:
-        self.shape, self.dtype, self.host = shape, dtype, host
-        self.address, self.owner, self.is_fresh = address, owner, is_fresh
+    shape: tuple[int, ...]
+    dtype: DType
+    host: Array | None = None
+    address: int | None = None
+    owner: Any = None
+    is_fresh: bool = False
 
 
 class HostObject(Value):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import graphlib
 import heapq
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
@@ -156,31 +157,23 @@ class Converter:
     def _sorted(self, nodes: Sequence[Node]) -> tuple[Node, ...]:
         """A topological order that keeps the file's order wherever that is one."""
         writer = {name: position for position, node in enumerate(nodes) for name in node.outputs}
-        waiting = [{writer[x] for x in names_read(node) if x in writer} for node in nodes]
-        readers: list[list[int]] = [[] for _ in nodes]
-        for position, needed in enumerate(waiting):
-            for other in needed:
-                readers[other].append(position)
-        ready, order = [position for position, needed in enumerate(waiting) if not needed], []
-        while ready:
-            position = heapq.heappop(ready)
-            order.append(nodes[position])
-            for reader in readers[position]:
-                waiting[reader].remove(position)
-                if not waiting[reader]:
-                    heapq.heappush(ready, reader)
-        if len(order) < len(nodes):
-            label = self._label_of(nodes[_on_cycle(waiting)])
-            raise InvalidGraph(f"{label} depends on its own output: the graph has a cycle.")
+        sorter = graphlib.TopologicalSorter[int]()
+        for position, node in enumerate(nodes):
+            sorter.add(position, *[writer[name] for name in names_read(node) if name in writer])
+        try:
+            sorter.prepare()
+        except graphlib.CycleError as cycle:
+            label = self._label_of(nodes[min(cycle.args[1])])
+            raise InvalidGraph(
+                f"{label} depends on its own output: the graph has a cycle."
+            ) from None
+        ready, order = list[int](), []
+        while sorter.is_active():
+            for position in sorter.get_ready():
+                heapq.heappush(ready, position)
+            sorter.done(first := heapq.heappop(ready))
+            order.append(nodes[first])
         return tuple(order)
-
-
-def _on_cycle(waiting: Sequence[set[int]]) -> int:
-    position, seen = next(i for i, needed in enumerate(waiting) if needed), set()
-    while position not in seen:
-        seen.add(position)
-        position = min(waiting[position])
-    return position
 
 
 def names_read(node: Node) -> set[str]:

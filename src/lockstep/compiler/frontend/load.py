@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from copy import deepcopy
 from pathlib import Path
 
 import onnx
@@ -38,8 +39,9 @@ def load_model(given: Source | Path | bytes) -> Model:
     labels: list[str] = []
     body = Converter(reader, labels).graph(proto.graph)
     check_closed(body, labels)
+    # Copies, since a part of a message keeps all of the message's memory alive.
     functions = {
-        (canonical_domain(f.domain), text_of(f.name), text_of(f.overload)): _detached(f)
+        (canonical_domain(f.domain), text_of(f.name), text_of(f.overload)): deepcopy(f)
         for f in proto.functions
     }
     check_functions(functions, body, reader)
@@ -86,13 +88,6 @@ def _check_interface(body: Body, opsets: dict[str, int]) -> None:
             raise InvalidGraph(
                 f"Input {printable(port.name)} has no element type. Declare it as a dense tensor."
             )
-
-
-def _detached(function: onnx.FunctionProto) -> onnx.FunctionProto:
-    """A copy, since a part of a message keeps all of the message's memory alive."""
-    copy = onnx.FunctionProto()
-    copy.CopyFrom(function)
-    return copy
 
 
 def _parse(content: memoryview, subject: str) -> onnx.ModelProto:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from copy import deepcopy
+
 import numpy as np
 import onnx
 
@@ -12,8 +14,7 @@ from lockstep.dtypes import DType
 
 def without_annotations(model: onnx.ModelProto) -> onnx.ModelProto:
     """Outputs keep their rank, which the checker asks for."""
-    copy = onnx.ModelProto()
-    copy.CopyFrom(model)
+    copy = deepcopy(model)
     for graph in all_graphs(copy.graph):
         del graph.value_info[:]
     for output in copy.graph.output:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import platform
 import re
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
@@ -160,8 +161,7 @@ _SYMPTOMS = {
 
 def _as_text(model: onnx.ModelProto) -> str:
     """Of large weights, only the type and the shape."""
-    short = onnx.ModelProto()
-    short.CopyFrom(model)
+    short = deepcopy(model)
     for tensor in short.graph.initializer:
         if math.prod(tensor.dims) > _MOST_PRINTED_ELEMENTS:
             bare = onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)

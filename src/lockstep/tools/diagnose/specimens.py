@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,9 +16,7 @@ class Specimen:
     feed: dict[str, Any]
 
     def copy(self) -> Specimen:
-        model = onnx.ModelProto()
-        model.CopyFrom(self.model)
-        return Specimen(model, dict(self.feed))
+        return Specimen(deepcopy(self.model), dict(self.feed))
 
 
 # Whether a specimen still has the fault of the original.
