@@ -14,10 +14,10 @@ from lockstep.api.provider_options import profile_of
 from lockstep.errors import InvalidProtobuf
 from lockstep.models.compatibility import Hardware
 from lockstep.models.isolation import call_isolated
-from lockstep.models.loading import Progress, needs_child, take_over
+from lockstep.models.loading import needs_child, take_over
 from lockstep.models.runner import Runner, open_compiled
 from lockstep.program.shapes import ShapeRange
-from lockstep.program.target import Options, Target
+from lockstep.program.target import Options, Progress, Target
 from lockstep.runtime.device import Device
 from lockstep.store.engine import Compiled, write_engine
 from lockstep.store.folder import evict, is_cache_off, short_digest, usable_folder

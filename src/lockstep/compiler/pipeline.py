@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from lockstep.compiler.codegen.assembly import Assembler
 from lockstep.compiler.codegen.built import Source
-from lockstep.compiler.codegen.toolchain import Progress, Toolchain
+from lockstep.compiler.codegen.toolchain import Toolchain
 from lockstep.compiler.frontend.model import Model
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
@@ -26,7 +26,7 @@ from lockstep.compiler.schedule.unrolled import share_templates
 from lockstep.errors import TensorCoresFailed
 from lockstep.program.program import Program, ProgramInput, Recipe
 from lockstep.program.signature import Signature, dimension_symbol
-from lockstep.program.target import CpuTarget, Options, Target
+from lockstep.program.target import CpuTarget, Options, Progress, Target
 
 _ALLOCATIONS_FOR_A_COLLECTION = 100_000
 

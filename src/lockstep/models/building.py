@@ -14,11 +14,10 @@ from lockstep.compiler.lowering.assumptions import value_under
 from lockstep.compiler.pipeline import compile_model, lower_variant
 from lockstep.errors import GuardFailed, InvalidArgument
 from lockstep.host.randomness import RandomStream
-from lockstep.models.loading import Progress
 from lockstep.program.program import Program
 from lockstep.program.shapes import Shape, ShapeRange, spell_shapes
 from lockstep.program.signature import Port, input_symbols
-from lockstep.program.target import Options, Target
+from lockstep.program.target import Options, Progress, Target
 from lockstep.runtime.cpu.device import CpuDevice
 from lockstep.runtime.loaded import LoadedProgram
 from lockstep.runtime.variants import Variants

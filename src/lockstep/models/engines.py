@@ -11,14 +11,13 @@ from lockstep.errors import InvalidProtobuf, NoSuchFile, TensorCoresFailed
 from lockstep.models.compatibility import Hardware
 from lockstep.models.loading import (
     Loader,
-    Progress,
     fork_safe_variants,
     has_same_operators,
     install,
     take_over,
 )
 from lockstep.program.program import Program
-from lockstep.program.target import Options
+from lockstep.program.target import Options, Progress
 from lockstep.runtime.device import Device
 from lockstep.runtime.loaded import LoadedProgram
 from lockstep.runtime.variants import Variants

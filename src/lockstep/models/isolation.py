@@ -12,14 +12,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from lockstep.children.process import Child, ChildFailed, this_python
 from lockstep.errors import CompilerError, LockstepError
+from lockstep.program.target import Progress
 from lockstep.system import without_sigpipe
 
 if TYPE_CHECKING:
     from lockstep.children.serving import Report
 
 Result = TypeVar("Result")
-# Told how many of how many functions are compiled.
-Progress = Callable[[int, int], None]
 
 _log = logging.getLogger("lockstep")
 

@@ -15,7 +15,7 @@ from lockstep.errors import TensorCoresFailed
 from lockstep.program.memory import aligned_pieces
 from lockstep.program.placement import placement_of
 from lockstep.program.program import Program, Weight
-from lockstep.program.target import Options, Target
+from lockstep.program.target import Options, Progress, Target
 from lockstep.runtime.device import Device
 from lockstep.runtime.loaded import LoadedProgram
 from lockstep.runtime.variants import Variant, Variants
@@ -26,8 +26,6 @@ from lockstep.threads import without_forks
 if TYPE_CHECKING:
     from lockstep.compiler.frontend.model import Model
 
-# Told how many of how many functions are compiled.
-Progress = Callable[[int, int], None]
 
 # Set for a host that has to survive a fault in LLVM.
 compiles_in_child = contextvars.ContextVar("compiles_in_child", default=False)

@@ -13,9 +13,9 @@ from typing import Any
 
 from lockstep.models.engines import engine_variants
 from lockstep.models.feeds import arrange_feed
-from lockstep.models.loading import Loader, Progress, fork_safe_variants
+from lockstep.models.loading import Loader, fork_safe_variants
 from lockstep.program.signature import Signature
-from lockstep.program.target import Options
+from lockstep.program.target import Options, Progress
 from lockstep.runtime.control import Control
 from lockstep.runtime.device import Device
 from lockstep.runtime.variants import Variants

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from lockstep.program.cards import CardSpec, card_spec
 
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
 CPU_PRECISIONS = ("fp32", "bf16")
+
+# Told how many of how many functions are compiled.
+Progress = Callable[[int, int], None]
 
 
 @dataclass(frozen=True)

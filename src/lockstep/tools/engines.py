@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,13 +14,11 @@ from lockstep.compat import import_real
 from lockstep.errors import DeviceError, InvalidArgument
 from lockstep.models.runner import Runner, open_compiled, open_reference
 from lockstep.program.target import CPU_PRECISIONS, PRECISIONS, Options
+from lockstep.program.target import Progress as Progress
 from lockstep.runtime.cpu.device import CpuDevice
 from lockstep.runtime.device import Device
 from lockstep.store.engine import EngineFile, is_engine
 from lockstep.store.source import Source
-
-# Told how many of how many functions are compiled.
-Progress = Callable[[int, int], None]
 
 # With this entry, onnxruntime's 8-bit sums do not saturate on AVX2.
 EXACT_SUMS = "session.x64quantprecision"

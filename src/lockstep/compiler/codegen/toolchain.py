@@ -15,13 +15,11 @@ from lockstep.compiler.codegen.llvm.machine import compile_object
 from lockstep.compiler.codegen.llvm.pool import LlvmPool
 from lockstep.errors import CompilerError, LockstepError, some_of
 from lockstep.program.program import GpuFunction
-from lockstep.program.target import CpuTarget, Target
+from lockstep.program.target import CpuTarget, Progress, Target
 from lockstep.threads import Threads
 
 _Code = TypeVar("_Code")
 
-# Told how many of how many functions are compiled.
-Progress = Callable[[int, int], None]
 
 # Told what LLVM starts on, and None when it is done. LLVM may abort the process in between.
 witness: contextvars.ContextVar[Callable[[str | None], None]] = contextvars.ContextVar(
