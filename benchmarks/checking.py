@@ -6,7 +6,7 @@ from typing import Any
 import lockstep
 from benchmarks.zoo.cache import Feed
 from benchmarks.zoo.comparisons import worst_difference
-from lockstep.tools.outputs import Difference
+from lockstep.diagnosis.tolerances import Difference
 
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 

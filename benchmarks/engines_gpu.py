@@ -18,10 +18,10 @@ import numpy as np
 
 from benchmarks.checking import print_header, print_row
 from benchmarks.zoo.cache import DEFAULT_CACHE, Cache
+from lockstep.diagnosis.tolerances import relative_error
 from lockstep.store.source import Source
 from lockstep.tools.building import build_engine
 from lockstep.tools.engines import open_onnxruntime
-from lockstep.tools.outputs import relative_error
 
 CUDA, TENSORRT = "CUDAExecutionProvider", "TensorrtExecutionProvider"
 CASES = {"osnet-ibn": ["1x256x128", "5x256x128"], "ppocr-rec": ["1x48x320", "2x48x837"]}

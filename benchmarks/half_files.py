@@ -15,9 +15,9 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 
 from benchmarks.checking import PROVIDERS, open_lockstep, print_header, print_row
 from benchmarks.zoo.arguments import add_model_arguments, chosen_models
+from lockstep.diagnosis.tolerances import relative_error
 from lockstep.models.runner import open_reference
 from lockstep.tools.engines import open_onnxruntime
-from lockstep.tools.outputs import relative_error
 
 
 def worst_error(actual, expected, positions):

@@ -11,11 +11,11 @@ import numpy as np
 
 from benchmarks.checking import print_header, print_row
 from benchmarks.zoo.arguments import add_model_arguments, chosen_models
+from lockstep.diagnosis.tolerances import relative_error
 from lockstep.models.runner import open_compiled
 from lockstep.program.target import Options
 from lockstep.runtime.cpu.device import CpuDevice
 from lockstep.tools.engines import open_onnxruntime
-from lockstep.tools.outputs import relative_error
 
 
 def generation(cases):

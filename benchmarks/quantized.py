@@ -19,10 +19,10 @@ from onnxruntime.quantization import QuantFormat, QuantType
 
 from benchmarks.checking import open_lockstep, print_header, print_row
 from benchmarks.zoo.arguments import add_model_arguments, chosen_models
+from lockstep.diagnosis.tolerances import relative_error
 from lockstep.runtime.processor import host_target
 from lockstep.tools.bench.timing import time_interleaved
 from lockstep.tools.engines import open_onnxruntime
-from lockstep.tools.outputs import relative_error
 
 # With the type of the activations that onnxruntime recommends for each.
 FORMS = {

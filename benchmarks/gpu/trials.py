@@ -9,9 +9,8 @@ import onnxruntime
 import lockstep
 from benchmarks.gpu.bound import CUDA, bound_run, open_session
 from benchmarks.gpu.cases import CASES
-from lockstep.diagnosis.tolerances import TOLERANCES
+from lockstep.diagnosis.tolerances import TOLERANCES, relative_error
 from lockstep.tools.bench.timing import time_interleaved
-from lockstep.tools.outputs import relative_error
 
 PEER, ONNXRUNTIME = "torch.compile", "onnxruntime-gpu"
 

@@ -16,7 +16,8 @@ from support.processes import PRINT_COMPILER_IMPORTS, python, run_script
 import lockstep
 from lockstep.cli import main
 from lockstep.compiler.rewrite.driver import RULES
-from lockstep.tools import demo, outputs
+from lockstep.diagnosis.tolerances import relative_error
+from lockstep.tools import demo
 from lockstep.tools.bench import timing
 from lockstep.tools.engines import open_onnxruntime
 from lockstep.tools.shapes import parse_shapes
@@ -275,9 +276,9 @@ def test_engines_take_turns_at_going_first():
 
 def test_a_misplaced_nan_or_another_shape_is_an_infinite_error():
     with_nan = np.array([1, np.nan, np.inf])
-    assert outputs.relative_error(with_nan, with_nan) == 0
-    assert outputs.relative_error(with_nan, np.ones(3)) == np.inf
-    assert outputs.relative_error(np.ones(1), np.ones(3)) == np.inf
+    assert relative_error(with_nan, with_nan) == 0
+    assert relative_error(with_nan, np.ones(3)) == np.inf
+    assert relative_error(np.ones(1), np.ones(3)) == np.inf
 
 
 @pytest.mark.parametrize("target", ["avx512", "avx2", "neon", "sm_61", "sm_80", "sm_90"])

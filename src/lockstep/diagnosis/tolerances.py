@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -109,12 +109,13 @@ def differences(
     expected: Mapping[str, Any],
     precision: str = "fp32",
     tolerance: float | None = None,
+    measure: Callable[[Array, Array], float] = distance,
 ) -> list[Difference]:
     """One for each array on either side. A `tolerance` replaces those of the element types."""
     ours, theirs, found = flatten(actual), flatten(expected), []
     for name, array in (ours | theirs).items():
         in_both = name in ours and name in theirs
-        error = distance(ours[name], theirs[name]) if in_both else math.inf
+        error = measure(ours[name], theirs[name]) if in_both else math.inf
         usual = default_tolerance(DType.of(array.dtype), precision)
         found.append(Difference(name, error, usual if tolerance is None else tolerance))
     return found

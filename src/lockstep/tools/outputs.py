@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from lockstep.diagnosis.tolerances import Difference, default_tolerance, flatten, relative_error
+from lockstep.diagnosis.tolerances import differences, flatten, relative_error
 from lockstep.dtypes import Array, DType
 from lockstep.program.signature import Signature
 
@@ -43,17 +43,5 @@ def summarize(name: str, array: Array) -> Summary:
     return Summary(name, dtype.label, array.shape, low, mean, high, array.size - finite.size)
 
 
-def compare(
-    actual: Mapping[str, Array],
-    expected: Mapping[str, Array],
-    precision: str = "fp32",
-    tolerance: float | None = None,
-) -> list[Difference]:
-    """In the L2 norm alone. A `tolerance` replaces those of the element types."""
-    differences = []
-    for name, array in {**actual, **expected}.items():
-        in_both = name in actual and name in expected
-        error = relative_error(actual[name], expected[name]) if in_both else math.inf
-        usual = default_tolerance(DType.of(array.dtype), precision)
-        differences.append(Difference(name, error, usual if tolerance is None else tolerance))
-    return differences
+# In the L2 norm alone.
+compare = functools.partial(differences, measure=relative_error)
