@@ -12,9 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lockstep.errors import TensorCoresFailed
-from lockstep.program.memory import aligned_pieces
 from lockstep.program.placement import placement_of
-from lockstep.program.program import Program, Weight
+from lockstep.program.program import Program, in_one_block
 from lockstep.program.target import Options, Progress, Target
 from lockstep.runtime.device import Device
 from lockstep.runtime.loaded import LoadedProgram
@@ -154,7 +153,9 @@ class Loader:
 
             self._parsed = None
             in_child = functools.partial(job, self._source.detached())
-            program = _realigned(call_isolated(in_child, self._progress))
+            program = call_isolated(in_child, self._progress)
+            # A pickle does not keep the alignment of the weights.
+            program = replace(program, weights=in_one_block(program.weights))
         else:
             from lockstep.compiler.frontend.load import load_model
 
@@ -177,12 +178,3 @@ def _compiled(
     model = load_model(given) if isinstance(given, Source) else given
     fixed = model.with_fixed_dimensions(options)
     return compile_model(fixed, target, options, hints, progress).program
-
-
-def _realigned(program: Program) -> Program:
-    """A pickle does not keep the alignment that kernels need of their weights."""
-    places = aligned_pieces([weight.content.size for weight in program.weights])
-    pairs = list(zip(program.weights, places, strict=False))
-    for weight, place in pairs:
-        place[:] = weight.content
-    return replace(program, weights=tuple(Weight(weight.digest, place) for weight, place in pairs))

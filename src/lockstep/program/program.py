@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import MutableMapping
+from collections.abc import MutableMapping, Sequence
 from dataclasses import dataclass, replace
 
 from lockstep.dtypes import Array, DType
@@ -36,6 +36,15 @@ class Weight:
 
     digest: str
     content: Array
+
+
+def in_one_block(weights: Sequence[Weight]) -> tuple[Weight, ...]:
+    """Copies of them, aligned as kernels need."""
+    places = aligned_pieces([weight.content.size for weight in weights])
+    pairs = list(zip(weights, places, strict=False))
+    for weight, place in pairs:
+        place[:] = weight.content
+    return tuple(Weight(weight.digest, place) for weight, place in pairs)
 
 
 @dataclass(frozen=True)
@@ -113,11 +122,7 @@ class Program:
         new = [weight for weight in self.weights if weight.digest not in known]
         if new and len(new) < len(self.weights):
             # They lie in one block with the duplicates, which they would keep in memory.
-            for weight, place in zip(
-                new, aligned_pieces([x.content.size for x in new]), strict=True
-            ):
-                place[:] = weight.content
-                known[weight.digest] = Weight(weight.digest, place)
+            new = list(in_one_block(new))
         loaded.update(known := {weight.digest: weight for weight in new} | known)
         return replace(self, weights=tuple(known[weight.digest] for weight in self.weights))
 

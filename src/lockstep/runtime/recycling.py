@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from lockstep.dtypes import Array
-from lockstep.program.memory import address_of, array_at
+from lockstep.program.memory import address_of, aligned_bytes, array_at
 
-_SMALLEST_BYTES, _CACHE_LINE = 1 << 17, 64
+_SMALLEST_BYTES = 1 << 17
 _LARGEST_BYTES, _MOST_KEPT_BLOCKS = 128 << 20, 512
 # A decoder's outputs are the next run's inputs, so two runs' are alive at once, in rounded sizes.
 _KEPT_RUNS = 2.5
@@ -69,5 +69,4 @@ class Recycler:
                 return self._blocks.pop(position)[0]
         self._kept_bytes += nbytes
         # NumPy aligns to 16 bytes, where each vector that a kernel stores would straddle two lines.
-        block = np.empty(nbytes + _CACHE_LINE, np.uint8)
-        return block[-address_of(block) % _CACHE_LINE :][:nbytes]
+        return aligned_bytes(nbytes)
