@@ -13,7 +13,7 @@ from lockstep.runtime.cpu.device import CpuWorkspace
 from lockstep.runtime.device import Lane
 from lockstep.runtime.loaded import LoadedProgram
 from lockstep.runtime.native import word_address, words
-from lockstep.runtime.replay import NativeReplay, NativeStage
+from lockstep.runtime.replay import NativeReplay, native_launch
 from lockstep.runtime.retention import least_demand_for
 from lockstep.runtime.segments import SegmentState
 
@@ -42,6 +42,8 @@ class NativePlan:
 
 @dataclass(frozen=True, slots=True)
 class Loan:
+    """A lane that a caller outside Python holds, and how it runs the variant there."""
+
     variant: LoadedProgram
     lane: Lane
     replay: NativeReplay
@@ -75,7 +77,7 @@ def _with_replay(variant: LoadedProgram, lane: Lane) -> Loan | None:
     if replay is None or replay.demand < least_demand_for(lane.workspace.peak):
         return None
     native = replay.for_native_caller()
-    return None if native is None else Loan(variant, lane, native)
+    return None if native is None else Loan(variant=variant, lane=lane, replay=native)
 
 
 def only_segment(program: Program) -> Segment | None:
@@ -99,11 +101,11 @@ def _with_plan(variant: LoadedProgram, lane: Lane) -> Loan | None:
     state.restored = None
     fault_words = words(0) if execution.faults is None else execution.faults.words
     replay = _replay_of(variant.program, state, fault_words)
-    return Loan(variant, lane, replay, _plan_of(variant.program, state))
+    return Loan(variant=variant, lane=lane, replay=replay, plan=_plan_of(variant.program, state))
 
 
 def _replay_of(program: Program, state: SegmentState, fault_words: object) -> NativeReplay:
-    segment, launcher = state.segment, state.calls.all
+    segment = state.segment
     numbers = [*(x and x.value for x in program.inputs), *program.body.outputs]
     positions = {number: position for position, number in enumerate(numbers)}
     outputs = {x.value: ((ANY_SIZE,) * len(x.shape), x.dtype) for x in segment.outputs}
@@ -112,12 +114,7 @@ def _replay_of(program: Program, state: SegmentState, fault_words: object) -> Na
         input_shapes=[_accepted_shape(program, i) for i in range(len(program.inputs))],
         outputs=[outputs[number] for number in program.body.outputs],
         patches=[(word_address(state.table, i), positions[x]) for x, i in slots if x in positions],
-        stages=[
-            NativeStage(
-                launch=state.installed.library.address(state.installed.launch_function),
-                launcher=state.workspace.call(word_address, launcher, launcher),
-            )
-        ],
+        stages=[native_launch(state)],
         fault_words=fault_words,
         owners=state,
     )

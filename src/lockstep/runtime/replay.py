@@ -261,7 +261,8 @@ class Replay:
         readers: list[tuple[int, int]] = []
         for position, stage in enumerate(self._stages):
             if isinstance(stage, _Launch):
-                stages.append(_native_launch(stage))
+                stage.state.restore(stage.table)
+                stages.append(native_launch(stage.state))
                 slots = [*stage.inputs, *(output[:2] for output in stage.outputs)]
                 readers += [(word_address(stage.state.table, slot), x) for slot, x in slots]
                 continue
@@ -289,13 +290,11 @@ class Replay:
         return self.workspace.download([self._kept[number]])[0]
 
 
-def _native_launch(stage: _Launch) -> NativeStage:
-    state, launcher = stage.state, stage.state.calls.all
-    state.restore(stage.table)
+def native_launch(state: SegmentState) -> NativeStage:
     return NativeStage(
         launch=state.installed.library.address(state.installed.launch_function),
         # The workspace fills in its scratch memory and its threads before a call.
-        launcher=state.workspace.call(word_address, launcher, launcher),
+        launcher=state.workspace.call(word_address, state.calls.all, state.calls.all),
     )
 
 
