@@ -185,9 +185,11 @@ class InferenceSession:
             else:
                 runner = open_compiled(source, choice.device, options)
         if self._settings.verify:
-            from lockstep.api.verification import verified
+            from lockstep.api.verification import VerifiedRunner
 
-            runner = verified(runner, source, choice.device, options)
+            runner = VerifiedRunner(
+                runner.signature, runner.variants, source, choice.device, options
+            )
         self._listed, self._choice, self._runner = listed, choice, runner
         self._positions = {port.name: i for i, port in enumerate(runner.signature.outputs)}
         note_session(self._model_path, choice.device.name, choice.precision)

@@ -26,13 +26,9 @@ from lockstep.threads import without_forks
 _log = logging.getLogger("lockstep")
 
 
-def verified(runner: Runner, source: Source, device: Device, options: Options) -> Runner:
-    return _VerifiedRunner(runner.signature, runner.variants, source, device, options)
-
-
 @dataclass(frozen=True)
-class _VerifiedRunner(Runner):
-    """A variant that fails is checked again at its next run, so that it never passes unseen."""
+class VerifiedRunner(Runner):
+    """A Runner that checks each variant against the reference, at every run until it passes."""
 
     source: Source
     device: Device
@@ -62,9 +58,8 @@ class _VerifiedRunner(Runner):
 
     @without_forks()
     def _check(self, feed: Values, results: list[Any], wanted: list[Any]) -> None:
-        names = [port.name for port in self.signature.outputs]
-        actual = dict(zip(names, results, strict=True))
-        expected = dict(zip(names, wanted, strict=True))
+        actual = dict(zip(self.output_names, results, strict=True))
+        expected = dict(zip(self.output_names, wanted, strict=True))
         found = differences(actual, expected, self.options.precision)
         if all(difference.is_acceptable for difference in found):
             return

@@ -203,17 +203,14 @@ def _covering_hints(
 ) -> Mapping[str, int]:
     """Only a run can tell, since guards may depend on sizes that are computed from the data."""
     values = arrange_feed(model.signature, feed)
-    built_from: dict[LoadedProgram, Mapping[str, int]] = {}
 
     def build(hints: Mapping[str, int]) -> LoadedProgram:
         program = compile_model(model, device.target, Options(), hints, progress).program
-        variant = LoadedProgram(program, device)
-        built_from[variant] = hints
-        return variant
+        return LoadedProgram(program, device)
 
     variants = Variants(build({}), build)
     variants.run(values)
-    return built_from[variants.recent[0]]
+    return dict(variants.recent[0].program.recipe.hints)
 
 
 def _is_partial(graph: prim.Graph) -> bool:

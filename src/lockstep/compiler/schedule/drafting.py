@@ -10,7 +10,7 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Index, Shape, Size, loop_indices
 from lockstep.compiler.ir.traversal import inline, substitute
-from lockstep.compiler.schedule import kernels
+from lockstep.compiler.schedule import kernels, serial
 from lockstep.compiler.schedule.block_formats import with_quantized_left
 from lockstep.compiler.schedule.cpu import block_products as cpu_blocks
 from lockstep.compiler.schedule.cpu import products as cpu
@@ -27,7 +27,6 @@ from lockstep.compiler.schedule.minimal_filtering import Method
 from lockstep.compiler.schedule.operands import Drafts
 from lockstep.compiler.schedule.products import multiply_add
 from lockstep.compiler.schedule.ranges import holds, limits_of
-from lockstep.compiler.schedule.serial import draft_serial
 from lockstep.compiler.schedule.short_taps import has_short_taps, with_merged_taps
 from lockstep.dtypes import Array, DType
 from lockstep.program.target import CpuTarget
@@ -69,8 +68,16 @@ def draft(step: prim.Compute, drafts: Drafts) -> None:
             kernel = _convolution(step, drafts)
         case prim.Attention():
             kernel = _attention(step, drafts)
-        case prim.Scan() | prim.Sort() | prim.Compact() | prim.Suppress() | prim.Scatter():
-            kernel = draft_serial(step, drafts)
+        case prim.Scan():
+            kernel = serial.scan(step, drafts)
+        case prim.Sort():
+            kernel = serial.sort(step)
+        case prim.Compact():
+            kernel = serial.compact(step)
+        case prim.Suppress():
+            kernel = serial.suppress(step)
+        case prim.Scatter():
+            kernel = serial.scatter(step, drafts)
     drafts.add(dataclasses.replace(kernel, origins=step.origins | drafts.absorbed))
 
 

@@ -11,21 +11,7 @@ from lockstep.compiler.schedule.kernels import variables
 from lockstep.compiler.schedule.operands import Drafts
 
 
-def draft_serial(step: prim.Compute, drafts: Drafts) -> kernels.Kernel:
-    match step:
-        case prim.Scan():
-            return _scan(step, drafts)
-        case prim.Sort():
-            return _sort(step)
-        case prim.Compact():
-            return _compact(step)
-        case prim.Suppress():
-            return _suppress(step)
-    assert isinstance(step, prim.Scatter)
-    return _scatter(step, drafts)
-
-
-def _scan(step: prim.Scan, drafts: Drafts) -> kernels.Kernel:
+def scan(step: prim.Scan, drafts: Drafts) -> kernels.Kernel:
     indices, position = loop_indices(step.output.shape), Index("r0", step.output.shape[step.axis])
     before, after = indices[: step.axis], indices[step.axis + 1 :]
     at = (*before, position, *after)
@@ -39,7 +25,7 @@ def _scan(step: prim.Scan, drafts: Drafts) -> kernels.Kernel:
     )
 
 
-def _sort(step: prim.Sort) -> kernels.Kernel:
+def sort(step: prim.Sort) -> kernels.Kernel:
     rows = loop_indices(step.output.shape[:-1])
     rank, position = Index("rank", step.output.shape[-1]), Index("r0", step.keys.shape[-1])
     return kernels.SortKernel(
@@ -51,7 +37,7 @@ def _sort(step: prim.Sort) -> kernels.Kernel:
     )
 
 
-def _compact(step: prim.Compact) -> kernels.Kernel:
+def compact(step: prim.Compact) -> kernels.Kernel:
     rank, chunk = Index("rank", step.output.shape[0]), Index("chunk", step.counts.shape[0])
     return kernels.CompactKernel(
         place=step.output[rank],
@@ -64,7 +50,7 @@ def _compact(step: prim.Compact) -> kernels.Kernel:
     )
 
 
-def _suppress(step: prim.Suppress) -> kernels.Kernel:
+def suppress(step: prim.Suppress) -> kernels.Kernel:
     image, label = loop_indices(step.output.shape[:2])
     rank, position = Index("rank", step.output.shape[-1]), Index("r0", step.keys.shape[-1])
     coordinate = Index("coordinate", step.boxes.shape[-1])
@@ -80,7 +66,7 @@ def _suppress(step: prim.Suppress) -> kernels.Kernel:
     )
 
 
-def _scatter(step: prim.Scatter, drafts: Drafts) -> kernels.Kernel:
+def scatter(step: prim.Scatter, drafts: Drafts) -> kernels.Kernel:
     """It follows a copy of the base. Its rows are the loops that surely hit different elements."""
     at = loop_indices(step.output.shape)
     copy = kernels.LoopKernel(step.output[at], step.base[at], variables(at), origins=step.origins)
