@@ -184,7 +184,7 @@ class _Contraction:
         start = square * self._sums + place * self._pitch
         aligned = min(self._sums, 8 * VECTOR_BYTES // self._type.bits)
         vector = function.load(self._type.times(self._sums), tile, start, aligned=aligned)
-        return [function.lane(vector, lane) for lane in range(self._sums)]
+        return function.scalars(vector)
 
     def _store(
         self, scope: Renderer, first_row: Value, first_column: Value, sums: list[Value]

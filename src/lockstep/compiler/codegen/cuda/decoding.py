@@ -107,8 +107,7 @@ class _Pieces:
         function, lanes, elements = self._function, self._lanes, []
         for start, exists in self._starts(axis):
             first = start if exists is None else function.select(exists, start, 0)
-            vector = scope.across(Lanes(axis, first, lanes)).vector(element)
-            own = [function.lane(vector, lane) for lane in range(lanes)]
+            own = function.scalars(scope.across(Lanes(axis, first, lanes)).vector(element))
             elements += own if exists is None else [function.select(exists, x, 0) for x in own]
         return elements
 

@@ -180,8 +180,7 @@ class Teamwork:
 
     def _merged(self, row: Renderer, node: ex.Fold, running: Running) -> list[Value]:
         """The team's total for each of the vector's rows, or one if they do not differ."""
-        total = running.total.get()
-        totals = [self._function.lane(total, lane) for lane in range(total.type.lanes)]
+        totals = self._function.scalars(running.total.get())
         if not self._reduction.is_across:
             totals = [functools.reduce(running.merge, totals)]
         elif row.width_of(node) == 1:

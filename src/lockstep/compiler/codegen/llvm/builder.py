@@ -332,6 +332,9 @@ class Function:
             return vector
         return self.emit(vector.type.times(1), f"extractelement {vector}, {_typed(number)[0]}")
 
+    def scalars(self, vector: Value) -> list[Value]:
+        return [self.lane(vector, lane) for lane in range(vector.type.lanes)]
+
     # Memory
 
     def stack(self, type: Type, count: int = 1) -> Value:

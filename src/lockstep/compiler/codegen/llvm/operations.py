@@ -41,7 +41,7 @@ def emit_operation(function: Function, node: Apply, operands: Sequence[Value]) -
     if name in _INTRINSICS:
         return function.intrinsic(_INTRINSICS[name], *operands)
     if name in _GPU_INSTRUCTIONS:
-        lanes = [function.lane(first, lane) for lane in range(first.type.lanes)]
+        lanes = function.scalars(first)
         return function.joined([function.call(FLOAT, _GPU_INSTRUCTIONS[name], x) for x in lanes])
     match name:
         case "select":

@@ -133,7 +133,7 @@ class _Product:
 
     def _sums(self, activations: Value, weights: Sequence[Value | Planes[Value]]) -> list[Value]:
         """Each activation meets all columns before the next one, which spares registers."""
-        function, left = self._function, self._scalars(activations)
+        function, left = self._function, self._function.scalars(activations)
         sums = [function.constant(FLOAT, 0)] * len(weights)
         for activation, *factors in zip(left, *map(self._factors, weights), strict=True):
             pairs = zip(factors, sums, strict=True)
@@ -147,13 +147,13 @@ class _Product:
         """The weights, or their levels where the sum can be scaled instead."""
         function, format = self._function, self._kernel.streamed.format
         if isinstance(run, Value):
-            yield from self._scalars(run)
+            yield from self._function.scalars(run)
             return
         assert isinstance(format, BlockFormat)
         decoder = Decoder(
             function, format, run.zero_points, self._look_up, self._frame.in_a_register
         )
-        for word in self._scalars(run.words):
+        for word in self._function.scalars(run.words):
             for level in decoder.levels(word):
                 yield (
                     function.multiply_add(level, run.scales, run.offsets) if run.offsets else level
@@ -161,9 +161,6 @@ class _Product:
 
     def _look_up(self, code: Value) -> Value:
         return self._function.load(FLOAT, self._codebook, code & 15)
-
-    def _scalars(self, vector: Value) -> list[Value]:
-        return [self._function.lane(vector, lane) for lane in range(vector.type.lanes)]
 
     def _share(self, sums: list[Value]) -> None:
         """Puts each warp's sums into shared memory.

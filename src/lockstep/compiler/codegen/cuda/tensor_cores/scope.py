@@ -22,20 +22,11 @@ from lockstep.program.abi import Fault
 
 DOWN, ACROSS = "[:, None]", "[None, :]"
 
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "//", "rem": "%", "shl": "<<", "shr": ">>"}
+_INFIX |= {"and": "&", "or": "|", "xor": "^", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _FORMS = {
-    **{
-        name: f"{{}} {sign} {{}}"
-        for name, sign in {"add": "+", "sub": "-", "mul": "*", "rem": "%"}.items()
-    },
-    **{
-        name: f"{{}} {sign} {{}}"
-        for name, sign in {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}.items()
-    },
-    **{name: f"{{}} {sign} {{}}" for name, sign in {"and": "&", "or": "|", "xor": "^"}.items()},
-    "shl": "{} << {}",
-    "shr": "{} >> {}",
+    **{name: f"{{}} {sign} {{}}" for name, sign in _INFIX.items()},
     "not": "~{}",
-    "div": "{} // {}",
     "neg": "-{}",
     **{name: f"tl.{name}({{}})" for name in ("abs", "floor", "ceil")},
     **{name: f"libdevice.{name}({{}})" for name in ("rint", "trunc")},
