@@ -92,8 +92,7 @@ def embed_layer_normalization(
     rows = [take(b, table, ids, 0, from_end=False) for table, ids in lookups if table and ids]
     total = _wide_sum(b, *rows)
     values = normalizing.standardize(b, total, [total.rank - 1], epsilon).values
-    if mask:
-        require_shape(b, mask, tokens.shape, "mask")
+    require_shape(b, mask, tokens.shape, "mask")
 
     def is_token(at: Shape, over: Shape) -> Operand:
         return ex.cast(ex.equal(mask[at + over], 1), DType.INT32) if mask else 0

@@ -22,32 +22,14 @@ from lockstep.dtypes import DType
 
 
 def pooling_window(
-    b: Builder,
-    x: Tensor,
-    *,
-    kernel_shape: Sequence[int] = (),
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
-    **unknown: Any,
+    b: Builder, x: Tensor, *, kernel_shape: Sequence[int] = (), **geometry: Any
 ) -> Window:
     """The window that the attributes shared by all pooling operators describe."""
-    require_known(b, unknown)
+    require_known(b, geometry, "auto_pad", "ceil_mode", "dilations", "pads", "strides")
     if x.rank < 3:
         raise ex.TypeMismatch("the input must have a batch, a channel and a spatial axis")
-    window = sliding_window(
-        b,
-        x.shape[2:],
-        kernel_shape,
-        auto_pad=auto_pad,
-        ceil_mode=ceil_mode,
-        dilations=dilations,
-        pads=pads,
-        strides=strides,
-    )
-    if ceil_mode or auto_pad.startswith("SAME"):
+    window = sliding_window(b, x.shape[2:], kernel_shape, **geometry)
+    if geometry.get("ceil_mode") or geometry.get("auto_pad", "").startswith("SAME"):
         return window
     counts = tuple([_with_partial_window(b, window, axis) for axis in range(x.rank - 2)])
     return dataclasses.replace(window, output=counts, overhangs=counts != window.output)

@@ -9,7 +9,7 @@ from typing import Any
 
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir.expressions import Expr, Tensor
-from lockstep.compiler.ir.sizes import Shape, Size
+from lockstep.compiler.ir.sizes import Size
 from lockstep.compiler.lowering.builder import Builder
 from lockstep.compiler.lowering.looping import Step, loop, step_slice
 from lockstep.compiler.lowering.registry import operator
@@ -182,7 +182,7 @@ def lstm(
     advance = functools.partial(_advance_lstm, peepholes=peepholes, coupled=bool(input_forget))
     cell = _Cell(4, 4, ["Sigmoid", "Tanh", "Tanh"], advance)
     layer = _Layer(b, cell, x, w, r, bias, lengths, **options)
-    _require_shape_if_given(b, peepholes, (layer.directions, 3 * layer.hidden), "P")
+    require_shape(b, peepholes, (layer.directions, 3 * layer.hidden), "P")
     return layer.run([state, memory])
 
 
@@ -190,11 +190,6 @@ def _padded(b: Builder, inputs: Sequence[Tensor | None], count: int) -> list[Ten
     if len(inputs) > count:
         raise b.invalid(f"it has {len(inputs) + 3} inputs, but takes at most {count + 3}")
     return [*inputs, *[None] * (count - len(inputs))]
-
-
-def _require_shape_if_given(b: Builder, x: Tensor | None, shape: Shape, name: str) -> None:
-    if x is not None:
-        require_shape(b, x, shape, name)
 
 
 def _bind_activations(
@@ -247,10 +242,10 @@ class _Layer:
         self.directions, self.hidden = len(self._backwards), hidden_size or recurrence.shape[2]
         self._steps, self._batch, features = self._x.shape
         width = cell.gates * self.hidden
-        _require_shape_if_given(b, weights, (self.directions, width, features), "W")
-        _require_shape_if_given(b, recurrence, (self.directions, width, self.hidden), "R")
-        _require_shape_if_given(b, bias, (self.directions, 2 * width), "B")
-        _require_shape_if_given(b, lengths, (self._batch,), "sequence_lens")
+        require_shape(b, weights, (self.directions, width, features), "W")
+        require_shape(b, recurrence, (self.directions, width, self.hidden), "R")
+        require_shape(b, bias, (self.directions, 2 * width), "B")
+        require_shape(b, lengths, (self._batch,), "sequence_lens")
         self._lengths = lengths and self._checked_lengths(lengths)
         names = activations or list(cell.activations) * self.directions
         if len(names) < (needed := len(cell.activations) * self.directions):
@@ -263,7 +258,7 @@ class _Layer:
         outer = (self.directions, self._batch)
         for state in initial:
             shape = (*(outer[::-1] if self._batch_first else outer), self.hidden)
-            _require_shape_if_given(b, state, shape, "an initial state")
+            require_shape(b, state, shape, "an initial state")
         initial = [state and self._time_first(state) for state in initial]
         passes = [self._pass(direction, initial) for direction in range(self.directions)]
         history, *last = zip(*passes, strict=True)

@@ -165,8 +165,7 @@ def deform_conv(
     if offset_group < 1 or channels % offset_group:
         raise b.invalid(f"{channels} channels cannot be divided into {offset_group} offset groups")
     require_shape(b, offsets, (batch, offset_group * area * rank, *window.output), "the offset")
-    if mask is not None:
-        require_shape(b, mask, (batch, offset_group * area, *window.output), "the mask")
+    require_shape(b, mask, (batch, offset_group * area, *window.output), "the mask")
 
     def sample(n: Size, part: Size, *at: Size) -> Expr:
         tap, channel, point = at[:rank], part * depth + at[rank], at[rank + 1 :]

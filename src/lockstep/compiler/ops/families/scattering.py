@@ -137,8 +137,7 @@ def tensor_scatter(
     capacity, length = cache.shape[axis], update.shape[axis]
     require_shape(b, update, replaced(cache.shape, axis, length), "update")
     b.require(ex.at_most(length, capacity), "{} entries do not fit a cache of {}", length, capacity)
-    if starts:
-        require_shape(b, starts, cache.shape[:1], "write_indices")
+    require_shape(b, starts, cache.shape[:1], "write_indices")
 
     def target(at: Shape) -> Shape:
         if starts is None:

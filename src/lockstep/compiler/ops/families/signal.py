@@ -114,8 +114,7 @@ def stft(
     (batch, samples, _), parts = signal.shape, _parts(b, signal)
     step = _count(b, frame_step, 1, "frame_step")
     length = _count(b, frame_length, samples if window is None else window.size, "frame_length")
-    if window is not None:
-        require_shape(b, window, (length,), "the window")
+    require_shape(b, window, (length,), "the window")
     problem = "a frame of {} samples does not fit into a signal of {}"
     b.require(ex.at_most(length, samples), problem, length, samples)
     frames = (samples - length) // step + 1

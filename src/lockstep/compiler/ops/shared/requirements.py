@@ -27,7 +27,10 @@ def distinct_axes(b: Builder, axes: Iterable[int], rank: int) -> list[int]:
     return counted
 
 
-def require_shape(b: Builder, tensor: Tensor, shape: Shape, name: str) -> None:
+def require_shape(b: Builder, tensor: Tensor | None, shape: Shape, name: str) -> None:
+    """An input that is left out passes."""
+    if tensor is None:
+        return
     problem = f"{name} must have the shape {{}}, but has {{}}"
     if tensor.rank != len(shape):
         raise b.invalid(problem.format(list(shape), list(tensor.shape)))
