@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lockstep.cli.reports import spell_feed, spell_shape
+from lockstep.cli.reports import spell_feed
 from lockstep.cli.terminal import print_table, say
 from lockstep.dtypes import Array
+from lockstep.program.shapes import spell_shape
 
 if TYPE_CHECKING:
     from lockstep.tools.diagnose import Bisection, Comparison, Reduction

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from lockstep.cli.terminal import print_table, say
 from lockstep.dtypes import Array
+from lockstep.program.shapes import spell_shape, spell_shapes
 from lockstep.tools.bench.comparison import Benchmark
 from lockstep.tools.bench.kernel_times import Profile
 from lockstep.tools.engines import Engine
@@ -17,13 +18,9 @@ if TYPE_CHECKING:
     from lockstep.tools.inspection import Declaration, Inspection
 
 
-def spell_shape(shape: Sequence[int]) -> str:
-    return "x".join(map(str, shape)) or "scalar"
-
-
 def spell_feed(feed: Mapping[str, Array]) -> str:
     """As `--shapes` takes it."""
-    return ",".join(f"{name}:{spell_shape(x.shape)}" for name, x in feed.items()) or "none"
+    return spell_shapes({name: x.shape for name, x in feed.items()}) or "none"
 
 
 def _statistics(output: Summary) -> list[str]:

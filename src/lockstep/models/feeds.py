@@ -33,7 +33,7 @@ def arrange_feed(signature: Signature, feed: Mapping[str, Any]) -> list[Any]:
         if port.name in feed:
             values.append(accept(port.name, port.type, feed[port.name]))
             used += 1
-        elif port.has_default or port.type.kind == "optional":
+        elif not port.is_required:
             values.append(None if port.has_default else NoValue)
         else:
             raise _wrong_names(signature.inputs, feed)
@@ -55,7 +55,7 @@ def _unwrapped(name: str, value: Any) -> Any:
 
 
 def _wrong_names(ports: tuple[Port, ...], feed: Mapping[str, Any]) -> InvalidArgument:
-    needed = [x.name for x in ports if not x.has_default and x.type.kind != "optional"]
+    needed = [x.name for x in ports if x.is_required]
     missing = [name for name in needed if name not in feed]
     unknown = [name for name in feed if name not in {port.name for port in ports}]
     faults = [f"lacks {missing}"] * bool(missing) + [f"has the unknown {unknown}"] * bool(unknown)

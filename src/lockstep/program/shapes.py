@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from lockstep.errors import InvalidArgument
@@ -33,8 +33,12 @@ def parse_shapes(text: str) -> dict[str, Shape]:
     return shapes
 
 
+def spell_shape(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape)) or "scalar"
+
+
 def spell_shapes(shapes: Mapping[str, Shape]) -> str:
-    return ",".join(f"{name}:{'x'.join(map(str, x)) or 'scalar'}" for name, x in shapes.items())
+    return ",".join(f"{name}:{spell_shape(shape)}" for name, shape in shapes.items())
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,10 @@ class Port:
     type: ValueType
     has_default: bool = False
 
+    @property
+    def is_required(self) -> bool:
+        return not self.has_default and self.type.kind != "optional"
+
 
 @dataclass(frozen=True)
 class Metadata:

@@ -14,7 +14,6 @@ from lockstep.errors import InvalidArgument
 from lockstep.program.signature import Port, Signature
 from lockstep.tools.inputs.images import ImageSettings
 from lockstep.tools.inputs.reading import read_feed
-from lockstep.tools.inputs.saved import is_required
 from lockstep.tools.shapes import Shape, complete_shapes
 
 # Smaller than any vocabulary in use, so that every id is valid.
@@ -41,7 +40,7 @@ def make_feed(
     if twice := [name for name in given if name in feed]:
         raise InvalidArgument(f"{twice} is given both as a shape and in the file. Keep one.")
     given |= {name: array.shape for name, array in feed.items()}
-    needed = [port for port in ports.values() if port.name in given or is_required(port)]
+    needed = [port for port in ports.values() if port.name in given or port.is_required]
     for port in needed:
         if port.type.kind != "tensor" and port.name not in feed:
             raise InvalidArgument(

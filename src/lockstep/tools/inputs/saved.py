@@ -13,10 +13,6 @@ from lockstep.program.signature import Port, Signature
 from lockstep.tools.inputs.conversion import convert, from_json
 
 
-def is_required(port: Port) -> bool:
-    return not port.has_default and port.type.kind != "optional"
-
-
 @dataclass(frozen=True)
 class Saved:
     """`values` are arrays, or JSON's nested lists. `unnamed` is the key that the format made up.
@@ -31,7 +27,7 @@ class Saved:
     def feed_for(self, signature: Signature) -> dict[str, Array]:
         """Values that belong to no input keep their names."""
         ports = {port.name: port for port in signature.inputs}
-        named = self._named(ports, [name for name, port in ports.items() if is_required(port)])
+        named = self._named(ports, [name for name, port in ports.items() if port.is_required])
         return {
             name: _fitted(ports[name], value) if name in ports else _plain(name, value)
             for name, value in named.items()
