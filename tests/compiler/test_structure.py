@@ -69,6 +69,13 @@ def test_equal_kernels_compile_once_and_code_is_repeatable():
     assert compile_for(model).program.objects == compilation.program.objects
 
 
+@pytest.mark.parametrize(("columns", "products"), [(1024, 1), (1032, 2)])
+def test_large_siblings_are_not_copied_into_one_matrix(columns, products):
+    graph = "(float[N, 2048] x) => (float y, float z) { y = MatMul(x, v) z = MatMul(x, w) }"
+    model = parse(graph, v=random(2048, columns), w=random(2048, columns, seed=1))
+    assert kinds(compile_for(model)).count("matmul") == products
+
+
 def test_shape_arithmetic_launches_nothing():
     graph = """(float[A, B, C] x) => (float y) {
         shape = Shape(x)

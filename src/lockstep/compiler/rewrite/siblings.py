@@ -15,6 +15,8 @@ from lockstep.dtypes import Array
 
 # Each sibling's columns start on a vector boundary.
 _COLUMN_MULTIPLE = 8
+# Products with so many weights are efficient apart, and merging holds one more copy of them.
+_MOST_WEIGHTS = 1 << 21
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ def merge_siblings(graph: Neighbourhood, step: prim.Primitive) -> list[prim.Prim
         raise Decline("the matrices differ in height")
     if any(len(sibling.bias) % _COLUMN_MULTIPLE for sibling in siblings):
         raise Decline(f"a width is no multiple of {_COLUMN_MULTIPLE}")
+    if all(sibling.weights.size > _MOST_WEIGHTS for sibling in siblings):
+        raise Decline(f"each matrix has more than {_MOST_WEIGHTS:,} weights")
 
     name, origins = step.output.name, frozenset().union(*(x.origins for x in siblings))
     columns = np.concatenate([sibling.weights for sibling in siblings], axis=-1)
