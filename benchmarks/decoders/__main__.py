@@ -29,10 +29,10 @@ LARGEST_DIFFERENCE = 0.1
 TURN_SECONDS = 0.15
 
 
-def steps_on(device):
+def steps_on(device, has_prompts):
     tokens = [Step(past=x, capacity=y) for y in (None, 4096) for x in (128, LONG_PAST[device])]
     tokens.append(Step(past=128, capacity=4096, grows=True))
-    return [*tokens, Step(past=0, new=128), Step(past=0, new=512)]
+    return tokens + [Step(past=0, new=128), Step(past=0, new=512)] * has_prompts
 
 
 def model_file(name, device, folder):
@@ -80,7 +80,8 @@ def milliseconds(runs, rounds):
     return [1e3 * statistics.median(times) for times in samples]
 
 
-def measure(name, model, device, threads, rounds):
+def measure(name, model, arguments):
+    device, threads, rounds = arguments.device, arguments.threads, arguments.rounds
     has_peer = PROVIDERS[device] in onnxruntime.get_available_providers()
     peer_device = device if has_peer else "cpu"
     peer, *peer_start = opened(onnxruntime, model, peer_device, threads)
@@ -88,7 +89,7 @@ def measure(name, model, device, threads, rounds):
     starts = ["{:.1f} s, {:.0f} MiB".format(*x) for x in (our_start, peer_start)]
     print_row(name, "first result, memory added", starts[0], starts[1] if has_peer else "", "", "")
     is_right = True
-    for step in steps_on(device):
+    for step in steps_on(device, has_prompts=not arguments.no_prompts):
         feed = feed_for(ours, model, step)
         our_run, logits = repeater(lockstep, ours, feed, step, device)
         peer_run, expected = repeater(onnxruntime, peer, feed, step, peer_device)
@@ -107,6 +108,7 @@ def main():
     parser.add_argument("--device", choices=PROVIDERS, default="cpu")
     parser.add_argument("--threads", type=int, default=0, help="default: all cores")
     parser.add_argument("--rounds", type=int, default=3, help="default: %(default)s")
+    parser.add_argument("--no-prompts", action="store_true", help="time single tokens only")
     arguments = parser.parse_args()
     if arguments.device == "cuda":
         onnxruntime.preload_dlls()
@@ -116,9 +118,7 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             os.environ["LOCKSTEP_CACHE_DIR"] = f"{folder}/cache"
             model = model_file(name, arguments.device, Path(folder))
-            passed.append(
-                measure(name, model, arguments.device, arguments.threads, arguments.rounds)
-            )
+            passed.append(measure(name, model, arguments))
     return 0 if all(passed) else 1
 
 

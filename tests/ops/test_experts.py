@@ -104,5 +104,5 @@ def test_weights_that_are_prepacked_for_cuda_are_refused():
     weights = quantized(64, 64, 4, 32)
     weights["w1"] = weights["w1"].reshape(EXPERTS, 64, 64)
     node = f'QMoE <{SWIGLU}, block_size = 32> (x, logits, w1, s1, "", w2, s2)'
-    with pytest.raises(InvalidGraph, match="prepacked"):
+    with pytest.raises(InvalidGraph, match="qmoe_weights_prepacked=0"):
         open_model(mixture(node, 64, **weights), "reference")

@@ -69,8 +69,13 @@ class QuantizedLayer:
             or depth * self.bits % 8
         ):
             raise b.invalid(f"{depth} weights do not fill bytes of uint8 and {blocks} equal blocks")
-        name = "the codes, which may not be prepacked for onnxruntime's CUDA kernels,"
-        require_shape(b, self.codes, (*rows, depth * self.bits // 8), name)
+        shape = (*rows, depth * self.bits // 8)
+        if shape != self.codes.shape == (self.experts, depth, rows[1] * self.bits // 8):
+            raise b.invalid(
+                "its codes are prepacked for onnxruntime's CUDA kernels. Export the model with "
+                "the builder's option qmoe_weights_prepacked=0"
+            )
+        require_shape(b, self.codes, shape, "the codes")
         require_shape(b, self.scales, (*rows, blocks)[: self.scales.rank], "the scales")
         if self.zero_points:
             *leading, last = self.scales.shape
