@@ -76,6 +76,11 @@ def test_prompts_and_tokens_after_pasts_of_any_length(device, heads, depth, attr
     assert runner.variants.built == 1
 
 
+def test_a_prompt_with_wide_heads(device):
+    feed = step(20, 50, [69], (2, 1), 512)
+    assert_matches_onnxruntime(grouped(feed, heads=(2, 1)), feed, device)
+
+
 def test_a_token_in_float16(device):
     feed = step(1, 300, [299, 100], (8, 2), 64, np.float16)
     model = grouped(feed, heads=(8, 2), outputs=OUTPUTS.replace("float", "float16"))
@@ -197,12 +202,15 @@ def test_quantized_caches(device, bits, mode):
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-@pytest.mark.parametrize("kind", ["four bits", "sliding"])
+@pytest.mark.parametrize("kind", ["four bits", "sliding", "wide"])
 def test_a_step_makes_no_copy_of_a_large_buffer(device, kind, monkeypatch):
     rows, feed = 20_000, step(1, 9, [9])
     model = grouped(feed, f", local_window_size = {rows}, sliding_window_cache = 1")
     if kind == "four bits":
         model, (_, feed, _) = quantized(4, "PER_CHANNEL")
+    elif kind == "wide":
+        rows, feed = 1000, step(1, 9, [9], (8, 1), 512)
+        model = grouped(feed, heads=(8, 1))
     feed |= {x: np.pad(feed[x], [(0, 0), (0, 0), (0, rows - 9), (0, 0)]) for x in PAIRS}
     run, _ = bound_in_place(device, model, feed, PAIRS)
     reserved = calls_to(monkeypatch, CpuWorkspace if device == "cpu" else CudaWorkspace, "reserve")

@@ -11,7 +11,8 @@ from lockstep.compiler.ir.traversal import inline, loads_in, replace, tensors_in
 from lockstep.compiler.rewrite.neighbourhood import Decline, Neighbourhood, whole
 from lockstep.dtypes import DType
 
-WIDEST_HEAD = 256
+# Wider heads stay two products. But those read all of a cache, of which little may be in use.
+_WIDEST_HEAD, _WIDEST_HEAD_OF_A_CACHE = 256, 512
 _LONGEST_SCORE_CHAIN = 12
 
 
@@ -55,8 +56,9 @@ def _fused(
         raise Decline("the scores are reshaped or broadcast between the two products")
     score = _score(graph, scores, product, inner)
     head = product.left.shape[-1], step.output.shape[-1]
-    if not all(isinstance(extent, int) and 0 < extent <= WIDEST_HEAD for extent in head):
-        raise Decline(f"the head sizes {head} are not fixed, or not within 1 to {WIDEST_HEAD}")
+    widest = _WIDEST_HEAD_OF_A_CACHE if _has_unused_rows(graph, step.right) else _WIDEST_HEAD
+    if not all(isinstance(extent, int) and 0 < extent <= widest for extent in head):
+        raise Decline(f"the head sizes {head} are not fixed, or not within 1 to {widest}")
     if {score.dtype, product.output.dtype.computed} != {DType.FLOAT32}:
         raise Decline("it is not computed in float32")
     if sink is not None and (
@@ -84,6 +86,13 @@ def _fused(
         origins=origins,
     )
     return [*query_steps, *key_steps, fused]
+
+
+def _has_unused_rows(graph: Neighbourhood, values: Tensor) -> bool:
+    """Whether data, such as a cache's length, says which of them are read."""
+    source = graph.through_views(whole(values))
+    masked = graph.body_of(source.tensor) if isinstance(source, Load) else None
+    return isinstance(masked, Load) and bool(loads_in(masked.guard))
 
 
 def _softmax_input(
