@@ -1,7 +1,9 @@
 """The commands compare, bisect and reduce. They import their tools only when they start."""
 
+import contextlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from typer import Option
@@ -11,13 +13,9 @@ from lockstep.cli.commands import FAULT_FOUND, open_feed
 from lockstep.cli.operators import OperatorFile
 from lockstep.cli.options import Mode
 from lockstep.cli.terminal import print_json, progress_lines
+from lockstep.dtypes import Array
 from lockstep.tools.hub import locate_model
 from lockstep.tools.inputs.images import ImageSettings
-
-if TYPE_CHECKING:
-    from contextlib import AbstractContextManager
-
-    from lockstep.dtypes import Array
 
 _RUNNERS = (
     "cpu, cuda, reference, onnxruntime, onnxruntime:cuda, onnxruntime:tensorrt or "
@@ -52,10 +50,7 @@ def compare(
     """Check a model's results, and find the first node that is wrong."""
     from lockstep.tools import diagnose
 
-    with (
-        progress_lines() as tell,
-        _feed(path := locate_model(model), inputs, images, shapes) as feed,
-    ):
+    with _examining(model, inputs, images, shapes) as (path, feed, tell):
         setup = diagnose.Setup(on or "cpu", against, precision.value, tolerance, timeout, tell)
         result = diagnose.compare(path, feed, setup, sweep=sweep, dump=dump, html=html)
     if as_json:
@@ -86,10 +81,7 @@ def bisect(
     from lockstep.tools import diagnose
 
     tested = on or ("cpu" if releases is None else "onnxruntime")
-    with (
-        progress_lines() as tell,
-        _feed(path := locate_model(model), inputs, images, shapes) as feed,
-    ):
+    with _examining(model, inputs, images, shapes) as (path, feed, tell):
         setup = diagnose.Setup(tested, against, precision.value, tolerance, timeout, tell)
         result = diagnose.bisect(path, feed, setup, releases=releases)
     if as_json:
@@ -117,10 +109,7 @@ def reduce(
     """Shrink a model while its fault remains, and write a bug report."""
     from lockstep.tools import diagnose
 
-    with (
-        progress_lines() as tell,
-        _feed(path := locate_model(model), inputs, images, shapes) as feed,
-    ):
+    with _examining(model, inputs, images, shapes) as (path, feed, tell):
         setup = diagnose.Setup(on or "cpu", against, precision.value, tolerance, timeout, tell)
         result = diagnose.reduce(path, feed, setup, output=output, scrub=scrub)
     if as_json:
@@ -130,10 +119,15 @@ def reduce(
     raise typer.Exit(FAULT_FOUND * result.is_fault)
 
 
-def _feed(
-    model: Path, inputs: Path | None, images: ImageSettings | None, shapes: str | None
-) -> "AbstractContextManager[dict[str, Array]]":
+@contextlib.contextmanager
+def _examining(
+    model: str, inputs: Path | None, images: ImageSettings | None, shapes: str | None
+) -> Iterator[tuple[Path, dict[str, Array], Callable[[str], None] | None]]:
+    """The model's file, its feed, and what shows each run as it begins."""
     from lockstep.compiler.frontend.load import load_model
     from lockstep.tools.diagnose.examination import TrustedFailed
 
-    return open_feed(load_model(model).signature, inputs, images, shapes, TrustedFailed)
+    with progress_lines() as tell:
+        signature = load_model(path := locate_model(model)).signature
+        with open_feed(signature, inputs, images, shapes, TrustedFailed) as feed:
+            yield path, feed, tell
