@@ -23,7 +23,10 @@ _MOST_INLINE_BYTES = 1 << 30
 
 
 class RunFailed(LockstepError):
-    """`kind` is error, crash, hang, fallback (to another provider) or absent (engine or device)."""
+    """A run that gave no outputs.
+
+    `kind` is error, crash, hang, fallback (to another provider) or absent (engine or device).
+    """
 
     def __init__(self, kind: str, message: str) -> None:
         super().__init__(message)

@@ -59,11 +59,12 @@ class Box:
 
 @dataclass(frozen=True)
 class GpuFunction:
-    """`image` is PTX or a cubin. `padding` counts null arguments that follow the kernel's own.
+    """A compiled GPU kernel, and how it must be launched.
 
-    So many blocks as `cluster` start together. One that `waits` for the kernel before it by itself
-    may be started early. It has one of the `boxes` for each of a launch's matrices. One that
-    `is_rare` is left unloaded until a run needs it, which spares the driver a compile.
+    `image` is PTX or a cubin. `padding` counts null arguments that follow the kernel's own. So many
+    blocks as `cluster` start together. One that `waits` for the kernel before it by itself may be
+    started early. It has one of the `boxes` for each of a launch's matrices. One that `is_rare` is
+    left unloaded until a run needs it, which spares the driver a compile.
     """
 
     name: str
@@ -92,8 +93,9 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Program:
-    """`inputs` has an entry for each input of the model, None where this variant is not fed it.
+    """One variant of a model, compiled for one target: its steps, code and weights.
 
+    `inputs` has an entry for each input of the model, None where this variant is not fed it.
     `objects` is native code for the host. `fault_sites` are the symbols that hold the addresses
     where kernels report bad indices. `labels` name the original nodes, which steps call origins.
     `warnings` tell where it is slower than it should be, and are logged whenever it is loaded.

@@ -14,9 +14,10 @@ _ONNX_NAMES = {DType.FLOAT32: "float", DType.FLOAT64: "double"}
 
 @dataclass(frozen=True)
 class ValueType:
-    """`kind` is tensor, seq, optional or map. A map's `dtype` is that of its keys.
+    """The declared type of an input or output.
 
-    A dimension is a number, a name, or None. Without a `shape`, the rank is unknown.
+    `kind` is tensor, seq, optional or map. A map's `dtype` is that of its keys. A dimension is a
+    number, a name, or None. Without a `shape`, the rank is unknown.
     """
 
     kind: str

@@ -16,7 +16,10 @@ Progress = Callable[[int, int], None]
 
 @dataclass(frozen=True)
 class CpuTarget:
-    """`features` is LLVM's list, such as `+avx2,+fma`. Tiles derive from the vector registers."""
+    """A processor to compile for.
+
+    `features` is LLVM's list, such as `+avx2,+fma`. Tiles derive from the vector registers.
+    """
 
     name: str
     triple: str
@@ -41,11 +44,12 @@ class CpuTarget:
 
 @dataclass(frozen=True)
 class CudaTarget:
-    """`capability` is 90 for sm_90. `triton` is the version for tensor-core kernels, if any.
+    """An NVIDIA GPU to compile for.
 
-    Weights may take up to `spare_memory` bytes more than they need, if that makes them faster.
-    A card that `is_professional`, such as an L4, has twice the TF32 rate of its GeForce siblings.
-    Cubins are `assembled_for` a newer card where that stands in for this one.
+    `capability` is 90 for sm_90. `triton` is the version for tensor-core kernels, if any. Weights
+    may take up to `spare_memory` bytes more than they need, if that makes them faster. A card that
+    `is_professional`, such as an L4, has twice the TF32 rate of its GeForce siblings. Cubins are
+    `assembled_for` a newer card where that stands in for this one.
     """
 
     capability: int
@@ -139,13 +143,14 @@ CPU_TARGETS = {
 
 @dataclass(frozen=True)
 class Options:
-    """`disabled` names rewrites and fusions to leave out. After `limit` of them, all are.
+    """The settings that decide what a model is compiled to.
 
-    The `sizes` fix free dimensions of the inputs. A denotation is in lower case.
-    `fixed_extents` do so too, by an input's position and axis, but other sizes only fail a guard.
-    `wide_nodes` are the labels of nodes that stay float32 in `fp16`. `generic_kernels` name the
-    tensor-core functions that generic ones replace. With fixed sizes, `tile_ranks` tell which tile
-    each kernel takes, where 0 is the one that is estimated to be fastest.
+    `disabled` names rewrites and fusions to leave out. After `limit` of them, all are. The `sizes`
+    fix free dimensions of the inputs. A denotation is in lower case. `fixed_extents` do so too, by
+    an input's position and axis, but other sizes only fail a guard. `wide_nodes` are the labels of
+    nodes that stay float32 in `fp16`. `generic_kernels` name the tensor-core functions that generic
+    ones replace. With fixed sizes, `tile_ranks` tell which tile each kernel takes, where 0 is the
+    one that is estimated to be fastest.
     """
 
     precision: str = "fp32"

@@ -23,7 +23,7 @@ _KEPT_RUNS = 2.5
 
 
 class _Holder:
-    """Lives as long as any view of its block does."""
+    """A block's owner, which lives as long as any view of the block does."""
 
     def __init__(self, block: Array) -> None:
         self.block = block
@@ -35,7 +35,7 @@ def size_class(nbytes: int, smallest_step: int = 1) -> int:
 
 
 class Recycler:
-    """For one thread at a time. It remembers the blocks that it gave out last."""
+    """An allocator that reuses the blocks that it gave out last, for one thread at a time."""
 
     def __init__(self) -> None:
         self._blocks: list[tuple[Array, weakref.ref[_Holder]]] = []

@@ -28,7 +28,7 @@ _PRECISIONS_OF = {"cpu": CPU_PRECISIONS, "cuda": PRECISIONS}
 
 @dataclass(frozen=True)
 class Engine:
-    """`device` is cpu, cuda or reference. 0 `threads` means one for each core."""
+    """Where a model runs: on cpu, cuda or reference. 0 `threads` means one for each core."""
 
     device: str = "cpu"
     precision: str = "fp32"

@@ -49,7 +49,7 @@ class Declined:
 
 @dataclass(frozen=True)
 class Code:
-    """`language` is `host` or `ptx` for LLVM IR, or `triton`."""
+    """A function's source. `language` is `host` or `ptx` for LLVM IR, or `triton`."""
 
     name: str
     language: str
@@ -84,7 +84,7 @@ class Inspection:
 
 @dataclass(frozen=True)
 class EngineTarget:
-    """`obstacle` says why this machine cannot run the stored code."""
+    """An engine's code for one target. `obstacle` says why this machine cannot run it."""
 
     name: str
     variants: int
@@ -121,14 +121,14 @@ def inspect_engine(path: Path) -> tuple[EngineSummary, Inspection]:
         for code, obstacle in zip(engine.targets, obstacles, strict=True)
     ]
     summary = EngineSummary(
-        FORMAT,
-        engine.release,
-        engine.size,
-        engine.device,
-        engine.precision,
-        str(engine.shapes),
-        engine.wide_nodes,
-        targets,
+        format=FORMAT,
+        lockstep=engine.release,
+        size=engine.size,
+        device=engine.device,
+        precision=engine.precision,
+        shapes=str(engine.shapes),
+        kept_wide=engine.wide_nodes,
+        targets=targets,
     )
     report = _outline(model := load_model(path))
     if not report.unsupported:

@@ -28,7 +28,7 @@ witness: contextvars.ContextVar[Callable[[str | None], None]] = contextvars.Cont
 
 
 class Toolchain:
-    """`labels` name the model's nodes."""
+    """Compiles sources to machine code in the background. `labels` name the model's nodes."""
 
     def __init__(
         self, target: Target, host: CpuTarget, labels: Sequence[str], progress: Progress | None

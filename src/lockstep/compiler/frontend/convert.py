@@ -125,14 +125,14 @@ class Converter:
         else:
             origin, site = self._caller.origin, f"{self._caller.site}/{next(self._numbers)}"
         return Node(
-            origin,
-            site,
-            canonical_domain(proto.domain),
-            text_of(proto.op_type),
-            text_of(proto.overload),
-            tuple(map(text_of, proto.input)),
-            tuple(map(text_of, proto.output)),
-            self.attributes(proto.attribute),
+            origin=origin,
+            site=site,
+            domain=canonical_domain(proto.domain),
+            op_type=text_of(proto.op_type),
+            overload=text_of(proto.overload),
+            inputs=tuple(map(text_of, proto.input)),
+            outputs=tuple(map(text_of, proto.output)),
+            attributes=self.attributes(proto.attribute),
         )
 
     def _value(self, value: Any) -> Any:

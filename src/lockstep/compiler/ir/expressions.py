@@ -117,7 +117,7 @@ class Expr(Interned):
 
 
 class Const(Expr):
-    """Keyed by its bytes, so that the zeros of either sign stay apart."""
+    """A scalar constant, keyed by its bytes so that the zeros of either sign stay apart."""
 
     def __init__(self, dtype: DType, raw: bytes) -> None:
         super().__init__(dtype, ())

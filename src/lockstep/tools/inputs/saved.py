@@ -15,9 +15,10 @@ from lockstep.tools.inputs.conversion import convert, from_json
 
 @dataclass(frozen=True)
 class Saved:
-    """`values` are arrays, or JSON's nested lists. `unnamed` is the key that the format made up.
+    """The inputs that were read from a file.
 
-    Those of a format that `is_ordered` are in the order of the model's inputs.
+    `values` are arrays, or JSON's nested lists. `unnamed` is the key that the format made up. Those
+    of a format that `is_ordered` are in the order of the model's inputs.
     """
 
     values: dict[str, Any] = field(default_factory=dict)

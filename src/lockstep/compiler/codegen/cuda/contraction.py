@@ -78,7 +78,10 @@ class _Staged:
 
 
 class _Contraction:
-    """Each thread holds `sums` by `sums` results. It loads a step while it multiplies the last."""
+    """Emits a tiled matrix product that uses no tensor cores.
+
+    Each thread holds `sums` by `sums` results. It loads a step while it multiplies the last.
+    """
 
     def __init__(self, frame: Frame, kernel: ContractionKernel, sums: int) -> None:
         self._frame, self._function, self._kernel = frame, frame.function, kernel

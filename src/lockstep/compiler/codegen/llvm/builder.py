@@ -153,7 +153,7 @@ def _typed(*operands: Operand) -> list[Value]:
 
 
 class Module:
-    """With `rounds_to_bfloat16`, its target has an instruction for that."""
+    """An LLVM module. With `rounds_to_bfloat16`, its target has an instruction for that."""
 
     def __init__(self, *, rounds_to_bfloat16: bool = False) -> None:
         self.rounds_to_bfloat16 = rounds_to_bfloat16

@@ -86,7 +86,10 @@ class _Moment:
 
 @dataclass(frozen=True)
 class _Cell:
-    """`advance` gives the next states. The first `biased_gates` add both biases ahead of it."""
+    """The recurrence of an RNN, a GRU or an LSTM.
+
+    `advance` gives the next states. The first `biased_gates` add both biases ahead of it.
+    """
 
     gates: int
     biased_gates: int
@@ -309,9 +312,17 @@ class _Layer:
             return b.map(projected.dtype, shape, lambda *at: given[direction, *at] if given else 0)
 
         def step(iteration: Size, states: list[Tensor]) -> Step:
-            time, parameters = time_of(iteration), (self._recurrence, self._bias)
+            time = time_of(iteration)
             now = _Moment(
-                b, direction, time, self.hidden, projected, *parameters, activations, self._clip
+                b=b,
+                direction=direction,
+                time=time,
+                hidden=self.hidden,
+                projected=projected,
+                recurrence=self._recurrence,
+                bias=self._bias,
+                activations=activations,
+                clip=self._clip,
             )
             pairs = zip(self._cell.advance(now, states), states, strict=True)
             states = [self._held_when_ended(time, new, old) for new, old in pairs]

@@ -29,7 +29,10 @@ from lockstep.compiler.schedule.kernels import MatVecKernel, volume
 
 @dataclass(frozen=True, kw_only=True)
 class _Shape:
-    """Of a thread block. A thread has at most `registers`. These are the fastest on an H100."""
+    """A thread block's size, and each thread's most `registers`.
+
+    These are the fastest on an H100.
+    """
 
     columns: int
     most_threads: int
