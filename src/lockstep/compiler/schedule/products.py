@@ -37,6 +37,8 @@ class Product:
     # The tensor cores' time in that of a float16 product, and whether each step is summed apart.
     effort: int = 1
     has_partial_sums: bool = False
+    # Whether the weights that could saturate its instruction follow their panel, in lists.
+    has_lists: bool = False
 
     def runs_on(self, target: Target) -> bool:
         is_present = not self.needs or any(map(target.has, self.needs))

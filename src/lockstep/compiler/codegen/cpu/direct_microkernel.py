@@ -5,10 +5,11 @@ It is a function of its own, or the epilogue's constants would take the register
 
 from __future__ import annotations
 
-import contextlib
 import functools
+import itertools
 import math
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from lockstep.compiler.codegen.built import PLACEHOLDER, Source, named_source
@@ -45,24 +46,30 @@ def direct_source(kernel: DirectMicrokernel) -> Source:
     _, panel, output, width, *_ = function.arguments
     zero, weights = llvm.constant(I32.times(tile.lanes), 0), function.variable(panel)
     sums = [[function.variable(zero) for _ in range(tile.vectors)] for _ in range(tile.rows)]
-    with _each_tap(function, kernel) as rows, function.loop(0, kernel.steps, kernel.unroll) as at:
-        for step in range(kernel.unroll):
-            tile.add_step(function, rows, at + step, weights, sums)
+    rows_at = _rows_of_taps(function, kernel)
+    with function.loop(0, math.prod(kernel.taps)) as tap:
+        rows = rows_at(tap)
+        with function.loop(0, kernel.steps, kernel.unroll) as first:
+            for step in range(kernel.unroll):
+                tile.add_step(function, rows, first + step, weights, sums)
+    tile.add_lists(function, rows_at, weights, sums)
     for row, totals in enumerate(sums):
         for vector, total in enumerate(totals):
             function.store(total.get(), output, width * row + vector * tile.lanes)
     return named_source("host", "microkernel", str(module))
 
 
-@contextlib.contextmanager
-def _each_tap(function: Function, kernel: DirectMicrokernel) -> Iterator[list[Value]]:
-    """Yields where each row starts."""
-    start, rows = function.arguments[0], kernel.tile.rows
-    if kernel.pitch is None:
-        with function.loop(0, math.prod(kernel.taps) * rows, rows) as entry:
-            yield [function.load(POINTER, start, entry + row) for row in range(rows)]
-        return
-    with contextlib.ExitStack() as loops:
-        for extent, stride in zip(kernel.taps, function.arguments[4:], strict=True):
-            start += loops.enter_context(function.loop(0, extent)) * stride
-        yield [start + row * kernel.pitch for row in range(rows)]
+def _rows_of_taps(function: Function, kernel: DirectMicrokernel) -> Callable[[Value], list[Value]]:
+    """Where each row starts, for a tap's number."""
+    start, rows, pitch = function.arguments[0], range(kernel.tile.rows), kernel.pitch
+    if pitch is None:
+        return lambda tap: [function.load(POINTER, start, tap * len(rows) + row) for row in rows]
+    corners, strides = function.stack(POINTER, math.prod(kernel.taps)), function.arguments[4:]
+    for number, tap in enumerate(itertools.product(*map(range, kernel.taps))):
+        function.store(sum(map(operator.mul, strides, tap), start), corners, number)
+
+    def rows_at(tap: Value) -> list[Value]:
+        corner = function.load(POINTER, corners, tap)
+        return [corner + row * pitch for row in rows]
+
+    return rows_at

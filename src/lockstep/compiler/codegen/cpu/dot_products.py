@@ -31,6 +31,8 @@ class Emitter:
 
     add: Step
     widen: Callable[[Function, Value, Type], Value] = _sign_extended
+    # The registers that it takes beside its operands.
+    temporaries: int = 0
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,10 @@ class DotProduct:
     @property
     def group(self) -> int:
         return group_of(self.row)
+
+    @property
+    def temporaries(self) -> int:
+        return EMITTERS[self.row.instruction].temporaries
 
     @property
     def lane(self) -> Type:
@@ -125,6 +131,6 @@ EMITTERS = {
     "vdpbf16ps": Emitter(_accumulating("avx512bf16.dpbf16ps", Type("bfloat"), group=2)),
     "vpdpbusd": Emitter(_accumulating("avx512.vpdpbusd", I8, group=4)),
     "vpdpwssd": Emitter(_accumulating("avx512.vpdpwssd", _I16, group=2)),
-    "vpmaddubsw": Emitter(_byte_quads),
-    "vpmaddwd": Emitter(_word_pairs),
+    "vpmaddubsw": Emitter(_byte_quads, temporaries=2),
+    "vpmaddwd": Emitter(_word_pairs, temporaries=2),
 }

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from lockstep.compiler.codegen.built import PLACEHOLDER, Source, named_source
 from lockstep.compiler.codegen.cpu.dot_products import DotProduct
@@ -17,6 +17,7 @@ from lockstep.compiler.codegen.llvm.blocked_sums import (
     carry,
 )
 from lockstep.compiler.codegen.llvm.builder import (
+    I32,
     I64,
     POINTER,
     Function,
@@ -55,7 +56,7 @@ class Microkernel:
 
     @property
     def rows(self) -> int:
-        return tile_rows(self.product.target, self.vectors)
+        return tile_rows(self.product.target, self.vectors, self.product.temporaries)
 
     @property
     def width(self) -> int:
@@ -89,6 +90,25 @@ class Microkernel:
             element = function.splat(function.load(product.lane, row, offset), lanes)
             for weight, total in zip(weights, totals, strict=True):
                 total.set(product.add_to(function, element, weight, total.get()))
+
+    def add_lists(
+        self,
+        function: Function,
+        rows_at: Callable[[Value], Sequence[Value]],
+        panel: Variable,
+        sums: Sequence[Sequence[Variable]],
+    ) -> None:
+        """At a panel's end, adds the steps that `with_lists` has put there. A tap has `rows_at`."""
+
+        def next_number() -> Value:
+            number = function.convert("zext", function.load(I32, panel.get()), I64)
+            panel.set(function.offset(panel.get(), I32, 1))
+            return number
+
+        for vector in range(self.vectors if self.product.row.has_lists else 0):
+            with function.loop(0, next_number()):
+                rows, column = rows_at(next_number()), [[totals[vector]] for totals in sums]
+                replace(self, vectors=1).add_step(function, rows, next_number(), panel, column)
 
     def call(
         self,
@@ -144,17 +164,21 @@ class _Tile:
     def emit(self) -> None:
         function, kernel = self._function, self._kernel
         with function.loop(0, self._taps) as tap:
-            table = function.offset(self._pointers, POINTER, tap * kernel.rows)
-            rows = [function.load(POINTER, table, row) for row in range(len(self._sums))]
+            rows = self._rows_at(tap)
             if kernel.dtype.is_float:
                 self._add_in_blocks(rows)
             else:
                 self._add_products(rows, 0, self._depth)
+        kernel.add_lists(function, self._rows_at, self._panel, self._sums)
         with function.when(self._has_carried.get()):
             for place, total in self._places():
                 total.set(function.load(self._zero.type, self._output, place) + total.get())
         for place, total in self._places():
             function.store(total.get(), self._output, place)
+
+    def _rows_at(self, tap: Value) -> list[Value]:
+        table = self._function.offset(self._pointers, POINTER, tap * self._kernel.rows)
+        return [self._function.load(POINTER, table, row) for row in range(len(self._sums))]
 
     def _places(self) -> Iterator[tuple[int, Variable]]:
         """Each register, with its position in the output."""

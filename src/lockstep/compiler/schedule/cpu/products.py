@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -15,7 +16,12 @@ from lockstep.compiler.ir.sizes import Index, Shape, Size
 from lockstep.compiler.ir.traversal import guarded, substitute
 from lockstep.compiler.schedule import formats
 from lockstep.compiler.schedule.cpu.integers import copied_into
-from lockstep.compiler.schedule.cpu.tiles import AMX_SIDE, amx_panel_width, panel_width
+from lockstep.compiler.schedule.cpu.saturating_pairs import (
+    LARGEST_PAIR,
+    with_few_large_pairs,
+    with_lists,
+)
+from lockstep.compiler.schedule.cpu.tiles import AMX_SIDE, amx_panel_width, lanes_of, panel_width
 from lockstep.compiler.schedule.formats import BFLOAT16_BITS, INT8, INT16, UINT8, Contents, Operand
 from lockstep.compiler.schedule.kernels import (
     Axes,
@@ -31,9 +37,10 @@ from lockstep.dtypes import Array, DType
 from lockstep.program.target import CpuTarget
 
 # vpmaddubsw adds two products in 16 bits, with saturation. These weights cannot reach it.
-_UNSATURATING = (2**15 - 1) // (2 * 255)
+_UNSATURATING = LARGEST_PAIR // 2
 _SMALL_INT8 = formats.integers(DType.INT8, (-_UNSATURATING, _UNSATURATING))
-_AMX, _VNNI, _AVX2 = ("amx-tile",), ("avx512vnni", "avxvnni"), ("avx2",)
+_AMX, _VNNI = ("amx-tile",), ("avx512vnni", "avxvnni")
+_AVX512, _AVX2 = ("avx512bw",), ("avx2",)
 # For more rows, packing a fed matrix first takes less time: if its depth is contiguous, so that
 # the rows share each column in the cache, and if its columns are, so that each row streams it anew.
 _FEW_ROWS_ALONG, _FEW_ROWS_ACROSS = 8, 2
@@ -49,6 +56,7 @@ _halves = functools.partial(
 )
 _integers = functools.partial(Product, accumulator=DType.INT32, rule="narrow_integers")
 _bytes = functools.partial(_integers, left=UINT8, depth_multiple=4)
+_listing = functools.partial(_bytes, instruction="vpmaddubsw", has_lists=True)
 _words = functools.partial(_integers, left=INT16, depth_multiple=2)
 
 # For constant weights, the best first.
@@ -68,6 +76,8 @@ PRODUCTS = [
     _bytes(name="amx-u8-i8", right=INT8, instruction="tdpbusd", unit="amx", needs=_AMX),
     _bytes(name="vnni-u8-i8", right=INT8, instruction="vpdpbusd", needs=_VNNI),
     _bytes(name="avx2-u8-i7", right=_SMALL_INT8, instruction="vpmaddubsw", needs=_AVX2),
+    _listing(name="avx512-u8-i8", right=with_few_large_pairs(16), needs=_AVX512),
+    _listing(name="avx2-u8-i8", right=with_few_large_pairs(8), needs=_AVX2, useless_with=_AVX512),
     _words(name="vnni-i16-i8", right=INT8, instruction="vpdpwssd", needs=_VNNI),
     _words(name="vnni-i16-i16", right=INT16, instruction="vpdpwssd", needs=_VNNI),
     _words(name="avx2-i16-i8", right=INT8, instruction="vpmaddwd", needs=_AVX2),
@@ -163,6 +173,12 @@ def packed_in_panels(
     panels = np.moveaxis(values.reshape(*shape, values.shape[-1] // group, group), axis + 1, -2)
     *taps, depth = depths
     at = (*batch, column // panel, *taps, depth // group, column % panel, depth % group)
+    if product.has_lists:
+        assert isinstance(drafts.target, CpuTarget)
+        outer, inner = panels.shape[: axis + 1], panels.shape[axis + 1 :]
+        each = panels.reshape(math.prod(outer), -1, *inner[-3:])
+        panels = with_lists(each, lanes_of(drafts.target, product.accumulator)).reshape(*outer, -1)
+        at = (*at[: axis + 1], sizes.flatten_index(at[axis + 1 :], inner))
     return drafts.packed(product.right, panels, at)
 
 

@@ -23,9 +23,9 @@ def lanes_of(target: CpuTarget, dtype: DType) -> int:
     return target.vector_bytes // max(dtype.itemsize, LANE_BYTES)
 
 
-def tile_rows(target: CpuTarget, vectors: int) -> int:
+def tile_rows(target: CpuTarget, vectors: int, temporaries: int = 0) -> int:
     """The rows whose sums fit beside one row of weights and one broadcast element."""
-    return min((target.vector_registers - vectors - 1) // vectors, _MOST_ROWS)
+    return min((target.vector_registers - vectors - 1 - temporaries) // vectors, _MOST_ROWS)
 
 
 def amx_panel_width(columns: Size) -> int:
