@@ -108,7 +108,8 @@ def with_product(
     if product.unit == "amx":
         panel = amx_panel_width(kernel.column.extent)
     else:
-        purpose = kernel.name if group_of(product) == 1 else "dot product"
+        grouped = "dot product" if product.accumulator.is_float else "integers"
+        purpose = kernel.name if group_of(product) == 1 else grouped
         panel = panel_width(target, product.accumulator, kernel.column.extent, purpose)
     placed = Operand(product.left, (read,)) if is_copied else Operand.of(read)
     kernel = replace(kernel, product=product, left=placed, panel=panel)

@@ -10,8 +10,13 @@ from lockstep.program.target import CpuTarget
 _MOST_ROWS = 8
 # The vectors in a panel, by the number of registers. Dot products need a spare register.
 _VECTORS: dict[int, dict[str, tuple[int, ...]]] = {
-    16: {"matmul": (2, 3, 1), "conv": (2, 3, 1), "dot product": (2, 1)},
-    32: {"matmul": (3, 4, 2, 1), "conv": (4, 3, 2, 1), "dot product": (4, 3, 2, 1)},
+    16: {"matmul": (2, 3, 1), "conv": (2, 3, 1), "dot product": (2, 1), "integers": (2, 3, 1)},
+    32: {
+        "matmul": (3, 4, 2, 1),
+        "conv": (4, 3, 2, 1),
+        "dot product": (4, 3, 2, 1),
+        "integers": (4, 3, 2, 1),
+    },
 }
 
 LANE_BYTES = 4
