@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from lockstep.compiler.codegen.built import Built
+from lockstep.compiler.codegen.cpu.byte_windows import ByteWindowKernel, has_byte_products
 from lockstep.compiler.codegen.cpu.frame import Frame
 from lockstep.compiler.codegen.cpu.maps import emit_map
 from lockstep.compiler.codegen.cpu.planes import PlanarKernel, planar_window_of
@@ -43,7 +44,8 @@ def build_loops(template: Template, kernel: LoopKernel, target: CpuTarget) -> Bu
         banded = PlanarKernel(frame, kernel, planar, target)
         tasks, scratch = banded.emit(), banded.scratch_bytes
     elif (window := window_of(kernel, target)) is not None:
-        sliding = WindowKernel(frame, kernel, window, target)
+        builder = ByteWindowKernel if has_byte_products(kernel, window, target) else WindowKernel
+        sliding = builder(frame, kernel, window, target)
         tasks, scratch = sliding.emit(), sliding.scratch_bytes
     elif not (kernel.across_rows and kernel.rows):
         tasks = emit_along_rows(frame, kernel, target)

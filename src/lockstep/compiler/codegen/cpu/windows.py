@@ -106,9 +106,6 @@ class WindowKernel:
     def emit(self) -> Size:
         """Returns the number of tasks."""
         frame, position = self._frame, self._position
-        if self._window.fold.dtype is DType.INT32 and self._target.has("avx512vnni"):
-            # For most processors, LLVM splits vpdpwssd into two instructions.
-            self._function.tune_for("znver4")
         self._fill_padding()
         extents = [
             *(x.extent for x in self._outer),

@@ -220,10 +220,6 @@ class Function:
             f' "nvvm.minctasm"="{max(_GPU_REGISTERS // (count * self._gpu_threads), 1)}"'
         )
 
-    def tune_for(self, processor: str) -> None:
-        """Chooses among instructions by that processor's costs. It adds none to the target."""
-        self._header += f' "tune-cpu"="{processor}"'
-
     def emit(self, type: Type, instruction: str) -> Value:
         name = f"%v{next(self._numbers)}"
         self._lines.append(f"  {instruction}" if type == VOID else f"  {name} = {instruction}")

@@ -67,7 +67,8 @@ def slide_over_codes(graph: Neighbourhood, step: prim.Primitive) -> list[prim.Pr
     if np.abs(codes).max(initial=0) > LARGEST_CODE:
         return None
     name, offsets = step.output.name, codes.reshape(len(codes), -1).sum(axis=1) * image.zero
-    factor = _constant(f"{name}.codes", codes.astype(np.int16))[weight.at]
+    stored = np.int8 if np.array_equal(codes.astype(np.int8), codes) else np.int16
+    factor = _constant(f"{name}.codes", codes.astype(stored))[weight.at]
     term = ex.cast(image.padded, DType.INT32) * ex.cast(factor, DType.INT32)
     sums = Tensor(f"{name}.sums", DType.INT32, step.output.shape)
     total = whole(sums)
