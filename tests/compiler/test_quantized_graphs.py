@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+from emulation import amx
 from support.compiling import compile_for, gpu_target, kinds
 from support.engines import open_model, run, skip_unless_present
 from support.models import parse
@@ -41,6 +42,8 @@ class Network:
     def weights(self, *shape, axis=0, dtype=np.int8):
         limits, count = np.iinfo(dtype), shape[axis]
         codes = self.rng.integers(limits.min, limits.max + 1, shape).astype(dtype)
+        if dtype is np.int8:
+            codes[self.rng.random(shape) < 0.85] //= 8  # As in trained weights, few are large.
         zeros = self.rng.integers(100, 150, count) * (dtype is np.uint8)
         parameters = self.scale(-9 - np.arange(count) % 2), self.constant(zeros.astype(dtype))
         return self.node(f"DequantizeLinear<axis={axis}>", self.constant(codes), *parameters)
@@ -122,6 +125,40 @@ def test_avx2_gives_the_references_codes(monkeypatch):
         pytest.skip("this processor lacks AVX2")
     monkeypatch.setenv(TARGET_VARIABLE, "avx2")
     assert_exact(backbone(Network(np.uint8)), images(), "cpu")
+
+
+@pytest.mark.parametrize(
+    ("target", "product"), [("avx2", "avx2-u8-i8"), ("amx-emulated", "amx-u8-i8")]
+)
+def test_short_lines_are_padded_with_the_zero_point(target, product, monkeypatch):
+    if "avx2" not in runnable_targets():
+        pytest.skip("this processor lacks AVX2")
+    if target == "amx-emulated":
+        amx.install(monkeypatch)
+    monkeypatch.setenv(TARGET_VARIABLE, target)
+    n = Network()
+    model = n.model("[1, 32, 3, 7]", n.conv(n.rounded("x"), 40, 32, 3, 3, attributes=PADDED))
+    assert products_of(compile_for(model)) == [product]
+    assert_exact(model, [{"x": np.float32(9 * n.rng.standard_normal((1, 32, 3, 7)))}], "cpu")
+
+
+@pytest.mark.parametrize("group", [1, 16])
+def test_qlinear_conv_of_signed_codes_keeps_every_rounding(group, compiled_device):
+    rng = np.random.default_rng(4)
+    model = parse(
+        f"""(int8[1, 16, 4, 30] x) => (int8 y) {{
+            y = QLinearConv<group={group}, {PADDED}>(x, fine, low, w, each, zeros, coarse, high, b)
+        }}""",
+        fine=np.float32(0.013),
+        low=np.int8(-77),
+        w=rng.integers(-128, 128, (16, 16 // group, 3, 3), np.int8),
+        each=np.float32(rng.uniform(0.002, 0.004, 16)),
+        zeros=np.zeros(16, np.int8),
+        coarse=np.float32(0.07),
+        high=np.int8(9),
+        b=rng.integers(-999, 999, 16, np.int32),
+    )
+    assert_exact(model, [{"x": rng.integers(-128, 128, (1, 16, 4, 30), np.int8)}], compiled_device)
 
 
 @pytest.mark.parametrize("place", ["cuda", "cuda-generic"])

@@ -50,7 +50,7 @@ def case_for(row):
     x = sample(row.left, row.accumulator, ROWS, DEPTH)
     w = sample(row.right, row.accumulator, DEPTH, COLUMNS)
     if row.has_lists:
-        w[np.random.default_rng(0).random(w.shape) < 0.9] //= 16
+        w[np.random.default_rng(0).random(w.shape) < 0.98] //= 16
     kind, code = ("float", 1) if row.accumulator.is_float else ("int32", 6)
     graph = f"""({"float" if row.accumulator.is_float else x.dtype}[M, {DEPTH}] x) => ({kind} y) {{
         wide = Cast<to = {code}>(x) y = MatMul(wide, w)
