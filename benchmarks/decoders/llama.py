@@ -56,7 +56,7 @@ def write_gguf(path, shape):
 
 
 def token_milliseconds(model, past):
-    model.eval([1 + position % 1000 for position in range(model.n_tokens, past)])
+    model.eval([position % 1000 for position in range(model.n_tokens, past)])
     times = []
     for _ in range(RUNS):
         model.n_tokens, began = past, time.perf_counter()
