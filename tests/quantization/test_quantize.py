@@ -285,9 +285,12 @@ def test_feeds_in_any_saved_form_give_the_same_file():
     Path("feeds/2.json").write_text(json.dumps({"x": feeds[2]["x"].tolist()}), "utf-8-sig")
     tensor = onnx.numpy_helper.from_array(feeds[3]["x"])
     onnx.save_tensor(tensor, "feeds/3/test_data_set_0/input_0.pb")
+    onnx.save(products(), "feeds/3/model.onnx")
     Path("feeds/.DS_Store").write_text("hidden")
     quantize(products(), "feeds")
     assert Path("out.onnx").read_bytes() == Path("expected.onnx").read_bytes()
+    with pytest.raises(InvalidArgument, match="would overwrite the input"):
+        quantize(products(), "feeds", "feeds/3/test_data_set_0/input_0.pb")
     with pytest.raises(NoSuchFile, match="absent"):
         quantize(products(), "absent")
 

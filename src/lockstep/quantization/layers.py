@@ -14,7 +14,11 @@ from lockstep.quantization.graph import Graph, attribute, kind_of, subgraphs
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")
 PRODUCTS = (*CONVOLUTIONS, "Gemm", "MatMul")
-_QUANTIZED = ("DequantizeLinear", "QLinear", "QGemm", "MatMulInteger", "ConvInteger", "MatMulNBits")
+# How the names of operators start that read codes.
+_QUANTIZED = (
+    *("DequantizeLinear", "DynamicQuantize", "QLinear", "QGemm", "QAttention"),
+    *("MatMulInteger", "ConvInteger", "MatMulNBits"),
+)
 
 
 @dataclass(frozen=True, eq=False)

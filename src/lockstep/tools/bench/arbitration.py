@@ -11,7 +11,7 @@ from lockstep.diagnosis.divergence import Search
 from lockstep.diagnosis.network import Network
 from lockstep.diagnosis.rounding import is_rounding
 from lockstep.diagnosis.running import Execute, Values
-from lockstep.diagnosis.tolerances import differences
+from lockstep.diagnosis.tolerances import Difference, differences
 from lockstep.dtypes import Array
 from lockstep.tools.engines import EXACT_SUMS, Engine
 from lockstep.tools.outputs import compare, named_arrays
@@ -45,12 +45,12 @@ class Arbiter:
             f"{self._distance(theirs):.1e}."
         )
         random = next((step.label for step in self._network.steps if step.is_random), None)
-        if random or not self._is_near(ours):
-            return self._node_by_node(distances, random)
-        if self._is_near(theirs):
+        if not random and self._are_near(ours, theirs):
             cause = "a change in the last digits moves the reference's result about as far"
             return Verdict("rounding", f"{distances} The model amplifies rounding: {cause}.")
-        if self._is_near(with_exact_sums()):
+        if random or not self._are_near(ours):
+            return self._node_by_node(distances, random)
+        if self._are_near(with_exact_sums()):
             advice = f"Its 8-bit sums saturate on this processor, which {EXACT_SUMS}=1 cures."
         else:
             advice = "`lockstep bisect --on onnxruntime` looks for the cause."
@@ -70,12 +70,17 @@ class Arbiter:
     def _distance(self, outputs: Outputs) -> float:
         return max((x.error for x in compare(outputs, self._expected)), default=0)
 
-    def _is_near(self, outputs: Outputs) -> bool:
+    def _are_near(self, *results: Outputs) -> bool:
         """Within the tolerance, or about as far off as the last digits can move the reference."""
-        compared = compare(outputs, self._expected, self._precision, self._tolerance)
-        if not (off := {x.name for x in compared if not x.is_acceptable}):
+        wrong: list[Difference] = []
+        for outputs in results:
+            compared = compare(outputs, self._expected, self._precision, self._tolerance)
+            off = {x.name for x in compared if not x.is_acceptable}
+            wrong += [x for x in differences(outputs, self._expected) if x.name in off]
+        if not wrong:
             return True
-        wrong = [x for x in differences(outputs, self._expected) if x.name in off]
+        # Of an output's two errors, the last one counts.
+        wrong.sort(key=lambda x: x.error)
         whole, values = self._search.piece(0, len(self._network.steps)), self._search.values
         return is_rounding(self._network, whole, wrong, values, self._reference, self._precision)
 

@@ -6,9 +6,11 @@ import functools
 import tempfile
 from pathlib import Path
 
+from lockstep.compiler.frontend.load import load_model
 from lockstep.diagnosis.rounding import is_rounding
 from lockstep.diagnosis.running import RunFailed, attempt, save_model
 from lockstep.diagnosis.tolerances import differences
+from lockstep.quantization.layers import is_quantized
 from lockstep.tools.diagnose.examination import Examination
 from lockstep.tools.engines import EXACT_SUMS
 
@@ -25,6 +27,8 @@ def cure_for_saturation(examination: Examination) -> list[str] | None:
     """
     pair, divergence = examination.pair, examination.verdict.divergence
     if pair.tested.is_lockstep or divergence is None or divergence.cause != "wrong":
+        return None
+    if not is_quantized(load_model(examination.case.source)):
         return None
     search, lines = examination.search, pair.tested.opening_lines(entries={EXACT_SUMS: "1"})
     piece = search.piece(divergence.window[0], divergence.window[-1] + 1)

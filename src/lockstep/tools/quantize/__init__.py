@@ -133,7 +133,8 @@ def quantize_model(
 def _spare(output: Path, inputs: Sequence[Path]) -> Path:
     """The file to write, which must be none of the `inputs` under any name."""
     real = writable(output, inputs[0])
-    if real.exists() and (same := next((x for x in inputs if real.samefile(x)), None)):
+    files = (file for x in inputs for file in (x.iterdir() if x.is_dir() else [x]))
+    if real.exists() and (same := next((x for x in files if real.samefile(x)), None)):
         raise InvalidArgument(
             f"Writing {str(output)!r} would overwrite the input {str(same)!r}. Choose another path."
         )

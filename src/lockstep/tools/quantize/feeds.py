@@ -107,7 +107,10 @@ def _walk(path: Path, ancestors: tuple[Path, ...]) -> Iterator[Path]:
     if not path.is_dir() or any(map(is_test_input, os.listdir(path))):
         yield path
     elif real not in ancestors:
-        for entry in sorted(x for x in path.iterdir() if not x.name.startswith(".")):
+        entries = sorted(x for x in path.iterdir() if not x.name.startswith("."))
+        # ONNX's test data lies beside its model.
+        is_test_case = any(x.name.startswith("test_data_set") for x in entries)
+        for entry in (x for x in entries if not (is_test_case and x.suffix == ".onnx")):
             yield from _walk(entry, (*ancestors, real))
 
 
