@@ -180,7 +180,13 @@ def test_only_bytes_lie_between_layers():
 
 def test_products_of_codes_reach_the_tensor_cores(monkeypatch):
     monkeypatch.setattr("lockstep.compiler.codegen.toolchain.compile_cubins", lambda *_: [])
-    assert set(products_of(compile_for(rare_layers(Network()), gpu_target(80)))) >= {"fp16"}
+    n = Network()
+    x = n.rounded(n.conv(n.rounded("x"), 32, 32, 1, 1), zero=99)
+    y = n.node("Add", x, n.rounded(n.conv(x, 32, 32, 1, 1)))
+    compilation = compile_for(n.model("[N, 32, H, W]", n.rounded(y)), gpu_target(80))
+    assert products_of(compilation) == ["fp16"] * 2
+    # The residual reads what the second product does.
+    assert kinds(compilation) == ["map", "conv", "conv"]
 
 
 def activations(n):

@@ -15,6 +15,7 @@ from lockstep.compiler.ir import primitives as prim
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Tensor
 from lockstep.compiler.ir.sizes import Size, loop_indices
+from lockstep.compiler.schedule.half_codes import stored_as_halves
 from lockstep.compiler.schedule.operands import Drafts
 from lockstep.compiler.schedule.ranges import limits_of
 from lockstep.dtypes import Array, DType
@@ -40,7 +41,11 @@ def in_exact_floats(step: _Product, drafts: Drafts) -> list[prim.Compute] | None
         return None
     dtype = DType.FLOAT16 if isinstance(drafts.target, CudaTarget) else DType.FLOAT32
     at, parts = loop_indices(step.output.shape), list[prim.Compute]()
-    operands = [_converted(x, dtype, step, parts) for x in step.inputs]
+    operands = [
+        (stored_as_halves(x, drafts, step.origins) if dtype is DType.FLOAT16 else None)
+        or _converted(x, dtype, step, parts)
+        for x in step.inputs
+    ]
     total = ex.scalar(0, DType.INT32)
     for number, span in enumerate(itertools.pairwise(cuts)):
         sums = Tensor(f"{step.output}.part{number}", DType.FLOAT32, step.output.shape)

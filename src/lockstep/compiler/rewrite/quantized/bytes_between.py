@@ -25,8 +25,8 @@ def store_unsigned(graph: Neighbourhood, step: prim.Primitive) -> list[prim.Prim
     """Dot products take unsigned activations. The rules after this read the uint8 for the int8."""
     if not isinstance(step, prim.Map) or step.output.dtype is not DType.INT8:
         return None
-    readers = graph.readers[step.output]
-    if not any(isinstance(x, prim.Map) for x in readers) or not rounding_of(flipped(step.body)):
+    are_loops = all(isinstance(x, prim.Map | prim.Reduce) for x in graph.readers[step.output])
+    if not are_loops or rounding_of(flipped(step.body)) is None:
         return None
     unsigned = Tensor(f"{step.output}.unsigned", DType.UINT8, step.output.shape)
     return [
