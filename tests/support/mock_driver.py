@@ -10,8 +10,10 @@ import sys
 import threading
 import types
 
-# `device` is imported so that its `open_card` is there to be replaced.
-from lockstep.runtime.cuda import card, device, driver  # noqa: F401
+# Those that take `open_card` are imported first, or they would keep its replacement for good.
+from lockstep.api import binding  # noqa: F401
+from lockstep.models import dlpack  # noqa: F401
+from lockstep.runtime.cuda import card, copying, device, driver  # noqa: F401
 
 UPLOAD_MS, KERNEL_MS, DOWNLOAD_MS = 0.5, 2.0, 0.25
 PASCAL = ("Quadro P6000", 61)
@@ -237,7 +239,7 @@ def use_driver(monkeypatch, folder, *, is_absent=False, **description):
     monkeypatch.setattr(card, "load_driver", driver.load_driver.__wrapped__)
     real = card.open_card
     for module in [x for name, x in sys.modules.items() if name.startswith("lockstep")]:
-        if vars(module).get("open_card") is real and module is not card:
+        if vars(module).get("open_card") is real:
             monkeypatch.setattr(module, "open_card", card.Card)
     made = "None" if is_absent else f"mock.MockDriver(**{description!r})"
     (folder / "sitecustomize.py").write_text(
