@@ -29,7 +29,8 @@ def operator(name: str, since: int = 1, domain: str = "") -> Callable[[Function]
     """
 
     def register(function: Function) -> Function:
-        _LOWERINGS.setdefault((domain, name), {})[since] = function
+        registered = _LOWERINGS.setdefault((domain, name), {}).setdefault(since, function)
+        assert registered is function, f"{name} has two lowerings from opset {since} on"
         return function
 
     return register

@@ -11,7 +11,7 @@ from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.lowering.builder import Builder
 from lockstep.compiler.lowering.registry import operator
 from lockstep.compiler.ops.shared import activations, views
-from lockstep.compiler.ops.shared.attributes import require_choice
+from lockstep.compiler.ops.shared.attributes import require_choice, require_known
 from lockstep.compiler.ops.shared.broadcasting import stretch
 from lockstep.compiler.ops.shared.operands import numeric, require_one_type
 from lockstep.dtypes import DType
@@ -39,8 +39,7 @@ def _lowering(function: Callable[..., Expr]) -> Callable[..., Tensor]:
     _, *keywords = inspect.signature(function).parameters
 
     def lower(b: Builder, x: Tensor, **attributes: float) -> Tensor:
-        if unknown := sorted(attributes.keys() - keywords):
-            raise b.invalid(f"it has no attribute {unknown[0]!r} in opset {b.opset}")
+        require_known(b, attributes, *keywords)
         return numeric(b, functools.partial(function, **attributes), x)
 
     return lower

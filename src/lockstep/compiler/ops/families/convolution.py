@@ -19,6 +19,9 @@ from lockstep.compiler.ops.shared.reduction import operation_for
 from lockstep.compiler.ops.shared.requirements import extents_in, require_shape
 from lockstep.compiler.ops.shared.windows import Window, sliding_window
 
+# The attributes of Conv, which the operators that are built on it pass on.
+GEOMETRY = ("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")
+
 
 def correlate(b: Builder, image: Tensor, weights: Tensor, window: Window, groups: int) -> Tensor:
     """The sums of products, in the computed type of the operands."""
@@ -112,7 +115,7 @@ def fused_conv(
     **geometry: Any,
 ) -> Tensor:
     require_choice(b, "activation", activation, _FUSED_ACTIVATIONS)
-    require_known(b, geometry, "auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")
+    require_known(b, geometry, *GEOMETRY)
     function, count = _FUSED_ACTIVATIONS[activation]
     if len(activation_params) < count:
         raise b.invalid(f"{activation} takes {count} parameters, but has {len(activation_params)}")

@@ -18,7 +18,6 @@ from lockstep.compiler.ops.shared.attributes import require_choice
 from lockstep.compiler.ops.shared.broadcasting import elementwise, stretch
 from lockstep.compiler.ops.shared.indexing import take
 from lockstep.compiler.ops.shared.products import matrix_product
-from lockstep.compiler.ops.shared.quantization import Quantized, dequantize
 from lockstep.compiler.ops.shared.requirements import require_rank, require_shape
 from lockstep.dtypes import DType
 
@@ -102,29 +101,6 @@ def embed_layer_normalization(
         b.reduce("add", DType.INT32, [batch], [length], is_token),
         views.converted(b, total, dtype),
     ]
-
-
-@operator("QEmbedLayerNormalization", domain="com.microsoft")
-def quantized_embed_layer_normalization(
-    b: Builder,
-    tokens: Tensor,
-    segments: Tensor | None,
-    *others: Tensor | None,
-    epsilon: float = 1e-12,
-) -> list[Tensor]:
-    """`others` are the five parameters' codes, the mask, their scales and their zero points."""
-    if len(others) != 16:
-        raise b.invalid(f"it needs 18 inputs, but has {len(others) + 2}")
-    token_table, position_table, segment_table, scale, shift = (
-        dequantize(b, Quantized(codes, step, zero_point)) if codes and step else None
-        for codes, step, zero_point in zip(others[:5], others[6:11], others[11:], strict=True)
-    )
-    if not (token_table and position_table and scale and shift):
-        raise b.invalid("of its parameters, only the segment embedding may be left out")
-    tables = token_table, position_table, segment_table
-    return embed_layer_normalization(
-        b, tokens, segments, *tables, scale, shift, others[5], epsilon=epsilon
-    )
 
 
 @operator("Gelu", domain="com.microsoft")

@@ -11,8 +11,9 @@ from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Shape, Size
 from lockstep.compiler.lowering.builder import Builder
 from lockstep.compiler.lowering.registry import operator
-from lockstep.compiler.ops.families.convolution import conv
+from lockstep.compiler.ops.families.convolution import GEOMETRY, conv
 from lockstep.compiler.ops.shared import views
+from lockstep.compiler.ops.shared.attributes import require_known
 from lockstep.compiler.ops.shared.broadcasting import elementwise, require_stretchable
 from lockstep.compiler.ops.shared.products import matrix_product
 from lockstep.compiler.ops.shared.quantization import (
@@ -187,9 +188,7 @@ def _convolved(
     geometry: dict[str, Any],
 ) -> Tensor:
     """Each operand comes with its zero point, which is subtracted before the image is padded."""
-    known = {"auto_pad", "dilations", "group", "kernel_shape", "pads", "strides"}
-    if unknown := sorted(geometry.keys() - known):
-        raise b.invalid(f"it has no attribute {unknown[0]!r}")
+    require_known(b, geometry, *GEOMETRY)
     return conv(b, centered(b, *image, 1), centered(b, *weights, 0), bias, **geometry)
 
 

@@ -15,7 +15,7 @@ from lockstep.compiler.lowering.looping import Step, loop, step_slice
 from lockstep.compiler.lowering.registry import operator
 from lockstep.compiler.ops.shared import activations as act
 from lockstep.compiler.ops.shared import views
-from lockstep.compiler.ops.shared.attributes import require_choice
+from lockstep.compiler.ops.shared.attributes import require_choice, require_known
 from lockstep.compiler.ops.shared.products import matrix_product
 from lockstep.compiler.ops.shared.requirements import require_shape
 from lockstep.dtypes import DType
@@ -234,8 +234,7 @@ class _Layer:
         output_sequence: int = 0,
         **unknown: Any,
     ) -> None:
-        if unknown:
-            raise b.invalid(f"it has the unknown attributes {sorted(unknown)}")
+        require_known(b, unknown)
         require_choice(b, "direction", direction, _RUNS_BACKWARDS)
         if (x.rank, recurrence.rank) != (3, 3):
             raise ex.TypeMismatch("X and R must have rank 3")

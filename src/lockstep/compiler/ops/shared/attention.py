@@ -13,6 +13,7 @@ from lockstep.compiler.ir.sizes import Shape, Size
 from lockstep.compiler.lowering.builder import Builder
 from lockstep.compiler.ops.shared import views
 from lockstep.compiler.ops.shared.broadcasting import stretch
+from lockstep.compiler.ops.shared.caches import require_past
 from lockstep.compiler.ops.shared.indexing import take
 from lockstep.compiler.ops.shared.operands import require_one_type
 from lockstep.compiler.ops.shared.products import matrix_product
@@ -52,9 +53,7 @@ def after_past(b: Builder, past: Tensor | None, x: Tensor) -> Tensor:
     """The cache `past` with the positions of `x` appended."""
     if past is None:
         return x
-    require_one_type(past, x)
-    require_rank(b, past, 4, "the past")
-    require_shape(b, past, replaced(x.shape, 2, past.shape[2]), "the past")
+    require_past(b, past, x)
     return views.concatenate(b, [past, x], 2)
 
 
