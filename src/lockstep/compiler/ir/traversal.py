@@ -147,6 +147,14 @@ def guarded(root: Expr, guard: Expr) -> Expr:
     return ex.select(guard, transform(root, restrict), 0)
 
 
+def inline_all(root: Expr, bodies: Mapping[Tensor, Expr]) -> Expr:
+    """`root` with the body of each of these tensors in the place of its loads."""
+    return transform(
+        root,
+        lambda x: inline(x, bodies[x.tensor]) if isinstance(x, Load) and x.tensor in bodies else x,
+    )
+
+
 def inline(load: Load, body: Expr) -> Expr:
     """The value of `load`, given the body of the map that defines its tensor."""
     at = sizes.bind_indices(sizes.loop_indices(load.tensor.shape), load.at)

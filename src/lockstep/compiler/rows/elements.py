@@ -11,13 +11,12 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Index, Leaf, Shape, Size, Symbol
 from lockstep.compiler.ir.traversal import (
-    inline,
+    inline_all,
     is_tangled,
     loads_in,
     postorder,
     substitute,
     tensors_in,
-    transform,
     values_in,
 )
 from lockstep.compiler.rows.folding import COUNT, ROW, Rows, foldings, per_row
@@ -89,12 +88,7 @@ class Knowledge:
             self._bodies[tensor] = body
 
     def _inlined(self, root: Expr) -> Expr:
-        def visit(node: Expr) -> Expr:
-            if isinstance(node, ex.Load) and node.tensor in self._bodies:
-                return inline(node, self._bodies[node.tensor])
-            return node
-
-        return transform(root, visit) if self._bodies.keys() & tensors_in(root) else root
+        return inline_all(root, self._bodies) if self._bodies.keys() & tensors_in(root) else root
 
     def judge(self, footprint: Footprint) -> Fact:
         """The fact of a tensor with this footprint. An earlier cause of mixing is passed on."""

@@ -16,7 +16,14 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Load, Tensor
 from lockstep.compiler.ir.ledger import Ledger
 from lockstep.compiler.ir.sizes import Index, Size
-from lockstep.compiler.ir.traversal import cost_of, inline, is_tangled, is_view, loads_in, transform
+from lockstep.compiler.ir.traversal import (
+    cost_of,
+    inline_all,
+    is_tangled,
+    is_view,
+    loads_in,
+    transform,
+)
 from lockstep.compiler.schedule import kernels
 from lockstep.compiler.schedule.epilogues import possible_epilogues
 from lockstep.compiler.schedule.inversion import invert
@@ -71,17 +78,12 @@ def fuse(
     inlined, roots = _Planner(drafts, stored, ledger).plan(results)
     bodies: dict[Tensor, Expr] = {}
 
-    def expand(node: Expr) -> Expr:
-        if isinstance(node, Load) and node.tensor in bodies:
-            return inline(node, bodies[node.tensor])
-        return node
-
     fused = []
     for position, kernel in enumerate(drafts):
         if position in inlined:
-            bodies[kernel.output] = transform(kernel.value, expand)
+            bodies[kernel.output] = inline_all(kernel.value, bodies)
         elif position in roots:
-            kernel = kernels.map_expressions(kernel, lambda root: transform(root, expand))
+            kernel = kernels.map_expressions(kernel, lambda root: inline_all(root, bodies))
             # The guard of a scatter may have turned out to be false everywhere.
             if isinstance(kernel.place, Load) and kernel.place.guard is not ex.FALSE:
                 fused.append(_finished(kernel, roots[position]))

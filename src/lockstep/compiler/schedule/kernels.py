@@ -7,7 +7,7 @@ buffer, and `at` holds one offset.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -50,7 +50,7 @@ class Kernel:
         return type(self).__name__.removesuffix("Kernel").lower()
 
     def expressions(self) -> list[Expr]:
-        members = (x.loads if isinstance(x, Operand) else (x,) for x in _members(self))
+        members = (x.loads if isinstance(x, Operand) else (x,) for x in vars(self).values())
         return [x for member in members for x in member if isinstance(x, Expr)]
 
     def reads(self) -> list[ex.Load]:
@@ -128,7 +128,7 @@ class ProductKernel(Kernel):
 
     @property
     def operands(self) -> list[Operand]:
-        return [x for x in _members(self) if isinstance(x, Operand)]
+        return [x for x in vars(self).values() if isinstance(x, Operand)]
 
 
 @dataclass(frozen=True)
@@ -311,10 +311,6 @@ class SuppressKernel(SelectionKernel):
 AnyKernel = TypeVar("AnyKernel", bound=Kernel)
 
 
-def _members(kernel: Kernel) -> Iterator[Any]:
-    return (getattr(kernel, member.name) for member in dataclasses.fields(kernel))
-
-
 def map_expressions(
     kernel: AnyKernel,
     change: Callable[[Expr], Expr],
@@ -322,29 +318,29 @@ def map_expressions(
 ) -> AnyKernel:
     """Without `change_operand`, the loads of operands `change` like any other expression."""
     changed: dict[str, Any] = {}
-    for member, value in zip(dataclasses.fields(kernel), _members(kernel), strict=True):
+    for name, value in vars(kernel).items():
         if isinstance(value, Expr):
-            changed[member.name] = change(value)
+            changed[name] = change(value)
         elif isinstance(value, Operand) and change_operand:
-            changed[member.name] = change_operand(value)
+            changed[name] = change_operand(value)
         elif isinstance(value, Operand):
-            changed[member.name] = Operand(value.format, tuple(map(change, value.loads)))
+            changed[name] = Operand(value.format, tuple(map(change, value.loads)))
     return dataclasses.replace(kernel, **changed)
 
 
 def map_axes(kernel: AnyKernel, change: Callable[[Index], Index]) -> AnyKernel:
     changed: dict[str, Any] = {}
-    for member, value in zip(dataclasses.fields(kernel), _members(kernel), strict=True):
-        if isinstance(value, Index | tuple):
-            changed[member.name] = (
-                change(value) if isinstance(value, Index) else tuple(map(change, value))
-            )
+    for name, value in vars(kernel).items():
+        if isinstance(value, Index):
+            changed[name] = change(value)
+        elif isinstance(value, tuple):
+            changed[name] = tuple(map(change, value))
     return dataclasses.replace(kernel, **changed)
 
 
 def loops_of(kernel: Kernel) -> set[Index]:
     """Its axes, and the variables that it sums or searches over, except those of folds."""
-    members = (x if isinstance(x, tuple) else (x,) for x in _members(kernel))
+    members = (x if isinstance(x, tuple) else (x,) for x in vars(kernel).values())
     return {x for member in members for x in member if isinstance(x, Index)}
 
 

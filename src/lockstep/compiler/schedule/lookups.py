@@ -7,7 +7,7 @@ from lockstep.compiler.ir import primitives as prim
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Load, Tensor
 from lockstep.compiler.ir.sizes import Index, loop_indices
-from lockstep.compiler.ir.traversal import inline, loads_in, replace, transform
+from lockstep.compiler.ir.traversal import inline_all, loads_in, replace
 from lockstep.compiler.schedule.kernels import estimate, variables
 from lockstep.compiler.schedule.operands import Drafts
 
@@ -60,9 +60,7 @@ def inline_channels_last(
     """`body`, reading the image where its second axis is contiguous: in place, or in a copy."""
     at = loop_indices(image.shape)
     pixel = drafts.strided(image[at], variables((at[0], *at[2:], at[1])), origins)
-    return transform(
-        body, lambda x: inline(x, pixel) if isinstance(x, Load) and x.tensor is image else x
-    )
+    return inline_all(body, {image: pixel})
 
 
 def _is_sampled(load: ex.Load) -> bool:

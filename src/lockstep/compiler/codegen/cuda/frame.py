@@ -72,6 +72,8 @@ class Frame:
         )
 
     def shared(self, element: Type, count: int) -> Value:
+        """An array in shared memory, in which a boolean takes a byte."""
+        element = element if element.bits > 1 else llvm.I8
         name = f"@shared{len(self._module.declarations)}"
         definition = f"{name} = internal addrspace(3) global [{count} x {element}] undef, align 16"
         self._module.declarations[name] = definition

@@ -194,8 +194,7 @@ class Teamwork:
         """The first warp merges what each has left in shared memory, and all read the result."""
         frame, function, type = self._frame, self._function, totals[0].type
         if type not in self._totals:
-            count = self._reduction.lanes * frame.threads
-            self._totals[type] = frame.shared(type if type.bits > 1 else llvm.I8, count)
+            self._totals[type] = frame.shared(type, self._reduction.lanes * frame.threads)
         memory, in_warp = self._totals[type], frame.thread & (WARP - 1)
         starts = range(0, len(totals) * frame.threads, frame.threads)
         for start, total in zip(starts, totals, strict=True):

@@ -77,15 +77,10 @@ class _Tiles:
         self._frame, self._function, self._kernel = frame, frame.function, transposition.kernel
         self._sides = transposition.read, transposition.written
         self._tiles = {
-            load: frame.shared(self._stored_type(load), WARP * self._PITCH)
+            load: frame.shared(llvm.type_of(load.dtype), WARP * self._PITCH)
             for load in transposition.staged
         }
         self._line, self._place = frame.thread // WARP, frame.thread & (WARP - 1)
-
-    @staticmethod
-    def _stored_type(load: ex.Load) -> llvm.Type:
-        type = llvm.type_of(load.dtype)
-        return type if type.bits > 1 else llvm.I8
 
     def emit(self) -> Size:
         frame = self._frame
