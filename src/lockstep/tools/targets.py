@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import importlib.metadata
 
 from lockstep.errors import InvalidArgument
 from lockstep.program.cards import CARDS
 from lockstep.program.target import CPU_TARGETS, CudaTarget, Target, gpu_name
+from lockstep.runtime.cuda.presence import triton_version
 from lockstep.runtime.processor import for_this_system, host_target, runnable_targets
 
 _GPU_NAMES = {f"sm_{capability}": capability for capability in CARDS}
@@ -25,16 +24,14 @@ def named_target(name: str) -> Target:
             f"{name!r} is no target. Choose from {known}. A GPU's may end in +neon or +avx2, for "
             "another kind of host than this one."
         )
-    capability, triton = _GPU_NAMES[card], None
+    capability = _GPU_NAMES[card]
     spec = CARDS[capability]
     if spec.shares_a_chip_with_arm and host == "avx2":
         raise InvalidArgument(f"{card} exists only beside an AArch64 host. Leave out +avx2.")
-    if spec.has("tensor cores"):
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            triton = importlib.metadata.version("triton")
+    triton = triton_version() if spec.has("tensor cores") else None
     wanted = CPU_TARGETS.get("neon" if spec.shares_a_chip_with_arm else host)
     beside = wanted if wanted and wanted.is_arm != host_target().is_arm else host_target()
-    return CudaTarget(capability, spec.multiprocessors, spec.shared_memory, triton, beside)
+    return CudaTarget(capability, spec.multiprocessors, spec.shared_memory, triton, host=beside)
 
 
 def with_portable_host(target: Target) -> Target:

@@ -18,6 +18,7 @@ from lockstep.program.target import CudaTarget
 from lockstep.runtime.calls import Installed, KernelCode
 from lockstep.runtime.cuda.card import Card, Owned, open_card
 from lockstep.runtime.cuda.memory import Budget
+from lockstep.runtime.cuda.presence import triton_version
 from lockstep.runtime.cuda.workspace import CudaWorkspace
 from lockstep.runtime.device import Device
 from lockstep.runtime.native import Library
@@ -141,18 +142,13 @@ def _load_function(card: Card, function: GpuFunction, owners: list[Owned]) -> in
 
 
 def _triton_version(card: Card) -> str | None:
-    """Read from the package's metadata, since a warm start must not import it."""
-    import importlib.metadata
-
     if not card_spec(card.capability).has("tensor cores"):
         return None
-    try:
-        return importlib.metadata.version("triton")
-    except importlib.metadata.PackageNotFoundError:
+    if (version := triton_version()) is None:
         _log.warning(
             "Triton is not installed, so the tensor cores of the %s stay unused and matrix "
             "products run several times slower. %s",
             card.name,
             system.TRITON_ADVICE,
         )
-        return None
+    return version

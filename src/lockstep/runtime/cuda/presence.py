@@ -24,6 +24,16 @@ print(count.value)
 """
 
 
+def triton_version() -> str | None:
+    """Read from the package's metadata, since a warm start must not import it."""
+    import importlib.metadata
+
+    try:
+        return importlib.metadata.version("triton")
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
 def has_usable_gpu() -> bool:
     try:
         driver = Driver()

@@ -45,7 +45,9 @@ class Profile:
 
 
 @dataclass
-class _Total:
+class Total:
+    """What one run has spent on all calls of a kernel or a host step."""
+
     calls: int = 0
     nanoseconds: int = 0
     operations: int = 0
@@ -58,21 +60,21 @@ def profile(runner: Runner, engine: Engine, feed: Mapping[str, Array], seconds: 
     if engine.device == "reference":
         raise InvalidArgument("The reference has no kernels to profile. Choose cpu or cuda.")
     runner.run(feed)
-    runs: list[dict[Placement, _Total]] = []
+    runs: list[dict[Placement, Total]] = []
     end = time.perf_counter() + seconds
     while len(runs) < _FEWEST_RUNS or time.perf_counter() < end:
-        runs.append(_observed_run(runner, feed))
+        runs.append(observed_run(runner, feed))
     on_cpu = engine.device == "cpu"
     peaks = measure_peaks(engine.threads or default_threads()) if on_cpu else None
     kernels = [_summary(x, [run[x] for run in runs if x in run], peaks) for x in runs[0]]
     return Profile(peaks, sorted(kernels, key=lambda kernel: -kernel.median_ms))
 
 
-def _observed_run(runner: Runner, feed: Mapping[str, Array]) -> dict[Placement, _Total]:
-    totals: dict[Placement, _Total] = {}
+def observed_run(runner: Runner, feed: Mapping[str, Array]) -> dict[Placement, Total]:
+    totals: dict[Placement, Total] = {}
 
     def observe(placement: Placement, began: int, ended: int, effort: Effort) -> None:
-        total = totals.setdefault(placement, _Total())
+        total = totals.setdefault(placement, Total())
         total.calls += 1
         total.nanoseconds += ended - began
         total.operations += effort.operations
@@ -82,16 +84,16 @@ def _observed_run(runner: Runner, feed: Mapping[str, Array]) -> dict[Placement, 
     return totals
 
 
-def _summary(placement: Placement, totals: list[_Total], peaks: Peaks | None) -> KernelTime:
+def _summary(placement: Placement, totals: list[Total], peaks: Peaks | None) -> KernelTime:
     nanoseconds, first = max(statistics.median(x.nanoseconds for x in totals), 1), totals[0]
     gflops = first.operations / nanoseconds
     return KernelTime(
-        placement.kind,
-        placement.nodes,
-        placement.functions,
-        first.calls,
-        nanoseconds / 1e6,
-        gflops,
-        first.nbytes / nanoseconds,
-        None if peaks is None else gflops / peaks.gflops,
+        kind=placement.kind,
+        nodes=placement.nodes,
+        functions=placement.functions,
+        calls=first.calls,
+        median_ms=nanoseconds / 1e6,
+        gflops=gflops,
+        gigabytes_per_second=first.nbytes / nanoseconds,
+        share_of_peak=None if peaks is None else gflops / peaks.gflops,
     )

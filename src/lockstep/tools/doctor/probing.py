@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import importlib.metadata
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -14,6 +12,7 @@ import llvmlite.binding as llvm
 
 from lockstep.diagnosis.tolerances import relative_error
 from lockstep.runtime.cuda.card import Gpu
+from lockstep.runtime.cuda.presence import triton_version
 from lockstep.runtime.processor import TARGET_VARIABLE, default_threads, features, runnable_targets
 from lockstep.tools.doctor.asking import DEFAULT_SECONDS, Answer, ask
 from lockstep.tools.doctor.environment import TENSOR_CORES, Cuda, Environment, Processor, Trial
@@ -89,9 +88,7 @@ def _probe_processor() -> Processor:
 
 def probe_cuda(seconds: float = DEFAULT_SECONDS, root: Path = Path("/")) -> Cuda:
     """`root` is where the system's own files are looked for."""
-    answer, triton = ask("device_probe", "driver", seconds), None
-    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-        triton = importlib.metadata.version("triton")
+    answer = ask("device_probe", "driver", seconds)
     is_in_container = "KUBERNETES_SERVICE_HOST" in os.environ or any(
         (root / mark).exists() for mark in (".dockerenv", "run/.containerenv")
     )
@@ -104,7 +101,7 @@ def probe_cuda(seconds: float = DEFAULT_SECONDS, root: Path = Path("/")) -> Cuda
         cards_on_bus=sum(map(_is_nvidia_card, root.glob("sys/bus/pci/devices/*"))),
         visible_devices=os.environ.get("CUDA_VISIBLE_DEVICES"),
         is_in_container=is_in_container,
-        triton=triton,
+        triton=triton_version(),
     )
 
 

@@ -15,7 +15,7 @@ from lockstep.dtypes import Array, DType
 from lockstep.errors import InvalidArgument
 from lockstep.models.runner import Runner
 from lockstep.program.placement import Placement
-from lockstep.runtime.control import Control
+from lockstep.tools.bench.kernel_times import observed_run
 from lockstep.tools.trtexec.measuring import Iteration
 
 Record = dict[str, Any]
@@ -94,12 +94,9 @@ def _layer_name(layer: Placement) -> str:
 def profile_records(runner: Runner, feed: Mapping[str, Array], runs: int) -> list[Record]:
     """The count of runs, and then each layer. One in a loop counts with all its iterations."""
     times: dict[Placement, list[float]] = defaultdict(lambda: [0.0] * runs)
-
-    def observe(layer: Placement, began: int, ended: int, effort: object) -> None:
-        times[layer][run] += (ended - began) / 1e6
-
-    for run in range(runs):  # noqa: B007
-        runner.run_under(Control(observer=observe), feed)
+    for run in range(runs):
+        for layer, spent in observed_run(runner, feed).items():
+            times[layer][run] = spent.nanoseconds / 1e6
     total = sum(map(sum, times.values()))
     layers = [
         {
