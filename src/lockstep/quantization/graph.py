@@ -11,11 +11,10 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import onnx
-from onnx import NodeProto, helper, numpy_helper
-from onnx.external_data_helper import set_external_data
+from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from lockstep.compiler.frontend.protos import all_graphs
-from lockstep.dtypes import Array
+from lockstep.dtypes import Array, DType
 from lockstep.host.definitions import LiveDefinition
 from lockstep.store.folder import replacing
 from lockstep.store.source import Overrides, Source
@@ -146,11 +145,13 @@ class Graph:
         model.CopyFrom(self.frame)
         model.graph.node.extend(self.nodes)
         for name, array in self.weights.items():
-            tensor = numpy_helper.from_array(array, name)
-            if store is not None and len(content := tensor.raw_data) >= LEAST_EXTERNAL_BYTES:
-                set_external_data(tensor, *store(content), len(content))
-                tensor.ClearField("raw_data")
-            model.graph.initializer.add().CopyFrom(tensor)
+            if store is None or array.nbytes < LEAST_EXTERNAL_BYTES or array.dtype.hasobject:
+                model.graph.initializer.add().CopyFrom(numpy_helper.from_array(array, name))
+            else:
+                content = _stored_bytes(array)
+                model.graph.initializer.append(
+                    _external(name, array, *store(content), len(content))
+                )
         return model
 
     def source(self) -> Source:
@@ -175,6 +176,20 @@ class Graph:
             with replacing(data, is_private=False) as weights:
                 model = self.proto(functools.partial(_append, weights, data.name))
                 file.write(model.SerializeToString())
+
+
+def _stored_bytes(array: Array) -> bytes:
+    """Only types of less than a byte pass through a message, which cannot hold 2 GiB."""
+    is_packed = 1 < DType.of(array.dtype).bits < 8
+    return bytes(numpy_helper.from_array(array).raw_data) if is_packed else array.tobytes()
+
+
+def _external(name: str, array: Array, location: str, offset: int, length: int) -> TensorProto:
+    tensor = TensorProto(name=name, dims=array.shape, data_type=DType.of(array.dtype).value)
+    tensor.data_location = TensorProto.EXTERNAL
+    for key, value in (("location", location), ("offset", offset), ("length", length)):
+        tensor.external_data.add(key=key, value=str(value))
+    return tensor
 
 
 def _append(file: BinaryIO, location: str, content: bytes) -> tuple[str, int]:

@@ -39,7 +39,7 @@ def prepare(model: Model, opset: int) -> Graph:
 
 
 def _opened(model: Model) -> Graph:
-    whole = whole_proto(model)
+    whole = whole_proto(model, with_initializers=False)
     writers = {name: node for node in whole.graph.node for name in node.output if name}
     firsts = (next(filter(None, node.outputs), "") for node in model.body.nodes)
     nodes = [rewired(writers[name], writers[name].input) for name in firsts if name]
@@ -49,7 +49,7 @@ def _opened(model: Model) -> Graph:
     if whole.ir_version >= _IR_WITH_CONSTANTS:
         frozen &= {name for node in layers for name in node.input[1:]}
     inputs = [info for info in whole.graph.input if info.name not in frozen]
-    for field in ("node", "initializer", "sparse_initializer", "value_info", "input"):
+    for field in ("node", "value_info", "input"):
         whole.graph.ClearField(field)
     whole.graph.input.extend(inputs)
     # A copy lets go of the memory that the weights took in the message.

@@ -10,10 +10,15 @@ from onnx import numpy_helper
 from lockstep.compiler.frontend.model import Model
 
 
-def whole_proto(model: Model) -> onnx.ModelProto:
-    """With every weight inside it, and those of the session's options in the place of its own."""
+def whole_proto(model: Model, *, with_initializers: bool = True) -> onnx.ModelProto:
+    """With every weight inside it, and those of the session's options in the place of its own.
+
+    The main graph's initializers may be left out, for a caller that takes them as arrays.
+    """
     proto: onnx.ModelProto = onnx.ModelProto.FromString(bytes(model.reader.own_bytes))
     model.reader.override(proto.graph)
+    if not with_initializers:
+        del proto.graph.initializer[:], proto.graph.sparse_initializer[:]
     in_functions = (x for function in proto.functions for x in _in_nodes(function))
     sparse = (x for graph in all_graphs(proto.graph) for x in graph.sparse_initializer)
     sparse_parts = (part for x in sparse for part in (x.values, x.indices))
