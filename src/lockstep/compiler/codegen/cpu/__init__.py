@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 
 from lockstep.compiler.codegen.built import Built
-from lockstep.compiler.codegen.cpu.amx_contraction import build_amx_contraction
+from lockstep.compiler.codegen.cpu.amx_contraction import AmxContraction
 from lockstep.compiler.codegen.cpu.attention import build_attention
 from lockstep.compiler.codegen.cpu.block_matmul import build_block_matmul
 from lockstep.compiler.codegen.cpu.bulk import build_bulk, is_bulk
-from lockstep.compiler.codegen.cpu.contraction import build_contraction
-from lockstep.compiler.codegen.cpu.direct_contraction import build_direct_contraction, is_direct
+from lockstep.compiler.codegen.cpu.contraction import Contraction
+from lockstep.compiler.codegen.cpu.direct_contraction import DirectContraction, is_direct
+from lockstep.compiler.codegen.cpu.frame import Frame
 from lockstep.compiler.codegen.cpu.loops import build_loops
 from lockstep.compiler.codegen.cpu.matvec import build_matvec
 from lockstep.compiler.codegen.cpu.recurrence import build_recurrence
@@ -35,23 +36,23 @@ def build_cpu_kernel(template: Template, target: CpuTarget) -> tuple[Built, ...]
         case kernels.MatVecKernel():
             return build_matvec(template, kernel, target)
         case kernels.ContractionKernel() if isinstance(kernel.right.format, BlockFormat):
-            return (build_block_matmul(template, kernel, target),)
+            return (build_block_matmul(Frame(template, target), kernel),)
         case kernels.ContractionKernel() if kernel.product.unit == "amx":
-            return (build_amx_contraction(template, kernel, target),)
+            return (AmxContraction(Frame(template, target), kernel).build(),)
         case kernels.ContractionKernel() if is_direct(kernel):
-            return (build_direct_contraction(template, kernel, target),)
+            return (DirectContraction(Frame(template, target), kernel).build(),)
         case kernels.ContractionKernel():
-            return (build_contraction(template, kernel, target),)
+            return (Contraction(Frame(template, target), kernel).build(),)
         case kernels.AttentionKernel():
             return build_attention(template, kernel, target)
         case kernels.RecurrenceKernel():
-            return (build_recurrence(template, kernel, target),)
+            return (build_recurrence(Frame(template, target), kernel),)
         case kernels.WalkKernel():
-            return (build_walk(template, kernel, target),)
+            return (build_walk(Frame(template, target), kernel),)
         case kernels.ScanKernel():
             return (build_scan(template, kernel, target),)
         case kernels.ScatterKernel():
-            return (build_scatter(template, kernel, target),)
+            return (build_scatter(Frame(template, target), kernel),)
         case kernels.SortKernel():
             return (build_sort(template, kernel, target),)
         case kernels.CompactKernel():

@@ -23,9 +23,7 @@ from lockstep.compiler.codegen.llvm.folds import loop_nest
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.schedule.kernels import ContractionKernel, estimate, volume
-from lockstep.compiler.schedule.parameters import Template
 from lockstep.dtypes import DType
-from lockstep.program.target import CpuTarget
 
 # The weights pass by once for each block of rows, so more of them make the blocks longer. A block
 # stays in a core's cache, which has 2 MiB on processors with AMX.
@@ -33,14 +31,8 @@ _WEIGHT_BYTES_FOR_A_TILE, _MOST_TILES, _MOST_BLOCK_BYTES = 32 << 10, 16, 896 << 
 _CYCLES_IN_A_STEP, _CYCLES_TO_STORE_A_ROW = 96, 8
 
 
-def build_amx_contraction(
-    template: Template, kernel: ContractionKernel, target: CpuTarget
-) -> Built:
-    return _AmxContraction(Frame(template, target), kernel, target).build()
-
-
-class _AmxContraction(BlockedContraction):
-    def __init__(self, frame: Frame, kernel: ContractionKernel, target: CpuTarget) -> None:
+class AmxContraction(BlockedContraction):
+    def __init__(self, frame: Frame, kernel: ContractionKernel) -> None:
         self._narrow = kernel.product.left.planes[0]
         self._sum_bytes = sizes.high(volume((*kernel.taps, kernel.depth))) * self._narrow.itemsize
         self._steps = -(-self._sum_bytes // amx.ROW_BYTES)
@@ -56,7 +48,7 @@ class _AmxContraction(BlockedContraction):
         blocking = Blocking(
             tile_rows=amx.TILE_ROWS, longest=tiles * amx.TILE_ROWS, row_bytes=self._stride
         )
-        super().__init__(frame, kernel, target, blocking)
+        super().__init__(frame, kernel, blocking)
 
     def build(self) -> Built:
         with amx.Registers(self.function).configured():
@@ -102,9 +94,7 @@ class _AmxContraction(BlockedContraction):
 
     def multiply_block(self, scope: Renderer, count: Value, first_column: Value) -> None:
         function, kernel = self.function, self.kernel
-        panel = panel_address(
-            scope, kernel.right.load, kernel.column, first_column, (*kernel.taps, kernel.depth)
-        )
+        panel = panel_address(scope, kernel, kernel.right.load, first_column)
         advance = self._prefetch_step(count)
         ahead = function.variable(panel + self._steps * self._step_bytes)
         with function.loop(0, count, amx.TILE_ROWS) as first_row:

@@ -9,20 +9,19 @@ from __future__ import annotations
 import math
 
 from lockstep.compiler.codegen.built import Built
-from lockstep.compiler.codegen.cpu.decoding import build_decoding
+from lockstep.compiler.codegen.cpu.decoding import build_decoding, values_from
 from lockstep.compiler.codegen.cpu.dot_products import DotProduct
 from lockstep.compiler.codegen.cpu.epilogues import Row, store_tile
 from lockstep.compiler.codegen.cpu.frame import Frame
 from lockstep.compiler.codegen.cpu.microkernel import Microkernel, source_of
 from lockstep.compiler.codegen.cpu.prefetching import prefetch_runs
+from lockstep.compiler.codegen.cpu.transposing import transposed
 from lockstep.compiler.codegen.cpu.vectors import for_each_vector, tail_mask
-from lockstep.compiler.codegen.legalize import legalize
 from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm.blocked_sums import BLOCK_TERMS, carry, needs_compensation
-from lockstep.compiler.codegen.llvm.builder import FLOAT, POINTER, Function, Value
-from lockstep.compiler.codegen.llvm.decoding import is_decoding, key_span, sink_weight
+from lockstep.compiler.codegen.llvm.builder import FLOAT, POINTER, Value
+from lockstep.compiler.codegen.llvm.decoding import exponential, is_decoding, key_span, sink_weight
 from lockstep.compiler.codegen.llvm.renderer import Lanes, Renderer
-from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.scalar_ops import lowest_finite
 from lockstep.compiler.ir.sizes import Size
@@ -46,7 +45,7 @@ def build_attention(
     is_long = sizes.clamp(kernel.row.extent - lanes_of(target, _FLOAT32), 0, 1)
     is_single = is_decoding(kernel)
     in_blocks = tuple(
-        _Attention(Frame(template, target), kernel, target, vectors).build(chosen)
+        _Attention(Frame(template, target), kernel, vectors).build(chosen)
         for vectors, chosen in ((1, 1 - is_long - is_single), (2, is_long))
         if chosen != 0
     )
@@ -55,31 +54,15 @@ def build_attention(
     )
 
 
-def _transposed(function: Function, rows: list[Value]) -> list[Value]:
-    """Interleaving the two halves of a square log2(n) times transposes it."""
-    count, half = len(rows), len(rows) // 2
-    picks = [[start + i // 2 + i % 2 * count for i in range(count)] for start in (0, half)]
-    for _ in range(count.bit_length() - 1):
-        rows = [function.shuffle(rows[i], rows[i + half], x) for i in range(half) for x in picks]
-    return rows
-
-
 class _Attention:
-    def __init__(
-        self, frame: Frame, kernel: AttentionKernel, target: CpuTarget, vectors: int
-    ) -> None:
-        self._frame, self._function, self._kernel, self._target = (
-            frame,
-            frame.function,
-            kernel,
-            target,
-        )
-        self._lanes = lanes = lanes_of(target, _FLOAT32)
+    def __init__(self, frame: Frame, kernel: AttentionKernel, vectors: int) -> None:
+        self._frame, self._function, self._kernel = frame, frame.function, kernel
+        self._lanes = lanes = frame.lanes
         self._vector = FLOAT.times(lanes)
-        product = DotProduct(kernel.product, target)
+        product = DotProduct(kernel.product, frame.target)
         self._scoring = Microkernel(product, vectors)
         self._block = block = self._scoring.width
-        across = panel_width(target, _FLOAT32, kernel.column.extent) // lanes
+        across = panel_width(frame.target, _FLOAT32, kernel.column.extent) // lanes
         self._is_long = needs_compensation(kernel.position.extent)
         self._mixing = Microkernel(product, across, left_stride=block, is_compensated=self._is_long)
 
@@ -101,13 +84,9 @@ class _Attention:
 
     def build(self, chosen: Size) -> Built:
         frame, kernel = self._frame, self._kernel
-        extents = [
-            *(axis.extent for axis in kernel.batch),
-            sizes.ceil_divide(kernel.row.extent, self._block),
-        ]
-        with frame.tasks(extents) as (*batch, block):
-            scope = frame.scope.at(zip(kernel.batch, batch, strict=True))
-            with frame.when_new(block, extents[-1]):
+        blocks = sizes.ceil_divide(kernel.row.extent, self._block)
+        with frame.tasks_over(kernel.batch, blocks) as (scope, [block]):
+            with frame.when_new(block, blocks):
                 every_query = scope.size(0), scope.size(kernel.row.extent)
                 self._pack_values(scope.at([]), self._keys_seen(scope, *every_query))
             start, stop = frame.span(block, self._block, kernel.row)
@@ -120,9 +99,7 @@ class _Attention:
         products = kernel.position.extent * (kernel.depth.extent + kernel.column.extent)
         work = volume(kernel.batch) * (kernel.row.extent + self._lanes) * products // 16
         helpers = source_of(self._scoring), source_of(self._mixing)
-        return Built(
-            frame.source(), sizes.product(extents) * chosen, work, 4 * self._scratch_floats, helpers
-        )
+        return frame.built(work, 4 * self._scratch_floats, *helpers, chosen=chosen)
 
     def _keys_seen(self, scope: Renderer, start: Value, stop: Value) -> _Keys:
         """By any of these queries."""
@@ -145,17 +122,9 @@ class _Attention:
             if self._decodes_keys:
                 self._decode_key(row, key)
             for column in range(0, math.ceil(columns / width) * width, self._lanes):
-                values, first = llvm.constant(self._vector, 0), scope.size(column)
+                values = llvm.constant(self._vector, 0)
                 if column < columns:
-                    is_whole = column + self._lanes <= columns
-                    mask = (
-                        None
-                        if is_whole
-                        else tail_mask(scope, first, scope.size(columns), self._lanes)
-                    )
-                    values = row.across(Lanes(kernel.column, first, self._lanes, mask)).vector(
-                        kernel.values.element
-                    )
+                    values = values_from(row, kernel, column, self._lanes)
                 line = keys * (column // width) + key
                 function.store(values, self._values, line * width + column % width)
 
@@ -164,7 +133,7 @@ class _Attention:
             elements = depths.vector(self._kernel.key.element)
             self._function.store(elements, self._keys, key * self._key_floats + first)
 
-        for_each_vector(row, self._target, self._kernel.depth, self._lanes, store)
+        for_each_vector(row, self._frame.target, self._kernel.depth, self._lanes, store)
 
     def _key_address(self, scope: Renderer, key: Value) -> Value:
         kernel = self._kernel
@@ -183,11 +152,11 @@ class _Attention:
                 square = [
                     depths.at([(kernel.row, row)]).vector(kernel.query.element) for row in rows
                 ]
-                for step, line in enumerate(_transposed(function, square)):
+                for step, line in enumerate(transposed(function, square)):
                     at = (first + step) * self._block + offset
                     function.store(line, self._queries, at)
 
-            for_each_vector(scope, self._target, kernel.depth, self._lanes, pack_square)
+            for_each_vector(scope, self._frame.target, kernel.depth, self._lanes, pack_square)
 
     def _multiply_keys(self, scope: Renderer, start: Value, seen: _Keys) -> None:
         function, kernel, micro = self._function, self._kernel, self._scoring
@@ -248,12 +217,11 @@ class _Attention:
         function.store(llvm.constant(peak.type, -math.inf), past_the_end)
         peaks = function.shuffle(peak, peak, range(2 * block))
         partial, totals = (function.variable(llvm.constant(peaks.type, 0)) for _ in range(2))
-        exponential = legalize(ex.apply("exp", ex.Accumulator(_FLOAT32)))
         with function.loop(first_key, keys, BLOCK_TERMS) as start:
             with function.loop(start, function.minimum(start + BLOCK_TERMS, keys), 2) as key:
                 place = function.offset(self._scores, FLOAT, key * block)
                 shifted = function.load(peaks.type, place) - peaks
-                weights = scope.given(shifted, _FLOAT32).value(exponential)
+                weights = exponential(scope, shifted)
                 function.store(weights, place)
                 partial.set(partial.get() + weights)
             total, rest = carry(function, totals.get(), partial.get(), is_compensated=self._is_long)
@@ -267,8 +235,7 @@ class _Attention:
         """A sum of NaN makes all the weights of its query NaN. Returns the sums that are left."""
         function = self._function
         is_spoiled = function.compare("uno", total, total)
-        has_any = function.bits_of(is_spoiled).differs_from(0)
-        with function.when(has_any), function.loop(*keys) as key:
+        with function.when(function.any_lane(is_spoiled)), function.loop(*keys) as key:
             place = function.offset(self._scores, FLOAT, key * self._block)
             function.store(function.select(is_spoiled, 0, function.load(total.type, place)), place)
         return function.select(is_spoiled, 0, total)
@@ -299,4 +266,4 @@ class _Attention:
                     function.load(FLOAT, self._inverses, query),
                 )
 
-            store_tile(scope, kernel, self._target, micro.width, first_column, height, row_at)
+            store_tile(scope, kernel, self._frame.target, micro.width, first_column, height, row_at)

@@ -24,12 +24,8 @@ from lockstep.compiler.ir.block_matrix import LARGEST_ACTIVATION_CODE
 from lockstep.compiler.ir.sizes import Size
 from lockstep.compiler.schedule.block_formats import BlockFormat
 from lockstep.compiler.schedule.cpu.block_products import INTEGER_PRODUCTS
-from lockstep.compiler.schedule.cpu.tiles import lanes_of
 from lockstep.compiler.schedule.kernels import ContractionKernel
-from lockstep.compiler.schedule.parameters import Template
-from lockstep.dtypes import DType
 from lockstep.program.abi import ALIGNMENT
-from lockstep.program.target import CpuTarget
 
 # Quantized rows of up to so many bytes stay in a core's own cache while the weights stream past.
 _CACHED_ROW_BYTES = 256 << 10
@@ -38,12 +34,12 @@ _LONGEST_BLOCK = 264
 _POINTER_BYTES = 8
 
 
-def build_block_matmul(template: Template, kernel: ContractionKernel, target: CpuTarget) -> Built:
+def build_block_matmul(frame: Frame, kernel: ContractionKernel) -> Built:
     format = kernel.right.format
     assert isinstance(format, BlockFormat)
-    panel = Panel(format, target, kernel.panel // lanes_of(target, DType.FLOAT32))
+    panel = Panel(format, frame.target, kernel.panel // frame.lanes)
     kind = _OfIntegers if kernel.product in INTEGER_PRODUCTS else _OfFloats
-    return kind(Frame(template, target), kernel, panel).build()
+    return kind(frame, kernel, panel).build()
 
 
 class _BlockMatMul(BlockedContraction):
@@ -57,7 +53,7 @@ class _BlockMatMul(BlockedContraction):
         tiles: Blocking,
         own_bytes: Size,
     ) -> None:
-        super().__init__(frame, kernel, panel.target, tiles)
+        super().__init__(frame, kernel, tiles)
         self._panel, self._multiplier = panel, multiplier(panel, kernel.product)
         self._length = kernel.depth.extent // panel.format.block
         own_at = sizes.round_up(self._scratch_bytes, ALIGNMENT)
@@ -69,19 +65,14 @@ class _BlockMatMul(BlockedContraction):
     def build(self) -> Built:
         raise NotImplementedError
 
-    def _planes(self, scope: Renderer, first_column: Value) -> list[Value]:
-        column, depths = self.kernel.column, (self.kernel.depth,)
-        return [
-            panel_address(scope, x, column, first_column, depths) for x in self.kernel.right.loads
-        ]
-
     def multiply_block(self, scope: Renderer, count: Value, first_column: Value) -> None:
-        function, planes = self.function, self._planes(scope, first_column)
+        function, kernel = self.function, self.kernel
+        planes = [panel_address(scope, kernel, x, first_column) for x in kernel.right.loads]
         self._prepare_panel(count, planes)
         with function.loop(0, count, self._tile_rows) as first_row:
             height = function.minimum(count - first_row, self._tile_rows)
             with function.loop(first_row, first_row + height) as row:
-                prefetch_epilogue(self.row(scope, row), self.kernel, first_column)
+                prefetch_epilogue(self.row(scope, row), kernel, first_column)
             pointers = function.offset(self.frame.scratch, POINTER, first_row)
             self._multiply_tile(count, height, pointers, planes)
             self.store_sums(scope, first_row, height, first_column)

@@ -16,9 +16,8 @@ from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr
-from lockstep.compiler.ir.sizes import Index, Size
-from lockstep.compiler.schedule.kernels import Axes, ContractionKernel, volume
-from lockstep.program.target import CpuTarget
+from lockstep.compiler.ir.sizes import Size
+from lockstep.compiler.schedule.kernels import ContractionKernel, volume
 
 
 @dataclass(frozen=True)
@@ -39,11 +38,10 @@ def panels_of(kernel: ContractionKernel) -> Size:
     return sizes.ceil_divide(kernel.column.extent, kernel.panel)
 
 
-def panel_address(
-    scope: Renderer, packed: Expr, column: Index, first: Value, depths: Axes
-) -> Value:
-    """Where the panel that starts at the column `first` lies."""
-    return scope.at((axis, 0) for axis in depths).at([(column, first)]).address(as_load(packed))
+def panel_address(scope: Renderer, kernel: ContractionKernel, packed: Expr, first: Value) -> Value:
+    """Where the panel of `packed` weights that starts at the column `first` lies."""
+    start = scope.at((axis, 0) for axis in (*kernel.taps, kernel.depth))
+    return start.at([(kernel.column, first)]).address(as_load(packed))
 
 
 def _padding_words(kernel: ContractionKernel) -> Size:
@@ -65,14 +63,11 @@ class BlockedContraction(abc.ABC):
     Scratch memory holds the prepared block, each row's indices, and the pixel that padding reads.
     """
 
-    def __init__(
-        self, frame: Frame, kernel: ContractionKernel, target: CpuTarget, blocking: Blocking
-    ) -> None:
+    def __init__(self, frame: Frame, kernel: ContractionKernel, blocking: Blocking) -> None:
         self.frame, self.function, self.kernel = frame, frame.function, kernel
-        self._target, self._tile_rows = target, blocking.tile_rows
+        self._tile_rows = blocking.tile_rows
         self._rows = volume(kernel.rows)
         self._blocks = sizes.ceil_divide(self._rows, blocking.longest)
-        self._extents = [*(x.extent for x in kernel.batch), self._blocks, panels_of(kernel)]
 
         indices_at = blocking.longest * blocking.row_bytes
         zeros_at = indices_at + 8 * blocking.longest * len(kernel.rows)
@@ -92,22 +87,21 @@ class BlockedContraction(abc.ABC):
         """Computes and stores one panel for the `count` rows that are prepared."""
 
     def emit_tasks(self) -> None:
-        frame, kernel = self.frame, self.kernel
+        frame, kernel, panels = self.frame, self.kernel, panels_of(self.kernel)
         fill_padding(frame, kernel, self._zeros)
-        with frame.tasks(self._extents) as (*batch, block, panel):
-            scope = frame.scope.at(zip(kernel.batch, batch, strict=True))
+        with frame.tasks_over(kernel.batch, self._blocks, panels) as (scope, [block, panel]):
             start, stop = (
                 frame.share_start(block + x, self._blocks, self._rows, self._tile_rows)
                 for x in (0, 1)
             )
-            with frame.when_new(panel, self._extents[-1]):
+            with frame.when_new(panel, panels):
                 self.prepare_block(scope.at([]), start, stop)
             self.multiply_block(scope, stop - start, panel * kernel.panel)
 
     def built(self, cycles_in_a_row: Size, *microkernels: Source) -> Built:
-        kernel, count = self.kernel, sizes.product(self._extents)
+        kernel = self.kernel
         work = volume(kernel.batch) * (self._rows + 8) * panels_of(kernel) * cycles_in_a_row
-        return Built(self.frame.source(), count, work, self._scratch_bytes, microkernels)
+        return self.frame.built(work, self._scratch_bytes, *microkernels)
 
     @contextlib.contextmanager
     def each_row(self, scope: Renderer, start: Value, stop: Value) -> Iterator[Renderer]:
@@ -141,7 +135,7 @@ class BlockedContraction(abc.ABC):
             start = number * kernel.panel
             return Row(row, function.offset(self.sums, self._sum, start))
 
-        store_tile(scope, kernel, self._target, kernel.panel, first_column, height, row_at)
+        store_tile(scope, kernel, self.frame.target, kernel.panel, first_column, height, row_at)
 
     def before_storing(self, row: Renderer, first_column: Value) -> None:  # noqa: B027
         """A place for prefetches between the rows of the epilogue."""

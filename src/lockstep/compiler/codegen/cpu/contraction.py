@@ -20,17 +20,12 @@ from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.schedule.cpu.tiles import lanes_of
 from lockstep.compiler.schedule.kernels import ContractionKernel, estimate, volume
-from lockstep.compiler.schedule.parameters import Template
 from lockstep.program.target import CpuTarget
 
 # Weights up to this size stay in a core's own cache, so short blocks of rows cost nothing. Larger
 # ones are streamed once for each block, which therefore is long.
 _CACHED_WEIGHT_BYTES = 384 << 10
 _SHORT_BLOCK, _LONG_BLOCK = 48, 264
-
-
-def build_contraction(template: Template, kernel: ContractionKernel, target: CpuTarget) -> Built:
-    return _Contraction(Frame(template, target), kernel, target).build()
 
 
 def microkernel_for(kernel: ContractionKernel, target: CpuTarget) -> Microkernel:
@@ -40,16 +35,16 @@ def microkernel_for(kernel: ContractionKernel, target: CpuTarget) -> Microkernel
     return Microkernel(product, kernel.panel // lanes_of(target, sums), is_compensated=is_long)
 
 
-class _Contraction(BlockedContraction):
+class Contraction(BlockedContraction):
     """Scratch memory holds the row pointers, as `[tile][tap][row]`."""
 
-    def __init__(self, frame: Frame, kernel: ContractionKernel, target: CpuTarget) -> None:
-        self._micro = micro = microkernel_for(kernel, target)
+    def __init__(self, frame: Frame, kernel: ContractionKernel) -> None:
+        self._micro = micro = microkernel_for(kernel, frame.target)
         self._taps, self._depth = volume(kernel.taps), kernel.depth.extent // micro.product.group
         self._panel_bytes = self._taps * self._depth * micro.step_bytes
         is_cached = estimate(self._panel_bytes * panels_of(kernel)) <= _CACHED_WEIGHT_BYTES
         longest = sizes.round_up(_SHORT_BLOCK if is_cached else _LONG_BLOCK, micro.rows)
-        super().__init__(frame, kernel, target, Blocking(micro.rows, longest, 8 * self._taps))
+        super().__init__(frame, kernel, Blocking(micro.rows, longest, 8 * self._taps))
 
     def build(self) -> Built:
         self.emit_tasks()
@@ -76,9 +71,7 @@ class _Contraction(BlockedContraction):
 
     def multiply_block(self, scope: Renderer, count: Value, first_column: Value) -> None:
         function, kernel, micro = self.function, self.kernel, self._micro
-        panel = panel_address(
-            scope, kernel.right.load, kernel.column, first_column, (*kernel.taps, kernel.depth)
-        )
+        panel = panel_address(scope, kernel, kernel.right.load, first_column)
         taps, depth = scope.size(self._taps), scope.size(self._depth)
         # While the tiles of this panel run, each fetches its share of the next one.
         advance = micro.prefetch_step(function, count)

@@ -16,7 +16,6 @@ from lockstep.compiler.codegen.llvm.renderer import Lanes, Renderer
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.sizes import Size
 from lockstep.compiler.ir.traversal import loads_in
-from lockstep.compiler.schedule.cpu.tiles import lanes_of
 from lockstep.compiler.schedule.kernels import AttentionKernel, volume
 from lockstep.compiler.schedule.parameters import Template
 from lockstep.dtypes import DType
@@ -33,6 +32,13 @@ def build_decoding(
 ) -> tuple[Built, ...]:
     split = Split(kernel, most_pieces=_MOST_PIECES, shortest_piece=_SHORTEST_PIECE)
     return _Pieces(template, split, target).build(chosen), _merge(template, split, target, chosen)
+
+
+def values_from(key: Renderer, kernel: AttentionKernel, column: int, lanes: int) -> Value:
+    """A vector of one key's values from a column on, with zeros past the last."""
+    first, end = key.size(column), sizes.high(kernel.column.extent)
+    mask = tail_mask(key, first, key.size(end), lanes) if column + lanes > end else None
+    return key.across(Lanes(kernel.column, first, lanes, mask)).vector(kernel.values.element)
 
 
 def _shared_memory(frame: Frame, template: Template) -> Value:
@@ -58,7 +64,7 @@ class _Pieces:
     def __init__(self, template: Template, split: Split, target: CpuTarget) -> None:
         self._frame = frame = Frame(template, target)
         self._function, self._split, self._kernel = frame.function, split, split.kernel
-        self._target, self._lanes = target, lanes_of(target, DType.FLOAT32)
+        self._lanes = frame.lanes
         self._vector = FLOAT.times(self._lanes)
         self._depth = sizes.high(sizes.round_up(split.kernel.depth.extent, self._lanes))
         self._memory = _shared_memory(frame, template)
@@ -67,8 +73,7 @@ class _Pieces:
 
     def build(self, chosen: Size) -> Built:
         frame, function, split, kernel = self._frame, self._function, self._split, self._kernel
-        extents = [volume(split.heads), split.pieces]
-        with frame.tasks(extents) as (head, piece):
+        with frame.tasks([volume(split.heads), split.pieces]) as (head, piece):
             scope = split.at_head(frame.scope, head)
             start, stop = split.piece(scope, piece)
 
@@ -85,9 +90,8 @@ class _Pieces:
                         scores = function.offset(self._scores, FLOAT, member * BLOCK_TERMS)
                         self._include_block(scope.at([]), first, end, scores, record_of(member))
         floats = kernel.position.extent * (kernel.depth.extent + kernel.column.extent)
-        return Built(
-            frame.source(),
-            count=sizes.product(extents) * chosen,
+        return frame.built(
+            chosen=chosen,
             work=volume(split.heads) * floats * 4 // _BYTES_IN_A_CYCLE,
             scratch=4 * split.group * (self._depth + BLOCK_TERMS),
             shared=split.nbytes * chosen,
@@ -100,7 +104,7 @@ class _Pieces:
             query = depths.vector(kernel.query.element)
             function.store(query, self._queries, member * self._depth + first)
 
-        for_each_vector(scope, self._target, kernel.depth, self._lanes, pack)
+        for_each_vector(scope, self._frame.target, kernel.depth, self._lanes, pack)
         function.store(llvm.constant(FLOAT.times(columns), 0), record)
         function.store(llvm.constant(FLOAT, LOWEST_PEAK), record, columns)
         function.store(llvm.constant(FLOAT, 0), record, columns + 1)
@@ -134,7 +138,7 @@ class _Pieces:
                 tail = depths.tail
                 total.set(after if tail is None else function.select(tail, after, total.get()))
 
-        for_each_vector(scope, self._target, kernel.depth, self._lanes, multiply)
+        for_each_vector(scope, self._frame.target, kernel.depth, self._lanes, multiply)
         return _sums_of_lanes(function, [total.get() for total in sums])
 
     def _include_block(
@@ -181,19 +185,15 @@ class _Pieces:
             weight = function.splat(function.load(FLOAT, weights, key - start), lanes)
             row = scope.at([(kernel.position, key)])
             for column, total in zip(columns, sums, strict=True):
-                first, mask = scope.size(column), None
-                if column + lanes > self._columns:
-                    mask = tail_mask(scope, first, scope.size(self._columns), lanes)
-                across = row.across(Lanes(kernel.column, first, lanes, mask))
-                values = across.vector(kernel.values.element)
+                values = values_from(row, kernel, column, lanes)
                 total.set(function.multiply_add(weight, values, total.get()))
         return [total.get() for total in sums]
 
 
 def _merge(template: Template, split: Split, target: CpuTarget, chosen: Size) -> Built:
     """A task takes one query."""
-    frame, kernel, lanes = Frame(template, target), split.kernel, lanes_of(target, DType.FLOAT32)
-    function, memory = frame.function, _shared_memory(frame, template)
+    frame, kernel = Frame(template, target), split.kernel
+    function, lanes, memory = frame.function, frame.lanes, _shared_memory(frame, template)
     extents, columns = [volume(split.heads), split.group], split.padded_columns
     with frame.tasks(extents) as (head, member):
         scope = split.at_query(split.at_head(frame.scope, head), member)
@@ -220,9 +220,8 @@ def _merge(template: Template, split: Split, target: CpuTarget, chosen: Size) ->
             result.store(kernel.target, result.value(kernel.value))
 
         for_each_vector(scope, target, kernel.column, lanes, store)
-    return Built(
-        frame.source(),
-        count=sizes.product(extents) * chosen,
+    return frame.built(
+        chosen=chosen,
         work=volume(kernel.batch) * split.pieces * columns // lanes,
         scratch=4 * split.most_pieces,
         shared=split.nbytes * chosen,

@@ -24,9 +24,7 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.sizes import Index, Size
 from lockstep.compiler.ir.traversal import postorder, substitute
 from lockstep.compiler.schedule.kernels import ContractionKernel, substitute_in, volume
-from lockstep.compiler.schedule.parameters import Template
 from lockstep.dtypes import DType
-from lockstep.program.target import CpuTarget
 
 # All panels pass by for each tile, from a core's own cache.
 _MOST_WEIGHT_BYTES = 64 << 10
@@ -63,12 +61,6 @@ def _byte_stride(kernel: ContractionKernel, loop: Index) -> Size:
     return stride * left.tensor.dtype.itemsize
 
 
-def build_direct_contraction(
-    template: Template, kernel: ContractionKernel, target: CpuTarget
-) -> Built:
-    return _DirectContraction(Frame(template, target), kernel, target).build()
-
-
 def _phases(kernel: ContractionKernel) -> tuple[Index, Index]:
     """The columns as runs that are stored whole: one for each phase of a transposed convolution."""
     columns, (offset,) = sizes.high(kernel.column.extent), kernel.target.at
@@ -81,12 +73,12 @@ def _phases(kernel: ContractionKernel) -> tuple[Index, Index]:
     return Index("phase", columns // period), Index("column", period)
 
 
-class _DirectContraction:
+class DirectContraction:
     """A task is a span of one line, with all its columns. Scratch memory holds the padding."""
 
-    def __init__(self, frame: Frame, kernel: ContractionKernel, target: CpuTarget) -> None:
+    def __init__(self, frame: Frame, kernel: ContractionKernel) -> None:
         self._frame, self._function = frame, frame.function
-        self._kernel, self._target, self._micro = kernel, target, microkernel_for(kernel, target)
+        self._kernel, self._micro = kernel, microkernel_for(kernel, frame.target)
         self._position, self._height = kernel.rows[-1], self._micro.rows
         self._steps = sizes.high(kernel.depth.extent) // self._micro.product.group
         taps, pitch = (
@@ -101,17 +93,17 @@ class _DirectContraction:
     def build(self) -> Built:
         frame, function, kernel = self._frame, self._function, self._kernel
         outer, span = (*kernel.batch, *kernel.rows[:-1]), _TILES_IN_A_TASK * self._height
-        extents = [*(x.extent for x in outer), sizes.ceil_divide(self._position.extent, span)]
+        spans = sizes.ceil_divide(self._position.extent, span)
         fill_padding(frame, kernel, frame.scratch)
-        with frame.tasks(extents) as (*indices, number):
-            scope = frame.scope.at([*zip(outer, indices, strict=True), (kernel.depth, 0)])
+        with frame.tasks_over(outer, spans) as (line, [number]):
+            scope = line.at([(kernel.depth, 0)])
             start, stop = frame.span(number, span, self._position)
             with function.loop(start, stop, self._height) as first:
                 self._emit_tile(scope, first, function.minimum(stop - first, self._height))
         cycles = volume(kernel.taps) * self._steps * self._micro.vectors // 2 + 4
         work = volume((*kernel.batch, *kernel.rows)) * panels_of(kernel) * cycles
         helpers = direct_source(self._inner), direct_source(self._border)
-        return Built(frame.source(), sizes.product(extents), work, 4 * self._steps, helpers)
+        return frame.built(work, 4 * self._steps, *helpers)
 
     def _emit_tile(self, scope: Renderer, first: Value, height: Value) -> None:
         function, kernel = self._function, self._kernel
@@ -142,7 +134,7 @@ class _DirectContraction:
             store_in_turns(function, kernel.target, kernel.value, height, with_sums, registers)
 
         with loop_nest(scope, [phase]) as run:
-            for_each_vector(run, self._target, column, lanes, emit_columns)
+            for_each_vector(run, self._frame.target, column, lanes, emit_columns)
 
     def _inside(self) -> ex.Expr:
         """Whether no window of the tile at the position meets the padding."""
@@ -154,10 +146,10 @@ class _DirectContraction:
 
     def _multiply(self, scope: Renderer, microkernel: DirectMicrokernel, rows: Value) -> None:
         function, kernel = self._function, self._kernel
-        name, depths = direct_source(microkernel).name, (*kernel.taps, kernel.depth)
+        name = direct_source(microkernel).name
         strides = [scope.size(_byte_stride(kernel, tap)) for tap in kernel.taps]
         with function.loop(0, self._width, kernel.panel) as column:
-            panel = panel_address(scope, kernel.right.load, kernel.column, column, depths)
+            panel = panel_address(scope, kernel, kernel.right.load, column)
             sums = function.offset(self._sums, I32, column)
             function.call(llvm.VOID, name, rows, panel, sums, self._width, *strides)
 

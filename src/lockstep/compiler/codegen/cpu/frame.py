@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 
-from lockstep.compiler.codegen.built import PLACEHOLDER, Source, named_source
+from lockstep.compiler.codegen.built import PLACEHOLDER, Built, Source, named_source
 from lockstep.compiler.codegen.cpu.accesses import VectorRenderer
 from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm.builder import I64, POINTER, Operand, Value
@@ -13,7 +13,9 @@ from lockstep.compiler.codegen.llvm.folds import unflatten
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.sizes import Index, Size
+from lockstep.compiler.schedule.cpu.tiles import lanes_of
 from lockstep.compiler.schedule.parameters import Template
+from lockstep.dtypes import DType
 from lockstep.program.target import CpuTarget
 
 NO_TASK = -1
@@ -23,11 +25,14 @@ class Frame:
     """A function `(arguments, first task, end of tasks, scratch, earlier)`, its arguments loaded.
 
     `earlier` is the last task of this launch that used the same scratch memory, or `NO_TASK`.
+    `lanes` are the float32 elements in one of the target's registers.
     """
 
     def __init__(self, template: Template, target: CpuTarget) -> None:
         self._module = llvm.Module(rounds_to_bfloat16=target.has("avx512bf16"))
+        self.target, self.lanes = target, lanes_of(target, DType.FLOAT32)
         self._kind = template.kernel.kind
+        self.task_count: Size = 0
         function = self._module.function(PLACEHOLDER, llvm.VOID, [POINTER, I64, I64, POINTER, I64])
         arguments, self.first_task, self.end_task, self.scratch, self._earlier = function.arguments
         types = [POINTER] * len(template.buffers) + [I64] * len(template.sizes)
@@ -41,7 +46,16 @@ class Frame:
         self.scope: Renderer = scope
 
     def tasks(self, extents: Sequence[Size]) -> contextlib.AbstractContextManager[list[Value]]:
+        self.task_count = sizes.product(extents)
         return positions(self.scope, extents, self.first_task, self.end_task)
+
+    @contextlib.contextmanager
+    def tasks_over(
+        self, axes: Sequence[Index], *counts: Size
+    ) -> Iterator[tuple[Renderer, list[Value]]]:
+        """Yields a scope at a point of the axes, and a number below each of the `counts`."""
+        with self.tasks([*(axis.extent for axis in axes), *counts]) as indices:
+            yield self.scope.at(zip(axes, indices, strict=False)), indices[len(axes) :]
 
     @contextlib.contextmanager
     def when_new(self, last_index: Value, length: Size) -> Iterator[None]:
@@ -68,6 +82,12 @@ class Frame:
         start = number * length
         stop = self.function.minimum(start + length, self.scope.size(axis.extent))
         return start, stop
+
+    def built(
+        self, work: Size, scratch: Size = 0, *helpers: Source, chosen: Size = 1, shared: Size = 0
+    ) -> Built:
+        """The finished function, which has no tasks where `chosen` is 0."""
+        return Built(self.source(), self.task_count * chosen, work, scratch, helpers, shared=shared)
 
     def source(self) -> Source:
         return named_source("host", self._kind, str(self._module))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from lockstep.compiler.codegen.built import Built
-from lockstep.compiler.codegen.cpu.contraction import build_contraction
+from lockstep.compiler.codegen.cpu.contraction import Contraction
 from lockstep.compiler.codegen.cpu.frame import Frame
 from lockstep.compiler.codegen.cpu.loops import build_loops
 from lockstep.compiler.codegen.cpu.prefetching import prefetch_runs
@@ -31,7 +31,7 @@ def build_matvec(template: Template, kernel: MatVecKernel, target: CpuTarget) ->
     is_many = has_many_rows(kernel, kernel.few_rows)
     ways = [(1 - is_many, streaming)]
     if is_many != 0:
-        ways.append((is_many, build_contraction(template, kernel, target)))
+        ways.append((is_many, Contraction(Frame(template, target), kernel).build()))
     return tuple(replace(way, count=way.count * chosen) for chosen, way in ways)
 
 

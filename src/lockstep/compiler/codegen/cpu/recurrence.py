@@ -9,27 +9,17 @@ from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm.builder import FLOAT, Value
 from lockstep.compiler.codegen.llvm.renderer import Lanes, Renderer
 from lockstep.compiler.ir import sizes
-from lockstep.compiler.schedule.cpu.tiles import lanes_of
 from lockstep.compiler.schedule.kernels import RecurrenceKernel, volume
-from lockstep.compiler.schedule.parameters import Template
-from lockstep.dtypes import DType
-from lockstep.program.target import CpuTarget
 
 # Each is a chain of multiply-adds, and they hide each other's latency.
 _REGISTERS = 4
 
 
-def build_recurrence(template: Template, kernel: RecurrenceKernel, target: CpuTarget) -> Built:
-    frame, native = Frame(template, target), lanes_of(target, DType.FLOAT32)
+def build_recurrence(frame: Frame, kernel: RecurrenceKernel) -> Built:
     function, columns, depth = frame.function, kernel.column.extent, kernel.depth.extent
-    lanes = native * (_REGISTERS if sizes.high(columns) > 2 * native else 1)
-    extents = [*(axis.extent for axis in kernel.heads), sizes.ceil_divide(columns, lanes)]
-    with frame.tasks(extents) as (*head, piece):
-        scope, first, mask = (
-            frame.scope.at(zip(kernel.heads, head, strict=True)),
-            piece * lanes,
-            None,
-        )
+    lanes = frame.lanes * (_REGISTERS if sizes.high(columns) > 2 * frame.lanes else 1)
+    with frame.tasks_over(kernel.heads, sizes.ceil_divide(columns, lanes)) as (scope, [piece]):
+        first, mask = piece * lanes, None
         if sizes.modulo(columns, lanes) != 0:
             mask = tail_mask(scope, first, scope.size(columns), lanes)
         scope = scope.across(Lanes(kernel.column, first, lanes, mask))
@@ -42,7 +32,7 @@ def build_recurrence(template: Template, kernel: RecurrenceKernel, target: CpuTa
             final = function.load(FLOAT.times(lanes), frame.scratch, row * lanes)
             scope.at([(kernel.row, row)]).store(kernel.target, final)
     work = volume(kernel.heads) * (kernel.token.extent + 2) * depth * columns // 2
-    return Built(frame.source(), sizes.product(extents), work, 4 * depth * lanes)
+    return frame.built(work, 4 * depth * lanes)
 
 
 def _advance(scope: Renderer, kernel: RecurrenceKernel, state: Value, token: Value) -> None:

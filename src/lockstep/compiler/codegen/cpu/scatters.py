@@ -14,12 +14,7 @@ from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr
-from lockstep.compiler.ir.sizes import Size
-from lockstep.compiler.schedule.cpu.tiles import lanes_of
 from lockstep.compiler.schedule.kernels import ScatterKernel, volume
-from lockstep.compiler.schedule.parameters import Template
-from lockstep.dtypes import DType
-from lockstep.program.target import CpuTarget
 
 # The neighbouring rows of one task: where they share their index, and where each has its own.
 _SPAN, _SPAN_OF_SINGLE_ELEMENTS = 512, 32
@@ -32,32 +27,26 @@ def _unless_skipped(scope: Renderer, guard: Expr) -> contextlib.AbstractContextM
     return scope.function.when(scope.value(guard))
 
 
-def build_scatter(template: Template, kernel: ScatterKernel, target: CpuTarget) -> Built:
-    frame, value = Frame(template, target), kernel.value
+def build_scatter(frame: Frame, kernel: ScatterKernel) -> Built:
+    value = kernel.value
     if kernel.operation is not None:
         value = combine(kernel.operation, kernel.place, value)
 
     def update(scope: Renderer, first: Value | None = None) -> None:
         scope.store(kernel.target, scope.value(value))
 
-    extents: list[Size] = [axis.extent for axis in kernel.rows]
     if not kernel.has_adjacent_rows:
-        with frame.tasks(extents) as indices:
-            row = frame.scope.at(zip(kernel.rows, indices, strict=True))
-            with loop_nest(row, kernel.steps) as step:
-                update(step)
+        with frame.tasks_over(kernel.rows) as (row, _), loop_nest(row, kernel.steps) as step:
+            update(step)
     else:
         *outer, last = kernel.rows
         is_whole = last not in kernel.owners
-        lanes = lanes_for(last, lanes_of(target, DType.FLOAT32), [value]) if is_whole else 1
+        lanes = lanes_for(last, frame.lanes, [value]) if is_whole else 1
         length = _SPAN if is_whole else _SPAN_OF_SINGLE_ELEMENTS
-        extents[-1] = sizes.ceil_divide(last.extent, length)
-        with frame.tasks(extents) as (*indices, piece):
-            row = frame.scope.at(zip(outer, indices, strict=True))
+        with frame.tasks_over(outer, sizes.ceil_divide(last.extent, length)) as (row, [piece]):
             span = frame.span(piece, length, last)
             with loop_nest(row, kernel.steps) as step:
                 step.hoist(kernel.place)
                 with _unless_skipped(step, kernel.target.guard):
-                    for_each_vector(step, target, last, lanes, update, span)
-    tasks = sizes.if_nonempty(sizes.product(extents), volume(kernel.steps))
-    return Built(frame.source(), tasks, 2 * volume(kernel.axes))
+                    for_each_vector(step, frame.target, last, lanes, update, span)
+    return frame.built(2 * volume(kernel.axes), chosen=sizes.minimum(volume(kernel.steps), 1))

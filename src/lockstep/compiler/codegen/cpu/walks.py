@@ -8,15 +8,12 @@ from lockstep.compiler.codegen.llvm.walks import walk_in_step
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.sizes import Index
 from lockstep.compiler.schedule.kernels import WalkKernel, volume
-from lockstep.compiler.schedule.parameters import Template
-from lockstep.program.target import CpuTarget
 
 _WALKS_IN_STEP, _ROWS_IN_A_BLOCK = 10, 256
 _CYCLES_IN_A_WALK = 24
 
 
-def build_walk(template: Template, kernel: WalkKernel, target: CpuTarget) -> Built:
-    frame = Frame(template, target)
+def build_walk(frame: Frame, kernel: WalkKernel) -> Built:
     function, (*outer, last) = frame.function, kernel.rows or (Index("only", 1),)
     rows, together = (
         Index("row", volume(tuple(outer))),
@@ -33,4 +30,4 @@ def build_walk(template: Template, kernel: WalkKernel, target: CpuTarget) -> Bui
         with positions(frame.scope, [axis.extent for axis in outer], *span) as indices:
             row = frame.scope.at(zip(outer, indices, strict=True))
             walk_in_step([row.at([(last, member)]) for member in members], kernel)
-    return Built(frame.source(), sizes.product(extents), volume(kernel.rows) * _CYCLES_IN_A_WALK)
+    return frame.built(work=volume(kernel.rows) * _CYCLES_IN_A_WALK)

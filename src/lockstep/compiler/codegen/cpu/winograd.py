@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cpu.blocks import as_load, panel_address, panels_of
-from lockstep.compiler.codegen.cpu.contraction import build_contraction, microkernel_for
+from lockstep.compiler.codegen.cpu.contraction import Contraction, microkernel_for
 from lockstep.compiler.codegen.cpu.epilogues import Row, prefetch_epilogue, store_tile
 from lockstep.compiler.codegen.cpu.frame import Frame, positions
 from lockstep.compiler.codegen.cpu.microkernel import source_of
@@ -34,10 +34,10 @@ def build_winograd(
 ) -> tuple[Built, ...]:
     """Outputs too short for their tiles are convolved directly."""
     suits = kernel.method.suits(tuple(axis.extent for axis in kernel.sliding))
-    tiled = _Winograd(Frame(template, target), kernel, target).build()
+    tiled = _Winograd(Frame(template, target), kernel).build()
     if suits == 1:
         return (tiled,)
-    ways = (tiled, suits), (build_contraction(template, kernel, target), 1 - suits)
+    ways = (tiled, suits), (Contraction(Frame(template, target), kernel).build(), 1 - suits)
     return tuple(dataclasses.replace(way, count=way.count * chosen) for way, chosen in ways)
 
 
@@ -48,14 +48,9 @@ class _Winograd:
     the zeros that padding points to, and a word for each tile that says if its patch is uneven.
     """
 
-    def __init__(self, frame: Frame, kernel: WinogradKernel, target: CpuTarget) -> None:
-        self._frame, self._function, self._kernel, self._target = (
-            frame,
-            frame.function,
-            kernel,
-            target,
-        )
-        self._micro = micro = microkernel_for(kernel, target)
+    def __init__(self, frame: Frame, kernel: WinogradKernel) -> None:
+        self._frame, self._function, self._kernel = frame, frame.function, kernel
+        self._micro = micro = microkernel_for(kernel, frame.target)
         self._vector = FLOAT.times(micro.lanes)
         self._tilings, self._points = kernel.method.tilings, kernel.method.points
         self._channels, self._taps = (
@@ -105,8 +100,7 @@ class _Winograd:
             self._multiply(stop - start, first_column)
             self._finish_tiles(start, stop, first_column)
         work = (tiles + 8) * panels * (self._points * self._channels * kernel.panel // 32)
-        helpers = (source_of(self._micro),)
-        return Built(frame.source(), self._blocks * panels, work, 4 * self._scratch_floats, helpers)
+        return frame.built(work, 4 * self._scratch_floats, source_of(self._micro))
 
     def _corner(self, indices: list[Value]) -> tuple[Renderer, list[Value]]:
         """A scope with the axes that are not tiled, and a tile's first output on the others."""
@@ -190,13 +184,8 @@ class _Winograd:
 
     def _multiply(self, count: Value, first_column: Value) -> None:
         function, kernel, micro = self._function, self._kernel, self._micro
-        first_panel = panel_address(
-            self._frame.scope,
-            kernel.filters,
-            kernel.column,
-            first_column,
-            (kernel.point, kernel.depth),
-        )
+        first_point = self._frame.scope.at([(kernel.point, 0)])
+        first_panel = panel_address(first_point, kernel, kernel.filters, first_column)
         panel_floats, advance = self._channels * micro.width, micro.prefetch_step(function, count)
         with function.loop(0, self._points) as point:
             panel = function.offset(first_panel, FLOAT, point * panel_floats)
@@ -253,7 +242,7 @@ class _Winograd:
 
         with function.loop(tiling.tile, 2 * tiling.tile) as of_next_tile:
             prefetch_epilogue(row_at(scope, of_next_tile).scope, kernel, first_column)
-        store_tile(scope, kernel, self._target, kernel.panel, first_column, length, row_at)
+        store_tile(scope, kernel, self._frame.target, kernel.panel, first_column, length, row_at)
 
     def _transform_products(self, products: Value) -> Value:
         """Fills in a tile's sums, and tells whether any of them is not finite."""
@@ -278,8 +267,8 @@ class _Winograd:
     ) -> None:
         """The true sums of a line whose patch is uneven, or has an infinity that became NaN."""
         function, kernel, micro = self._function, self._kernel, self._micro
-        depths, windows = (*kernel.taps, kernel.depth), [x.window for x in self._tilings]
-        panel = panel_address(scope, kernel.right.load, kernel.column, column, depths)
+        windows = [x.window for x in self._tilings]
+        panel = panel_address(scope, kernel, kernel.right.load, column)
         with function.loop(0, length, micro.rows) as start:
             with function.loop(0, micro.rows) as row:
                 position = self._along(first, function.minimum(start + row, length - 1))
