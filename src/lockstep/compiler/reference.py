@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from lockstep.compiler.frontend.model import Model
 from lockstep.compiler.ir.interpreter import Interpreter
-from lockstep.compiler.lowering.walk import Lowered
+from lockstep.compiler.lowering.walk import lower_model
 from lockstep.errors import GuardFailed
 from lockstep.host import ObjectTable
 from lockstep.host.randomness import RandomStream
-from lockstep.program.signature import Signature, feed_shapes, input_symbols
+from lockstep.program.signature import feed_shapes, input_symbols
 
 InterpreterMaker = Callable[[dict[str, int], ObjectTable, Sequence[str]], Interpreter]
 
 
 class ReferenceVariant:
+    """A model that is lowered for the `hints`, and runs as a loaded Program does."""
+
     def __init__(
-        self, signature: Signature, lowered: Lowered, interpreter: InterpreterMaker = Interpreter
+        self, model: Model, hints: Mapping[str, int], interpreter: InterpreterMaker = Interpreter
     ) -> None:
-        self._signature, self._lowered, self._interpreter = signature, lowered, interpreter
-        self.random_stream = RandomStream()
+        self._signature, self._lowered = model.signature, lower_model(model, hints)
+        self._interpreter, self.random_stream = interpreter, RandomStream()
 
     def run(self, feeds: Sequence[Any]) -> list[Any]:
         """`feeds` has an entry for each input of the model, None where it is not fed."""

@@ -5,6 +5,7 @@ The compiler is imported only when something has to be compiled, so a warm start
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -65,12 +66,8 @@ def open_compiled(
 @without_forks()
 def open_reference(source: Source | Path | bytes) -> Runner:
     from lockstep.compiler.frontend.load import load_model
-    from lockstep.compiler.lowering.walk import lower_model
     from lockstep.compiler.reference import ReferenceVariant
 
     model = load_model(source)
-
-    def build(hints: Mapping[str, int]) -> ReferenceVariant:
-        return ReferenceVariant(model.signature, lower_model(model, hints))
-
+    build = functools.partial(ReferenceVariant, model)
     return Runner(model.signature, fork_safe_variants(build({}), build))

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from lockstep.compiler.frontend.model import Model
-from lockstep.compiler.lowering.walk import lower_model
 from lockstep.compiler.overflow import HalfRounder, OverflowFinder
 from lockstep.compiler.reference import InterpreterMaker, ReferenceVariant
 from lockstep.dtypes import Array
@@ -41,7 +40,5 @@ class Float16Model:
 
 
 def _interpret(model: Model, feeds: Sequence[Any], interpreter: InterpreterMaker) -> list[Any]:
-    def build(hints: Mapping[str, int]) -> ReferenceVariant:
-        return ReferenceVariant(model.signature, lower_model(model, hints), interpreter)
-
+    build = functools.partial(ReferenceVariant, model, interpreter=interpreter)
     return Variants(build({}), build).run(feeds)
