@@ -37,6 +37,8 @@ _MOST_READS = 32
 _TRIVIAL_COST = 4
 # A row is read once for each fold, and once more for the result.
 _MOST_PASSES = 3
+# Up to so many reads for each element count as one, as those of a padded image do.
+_ABOUT_ONCE = 1.25
 
 
 @dataclass(eq=False)
@@ -65,7 +67,7 @@ class _Read:
     @property
     def is_single(self) -> bool:
         """Whether it reads each element about once."""
-        return estimate(volume(tuple(self.loops))) <= 1.25 * estimate(self.load.tensor.size)
+        return estimate(volume(tuple(self.loops))) <= _ABOUT_ONCE * estimate(self.load.tensor.size)
 
 
 def fuse(

@@ -54,10 +54,15 @@ def examine(model: ModelRequest | None = None, seconds: float = DEFAULT_SECONDS)
             files = {"path": str(model.path), "inputs": model.inputs and str(model.inputs)}
             answer = ask("device_probe", "model", seconds, shapes=model.shapes, **files, **choice)
             model_trials.append(_trial(ordinal, tiers[-1], answer))
-    onnxruntime = probe_onnxruntime(specimen, seconds)
-    tensorrt = probe_tensorrt(bool(cuda.gpus), seconds)
-    native = probe_native(seconds)
-    return Environment(cpu, cuda, kernel_trials, model_trials, onnxruntime, tensorrt, native)
+    return Environment(
+        cpu=cpu,
+        cuda=cuda,
+        kernel_trials=kernel_trials,
+        model_trials=model_trials,
+        onnxruntime=probe_onnxruntime(specimen, seconds),
+        tensorrt=probe_tensorrt(bool(cuda.gpus), seconds),
+        native=probe_native(seconds),
+    )
 
 
 def _devices(cpu: Processor, cuda: Cuda) -> Iterator[tuple[int | None, list[str]]]:
@@ -78,11 +83,11 @@ def _probe_processor() -> Processor:
     lines = (_read(Path("/proc/cpuinfo")) or "").splitlines()
     names = (x.partition(":")[2].strip() for x in lines if x.startswith("model name"))
     return Processor(
-        next(names, None) or llvm.get_host_cpu_name(),
-        [feature for feature in _VECTOR_FEATURES if feature in present],
-        list(runnable_targets()),
-        default_threads(),
-        os.environ.get(TARGET_VARIABLE) or None,
+        name=next(names, None) or llvm.get_host_cpu_name(),
+        features=[feature for feature in _VECTOR_FEATURES if feature in present],
+        targets=list(runnable_targets()),
+        threads=default_threads(),
+        chosen=os.environ.get(TARGET_VARIABLE) or None,
     )
 
 

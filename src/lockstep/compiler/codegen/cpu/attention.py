@@ -34,6 +34,7 @@ from lockstep.dtypes import DType
 from lockstep.program.target import CpuTarget
 
 _FLOAT32 = DType.FLOAT32
+_PRODUCTS_IN_A_CYCLE = 16
 # The first of some keys, and their end.
 _Keys = tuple[Value, Value]
 
@@ -97,7 +98,8 @@ class _Attention:
             self._softmax(scope.across(Lanes(kernel.row, start, self._block, exists)), keys)
             self._mix_values(scope, start, stop, keys)
         products = kernel.position.extent * (kernel.depth.extent + kernel.column.extent)
-        work = volume(kernel.batch) * (kernel.row.extent + self._lanes) * products // 16
+        queries = volume(kernel.batch) * (kernel.row.extent + self._lanes)
+        work = queries * products // _PRODUCTS_IN_A_CYCLE
         helpers = source_of(self._scoring), source_of(self._mixing)
         return frame.built(work, 4 * self._scratch_floats, *helpers, chosen=chosen)
 

@@ -19,6 +19,9 @@ from lockstep.compiler.ir.expressions import Expr
 from lockstep.compiler.ir.sizes import Size
 from lockstep.compiler.schedule.kernels import ContractionKernel, volume
 
+# Reading a panel of weights takes about as long as multiplying it with so many rows.
+ROWS_FOR_A_PANEL = 8
+
 
 @dataclass(frozen=True)
 class Blocking:
@@ -99,8 +102,8 @@ class BlockedContraction(abc.ABC):
             self.multiply_block(scope, stop - start, panel * kernel.panel)
 
     def built(self, cycles_in_a_row: Size, *microkernels: Source) -> Built:
-        kernel = self.kernel
-        work = volume(kernel.batch) * (self._rows + 8) * panels_of(kernel) * cycles_in_a_row
+        kernel, rows = self.kernel, self._rows + ROWS_FOR_A_PANEL
+        work = volume(kernel.batch) * rows * panels_of(kernel) * cycles_in_a_row
         return self.frame.built(work, self._scratch_bytes, *microkernels)
 
     @contextlib.contextmanager

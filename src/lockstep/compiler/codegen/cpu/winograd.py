@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 
 from lockstep.compiler.codegen.built import Built
-from lockstep.compiler.codegen.cpu.blocks import as_load, panel_address, panels_of
+from lockstep.compiler.codegen.cpu.blocks import ROWS_FOR_A_PANEL, as_load, panel_address, panels_of
 from lockstep.compiler.codegen.cpu.contraction import Contraction, microkernel_for
 from lockstep.compiler.codegen.cpu.epilogues import Row, prefetch_epilogue, store_tile
 from lockstep.compiler.codegen.cpu.frame import Frame, positions
@@ -24,7 +24,7 @@ from lockstep.compiler.schedule.kernels import WinogradKernel, volume
 from lockstep.compiler.schedule.parameters import Template
 from lockstep.program.target import CpuTarget
 
-_TILES_IN_A_BLOCK = 24
+_TILES_IN_A_BLOCK, _PRODUCTS_IN_A_CYCLE = 24, 32
 # Keeps the planes of the points from falling into the same sets of the cache.
 _PLANE_GAP = 16
 
@@ -99,7 +99,8 @@ class _Winograd:
             first_column = panel * kernel.panel
             self._multiply(stop - start, first_column)
             self._finish_tiles(start, stop, first_column)
-        work = (tiles + 8) * panels * (self._points * self._channels * kernel.panel // 32)
+        cycles_in_a_tile = self._points * self._channels * kernel.panel // _PRODUCTS_IN_A_CYCLE
+        work = (tiles + ROWS_FOR_A_PANEL) * panels * cycles_in_a_tile
         return frame.built(work, 4 * self._scratch_floats, source_of(self._micro))
 
     def _corner(self, indices: list[Value]) -> tuple[Renderer, list[Value]]:

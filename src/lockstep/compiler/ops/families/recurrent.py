@@ -151,7 +151,7 @@ def _advance_lstm(
 @operator("RNN")
 def rnn(b: Builder, x: Tensor, w: Tensor, r: Tensor, *others: Tensor | None, **options: Any) -> Any:
     bias, lengths, state = _padded(b, others, 3)
-    cell = _Cell(1, 1, ["Tanh"], _advance_simple)
+    cell = _Cell(gates=1, biased_gates=1, activations=["Tanh"], advance=_advance_simple)
     return _Layer(b, cell, x, w, r, bias, lengths, **options).run([state])
 
 
@@ -167,7 +167,8 @@ def gru(
 ) -> list[Tensor]:
     bias, lengths, state = _padded(b, others, 3)
     advance = functools.partial(_advance_gru, reset_last=bool(linear_before_reset))
-    cell = _Cell(3, 2 if linear_before_reset else 3, ["Sigmoid", "Tanh"], advance)
+    biased = 2 if linear_before_reset else 3
+    cell = _Cell(gates=3, biased_gates=biased, activations=["Sigmoid", "Tanh"], advance=advance)
     return _Layer(b, cell, x, w, r, bias, lengths, **options).run([state])
 
 
@@ -183,7 +184,7 @@ def lstm(
 ) -> list[Tensor]:
     bias, lengths, state, memory, peepholes = _padded(b, others, 5)
     advance = functools.partial(_advance_lstm, peepholes=peepholes, coupled=bool(input_forget))
-    cell = _Cell(4, 4, ["Sigmoid", "Tanh", "Tanh"], advance)
+    cell = _Cell(gates=4, biased_gates=4, activations=["Sigmoid", "Tanh", "Tanh"], advance=advance)
     layer = _Layer(b, cell, x, w, r, bias, lengths, **options)
     require_shape(b, peepholes, (layer.directions, 3 * layer.hidden), "P")
     return layer.run([state, memory])
