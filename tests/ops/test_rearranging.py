@@ -66,3 +66,13 @@ def test_center_crop_pad_takes_any_size(device):
     model = parse("(float[N, M] x) => (float y) { y = CenterCropPad(x, shape) }", shape=[4, 5])
     feeds = [{"x": random(*shape)} for shape in [(7, 2), (1, 8), (4, 5)]]
     assert assert_matches_onnxruntime(model, feeds, device).variants.built == 1
+
+
+def test_long_runs_are_copied_in_pieces(device):
+    model = parse("""(float[A, B] x, float[C, B] more) => (float tiled, float cut, float joined) {
+        repeats = Constant<value_ints = [3, 1]>() one = Constant<value_ints = [1]>()
+        end = Constant<value_ints = [-2]>()
+        tiled = Tile(x, repeats) cut = Slice(x, one, end, one) joined = Concat<axis = 0>(x, more)
+    }""")
+    feeds = [{"x": random(2, n), "more": random(1, n, seed=1)} for n in (16384 + 7, 3, 70)]
+    assert_matches_onnxruntime(model, feeds, device, rtol=0, atol=0)

@@ -8,7 +8,7 @@ in one holds up the next, which makes them up to ten times slower.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from lockstep.compiler.codegen.cpu.byte_tables import has_shuffles, looked_up
 from lockstep.compiler.codegen.cpu.prefetching import STREAM_BYTES_AHEAD
@@ -22,6 +22,7 @@ from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.byte_tables import code_looked_up
 from lockstep.compiler.ir.sizes import Index, Size
+from lockstep.compiler.ir.traversal import postorder
 from lockstep.dtypes import DType
 from lockstep.program.target import CpuTarget
 
@@ -76,10 +77,28 @@ def _mask_of_piece(
     return function.shuffle(words, llvm.constant(words.type, 0), users) < 0
 
 
+def _divisions(size: Size) -> Iterator[sizes.Operation]:
+    """Those by a size that is not a constant, unless they depend on data."""
+    for monomial, _ in sizes.terms_of(size):
+        for atom in (x for x in monomial if isinstance(x, sizes.Operation)):
+            yield from (*_divisions(atom.left), *_divisions(atom.right))
+            is_data = any(isinstance(x, sizes.Computed) for x in sizes.leaves_of(atom))
+            if atom.name in ("//", "%") and not (is_data or isinstance(atom.right, int)):
+                yield atom
+
+
 class VectorRenderer(Renderer):
     """A renderer for the CPU, which emits no gather and no scatter instruction."""
 
     target: CpuTarget
+
+    def hoist(self, root: ex.Expr, *, only_folds: bool = False) -> None:
+        """LLVM moves other arithmetic on indices out of a loop, but no division, as it may trap."""
+        super().hoist(root, only_folds=only_folds)
+        for node in () if only_folds else postorder([root], self._values.__contains__):
+            for division in (x for size in node.sizes for x in _divisions(size)):
+                if division.indices.issubset(self._bound):
+                    self.size(division)
 
     def load(self, load: ex.Load) -> Value:
         if (code := code_looked_up(load)) is not None:

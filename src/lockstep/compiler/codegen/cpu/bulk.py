@@ -1,4 +1,4 @@
-"""Copies and zero fills of one long run of memory, as a scatter starts with, by the C library.
+"""Copies and zero fills of long runs of memory, as a scatter starts with, by the C library.
 
 It knows the processor's string instructions, which write whole cache lines without reading them.
 """
@@ -8,39 +8,59 @@ from __future__ import annotations
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cpu.frame import Frame
 from lockstep.compiler.codegen.llvm import builder as llvm
-from lockstep.compiler.codegen.llvm.builder import I32, POINTER
+from lockstep.compiler.codegen.llvm.builder import I32, POINTER, Value
+from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
+from lockstep.compiler.ir.sizes import Index
 from lockstep.compiler.schedule.kernels import LoopKernel
 from lockstep.compiler.schedule.parameters import Template
 from lockstep.dtypes import DType
 from lockstep.program.target import CpuTarget
 
-_TASK_BYTES = 1 << 16
+TASK_BYTES = 1 << 16
 _BYTES_IN_A_CYCLE = 8
 
 
 def is_bulk(kernel: LoopKernel) -> bool:
-    place, value, dtype = kernel.target, kernel.value, kernel.output.dtype
-    if len(kernel.axes) != 1 or place.at != kernel.axes or place.guard is not ex.TRUE:
+    """Whether the whole kernel is one run."""
+    place, value = kernel.target, kernel.value
+    if len(kernel.axes) != 1 or place.at != kernel.axes:
         return False
-    if sizes.high(kernel.axes[0].extent) * dtype.itemsize < _TASK_BYTES:
-        return False
-    if not isinstance(value, ex.Load):
-        return value is ex.const(0, dtype)
+    if isinstance(value, ex.Load):
+        return value.at == place.at and is_long_copy(kernel, kernel.axes[0])
+    return value is ex.const(0, kernel.output.dtype) and _is_long_run(place, kernel.axes[0])
+
+
+def is_long_copy(kernel: LoopKernel, axis: Index) -> bool:
+    value, dtype = kernel.value, kernel.output.dtype
     # A caller's true may be any byte but zero, and a kernel's is one.
-    is_verbatim = value.tensor.dtype is dtype and dtype is not DType.BOOL
-    return is_verbatim and value.at == place.at and value.guard is ex.TRUE
+    if not isinstance(value, ex.Load) or value.tensor.dtype is not dtype or dtype is DType.BOOL:
+        return False
+    return _is_long_run(value, axis) and _is_long_run(kernel.target, axis)
+
+
+def _is_long_run(access: ex.Load, axis: Index) -> bool:
+    is_long = sizes.high(axis.extent) * access.tensor.dtype.itemsize >= TASK_BYTES
+    is_plain = access.guard is ex.TRUE and not access.computed
+    return is_long and is_plain and sizes.stride_along(access.at[0], axis) == 1
 
 
 def build_bulk(template: Template, kernel: LoopKernel, target: CpuTarget) -> Built:
     frame, nbytes = Frame(template, target), kernel.axes[0].extent * kernel.output.dtype.itemsize
-    function, buffers, start = frame.function, frame.scope.buffers, frame.first_task * _TASK_BYTES
-    length = function.minimum(frame.end_task * _TASK_BYTES, frame.scope.size(nbytes)) - start
+    function, buffers, start = frame.function, frame.scope.buffers, frame.first_task * TASK_BYTES
+    length = function.minimum(frame.end_task * TASK_BYTES, frame.scope.size(nbytes)) - start
     first = buffers[kernel.output] + start
     if isinstance(kernel.value, ex.Load):
         function.call(POINTER, "memmove", first, buffers[kernel.value.tensor] + start, length)
     else:
         function.call(POINTER, "memset", first, llvm.constant(I32, 0), length)
-    tasks = sizes.ceil_divide(nbytes, _TASK_BYTES)
+    tasks = sizes.ceil_divide(nbytes, TASK_BYTES)
     return Built(frame.source(), tasks, work=nbytes // _BYTES_IN_A_CYCLE)
+
+
+def copy_run(scope: Renderer, kernel: LoopKernel, axis: Index, span: tuple[Value, Value]) -> None:
+    assert isinstance(kernel.value, ex.Load)
+    first, length = scope.at([(axis, span[0])]), (span[1] - span[0]) * kernel.output.dtype.itemsize
+    addresses = map(first.address, (kernel.target, kernel.value))
+    scope.function.call(POINTER, "memmove", *addresses, length)

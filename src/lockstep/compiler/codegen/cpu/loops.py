@@ -104,7 +104,7 @@ def _across_rows(frame: Frame, kernel: LoopKernel, target: CpuTarget) -> Size:
     with frame.tasks(extents) as indices:
         scope = frame.scope.at(zip(axes, indices, strict=True))
         stretch = frame.span(scope.size(piece), span, last)
-        for_each_vector(scope, target, last, lanes, emit_vector, stretch)
+        for_each_vector(scope, target, last, lanes, emit_vector, stretch, streams=True)
     return sizes.product(extents)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 
+from lockstep.compiler.codegen.cpu.bulk import TASK_BYTES, copy_run, is_long_copy
 from lockstep.compiler.codegen.cpu.frame import Frame
 from lockstep.compiler.codegen.cpu.prefetching import prefetch_streams
 from lockstep.compiler.codegen.cpu.transposing import crossing_loads, emit_tiles
@@ -43,6 +44,8 @@ def emit_map(frame: Frame, kernel: LoopKernel, target: CpuTarget) -> Size:
         return emit_tiles(frame, kernel, target, *tiled)
     crossing = _crossing_axes(kernel)
     span = _TRANSPOSING_SPAN if crossing else _SPAN
+    if all(is_long_copy(arm, last) for _, arm in arms):
+        span = TASK_BYTES // kernel.output.dtype.itemsize
     spans = Index("span", sizes.ceil_divide(last.extent, span))
     axes = (*[axis for axis in outer if axis not in crossing], spans, *crossing)
     with frame.tasks([axis.extent for axis in axes]) as indices:
@@ -66,17 +69,20 @@ def _emit_run(
     span: tuple[Value, Value] | None = None,
 ) -> None:
     def emit_vector(lanes: Renderer, first: Value) -> None:
-        prefetch_streams(lanes, kernel.reads())
+        prefetch_streams(lanes, kernel.reads(), kernel.rows[-2] if len(kernel.rows) > 1 else None)
         prefetch_streams(lanes, [kernel.target])
         lanes.store(kernel.target, lanes.value(kernel.value))
 
+    if span is not None and is_long_copy(kernel, axis):
+        copy_run(scope, kernel, axis, span)
+        return
     scope.hoist(kernel.value)
     native = lanes_of(target, DType.FLOAT32)
     # A register holds several native vectors of bytes or of halves.
     narrowest = min(x.tensor.dtype.itemsize for x in (kernel.target, *kernel.reads()))
     packed = LANE_BYTES // narrowest if cost_of(kernel.value) <= _LONG_CHAIN * 2 else 1
     lanes = lanes_for(axis, native, kernel.expressions(), max(registers_for(kernel.value), packed))
-    for_each_vector(scope, target, axis, lanes, emit_vector, span)
+    for_each_vector(scope, target, axis, lanes, emit_vector, span, streams=True)
 
 
 def _arms(kernel: LoopKernel, axis: Index) -> list[tuple[Expr, LoopKernel]]:
@@ -173,5 +179,5 @@ def _emit_tuples(frame: Frame, kernel: LoopKernel, target: CpuTarget) -> Size:
         scope = frame.scope.at(zip(axes, indices, strict=True))
         scope.hoist(kernel.value)
         span = frame.span(indices[-1], _SPAN, axis)
-        for_each_vector(scope, target, axis, lanes, emit_vector, span)
+        for_each_vector(scope, target, axis, lanes, emit_vector, span, streams=True)
     return sizes.product(x.extent for x in axes)

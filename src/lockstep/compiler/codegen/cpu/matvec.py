@@ -87,7 +87,7 @@ class _AcrossColumns:
             total = function.load(DOUBLE.times(lanes), self._totals, place)
             function.store(total + function.convert("fpext", sums, DOUBLE), self._totals, place)
 
-        for_each_vector(row, self._target, kernel.column, self._lanes, add, span)
+        for_each_vector(row, self._target, kernel.column, self._lanes, add, span, streams=True)
 
     def _store(self, row: Renderer, span: tuple[Value, Value]) -> None:
         function, kernel, dtype = self._function, self._kernel, self._kernel.product.accumulator

@@ -12,6 +12,8 @@ from lockstep.compiler.ir.sizes import Index
 
 CACHE_LINE = 64
 STREAM_BYTES_AHEAD = 2048
+# Looking ahead past the end of a line, or past the last line, fetches what nobody reads.
+_LONGEST_SHORT_LINE, _FEWEST_LEAPS = 4 * STREAM_BYTES_AHEAD, 8
 
 
 def prefetch_runs(
@@ -27,13 +29,30 @@ def prefetch_runs(
                 function.prefetch(address + line)
 
 
-def prefetch_streams(vector: Renderer, loads: Sequence[ex.Load]) -> None:
+def prefetch_streams(vector: Renderer, loads: Sequence[ex.Load], line: Index | None = None) -> None:
     """Further along the loads that depend on the most loops, which are no broadcasts.
 
-    Masked loads do not train every processor's prefetcher, which halves their bandwidth.
+    Masked loads do not train every processor's prefetcher, which halves their bandwidth. `line` is
+    the loop around that of the vectors.
     """
     if (lanes := vector.lanes) is not None:
         most = max((len(load.indices) for load in loads), default=0)
         for load in (x for x in loads if len(x.indices) == most and vector.binds(x)):
-            ahead = lanes.first + STREAM_BYTES_AHEAD // load.tensor.dtype.itemsize
-            prefetch_runs(vector, [load], lanes.index, ahead, lanes.count)
+            if line is not None and (count := _lines_ahead(load, line, lanes.index)):
+                scope, first = vector.at([(line, vector.size(line) + count)]), lanes.first
+            else:
+                scope, first = (
+                    vector,
+                    lanes.first + STREAM_BYTES_AHEAD // load.tensor.dtype.itemsize,
+                )
+            prefetch_runs(scope, [load], lanes.index, first, lanes.count)
+
+
+def _lines_ahead(load: ex.Load, line: Index, axis: Index) -> int:
+    """Zero, unless it reads many short lines and never what is between them, as a slice does."""
+    nbytes = max(sizes.high(axis.extent), 1) * load.tensor.dtype.itemsize
+    count = -(-STREAM_BYTES_AHEAD // nbytes)
+    strides = {index: sizes.stride_along(load.at[0], index) for index in load.indices}
+    has_gaps = strides.get(line) not in (None, 0) and axis.extent not in strides.values()
+    is_short = nbytes <= _LONGEST_SHORT_LINE and sizes.high(line.extent) >= _FEWEST_LEAPS * count
+    return count if has_gaps and is_short else 0

@@ -54,7 +54,7 @@ def emit_along_rows(frame: Frame, kernel: LoopKernel, target: CpuTarget) -> Size
             if kernel.inner:
                 last, native = kernel.inner[-1], lanes_of(target, DType.FLOAT32)
                 lanes = lanes_for(last, native, kernel.expressions(), registers_for(kernel.value))
-                for_each_vector(scope, target, last, lanes, emit_vector)
+                for_each_vector(scope, target, last, lanes, emit_vector, streams=True)
             else:
                 emit_vector(scope, None)
     return volume(kernel.rows)
@@ -102,12 +102,22 @@ def _fold_over_lanes(
 
     with loop_nest(scope, outer) as inner:
         if running.dtype is node.dtype or node.operation != "add":
-            for_each_vector(inner, target, last, lanes, functools.partial(include, running))
+            for_each_vector(
+                inner, target, last, lanes, functools.partial(include, running), streams=True
+            )
         else:
             length, end = _STEPS_IN_A_BLOCK * lanes, inner.size(last.extent)
             with function.loop(0, end, length) as start:
                 block = Running(inner, "add", node.dtype, _STEPS_IN_A_BLOCK, lanes)
                 span = start, function.minimum(start + length, end)
-                for_each_vector(inner, target, last, lanes, functools.partial(include, block), span)
+                for_each_vector(
+                    inner,
+                    target,
+                    last,
+                    lanes,
+                    functools.partial(include, block),
+                    span,
+                    streams=True,
+                )
                 running.include_all([block.total.get()])
     return running.result(function.reduce_lanes(running.total.get(), running.merge))

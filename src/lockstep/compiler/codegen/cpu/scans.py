@@ -63,7 +63,7 @@ def _scan_strips(frame: Frame, kernel: ScanKernel, target: CpuTarget) -> Size:
             places = [own + cell * _STRIP * _WIDEST_SUM for cell in range(CELLS)]
             act(vector, Prefix(kernel, running, [_StoredCell(function, type, x) for x in places]))
 
-        for_each_vector(scope, target, last, lanes, emit_vector, span)
+        for_each_vector(scope, target, last, lanes, emit_vector, span, streams=True)
 
     def include(vector: Renderer, prefix: Prefix) -> None:
         assert vector.lanes is not None

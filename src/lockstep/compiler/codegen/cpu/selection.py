@@ -52,7 +52,7 @@ def build_compact(template: Template, kernel: CompactKernel, target: CpuTarget) 
         scope = frame.scope.at([(kernel.chunk, chunk)])
         rank = function.variable(scope.value(kernel.start))
         span = frame.span(chunk, COMPACTED_CHUNK, position)
-        for_each_vector(scope, target, position, lanes, emit_vector, span)
+        for_each_vector(scope, target, position, lanes, emit_vector, span, streams=True)
     tasks = sizes.if_nonempty(kernel.chunk.extent, kernel.rank.extent)
     return Built(frame.source(), tasks, position.extent // 4 + 2 * kernel.rank.extent)
 
@@ -145,7 +145,7 @@ class _Candidates:
 
         self.count.set(llvm.constant(I64, 0))
         row.hoist(kernel.value)
-        for_each_vector(row, self._target, kernel.position, lanes, emit_vector)
+        for_each_vector(row, self._target, kernel.position, lanes, emit_vector, streams=True)
 
     def _keep_the_best(self, wanted: Value) -> Value:
         """Returns the largest key that can still displace one of them."""

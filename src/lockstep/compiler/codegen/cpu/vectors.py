@@ -18,6 +18,8 @@ from lockstep.program.target import CpuTarget
 FEWEST_LANES = 4
 # A masked tail of several registers costs little after so many whole steps.
 _STEPS_BEFORE_A_WIDE_TAIL = 4
+# A stream of fewer vectors than this is too short for a prefetcher to notice.
+_SHORTEST_STREAM = 4
 # An expression of more nodes than this is evaluated for so many registers at once.
 _LONG_CHAIN, _CHAINS = 30, 4
 
@@ -70,9 +72,16 @@ def for_each_vector(
     lanes: int,
     body: Callable[[Renderer, Value], None],
     span: tuple[Value, Value] | None = None,
+    *,
+    streams: bool = False,
 ) -> None:
-    """Emits `body(scope, first index)` over the axis, or a span that starts at a whole vector."""
-    function = scope.function
+    """Emits `body(scope, first index)` over the axis, or a span that starts at a whole vector.
+
+    With mask registers, one loop serves the tail too, which halves the code. But masked accesses do
+    not train every processor's prefetcher, so a body that `streams` through memory gets both loops.
+    """
+    function, longest = scope.function, sizes.high(index.extent)
+    is_stream = streams and longest >= _SHORTEST_STREAM * lanes
     start, stop = span or (scope.size(0), scope.size(index.extent))
 
     def emit(begin: Value, end: Value, *, masked: bool) -> None:
@@ -82,7 +91,7 @@ def for_each_vector(
 
     if sizes.modulo(index.extent, lanes) == 0:
         emit(start, stop, masked=False)
-    elif target.has_mask_registers or sizes.high(index.extent) < lanes:
+    elif longest < lanes or (target.has_mask_registers and not is_stream):
         emit(start, stop, masked=True)
     else:
         whole = stop & -lanes
