@@ -181,6 +181,18 @@ def test_label_encoder_finds_nan_and_the_last_of_repeated_keys(device):
     assert y.tolist() == [*"fdbec", *["_Unused"] * 3]
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [[3, -2, 7, 3, 0], [-(2**63), 5 - 2**63], [2**63 - 1, 2**63 - 4], [10**9, 4, 4, -(2**63)]],
+)
+def test_label_encoder_finds_integers_that_lie_close_or_far_apart(device, keys):
+    values = {"keys_int64s": keys, "values_int64s": list(range(len(keys)))}
+    x = [*keys, -3, 1, 8, 2**63 - 1, 2**63 - 2, -(2**63), 1 - 2**63]
+    (y,) = run(ml_model("LabelEncoder", "int64[N] x", "int64 y", **values), {"x": x}, device)
+    positions = {key: position for position, key in enumerate(keys)}
+    assert y.tolist() == [positions.get(key, -1) for key in x]
+
+
 def test_one_hot_encoder_can_refuse_unknown_categories(device):
     model = ml_model("OneHotEncoder", "string[N] x", cats_strings=["red", "", "blue"], zeros=0)
     runner = assert_matches_onnxruntime(model, {"x": np.array(["blue", "", "red"], object)}, device)

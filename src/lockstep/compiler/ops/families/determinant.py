@@ -86,11 +86,18 @@ def _clear_column(b: Builder, k: Size, sides: list[Tensor]) -> Step:
     matrices = sides[0]
     pivots = _pivots(b, k, matrices)
 
-    def reduced(side: Tensor, n: Size, row: Size, column: Size) -> Expr:
-        pivot = ex.to_size(pivots[n, 0])
-        scaled = side[n, pivot, column] / matrices[n, pivot, k]
-        source = ex.to_size(ex.select(ex.equal(pivots[n, 0], row), k, row))
-        cleared = side[n, source, column] - matrices[n, source, k] * scaled
-        return ex.select(ex.equal(row, k), scaled, cleared)
+    def reduced(side: Tensor) -> Tensor:
+        def quotient(n: Size, column: Size) -> Expr:
+            pivot = ex.to_size(pivots[n, 0])
+            return side[n, pivot, column] / matrices[n, pivot, k]
 
-    return Step([b.map(x.dtype, x.shape, functools.partial(reduced, x)) for x in sides])
+        scaled = b.map(side.dtype, side.shape[::2], quotient)
+
+        def element(n: Size, row: Size, column: Size) -> Expr:
+            source = ex.to_size(ex.select(ex.equal(pivots[n, 0], row), k, row))
+            cleared = side[n, source, column] - matrices[n, source, k] * scaled[n, column]
+            return ex.select(ex.equal(row, k), scaled[n, column], cleared)
+
+        return b.map(side.dtype, side.shape, element)
+
+    return Step(list(map(reduced, sides)))

@@ -15,6 +15,7 @@ from lockstep.compiler.lowering.builder import Builder
 from lockstep.compiler.lowering.registry import operator
 from lockstep.compiler.ops.shared import views
 from lockstep.compiler.ops.shared.attributes import require_choice
+from lockstep.compiler.ops.shared.searching import look_up
 from lockstep.dtypes import Array, DType
 
 _ABSENT = -1
@@ -25,19 +26,9 @@ def _entry(table: Tensor, position: Expr) -> Expr:
 
 
 def _find(b: Builder, ordered: Array, keys: Tensor) -> Tensor:
-    """The position of each key in a sorted table, by a binary search without branches."""
-    table = b.constant(ordered, DType.INT64)
-
-    def search(*at: Size) -> Expr:
-        key, remaining = ex.cast(keys[at], DType.INT64), len(ordered)
-        position: Expr = ex.const(0, DType.INT64)
-        while remaining > 1:
-            middle = position + remaining // 2
-            position = ex.select(_entry(table, middle) <= key, middle, position)
-            remaining -= remaining // 2
-        return ex.select(ex.equal(_entry(table, position), key), position, _ABSENT)
-
-    return b.map(DType.INT64, keys.shape, search)
+    """The position of each key in a sorted table."""
+    whole = keys if keys.dtype.is_handle else views.converted(b, keys, DType.INT64)
+    return look_up(b, whole, ordered, np.arange(len(ordered)), _ABSENT)
 
 
 def _match(b: Builder, words: Tensor, grams: Array, skips: int) -> tuple[Tensor, Array]:

@@ -16,6 +16,7 @@ from lockstep.compiler.ops.families.ml import DOMAIN
 from lockstep.compiler.ops.families.ml.scores import either_list, feature_rows
 from lockstep.compiler.ops.shared import views
 from lockstep.compiler.ops.shared.attributes import require_choice, require_known
+from lockstep.compiler.ops.shared.searching import look_up
 from lockstep.dtypes import DType
 
 _LIST_TYPES = {"string": DType.STRING, "int64": DType.INT64, "float": DType.FLOAT32}
@@ -29,22 +30,13 @@ def _positions(b: Builder, x: Tensor, keys: Tensor) -> Tensor:
     data, count = keys.data.ravel(), keys.data.size
     order = np.argsort(data, kind="stable")
     is_nan = data[order] != data[order]
-    nan_position, order = int(order[is_nan].max(initial=-1)) % (count + 1), order[~is_nan]
-    # Padded to a power of two, a binary search needs no bounds.
-    halvings = (len(order) - 1).bit_length() if len(order) else 0
-    order = np.pad(order, (0, (1 << halvings) - len(order)), "edge") if len(order) else order
-    ordered, origins = b.constant(data[order], x.dtype.computed), b.constant(order, DType.INT64)
-
-    def search(*at: Size) -> Expr:
-        slot: Expr = ex.const(0, DType.INT64)
-        for bit in reversed(range(halvings)):
-            further = slot + (1 << bit)
-            slot = ex.select(ordered[ex.to_size(further)] <= x[at], further, slot)
-        found = ex.equal(ordered[ex.to_size(slot)], x[at]) & ex.less(0, len(order))
-        otherwise = ex.select(ex.is_nan(x[at]), nan_position, count) if is_nan.any() else count
-        return ex.select(found, origins[ex.to_size(slot)], otherwise)
-
-    return b.map(DType.INT64, x.shape, search)
+    positions = look_up(b, x, data[order[~is_nan]], order[~is_nan], count)
+    if not is_nan.any():
+        return positions
+    of_nan = int(order[is_nan].max())
+    return b.map(
+        DType.INT64, x.shape, lambda *at: ex.select(ex.is_nan(x[at]), of_nan, positions[at])
+    )
 
 
 def _translate(b: Builder, x: Tensor, keys: Tensor, values: Tensor, default: Any) -> Tensor:
@@ -136,7 +128,9 @@ def one_hot_encoder(
         b.require(ex.equal(unknown, 0), "{} of its input values are in no category", unknown)
 
     def body(*at: Size) -> Expr:
-        return ex.cast(ex.equal(positions[at[:-1]], at[-1]), DType.FLOAT32)
+        # Twice as many narrow numbers are compared at once.
+        position, column = ex.cast(positions[at[:-1]], DType.INT32), ex.scalar(at[-1], DType.INT32)
+        return ex.cast(ex.equal(position, column), DType.FLOAT32)
 
     return b.map(DType.FLOAT32, (*x.shape, count), body)
 
