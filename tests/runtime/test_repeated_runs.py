@@ -43,6 +43,40 @@ def test_a_repeated_run_may_take_the_other_branch(place):
         np.testing.assert_array_equal([y, z], [expected, abs(expected)])
 
 
+def test_a_repeated_short_loop_follows_new_data_and_trips(place, monkeypatch):
+    model = parse("""(float[N] x, float[N] step, int64 trips) => (float y, float z) {
+        y, other = Loop(trips, "", x, step) <body = body (int64 i, bool go, float[N] a, float[N] b)
+            => (bool again, float[N] c, float[N] d) {
+            again = Identity(go) number = Cast<to = 1>(i) c = Add(b, number) d = Sub(a, step) }>
+        z = Add(y, other)
+    }""")
+    session, stepped = session_on(place, model), calls_to(monkeypatch, Execution, "run")
+    results, expected = [], []
+    for seed, trips in enumerate([3] * 5 + [4] * 4 + [0] * 3 + [2000] * 3 + [1] * 3):
+        a, b = x, step = random(5, seed=seed), random(5, seed=seed + 100)
+        results.append(session.run(None, {"x": x, "step": step, "trips": np.array(trips)}))
+        for i in range(trips):
+            a, b = b + np.float32(i), a - step
+        expected.append([a, a + b])
+    np.testing.assert_array_equal(results, expected)
+    assert len(stepped) == (10 if place == "cpu" else 18)
+
+
+def test_a_repeated_scan_keeps_earlier_results_and_reports_a_bad_index(place):
+    text = """(float start, int64[N] places) => (float last, float sums) {
+        last, sums = Scan(start, places) <num_scan_inputs = 1,
+            body = body (float total, int64 place) => (float next, float out) {
+            entry = Gather(table, place) next = Add(total, entry) out = Identity(next) }>
+    }"""
+    session = session_on(place, parse(text, table=np.arange(9, dtype=np.float32)))
+    feeds = [{"start": np.array(i, np.float32), "places": np.arange(3) + i} for i in range(6)]
+    for feed, (last, sums) in [(feed, session.run(None, feed)) for feed in feeds]:
+        np.testing.assert_array_equal(sums, feed["start"] + feed["places"].cumsum())
+        assert last == sums[-1]
+    with pytest.raises(lockstep.InvalidArgument, match="index 9 is out of range"):
+        session.run(None, feeds[0] | {"places": np.array([0, 9, 0])})
+
+
 def test_a_repeated_run_reports_a_bad_index(place):
     model = parse("(int64[N] i) => (float y) { y = Gather(table, i) }", table=random(4))
     session = session_on(place, model)

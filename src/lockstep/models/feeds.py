@@ -10,6 +10,7 @@ import numpy as np
 from lockstep.dtypes import Array, DType
 from lockstep.errors import InvalidArgument
 from lockstep.host import NoValue
+from lockstep.host.objects import as_content
 from lockstep.models.interchange import gpu_tensor_of
 from lockstep.program.signature import Port, Signature, ValueType
 from lockstep.runtime.cuda.copying import clone
@@ -23,7 +24,10 @@ class Wrapped:
 
 
 def arrange_feed(signature: Signature, feed: Mapping[str, Any]) -> list[Any]:
-    """One entry for each input, in order. Arrays come out dense, aligned and in native order."""
+    """One entry for each input, in order. Strings are arrays of `str`.
+
+    Other arrays come out dense, aligned and in native order.
+    """
     if type(feed) is not dict and not isinstance(feed, Mapping):
         raise InvalidArgument(
             f"The feed must be a dict from input names to values, not a {type(feed).__name__}."
@@ -94,7 +98,7 @@ def _on_host(value: Any) -> Any:
 
 
 def _as_tensor(name: str, expected: ValueType, value: Any) -> Tensor:
-    tensor = _unwrapped(name, value)
+    tensor = value if type(value) is np.ndarray else _unwrapped(name, value)
     if not isinstance(tensor, GpuTensor):
         return _as_array(name, expected, tensor)
     if tensor.dtype is not expected.dtype:
@@ -108,9 +112,12 @@ def _as_tensor(name: str, expected: ValueType, value: Any) -> Tensor:
 def _as_array(name: str, expected: ValueType, value: Any) -> Array:
     if expected.dtype is DType.STRING:
         texts = np.asarray(value, object)
-        if not all(issubclass(kind, (str, bytes)) for kind in set(map(type, texts.flat))):
+        if (kinds := set(map(type, texts.flat))) <= {str}:
+            return texts
+        if not all(issubclass(kind, (str, bytes)) for kind in kinds):
             raise InvalidArgument(f"Input {name!r} must hold strings only.")
-        return texts
+        decoded: Array = as_content(texts, DType.STRING)
+        return decoded
     dtype = expected.stored.numpy
     if isinstance(value, np.ndarray | np.generic):
         if value.dtype == dtype and value.flags.c_contiguous and value.flags.aligned:

@@ -17,7 +17,7 @@ from lockstep.program.program import Program
 from lockstep.runtime.calls import Installed
 from lockstep.runtime.control import Control, Effort, Observer
 from lockstep.runtime.faults import Faults
-from lockstep.runtime.repeating import repeat_natively
+from lockstep.runtime.repeating import iterations_in_a_call, repeat_natively
 from lockstep.runtime.segments import SegmentState
 from lockstep.runtime.values import HostObject, Value, host_value
 from lockstep.runtime.workspace import Workspace
@@ -51,6 +51,8 @@ class Execution:
         self._observer: Observer | None = None
         self._targets: Mapping[int, Value] | None = None
         self.outcomes: dict[int, bool] = {}
+        # The trips of each loop that last ran in one native call, which a Replay can repeat.
+        self.short_trips: dict[int, int] = {}
 
     def run(
         self,
@@ -194,6 +196,7 @@ class Execution:
     def _repeat(self, loop: steps.Repeat) -> list[Value]:
         carried = [self.values[number] for number in loop.initial]
         trips = self._read(loop.trips).item()
+        self.short_trips.pop(id(loop), None)
         if trips <= 0 or (loop.condition is not None and not self._read(loop.condition).item()):
             return carried + self.run_block(loop.empty_stacks)
         has_stacks = len(loop.results) > len(carried)
@@ -208,6 +211,8 @@ class Execution:
             (segment,) = loop.body.steps
             assert isinstance(segment, steps.Segment)
             state = self.prepared(segment)
+            if loop.condition is None and trips <= iterations_in_a_call(state):
+                self.short_trips[id(loop)] = trips
             return repeat_natively(state, loop, trips, self.symbols, self.control, self.fetch)
         rows: list[list[Value]] = []
         for iteration in range(trips):

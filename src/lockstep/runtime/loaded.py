@@ -14,14 +14,14 @@ from lockstep.host import ObjectTable
 from lockstep.host.randomness import RANDOM_SYMBOLS, RandomStream
 from lockstep.program.program import Program
 from lockstep.program.signature import feed_shapes, input_symbols
-from lockstep.program.steps import Branch, Segment
+from lockstep.program.steps import Branch, Repeat, Segment
 from lockstep.program.updates import reads_lengths_first
 from lockstep.runtime.control import Control
 from lockstep.runtime.device import Device, Lane
 from lockstep.runtime.execution import Execution
 from lockstep.runtime.replay import Replay
 from lockstep.runtime.tensors import GpuTensor
-from lockstep.runtime.values import Value, host_value
+from lockstep.runtime.values import HostObject, Value, host_value
 
 
 class LoadedProgram:
@@ -40,6 +40,9 @@ class LoadedProgram:
         # The host must have nothing to do but launch and branch.
         only_launches = all(isinstance(x, Segment | Branch) for x in program.body.all_steps())
         self.can_replay = is_plain and only_launches
+        self._can_replay_loops = is_plain and all(
+            isinstance(x, Segment | Branch | Repeat) for x in program.body.all_steps()
+        )
         self.can_replay_bound = is_plain and (only_launches or reads_lengths_first(program))
 
     def run(self, feeds: Sequence[Any], control: Control | None = None) -> list[Any]:
@@ -72,7 +75,7 @@ class LoadedProgram:
     ) -> bool:
         """The caller owns each result, so each must be an array of its own."""
         return (
-            self.can_replay
+            (self.can_replay or (self._can_replay_loops and execution.workspace.uses_host_memory))
             and len({id(value) for value in values if value.is_fresh}) == len(values)
             and all(feed is None or type(feed) is np.ndarray for feed in feeds)
             and Replay.can_follow(execution)
@@ -89,6 +92,8 @@ class LoadedProgram:
                 continue
             if type(feed) is GpuTensor:
                 values[given.value] = execution.workspace.adopt(name, feed)
+            elif given.dtype is DType.STRING:
+                values[given.value] = HostObject(feed, given.dtype, objects)
             elif given.dtype.is_handle:
                 values[given.value] = host_value(feed, given.dtype, objects)
             else:

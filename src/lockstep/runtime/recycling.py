@@ -5,6 +5,7 @@ The system takes a page fault for every page of a new one, which can cost more t
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
 import weakref
@@ -14,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from lockstep.dtypes import Array
-from lockstep.program.memory import address_of, aligned_bytes, array_at
+from lockstep.program.memory import aligned_bytes
 
 _SMALLEST_BYTES = 1 << 17
 _LARGEST_BYTES, _MOST_KEPT_BLOCKS = 128 << 20, 512
@@ -22,11 +23,10 @@ _LARGEST_BYTES, _MOST_KEPT_BLOCKS = 128 << 20, 512
 _KEPT_RUNS = 2.5
 
 
-class _Holder:
-    """A block's owner, which lives as long as any view of the block does."""
-
-    def __init__(self, block: Array) -> None:
-        self.block = block
+@functools.cache
+def _holder_type(nbytes: int) -> type[ctypes.Array[ctypes.c_char]]:
+    """A holder lends a block to NumPy, and lives as long as any view of that block does."""
+    return ctypes.c_char * nbytes
 
 
 def size_class(nbytes: int, smallest_step: int = 1) -> int:
@@ -38,7 +38,7 @@ class Recycler:
     """An allocator that reuses the blocks that it gave out last, for one thread at a time."""
 
     def __init__(self) -> None:
-        self._blocks: list[tuple[Array, weakref.ref[_Holder]]] = []
+        self._blocks: list[tuple[Array, weakref.ref[Any]]] = []
         self._kept_bytes, self._room = 0, _LARGEST_BYTES
 
     def expect(self, nbytes: int) -> None:
@@ -49,11 +49,12 @@ class Recycler:
         nbytes = math.prod(shape) * dtype.itemsize
         if not _SMALLEST_BYTES <= nbytes <= _LARGEST_BYTES:
             return np.empty(shape, dtype)
-        holder = _Holder(self._take(size_class(nbytes)))
-        self._blocks.append((holder.block, weakref.ref(holder)))
+        block = self._take(size_class(nbytes))
+        holder: Any = _holder_type(block.size).from_buffer(block.data)
+        self._blocks.append((block, weakref.ref(holder)))
         while self._kept_bytes > self._room or len(self._blocks) > _MOST_KEPT_BLOCKS:
             self._kept_bytes -= self._blocks.pop(0)[0].size
-        return array_at(address_of(holder.block), shape, dtype, owner=holder)
+        return np.ndarray(shape, dtype, holder)
 
     def maker(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], Array]:
         """Like `empty` at each call, with no Python in between for a small array."""

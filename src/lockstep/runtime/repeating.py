@@ -31,20 +31,7 @@ def repeat_natively(
     """`state` is prepared for the first iteration. `fetch` reports faults."""
     segment, workspace, library = state.segment, state.workspace, state.installed.library
     buffers = _Buffers(state, loop, trips)
-    record, iteration_slot = words(Repeater.WORDS), dict(segment.symbols).get(loop.iteration)
-    fields = {
-        Repeater.PLAN: library.address(segment.plan),
-        Repeater.TABLE: word_address(state.table),
-        Repeater.LAUNCH: library.address(state.installed.launch_function),
-        Repeater.ITERATION_SLOT: buffers.slot_address(iteration_slot),
-        Repeater.CONDITION: buffers.condition.address if buffers.condition else 0,
-        Repeater.CARRIED: word_address(buffers.carried_records),
-        Repeater.CARRIED_COUNT: len(buffers.pairs),
-        Repeater.STACKS: word_address(buffers.stack_records),
-        Repeater.STACK_COUNT: len(buffers.stacks),
-    }
-    for field, value in fields.items():
-        record[field] = value
+    record, iteration_slot = buffers.repeater(), dict(segment.symbols).get(loop.iteration)
     state.forget_plan()
     repeat, no_launches = library.function(abi.REPEAT), state.calls.launcher(0, 0)
 
@@ -65,8 +52,7 @@ def repeat_natively(
                 yield
             advance(iteration + 1, no_launches)
 
-    cycles = max(sum([state.table[launch.work] for launch in segment.launches]), 1)
-    at_once = min(_MOST_CYCLES_IN_A_CALL // cycles + 1, _MOST_ITERATIONS_IN_A_CALL)
+    at_once = iterations_in_a_call(state)
     while record[Repeater.ITERATION] < trips:
         if control is not None:
             control.stop_if_asked()
@@ -78,15 +64,42 @@ def repeat_natively(
         advance(stop, no_launches if is_launched else state.calls.all)
         if buffers.condition and not fetch([buffers.condition])[0].item():
             break
-    last = (record[Repeater.ITERATION] - 1) % 2
-    return [pair[last] for pair in buffers.pairs] + buffers.stacks
+    return buffers.results(record[Repeater.ITERATION])
+
+
+def iterations_in_a_call(state: SegmentState) -> int:
+    cycles = max(sum([state.table[launch.work] for launch in state.segment.launches]), 1)
+    return int(min(_MOST_CYCLES_IN_A_CALL // cycles + 1, _MOST_ITERATIONS_IN_A_CALL))
+
+
+class RecordedLoop:
+    """A short loop in the host's memory, which runs again and again in one native call each.
+
+    `state` is planned for the first iteration. Each run overwrites the `results`.
+    """
+
+    def __init__(self, state: SegmentState, loop: steps.Repeat, trips: int) -> None:
+        self._state, self._buffers = state, _Buffers(state, loop, trips)
+        self.results = self._buffers.results(trips)
+        self._record = record = self._buffers.repeater()
+        record[Repeater.STOP], record[Repeater.LAUNCHER] = trips, word_address(state.calls.all)
+        self._first_carried = list(self._buffers.carried_records)
+        self._repeat = state.installed.library.function(abi.REPEAT)
+        state.forget_plan()
+
+    def run(self) -> bool:
+        """The table is as the first iteration needs it. False if a check fails."""
+        state, record = self._state, self._record
+        self._buffers.carried_records[:] = self._first_carried
+        record[Repeater.ITERATION], state.restored = 0, None
+        return state.workspace.call(self._repeat, record, state.calls.all) == 0
 
 
 class _Buffers:
     """The memory that the iterations write, and the records that move the table along it."""
 
     def __init__(self, state: SegmentState, loop: steps.Repeat, trips: int) -> None:
-        self._state, self._unused = state, words(1)
+        self._state, self._loop, self._unused = state, loop, words(1)
         workspace, table = state.workspace, state.table
         described = {
             x.value: (x, shape)
@@ -134,6 +147,28 @@ class _Buffers:
             for x, shape in stacked
         ]
         self.carried_records, self.stack_records = _records(carried_fields), _records(stack_fields)
+
+    def repeater(self) -> Any:
+        """The `Repeater` record, without its `STOP` and its `LAUNCHER`."""
+        state, record = self._state, words(Repeater.WORDS)
+        library, iteration = state.installed.library, self._loop.iteration
+        fields = {
+            Repeater.PLAN: library.address(state.segment.plan),
+            Repeater.TABLE: word_address(state.table),
+            Repeater.LAUNCH: library.address(state.installed.launch_function),
+            Repeater.ITERATION_SLOT: self.slot_address(dict(state.segment.symbols).get(iteration)),
+            Repeater.CONDITION: self.condition.address if self.condition else 0,
+            Repeater.CARRIED: word_address(self.carried_records),
+            Repeater.CARRIED_COUNT: len(self.pairs),
+            Repeater.STACKS: word_address(self.stack_records),
+            Repeater.STACK_COUNT: len(self.stacks),
+        }
+        for field, value in fields.items():
+            record[field] = value
+        return record
+
+    def results(self, iterations: int) -> list[Value]:
+        return [pair[(iterations - 1) % 2] for pair in self.pairs] + self.stacks
 
     def slot_address(self, slot: int | None) -> int:
         """What the body does not read has no slot, and is written to a word of no consequence."""

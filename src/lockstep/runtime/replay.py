@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from lockstep.program.memory import address_of
 from lockstep.program.signature import dimension_symbol
 from lockstep.runtime.execution import Execution
 from lockstep.runtime.native import word_address, words
+from lockstep.runtime.repeating import RecordedLoop
 from lockstep.runtime.segments import SegmentState
 from lockstep.runtime.values import Value
 
@@ -38,11 +39,34 @@ class _Launch:
 
 
 @dataclass(frozen=True, slots=True)
+class _Repetition:
+    """A loop, whose body's `table` and `inputs` are like a launch's.
+
+    `copies` pair the number of a result that the caller gets with the array that the loop writes.
+    """
+
+    state: SegmentState
+    table: bytes
+    inputs: list[tuple[int, int]]
+    copies: list[tuple[int, Array]]
+    loop: RecordedLoop
+
+    def run(self, arrays: dict[int, Any]) -> bool:
+        self.state.restore(self.table)
+        for slot, number in self.inputs:
+            self.state.table[slot] = address_of(arrays[number])
+        has_ended = self.loop.run()
+        for number, array in self.copies:
+            arrays[number] = array.copy()
+        return has_ended
+
+
+@dataclass(frozen=True, slots=True)
 class _Expectation:
-    """An If must go the way that it went before."""
+    """An If must go the way that it went before, and a loop must have as many trips."""
 
     condition: int
-    outcome: bool
+    outcome: int
 
 
 @dataclass(slots=True)
@@ -51,6 +75,9 @@ class _Reading:
 
     step: steps.ReadBack
     values: list[int]
+
+
+_Followed: TypeAlias = SegmentState | steps.Repeat | _Expectation | _Reading
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,15 +143,15 @@ class Replay:
         self._uploads: dict[int, int] = {}
         for given, feed in zip(execution.program.inputs, feeds, strict=True):
             self._add_input(-1 if given is None else given.value, feed, inputs)
-        self._stages = [
-            self._launch_of(x, aliases) if isinstance(x, SegmentState) else x for x in path
-        ]
+        self._stages = [self._stage_of(x, execution) for x in path]
 
     @staticmethod
     def can_follow(execution: Execution) -> bool:
-        """Not if a later segment has moved the arena of an earlier one."""
-        path = _follow(execution, execution.program.body, {})
-        return all(x.is_planned_for_arena() for x in path if isinstance(x, SegmentState))
+        """Not if a later segment has moved the arena of an earlier one, or a loop was long."""
+        return all(
+            x.is_planned_for_arena() if isinstance(x, SegmentState) else x is not None
+            for x in _follow(execution, execution.program.body, {})
+        )
 
     def _add_input(self, number: int, feed: Any, inputs: Mapping[int, Value]) -> None:
         """An array has to come with its shape again, and anything else as the same object."""
@@ -136,13 +163,44 @@ class Replay:
             self._kept[number] = _without_array(inputs[number])
             self._uploads |= {number: address} if is_array else {}
 
-    def _launch_of(self, state: SegmentState, aliases: Mapping[int, int]) -> _Launch:
-        workspace, kept, inputs, outputs = self.workspace, self._kept, [], []
+    def _stage_of(
+        self, step: _Followed | None, execution: Execution
+    ) -> _Launch | _Repetition | _Expectation | _Reading:
+        assert step is not None
+        if isinstance(step, steps.Repeat):
+            return self._repetition_of(step, execution)
+        return self._launch_of(step) if isinstance(step, SegmentState) else step
+
+    def _moving_inputs(self, state: SegmentState) -> list[tuple[int, int]]:
+        """The slots and numbers of those that are not kept. The others go into the table."""
+        inputs = []
         for given, slot in state.segment.inputs:
-            if (number := aliases.get(given, given)) in kept:
-                state.table[slot] = kept[number].address
+            if (number := self._aliases.get(given, given)) in self._kept:
+                state.table[slot] = self._kept[number].address
             else:
                 inputs.append((slot, number))
+        return inputs
+
+    def _repetition_of(self, step: steps.Repeat, execution: Execution) -> _Repetition:
+        state = execution.states[id(step.body.steps[0])]
+        state.plan_for(execution.symbols)
+        inputs, copies = self._moving_inputs(state), []
+        loop = RecordedLoop(state, step, execution.short_trips[id(step)])
+        for result, value in zip(step.results, loop.results, strict=True):
+            if result.value in self._results:
+                assert value.host is not None
+                copies.append((result.value, value.host))
+            else:
+                self._kept[result.value] = value
+        return _Repetition(state, bytes(state.table), inputs, copies, loop)
+
+    def _launch_of(self, state: SegmentState) -> _Launch:
+        workspace, kept, inputs, outputs = (
+            self.workspace,
+            self._kept,
+            self._moving_inputs(state),
+            [],
+        )
         for x, shape in zip(state.segment.outputs, state.output_shapes, strict=True):
             if x.value in self._results and x.value not in kept:
                 outputs.append((x.address, x.value, workspace.recycler.maker(shape, x.dtype.numpy)))
@@ -243,8 +301,10 @@ class Replay:
         return results
 
     def _goes_on(
-        self, place: int, stage: _Expectation | _Reading, arrays: Mapping[int, Any]
+        self, place: int, stage: _Repetition | _Expectation | _Reading, arrays: dict[int, Any]
     ) -> bool:
+        if isinstance(stage, _Repetition):
+            return stage.run(arrays)
         if isinstance(stage, _Expectation):
             return bool(self._read(stage.condition, arrays).item() == stage.outcome)
         before, stage.values = stage.values, self._read(stage.step.source, arrays).ravel().tolist()
@@ -266,10 +326,10 @@ class Replay:
                 slots = [*stage.inputs, *(output[:2] for output in stage.outputs)]
                 readers += [(word_address(stage.state.table, slot), x) for slot, x in slots]
                 continue
-            if isinstance(stage, _Reading):
+            if not isinstance(stage, _Expectation):
                 return None
             pointer = word_address(conditions, position)
-            stages.append(NativeStage(condition=pointer, outcome=stage.outcome))
+            stages.append(NativeStage(condition=pointer, outcome=bool(stage.outcome)))
             if stage.condition in numbers:
                 readers.append((pointer, stage.condition))
             else:
@@ -300,14 +360,24 @@ def native_launch(state: SegmentState) -> NativeStage:
 
 def _follow(
     execution: Execution, block: steps.Block, aliases: dict[int, int]
-) -> Iterator[SegmentState | _Expectation | _Reading]:
-    """The way that the last run took. `aliases` learns which tensor each result of an If was."""
+) -> Iterator[_Followed | None]:
+    """The way that the last run took, with None for a loop that cannot be recorded.
+
+    `aliases` learns which tensor each result of an If was, and what each loop started from.
+    """
     for step in block.steps:
         if isinstance(step, steps.Segment):
             yield execution.states[id(step)]
             continue
         if isinstance(step, steps.ReadBack):
             yield _Reading(step, [execution.symbols[name] for name in step.symbols])
+            continue
+        if isinstance(step, steps.Repeat):
+            for carried, number in zip(step.carried, step.initial, strict=True):
+                aliases[carried.value] = aliases.get(number, number)
+            trips = execution.short_trips.get(id(step), 0)
+            yield _Expectation(aliases.get(step.trips, step.trips), trips)
+            yield step if trips else None
             continue
         assert isinstance(step, steps.Branch)
         outcome = execution.outcomes[id(step)]

@@ -41,14 +41,18 @@ class SegmentState:
 
     def prepare(self, symbols: dict[str, int], values: Mapping[int, Value]) -> None:
         """Fill in everything but the addresses of the outputs."""
+        self.plan_for(symbols)
+        for value, slot in self.segment.inputs:
+            self.table[slot] = self.workspace.address_of(values[value])
+
+    def plan_for(self, symbols: dict[str, int]) -> None:
+        """Fill in everything but the addresses of the inputs and outputs."""
         self.restored = None
         sizes = [self.workspace.generation, *[symbols[name] for name in self._names]]
         if sizes != self.planned_for:
             self._plan(symbols)
             self.planned_for = [self.workspace.generation, *sizes[1:]]
         self.workspace.need(self._nbytes)
-        for value, slot in self.segment.inputs:
-            self.table[slot] = self.workspace.address_of(values[value])
 
     def restore(self, table: bytes) -> None:
         ctypes.memmove(self.table, table, len(table))

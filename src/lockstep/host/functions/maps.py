@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -19,7 +20,9 @@ _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
 
 @host_function
 def zip_map(scores: Array, *, keys: Sequence[int | str]) -> list[dict[int | str, float]]:
-    return [dict(zip(keys, row, strict=True)) for row in scores.tolist()]
+    # No Python code runs for each row, and no list is made that the collector would have to visit.
+    rows = zip(*scores.T.tolist(), strict=True)
+    return list(map(dict, map(zip, itertools.repeat(keys), rows)))
 
 
 @host_function

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -86,7 +86,8 @@ def tokenize(
     def tokens(text: str) -> list[str]:
         if (runs or is_literal) and text.isascii():
             found = runs(text) if runs else text.split(separators[0])
-            return [token for token in found if len(token) >= shortest]
+            is_whole = runs and shortest == 1
+            return found if is_whole else [token for token in found if len(token) >= shortest]
         pieces = [text.encode()]
         if pattern:
             return list(_matches(compile_pattern(pattern, longest=True), pieces[0], shortest))
@@ -97,12 +98,12 @@ def tokenize(
         return [piece.decode() for piece in pieces] if separators else list(text)
 
     try:
-        rows = [tokens(text) for text in texts.flat]
+        rows: Iterable[list[str]] = map(tokens, texts.flat)
+        if marks and any(rows := list(rows)):
+            rows = [[_START_MARK, *row, _END_MARK] for row in rows]
+        return padded_rows(rows, texts.shape, pad)[0]
     except UnicodeError as error:
         raise ValueError(f"a string or a token is not valid UTF-8 ({error}).") from None
-    if marks and any(rows):
-        rows = [[_START_MARK, *row, _END_MARK] for row in rows]
-    return padded_rows(rows, texts.shape, pad)
 
 
 def _matches(pattern: Any, text: bytes, shortest: int) -> Iterator[str]:

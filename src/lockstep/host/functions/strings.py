@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -13,16 +13,25 @@ _CASE_CHANGES: dict[str, Callable[[str], str]] = {"LOWER": str.lower, "UPPER": s
 
 
 def _texts(values: Sequence[object], shape: tuple[int, ...]) -> Array:
-    return np.array(values, object).reshape(shape)
+    return np.fromiter(values, object, len(values)).reshape(shape)
 
 
-def padded_rows(rows: Sequence[list[str]], shape: tuple[int, ...], pad: str) -> Array:
-    """With one more axis than `shape`, as long as the longest row."""
-    width, flat = max(map(len, rows), default=0), list[str]()
+def padded_rows(rows: Iterable[list[str]], shape: tuple[int, ...], pad: str) -> tuple[Array, Array]:
+    """With one more axis than `shape`, as long as the longest row; and the length of each row.
+
+    No row is kept, as the collector would visit thousands of lists again and again.
+    """
+    flat, lengths = list[str](), list[int]()
     for row in rows:
         flat += row
-        flat += [pad] * (width - len(row))
-    return _texts(flat, (*shape, width))
+        lengths.append(len(row))
+    counts, width = np.array(lengths, np.int64).reshape(shape), max(lengths, default=0)
+    if len(flat) == len(lengths) * width:
+        return _texts(flat, (*shape, width)), counts
+    padded = np.empty((*shape, width), object)
+    padded.fill(pad)
+    padded[np.arange(width) < counts[..., None]] = _texts(flat, (-1,))
+    return padded, counts
 
 
 def _in_case(texts: list[str], case: str) -> list[str]:
@@ -44,13 +53,12 @@ def string_concat(left: Array, right: Array) -> Array:
 
 @host_function
 def string_split(texts: Array, *, delimiter: str, most: int) -> tuple[Array, Array]:
-    rows: list[list[str]]
+    rows: Iterable[list[str]]
     if delimiter:
-        rows = [text.split(delimiter, most) if text else [] for text in texts.ravel().tolist()]
+        rows = (text.split(delimiter, most) if text else [] for text in texts.ravel().tolist())
     else:
-        rows = [text.strip().split(None, most) for text in texts.ravel().tolist()]
-    counts = np.array(list(map(len, rows)), np.int64)
-    return padded_rows(rows, texts.shape, ""), counts.reshape(texts.shape)
+        rows = (text.strip().split(None, most) for text in texts.ravel().tolist())
+    return padded_rows(rows, texts.shape, "")
 
 
 @host_function
