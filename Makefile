@@ -7,6 +7,7 @@ export ORT_DISABLE_TELEMETRY := 1
 export NATIVE_CLIENTS ?= $(CURDIR)/.native
 
 .PHONY: demo test emulate diagnosis conformance scaling ray s3 packaging clients native native-cpp lint fuzz sanitize
+.PHONY: windows windows-short arm arm-short
 
 demo: .venv/base.stamp
 	$(BIN)/lockstep demo
@@ -53,6 +54,48 @@ native-cpp: .venv/dev.stamp $(NATIVE_CLIENTS)/cpp/stamp
 # This needs Node and npm too.
 native: $(patsubst %,$(NATIVE_CLIENTS)/%/stamp,cpp dotnet csharp node python)
 	DOTNET_CLI_TELEMETRY_OPTOUT=1 $(NATIVE_CLIENTS)/python/bin/python -m pytest -rP tests/native/clients
+
+# Other platforms, emulated on Debian for x86-64. Python for Windows comes through micromamba.
+WINDOWS := .platforms/windows/python
+ARM := .platforms/arm/python
+MINILM = $$($(BIN)/python -c 'from huggingface_hub import hf_hub_download as fetch; \
+	print(fetch("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))')
+ON_THE_CPU := not cuda and not reference and not network_links
+
+windows-short: $(WINDOWS)
+	$(WINDOWS) -m lockstep demo
+	$(WINDOWS) -m pytest -k "$(ON_THE_CPU)" tests/platforms/test_linking.py \
+		tests/platforms/test_system.py tests/store/test_ownership.py
+
+windows: windows-short
+	file=$(MINILM) && MINILM=Z:$$file $(WINDOWS) -m pytest \
+		-k "$(ON_THE_CPU) and not plain and not big and not sm_8 and not sm_9" \
+		tests/platforms/test_real_model.py tests/platforms/test_commands_anywhere.py \
+		tests/ops/test_cases.py tests/store/test_shared_weights.py tests/store/test_trust.py \
+		tests/store/test_weights_in_memory.py tests/models/test_engine_use.py \
+		tests/models/test_engine_faults.py tests/cli/test_cli.py \
+		tests/frontend/test_loading.py::test_another_drive_or_host_is_refused_without_a_look_at_it \
+		tests/api/test_compat.py::test_exec_covers_children_and_keeps_arguments_status_and_sitecustomize \
+		tests/diagnosis/test_commands.py::test_bisect_names_a_wrong_rewrite_and_avoids_it
+
+arm-short: $(ARM)
+	$(ARM) -m lockstep demo
+	$(ARM) -m pytest -k "$(ON_THE_CPU) and not macos" tests/platforms/test_linking.py \
+		tests/schedule/test_product_rows.py::test_a_cpu_row_is_exact
+
+# Left out are the tests with large tensors, which take minutes each.
+arm: arm-short
+	file=$(MINILM) && MINILM=$$file $(ARM) -m pytest \
+		-k "$(ON_THE_CPU) and not (plain or big or wide or winograd or resnet or bert_layer)" \
+		tests/platforms/test_real_model.py \
+		tests/platforms/test_linking.py::test_the_code_for_macos_gives_the_right_answer \
+		$(patsubst %,tests/codegen/test_narrow_products.py::test_%, \
+			integer_convolutions_are_exact the_largest_sums_of_two_products_do_not_saturate \
+			bf16_rounds_the_operands_and_sums_in_float32) \
+		tests/ops/test_cases.py tests/codegen/test_kernels.py
+
+.platforms/%/python: scripts/platforms/%.sh scripts/platforms/common.sh pyproject.toml | .venv/dev.stamp
+	$<
 
 fuzz: .venv/dev.stamp
 	PYTHONPATH=tests $(BIN)/python -m fuzzing $(FUZZ)

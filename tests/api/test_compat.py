@@ -9,6 +9,7 @@ import onnx
 import pytest
 from support.models import parse, random
 from support.processes import PRINT_COMPILER_IMPORTS, python, run_script
+from support.systems import needs_posix
 
 import lockstep
 
@@ -67,7 +68,9 @@ def test_installing_too_late_is_an_error():
     assert "InvalidArgument: onnxruntime is already imported" in process.stderr
 
 
-@pytest.mark.parametrize("form", ["script", "module", "command"])
+@pytest.mark.parametrize(
+    "form", ["script", "module", pytest.param("command", marks=needs_posix("#! line"))]
+)
 def test_exec_covers_children_and_keeps_arguments_status_and_sitecustomize(tmp_path, form):
     script = tmp_path / "report.py"
     script.write_text(REPORT)

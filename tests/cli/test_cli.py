@@ -12,6 +12,7 @@ from support import planted
 from support.engines import assert_same
 from support.models import parse, random
 from support.processes import PRINT_COMPILER_IMPORTS, python, run_script
+from support.systems import needs_posix
 
 import lockstep
 from lockstep.cli import main
@@ -189,6 +190,7 @@ def test_a_warm_run_imports_no_compiler(command):
     assert run_script(script + PRINT_COMPILER_IMPORTS).stdout.splitlines()[-1] == "[]"
 
 
+@needs_posix("pseudo-terminal")
 def test_a_terminal_shows_progress_beside_pure_json(tmp_path):
     onnx.save(LAYER, path := tmp_path / "model.onnx")
     screen, terminal = os.openpty()

@@ -191,6 +191,9 @@ def test_networks_in_bf16(each_target, network, feed):
         ("amx", "fp32", "tdpbusd"),
         ("amx", "bf16", "tdpbf16ps"),
         ("neon", "bf16", "fmla"),
+        ("neon-dot", "fp32", "sdot"),
+        ("neon-bf16", "fp32", "usdot"),
+        ("neon-bf16", "bf16", "bfdot"),
     ],
 )
 def test_each_target_gets_its_dot_product(target, precision, instruction):

@@ -7,6 +7,7 @@ from support.engines import assert_matches_onnxruntime, assert_same, open_model,
 from support.external_data import adding, stored_outside, write
 from support.lowered import lower
 from support.models import parse, random
+from support.systems import IS_WINDOWS, needs_links
 
 from lockstep.compiler.frontend.load import load_model
 from lockstep.errors import (
@@ -160,6 +161,7 @@ def test_external_data_inside_a_function(device, tmp_path):
 
 
 @pytest.mark.parametrize("blob", ["models--a--b/blobs/2222", "blobs/22/2222"])
+@needs_links
 def test_the_links_of_a_hugging_face_cache(device, tmp_path, blob):
     snapshot = tmp_path / "models--a--b/snapshots/main/onnx"
     snapshot.mkdir(parents=True)
@@ -169,6 +171,16 @@ def test_the_links_of_a_hugging_face_cache(device, tmp_path, blob):
     assert_same(run(snapshot / "model.onnx", {"x": x}, device), [x + random(3)])
 
 
+@pytest.mark.skipif(not IS_WINDOWS, reason="only Windows has drives")
+def test_another_drive_or_host_is_refused_without_a_look_at_it(tmp_path, monkeypatch):
+    path, looked_at = write(tmp_path / "model.onnx", adding("Q:/weights")), []
+    monkeypatch.setattr("os.path.realpath", lambda x, **_: looked_at.append(str(x)) or x)
+    with pytest.raises(InvalidGraph, match="outside the model's folder"):
+        load_model(path)
+    assert not [x for x in looked_at if "weights" in x]
+
+
+@needs_links
 def test_external_data_must_be_beside_the_model(tmp_path):
     outside, path = write(tmp_path / "outside", bytes(12)), tmp_path / "folder/model.onnx"
     write(path.with_name("short"), bytes(11))

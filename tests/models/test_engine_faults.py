@@ -11,6 +11,7 @@ import pytest
 from support.building import PRODUCT, W, X, build, flipped
 from support.engines import assert_same
 from support.processes import python
+from support.systems import IS_WINDOWS, needs_posix
 
 import lockstep
 from lockstep import InferenceSession, system
@@ -93,6 +94,7 @@ def test_a_cache_entry_with_damaged_weights_is_rebuilt(model, cache, checksums, 
     assert len(compiles) == 2
 
 
+@needs_posix("permission bits")
 def test_the_cache_is_private_and_trusts_nothing_that_others_can_write(
     model, tmp_path, cache, compiles
 ):
@@ -141,7 +143,8 @@ def test_a_kill_in_mid_write_keeps_the_old_engine(tmp_path, monkeypatch):
     path, _ = build(tmp_path)
     content = path.read_bytes()
     in_children(tmp_path, monkeypatch, KILL_IN_MID_WRITE)
-    with pytest.raises(CompilerError, match=r"no kernel .* signal 9 .* out of memory"):
+    how = "exit status 9" if IS_WINDOWS else "signal 9 .* out of memory"
+    with pytest.raises(CompilerError, match=f"no kernel .* {how}"):
         build_engine(tmp_path / "model.onnx", path)
     assert path.read_bytes() == content
     (partial,) = tmp_path.glob("*.partial")
@@ -153,7 +156,7 @@ def test_a_kill_in_mid_write_keeps_the_old_engine(tmp_path, monkeypatch):
 def test_a_kill_in_mid_write_leaves_no_cache_entry(tmp_path, cache):
     onnx.save(PRODUCT, path := tmp_path / "model.onnx")
     script = f"{KILL_IN_MID_WRITE}import lockstep; lockstep.InferenceSession({str(path)!r})"
-    assert python("-c", script).returncode == -9
+    assert python("-c", script).returncode == (9 if IS_WINDOWS else -9)
     assert list(cache.glob("*.partial")) and not list(cache.glob("*.program"))
     assert_works(path)
 
@@ -208,7 +211,9 @@ def test_an_abort_in_the_compiler_names_the_nodes(tmp_path, monkeypatch, capsys)
     in_children(tmp_path, monkeypatch, ABORT_IN_LLVM)
     assert main(["build", "model.onnx", "--output", "out"]) == 1
     (line,) = capsys.readouterr().err.splitlines()
-    assert "signal 6" in line and "compiling MatMul node 'product'" in line
+    assert (
+        "(abort)" if IS_WINDOWS else "signal 6"
+    ) in line and "compiling MatMul node 'product'" in line
     assert "Cannot select" in line and not (tmp_path / "out").exists()
 
 

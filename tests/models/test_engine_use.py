@@ -33,7 +33,7 @@ RANGE = {
     "max_shapes": {"x": (8, 32)},
 }
 SUM = parse("(float[N, 32] x, int64[1] axes) => (float y) { y = ReduceSum<keepdims = 0>(x, axes) }")
-FOREIGN = "avx2" if host_target().name == "neon" else "neon"
+FOREIGN = "avx2" if host_target().is_arm else "neon"
 
 
 def assert_multiplies(session, x=X):

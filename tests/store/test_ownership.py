@@ -13,9 +13,10 @@ from support.building import W, flipped
 from support.external_data import stored_outside
 from support.models import parse
 from support.stored import assert_sums, files_in, store
+from support.systems import needs_links
 
 import lockstep
-from lockstep import InferenceSession
+from lockstep import InferenceSession, system
 from lockstep.compiler.codegen import toolchain
 from lockstep.compiler.frontend import load
 from lockstep.models.loading import model_digest
@@ -35,7 +36,7 @@ def truncate(path):
 
 def rename_over(path):
     path.with_name("new").write_bytes(b"other")
-    path.with_name("new").replace(path)
+    system.replace_file(path.with_name("new"), path)
 
 
 def harm_all(folder, harm):
@@ -138,6 +139,7 @@ def test_one_cache_entry_copied_over_another_is_not_taken(tmp_path, cache):
     assert_sums(InferenceSession(paths[1]), -W)
 
 
+@needs_links
 def test_a_link_out_of_the_folder_is_refused_with_a_warm_cache_too(tmp_path, any_size):
     path = store(tmp_path / "model")
     InferenceSession(path)

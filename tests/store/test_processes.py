@@ -5,6 +5,7 @@ import pytest
 from support.building import PRODUCT
 from support.processes import run_script
 from support.stored import store
+from support.systems import needs_posix
 
 from lockstep import InferenceSession
 from lockstep.compiler.rewrite import driver
@@ -22,6 +23,7 @@ def path(tmp_path):
     return store(tmp_path / "model", "inline")
 
 
+@needs_posix("fork")
 def test_a_child_forked_during_another_threads_compile_can_run_and_compile(path):
     """The first fork comes while the other thread imports the compiler."""
     script = """
@@ -47,6 +49,7 @@ print([os.waitpid(child, 0)[1] for child in children])
     assert process.stdout == "[0, 0, 0, 0]\n" and "Traceback" not in process.stderr
 
 
+@needs_posix("password file")
 def test_a_thread_that_outlives_the_main_one_compiles_without_a_home(path, tmp_path):
     script = """
 import pwd

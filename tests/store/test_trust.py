@@ -9,6 +9,7 @@ import pytest
 from support.building import W, X, build
 from support.engines import assert_same
 from support.models import parse
+from support.systems import needs_links
 
 from lockstep import InferenceSession, SessionOptions
 from lockstep.cli import main
@@ -51,7 +52,7 @@ def test_a_session(tmp_path, built, stored_code, caplog, name, is_allowed, runs)
     ("line", "runs"),
     [
         ("run model.onnx", False),
-        ("run link.onnx", False),
+        pytest.param("run link.onnx", False, marks=needs_links),
         ("bench model.onnx --seconds 0", False),
         ("trtexec --loadEngine=model.onnx --on=cpu --skipInference", True),
     ],
@@ -59,7 +60,8 @@ def test_a_session(tmp_path, built, stored_code, caplog, name, is_allowed, runs)
 def test_a_command(tmp_path, monkeypatch, built, stored_code, line, runs):
     monkeypatch.chdir(tmp_path)
     shutil.copy(built, "model.onnx")
-    (tmp_path / "link.onnx").symlink_to(built)
+    if "link.onnx" in line:
+        (tmp_path / "link.onnx").symlink_to(built)
     assert main(line.split()) == 0
     assert bool(stored_code) == runs
 

@@ -126,7 +126,7 @@ def test_external_data_comes_from_the_chosen_folder(tmp_path, any_size, monkeypa
     (other / "weights").unlink()
     for session in sessions:
         assert_sums(session, -W)
-    with pytest.raises(lockstep.NoSuchFile, match=r"b/weights', which is missing"):
+    with pytest.raises(lockstep.NoSuchFile, match=r"b[/\\]+weights', which is missing"):
         InferenceSession(path, options)
 
 

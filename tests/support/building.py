@@ -1,5 +1,8 @@
 """Builds engines in the test's own process, which is quicker, and looks into them."""
 
+import gc
+import sys
+
 import onnx
 
 from lockstep.store import engine
@@ -21,6 +24,8 @@ def build(folder, model=PRODUCT, name="out.trt", **settings):
         )
     finally:
         building.call_isolated = isolated
+        if sys.platform == "win32":
+            gc.collect()  # The end of the child would have closed the model's file.
 
 
 def stored_programs(path):

@@ -9,6 +9,7 @@ import re
 import shutil
 import stat
 import urllib.parse
+import urllib.request
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -182,7 +183,7 @@ def place_of(text: str) -> Place:
     if not (found := re.match(r"([a-z][a-z0-9]*)://", text)):
         return DiskPlace(Path(text).absolute())
     if (scheme := found[1]) == "file":
-        return DiskPlace(Path(urllib.parse.unquote(urllib.parse.urlsplit(text).path)))
+        return DiskPlace(Path(urllib.request.url2pathname(urllib.parse.urlsplit(text).path)))
     from pyarrow.fs import FileSystem
 
     # Arrow's messages quote the URI, which may hold a key.

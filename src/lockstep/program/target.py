@@ -118,6 +118,18 @@ def _avx2(name: str, more_features: str = "") -> CpuTarget:
     )
 
 
+def _neon(name: str, more_features: str = "") -> CpuTarget:
+    return CpuTarget(
+        name=name,
+        triple="aarch64-unknown-linux-gnu",
+        model="generic",
+        features="+neon" + more_features,
+        vector_bytes=16,
+        vector_registers=32,
+        has_mask_registers=False,
+    )
+
+
 # The best comes first. Those with a suffix add dot products of 8-bit integers, or of bfloat16 too.
 CPU_TARGETS = {
     target.name: target
@@ -128,15 +140,9 @@ CPU_TARGETS = {
         _avx512("avx512"),
         _avx2("avx2-vnni", ",+avxvnni"),
         _avx2("avx2"),
-        CpuTarget(
-            name="neon",
-            triple="aarch64-unknown-linux-gnu",
-            model="generic",
-            features="+neon",
-            vector_bytes=16,
-            vector_registers=32,
-            has_mask_registers=False,
-        ),
+        _neon("neon-bf16", ",+dotprod,+i8mm,+bf16"),
+        _neon("neon-dot", ",+dotprod"),
+        _neon("neon"),
     )
 }
 

@@ -15,6 +15,7 @@ from typing import Any
 import ray
 from ray import serve
 
+from lockstep import system
 from lockstep.errors import DeviceError, Fail, InvalidArgument, LockstepError
 from lockstep.ray.cluster import call_on_a_node, capacities
 from lockstep.scoring.hardware import serving_workers
@@ -63,7 +64,7 @@ def serve_on_ray(
             f"With {opening[0]}=1, Ray lets other machines in, whatever the --host. Give a token."
         )
     signals: queue.SimpleQueue[int] = queue.SimpleQueue()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for number in (*system.STOP_SIGNALS, *system.RELOAD_SIGNALS):
         signal.signal(number, lambda received, _: signals.put(received))
     # Ray would take long to say that a port is taken, and not say which one it picked for 0.
     with listener.bind() as probe:
@@ -75,7 +76,7 @@ def serve_on_ray(
         while True:
             versions = {name: list(map(str, sorted(x))) for name, x in recipes.items()}
             announce(Serving(listener.url(port), None, versions))
-            if signals.get() != signal.SIGHUP:
+            if signals.get() in system.STOP_SIGNALS:
                 return
             recipes = _reloaded(deployment, recipes)
     finally:

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from lockstep import system
 from lockstep.program.program import Program
 from lockstep.program.target import Options, Target
 from lockstep.store.container import Container, ContainerWriter, DamagedFile
@@ -118,7 +119,7 @@ class CachedVariants:
         except DamagedFile:
             # The next compile must not leave its weights to the entry that was read last.
             with contextlib.suppress(OSError, IndexError):
-                used[-1].unlink()
+                system.remove_file(used[-1])
             return None
         for path in used:
             note_use(path)

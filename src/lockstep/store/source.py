@@ -157,8 +157,10 @@ class Source:
             )
         if not location or "\0" in location:
             raise InvalidGraph(f"{owner} is stored in {location!r}, which is no file name.")
-        real = Path(os.path.realpath(self._folder / location))
-        if not any(real.is_relative_to(folder) for folder in self._data_folders):
+        # Merely looking at a network path makes Windows sign in to the host that it names.
+        is_on_same_drive = (named := self._folder / location).drive == self._folder.drive
+        real = Path(os.path.realpath(named)) if is_on_same_drive else None
+        if real is None or not any(map(real.is_relative_to, self._data_folders)):
             raise InvalidGraph(
                 f"{owner} is stored in {location!r}, outside the model's folder. "
                 "Move the data beside the model."

@@ -83,6 +83,11 @@ def replace_file(source: Path, target: Path) -> None:
     os.replace(source, target)
 
 
+def remove_file(path: Path) -> None:
+    """Its name is free at once, even if the file is open for reading."""
+    path.unlink()
+
+
 def last_change_ns(descriptor: int) -> int:
     """When anything about a file changed. Unlike the time of writing, copying cannot keep it."""
     return os.fstat(descriptor).st_ctime_ns

@@ -148,6 +148,11 @@ def _replace_once(source: Path, target: Path) -> None:
                 aside.unlink()
 
 
+def remove_file(path: Path) -> None:
+    """Not every file system frees the name of a deleted file before it is closed."""
+    path.replace(path.with_name(f"{os.urandom(8).hex()}.old")).unlink()
+
+
 def last_change_ns(descriptor: int) -> int:
     """`st_ctime` is the time of creation here. FAT keeps only the time of writing."""
     info, handle = (ctypes.c_int64 * 5)(), msvcrt.get_osfhandle(descriptor)

@@ -55,7 +55,7 @@ def fill_padding(frame: Frame, kernel: ContractionKernel, pixel: Value) -> None:
     """Writes what a row reads in place of the left operand, wherever its guard fails."""
     if kernel.left.load.guard is not ex.TRUE:
         bits = min(kernel.left.load.tensor.dtype.bits, I32.bits)
-        word = sum(kernel.fill << shift for shift in range(0, I32.bits, bits))
+        word = sum(kernel.fill % (1 << bits) << shift for shift in range(0, I32.bits, bits))
         with frame.function.loop(0, frame.scope.size(_padding_words(kernel))) as position:
             frame.function.store(llvm.constant(I32, word), pixel, position)
 

@@ -92,6 +92,14 @@ def _accumulating(intrinsic: str, element: Type, group: int) -> Step:
     return add
 
 
+def _on_arm(intrinsic: str, element: Type, group: int) -> Step:
+    def add(function: Function, left: Value, right: Value, total: Value) -> Value:
+        operands = _split(function, element, group, left, right)
+        return function.call(total.type, f"llvm.aarch64.neon.{intrinsic}", total, *operands)
+
+    return add
+
+
 def _word_pairs(function: Function, left: Value, right: Value, total: Value) -> Value:
     # Left to itself, LLVM adds the products of several steps first, and spills sums for that.
     return function.pinned(add_word_pairs(function, _split(function, _I16, 2, left, right), total))
@@ -127,6 +135,9 @@ EMITTERS = {
     "fma": Emitter(Function.multiply_add),
     "vcvtph2ps": Emitter(Function.multiply_add, widen=_widened_halves),
     "fcvtl": Emitter(Function.multiply_add, widen=_widened_halves),
+    "bfdot": Emitter(_on_arm("bfdot.v4f32.v8bf16", Type("bfloat"), group=2)),
+    "usdot": Emitter(_on_arm("usdot.v4i32.v16i8", I8, group=4)),
+    "sdot": Emitter(_on_arm("sdot.v4i32.v16i8", I8, group=4)),
     "two fmas": Emitter(_bfloat_pairs),
     "vdpbf16ps": Emitter(_accumulating("avx512bf16.dpbf16ps", Type("bfloat"), group=2)),
     "vpdpbusd": Emitter(_accumulating("avx512.vpdpbusd", I8, group=4)),

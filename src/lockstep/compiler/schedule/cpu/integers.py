@@ -17,6 +17,7 @@ from lockstep.compiler.schedule.operands import Drafts, padded
 from lockstep.compiler.schedule.ranges import holds, limits_of
 from lockstep.compiler.schedule.short_taps import has_short_taps
 from lockstep.dtypes import DType
+from lockstep.program.target import CpuTarget
 
 
 def copied_into(format: Format, load: Load, drafts: Drafts, origins: frozenset[int]) -> Load:
@@ -46,20 +47,21 @@ def without_zero_point(step: prim.Conv | prim.MatMul, drafts: Drafts) -> list[pr
     """
     (left, right), name, at = step.inputs, step.output.name, loop_indices(step.output.shape)
     weights, definition = right.data, drafts.definitions.get(left)
-    parts = None if definition is None else _unsigned_codes(definition.value, drafts)
+    parts = None if definition is None else _byte_codes(definition.value, drafts)
     if weights is None or definition is None or parts is None:
         return None
-    (codes, zero), unsigned = parts, Tensor(f"{name}.codes", DType.INT32, left.shape)
+    (codes, zero), hoisted = parts, Tensor(f"{name}.codes", DType.INT32, left.shape)
     products = Tensor(f"{name}.products", DType.INT32, step.output.shape)
+    byte = _byte_type(drafts)
     product: prim.Compute
     if isinstance(step, prim.MatMul):
         if set(weights.shape[:-2]) - {1}:
             return None
         totals, column = weights.sum(axis=-2, dtype=np.int32).reshape(-1), at[-1]
-        product = dataclasses.replace(step, output=products, left=unsigned)
-    elif isinstance(zero, ex.Const) and holds(DType.UINT8, (zero.value,) * 2) and not step.fill:
+        product = dataclasses.replace(step, output=products, left=hoisted)
+    elif isinstance(zero, ex.Const) and holds(byte, (zero.value,) * 2) and not step.fill:
         totals, column = weights.reshape(len(weights), -1).sum(axis=1, dtype=np.int32), at[1]
-        product = dataclasses.replace(step, output=products, image=unsigned, fill=zero.value)
+        product = dataclasses.replace(step, output=products, image=hoisted, fill=zero.value)
     else:
         return None
     if not drafts.ledger.allow("hoist_zero_point", step.origins):
@@ -68,24 +70,32 @@ def without_zero_point(step: prim.Conv | prim.MatMul, drafts: Drafts) -> list[pr
         totals, zero = totals * zero.array, ex.const(1, DType.INT32)
     column_total = Tensor(f"{name}.totals", DType.INT32, totals.shape, totals)[column]
     return [
-        prim.Map(unsigned, codes, origins=definition.origins),
+        prim.Map(hoisted, codes, origins=definition.origins),
         product,
         prim.Map(step.output, products[at] - zero * column_total, origins=step.origins),
     ]
 
 
-def _unsigned_codes(value: Expr, drafts: Drafts) -> tuple[Expr, Expr] | None:
-    """Values from 0 to 255, and what all of them exceed `value` by."""
+def _byte_type(drafts: Drafts) -> DType:
+    """That of the left operand. Arm's first dot products want the same sign on both sides."""
+    target = drafts.target
+    is_signed = isinstance(target, CpuTarget) and target.has("dotprod") and not target.has("i8mm")
+    return DType.INT8 if is_signed else DType.UINT8
+
+
+def _byte_codes(value: Expr, drafts: Drafts) -> tuple[Expr, Expr] | None:
+    """Values that the target's bytes hold, and what all of them exceed `value` by."""
     codes, zero = value, ex.scalar(0, DType.INT32)
     match value:
         case ex.Apply(name="sub", operands=(minuend, shift)) if not shift.indices:
             codes, zero = minuend, shift
-    limits = limits_of(codes, drafts)
-    if holds(DType.UINT8, limits):
+    if holds(_byte_type(drafts), limits_of(codes, drafts)):
         return None if codes is value else (codes, zero)
     match codes:
         case ex.Apply(name="cast", operands=(ex.Expr(dtype=DType.INT8) as signed,)):
             return ex.cast(ex.bitcast(signed, DType.UINT8) ^ 128, DType.INT32), zero + 128
+        case ex.Apply(name="cast", operands=(ex.Expr(dtype=DType.UINT8) as unsigned,)):
+            return ex.cast(ex.bitcast(unsigned ^ 128, DType.INT8), DType.INT32), zero - 128
     return None
 
 
@@ -99,7 +109,7 @@ def in_whole_lanes(step: prim.Conv | prim.MatMul, drafts: Drafts) -> list[prim.C
     depth, weights = right.data.shape[weight_axis], padded(right.data, weight_axis, LANE_BYTES)
     if depth % LANE_BYTES == 0 or left.data is not None:
         return None
-    is_narrow = holds(DType.UINT8, limits_of(left[loop_indices(left.shape)], drafts))
+    is_narrow = holds(_byte_type(drafts), limits_of(left[loop_indices(left.shape)], drafts))
     if not is_narrow or not drafts.ledger.allow("pad_depth", step.origins):
         return None
     shape = (*left.shape[:axis], weights.shape[weight_axis], *left.shape[axis + 1 :])

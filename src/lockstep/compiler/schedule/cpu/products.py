@@ -59,8 +59,14 @@ _bytes = functools.partial(_integers, left=UINT8, depth_multiple=4)
 _listing = functools.partial(_bytes, instruction="vpmaddubsw", has_lists=True)
 _words = functools.partial(_integers, left=INT16, depth_multiple=2)
 
+_ARM_DOT_PRODUCTS = [
+    _pairs(name="neon-bf16", instruction="bfdot", needs=("bf16",)),
+    _bytes(name="neon-u8-i8", right=INT8, instruction="usdot", needs=("i8mm",)),
+    _bytes(name="neon-i8-i8", left=INT8, right=INT8, instruction="sdot", needs=("dotprod",)),
+]
 # For constant weights, the best first.
 PRODUCTS = [
+    *_ARM_DOT_PRODUCTS,
     _bfloat16(
         name="amx-bf16",
         left=formats.BFLOAT16,
@@ -151,7 +157,7 @@ def _site(kernel: ContractionKernel, left: Load, values: Array, drafts: Drafts) 
 
 def _with_fill(kernel: ContractionKernel, left: Load, drafts: Drafts) -> tuple[int, int]:
     lowest, highest = limits_of(left, drafts)
-    return lowest, max(highest, kernel.fill)
+    return min(lowest, kernel.fill), max(highest, kernel.fill)
 
 
 def packed_in_panels(
