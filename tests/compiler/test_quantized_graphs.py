@@ -246,12 +246,12 @@ def test_weights_that_are_not_codes_stay_float():
 
 def test_each_channels_codes_are_found_whatever_their_range():
     rng = np.random.default_rng(3)
-    peaks = np.array([[127], [127], [64], [255], [1], [0], [93]])
+    peaks = np.array([[127], [127], [64], [255], [1], [0], [85]])
     codes = np.rint(rng.uniform(-1, 1, (7, 300)) * peaks)
     codes[:, -1:], codes[1, :40] = peaks, 0
     weights = np.float32(codes) * np.float32(rng.uniform(1e-4, 1, (7, 1)))
     lattice = lattice_of(weights)
     np.testing.assert_allclose(lattice.codes * lattice.scales[:, None], weights, rtol=3e-7)
-    np.testing.assert_array_equal(lattice.codes[:4], codes[:4])
+    np.testing.assert_array_equal(lattice.codes, codes)
     weights[2, 200] *= np.float32(1.00001)
     assert lattice_of(weights) is None

@@ -30,7 +30,7 @@ class Lattice:
 
 
 def lattice_of(rows: Array) -> Lattice | None:
-    """A row takes the fewest codes that fit it, or as many as the rows before it had."""
+    """Each row takes the coarsest scale that fits it, so one that is a power of two stays one."""
     if rows.size == 0 or rows.dtype != np.float32:
         return None
     lattice = Lattice(np.zeros_like(rows, np.int16), np.zeros(len(rows)))
@@ -46,10 +46,21 @@ def lattice_of(rows: Array) -> Lattice | None:
         likely = pending[_fit(rows[pending, :_SAMPLED_WEIGHTS], steps)[1]]
         for part in np.array_split(likely, min(len(likely), 1 + rows.size // _STRETCH)):
             codes, fits = _fit(rows[part], peaks[part, None] / np.float32(levels))
-            lattice.codes[part[fits]] = codes[fits]
-            lattice.scales[part[fits]] = peaks[part[fits]].astype(np.float64) / levels
+            found, whole = part[fits], codes[fits].astype(np.int16)
+            factors = _divide_by_common_factors(whole)
+            lattice.codes[found] = whole
+            lattice.scales[found] = peaks[found].astype(np.float64) / (levels // factors)
         pending = pending[lattice.scales[pending] == 0]
     return lattice
+
+
+def _divide_by_common_factors(codes: Array) -> Array:
+    """In place. Returns each row's factor, which its first codes mostly show to be 1."""
+    factors: Array = np.gcd.reduce(codes[:, :_SAMPLED_WEIGHTS], axis=1)
+    unsettled = factors != 1
+    factors[unsettled] = np.gcd.reduce(codes[unsettled], axis=1)
+    codes[unsettled] //= factors[unsettled, None]
+    return factors
 
 
 def _fewest_levels(row: Array, peak: Array) -> int | None:
