@@ -131,3 +131,23 @@ def test_a_convolution_whose_result_has_its_channels_first(device, node):
     )
     feeds = [{"x": random(1, 20, *shape)} for shape in ((2, 2), (9, 13))]
     assert_matches_onnxruntime(model, feeds, device)
+
+
+@pytest.mark.parametrize("name", ["float", "double"])
+@pytest.mark.parametrize("mode", ["reflect", "edge"])
+def test_the_edges_of_a_padded_line(device, name, mode):
+    graph = f'({name}[2, N] x) => ({name} y) {{ y = Pad <mode = "{mode}"> (x, p) }}'
+    runner = open_model(parse(graph, p=[0, 19, 0, 3]), device)
+    for x in (values(name, 2, length) for length in (20, 26, 43, 131)):
+        assert_same(runner.run({"x": x}), [np.pad(x, [(0, 0), (19, 3)], mode)], 0, 0)
+
+
+def test_a_join_of_short_lines_within_and_across_blocks(device):
+    inputs = "float[2, A, 40] a, float[2, B, 40] b, float[2, C, 40] c"
+    runner = open_model(
+        parse(f"({inputs}) => (float y) {{ y = Concat<axis = 1>(a, b, c) }}"), device
+    )
+    for lengths in ((1, 1, 1), (250, 1, 0), (102, 102, 102), (0, 230, 3), (150, 5, 160)):
+        parts = [random(2, length, 40, seed=seed) for seed, length in enumerate(lengths)]
+        feed = dict(zip("abc", parts, strict=True))
+        assert_same(runner.run(feed), [np.concatenate(parts, 1)], 0, 0)

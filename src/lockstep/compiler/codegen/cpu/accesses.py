@@ -12,11 +12,11 @@ from collections.abc import Iterator, Sequence
 
 from lockstep.compiler.codegen.cpu.byte_tables import has_shuffles, looked_up
 from lockstep.compiler.codegen.cpu.prefetching import STREAM_BYTES_AHEAD
-from lockstep.compiler.codegen.cpu.runs import quotients_to_hold
+from lockstep.compiler.codegen.cpu.runs import quotients_to_hold, stays_near
 from lockstep.compiler.codegen.cpu.shuffles import picked
 from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm import memory
-from lockstep.compiler.codegen.llvm.builder import I64, Function, Value
+from lockstep.compiler.codegen.llvm.builder import I32, I64, Function, Value
 from lockstep.compiler.codegen.llvm.renderer import Renderer, is_contiguous
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
@@ -73,7 +73,7 @@ def _mask_of_piece(
     lanes = len(pattern)
     users = [pattern.index(x) if x in pattern else lanes for x in range(start, start + width)]
     # LLVM shuffles the bits of a mask one at a time.
-    words = function.convert("sext", function.splat(mask, lanes), llvm.I32)
+    words = function.convert("sext", function.splat(mask, lanes), I32)
     return function.shuffle(words, llvm.constant(words.type, 0), users) < 0
 
 
@@ -143,9 +143,26 @@ class VectorRenderer(Renderer):
             address = first.address(load)
             function.prefetch(address + STREAM_BYTES_AHEAD)
             result.set(memory.read(function, load.tensor.dtype, address, count, mask))
+        is_near = load.guard is ex.TRUE and stays_near(offset, self.lanes.index)
+        is_register = count * load.tensor.dtype.itemsize == self.target.vector_bytes
         with function.when(~is_run):
-            result.set(self._load_each_lane(load))
+            result.set((self._permuted if is_near and is_register else self._load_each_lane)(load))
         return result.get()
+
+    def _permuted(self, load: ex.Load) -> Value:
+        """The lanes lie within one vector of memory, as they do at the edge of a reflection."""
+        function, count, (offset,) = self.function, self.width(), load.at
+        first = self._lane(0).size(offset)
+        distances = function.convert("trunc", self.size(offset) - function.splat(first, count), I32)
+        if self.tail is not None:
+            distances = function.select(self.tail, distances, 0)
+        lowest = function.reduce_lanes(distances, function.minimum)
+        picks = distances - function.splat(lowest, count)
+        highest = function.splat(function.reduce_lanes(picks, function.maximum), count)
+        needed = llvm.vector_of(I32, range(count)) <= highest
+        address = self.address(load, first + function.convert("sext", lowest, I64))
+        near = memory.read(function, load.tensor.dtype, address, count, needed)
+        return function.joined([function.lane(near, pick) for pick in function.scalars(picks)])
 
     def _load_each_lane(self, load: ex.Load) -> Value:
         function, dtype = self.function, load.tensor.dtype

@@ -32,12 +32,15 @@ def is_bulk(kernel: LoopKernel) -> bool:
     return value is ex.const(0, kernel.output.dtype) and _is_long_run(place, kernel.axes[0])
 
 
-def is_long_copy(kernel: LoopKernel, axis: Index) -> bool:
+def is_verbatim(kernel: LoopKernel) -> bool:
+    """Whether it copies bytes. A caller's true may be any byte but zero, and a kernel's is one."""
     value, dtype = kernel.value, kernel.output.dtype
-    # A caller's true may be any byte but zero, and a kernel's is one.
-    if not isinstance(value, ex.Load) or value.tensor.dtype is not dtype or dtype is DType.BOOL:
-        return False
-    return _is_long_run(value, axis) and _is_long_run(kernel.target, axis)
+    return isinstance(value, ex.Load) and value.tensor.dtype is dtype and dtype is not DType.BOOL
+
+
+def is_long_copy(kernel: LoopKernel, axis: Index) -> bool:
+    accesses = *kernel.reads(), kernel.target
+    return is_verbatim(kernel) and all(_is_long_run(x, axis) for x in accesses)
 
 
 def _is_long_run(access: ex.Load, axis: Index) -> bool:
@@ -59,8 +62,8 @@ def build_bulk(template: Template, kernel: LoopKernel, target: CpuTarget) -> Bui
     return Built(frame.source(), tasks, work=nbytes // _BYTES_IN_A_CYCLE)
 
 
-def copy_run(scope: Renderer, kernel: LoopKernel, axis: Index, span: tuple[Value, Value]) -> None:
+def copy_elements(first: Renderer, kernel: LoopKernel, count: Value) -> None:
+    """So many neighbours, from where a verbatim kernel reads and writes in the scope `first`."""
     assert isinstance(kernel.value, ex.Load)
-    first, length = scope.at([(axis, span[0])]), (span[1] - span[0]) * kernel.output.dtype.itemsize
     addresses = map(first.address, (kernel.target, kernel.value))
-    scope.function.call(POINTER, "memmove", *addresses, length)
+    first.function.call(POINTER, "memmove", *addresses, count * kernel.output.dtype.itemsize)

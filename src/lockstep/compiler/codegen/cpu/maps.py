@@ -5,8 +5,9 @@ from __future__ import annotations
 import dataclasses
 import itertools
 
-from lockstep.compiler.codegen.cpu.bulk import TASK_BYTES, copy_run, is_long_copy
+from lockstep.compiler.codegen.cpu.bulk import TASK_BYTES, copy_elements, is_long_copy
 from lockstep.compiler.codegen.cpu.frame import Frame
+from lockstep.compiler.codegen.cpu.joins import copied_stretches, emit_blocks
 from lockstep.compiler.codegen.cpu.prefetching import prefetch_streams
 from lockstep.compiler.codegen.cpu.transposing import crossing_loads, emit_tiles
 from lockstep.compiler.codegen.cpu.vectors import FEWEST_LANES, for_each_vector, lanes_for
@@ -42,6 +43,14 @@ def emit_map(frame: Frame, kernel: LoopKernel, target: CpuTarget) -> Size:
     arms = _arms(kernel, last)
     if len(arms) == 1 and (tiled := crossing_loads(kernel, target)) is not None:
         return emit_tiles(frame, kernel, target, *tiled)
+
+    def emit_arms(scope: Renderer, stretch: tuple[Value, Value] | None = None) -> None:
+        for condition, arm in arms:
+            with frame.function.when(scope.value(condition)):
+                _emit_run(scope.at([]), arm, last, target, stretch)
+
+    if stretches := copied_stretches(kernel, arms):
+        return emit_blocks(frame, kernel, stretches, emit_arms)
     crossing = _crossing_axes(kernel)
     span = _TRANSPOSING_SPAN if crossing else _SPAN
     if all(is_long_copy(arm, last) for _, arm in arms):
@@ -50,10 +59,7 @@ def emit_map(frame: Frame, kernel: LoopKernel, target: CpuTarget) -> Size:
     axes = (*[axis for axis in outer if axis not in crossing], spans, *crossing)
     with frame.tasks([axis.extent for axis in axes]) as indices:
         scope = frame.scope.at(zip(axes, indices, strict=True))
-        stretch = frame.span(scope.size(spans), span, last)
-        for condition, arm in arms:
-            with frame.function.when(scope.value(condition)):
-                _emit_run(scope.at([]), arm, last, target, stretch)
+        emit_arms(scope, frame.span(scope.size(spans), span, last))
     return sizes.product(axis.extent for axis in axes)
 
 
@@ -74,7 +80,7 @@ def _emit_run(
         lanes.store(kernel.target, lanes.value(kernel.value))
 
     if span is not None and is_long_copy(kernel, axis):
-        copy_run(scope, kernel, axis, span)
+        copy_elements(scope.at([(axis, span[0])]), kernel, span[1] - span[0])
         return
     scope.hoist(kernel.value)
     native = lanes_of(target, DType.FLOAT32)
