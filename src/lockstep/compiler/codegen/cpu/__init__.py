@@ -35,31 +35,36 @@ def build_cpu_kernel(template: Template, target: CpuTarget) -> tuple[Built, ...]
             return build_winograd(template, kernel, target)
         case kernels.MatVecKernel():
             return build_matvec(template, kernel, target)
-        case kernels.ContractionKernel() if isinstance(kernel.right.format, BlockFormat):
-            return (build_block_matmul(Frame(template, target), kernel),)
-        case kernels.ContractionKernel() if kernel.product.unit == "amx":
-            return (AmxContraction(Frame(template, target), kernel).build(),)
-        case kernels.ContractionKernel() if is_direct(kernel):
-            return (DirectContraction(Frame(template, target), kernel).build(),)
-        case kernels.ContractionKernel():
-            return (Contraction(Frame(template, target), kernel).build(),)
         case kernels.AttentionKernel():
             return build_attention(template, kernel, target)
+    return (_build_in_one_way(Frame(template, target), kernel),)
+
+
+def _build_in_one_way(frame: Frame, kernel: kernels.Kernel) -> Built:
+    match kernel:
+        case kernels.ContractionKernel() if isinstance(kernel.right.format, BlockFormat):
+            return build_block_matmul(frame, kernel)
+        case kernels.ContractionKernel() if kernel.product.unit == "amx":
+            return AmxContraction(frame, kernel).build()
+        case kernels.ContractionKernel() if is_direct(kernel):
+            return DirectContraction(frame, kernel).build()
+        case kernels.ContractionKernel():
+            return Contraction(frame, kernel).build()
         case kernels.RecurrenceKernel():
-            return (build_recurrence(Frame(template, target), kernel),)
+            return build_recurrence(frame, kernel)
         case kernels.WalkKernel():
-            return (build_walk(Frame(template, target), kernel),)
+            return build_walk(frame, kernel)
         case kernels.ScanKernel():
-            return (build_scan(template, kernel, target),)
+            return build_scan(frame, kernel)
         case kernels.ScatterKernel():
-            return (build_scatter(Frame(template, target), kernel),)
+            return build_scatter(frame, kernel)
         case kernels.SortKernel():
-            return (build_sort(template, kernel, target),)
+            return build_sort(frame, kernel)
         case kernels.CompactKernel():
-            return (build_compact(template, kernel, target),)
+            return build_compact(frame, kernel)
         case kernels.SuppressKernel():
-            return (build_suppress(template, kernel, target),)
+            return build_suppress(frame, kernel)
         case kernels.LoopKernel() if is_bulk(kernel):
-            return (build_bulk(template, kernel, target),)
+            return build_bulk(frame, kernel)
     assert isinstance(kernel, kernels.LoopKernel)
-    return (build_loops(template, kernel, target),)
+    return build_loops(frame, kernel)

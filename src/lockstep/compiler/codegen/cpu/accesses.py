@@ -226,3 +226,9 @@ class VectorRenderer(Renderer):
         function.emit(llvm.VOID, f"store volatile {vector}, {slot}, align 64")
         places = [function.offset(slot, element, lane) for lane in range(lanes)]
         return [function.emit(element, f"load volatile {element}, {place}") for place in places]
+
+
+def target_of(scope: Renderer) -> CpuTarget:
+    """The processor that a scope of a CPU kernel emits code for."""
+    assert isinstance(scope, VectorRenderer)
+    return scope.target

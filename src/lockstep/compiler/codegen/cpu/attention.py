@@ -135,7 +135,7 @@ class _Attention:
             elements = depths.vector(self._kernel.key.element)
             self._function.store(elements, self._keys, key * self._key_floats + first)
 
-        for_each_vector(row, self._frame.target, self._kernel.depth, self._lanes, store)
+        for_each_vector(row, self._kernel.depth, self._lanes, store)
 
     def _key_address(self, scope: Renderer, key: Value) -> Value:
         kernel = self._kernel
@@ -158,7 +158,7 @@ class _Attention:
                     at = (first + step) * self._block + offset
                     function.store(line, self._queries, at)
 
-            for_each_vector(scope, self._frame.target, kernel.depth, self._lanes, pack_square)
+            for_each_vector(scope, kernel.depth, self._lanes, pack_square)
 
     def _multiply_keys(self, scope: Renderer, start: Value, seen: _Keys) -> None:
         function, kernel, micro = self._function, self._kernel, self._scoring
@@ -268,4 +268,4 @@ class _Attention:
                     function.load(FLOAT, self._inverses, query),
                 )
 
-            store_tile(scope, kernel, self._frame.target, micro.width, first_column, height, row_at)
+            store_tile(scope, kernel, micro.width, first_column, height, row_at)

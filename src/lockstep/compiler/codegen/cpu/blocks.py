@@ -138,7 +138,7 @@ class BlockedContraction(abc.ABC):
             start = number * kernel.panel
             return Row(row, function.offset(self.sums, self._sum, start))
 
-        store_tile(scope, kernel, self.frame.target, kernel.panel, first_column, height, row_at)
+        store_tile(scope, kernel, kernel.panel, first_column, height, row_at)
 
     def before_storing(self, row: Renderer, first_column: Value) -> None:  # noqa: B027
         """A place for prefetches between the rows of the epilogue."""

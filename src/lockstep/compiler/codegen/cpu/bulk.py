@@ -14,9 +14,7 @@ from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.sizes import Index
 from lockstep.compiler.schedule.kernels import LoopKernel
-from lockstep.compiler.schedule.parameters import Template
 from lockstep.dtypes import DType
-from lockstep.program.target import CpuTarget
 
 TASK_BYTES = 1 << 16
 _BYTES_IN_A_CYCLE = 8
@@ -49,8 +47,8 @@ def _is_long_run(access: ex.Load, axis: Index) -> bool:
     return is_long and is_plain and sizes.stride_along(access.at[0], axis) == 1
 
 
-def build_bulk(template: Template, kernel: LoopKernel, target: CpuTarget) -> Built:
-    frame, nbytes = Frame(template, target), kernel.axes[0].extent * kernel.output.dtype.itemsize
+def build_bulk(frame: Frame, kernel: LoopKernel) -> Built:
+    nbytes = kernel.axes[0].extent * kernel.output.dtype.itemsize
     function, buffers, start = frame.function, frame.scope.buffers, frame.first_task * TASK_BYTES
     length = function.minimum(frame.end_task * TASK_BYTES, frame.scope.size(nbytes)) - start
     first = buffers[kernel.output] + start
@@ -58,8 +56,8 @@ def build_bulk(template: Template, kernel: LoopKernel, target: CpuTarget) -> Bui
         function.call(POINTER, "memmove", first, buffers[kernel.value.tensor] + start, length)
     else:
         function.call(POINTER, "memset", first, llvm.constant(I32, 0), length)
-    tasks = sizes.ceil_divide(nbytes, TASK_BYTES)
-    return Built(frame.source(), tasks, work=nbytes // _BYTES_IN_A_CYCLE)
+    frame.task_count = sizes.ceil_divide(nbytes, TASK_BYTES)
+    return frame.built(work=nbytes // _BYTES_IN_A_CYCLE)
 
 
 def copy_elements(first: Renderer, kernel: LoopKernel, count: Value) -> None:

@@ -44,9 +44,9 @@ def _weight_of(window: Window) -> ex.Load | None:
 class ByteWindowKernel(WindowKernel):
     """A lane takes four lines as bytes with VNNI, and two as words without."""
 
-    def __init__(self, frame: Frame, kernel: LoopKernel, window: Window, target: CpuTarget) -> None:
-        super().__init__(frame, kernel, window, target)
-        has_vnni = target.has("avx512vnni") or target.has("avxvnni")
+    def __init__(self, frame: Frame, kernel: LoopKernel, window: Window) -> None:
+        super().__init__(frame, kernel, window)
+        has_vnni = frame.target.has("avx512vnni") or frame.target.has("avxvnni")
         self._width, self._add = (
             (1, EMITTERS["vpdpbusd"].add) if has_vnni else (2, EMITTERS["vpmaddwd"].add)
         )

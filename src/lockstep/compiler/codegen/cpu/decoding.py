@@ -104,7 +104,7 @@ class _Pieces:
             query = depths.vector(kernel.query.element)
             function.store(query, self._queries, member * self._depth + first)
 
-        for_each_vector(scope, self._frame.target, kernel.depth, self._lanes, pack)
+        for_each_vector(scope, kernel.depth, self._lanes, pack)
         function.store(llvm.constant(FLOAT.times(columns), 0), record)
         function.store(llvm.constant(FLOAT, LOWEST_PEAK), record, columns)
         function.store(llvm.constant(FLOAT, 0), record, columns + 1)
@@ -138,7 +138,7 @@ class _Pieces:
                 tail = depths.tail
                 total.set(after if tail is None else function.select(tail, after, total.get()))
 
-        for_each_vector(scope, self._frame.target, kernel.depth, self._lanes, multiply)
+        for_each_vector(scope, kernel.depth, self._lanes, multiply)
         return _sums_of_lanes(function, [total.get() for total in sums])
 
     def _include_block(
@@ -219,7 +219,7 @@ def _merge(template: Template, split: Split, target: CpuTarget, chosen: Size) ->
             result = across.given(sums.get() * factor, DType.FLOAT32)
             result.store(kernel.target, result.value(kernel.value))
 
-        for_each_vector(scope, target, kernel.column, lanes, store)
+        for_each_vector(scope, kernel.column, lanes, store)
     return frame.built(
         chosen=chosen,
         work=volume(kernel.batch) * split.pieces * columns // lanes,

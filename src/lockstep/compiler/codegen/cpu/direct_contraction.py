@@ -134,7 +134,7 @@ class DirectContraction:
             store_in_turns(function, kernel.target, kernel.value, height, with_sums, registers)
 
         with loop_nest(scope, [phase]) as run:
-            for_each_vector(run, self._frame.target, column, lanes, emit_columns)
+            for_each_vector(run, column, lanes, emit_columns)
 
     def _inside(self) -> ex.Expr:
         """Whether no window of the tile at the position meets the padding."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from lockstep.compiler.codegen.cpu.accesses import target_of
 from lockstep.compiler.codegen.cpu.prefetching import prefetch_runs
 from lockstep.compiler.codegen.cpu.vectors import (
     for_each_vector,
@@ -20,7 +21,6 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.traversal import loads_in
 from lockstep.compiler.schedule.cpu.tiles import lanes_of
 from lockstep.compiler.schedule.kernels import AttentionKernel, ContractionKernel
-from lockstep.program.target import CpuTarget
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,6 @@ def prefetch_epilogue(row: Renderer, kernel: ContractionKernel, first_column: Va
 def store_tile(
     scope: Renderer,
     kernel: ContractionKernel | AttentionKernel,
-    target: CpuTarget,
     width: int,
     first_column: Value,
     height: Value,
@@ -50,7 +49,7 @@ def store_tile(
 ) -> None:
     """`row_at` is told a scope for the columns, and a number below `height`."""
     function, column, roots = scope.function, kernel.column, [kernel.place, kernel.value]
-    dtype = kernel.product.accumulator
+    target, dtype = target_of(scope), kernel.product.accumulator
     native = lanes_of(target, dtype)
     stop = function.minimum(first_column + width, scope.size(column.extent))
 
@@ -73,7 +72,7 @@ def store_tile(
 
     def emit_in_steps() -> None:
         lanes = lanes_for(column, native, roots)
-        for_each_vector(scope, target, column, lanes, emit_columns, (first_column, stop))
+        for_each_vector(scope, column, lanes, emit_columns, (first_column, stop))
 
     # LLVM takes a hoisted vector of three registers of integers apart into its lanes.
     is_odd = dtype.is_integer and width.bit_count() > 1

@@ -87,10 +87,8 @@ class Frame:
         self, work: Size, scratch: Size = 0, *helpers: Source, chosen: Size = 1, shared: Size = 0
     ) -> Built:
         """The finished function, which has no tasks where `chosen` is 0."""
-        return Built(self.source(), self.task_count * chosen, work, scratch, helpers, shared=shared)
-
-    def source(self) -> Source:
-        return named_source("host", self._kind, str(self._module))
+        source = named_source("host", self._kind, str(self._module))
+        return Built(source, self.task_count * chosen, work, scratch, helpers, shared=shared)
 
 
 @contextlib.contextmanager

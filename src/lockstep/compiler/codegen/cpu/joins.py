@@ -10,7 +10,7 @@ from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr
-from lockstep.compiler.ir.sizes import Index, Size
+from lockstep.compiler.ir.sizes import Index
 from lockstep.compiler.schedule.kernels import LoopKernel
 
 Arms = Sequence[tuple[Expr, LoopKernel]]
@@ -59,13 +59,11 @@ def _is_interval(test: Expr, line: Index) -> bool:
 
 def emit_blocks(
     frame: Frame, kernel: LoopKernel, stretches: Arms, emit_line: Callable[[Renderer], None]
-) -> Size:
-    """A block of lines within one stretch is a single copy. Returns the number of tasks."""
+) -> None:
+    """A block of lines within one stretch is a single copy."""
     function, (*outer, line, last) = frame.function, kernel.rows
     length = _lines_in_a_block(kernel)
-    extents = [*(axis.extent for axis in outer), sizes.ceil_divide(line.extent, length)]
-    with frame.tasks(extents) as (*indices, block):
-        scope = frame.scope.at(zip(outer, indices, strict=True))
+    with frame.tasks_over(outer, sizes.ceil_divide(line.extent, length)) as (scope, [block]):
         start, stop = frame.span(block, length, line)
         first, final = (scope.at([(line, x), (last, 0)]) for x in (start, stop - 1))
         left_from = function.variable(start)
@@ -75,4 +73,3 @@ def emit_blocks(
                 left_from.set(stop)
         with function.loop(left_from.get(), stop) as number:
             emit_line(scope.at([(line, number)]))
-    return sizes.product(extents)

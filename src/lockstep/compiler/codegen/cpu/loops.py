@@ -26,43 +26,36 @@ from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.sizes import Index, Size
 from lockstep.compiler.ir.traversal import cost_of, loads_in
-from lockstep.compiler.schedule.cpu.tiles import lanes_of
 from lockstep.compiler.schedule.kernels import LoopKernel, volume
-from lockstep.compiler.schedule.parameters import Template
-from lockstep.dtypes import DType
-from lockstep.program.target import CpuTarget
 
 # The rows in one task when each lane has folds of its own.
 _SPAN = 64
 _STEPS_AHEAD = 24
 
 
-def build_loops(template: Template, kernel: LoopKernel, target: CpuTarget) -> Built:
-    frame = Frame(template, target)
+def build_loops(frame: Frame, kernel: LoopKernel) -> Built:
     scratch: Size = 0
     if (planar := planar_window_of(kernel)) is not None:
-        banded = PlanarKernel(frame, kernel, planar, target)
-        tasks, scratch = banded.emit(), banded.scratch_bytes
-    elif (window := window_of(kernel, target)) is not None:
-        builder = ByteWindowKernel if has_byte_products(kernel, window, target) else WindowKernel
-        sliding = builder(frame, kernel, window, target)
-        tasks, scratch = sliding.emit(), sliding.scratch_bytes
+        scratch = PlanarKernel(frame, kernel, planar).emit()
+    elif (window := window_of(kernel, frame.lanes)) is not None:
+        has_bytes = has_byte_products(kernel, window, frame.target)
+        scratch = (ByteWindowKernel if has_bytes else WindowKernel)(frame, kernel, window).emit()
     elif not (kernel.across_rows and kernel.rows):
-        tasks = emit_along_rows(frame, kernel, target)
+        emit_along_rows(frame, kernel)
     elif kernel.folds or kernel.inner:
-        tasks = _across_rows(frame, _with_lanes_on_one_index(kernel, target), target)
+        _across_rows(frame, _with_lanes_on_one_index(kernel, frame.lanes))
     else:
-        tasks = emit_map(frame, kernel, target)
+        emit_map(frame, kernel)
     passes = volume(kernel.inner) + sizes.total(volume(fold.over) for fold in kernel.folds)
     work = volume(kernel.rows) * passes * (cost_of(kernel.value) + 8) // 16
-    return Built(frame.source(), sizes.if_nonempty(tasks, volume(kernel.inner)), work, scratch)
+    return frame.built(work, scratch, chosen=sizes.minimum(volume(kernel.inner), 1))
 
 
-def _with_lanes_on_one_index(kernel: LoopKernel, target: CpuTarget) -> LoopKernel:
+def _with_lanes_on_one_index(kernel: LoopKernel, lanes: int) -> LoopKernel:
     """A short last row on which computed indices depend yields to a row that they all share."""
     looked_up = [load for load in kernel.reads() if load.computed]
     moving = {index for load in looked_up for leaf in load.computed for index in leaf.indices}
-    last, lanes = kernel.rows[-1], lanes_of(target, DType.FLOAT32)
+    last = kernel.rows[-1]
     if last not in moving or sizes.high(last.extent) > 2 * lanes:
         return kernel
     for row in reversed(kernel.rows):
@@ -74,10 +67,10 @@ def _with_lanes_on_one_index(kernel: LoopKernel, target: CpuTarget) -> LoopKerne
     return kernel
 
 
-def _across_rows(frame: Frame, kernel: LoopKernel, target: CpuTarget) -> Size:
-    """Each lane is a row of its own. Returns the number of tasks."""
+def _across_rows(frame: Frame, kernel: LoopKernel) -> None:
+    """Each lane is a row of its own."""
     *outer, last = kernel.rows
-    terms, native = [fold.body for fold in kernel.folds], lanes_of(target, DType.FLOAT32)
+    terms, native = [fold.body for fold in kernel.folds], frame.lanes
     if any(map(has_computed_indices, kernel.folds)):
         # The arithmetic on indices is scalar, and all lanes share it.
         lanes = lanes_for(last, native, terms, registers=4)
@@ -91,7 +84,6 @@ def _across_rows(frame: Frame, kernel: LoopKernel, target: CpuTarget) -> Size:
     vectors = [load for load in loads_in(*terms) if last in load.indices]
     sharing = [x for x in outer if vectors and all(x not in load.indices for load in vectors)]
     axes = [*(x for x in outer if x not in sharing), piece, *sharing]
-    extents = [axis.extent for axis in axes]
     frame.scope.fold = _fold_down_columns
 
     def emit_vector(scope: Renderer, first: Value) -> None:
@@ -101,11 +93,9 @@ def _across_rows(frame: Frame, kernel: LoopKernel, target: CpuTarget) -> Size:
                 _prefetch_ahead(element, [*loads_in(kernel.value), kernel.target], kernel.inner[-1])
             element.store(kernel.target, element.value(kernel.value))
 
-    with frame.tasks(extents) as indices:
-        scope = frame.scope.at(zip(axes, indices, strict=True))
+    with frame.tasks_over(axes) as (scope, _):
         stretch = frame.span(scope.size(piece), span, last)
-        for_each_vector(scope, target, last, lanes, emit_vector, stretch, streams=True)
-    return sizes.product(extents)
+        for_each_vector(scope, last, lanes, emit_vector, stretch, streams=True)
 
 
 def _fold_down_columns(scope: Renderer, node: ex.Fold) -> Value:

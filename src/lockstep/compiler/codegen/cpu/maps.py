@@ -5,9 +5,10 @@ from __future__ import annotations
 import dataclasses
 import itertools
 
+from lockstep.compiler.codegen.cpu.accesses import target_of
 from lockstep.compiler.codegen.cpu.bulk import TASK_BYTES, copy_elements, is_long_copy
 from lockstep.compiler.codegen.cpu.frame import Frame
-from lockstep.compiler.codegen.cpu.joins import copied_stretches, emit_blocks
+from lockstep.compiler.codegen.cpu.joins import Arms, copied_stretches, emit_blocks
 from lockstep.compiler.codegen.cpu.prefetching import prefetch_streams
 from lockstep.compiler.codegen.cpu.transposing import crossing_loads, emit_tiles
 from lockstep.compiler.codegen.cpu.vectors import FEWEST_LANES, for_each_vector, lanes_for
@@ -17,12 +18,11 @@ from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr
-from lockstep.compiler.ir.sizes import Index, Size
+from lockstep.compiler.ir.sizes import Index
 from lockstep.compiler.ir.traversal import cost_of, loads_in, postorder, replace
 from lockstep.compiler.schedule.cpu.tiles import LANE_BYTES, lanes_of
 from lockstep.compiler.schedule.kernels import Axes, LoopKernel, substitute_in
 from lockstep.dtypes import DType
-from lockstep.program.target import CpuTarget
 
 # The elements of the vector axis in one task.
 _SPAN = 2048
@@ -33,34 +33,38 @@ _MOST_PIECES, _MOST_ARMS = 12, 6
 _LONG_CHAIN = 12
 
 
-def emit_map(frame: Frame, kernel: LoopKernel, target: CpuTarget) -> Size:
-    """Returns the number of tasks."""
-    if _has_short_tuples(kernel):
-        return _emit_tuples(frame, kernel, target)
-    *outer, last = kernel.rows
-    if (cuts := _cuts(kernel.value, last)) is not None:
-        return _emit_pieces(frame, kernel, target, cuts)
+def emit_map(frame: Frame, kernel: LoopKernel) -> None:
+    last = kernel.rows[-1]
     arms = _arms(kernel, last)
-    if len(arms) == 1 and (tiled := crossing_loads(kernel, target)) is not None:
-        return emit_tiles(frame, kernel, target, *tiled)
 
     def emit_arms(scope: Renderer, stretch: tuple[Value, Value] | None = None) -> None:
         for condition, arm in arms:
             with frame.function.when(scope.value(condition)):
-                _emit_run(scope.at([]), arm, last, target, stretch)
+                _emit_run(scope.at([]), arm, last, stretch)
 
-    if stretches := copied_stretches(kernel, arms):
-        return emit_blocks(frame, kernel, stretches, emit_arms)
+    if _has_short_tuples(kernel):
+        _emit_tuples(frame, kernel)
+    elif (cuts := _cuts(kernel.value, last)) is not None:
+        _emit_pieces(frame, kernel, cuts)
+    elif len(arms) == 1 and (tiled := crossing_loads(kernel, frame.lanes)) is not None:
+        emit_tiles(frame, kernel, *tiled)
+    elif stretches := copied_stretches(kernel, arms):
+        emit_blocks(frame, kernel, stretches, emit_arms)
+    else:
+        axes, spans, span = _spans(kernel, arms)
+        with frame.tasks_over(axes) as (scope, _):
+            emit_arms(scope, frame.span(scope.size(spans), span, last))
+
+
+def _spans(kernel: LoopKernel, arms: Arms) -> tuple[Axes, Index, int]:
+    """The axes of the tasks, the one of them that counts spans of the last axis, and a span."""
+    *outer, last = kernel.rows
     crossing = _crossing_axes(kernel)
     span = _TRANSPOSING_SPAN if crossing else _SPAN
     if all(is_long_copy(arm, last) for _, arm in arms):
         span = TASK_BYTES // kernel.output.dtype.itemsize
     spans = Index("span", sizes.ceil_divide(last.extent, span))
-    axes = (*[axis for axis in outer if axis not in crossing], spans, *crossing)
-    with frame.tasks([axis.extent for axis in axes]) as indices:
-        scope = frame.scope.at(zip(axes, indices, strict=True))
-        emit_arms(scope, frame.span(scope.size(spans), span, last))
-    return sizes.product(axis.extent for axis in axes)
+    return (*[axis for axis in outer if axis not in crossing], spans, *crossing), spans, span
 
 
 def registers_for(value: Expr) -> int:
@@ -68,11 +72,7 @@ def registers_for(value: Expr) -> int:
 
 
 def _emit_run(
-    scope: Renderer,
-    kernel: LoopKernel,
-    axis: Index,
-    target: CpuTarget,
-    span: tuple[Value, Value] | None = None,
+    scope: Renderer, kernel: LoopKernel, axis: Index, span: tuple[Value, Value] | None = None
 ) -> None:
     def emit_vector(lanes: Renderer, first: Value) -> None:
         prefetch_streams(lanes, kernel.reads(), kernel.rows[-2] if len(kernel.rows) > 1 else None)
@@ -83,12 +83,12 @@ def _emit_run(
         copy_elements(scope.at([(axis, span[0])]), kernel, span[1] - span[0])
         return
     scope.hoist(kernel.value)
-    native = lanes_of(target, DType.FLOAT32)
+    native = lanes_of(target_of(scope), DType.FLOAT32)
     # A register holds several native vectors of bytes or of halves.
     narrowest = min(x.tensor.dtype.itemsize for x in (kernel.target, *kernel.reads()))
     packed = LANE_BYTES // narrowest if cost_of(kernel.value) <= _LONG_CHAIN * 2 else 1
     lanes = lanes_for(axis, native, kernel.expressions(), max(registers_for(kernel.value), packed))
-    for_each_vector(scope, target, axis, lanes, emit_vector, span, streams=True)
+    for_each_vector(scope, axis, lanes, emit_vector, span, streams=True)
 
 
 def _arms(kernel: LoopKernel, axis: Index) -> list[tuple[Expr, LoopKernel]]:
@@ -141,15 +141,14 @@ def _cuts(value: Expr, axis: Index) -> list[int] | None:
     return sorted(cuts) if 1 < len(cuts) - 1 <= _MOST_PIECES else None
 
 
-def _emit_pieces(frame: Frame, kernel: LoopKernel, target: CpuTarget, cuts: list[int]) -> Size:
+def _emit_pieces(frame: Frame, kernel: LoopKernel, cuts: list[int]) -> None:
     """Between two cuts the tests are decided, which leaves plain loads."""
     *outer, last = kernel.rows
-    with frame.tasks([axis.extent for axis in outer]) as indices:
+    with frame.tasks_over(outer) as (scope, _):
         for start, stop in itertools.pairwise(cuts):
             axis = Index("piece", stop - start)
             piece = substitute_in(kernel, {last: start + axis})
-            _emit_run(frame.scope.at(zip(outer, indices, strict=True)), piece, axis, target)
-    return sizes.product(axis.extent for axis in outer)
+            _emit_run(scope.at([]), piece, axis)
 
 
 def _has_short_tuples(kernel: LoopKernel) -> bool:
@@ -162,11 +161,10 @@ def _has_short_tuples(kernel: LoopKernel) -> bool:
     return is_short and strides == (member.extent, 1) and sizes.high(axis.extent) >= FEWEST_LANES
 
 
-def _emit_tuples(frame: Frame, kernel: LoopKernel, target: CpuTarget) -> Size:
+def _emit_tuples(frame: Frame, kernel: LoopKernel) -> None:
     """Each member of the tuples is a vector along the axis before it. They are stored in turns."""
     function, (*outer, axis, member) = frame.function, kernel.rows
-    count, lanes = sizes.high(member.extent), lanes_of(target, DType.FLOAT32)
-    axes: Axes = (*outer, Index("span", sizes.ceil_divide(axis.extent, _SPAN)))
+    count, lanes = sizes.high(member.extent), frame.lanes
 
     def emit_vector(vector: Renderer, first: Value) -> None:
         members = [vector.at([(member, i)]).vector(kernel.value) for i in range(count)]
@@ -181,9 +179,7 @@ def _emit_tuples(frame: Frame, kernel: LoopKernel, target: CpuTarget) -> Size:
             address = scope.address(kernel.target, start + done)
             memory.write(function, kernel.output.dtype, address, values, mask)
 
-    with frame.tasks([x.extent for x in axes]) as indices:
-        scope = frame.scope.at(zip(axes, indices, strict=True))
+    with frame.tasks_over(outer, sizes.ceil_divide(axis.extent, _SPAN)) as (scope, [number]):
         scope.hoist(kernel.value)
-        span = frame.span(indices[-1], _SPAN, axis)
-        for_each_vector(scope, target, axis, lanes, emit_vector, span, streams=True)
-    return sizes.product(x.extent for x in axes)
+        span = frame.span(number, _SPAN, axis)
+        for_each_vector(scope, axis, lanes, emit_vector, span, streams=True)

@@ -25,9 +25,9 @@ _LINES, _SPAN = 8, 1024
 
 def build_matvec(template: Template, kernel: MatVecKernel, target: CpuTarget) -> tuple[Built, ...]:
     if sizes.stride_along(kernel.streamed.load.at[0], kernel.depth) == 1:
-        streaming = build_loops(template, _as_reduction(kernel), target)
+        streaming = build_loops(Frame(template, target), _as_reduction(kernel))
     else:
-        streaming = _AcrossColumns(Frame(template, target), kernel, target).build()
+        streaming = _AcrossColumns(Frame(template, target), kernel).build()
     is_many = has_many_rows(kernel, kernel.few_rows)
     ways = [(1 - is_many, streaming)]
     if is_many != 0:
@@ -49,10 +49,9 @@ def _as_reduction(kernel: MatVecKernel) -> LoopKernel:
 class _AcrossColumns:
     """Vectors lie along the columns. The sums of a few lines are added to totals in float64."""
 
-    def __init__(self, frame: Frame, kernel: MatVecKernel, target: CpuTarget) -> None:
-        self._frame, self._function = frame, frame.function
-        self._kernel, self._target = kernel, target
-        native = lanes_of(target, kernel.product.accumulator)
+    def __init__(self, frame: Frame, kernel: MatVecKernel) -> None:
+        self._frame, self._function, self._kernel = frame, frame.function, kernel
+        native = lanes_of(frame.target, kernel.product.accumulator)
         self._lanes = lanes_for(kernel.column, native, kernel.expressions())
         self._totals = frame.function.stack(DOUBLE, _SPAN)
 
@@ -69,8 +68,7 @@ class _AcrossColumns:
                 with function.loop(start, stop, count) as line:
                     self._add_lines(row, span, [line + x for x in range(count)])
             self._store(row, span)
-        work = volume(kernel.axes) * kernel.depth.extent // 4
-        return Built(frame.source(), sizes.product(extents), work)
+        return frame.built(work=volume(kernel.axes) * kernel.depth.extent // 4)
 
     def _add_lines(self, row: Renderer, span: tuple[Value, Value], lines: list[Value]) -> None:
         function, kernel = self._function, self._kernel
@@ -87,7 +85,7 @@ class _AcrossColumns:
             total = function.load(DOUBLE.times(lanes), self._totals, place)
             function.store(total + function.convert("fpext", sums, DOUBLE), self._totals, place)
 
-        for_each_vector(row, self._target, kernel.column, self._lanes, add, span, streams=True)
+        for_each_vector(row, kernel.column, self._lanes, add, span, streams=True)
 
     def _store(self, row: Renderer, span: tuple[Value, Value]) -> None:
         function, kernel, dtype = self._function, self._kernel, self._kernel.product.accumulator
@@ -97,4 +95,4 @@ class _AcrossColumns:
             result = columns.given(function.convert("fptrunc", total, type_of(dtype)), dtype)
             result.store(kernel.target, result.value(kernel.value))
 
-        for_each_vector(row, self._target, kernel.column, self._lanes, store, span)
+        for_each_vector(row, kernel.column, self._lanes, store, span)

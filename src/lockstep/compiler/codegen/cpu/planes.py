@@ -31,10 +31,8 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr
 from lockstep.compiler.ir.sizes import Index, Leaf, Size
 from lockstep.compiler.ir.traversal import loads_in, postorder, substitute
-from lockstep.compiler.schedule.cpu.tiles import lanes_of
 from lockstep.compiler.schedule.kernels import LoopKernel, volume
 from lockstep.dtypes import DType
-from lockstep.program.target import CpuTarget
 
 # The lines and the columns of a task's outputs.
 _BAND, _SPAN = 8, 128
@@ -91,17 +89,14 @@ def _line_of_pixels(planar: PlanarWindow, distance: Index) -> tuple[Expr, Expr]:
 class PlanarKernel:
     """A task is a band of lines. Scratch memory is `[other taps][line][phase][column]`."""
 
-    def __init__(
-        self, frame: Frame, kernel: LoopKernel, planar: PlanarWindow, target: CpuTarget
-    ) -> None:
-        self._frame, self._function = frame, frame.function
-        self._kernel, self._target = kernel, target
+    def __init__(self, frame: Frame, kernel: LoopKernel, planar: PlanarWindow) -> None:
+        self._frame, self._function, self._kernel = frame, frame.function, kernel
         self._window, self._across, self._down = planar.window, planar.across, planar.down
         *self._outer, self._line, self._column = kernel.rows
         taps = planar.across.tap, planar.down.tap
         self._others = tuple(x for x in planar.window.fold.over if x not in taps)
         self._band = min(_BAND, max(sizes.high(self._line.extent), 1))
-        self._lanes = lanes_for(self._column, lanes_of(target, DType.FLOAT32), [])
+        self._lanes = lanes_for(self._column, frame.lanes, [])
         self._vector = llvm.type_of(planar.window.pixel.dtype).times(self._lanes)
         self._halo = (planar.across.reach(1) - 1) // planar.across.stride
         columns = min(_SPAN, sizes.high(self._column.extent))
@@ -113,20 +108,15 @@ class PlanarKernel:
         self._plane_start = plane * sizes.flatten_index(
             self._others, [x.extent for x in self._others]
         )
-        self.scratch_bytes = volume(self._others) * plane * planar.window.pixel.dtype.itemsize
+        self._scratch_bytes = volume(self._others) * plane * planar.window.pixel.dtype.itemsize
         self._distance = Index("distance", self._line_length)
         self._has_line, self._padded = _line_of_pixels(planar, self._distance)
 
     def emit(self) -> Size:
-        """Returns the number of tasks."""
+        """Returns the bytes of scratch memory that it needs."""
         frame, line, column = self._frame, self._line, self._column
-        extents = [
-            *(x.extent for x in self._outer),
-            sizes.ceil_divide(line.extent, self._band),
-            sizes.ceil_divide(column.extent, _SPAN),
-        ]
-        with frame.tasks(extents) as (*indices, band, span):
-            scope = frame.scope.at(zip(self._outer, indices, strict=True))
+        grid = sizes.ceil_divide(line.extent, self._band), sizes.ceil_divide(column.extent, _SPAN)
+        with frame.tasks_over(self._outer, *grid) as (scope, [band, span]):
             lines, columns = frame.span(band, self._band, line), frame.span(span, _SPAN, column)
             self._stage(scope, lines, columns)
 
@@ -134,8 +124,8 @@ class PlanarKernel:
                 results = self._fold_band(lanes, lines, first - columns[0])
                 store_block(lanes, self._kernel, line, lines, results)
 
-            for_each_vector(scope, self._target, column, self._lanes, emit_vector, columns)
-        return sizes.product(extents)
+            for_each_vector(scope, column, self._lanes, emit_vector, columns)
+        return self._scratch_bytes
 
     def _stage(
         self, scope: Renderer, lines: tuple[Value, Value], columns: tuple[Value, Value]

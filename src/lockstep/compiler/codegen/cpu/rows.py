@@ -15,12 +15,8 @@ from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr
-from lockstep.compiler.ir.sizes import Size
 from lockstep.compiler.ir.traversal import cost_of, loads_in, postorder
-from lockstep.compiler.schedule.cpu.tiles import lanes_of
-from lockstep.compiler.schedule.kernels import LoopKernel, substitute_in, volume
-from lockstep.dtypes import DType
-from lockstep.program.target import CpuTarget
+from lockstep.compiler.schedule.kernels import LoopKernel, substitute_in
 
 # A term of fewer instructions than this takes less time than adding it to the total does.
 _SHORT_TERM = 8
@@ -34,12 +30,12 @@ def registers_for_terms(*terms: Expr) -> int:
     return 4 if all(cost_of(term) < _SHORT_TERM for term in terms) else 2
 
 
-def emit_along_rows(frame: Frame, kernel: LoopKernel, target: CpuTarget) -> Size:
-    """Each task is one row. Returns the number of tasks."""
+def emit_along_rows(frame: Frame, kernel: LoopKernel) -> None:
+    """Each task is one row."""
     kernel, keeper = _with_kept_terms(kernel)
 
     def fold(scope: Renderer, node: ex.Fold) -> Value:
-        return _fold_over_lanes(scope, node, target, kernel.target if node is keeper else None)
+        return _fold_over_lanes(frame, scope, node, kernel.target if node is keeper else None)
 
     def emit_vector(scope: Renderer, first: Value | None) -> None:
         if keeper is not None:
@@ -47,17 +43,15 @@ def emit_along_rows(frame: Frame, kernel: LoopKernel, target: CpuTarget) -> Size
         scope.store(kernel.target, scope.value(kernel.value))
 
     frame.scope.fold = fold
-    with frame.tasks([axis.extent for axis in kernel.rows]) as indices:
-        row = frame.scope.at(zip(kernel.rows, indices, strict=True))
+    with frame.tasks_over(kernel.rows) as (row, _):
         row.hoist(kernel.value)
         with loop_nest(row, kernel.inner[:-1]) as scope:
             if kernel.inner:
-                last, native = kernel.inner[-1], lanes_of(target, DType.FLOAT32)
+                last, native = kernel.inner[-1], frame.lanes
                 lanes = lanes_for(last, native, kernel.expressions(), registers_for(kernel.value))
-                for_each_vector(scope, target, last, lanes, emit_vector, streams=True)
+                for_each_vector(scope, last, lanes, emit_vector, streams=True)
             else:
                 emit_vector(scope, None)
-    return volume(kernel.rows)
 
 
 def _with_kept_terms(kernel: LoopKernel) -> tuple[LoopKernel, ex.Fold | None]:
@@ -83,11 +77,11 @@ def _own_cost(fold: ex.Fold) -> int:
 
 
 def _fold_over_lanes(
-    scope: Renderer, node: ex.Fold, target: CpuTarget, kept_at: ex.Load | None
+    frame: Frame, scope: Renderer, node: ex.Fold, kept_at: ex.Load | None
 ) -> Value:
     function, (*outer, last) = scope.function, node.over
-    native = lanes_of(target, DType.FLOAT32)
-    has_room = kept_at is not None and target.vector_registers > 16
+    native = frame.lanes
+    has_room = kept_at is not None and frame.target.vector_registers > 16
     lanes = lanes_for(last, native, [node.body], 4 if has_room else registers_for_terms(node.body))
     running = running_fold(scope, node, lanes)
     is_first_pass = not any(isinstance(x, ex.Fold) for x in postorder([node.body]))
@@ -102,22 +96,14 @@ def _fold_over_lanes(
 
     with loop_nest(scope, outer) as inner:
         if running.dtype is node.dtype or node.operation != "add":
-            for_each_vector(
-                inner, target, last, lanes, functools.partial(include, running), streams=True
-            )
+            for_each_vector(inner, last, lanes, functools.partial(include, running), streams=True)
         else:
             length, end = _STEPS_IN_A_BLOCK * lanes, inner.size(last.extent)
             with function.loop(0, end, length) as start:
                 block = Running(inner, "add", node.dtype, _STEPS_IN_A_BLOCK, lanes)
                 span = start, function.minimum(start + length, end)
                 for_each_vector(
-                    inner,
-                    target,
-                    last,
-                    lanes,
-                    functools.partial(include, block),
-                    span,
-                    streams=True,
+                    inner, last, lanes, functools.partial(include, block), span, streams=True
                 )
                 running.include_all([block.total.get()])
     return running.result(function.reduce_lanes(running.total.get(), running.merge))

@@ -48,5 +48,5 @@ def build_scatter(frame: Frame, kernel: ScatterKernel) -> Built:
             with loop_nest(row, kernel.steps) as step:
                 step.hoist(kernel.place)
                 with _unless_skipped(step, kernel.target.guard):
-                    for_each_vector(step, frame.target, last, lanes, update, span)
+                    for_each_vector(step, last, lanes, update, span)
     return frame.built(2 * volume(kernel.axes), chosen=sizes.minimum(volume(kernel.steps), 1))

@@ -25,9 +25,6 @@ from lockstep.compiler.schedule.kernels import (
     SuppressKernel,
     volume,
 )
-from lockstep.compiler.schedule.parameters import Template
-from lockstep.dtypes import DType
-from lockstep.program.target import CpuTarget
 
 # So many candidates more than twice the wanted ones are gathered before the worse half goes.
 _SPARE_CANDIDATES = 32
@@ -35,10 +32,10 @@ _SPARE_CANDIDATES = 32
 _FIRST_STRETCH, _GROWTH = 128, 4
 
 
-def build_compact(template: Template, kernel: CompactKernel, target: CpuTarget) -> Built:
-    frame, position = Frame(template, target), kernel.position
+def build_compact(frame: Frame, kernel: CompactKernel) -> Built:
+    position = kernel.position
     function, count = frame.function, frame.scope.size(kernel.rank.extent)
-    lanes = lanes_for(position, lanes_of(target, DType.FLOAT32), [kernel.value], registers=2)
+    lanes = lanes_for(position, frame.lanes, [kernel.value], registers=2)
 
     def emit_vector(vector: Renderer, first: Value) -> None:
         with (
@@ -48,20 +45,18 @@ def build_compact(template: Template, kernel: CompactKernel, target: CpuTarget) 
             scope.at([(kernel.rank, rank.get())]).store(kernel.target, first + lane)
             rank.set(rank.get() + 1)
 
-    with frame.tasks([kernel.chunk.extent]) as (chunk,):
-        scope = frame.scope.at([(kernel.chunk, chunk)])
+    with frame.tasks_over([kernel.chunk]) as (scope, _):
         rank = function.variable(scope.value(kernel.start))
-        span = frame.span(chunk, COMPACTED_CHUNK, position)
-        for_each_vector(scope, target, position, lanes, emit_vector, span, streams=True)
-    tasks = sizes.if_nonempty(kernel.chunk.extent, kernel.rank.extent)
-    return Built(frame.source(), tasks, position.extent // 4 + 2 * kernel.rank.extent)
+        span = frame.span(scope.size(kernel.chunk), COMPACTED_CHUNK, position)
+        for_each_vector(scope, position, lanes, emit_vector, span, streams=True)
+    work = position.extent // 4 + 2 * kernel.rank.extent
+    return frame.built(work, chosen=sizes.minimum(kernel.rank.extent, 1))
 
 
-def build_sort(template: Template, kernel: SortKernel, target: CpuTarget) -> Built:
-    frame, wanted = Frame(template, target), kernel.rank.extent
-    candidates = _Candidates(frame, kernel, target, most=2 * wanted + _SPARE_CANDIDATES)
-    with frame.tasks([axis.extent for axis in kernel.rows]) as indices:
-        row = frame.scope.at(zip(kernel.rows, indices, strict=True))
+def build_sort(frame: Frame, kernel: SortKernel) -> Built:
+    wanted = kernel.rank.extent
+    candidates = _Candidates(frame, kernel, most=2 * wanted + _SPARE_CANDIDATES)
+    with frame.tasks_over(kernel.rows) as (row, _):
         candidates.gather(row, kernel.value.dtype.limits[1])
         candidates.sort(frame.function.constant(I64, 0), row.size(wanted))
         with frame.function.loop(0, row.size(wanted)) as rank:
@@ -69,12 +64,10 @@ def build_sort(template: Template, kernel: SortKernel, target: CpuTarget) -> Bui
     return candidates.built(0)
 
 
-def build_suppress(template: Template, kernel: SuppressKernel, target: CpuTarget) -> Built:
-    frame = Frame(template, target)
-    function, candidates = frame.function, _Candidates(frame, kernel, target, most=None)
-    kept = _KeptBoxes(frame, kernel, target, frame.scratch + frame.scope.size(candidates.nbytes))
-    with frame.tasks([axis.extent for axis in kernel.rows]) as indices:
-        row = frame.scope.at(zip(kernel.rows, indices, strict=True))
+def build_suppress(frame: Frame, kernel: SuppressKernel) -> Built:
+    function, candidates = frame.function, _Candidates(frame, kernel, most=None)
+    kept = _KeptBoxes(frame, kernel, frame.scratch + frame.scope.size(candidates.nbytes))
+    with frame.tasks_over(kernel.rows) as (row, _):
         limit, overlap = row.size(kernel.rank.extent), row.value(kernel.overlap)
         candidates.gather(row, kernel.value.dtype.limits[1] - 1)
         count, turn, sorted_end = candidates.count.get(), function.variable(0), function.variable(0)
@@ -114,12 +107,10 @@ class _Candidates:
     bound for all further keys, so that nearly every vector of keys is dismissed as a whole.
     """
 
-    def __init__(
-        self, frame: Frame, kernel: SelectionKernel, target: CpuTarget, most: Size | None
-    ) -> None:
-        self._frame, self._kernel, self._target, self._most = frame, kernel, target, most
+    def __init__(self, frame: Frame, kernel: SelectionKernel, most: Size | None) -> None:
+        self._frame, self._kernel, self._most = frame, kernel, most
         self._entries = Entries(frame.function, kernel.value.dtype)
-        self._lanes = lanes_for(kernel.position, lanes_of(target, DType.FLOAT32), [kernel.value])
+        self._lanes = lanes_for(kernel.position, frame.lanes, [kernel.value])
         self.count, length = frame.function.variable(0), kernel.position.extent
         room = length if most is None else sizes.minimum(length, most + self._lanes)
         self.nbytes = (room + SLACK) * self._entries.itemsize
@@ -145,7 +136,7 @@ class _Candidates:
 
         self.count.set(llvm.constant(I64, 0))
         row.hoist(kernel.value)
-        for_each_vector(row, self._target, kernel.position, lanes, emit_vector, streams=True)
+        for_each_vector(row, kernel.position, lanes, emit_vector, streams=True)
 
     def _keep_the_best(self, wanted: Value) -> Value:
         """Returns the largest key that can still displace one of them."""
@@ -166,24 +157,19 @@ class _Candidates:
         return self._entries.position(frame.function.load(self._entries.type, frame.scratch, rank))
 
     def built(self, more_scratch: Size) -> Built:
-        kernel, rows = self._kernel, volume(self._kernel.rows)
-        return Built(
-            self._frame.source(),
-            sizes.if_nonempty(rows, kernel.rank.extent),
-            work=rows * (2 * kernel.position.extent + 64 * kernel.rank.extent),
-            scratch=self.nbytes + more_scratch,
-            helpers=(quicksort(self._entries.type),),
-        )
+        kernel, wanted = self._kernel, self._kernel.rank.extent
+        work = volume(kernel.rows) * (2 * kernel.position.extent + 64 * wanted)
+        scratch, sorter = self.nbytes + more_scratch, quicksort(self._entries.type)
+        return self._frame.built(work, scratch, sorter, chosen=sizes.minimum(wanted, 1))
 
 
 class _KeptBoxes:
     """Each measure of a group of boxes is a vector. Unused lanes are zeros, and overlap nothing."""
 
-    def __init__(
-        self, frame: Frame, kernel: SuppressKernel, target: CpuTarget, memory: Value
-    ) -> None:
+    def __init__(self, frame: Frame, kernel: SuppressKernel, memory: Value) -> None:
         dtype = kernel.box.dtype
-        self._function, self._memory, self._lanes = frame.function, memory, lanes_of(target, dtype)
+        self._function, self._memory = frame.function, memory
+        self._lanes = lanes_of(frame.target, dtype)
         self._vector = llvm.type_of(dtype).times(self._lanes)
         self.count = frame.function.variable(0)
         self.nbytes = (kernel.rank.extent + self._lanes) * MEASURES * dtype.itemsize

@@ -11,11 +11,9 @@ from lockstep.compiler.codegen.llvm.builder import Function, Value
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
-from lockstep.compiler.ir.sizes import Index, Size
-from lockstep.compiler.schedule.cpu.tiles import lanes_of
+from lockstep.compiler.ir.sizes import Index
 from lockstep.compiler.schedule.kernels import LoopKernel
 from lockstep.dtypes import DType
-from lockstep.program.target import CpuTarget
 
 # The side of a task's block, whose cache lines stay close while its tiles share them.
 _BLOCK = 64
@@ -42,9 +40,9 @@ def transpose_in_place(function: Function, tile: Value, row: llvm.Type) -> None:
         function.store(column, tile, start)
 
 
-def crossing_loads(kernel: LoopKernel, target: CpuTarget) -> tuple[Index, list[ex.Load]] | None:
+def crossing_loads(kernel: LoopKernel, side: int) -> tuple[Index, list[ex.Load]] | None:
     """An outer axis, and the loads that are contiguous along it but far apart along the last."""
-    (*outer, last), side = kernel.rows, lanes_of(target, DType.FLOAT32)
+    *outer, last = kernel.rows
     apart = [
         load
         for load in kernel.reads()
@@ -59,17 +57,12 @@ def crossing_loads(kernel: LoopKernel, target: CpuTarget) -> tuple[Index, list[e
     return None
 
 
-def emit_tiles(
-    frame: Frame, kernel: LoopKernel, target: CpuTarget, axis: Index, loads: list[ex.Load]
-) -> Size:
-    """Returns the number of tasks."""
-    function, side = frame.function, lanes_of(target, DType.FLOAT32)
+def emit_tiles(frame: Frame, kernel: LoopKernel, axis: Index, loads: list[ex.Load]) -> None:
+    function, side = frame.function, frame.lanes
     *outer, last = (x for x in kernel.rows if x is not axis)
     rows = {load: llvm.type_of(load.dtype).times(side) for load in loads}
     tiles = {load: function.stack(row, side) for load, row in rows.items()}
-    extents = [x.extent for x in outer] + [
-        sizes.ceil_divide(x.extent, _BLOCK) for x in (axis, last)
-    ]
+    blocks = [sizes.ceil_divide(x.extent, _BLOCK) for x in (axis, last)]
 
     def emit_tile(reading: Renderer, top: Value, writing: Renderer, left: Value) -> None:
         with function.loop(0, function.minimum(reading.size(last.extent) - left, side)) as number:
@@ -86,15 +79,13 @@ def emit_tiles(
             line.store(kernel.target, line.value(kernel.value))
             prefetch_runs(line, [kernel.target], last, left + _BLOCK, side)
 
-    with frame.tasks(extents) as (*indices, down, across):
-        scope = frame.scope.at(zip(outer, indices, strict=True))
+    with frame.tasks_over(outer, *blocks) as (scope, [down, across]):
         scope.hoist(kernel.value)
 
         def emit_band(reading: Renderer, top: Value) -> None:
             def emit(writing: Renderer, left: Value) -> None:
                 emit_tile(reading, top, writing, left)
 
-            for_each_vector(scope, target, last, side, emit, frame.span(across, _BLOCK, last))
+            for_each_vector(scope, last, side, emit, frame.span(across, _BLOCK, last))
 
-        for_each_vector(scope, target, axis, side, emit_band, frame.span(down, _BLOCK, axis))
-    return sizes.product(extents)
+        for_each_vector(scope, axis, side, emit_band, frame.span(down, _BLOCK, axis))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from lockstep.compiler.codegen.cpu.accesses import target_of
 from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm.builder import Function, Value
 from lockstep.compiler.codegen.llvm.renderer import Lanes, Renderer, is_contiguous
@@ -13,7 +14,6 @@ from lockstep.compiler.ir.byte_tables import code_looked_up
 from lockstep.compiler.ir.expressions import Expr
 from lockstep.compiler.ir.sizes import Index
 from lockstep.compiler.ir.traversal import postorder
-from lockstep.program.target import CpuTarget
 
 FEWEST_LANES = 4
 # A masked tail of several registers costs little after so many whole steps.
@@ -67,7 +67,6 @@ def tail_mask(scope: Renderer, first: Value, stop: Value, lanes: int) -> Value:
 
 def for_each_vector(
     scope: Renderer,
-    target: CpuTarget,
     index: Index,
     lanes: int,
     body: Callable[[Renderer, Value], None],
@@ -91,7 +90,7 @@ def for_each_vector(
 
     if sizes.modulo(index.extent, lanes) == 0:
         emit(start, stop, masked=False)
-    elif longest < lanes or (target.has_mask_registers and not is_stream):
+    elif longest < lanes or (target_of(scope).has_mask_registers and not is_stream):
         emit(start, stop, masked=True)
     else:
         whole = stop & -lanes

@@ -30,16 +30,13 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr
 from lockstep.compiler.ir.sizes import Index, Size
 from lockstep.compiler.ir.traversal import substitute
-from lockstep.compiler.schedule.cpu.tiles import lanes_of
 from lockstep.compiler.schedule.kernels import LoopKernel
-from lockstep.dtypes import DType
-from lockstep.program.target import CpuTarget
 
 _BLOCK = 8
 _USUAL_STRIDES = (1, 2)
 
 
-def window_of(kernel: LoopKernel, target: CpuTarget) -> Window | None:
+def window_of(kernel: LoopKernel, native: int) -> Window | None:
     """If the kernel slides a window along its last row but one, and the last is the channels."""
     if len(kernel.rows) < 2 or not kernel.across_rows:
         return None
@@ -49,7 +46,7 @@ def window_of(kernel: LoopKernel, target: CpuTarget) -> Window | None:
         return None
     if sizes.high(_taps_in_order(window, position)[-1].extent) > WIDEST_WINDOW:
         return None
-    shift, lanes = _channel_shift(window, channel), _lanes_for_channels(channel, target)
+    shift, lanes = _channel_shift(window, channel), lanes_for(channel, native, [])
     if shift == channel:
         return window
     # The filters of a group read the same channel of the image.
@@ -69,20 +66,16 @@ def _channel_shift(window: Window, channel: Index) -> Size:
     return offset - sizes.substitute(offset, {channel: 0})
 
 
-def _lanes_for_channels(channel: Index, target: CpuTarget) -> int:
-    return lanes_for(channel, lanes_of(target, DType.FLOAT32), [])
-
-
 class WindowKernel:
     """A task is one block of pixels. Scratch memory holds the row of padding."""
 
-    def __init__(self, frame: Frame, kernel: LoopKernel, window: Window, target: CpuTarget) -> None:
+    def __init__(self, frame: Frame, kernel: LoopKernel, window: Window) -> None:
         self._frame, self._function = frame, frame.function
-        self._kernel, self._window, self._target = kernel, window, target
+        self._kernel, self._window = kernel, window
         *self._outer, self._position, self._channel = kernel.rows
         *self._lines, self._tap = _taps_in_order(window, self._position)
         self._block = min(_BLOCK, max(sizes.high(self._position.extent), 1))
-        self._lanes = _lanes_for_channels(self._channel, target)
+        self._lanes = lanes_for(self._channel, frame.lanes, [])
         self._uses = self._uses_of_pixels()
         extents = [axis.extent for axis in self._lines]
         self._first_entry = sizes.flatten_index(self._lines, extents) * len(self._uses)
@@ -91,7 +84,6 @@ class WindowKernel:
         self._shift = _channel_shift(window, self._channel)
         is_dense = self._shift == self._channel
         self._padding = self._channel if is_dense else Index("padding", sizes.high(self._shift) + 1)
-        self.scratch_bytes = self._padding.extent * window.pixel.tensor.dtype.itemsize
 
     def _uses_of_pixels(self) -> dict[Expr, list[tuple[int, int]]]:
         """For each load in one line of a block's windows, the outputs and taps that use it."""
@@ -104,15 +96,11 @@ class WindowKernel:
         return uses
 
     def emit(self) -> Size:
-        """Returns the number of tasks."""
+        """Returns the bytes of scratch memory that it needs."""
         frame, position = self._frame, self._position
         self._fill_padding()
-        extents = [
-            *(x.extent for x in self._outer),
-            sizes.ceil_divide(position.extent, self._block),
-        ]
-        with frame.tasks(extents) as (*indices, block):
-            scope = frame.scope.at(zip(self._outer, indices, strict=True))
+        blocks = sizes.ceil_divide(position.extent, self._block)
+        with frame.tasks_over(self._outer, blocks) as (scope, [block]):
             start, stop = frame.span(block, self._block, position)
             self._list_pixels(scope.at([(position, start), (self._channel, 0)]))
 
@@ -121,8 +109,8 @@ class WindowKernel:
                 results = self._fold_block(lanes, start, first)
                 store_block(lanes, self._kernel, position, (start, stop), results)
 
-            for_each_vector(scope, self._target, self._channel, self._lanes, emit_vector)
-        return sizes.product(extents)
+            for_each_vector(scope, self._channel, self._lanes, emit_vector)
+        return self._padding.extent * self._window.pixel.tensor.dtype.itemsize
 
     def _fill_padding(self) -> None:
         scope, dtype = self._frame.scope.at([]), self._window.pixel.tensor.dtype
@@ -132,7 +120,7 @@ class WindowKernel:
             value, mask = lanes.vector(self._window.padding), lanes.tail
             memory.write(self._function, dtype, address, value, mask)
 
-        for_each_vector(scope, self._target, self._padding, self._lanes, emit_vector)
+        for_each_vector(scope, self._padding, self._lanes, emit_vector)
 
     def _list_pixels(self, scope: Renderer) -> None:
         """The last block may overhang, and what only its spare outputs would read is padding."""

@@ -243,7 +243,7 @@ class _Winograd:
 
         with function.loop(tiling.tile, 2 * tiling.tile) as of_next_tile:
             prefetch_epilogue(row_at(scope, of_next_tile).scope, kernel, first_column)
-        store_tile(scope, kernel, self._frame.target, kernel.panel, first_column, length, row_at)
+        store_tile(scope, kernel, kernel.panel, first_column, length, row_at)
 
     def _transform_products(self, products: Value) -> Value:
         """Fills in a tile's sums, and tells whether any of them is not finite."""
