@@ -11,7 +11,7 @@ from lockstep.compiler.ir import primitives as prim
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Operand, Tensor
 from lockstep.compiler.ir.sizes import Shape, Size
-from lockstep.compiler.ir.traversal import guarded
+from lockstep.compiler.ir.traversal import guarded, transform
 from lockstep.compiler.lowering import contents
 from lockstep.compiler.lowering.builder import Builder
 from lockstep.compiler.lowering.registry import operator
@@ -28,11 +28,14 @@ from lockstep.dtypes import DType
 def _positions_where(b: Builder, length: Size, holds: Callable[[Size], Expr]) -> Tensor:
     """The indices below `length` for which a condition holds. Only their number is read back."""
     [source] = sizes.loop_indices([length], "r")
-    flag = holds(source)
     # Exporters repeat NonZero for each use of a mask, and each read-back would end a segment.
-    for step in b.scope.primitives if flag.indices else ():
-        if isinstance(step, prim.Compact) and step.holds is flag:
-            return step.output
+    return b.shared(_compacted, length, holds(source))
+
+
+def _compacted(b: Builder, length: Size, flag: Expr) -> Tensor:
+    def holds(position: Size) -> Expr:
+        return transform(flag, None, dict.fromkeys(flag.indices, position))
+
     if (known := b.map(DType.BOOL, [length], holds).data) is not None:
         return b.constant(np.flatnonzero(known), DType.INT64)
     width = min(sizes.high(length), prim.COMPACTED_CHUNK)
