@@ -12,11 +12,11 @@ from collections.abc import Iterator, Sequence
 
 from lockstep.compiler.codegen.cpu.byte_tables import has_shuffles, looked_up
 from lockstep.compiler.codegen.cpu.prefetching import STREAM_BYTES_AHEAD
-from lockstep.compiler.codegen.cpu.runs import quotients_to_hold, stays_near
+from lockstep.compiler.codegen.cpu.runs import quotients_to_hold
 from lockstep.compiler.codegen.cpu.shuffles import picked
 from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm import memory
-from lockstep.compiler.codegen.llvm.builder import I32, I64, Function, Value
+from lockstep.compiler.codegen.llvm.builder import I64, Function, Value
 from lockstep.compiler.codegen.llvm.renderer import Renderer, is_contiguous
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
@@ -73,18 +73,19 @@ def _mask_of_piece(
     lanes = len(pattern)
     users = [pattern.index(x) if x in pattern else lanes for x in range(start, start + width)]
     # LLVM shuffles the bits of a mask one at a time.
-    words = function.convert("sext", function.splat(mask, lanes), I32)
+    words = function.convert("sext", function.splat(mask, lanes), llvm.I32)
     return function.shuffle(words, llvm.constant(words.type, 0), users) < 0
 
 
-def _divisions(size: Size) -> Iterator[sizes.Operation]:
-    """Those by a size that is not a constant, unless they depend on data."""
-    for monomial, _ in sizes.terms_of(size):
-        for atom in (x for x in monomial if isinstance(x, sizes.Operation)):
-            yield from (*_divisions(atom.left), *_divisions(atom.right))
+def _operations(size: Size, bound: Sequence[Index]) -> Iterator[sizes.Operation]:
+    """Its outermost divisions, minima and maxima that need no data and only the `bound` loops."""
+    for atom in sizes.atoms_of(size):
+        if isinstance(atom, sizes.Operation):
             is_data = any(isinstance(x, sizes.Computed) for x in sizes.leaves_of(atom))
-            if atom.name in ("//", "%") and not (is_data or isinstance(atom.right, int)):
+            if atom.indices.issubset(bound) and not is_data:
                 yield atom
+            else:
+                yield from (*_operations(atom.left, bound), *_operations(atom.right, bound))
 
 
 class VectorRenderer(Renderer):
@@ -93,12 +94,11 @@ class VectorRenderer(Renderer):
     target: CpuTarget
 
     def hoist(self, root: ex.Expr, *, only_folds: bool = False) -> None:
-        """LLVM moves other arithmetic on indices out of a loop, but no division, as it may trap."""
+        """LLVM moves sums and products of indices out of a loop, but no division or choice."""
         super().hoist(root, only_folds=only_folds)
         for node in () if only_folds else postorder([root], self._values.__contains__):
-            for division in (x for size in node.sizes for x in _divisions(size)):
-                if division.indices.issubset(self._bound):
-                    self.size(division)
+            for operation in (x for size in node.sizes for x in _operations(size, self._bound)):
+                self.size(operation)
 
     def load(self, load: ex.Load) -> Value:
         if (code := code_looked_up(load)) is not None:
@@ -143,26 +143,9 @@ class VectorRenderer(Renderer):
             address = first.address(load)
             function.prefetch(address + STREAM_BYTES_AHEAD)
             result.set(memory.read(function, load.tensor.dtype, address, count, mask))
-        is_near = load.guard is ex.TRUE and stays_near(offset, self.lanes.index)
-        is_register = count * load.tensor.dtype.itemsize == self.target.vector_bytes
         with function.when(~is_run):
-            result.set((self._permuted if is_near and is_register else self._load_each_lane)(load))
+            result.set(self._load_each_lane(load))
         return result.get()
-
-    def _permuted(self, load: ex.Load) -> Value:
-        """The lanes lie within one vector of memory, as they do at the edge of a reflection."""
-        function, count, (offset,) = self.function, self.width(), load.at
-        first = self._lane(0).size(offset)
-        distances = function.convert("trunc", self.size(offset) - function.splat(first, count), I32)
-        if self.tail is not None:
-            distances = function.select(self.tail, distances, 0)
-        lowest = function.reduce_lanes(distances, function.minimum)
-        picks = distances - function.splat(lowest, count)
-        highest = function.splat(function.reduce_lanes(picks, function.maximum), count)
-        needed = llvm.vector_of(I32, range(count)) <= highest
-        address = self.address(load, first + function.convert("sext", lowest, I64))
-        near = memory.read(function, load.tensor.dtype, address, count, needed)
-        return function.joined([function.lane(near, pick) for pick in function.scalars(picks)])
 
     def _load_each_lane(self, load: ex.Load) -> Value:
         function, dtype = self.function, load.tensor.dtype

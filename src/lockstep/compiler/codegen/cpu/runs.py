@@ -19,13 +19,6 @@ def quotients_to_hold(offset: Size, index: Index) -> list[Size] | None:
     return held if _steps(offset, index, held)[1] == 1 else None
 
 
-def stays_near(offset: Size, index: Index) -> bool:
-    """Whether no step of the index changes `offset` by more than 1, either way."""
-    held: list[Size] = []
-    least, most = _steps(offset, index, held)
-    return not held and least >= -1 and most <= 1
-
-
 def _steps(size: Size, index: Index, held: list[Size]) -> tuple[float, float]:
     """The least and the most by which one step of the index changes the size."""
     least = most = 0.0
