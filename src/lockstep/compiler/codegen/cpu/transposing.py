@@ -62,14 +62,17 @@ def emit_tiles(frame: Frame, kernel: LoopKernel, axis: Index, loads: list[ex.Loa
     *outer, last = (x for x in kernel.rows if x is not axis)
     rows = {load: llvm.type_of(load.dtype).times(side) for load in loads}
     tiles = {load: function.stack(row, side) for load, row in rows.items()}
-    blocks = [sizes.ceil_divide(x.extent, _BLOCK) for x in (axis, last)]
+    # A block takes short lines whole, so the next one lies further down and not further across.
+    is_narrow = sizes.high(last.extent) <= 2 * _BLOCK
+    width, below, beside = (2 * _BLOCK, _BLOCK, 0) if is_narrow else (_BLOCK, 0, _BLOCK)
+    blocks = sizes.ceil_divide(axis.extent, _BLOCK), sizes.ceil_divide(last.extent, width)
 
     def emit_tile(reading: Renderer, top: Value, writing: Renderer, left: Value) -> None:
         with function.loop(0, function.minimum(reading.size(last.extent) - left, side)) as number:
             line = reading.at([(last, left + number)])
             for load, tile in tiles.items():
                 function.store(line.vector(load), tile, number * side)
-            prefetch_runs(line.at([(last, left + number + _BLOCK)]), loads, axis, top, side)
+            prefetch_runs(line.at([(last, left + number + beside)]), loads, axis, top + below, side)
         for load, tile in tiles.items():
             transpose_in_place(function, tile, rows[load])
         with function.loop(0, function.minimum(writing.size(axis.extent) - top, side)) as number:
@@ -77,7 +80,8 @@ def emit_tiles(frame: Frame, kernel: LoopKernel, axis: Index, loads: list[ex.Loa
             for load, tile in tiles.items():
                 line.define(load, function.load(rows[load], tile, number * side))
             line.store(kernel.target, line.value(kernel.value))
-            prefetch_runs(line, [kernel.target], last, left + _BLOCK, side)
+            ahead = line.at([(axis, top + number + below)])
+            prefetch_runs(ahead, [kernel.target], last, left + beside, side)
 
     with frame.tasks_over(outer, *blocks) as (scope, [down, across]):
         scope.hoist(kernel.value)
@@ -86,6 +90,6 @@ def emit_tiles(frame: Frame, kernel: LoopKernel, axis: Index, loads: list[ex.Loa
             def emit(writing: Renderer, left: Value) -> None:
                 emit_tile(reading, top, writing, left)
 
-            for_each_vector(scope, last, side, emit, frame.span(across, _BLOCK, last))
+            for_each_vector(scope, last, side, emit, frame.span(across, width, last))
 
         for_each_vector(scope, axis, side, emit_band, frame.span(down, _BLOCK, axis))
