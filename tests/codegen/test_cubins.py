@@ -4,6 +4,7 @@ import dataclasses
 import importlib.util
 import re
 import struct
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -32,3 +33,15 @@ def test_cubins_are_for_cuda_12_whatever_the_environment_says(capability, monkey
     assert {toolkit_of(cubin) for cubin in cubins} == {12}
     # Drivers before Blackwell's know no later ABI.
     assert capability >= 100 or {cubin[ABI_VERSION_AT] for cubin in cubins} == {7}
+
+
+def test_the_low_byte_of_a_float_is_stored_without_a_conversion(tmp_path):
+    """Adding 1.5 * 2^23 leaves a rounded zero point in that byte, where a conversion gives 255."""
+    graph = "(float[70] x) => (uint8 y, float s, uint8 z) { y, s, z = DynamicQuantizeLinear(x) }"
+    functions = compile_for(parse(graph), gpu_target(90)).program.gpu_functions
+    (ptx,) = [x.image.rstrip(b"\0") for x in functions if b"0f4B400000" in x.image]
+    (source := tmp_path / "kernel.ptx").write_bytes(ptx)
+    cubin = tmp_path / "kernel.cubin"
+    subprocess.run([TOOLS / "ptxas", "-arch=sm_90", source, "-o", cubin], check=True)
+    instructions = subprocess.check_output([TOOLS / "nvdisasm", cubin], text=True)
+    assert "STG.E.U8" in instructions and "F2I" not in instructions

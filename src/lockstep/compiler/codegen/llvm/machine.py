@@ -16,6 +16,8 @@ from lockstep.program.target import CpuTarget
 # newer cards. From Hopper on, kernels start early, which needs PTX 7.8.
 _PTX_VERSIONS = dict.fromkeys((50, 52, 53, 60, 61, 62, 70, 72), 63) | {75: 65, 90: 78}
 _LOCK = threading.Lock()
+# A store of 8 or 16 bits from a register of 32 (`%r`) or 64 (`%rd`).
+_NARROW_STORE = re.compile(r"(\bst\.\S*[bus](?:8|16)\s+\[[^]]*\]), (%rd?\d+);")
 
 
 @functools.cache
@@ -67,4 +69,11 @@ def compile_ptx(source: str, capability: int) -> str:
         ptx = str(machine.emit_assembly(_prepared(source, machine)))
     if undefined := re.findall(r"\.extern \.func.*", ptx):
         raise CompilerError(f"a GPU kernel calls {undefined[0]}, which does not exist")
-    return ptx
+    return _NARROW_STORE.sub(_store_of_low_bits, ptx)
+
+
+def _store_of_low_bits(store: re.Match[str]) -> str:
+    """LLVM means a register's low bits, but ptxas converts a float in it to an integer instead."""
+    instruction, register = store.groups()
+    bits = 64 if register.startswith("%rd") else 32
+    return f"{{ .reg .b16 low; cvt.u16.u{bits} low, {register}; {instruction}, low; }}"
