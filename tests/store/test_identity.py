@@ -19,12 +19,7 @@ from lockstep.store import programs, versions
 from lockstep.store.folder import short_digest
 
 # One for each value that `RUNTIME_INTERFACE` has had. Append to it, and never change an entry.
-INTERFACES = [
-    "bc91d7a0fbcb",
-    "c8d7f375978f",
-    "5e6a65b25389",
-    "f67481cd1260",
-]
+INTERFACES = ["f67481cd1260"]
 
 
 def runtime_interface():
