@@ -1,6 +1,7 @@
 """What each card's record makes of a model, without such a card."""
 
 import dataclasses
+import importlib.metadata
 import struct
 
 import numpy as np
@@ -48,7 +49,11 @@ def test_blackwell_gets_tma_and_dependent_launch(name, sources_only):
 
 def test_a_card_of_cuda_13_gets_cubins():
     program = compile_for(product(64), named_target("sm_110"), precision="fp16").program
-    assert [x.is_cubin for x in program.gpu_functions] == [True] and not program.warnings
+    if importlib.metadata.version("triton").startswith("3.6."):
+        # That release has no assembler of CUDA 13.
+        assert "slower generic kernels take their place" in program.warnings[0]
+    else:
+        assert [x.is_cubin for x in program.gpu_functions] == [True] and not program.warnings
 
 
 def test_a_kernel_that_needs_too_much_tensor_memory_is_replaced(monkeypatch):

@@ -15,7 +15,8 @@ from lockstep.compiler.codegen.weights import Weights
 from lockstep.dtypes import DType
 from lockstep.program.program import Program
 
-X, W = random(2, 256), random(256, 256) / 16
+# The weights are far larger than a variant's code, so an entry's size shows whether it holds them.
+X, W = random(2, 256), random(256, 1024) / 32
 # Each value of `axes` needs a variant of its own, since it decides the loops of a kernel.
 SUM = """(float[N, 256] x, int64[1] axes) => (float y) {
     p = MatMul(x, w)
