@@ -1,6 +1,7 @@
 """Which GPUs lockstep opens, and what it leaves of the caller's state."""
 
 import contextlib
+import functools
 import os
 import shutil
 import subprocess
@@ -17,6 +18,7 @@ from support.sessions import LAYERS, session_on
 
 import lockstep
 from lockstep import OrtValue
+from lockstep.runtime.cuda.driver import Driver
 
 # Like NVIDIA's, it counts no card before `cuInit`.
 STUB_DRIVER = """
@@ -114,3 +116,23 @@ def test_tensors_on_the_second_gpu_leave_the_first_and_the_context_alone(
     binding.bind_input("x", "cuda", 1, np.float32, (4, 64), x.data_ptr())
     del session, binding
     assert (driver.opened, driver.thread.gpu, torch.current) == ({1}, current, 0)
+
+
+@pytest.mark.parametrize("as_bytes", [True, False])
+def test_a_model_from_memory_starts_the_driver_without_its_cache(
+    as_bytes, driver, monkeypatch, tmp_path
+):
+    seen, call = [], Driver.call
+
+    def note_the_start(self, name, *arguments):
+        if name == "cuInit":
+            seen.append(os.environ.get("CUDA_CACHE_DISABLE"))
+        call(self, name, *arguments)
+
+    monkeypatch.delenv("CUDA_CACHE_DISABLE", raising=False)
+    # A real driver may have started in an earlier test.
+    monkeypatch.setattr("lockstep.runtime.cuda.driver.load_driver", functools.cache(Driver))
+    monkeypatch.setattr(Driver, "call", note_the_start)
+    (path := tmp_path / "model.onnx").write_bytes(LAYERS)
+    lockstep.InferenceSession(LAYERS if as_bytes else path, providers=["CUDAExecutionProvider"])
+    assert seen == ["1" if as_bytes else None] and "CUDA_CACHE_DISABLE" not in os.environ

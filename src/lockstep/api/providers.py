@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +21,8 @@ from lockstep.api.provider_options import (
 from lockstep.errors import DeviceError, InvalidArgument
 from lockstep.runtime.cpu.device import CpuDevice
 from lockstep.runtime.device import Device
-from lockstep.store.engine import EngineFile
+from lockstep.store.folder import is_cache_off
+from lockstep.store.source import Source
 
 Providers = Sequence[str | tuple[str, Mapping[str, Any]]]
 # A list beside the providers, or a table by name as `get_provider_options` gives it.
@@ -92,19 +94,20 @@ def _require_provider(name: str) -> None:
 
 
 def choose_provider(
-    listed: Mapping[str, Mapping[str, str]], threads: int, engine: EngineFile | None = None
+    listed: Mapping[str, Mapping[str, str]], threads: int, source: Source
 ) -> Choice:
     """The first listed provider that works. Passing over others is one warning, never silent.
 
-    On its own device, an `engine`'s precision holds unless the provider's options ask for one.
+    On its own device, an engine's precision holds unless the provider's options ask for one.
     """
+    engine, is_private = source.engine, source.is_secret or is_cache_off()
     unknown = [name for name in listed if name not in (*_OURS, *_ONLY_IN_ONNXRUNTIME)]
     reasons = [describe_unknown("provider", name, _OURS) for name in unknown]
     for name, options in listed.items():
         if name in unknown:
             continue
         try:
-            device = _open_device(name, options, threads)
+            device = _open_device(name, options, threads, is_private)
         except DeviceError as error:
             reasons.append(f"{name} cannot be used: {error}.")
             continue
@@ -119,17 +122,21 @@ def choose_provider(
     raise DeviceError(f"{' '.join(reasons)} To allow the CPU instead, list {CPU} last.")
 
 
-def _open_device(provider: str, options: Mapping[str, str], threads: int) -> Device:
+def _open_device(
+    provider: str, options: Mapping[str, str], threads: int, is_private: bool
+) -> Device:
     if provider == CPU:
         return CpuDevice(int(options.get("threads", threads)))
     if provider not in (CUDA, TENSORRT):
         raise DeviceError("it exists only in onnxruntime")
     from lockstep.runtime.cuda.device import CudaDevice
+    from lockstep.runtime.cuda.driver import without_code_cache
 
     limits = [int(options.get(name, 0)) for name in ("gpu_mem_limit", "gpu_device_mem_limit")]
-    return CudaDevice(
-        int(options["device_id"]),
-        tensor_cores=options["use_tensor_cores"] == "1",
-        memory_limit=min(filter(None, limits), default=None),
-        stream=int(options["user_compute_stream"]) or None,
-    )
+    with without_code_cache() if is_private else nullcontext():
+        return CudaDevice(
+            int(options["device_id"]),
+            tensor_cores=options["use_tensor_cores"] == "1",
+            memory_limit=min(filter(None, limits), default=None),
+            stream=int(options["user_compute_stream"]) or None,
+        )

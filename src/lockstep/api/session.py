@@ -171,7 +171,7 @@ class InferenceSession:
             )
         with severity(self._settings.log_severity_level):
             source, threads = self._source, _threads(self._settings)
-            choice = choose_provider(listed, threads, source.engine)
+            choice = choose_provider(listed, threads, source)
             choice.device.keeps_memory = choice.device.name != "cpu" or _has_arena(self._settings)
             options = _compile_options(self._settings, choice.precision)
             if TENSORRT in choice.providers:

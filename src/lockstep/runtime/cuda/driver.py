@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
+import os
+from collections.abc import Iterator
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from typing import Any
 
@@ -14,6 +17,7 @@ OLDEST_DRIVER = 12000  # CUDA 12.0, which driver 525 brought.
 LIBRARY = system.CUDA_DRIVER
 # The legacy default stream, under the number that the driver, DLPack and CUDA arrays all give it.
 DEFAULT_STREAM = 1
+_NO_CACHE = "CUDA_CACHE_DISABLE"
 _OUT = POINTER(c_void_p)
 
 # Each function with the types of its arguments. Handles and device addresses are pointers.
@@ -134,3 +138,19 @@ def load_driver() -> Driver:
             f"the NVIDIA driver did not start: {error}. `lockstep doctor` tells why"
         ) from None
     return driver
+
+
+@contextlib.contextmanager
+def without_code_cache() -> Iterator[None]:
+    """A driver that starts in this context never writes the PTX that it compiles to a disk.
+
+    It reads the variable only as it starts, and no call or option of a module has that effect.
+    """
+    if load_driver.cache_info().currsize or _NO_CACHE in os.environ:
+        yield
+        return
+    os.environ[_NO_CACHE] = "1"
+    try:
+        yield
+    finally:
+        os.environ.pop(_NO_CACHE, None)
