@@ -17,16 +17,13 @@ from fuzzing.trial import CPU_ENGINES, GPU_ENGINES, Tally, try_case
 
 
 def test_cpu_and_onnxruntime_agree_with_the_reference():
+    """By seeds: Hypothesis' examples resemble each other, and vary with the imported modules."""
     tally, engines = Tally(), [*CPU_ENGINES, "onnxruntime", "sm_90-generic"]
-
-    @examples(30)
-    @given(cases)
-    def agree(case):
+    for seed in range(100, 130):
+        case = generate(Random(seed))
         onnx.shape_inference.infer_shapes(case.model, check_type=True, strict_mode=True)
         tally.add(verdict := try_case(case, engines))
-        assert verdict.faults == {}
-
-    agree()
+        assert verdict.faults == {}, f"seed {seed}"
     assert tally.shortfalls(engines) == []
 
 
