@@ -26,7 +26,7 @@ from lockstep.serving.protocol import JSON_LENGTH
 from lockstep.serving.tensors import DATATYPES
 
 ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join([str(SOURCE), *sys.path])}
-_CLIENTS, _TURNS, _IDLE_SECONDS = 16, 5, 5
+_CLIENTS, _TURNS, _IDLE_SECONDS = 16, 25, 5
 _HOLD_A_MODEL = """
 import sys, numpy, lockstep
 session = lockstep.InferenceSession(sys.argv[1], providers=[sys.argv[2]])
@@ -127,7 +127,7 @@ def measure_rate(model, feed, device, seconds):
     arguments = binary_request(feed), session.run(None, feed)[-1], _CLIENTS
     with server(model, device) as (_, port):
         # The first requests that wait together have the proof of independent rows made.
-        ask(port, *arguments, 3 * seconds)
+        ask(port, *arguments, 3)
         turns = [
             (
                 seconds_for_each(time.perf_counter, lambda: ask(port, *arguments, seconds)),
@@ -165,7 +165,7 @@ def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.serving", description=__doc__)
     add_model_arguments(parser, default=["minilm"])
     parser.add_argument("--on", choices=PROVIDERS, default="cpu")
-    parser.add_argument("--seconds", type=float, default=1.0, help="for each turn")
+    parser.add_argument("--seconds", type=float, default=0.3, help="for each turn")
     cache, names = chosen_models(parser, arguments := parser.parse_intermixed_args())
     for name in names:
         model, feeds = cache.path(name), cache.read_inputs(name).values()
