@@ -26,10 +26,13 @@ def release() -> str:
 @functools.cache
 def compiler_digest() -> str:
     """Covers all of lockstep's files, and the versions of the packages that shape its output."""
-    digest = hashlib.sha256()
-    for path in sorted(_PACKAGE.rglob("*.*")):
-        if path.parent.name != "__pycache__" and path.is_file():
-            digest.update(f"\0{path.relative_to(_PACKAGE)}\0".encode() + path.read_bytes())
+    digest, root = hashlib.sha256(), str(_PACKAGE)
+    # Every warm start comes here, and pathlib would take several times as long as the reading.
+    for folder, subfolders, names in os.walk(root):
+        subfolders[:] = sorted(x for x in subfolders if x != "__pycache__")
+        for path in filter(os.path.isfile, sorted(os.path.join(folder, x) for x in names)):
+            with open(path, "rb", buffering=0) as file:
+                digest.update(b"\0%b\0%b" % (os.fsencode(path.removeprefix(root)), file.read()))
     return short_digest(digest.digest(), *map(_installed, _SHAPING_THE_OUTPUT))
 
 
