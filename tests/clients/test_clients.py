@@ -20,12 +20,13 @@ def compare(tmp_path):
     """Floats must be within the relative L2 tolerance, and everything else equal."""
 
     def run(launcher, program, arguments):
-        results, cache = tmp_path / "results.npz", tmp_path / "cache"
+        results, log = tmp_path / "results.npz", tmp_path / "sessions"
+        log.write_text("")
         command = [*launcher, PROGRAMS / program, results, *arguments]
-        process = python(*command, LOCKSTEP_CACHE_DIR=str(cache), **NO_TELEMETRY)
+        process = python(*command, LOCKSTEP_SESSION_LOG=str(log), **NO_TELEMETRY)
         assert process.returncode == 0, process.stderr
-        # Compiled programs show which engine ran.
-        assert any(cache.glob("*.program")) == bool(launcher)
+        # The log shows which engine ran. The cache cannot, for a model that is given as bytes.
+        assert bool(log.read_text()) == bool(launcher)
         arrays = dict(np.load(results))
         results.unlink()
         return arrays
