@@ -21,7 +21,6 @@ from lockstep.api.provider_options import (
 from lockstep.errors import DeviceError, InvalidArgument
 from lockstep.runtime.cpu.device import CpuDevice
 from lockstep.runtime.device import Device
-from lockstep.store.folder import is_cache_off
 from lockstep.store.source import Source
 
 Providers = Sequence[str | tuple[str, Mapping[str, Any]]]
@@ -100,7 +99,7 @@ def choose_provider(
 
     On its own device, an engine's precision holds unless the provider's options ask for one.
     """
-    engine, is_private = source.engine, source.is_secret or is_cache_off()
+    engine, is_private = source.engine, not source.may_be_stored
     unknown = [name for name in listed if name not in (*_OURS, *_ONLY_IN_ONNXRUNTIME)]
     reasons = [describe_unknown("provider", name, _OURS) for name in unknown]
     for name, options in listed.items():

@@ -20,7 +20,7 @@ from lockstep.program.shapes import ShapeRange
 from lockstep.program.target import Options, Progress, Target
 from lockstep.runtime.device import Device
 from lockstep.store.engine import Compiled, write_engine
-from lockstep.store.folder import evict, is_cache_off, short_digest, usable_folder
+from lockstep.store.folder import evict, short_digest, usable_folder
 from lockstep.store.source import Source
 from lockstep.store.versions import compiler_digest
 from lockstep.system import is_trusted
@@ -47,7 +47,7 @@ def open_as_tensorrt(
             "compiled code."
         )
     # Only a program that asks for an engine's file gets one of a model that it passed in memory.
-    may_store = is_kept or (shapes.optimal and not source.is_secret and not is_cache_off())
+    may_store = is_kept or (shapes.optimal and source.may_be_stored)
     if source.engine is not None or not is_plain or not may_store:
         return open_compiled(source, device, options)
     take_over(source)

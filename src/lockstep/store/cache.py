@@ -18,7 +18,6 @@ from lockstep.store.container import Container, ContainerWriter, DamagedFile
 from lockstep.store.folder import cache_folder as cache_folder
 from lockstep.store.folder import (
     evict,
-    is_cache_off,
     note_use,
     replacing,
     short_digest,
@@ -53,7 +52,7 @@ class CachedVariants:
         # The entries of one family share their weights.
         self._family = f"{source.digest[:32]}-{short_digest(target, compiler_digest())}"
         self._key = f"{self._family}-{short_digest(options)}"
-        self._may_write = not source.is_secret and not is_cache_off()
+        self._may_write = source.may_be_stored
         self._weights, self._has_warned = source.weights, False
 
     def with_options(self, options: Options) -> CachedVariants:

@@ -205,6 +205,11 @@ class Source:
         if not self.is_secret:
             remember(("locations", self.file_digest), json.dumps(list(self._parts)[1:]))
 
+    @property
+    def may_be_stored(self) -> bool:
+        """Whether the model, or code that is compiled from it, may be written to a cache."""
+        return not self.is_secret and not is_cache_off()
+
     @functools.cached_property
     def file_digest(self) -> str:
         """That of the .onnx file alone."""
@@ -228,7 +233,7 @@ class Source:
         extents = {x: part for x, part in sorted(self._parts.items()) if isinstance(part, Extent)}
         is_large = sum(x.size for x in extents.values()) > _MOST_KEPT_IN_MEMORY_BYTES
         try:
-            if is_large and not self.is_secret and not is_cache_off():
+            if is_large and self.may_be_stored:
                 with contextlib.suppress(OSError):
                     copies = copy_of(list(extents.values()), self.digest[:32])
                     self._spares = dict(zip(extents, copies, strict=True))
