@@ -65,7 +65,7 @@ ON_THE_CPU := not cuda and not reference and not network_links
 windows-short: $(WINDOWS)
 	$(WINDOWS) -m lockstep demo
 	$(WINDOWS) -m pytest -k "$(ON_THE_CPU)" tests/platforms/test_linking.py \
-		tests/platforms/test_system.py tests/store/test_ownership.py
+		tests/platforms/test_system.py tests/store/test_ownership.py tests/store/test_other_users.py
 
 windows: windows-short
 	file=$(MINILM) && MINILM=Z:$$file $(WINDOWS) -m pytest \

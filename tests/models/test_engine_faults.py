@@ -14,7 +14,7 @@ from support.processes import python
 from support.systems import IS_WINDOWS, needs_posix
 
 import lockstep
-from lockstep import InferenceSession, system
+from lockstep import InferenceSession
 from lockstep.compiler.codegen import assembly, toolchain
 from lockstep.errors import CompilerError
 from lockstep.store import container
@@ -95,17 +95,10 @@ def test_a_cache_entry_with_damaged_weights_is_rebuilt(model, cache, checksums, 
 
 
 @needs_posix("permission bits")
-def test_the_cache_is_private_and_trusts_nothing_that_others_can_write(
-    model, tmp_path, cache, compiles
-):
+def test_the_cache_is_private(model, tmp_path, cache):
     assert_works(model)
     (entry,) = cache.glob("*.program")
     assert [stat.S_IMODE(x.stat().st_mode) for x in (cache, entry)] == [0o700, 0o600]
-    entry.chmod(0o666)
-    assert_works(model), assert_works(model)
-    assert len(compiles) == 2
-    foreign = os.stat_result((0o600, 0, 0, 1, os.geteuid() + 1, 0, 0, 0, 0, 0))
-    assert not system.is_trusted(foreign)
     # An engine is for others too, like any file of the user's.
     (tmp_path / "plain").touch()
     assert build(tmp_path)[0].stat().st_mode == (tmp_path / "plain").stat().st_mode

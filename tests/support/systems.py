@@ -24,3 +24,12 @@ def _can_link():
 
 
 needs_links = pytest.mark.skipif(not _can_link(), reason="no symbolic link can be made")
+
+
+def let_everybody_write(path):
+    if IS_WINDOWS:
+        from lockstep.system.access_lists import private_acl, set_acl
+
+        set_acl(str(path), f"{private_acl()}(A;OICI;FA;;;WD)")
+    else:
+        path.chmod(0o777)

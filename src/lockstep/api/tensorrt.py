@@ -6,7 +6,6 @@ import contextlib
 import functools
 import logging
 import os
-import stat
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -21,9 +20,10 @@ from lockstep.program.target import Options, Progress, Target
 from lockstep.runtime.device import Device
 from lockstep.store.engine import Compiled, write_engine
 from lockstep.store.folder import evict, short_digest, usable_folder
+from lockstep.store.reading import File
 from lockstep.store.source import Source
 from lockstep.store.versions import compiler_digest
-from lockstep.system import is_trusted
+from lockstep.system import make_trusted
 
 _log = logging.getLogger("lockstep")
 
@@ -87,7 +87,7 @@ def _origin(source: Source) -> dict[str, str]:
 def _fresh_engine(path: Path, source: Source) -> Source | None:
     """None also if another user can have put it there, as its native code would run."""
     with contextlib.suppress(OSError):
-        if is_trusted(path.stat()):
+        if File(path).is_trusted():
             stored = Source(path)
             stored.is_secret, stored.operators = source.is_secret, source.operators
             if stored.engine is None:
@@ -120,4 +120,4 @@ def _build(
     if is_private:
         evict(path)
     else:
-        path.chmod(path.stat().st_mode & ~(stat.S_IWGRP | stat.S_IWOTH))
+        make_trusted(path)

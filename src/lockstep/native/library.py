@@ -17,7 +17,7 @@ from lockstep.compat import ONNXRUNTIME_VERSION
 from lockstep.errors import Fail
 from lockstep.native import installation, sources
 from lockstep.store.folder import note_use, replacing, short_digest, usable_folder
-from lockstep.system import is_trusted
+from lockstep.store.reading import File
 
 NAME, SONAME, REDIRECT = "libonnxruntime.so", "libonnxruntime.so.1", "lockstep-redirect.so"
 
@@ -56,7 +56,7 @@ def cached_stand_in(spare_folder: Path) -> StandIn:
         stem = usable_folder().absolute() / f"{key}.{short_digest(usable_folder().absolute())}"
         stand_in = StandIn(library=Path(f"{stem}.so"), redirect=Path(f"{stem}-redirect.so"))
         paths = stand_in.library, stand_in.redirect
-        if not all(path.exists() and is_trusted(path.stat()) for path in paths):
+        if not all(path.exists() and File(path).is_trusted() for path in paths):
             _build(stand_in, is_private=True)
         for path in paths:
             note_use(path)

@@ -83,7 +83,7 @@ class Container:
     def __init__(self, source: File | bytes, magic: bytes, *, is_private: bool = False) -> None:
         self._source, self._is_private = source, is_private
         self.size = source.size if isinstance(source, File) else len(source)
-        if is_private and isinstance(source, File) and not system.is_trusted(source.status):
+        if is_private and isinstance(source, File) and not source.is_trusted():
             raise DamagedFile("another user can have written it")
         if self.size < _ALIGNMENT:
             raise DamagedFile(f"it is cut off at {self.size} bytes")

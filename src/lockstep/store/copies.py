@@ -22,7 +22,6 @@ from lockstep.store.folder import (
     usable_folder,
 )
 from lockstep.store.reading import Extent, File, FileChanged
-from lockstep.system import is_trusted
 
 # Sessions of one model share a descriptor.
 _open: weakref.WeakValueDictionary[object, File] = weakref.WeakValueDictionary()
@@ -56,7 +55,7 @@ def _cached(extents: Sequence[Extent], path: Path) -> File:
 
 
 def _holds(file: File, extents: Sequence[Extent]) -> bool:
-    if not is_trusted(file.status):
+    if not file.is_trusted():
         return False
     if recall(_subject(file)) != "whole":
         if any(Extent(file, at, x.size).digest != x.digest for x, at in _placed(extents)):

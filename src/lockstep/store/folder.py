@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import glob
 import hashlib
 import os
@@ -64,9 +65,11 @@ def replacing(path: Path, *, is_private: bool) -> Iterator[BinaryIO]:
     stem = path.name[:48]
     remove_abandoned(path.parent, glob.escape(stem))
     partial = path.with_name(f"{stem}.{os.urandom(8).hex()}.partial")
-    mode = 0o600 if is_private else 0o666
+    opener = (lambda *_: system.create_private(partial)) if is_private else None
     try:
-        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        with open(partial, "xb", opener=opener) as file:
+            if is_private and not system.is_trusted(file.fileno()):
+                raise PermissionError(errno.EPERM, "its file system cannot keep other users out")
             yield file
             if not is_private:
                 # A power cut must not cost the old file too. What is in the cache can be made anew.
@@ -93,7 +96,7 @@ def is_settled(changed: float) -> bool:
 
 def recall(subject: object) -> str | None:
     with contextlib.suppress(OSError, UnicodeError), _note_on(subject).open("rb") as file:
-        if system.is_trusted(os.fstat(file.fileno())):
+        if system.is_trusted(file.fileno()):
             return file.read().decode()
     return None
 

@@ -77,6 +77,11 @@ class File:
     def release(self) -> None:
         self._held = None
 
+    def is_trusted(self) -> bool:
+        """Whether no other user can have written it."""
+        opened = self._held or _Descriptor(self.path)
+        return system.is_trusted(opened.number)
+
     def is_unchanged(self) -> bool:
         """Whether its times prove that nothing has written to it since it was opened."""
         return self._was_settled and self.present_identity() == self.identity

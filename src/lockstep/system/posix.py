@@ -25,6 +25,7 @@ RELOAD_SIGNALS = (signal.SIGHUP,)
 EVENT_LOOP_PACKAGES = ("uvloop",)
 
 _IS_MACOS = sys.platform == "darwin"
+_WRITABLE_BY_OTHERS = stat.S_IWGRP | stat.S_IWOTH
 _ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
 # By LLVM's name: the word and the bit in Linux's auxiliary vector, and macOS's name.
@@ -68,6 +69,11 @@ def open_for_reading(path: Path) -> int:
     return os.open(path, os.O_RDONLY | os.O_NONBLOCK)
 
 
+def create_private(path: Path) -> int:
+    """A descriptor for writing a new file, which no other user can open."""
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+
+
 def read_at(descriptor: int, into: memoryview, offset: int) -> int:
     """How many bytes were read. Threads may share the descriptor."""
     return os.preadv(descriptor, [into], offset)
@@ -93,9 +99,15 @@ def last_change_ns(descriptor: int) -> int:
     return os.fstat(descriptor).st_ctime_ns
 
 
-def is_trusted(status: os.stat_result) -> bool:
-    """Whether no other user can have written a file."""
-    return status.st_uid in (os.geteuid(), 0) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+def is_trusted(descriptor: int) -> bool:
+    """Whether no other user can have written a file, apart from the administrator."""
+    status = os.fstat(descriptor)
+    return status.st_uid in (os.geteuid(), 0) and not status.st_mode & _WRITABLE_BY_OTHERS
+
+
+def make_trusted(path: Path) -> None:
+    """Takes the right to write one of this user's files from all others."""
+    path.chmod(path.stat().st_mode & ~_WRITABLE_BY_OTHERS)
 
 
 def boot_identity() -> str:

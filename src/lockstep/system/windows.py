@@ -17,6 +17,9 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import psutil
 
+from lockstep.system import access_lists
+from lockstep.system.win32 import THIS_PROCESS, bind, checked, kernel
+
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
@@ -31,7 +34,8 @@ EVENT_LOOP_PACKAGES: tuple[str, ...] = ()
 _COMMIT_AND_RESERVE, _RELEASE = 0x3000, 0x8000
 _PAGE_READWRITE, _PAGE_EXECUTE_READ = 0x04, 0x20
 _GENERIC_READ, _SHARE_ALL, _OPEN_EXISTING, _FOLDERS_TOO = 0x8000_0000, 7, 3, 0x0200_0000
-_INVALID_HANDLE, _THIS_PROCESS = HANDLE(-1).value, HANDLE(-1)
+_GENERIC_WRITE, _CREATE_NEW = 0x4000_0000, 1
+_INVALID_HANDLE = HANDLE(-1).value
 _END_OF_FILE = 38
 _MOST_BYTES_AT_ONCE = 1 << 30
 # FILE_BASIC_INFO has five words. Its times count 100 ns from the year 1601.
@@ -45,40 +49,25 @@ _EXCEPTIONS = {
     0xC000_0409: "abort",
 }
 
-_kernel = ctypes.WinDLL("kernel32", use_last_error=True)
-
-
-def _function(name: str, result: Any, *arguments: Any) -> Any:
-    function = _kernel[name]
-    function.restype, function.argtypes = result, arguments
-    return function
-
-
-_allocate = _function("VirtualAlloc", LPVOID, LPVOID, ctypes.c_size_t, DWORD, DWORD)
-_protect = _function("VirtualProtect", BOOL, LPVOID, ctypes.c_size_t, DWORD, LPVOID)
-_free = _function("VirtualFree", BOOL, LPVOID, ctypes.c_size_t, DWORD)
-_flush = _function("FlushInstructionCache", BOOL, HANDLE, LPVOID, ctypes.c_size_t)
-_create = _function("CreateFileW", HANDLE, LPCWSTR, DWORD, DWORD, LPVOID, DWORD, DWORD, HANDLE)
-_read = _function("ReadFile", BOOL, HANDLE, LPVOID, DWORD, LPVOID, LPVOID)
-_write = _function("WriteFile", BOOL, HANDLE, LPVOID, DWORD, LPVOID, LPVOID)
-_inquire = _function("GetFileInformationByHandleEx", BOOL, HANDLE, ctypes.c_int, LPVOID, DWORD)
-
-
-def _checked(result: int | None) -> int:
-    if not result:
-        raise ctypes.WinError(ctypes.get_last_error())
-    return result
+_allocate = bind(kernel, "VirtualAlloc", LPVOID, LPVOID, ctypes.c_size_t, DWORD, DWORD)
+_protect = bind(kernel, "VirtualProtect", BOOL, LPVOID, ctypes.c_size_t, DWORD, LPVOID)
+_free = bind(kernel, "VirtualFree", BOOL, LPVOID, ctypes.c_size_t, DWORD)
+_flush = bind(kernel, "FlushInstructionCache", BOOL, HANDLE, LPVOID, ctypes.c_size_t)
+_create = bind(kernel, "CreateFileW", HANDLE, LPCWSTR, DWORD, DWORD, LPVOID, DWORD, DWORD, HANDLE)
+_read = bind(kernel, "ReadFile", BOOL, HANDLE, LPVOID, DWORD, LPVOID, LPVOID)
+_write = bind(kernel, "WriteFile", BOOL, HANDLE, LPVOID, DWORD, LPVOID, LPVOID)
+_inquire = bind(kernel, "GetFileInformationByHandleEx", BOOL, HANDLE, ctypes.c_int, LPVOID, DWORD)
 
 
 class CodePages:
     address = 0
 
     def __init__(self, size: int) -> None:
-        self.address = _checked(_allocate(None, size, _COMMIT_AND_RESERVE, _PAGE_READWRITE))
+        self.address = checked(_allocate(None, size, _COMMIT_AND_RESERVE, _PAGE_READWRITE))
 
     def make_executable(self, size: int) -> None:
-        _checked(_protect(self.address, size, _PAGE_EXECUTE_READ, ctypes.byref(DWORD())))
-        _checked(_flush(_THIS_PROCESS, self.address, size))
+        checked(_protect(self.address, size, _PAGE_EXECUTE_READ, ctypes.byref(DWORD())))
+        checked(_flush(THIS_PROCESS, self.address, size))
 
     def __del__(self, free: Callable[..., int] = _free, release: int = _RELEASE) -> None:
         if self.address:
@@ -92,13 +81,26 @@ def c_libraries() -> Sequence[ctypes.CDLL]:
 
 def open_for_reading(path: Path) -> int:
     """`os.open` would forbid renaming and deleting the file."""
+    handle = _open(path, _GENERIC_READ, None, _OPEN_EXISTING, _FOLDERS_TOO)
+    return msvcrt.open_osfhandle(handle, os.O_RDONLY | os.O_NOINHERIT)
+
+
+def create_private(path: Path) -> int:
+    with access_lists.security_descriptor(access_lists.private_acl()) as descriptor:
+        # SECURITY_ATTRIBUTES: its own size, the descriptor, and whether children inherit the file.
+        attributes = (LPVOID * 3)(ctypes.sizeof(LPVOID * 3), descriptor, None)
+        handle = _open(path, _GENERIC_WRITE, attributes, _CREATE_NEW, 0)
+    return msvcrt.open_osfhandle(handle, os.O_WRONLY | os.O_NOINHERIT)
+
+
+def _open(path: Path, access: int, security: Any, disposition: int, flags: int) -> int:
     if "\0" in str(path):
         raise ValueError("embedded null character")
-    handle = _create(str(path), _GENERIC_READ, _SHARE_ALL, None, _OPEN_EXISTING, _FOLDERS_TOO, None)
+    handle: int = _create(str(path), access, _SHARE_ALL, security, disposition, flags, None)
     if handle == _INVALID_HANDLE:
         error = ctypes.WinError(ctypes.get_last_error())
         raise OSError(error.errno, os.strerror(error.errno or errno.EINVAL), str(path))
-    return msvcrt.open_osfhandle(handle, os.O_RDONLY | os.O_NOINHERIT)
+    return handle
 
 
 def read_at(descriptor: int, into: memoryview, offset: int) -> int:
@@ -115,7 +117,7 @@ def _transfer(function: Any, descriptor: int, memory: memoryview, offset: int) -
     buffer = (ctypes.c_char * 0).from_buffer(memory)
     handle, size = msvcrt.get_osfhandle(descriptor), min(memory.nbytes, _MOST_BYTES_AT_ONCE)
     has_succeeded = function(handle, buffer, size, ctypes.byref(count), overlapped)
-    _checked(has_succeeded or ctypes.get_last_error() == _END_OF_FILE)
+    checked(has_succeeded or ctypes.get_last_error() == _END_OF_FILE)
     return count.value
 
 
@@ -156,13 +158,17 @@ def remove_file(path: Path) -> None:
 def last_change_ns(descriptor: int) -> int:
     """`st_ctime` is the time of creation here. FAT keeps only the time of writing."""
     info, handle = (ctypes.c_int64 * 5)(), msvcrt.get_osfhandle(descriptor)
-    _checked(_inquire(handle, _BASIC_INFO, info, ctypes.sizeof(info)))
+    checked(_inquire(handle, _BASIC_INFO, info, ctypes.sizeof(info)))
     return 100 * (int(info[_CHANGE_TIME] or info[_WRITE_TIME]) - _TICKS_BEFORE_1970)
 
 
-def is_trusted(status: os.stat_result) -> bool:
-    """A status tells nothing of access lists. The cache's usual folder is the user's alone."""
-    return True
+def is_trusted(descriptor: int) -> bool:
+    return access_lists.only_we_can_write(msvcrt.get_osfhandle(descriptor))
+
+
+def make_trusted(path: Path) -> None:
+    """Other users lose the right to read it too."""
+    access_lists.set_acl(str(path), access_lists.private_acl())
 
 
 def boot_identity() -> str:
