@@ -8,6 +8,7 @@ from support.models import parse
 from lockstep.dtypes import DType
 from lockstep.host import ObjectTable
 from lockstep.host.functions import patterns
+from lockstep.host.packed_texts import pack_texts
 
 
 def test_a_fresh_table_has_the_model_s_strings_and_none_of_another_run():
@@ -53,3 +54,43 @@ def test_a_full_match_agrees_with_re2_s_own(pattern):
     texts = ["a", "ab", "", "ab\n", "aé", noise + "a" + "b" * 20, noise + "b" * 21]
     expected = [bool(patterns.compile_pattern(pattern).fullmatch(x.encode())) for x in texts]
     assert patterns.full_match(np.array(texts, object), pattern=pattern).tolist() == expected
+
+
+def test_a_batch_gets_the_handles_that_single_strings_get():
+    rng = np.random.default_rng(0)
+    spellings = ["".join(rng.choice([*"ab é"], length)) for length in rng.integers(0, 40, 3000)]
+    known = tuple(dict.fromkeys(["", "a\0b", "\udcff", "a\n", *spellings[:2000]]))
+    model, short = ObjectTable(known), [x for x in spellings if len(x) < 4] * 4
+    near = [x + "a" for x in known[3:]] + [x[:-1] for x in known[3:]]
+    for texts in (spellings, short * 2, near, [*spellings, "a\0b"], [*spellings, "\udcff"]):
+        together, singly = model.fresh(), model.fresh()
+        handles = together.encode(texts, DType.STRING)
+        assert handles.tolist() == [singly.encode(x, DType.STRING).item() for x in texts]
+        assert together.decode(handles, DType.STRING).tolist() == texts
+    assert model._fixed.index.find(pack_texts(short))[1].size < len(short) / 2
+
+
+def random_pattern(rng, depth):
+    atoms = [*"abK.é", r"\w", r"\D", "[^a]", r"[\]a-b]", r"\pL", r"\.", r"\x61", r"\n", "()"]
+    if depth == 0:
+        return rng.choice(atoms)
+    left, right = (random_pattern(rng, rng.integers(depth)) for _ in range(2))
+    repeat = rng.choice(["", "*", "+", "?", "*?", "{2}", "{0}", "{1,}", "{0,2}", "{2,3}"])
+    return rng.choice(["{}{}{}", "({}|{}){}", "(?:{}{}){}", "{}|({}|){}"]).format(
+        f"({left})", f"(?:{right})", repeat
+    )
+
+
+@pytest.mark.parametrize("letters", ["abk.\n]", "abK\N{KELVIN SIGN}é7😀"])
+def test_the_automaton_agrees_with_re2(letters):
+    rng = np.random.default_rng(0)
+    texts = ["".join(rng.choice([*letters], length)) for length in rng.integers(0, 7, 250)]
+    texts += ["ab" * length for length in range(110, 140)]
+    forms = ["{}", "^{}$", "(?i){}", "(?s){}.*"]
+    drawn = [rng.choice(forms).format(random_pattern(rng, 3)) for _ in range(60)]
+    unusual = [r"a\b.*", "[[:alpha:]]+", r"\Qa.\E", "a{,2}", "a{01}", "a(?i)B", "[^]a]*", "a$|b"]
+    for pattern in [*drawn, "", "(ab)+", "a+?b{1,2}", ".*a.{12}", *unusual]:
+        expected = [bool(patterns.compile_pattern(pattern).fullmatch(x.encode())) for x in texts]
+        found = patterns.full_match(np.array(texts, object).reshape(2, -1), pattern=pattern)
+        assert found.ravel().tolist() == expected, pattern
+    assert all(map(patterns._automaton, drawn))

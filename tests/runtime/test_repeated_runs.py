@@ -104,3 +104,33 @@ def test_a_large_output_is_recycled_only_when_no_view_of_it_is_left(place):
     views = [run(1)[5:].reshape(-1, 1).T, memoryview(run(2)), np.from_dlpack(run(3))]
     assert len({run(number).ctypes.data for number in range(4, 9)}) == 1
     assert [np.unique(view).tolist() for view in views] == [[-1], [-2], [-3]]
+
+
+def test_repeated_steps_on_the_host_follow_new_strings(place, monkeypatch):
+    model = parse("""(string[N] x, int64[N] at) => (string y, string z, bool same, int64 n) {
+        suffix = Constant<value = string {"!"}>()
+        picked = Gather(x, at)
+        y = StringConcat(picked, suffix)
+        z = Gather(y, at)
+        same = Equal(x, picked)
+        n = Constant<value = int64 {7}>()
+    }""")
+    session, stepped = session_on(place, model), calls_to(monkeypatch, Execution, "run")
+    for turn in range(6):
+        x, at = np.array([f"a{turn}", "!", f"b{turn}"], object), np.array([turn % 3, 2, 0])
+        y, z, same, n = session.run(None, {"x": x, "at": at})
+        np.testing.assert_array_equal([y, z], [x[at] + "!", x[at][at] + "!"])
+        assert (same.tolist(), n) == ((x == x[at]).tolist(), 7)
+        y[:], n[...] = "changed", 0
+    assert len(stepped) == (2 if place == "cpu" else 6)
+    with pytest.raises(lockstep.errors.InvalidArgument, match="Gather"):
+        session.run(None, {"x": x, "at": np.array([0, 1, 3])})
+
+
+def test_a_size_that_a_host_function_finds_may_change_between_repeated_runs(place):
+    split = "(string[N] x) => (string y, int64 n) {{ parts, n = StringSplit(x) y = {} }}"
+    for last, copies in (("Identity(parts)", 1), ("Concat<axis = 1>(parts, parts)", 2)):
+        session = session_on(place, parse(split.format(last)))
+        for text in ["a b"] * 4 + ["c", "d e f"]:
+            y, n = session.run(None, {"x": np.array([text], object)})
+            assert (y.tolist(), n.tolist()) == ([text.split() * copies], [len(text.split())])

@@ -4,7 +4,7 @@ The runtime and the reference interpreter call the same functions.
 """
 
 from lockstep.host import functions as _functions  # noqa: F401  (registers them)
-from lockstep.host.calling import apply_host_function
+from lockstep.host.calling import HostFunction
 from lockstep.host.objects import NoValue, ObjectTable
 
-__all__ = ["NoValue", "ObjectTable", "apply_host_function"]
+__all__ = ["HostFunction", "NoValue", "ObjectTable"]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from lockstep.errors import InvalidArgument
@@ -17,19 +18,23 @@ def host_function(function: Function) -> Function:
     """Register a function under its name.
 
     It takes arrays (of objects, for strings) and containers, then its attributes as keywords,
-    and returns one result or a tuple. It must not write to its arguments. A `ValueError` from it
-    reaches the user behind the node's name.
+    and returns one result or a tuple. Its strings are `str`. It must not write to its arguments.
+    A `ValueError` from it reaches the user behind the node's name.
     """
     _FUNCTIONS[function.__name__] = function
     return function
 
 
-def apply_host_function(
-    name: str, values: Sequence[Any], attributes: Mapping[str, Any], label: str
-) -> tuple[Any, ...]:
-    """Calls a host function. Strings and containers take the place of their handles."""
-    try:
-        results = _FUNCTIONS[name](*values, **attributes)
-    except ValueError as error:
-        raise InvalidArgument(f"{label}: {harmless(str(error))}") from error
-    return results if isinstance(results, tuple) else (results,)
+class HostFunction:
+    """A host function with a node's attributes. `label` names that node."""
+
+    def __init__(self, name: str, attributes: Mapping[str, Any], label: str) -> None:
+        self._function, self._label = functools.partial(_FUNCTIONS[name], **attributes), label
+
+    def apply(self, values: Iterable[Any]) -> tuple[Any, ...]:
+        """Strings and containers take the place of their handles."""
+        try:
+            results = self._function(*values)
+        except ValueError as error:
+            raise InvalidArgument(f"{self._label}: {harmless(str(error))}") from error
+        return results if isinstance(results, tuple) else (results,)

@@ -2,30 +2,59 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from lockstep.dtypes import Array, DType
+from lockstep.host.packed_texts import TextIndex, pack_texts
+
+# A dictionary is faster for fewer strings, as each call of NumPy has a cost.
+_FEWEST_FOR_AN_INDEX = 512
 
 
 class NoValue:
     """The feed of an optional input that holds nothing. A feed of None is an input not fed."""
 
 
-def as_content(value: Any, dtype: DType) -> Any:
-    """A feed or a result in the form that host functions take. Strings are arrays of `str`."""
-    if dtype is DType.OBJECT:
-        return None if value is NoValue else value
-    if dtype is not DType.STRING:
-        return np.asarray(value, dtype.numpy, order="C")
+def holds_only_str(texts: Array) -> bool:
+    return operator.countOf(map(type, texts.ravel().tolist()), str) == texts.size
+
+
+def as_strings(value: Any) -> Array:
+    """An array of `str`, which is the form in which host functions take and give strings."""
     texts = np.asarray(value, object)
-    if {str}.issuperset(map(type, items := texts.ravel().tolist())):
+    if holds_only_str(texts):
         return texts
+    items = texts.ravel().tolist()
     items = [x.decode(errors="surrogateescape") if isinstance(x, bytes) else str(x) for x in items]
     return np.array(items, object).reshape(texts.shape)
+
+
+def as_content(value: Any, dtype: DType) -> Any:
+    """A feed or a result in the form that host functions take."""
+    if dtype is DType.OBJECT:
+        return None if value is NoValue else value
+    return as_strings(value) if dtype.is_handle else np.asarray(value, dtype.numpy, order="C")
+
+
+class _ModelStrings:
+    """A model's own strings, in the order of their handles, with what finds them."""
+
+    def __init__(self, texts: Sequence[str]) -> None:
+        self.texts, self.handles = texts, {text: handle for handle, text in enumerate(texts)}
+
+    @functools.cached_property
+    def array(self) -> Array:
+        return np.array(self.texts, object)
+
+    @functools.cached_property
+    def index(self) -> TextIndex:
+        return TextIndex(self.texts)
 
 
 class ObjectTable:
@@ -36,9 +65,10 @@ class ObjectTable:
     run follow them.
     """
 
+    __slots__ = ("_containers", "_fixed", "_handles", "_texts")
+
     def __init__(self, strings: Sequence[str] = ("",)) -> None:
-        self._fixed = strings
-        self._fixed_handles = {text: handle for handle, text in enumerate(strings)}
+        self._fixed = _ModelStrings(strings)
         self._handles: dict[str, int] = {}
         self._texts: list[str] = []
         self._containers: list[Any] = []
@@ -46,13 +76,12 @@ class ObjectTable:
     def fresh(self) -> ObjectTable:
         """A table for another run, in a time that does not grow with the model's strings."""
         table = object.__new__(ObjectTable)
-        table._fixed, table._fixed_handles = self._fixed, self._fixed_handles
-        table._handles, table._texts, table._containers = {}, [], []
+        table._fixed, table._handles, table._texts, table._containers = self._fixed, {}, [], []
         return table
 
     @property
     def strings(self) -> tuple[str, ...]:
-        return *self._fixed, *self._handles
+        return *self._fixed.texts, *self._handles
 
     def encode(self, value: Any, dtype: DType) -> Array:
         """The tensor that stands for a host value."""
@@ -60,27 +89,36 @@ class ObjectTable:
 
     def handles_of(self, content: Any, dtype: DType) -> Array:
         """Like `encode`, for what has passed `as_content`."""
+        if not dtype.is_handle:
+            return np.asarray(content)
         if dtype is DType.OBJECT:
             self._containers.append(content)
             return np.array(len(self._containers) - 1, np.int64)
-        if dtype is not DType.STRING:
-            return np.asarray(content)
-        # No Python code runs for each string. A new one is numbered by how many came before it.
-        texts, known = content.ravel(), self._handles
-        found = map(self._fixed_handles.get, texts.tolist(), itertools.repeat(-1))
-        handles = np.fromiter(found, np.int64, texts.size)
-        if others := texts[is_other := handles < 0].tolist():
-            numbers = map(known.setdefault, others, iter(known.__len__, None))
-            handles[is_other] = np.fromiter(numbers, np.int64, len(others)) + len(self._fixed)
-        return handles.reshape(content.shape)
+        texts: Array = content
+        items = texts.ravel().tolist()
+        is_worth_it = len(items) >= _FEWEST_FOR_AN_INDEX and len(self._fixed.texts) > 1
+        if is_worth_it and (packed := pack_texts(items)):
+            handles, missed = self._fixed.index.find(packed)
+            handles[missed] = self._one_by_one(texts.take(missed).tolist())
+        else:
+            handles = self._one_by_one(items)
+        return handles if texts.ndim == 1 else handles.reshape(texts.shape)
+
+    def _one_by_one(self, texts: list[str]) -> Array:
+        """A new string is numbered by how many came before it."""
+        fixed, own, count = self._fixed.handles, self._handles, len(self._fixed.texts)
+        handles = [fixed[x] if x in fixed else count + own.setdefault(x, len(own)) for x in texts]
+        return np.array(handles, np.int64)
 
     def decode(self, tensor: Array, dtype: DType) -> Any:
         """The host value that a tensor stands for."""
+        if not dtype.is_handle:
+            return tensor
         if dtype is DType.OBJECT:
             return self._containers[tensor.item()]
-        if dtype is not DType.STRING:
-            return tensor
-        fixed, own, count = self._fixed, self._texts, len(self._fixed)
+        fixed, own, count = self._fixed.texts, self._texts, len(self._fixed.texts)
+        if not self._handles:
+            return self._fixed.array.take(tensor.ravel()).reshape(tensor.shape)
         own += list(itertools.islice(reversed(self._handles), len(self._handles) - len(own)))[::-1]
         texts = [fixed[x] if x < count else own[x - count] for x in tensor.ravel().tolist()]
         return np.array(texts, object).reshape(tensor.shape)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from lockstep.dtypes import Array, DType
 from lockstep.errors import InvalidArgument
 from lockstep.host import NoValue
-from lockstep.host.objects import as_content
+from lockstep.host.objects import as_strings, holds_only_str
 from lockstep.models.interchange import gpu_tensor_of
 from lockstep.program.signature import Port, Signature, ValueType
 from lockstep.runtime.cuda.copying import clone
@@ -69,14 +69,17 @@ def _wrong_names(ports: tuple[Port, ...], feed: Mapping[str, Any]) -> InvalidArg
 def accept(name: str, expected: ValueType, value: Any) -> Any:
     """One input's value. A tensor on a GPU stays there, unless it is in a container."""
     if expected.kind == "tensor":
-        if not (
-            type(value) is np.ndarray
-            and value.dtype is expected.plain_numpy
-            and (flags := value.flags).c_contiguous
-            and flags.aligned
-        ):
+        if type(value) is not np.ndarray:
             value = _as_tensor(name, expected, value)
-        _check_shape(name, expected, value.shape)
+        elif not (value.dtype is expected.plain_numpy and value.flags.carray):
+            value = _as_array(name, expected, value)
+        # onnxruntime does not check what is declared as a scalar, and programs feed it one element.
+        if declared := expected.shape:
+            if len(shape := value.shape) != len(declared):
+                raise _wrong_shape(name, declared, shape)
+            for axis, extent in expected.fixed_extents:
+                if shape[axis] != extent:
+                    raise _wrong_shape(name, declared, shape)
         return value
     value = value.content if isinstance(value, Wrapped) else value
     assert expected.element is not None
@@ -111,13 +114,11 @@ def _as_tensor(name: str, expected: ValueType, value: Any) -> Tensor:
 
 def _as_array(name: str, expected: ValueType, value: Any) -> Array:
     if expected.dtype is DType.STRING:
-        texts = np.asarray(value, object)
-        if (kinds := set(map(type, texts.flat))) <= {str}:
+        if holds_only_str(texts := np.asarray(value, object)):
             return texts
-        if not all(issubclass(kind, (str, bytes)) for kind in kinds):
+        if not all(issubclass(kind, (str, bytes)) for kind in set(map(type, texts.flat))):
             raise InvalidArgument(f"Input {name!r} must hold strings only.")
-        decoded: Array = as_content(texts, DType.STRING)
-        return decoded
+        return as_strings(texts)
     dtype = expected.stored.numpy
     if isinstance(value, np.ndarray | np.generic):
         if value.dtype == dtype and value.flags.c_contiguous and value.flags.aligned:
@@ -143,17 +144,7 @@ def _as_array(name: str, expected: ValueType, value: Any) -> Array:
     )
 
 
-def _check_shape(name: str, expected: ValueType, shape: tuple[int, ...]) -> None:
-    declared = expected.shape
-    # onnxruntime does not check what is declared as a scalar, and programs feed it one element.
-    if not declared:
-        return
-    if len(declared) == len(shape):
-        for wanted, extent in zip(declared, shape, strict=True):
-            if wanted != extent and isinstance(wanted, int):
-                break
-        else:
-            return
-    raise InvalidArgument(
+def _wrong_shape(name: str, declared: Sequence[object], shape: Sequence[int]) -> InvalidArgument:
+    return InvalidArgument(
         f"Input {name!r} must have the shape {list(declared)}, but has {list(shape)}."
     )

@@ -12,8 +12,8 @@ import numpy as np
 from lockstep.dtypes import Array
 from lockstep.program.abi import ALIGNMENT
 
-_OBJECT_HEADER = object.__basicsize__
-_word_at = ctypes.c_int64.from_address
+# The word after an object's header, at the position of the object's own first word.
+_FIRST_FIELDS = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_int64))
 
 
 def aligned_bytes(count: int) -> Array:
@@ -34,7 +34,8 @@ def aligned_pieces(sizes: Sequence[int]) -> list[Array]:
 def address_of(array: Array) -> int:
     """NumPy's C interface puts it first in the object. Going through `array.ctypes` is slow."""
     assert isinstance(array, np.ndarray)
-    return _word_at(id(array) + _OBJECT_HEADER).value
+    address: int = _FIRST_FIELDS[id(array) >> 3]
+    return address
 
 
 class _Memory:

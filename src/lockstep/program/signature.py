@@ -42,6 +42,11 @@ class ValueType:
         """The NumPy type of the arrays that need no conversion, if there are any."""
         return None if self.stored.is_handle else self.stored.numpy
 
+    @functools.cached_property
+    def fixed_extents(self) -> tuple[tuple[int, int], ...]:
+        """The axes that are declared with a number, and those numbers."""
+        return tuple((axis, x) for axis, x in enumerate(self.shape or ()) if isinstance(x, int))
+
 
 @dataclass(frozen=True)
 class Port:
@@ -91,9 +96,10 @@ def dimension_symbol(position: int, axis: int) -> str:
 
 def feed_shapes(signature: Signature, feeds: Sequence[Any]) -> list[tuple[int, ...] | None]:
     """None for an input that is not fed. A container counts as a scalar, which is its handle."""
+    ports = signature.inputs
     return [
-        None if feed is None else feed.shape if port.type.kind == "tensor" else ()
-        for port, feed in zip(signature.inputs, feeds, strict=True)
+        None if feed is None else feed.shape if ports[position].type.kind == "tensor" else ()
+        for position, feed in enumerate(feeds)
     ]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -105,6 +106,11 @@ class Result:
     value: int
     dtype: DType
     shape: tuple[int | str | None, ...]
+
+    @functools.cached_property
+    def bound_axes(self) -> tuple[tuple[int, str], ...]:
+        """The axes that bind a symbol, with its name."""
+        return tuple((axis, x) for axis, x in enumerate(self.shape) if isinstance(x, str))
 
 
 @dataclass(frozen=True)

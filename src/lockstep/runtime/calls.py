@@ -46,8 +46,8 @@ class Installed:
 class Calls:
     """A kernel's arguments are pointers into the `table`, so a new shape changes no record.
 
-    The native `function` takes the `Launcher` record `all`. `graphs` and `drift` are the
-    workspace's to use.
+    The native `function` takes the `Launcher` record `all`, or its `address`. `graphs` and `drift`
+    are the workspace's to use.
     """
 
     def __init__(self, launches: Sequence[Launch], installed: Installed, table: Any) -> None:
@@ -66,6 +66,7 @@ class Calls:
             if (load := kernels[launch.function].load)
         ]
         self.all = self.launcher(0, len(launches))
+        self.address = word_address(self.all)
 
     def load_what_is_needed(self) -> None:
         """For the sizes that the table is planned for."""

@@ -4,25 +4,27 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from lockstep.dtypes import Array
-from lockstep.host import ObjectTable, apply_host_function
+from lockstep.host import HostFunction, ObjectTable
 from lockstep.program import steps
 from lockstep.program.placement import host_placement, kernel_placement
 from lockstep.program.program import Program
 from lockstep.runtime.calls import Installed
 from lockstep.runtime.control import Control, Effort, Observer
 from lockstep.runtime.faults import Faults
+from lockstep.runtime.host_calls import HostCaller
 from lockstep.runtime.repeating import iterations_in_a_call, repeat_natively
 from lockstep.runtime.segments import SegmentState
-from lockstep.runtime.values import HostObject, Value, host_value
+from lockstep.runtime.values import HostObject, Value
 from lockstep.runtime.workspace import Workspace
 
-_NO_OBJECTS = ObjectTable()
+# A method of `Execution`, the step that it takes, and the tensors that nothing needs afterwards.
+_Action: TypeAlias = "tuple[Callable[[Execution, Any], None], steps.Step, tuple[int, ...]]"
 
 
 class Execution:
@@ -32,10 +34,17 @@ class Execution:
     """
 
     def __init__(
-        self, program: Program, installed: Installed, workspace: Workspace, device: str
+        self,
+        program: Program,
+        installed: Installed,
+        workspace: Workspace,
+        device: str,
+        objects_of_model: ObjectTable,
     ) -> None:
         self.program, self.installed, self.workspace = program, installed, workspace
-        self._device = device
+        self._device, self.objects_of_model = device, objects_of_model
+        self._actions: dict[int, list[_Action]] = {}
+        self._callers: dict[int, HostCaller] = {}
         self.states: dict[int, SegmentState] = {}
         self.faults = Faults(program.fault_sites, workspace) if program.fault_sites else None
         self.constants = {}
@@ -46,7 +55,7 @@ class Execution:
             self.constants[constant.value] = Value(constant.shape, constant.dtype, host, address)
         self.symbols: dict[str, int] = {}
         self.values: dict[int, Value] = {}
-        self.objects = _NO_OBJECTS
+        self.objects = objects_of_model
         self.control: Control | None = None
         self._observer: Observer | None = None
         self._targets: Mapping[int, Value] | None = None
@@ -66,7 +75,7 @@ class Execution:
 
         A segment writes an output into its entry in `targets`, if that has its shape and type.
         """
-        self.symbols, self.values = dict(symbols), inputs | self.constants
+        self.symbols, self.values = symbols.copy(), inputs | self.constants
         if self.faults is not None:
             self.faults.clear()
             self.symbols |= self.faults.addresses
@@ -76,7 +85,7 @@ class Execution:
             return self.run_block(self.program.body)
         finally:
             self.values, self._targets, self._observer, self.control = {}, None, None, None
-            self.objects = _NO_OBJECTS
+            self.objects = self.objects_of_model
 
     def planned_segments(self) -> list[SegmentState]:
         return [state for state in self.states.values() if state.is_planned_for_arena()]
@@ -90,33 +99,26 @@ class Execution:
 
     def contents(self, values: Sequence[Value], objects: ObjectTable) -> list[Any]:
         """Like `fetch`, with strings and containers in the place of their handles."""
-        arrays = iter(self.fetch([x for x in values if type(x) is not HostObject]))
-        return [
-            x.content if type(x) is HostObject else objects.decode(next(arrays), x.dtype)
-            for x in values
-        ]
+        arrays = self.fetch([x for x in values if type(x) is not HostObject])
+        for position, value in enumerate(values):
+            if type(value) is HostObject:
+                arrays.insert(position, value.content)
+            elif value.dtype.is_handle:
+                arrays[position] = objects.decode(arrays[position], value.dtype)
+        return arrays
 
     def run_block(self, block: steps.Block) -> list[Value]:
         values = self.values
         if self.control is not None:
             self.control.stop_if_asked()
-        for step, released in zip(block.steps, block.released, strict=True):
-            match step:
-                case steps.Segment():
-                    self._segment(step)
-                case steps.ReadBack():
-                    words = self._read(step.source).ravel().tolist()
-                    self.symbols.update(zip(step.symbols, words, strict=True))
-                case steps.HostCall():
-                    self._bind(step.results, self._host_call(step))
-                case steps.Branch():
-                    holds = self.outcomes[id(step)] = bool(self._read(step.condition).item())
-                    self._bind(step.results, self.run_block(step.blocks[0 if holds else 1]))
-                case steps.Repeat():
-                    self._bind(step.results, self._repeat(step))
-            for value in released:
-                del values[value]
-        return [values[value] for value in block.outputs]
+        if (actions := self._actions.get(id(block))) is None:
+            pairs = zip(block.steps, block.released, strict=True)
+            actions = self._actions[id(block)] = [(_METHODS[type(x)], x, y) for x, y in pairs]
+        for method, step, released in actions:
+            method(self, step)
+            for number in released:
+                del values[number]
+        return [values[number] for number in block.outputs]
 
     def prepared(self, segment: steps.Segment) -> SegmentState:
         state = self.states.get(id(segment))
@@ -129,7 +131,8 @@ class Execution:
 
     def _segment(self, segment: steps.Segment) -> None:
         state, targets = self.prepared(segment), self._targets
-        for output, shape in zip(segment.outputs, state.output_shapes, strict=True):
+        for position, output in enumerate(segment.outputs):
+            shape = state.output_shapes[position]
             value = targets.get(output.value) if targets else None
             if value is None or value.shape != shape or value.dtype is not output.dtype:
                 value = self._memory_for(output, shape)
@@ -162,36 +165,51 @@ class Execution:
             return value.host
         return self.fetch([value])[0]
 
+    def _read_back(self, step: steps.ReadBack) -> None:
+        for position, word in enumerate(self._read(step.source).ravel().tolist()):
+            self.symbols[step.symbols[position]] = word
+
+    def _branch(self, step: steps.Branch) -> None:
+        holds = self.outcomes[id(step)] = bool(self._read(step.condition).item())
+        self._bind(step.results, self.run_block(step.blocks[0 if holds else 1]))
+
     def _bind(self, results: Sequence[steps.Result], values: Sequence[Value]) -> None:
-        for result, value in zip(results, values, strict=True):
-            self.values[result.value] = value
-            for declared, extent in zip(result.shape, value.shape, strict=True):
-                if isinstance(declared, str):
-                    self.symbols[declared] = extent
+        for position, result in enumerate(results):
+            self.values[result.value] = value = values[position]
+            for axis, symbol in result.bound_axes:
+                self.symbols[symbol] = value.shape[axis]
 
     def _on_host(
-        self,
-        step: steps.HostCall | steps.Repeat,
-        function: str,
-        arguments: Sequence[Value],
-        results: Sequence[steps.Result],
-    ) -> list[Value]:
-        began, objects = time.perf_counter_ns(), self.objects
-        given = apply_host_function(
-            function,
-            self.contents(arguments, objects),
-            step.attributes if isinstance(step, steps.HostCall) else {},
-            self.program.labels[step.origin],
-        )
-        values = [host_value(x, y.dtype, objects) for x, y in zip(given, results, strict=True)]
+        self, step: steps.HostCall | steps.Repeat, caller: HostCaller, arguments: Sequence[Value]
+    ) -> dict[int, Any]:
+        began = time.perf_counter_ns()
+        contents: dict[int, Any] = {}
+        caller.call(self.contents(arguments, self.objects), contents)
         if self._observer is not None:
             ended = time.perf_counter_ns()
             self._observer(host_placement(self.program, step), began, ended, Effort())
-        return values
+        return contents
 
-    def _host_call(self, step: steps.HostCall) -> list[Value]:
-        arguments = [self.values[number] for number in step.arguments]
-        return self._on_host(step, step.function, arguments, step.results)
+    def _values_of(self, results: Sequence[steps.Result], contents: dict[int, Any]) -> list[Value]:
+        return [
+            HostObject(contents[x.value], x.dtype, self.objects)
+            if x.dtype.is_handle
+            else Value(contents[x.value].shape, x.dtype, contents[x.value])
+            for x in results
+        ]
+
+    def _host_call(self, step: steps.HostCall) -> None:
+        if (caller := self._callers.get(id(step))) is None:
+            caller = self._callers[id(step)] = HostCaller.of(step, self.program.labels)
+        contents = self._on_host(step, caller, [self.values[x] for x in step.arguments])
+        self._bind(step.results, self._values_of(step.results, contents))
+
+    def _stack(self, loop: steps.Repeat, column: Sequence[Value], result: steps.Result) -> Value:
+        caller = HostCaller(HostFunction("stack", {}, self.program.labels[loop.origin]), [result])
+        return self._values_of([result], self._on_host(loop, caller, column))[0]
+
+    def _loop(self, loop: steps.Repeat) -> None:
+        self._bind(loop.results, self._repeat(loop))
 
     def _repeat(self, loop: steps.Repeat) -> list[Value]:
         carried = [self.values[number] for number in loop.initial]
@@ -226,6 +244,13 @@ class Execution:
             if condition is not None and not self.fetch([condition])[0].item():
                 break
         stacks = zip(zip(*rows, strict=True), loop.results[len(carried) :], strict=True)
-        return carried + [
-            self._on_host(loop, "stack", column, [result])[0] for column, result in stacks
-        ]
+        return carried + [self._stack(loop, column, result) for column, result in stacks]
+
+
+_METHODS: dict[type, Callable[[Execution, Any], None]] = {
+    steps.Segment: Execution._segment,
+    steps.ReadBack: Execution._read_back,
+    steps.HostCall: Execution._host_call,
+    steps.Branch: Execution._branch,
+    steps.Repeat: Execution._loop,
+}

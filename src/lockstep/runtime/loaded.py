@@ -11,17 +11,19 @@ import numpy as np
 from lockstep.dtypes import DType
 from lockstep.errors import GuardFailed
 from lockstep.host import ObjectTable
+from lockstep.host.objects import as_content
 from lockstep.host.randomness import RANDOM_SYMBOLS, RandomStream
 from lockstep.program.program import Program
 from lockstep.program.signature import feed_shapes, input_symbols
-from lockstep.program.steps import Branch, Repeat, Segment
+from lockstep.program.steps import Branch, HostCall, Repeat, Segment
 from lockstep.program.updates import reads_lengths_first
 from lockstep.runtime.control import Control
 from lockstep.runtime.device import Device, Lane
 from lockstep.runtime.execution import Execution
+from lockstep.runtime.host_stages import is_straight
 from lockstep.runtime.replay import Replay
 from lockstep.runtime.tensors import GpuTensor
-from lockstep.runtime.values import HostObject, Value, host_value
+from lockstep.runtime.values import HostObject, Value
 
 
 class LoadedProgram:
@@ -30,7 +32,7 @@ class LoadedProgram:
         self._installed = device.install(program)
         self._objects = ObjectTable(program.strings)
         self._ranks = [None if given is None else given.rank for given in program.inputs]
-        self._names = [port.name for port in program.signature.inputs]
+        self._inputs = [(i, given) for i, given in enumerate(program.inputs) if given is not None]
         self._last_shapes: tuple[object, dict[str, int]] = (None, {})
         segments = [step for step in program.body.all_steps() if isinstance(step, Segment)]
         self.is_random = any(name in RANDOM_SYMBOLS for x in segments for name, _ in x.symbols)
@@ -40,9 +42,15 @@ class LoadedProgram:
         # The host must have nothing to do but launch and branch.
         only_launches = all(isinstance(x, Segment | Branch) for x in program.body.all_steps())
         self.can_replay = is_plain and only_launches
-        self._can_replay_loops = is_plain and all(
+        has_loops_at_most = all(
             isinstance(x, Segment | Branch | Repeat) for x in program.body.all_steps()
         )
+        is_straight_line = is_straight(program) and not self.is_random
+        self._can_replay_on_host = (is_plain and has_loops_at_most) or is_straight_line
+        calls = [x for x in program.body.steps if isinstance(x, HostCall)]
+        # A Replay on the host copies these, if they are outputs.
+        self._copied = {result.value for x in calls for result in x.results}
+        self._copied |= {constant.value for constant in program.constants}
         self.can_replay_bound = is_plain and (only_launches or reads_lengths_first(program))
 
     def run(self, feeds: Sequence[Any], control: Control | None = None) -> list[Any]:
@@ -62,21 +70,26 @@ class LoadedProgram:
         is_repeated = may_replay and self._last_shapes is last_shapes
         if is_repeated and self._is_repeatable(execution, feeds, values):
             lane.replays[self] = Replay(execution, feeds, inputs, values, is_bound=False)
-        results = []
-        for value, content in zip(values, contents, strict=True):
+        for position, value in enumerate(values):
             # The caller owns each result: none may be an input, a weight or another result.
-            is_own = value.is_fresh or value.dtype is DType.OBJECT
-            results.append(content if is_own else np.array(content))
+            if not (value.is_fresh or value.dtype is DType.OBJECT):
+                contents[position] = np.array(contents[position])
             value.is_fresh = False
-        return results
+        return contents
 
     def _is_repeatable(
         self, execution: Execution, feeds: Sequence[Any], values: list[Value]
     ) -> bool:
         """The caller owns each result, so each must be an array of its own."""
+        on_host = self._can_replay_on_host and execution.workspace.uses_host_memory
+        if not (self.can_replay or on_host):
+            return False
+        pairs = zip(self.program.body.outputs, values, strict=True)
+        owned = {
+            id(value) for x, value in pairs if value.is_fresh or (on_host and x in self._copied)
+        }
         return (
-            (self.can_replay or (self._can_replay_loops and execution.workspace.uses_host_memory))
-            and len({id(value) for value in values if value.is_fresh}) == len(values)
+            len(owned) == len(values)
             and all(feed is None or type(feed) is np.ndarray for feed in feeds)
             and Replay.can_follow(execution)
         )
@@ -86,18 +99,17 @@ class LoadedProgram:
     ) -> tuple[dict[str, int], dict[int, Value], ObjectTable]:
         """What `execution.run` takes for these feeds."""
         symbols, objects = self._symbols_for(feeds), self._objects.fresh()
-        values = {}
-        for given, feed, name in zip(self.program.inputs, feeds, self._names, strict=True):
-            if given is None:
-                continue
+        values: dict[int, Value] = {}
+        for position, given in self._inputs:
+            feed, dtype = feeds[position], given.dtype
             if type(feed) is GpuTensor:
+                name = self.program.signature.inputs[position].name
                 values[given.value] = execution.workspace.adopt(name, feed)
-            elif given.dtype is DType.STRING:
-                values[given.value] = HostObject(feed, given.dtype, objects)
-            elif given.dtype.is_handle:
-                values[given.value] = host_value(feed, given.dtype, objects)
+            elif not dtype.is_handle:
+                values[given.value] = Value(feed.shape, dtype, feed)
             else:
-                values[given.value] = Value(feed.shape, given.dtype, feed)
+                content = feed if dtype is DType.STRING else as_content(feed, dtype)
+                values[given.value] = HostObject(content, dtype, objects)
         return symbols, values, objects
 
     def _symbols_for(self, feeds: Sequence[Any]) -> dict[str, int]:
@@ -111,10 +123,10 @@ class LoadedProgram:
         return symbols | self.random_stream.take() if self.is_random else symbols
 
     def execution_in(self, lane: Lane) -> Execution:
-        if self not in lane.executions:
-            parts = self.program, self._installed, lane.workspace, self.device.name
-            lane.executions[self] = Execution(*parts)
-        return lane.executions[self]
+        if (execution := lane.executions.get(self)) is None:
+            parts = self.program, self._installed, lane.workspace, self.device.name, self._objects
+            execution = lane.executions[self] = Execution(*parts)
+        return execution
 
     @contextlib.contextmanager
     def own_execution(self) -> Iterator[Execution]:
@@ -145,5 +157,7 @@ class LoadedProgram:
             started = self.start(execution, feeds)
             # The arena may move during the first run, behind the segments that came earlier.
             for _ in range(2):
-                execution.fetch(execution.run(*started))
+                execution.fetch(outputs := execution.run(*started))
             yield execution
+            # Kernels write them until now.
+            del outputs

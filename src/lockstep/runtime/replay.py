@@ -18,6 +18,7 @@ from lockstep.program import steps
 from lockstep.program.memory import address_of
 from lockstep.program.signature import dimension_symbol
 from lockstep.runtime.execution import Execution
+from lockstep.runtime.host_stages import HostStage, HostStages
 from lockstep.runtime.native import word_address, words
 from lockstep.runtime.repeating import RecordedLoop
 from lockstep.runtime.segments import SegmentState
@@ -69,7 +70,7 @@ class _Expectation:
     outcome: int
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Reading:
     """The host reads sizes back. The launches after it are planned for the `values` it saw last."""
 
@@ -77,7 +78,8 @@ class _Reading:
     values: list[int]
 
 
-_Followed: TypeAlias = SegmentState | steps.Repeat | _Expectation | _Reading
+_Followed: TypeAlias = SegmentState | steps.Repeat | steps.HostCall | _Expectation | _Reading
+_Stage: TypeAlias = _Launch | _Repetition | _Expectation | _Reading | HostStage
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,11 +141,16 @@ class Replay:
         if is_bound or not workspace.uses_host_memory:
             self._kept.update(zip(results, map(_without_array, outputs), strict=True))
         self._results = dict.fromkeys(() if is_bound else results)
+        self._host = host = HostStages(execution)
+        self._result_keys = list(map(host.key_for_host, self._results))
         self._inputs: list[tuple[int, Any]] = []
         self._uploads: dict[int, int] = {}
         for given, feed in zip(execution.program.inputs, feeds, strict=True):
             self._add_input(-1 if given is None else given.value, feed, inputs)
-        self._stages = [self._stage_of(x, execution) for x in path]
+        # Checks alone need no stage, unless a bound input changes its shape.
+        needed = [x for x in path if is_bound or not _only_checks(x)]
+        self._stages = [stage for x in needed for stage in self._stages_of(x, execution)]
+        self._stages += host.before_returning(tuple(self._results))
 
     @staticmethod
     def can_follow(execution: Execution) -> bool:
@@ -163,13 +170,15 @@ class Replay:
             self._kept[number] = _without_array(inputs[number])
             self._uploads |= {number: address} if is_array else {}
 
-    def _stage_of(
-        self, step: _Followed | None, execution: Execution
-    ) -> _Launch | _Repetition | _Expectation | _Reading:
+    def _stages_of(self, step: _Followed | None, execution: Execution) -> Iterator[_Stage]:
         assert step is not None
-        if isinstance(step, steps.Repeat):
-            return self._repetition_of(step, execution)
-        return self._launch_of(step) if isinstance(step, SegmentState) else step
+        if isinstance(step, SegmentState):
+            yield from self._host.before_launch(step.segment)
+            yield self._launch_of(step)
+        elif isinstance(step, steps.HostCall):
+            yield from self._host.call(step)
+        else:
+            yield self._repetition_of(step, execution) if isinstance(step, steps.Repeat) else step
 
     def _moving_inputs(self, state: SegmentState) -> list[tuple[int, int]]:
         """The slots and numbers of those that are not kept. The others go into the table."""
@@ -178,7 +187,7 @@ class Replay:
             if (number := self._aliases.get(given, given)) in self._kept:
                 state.table[slot] = self._kept[number].address
             else:
-                inputs.append((slot, number))
+                inputs.append((slot, self._host.key_for_kernels(number)))
         return inputs
 
     def _repetition_of(self, step: steps.Repeat, execution: Execution) -> _Repetition:
@@ -202,7 +211,8 @@ class Replay:
             [],
         )
         for x, shape in zip(state.segment.outputs, state.output_shapes, strict=True):
-            if x.value in self._results and x.value not in kept:
+            is_read_on_host = x.value in self._results or x.value in self._host.arguments
+            if is_read_on_host and x.value not in kept:
                 outputs.append((x.address, x.value, workspace.recycler.maker(shape, x.dtype.numpy)))
             else:
                 kept[x.value] = kept.get(x.value) or workspace.empty(shape, x.dtype)
@@ -266,50 +276,51 @@ class Replay:
 
     def run(self, feeds: Sequence[Any]) -> list[Any] | None:
         """None if this run differs from the recorded one, and has to be stepped through."""
-        workspace, arrays = self.workspace, {}
+        workspace, faults, arrays = self.workspace, self._faults, self._host.constants.copy()
         if workspace.generation != self._generation:
             return None
-        for (number, shape), feed in zip(self._inputs, feeds, strict=True):
+        for position, (number, shape) in enumerate(self._inputs):
+            arrays[number] = feed = feeds[position]
             if (feed.shape if type(feed) is np.ndarray else feed) != shape:
                 return None
-            arrays[number] = feed
         workspace.demand = self.demand
-        if self._faults is not None:
-            self._faults.clear()
-        for number, address in self._uploads.items():
-            workspace.upload(address, arrays[number])
-        for place, stage in enumerate(self._stages):
-            if not isinstance(stage, _Launch):
-                if not self._goes_on(place, stage, arrays):
-                    return None
-                continue
-            state, table = stage.state, stage.state.table
-            if state.restored is not stage.table:
-                state.restore(stage.table)
-            for slot, number in stage.inputs:
-                table[slot] = address_of(arrays[number])
-            for slot, number, make in stage.outputs:
-                arrays[number] = array = make()
-                table[slot] = address_of(array)
-            stage.launch()
+        if faults is not None:
+            faults.clear()
+        if self._uploads:
+            for number, address in self._uploads.items():
+                workspace.upload(address, arrays[number])
+        for stage in self._stages:
+            if type(stage) is _Launch:
+                state, table = stage.state, stage.state.table
+                if state.restored is not stage.table:
+                    state.restore(stage.table)
+                for slot, number in stage.inputs:
+                    table[slot] = address_of(arrays[number])
+                for slot, number, make in stage.outputs:
+                    arrays[number] = array = make()
+                    table[slot] = address_of(array)
+                stage.launch()
+            elif callable(stage):
+                stage(arrays)
+            elif not self._goes_on(stage, arrays):
+                return None
         if workspace.uses_host_memory:
-            results = [arrays[number] for number in self._results]
+            results = [arrays[key] for key in self._result_keys]
         else:
             results = workspace.download([self._kept[number] for number in self._results])
-        if self._faults is not None:
-            self._faults.check()
+        if faults is not None:
+            faults.check()
         return results
 
-    def _goes_on(
-        self, place: int, stage: _Repetition | _Expectation | _Reading, arrays: dict[int, Any]
-    ) -> bool:
+    def _goes_on(self, stage: _Stage, arrays: dict[int, Any]) -> bool:
         if isinstance(stage, _Repetition):
             return stage.run(arrays)
         if isinstance(stage, _Expectation):
             return bool(self._read(stage.condition, arrays).item() == stage.outcome)
+        assert isinstance(stage, _Reading)
         before, stage.values = stage.values, self._read(stage.step.source, arrays).ravel().tolist()
         symbols = dict(zip(stage.step.symbols, stage.values, strict=True))
-        return stage.values == before or self._resize(place + 1, symbols, ())
+        return stage.values == before or self._resize(self._stages.index(stage) + 1, symbols, ())
 
     def for_native_caller(self) -> NativeReplay | None:
         """It holds until Python uses the workspace again. None if it needs Python to run."""
@@ -369,6 +380,9 @@ def _follow(
         if isinstance(step, steps.Segment):
             yield execution.states[id(step)]
             continue
+        if isinstance(step, steps.HostCall):
+            yield step
+            continue
         if isinstance(step, steps.ReadBack):
             yield _Reading(step, [execution.symbols[name] for name in step.symbols])
             continue
@@ -385,6 +399,10 @@ def _follow(
         yield from _follow(execution, taken := step.blocks[0 if outcome else 1], aliases)
         for result, number in zip(step.results, taken.outputs, strict=True):
             aliases[result.value] = aliases.get(number, number)
+
+
+def _only_checks(step: _Followed | None) -> bool:
+    return isinstance(step, SegmentState) and not (step.segment.launches or step.segment.outputs)
 
 
 def _without_array(value: Value) -> Value:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -18,8 +19,12 @@ from lockstep.runtime.values import Value
 from lockstep.runtime.workspace import Workspace
 
 
+def _getter_of(names: Sequence[str]) -> Callable[[Mapping[str, int]], object]:
+    return operator.itemgetter(*names) if names else lambda _: None
+
+
 class SegmentState:
-    """The table is `planned_for` a generation of the arena and some sizes, or was `restored`."""
+    """The table is planned for a generation of the arena and some sizes, or was `restored`."""
 
     def __init__(
         self, segment: Segment, installed: Installed, workspace: Workspace, labels: Sequence[str]
@@ -32,31 +37,31 @@ class SegmentState:
             self.table[slot] = installed.weights[piece] + offset
         self.calls = Calls(segment.launches, installed, self.table)
         self.output_shapes: list[tuple[int, ...]] = []
-        self._names = [name for name, _ in segment.symbols]
+        self._sizes_in = _getter_of([name for name, _ in segment.symbols])
         self._symbol_slots, self._words = dict(segment.symbols), np.frombuffer(self.table, np.int64)
         self._shape_slots = np.array([slot for x in segment.outputs for slot in x.shape], np.intp)
-        self.planned_for: list[int] | None = None
+        self._planned_for: tuple[int, object] | None = None
         self._nbytes = 0
         self.restored: bytes | None = None
 
     def prepare(self, symbols: dict[str, int], values: Mapping[int, Value]) -> None:
         """Fill in everything but the addresses of the outputs."""
         self.plan_for(symbols)
-        for value, slot in self.segment.inputs:
-            self.table[slot] = self.workspace.address_of(values[value])
+        for number, slot in self.segment.inputs:
+            value = values[number]
+            self.table[slot] = value.address or self.workspace.address_of(value)
 
     def plan_for(self, symbols: dict[str, int]) -> None:
         """Fill in everything but the addresses of the inputs and outputs."""
-        self.restored = None
-        sizes = [self.workspace.generation, *[symbols[name] for name in self._names]]
-        if sizes != self.planned_for:
+        workspace, sizes, self.restored = self.workspace, self._sizes_in(symbols), None
+        if (workspace.generation, sizes) != self._planned_for:
             self._plan(symbols)
-            self.planned_for = [self.workspace.generation, *sizes[1:]]
-        self.workspace.need(self._nbytes)
+            self._planned_for = workspace.generation, sizes
+        workspace.need(self._nbytes)
 
     def restore(self, table: bytes) -> None:
         ctypes.memmove(self.table, table, len(table))
-        self.planned_for, self.restored = None, table
+        self._planned_for, self.restored = None, table
 
     def resize(self, symbols: Mapping[str, int]) -> bool:
         """Plans the table anew with other values for some symbols.
@@ -64,7 +69,7 @@ class SegmentState:
         False if a check fails, an output changes its shape, or it needs more memory than before.
         """
         table, slots = self.table, self._symbol_slots
-        self.planned_for = self.restored = None
+        self._planned_for = self.restored = None
         shapes = self._words[self._shape_slots]
         arena, scratch = table[Table.ARENA_BYTES], table[Table.SCRATCH_BYTES]
         for name in symbols.keys() & slots.keys():
@@ -81,10 +86,10 @@ class SegmentState:
 
     def is_planned_for_arena(self) -> bool:
         """A later segment may have moved the arena."""
-        return self.planned_for is not None and self.planned_for[0] == self.workspace.generation
+        return self._planned_for is not None and self._planned_for[0] == self.workspace.generation
 
     def forget_plan(self) -> None:
-        self.planned_for = None
+        self._planned_for = None
 
     def _plan(self, symbols: dict[str, int]) -> None:
         table, workspace = self.table, self.workspace

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lockstep.dtypes import Array, DType
-from lockstep.host.objects import ObjectTable, as_content
+from lockstep.host.objects import ObjectTable
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -27,23 +27,16 @@ class Value:
 class HostObject(Value):
     """Strings or a container. Its handles are made only if a kernel asks for them as `host`."""
 
-    __slots__ = ("_objects", "content")
+    __slots__ = ("_handles", "_objects", "content")
 
     def __init__(self, content: Any, dtype: DType, objects: ObjectTable) -> None:
         self.content, self.dtype, self._objects = content, dtype, objects
         self.shape = content.shape if dtype is DType.STRING else ()
         self.address, self.owner, self.is_fresh = None, None, False
+        self._handles: Array | None = None
 
-    def __getattr__(self, name: str) -> Array:
-        if name != "host":
-            raise AttributeError(name)
-        self.host = handles = self._objects.handles_of(self.content, self.dtype)
-        return handles
-
-
-def host_value(given: Any, dtype: DType, objects: ObjectTable) -> Value:
-    """From a feed, or from the result of a host function."""
-    content = as_content(given, dtype)
-    if dtype.is_handle:
-        return HostObject(content, dtype, objects)
-    return Value(content.shape, dtype, content)
+    @property
+    def host(self) -> Array:  # type: ignore[override]
+        if self._handles is None:
+            self._handles = self._objects.handles_of(self.content, self.dtype)
+        return self._handles

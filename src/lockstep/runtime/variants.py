@@ -63,7 +63,8 @@ class Variants(Generic[Variant]):
         latest = self.recent[0]
         if self._preferred is None or self._preferred is latest:
             try:
-                return latest.run(feeds, *control)
+                # Unpacking nothing costs a twentieth of a tiny run.
+                return latest.run(feeds, *control) if control else latest.run(feeds)
             except GuardFailed as failure:
                 self.random_stream.put_back(failure.symbols)
         return self.attempt(lambda variant: variant.run(feeds, *control))

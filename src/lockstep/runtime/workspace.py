@@ -39,7 +39,9 @@ class Workspace(abc.ABC):
 
     def need(self, nbytes: int) -> None:
         if nbytes > self.demand:
-            self.demand, self.peak = nbytes, max(self.peak, nbytes)
+            self.demand = nbytes
+            if nbytes > self.peak:
+                self.peak = nbytes
 
     def trim(self) -> None:
         """Frees all memory that the caller does not hold. No run is under way."""

@@ -22,7 +22,7 @@ from lockstep.compiler.ir.suppression import suppress
 from lockstep.compiler.ir.traversal import substitute
 from lockstep.dtypes import Array
 from lockstep.errors import CompilerError, GuardFailed, InvalidArgument
-from lockstep.host import ObjectTable, apply_host_function
+from lockstep.host import HostFunction, ObjectTable
 
 
 def _widened(values: Array, tensor: Tensor | Expr) -> Array:
@@ -224,7 +224,7 @@ class Interpreter:
     def _host(self, step: prim.Host) -> list[Array]:
         values = [self.objects.decode(self._read(x), x.dtype) for x in step.arguments]
         label = self._labels[min(step.origins)]
-        results = apply_host_function(step.function, values, step.attributes, label)
+        results = HostFunction(step.function, step.attributes, label).apply(values)
         return [self.objects.encode(x, y.dtype) for x, y in zip(results, step.results, strict=True)]
 
     def _if(self, step: prim.If) -> list[Array]:
@@ -252,9 +252,7 @@ class Interpreter:
         if not values:
             shape = tuple(0 if size in step.binds else size for size in tensor.shape)
             return np.zeros(self._shape(shape), tensor.dtype.numpy)
-        return np.asarray(
-            *apply_host_function("stack", values, {}, self._labels[min(step.origins)])
-        )
+        return np.asarray(*HostFunction("stack", {}, self._labels[min(step.origins)]).apply(values))
 
 
 _COMPUTE: dict[type, Any] = {

@@ -10,16 +10,19 @@ import numpy as np
 
 from lockstep.dtypes import Array
 from lockstep.host.calling import host_function
+from lockstep.host.objects import as_strings
 
 _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "float": float,
     "int64": int,
-    "string": lambda value: value if isinstance(value, str) else f"{value:f}",
+    "string": lambda value: str(value) if isinstance(value, str) else f"{value:f}",
 }
 
 
 @host_function
 def zip_map(scores: Array, *, keys: Sequence[int | str]) -> list[dict[int | str, float]]:
+    if len(scores) == 1:
+        return [dict(zip(keys, scores.tolist()[0]))]  # noqa: B905  (a check of the Program's)
     # No Python code runs for each row, and no list is made that the collector would have to visit.
     rows = zip(*scores.T.tolist(), strict=True)
     return list(map(dict, map(zip, itertools.repeat(keys), rows)))
@@ -29,7 +32,7 @@ def zip_map(scores: Array, *, keys: Sequence[int | str]) -> list[dict[int | str,
 def map_values(mapping: Mapping[Any, Any], *, keys: Sequence[int | str], absent: Any) -> Array:
     """One row with the value for each key."""
     values = [mapping.get(key, absent) for key in keys]
-    return np.array([values], object if isinstance(absent, str) else None)
+    return as_strings([values]) if isinstance(absent, str) else np.array([values])
 
 
 @host_function

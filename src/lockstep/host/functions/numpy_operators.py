@@ -11,6 +11,7 @@ import numpy as np
 from lockstep.dtypes import Array, DType
 from lockstep.host.calling import host_function
 from lockstep.host.definitions import live_definition
+from lockstep.host.objects import as_strings
 
 ANY_EXTENT = -1
 
@@ -45,7 +46,7 @@ def call_numpy_operator(
     for output, (number, rank) in zip(outputs, declared, strict=True):
         if problem := _mismatch(output, DType(number), list(itertools.islice(remaining, rank))):
             raise definition.failure(label, problem)
-    return tuple(outputs)
+    return tuple(as_strings(x) if x.dtype.kind in "OSU" else x for x in outputs)
 
 
 def _read_only(array: Array) -> Array:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -10,12 +11,16 @@ from typing import Any
 import numpy as np
 
 from lockstep.dtypes import Array
+from lockstep.host.automata import Automaton, Unsupported
 from lockstep.host.calling import host_function
 from lockstep.host.functions.strings import padded_rows
+from lockstep.host.packed_texts import pack_texts
 
 _START_MARK, _END_MARK = "\x02", "\x03"
 _REPEATED_CLASS = re.compile(r"(\\[dswDSW]|\[\^?([^][\\^]|\\[^Q])+\])\+")
 _LITERAL = re.compile(r"[^][\\^$.|?*+(){}]+")
+# Fewer strings cost less with a call of RE2 for each.
+_FEWEST_FOR_AN_AUTOMATON = 128
 
 
 def _bytes_of(text: str) -> bytes:
@@ -53,14 +58,37 @@ def _full_matcher(pattern: str) -> Callable[[bytes], object]:
     return matcher
 
 
-@host_function
-def full_match(texts: Array, *, pattern: str) -> Array:
-    matches = _full_matcher(pattern)
-    found = [matches(x.encode(errors="surrogateescape")) is not None for x in texts.flat]
-    return np.array(found, bool).reshape(texts.shape)
+def _takes(atom: str, character: str) -> bool:
+    return _full_matcher(atom)(character.encode()) is not None
 
 
 @functools.lru_cache(maxsize=256)
+def _automaton(pattern: str) -> Automaton | None:
+    try:
+        return Automaton(pattern, _takes)
+    except Unsupported:
+        return None
+
+
+def _match_each(texts: list[str], pattern: str) -> Array:
+    matches = _full_matcher(pattern)
+    return np.array(
+        [matches(x.encode("utf-8", "surrogateescape")) is not None for x in texts], bool
+    )
+
+
+@host_function
+def full_match(texts: Array, *, pattern: str) -> Array:
+    items = texts.ravel().tolist()
+    automaton = _automaton(pattern) if len(items) >= _FEWEST_FOR_AN_AUTOMATON else None
+    if automaton and (packed := pack_texts(items, as_characters=True)):
+        with contextlib.suppress(Unsupported):
+            found, undecided = automaton.walk(packed)
+            found[undecided] = _match_each(texts.take(undecided).tolist(), pattern)
+            return found.reshape(texts.shape)
+    return _match_each(items, pattern).reshape(texts.shape)
+
+
 def _runs_in_ascii(pattern: str) -> Callable[[str], list[str]] | None:
     """For a pattern that repeats one class, a finder of its matches in ASCII text.
 
@@ -74,12 +102,10 @@ def _runs_in_ascii(pattern: str) -> Callable[[str], list[str]] | None:
     return re.compile(f"[{members}]+").findall if members else None
 
 
-@host_function
-def tokenize(
-    texts: Array, *, pattern: str, separators: list[str], shortest: int, marks: bool, pad: str
-) -> Array:
-    """The matches of `pattern`, or else what lies between `separators`, or else the characters."""
-
+@functools.lru_cache(maxsize=256)
+def _tokenizer(
+    pattern: str, separators: tuple[str, ...], shortest: int
+) -> Callable[[str], list[str]]:
     runs = _runs_in_ascii(pattern)
     is_literal = len(separators) == 1 and _LITERAL.fullmatch(separators[0])
 
@@ -97,8 +123,17 @@ def tokenize(
             pieces = [piece for piece in pieces if len(piece.decode()) >= shortest]
         return [piece.decode() for piece in pieces] if separators else list(text)
 
+    return tokens
+
+
+@host_function
+def tokenize(
+    texts: Array, *, pattern: str, separators: list[str], shortest: int, marks: bool, pad: str
+) -> Array:
+    """The matches of `pattern`, or else what lies between `separators`, or else the characters."""
+    tokens = _tokenizer(pattern, tuple(separators), shortest)
     try:
-        rows: Iterable[list[str]] = map(tokens, texts.flat)
+        rows: Iterable[list[str]] = map(tokens, texts.ravel().tolist())
         if marks and any(rows := list(rows)):
             rows = [[_START_MARK, *row, _END_MARK] for row in rows]
         return padded_rows(rows, texts.shape, pad)[0]

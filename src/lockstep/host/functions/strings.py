@@ -16,28 +16,33 @@ def _texts(values: Sequence[object], shape: tuple[int, ...]) -> Array:
     return np.fromiter(values, object, len(values)).reshape(shape)
 
 
-def padded_rows(rows: Iterable[list[str]], shape: tuple[int, ...], pad: str) -> tuple[Array, Array]:
+def padded_rows(
+    rows: Iterable[list[str]], shape: tuple[int, ...], pad: str
+) -> tuple[Array, list[int]]:
     """With one more axis than `shape`, as long as the longest row; and the length of each row.
 
     No row is kept, as the collector would visit thousands of lists again and again.
     """
-    flat, lengths = list[str](), list[int]()
+    flat: list[str] = []
+    lengths: list[int] = []
     for row in rows:
         flat += row
         lengths.append(len(row))
-    counts, width = np.array(lengths, np.int64).reshape(shape), max(lengths, default=0)
+    width = max(lengths) if lengths else 0
     if len(flat) == len(lengths) * width:
-        return _texts(flat, (*shape, width)), counts
+        return _texts(flat, (*shape, width)), lengths
     padded = np.empty((*shape, width), object)
     padded.fill(pad)
-    padded[np.arange(width) < counts[..., None]] = _texts(flat, (-1,))
-    return padded, counts
+    padded[np.arange(width) < np.reshape(lengths, (*shape, 1))] = _texts(flat, (-1,))
+    return padded, lengths
 
 
 def _in_case(texts: list[str], case: str) -> list[str]:
     """Character by character, as the C library does it: a sharp s does not become two letters."""
     if (change := _CASE_CHANGES.get(case)) is None:
         return texts
+    if "".join(texts).isascii():
+        return list(map(change, texts))
     return [
         change(text)
         if text.isascii()
@@ -58,13 +63,15 @@ def string_split(texts: Array, *, delimiter: str, most: int) -> tuple[Array, Arr
         rows = (text.split(delimiter, most) if text else [] for text in texts.ravel().tolist())
     else:
         rows = (text.strip().split(None, most) for text in texts.ravel().tolist())
-    return padded_rows(rows, texts.shape, "")
+    parts, counts = padded_rows(rows, texts.shape, "")
+    return parts, np.array(counts, np.int64).reshape(texts.shape)
 
 
 @host_function
 def normalize_strings(texts: Array, *, stopwords: list[str], exact: bool, case: str) -> Array:
     kept, compared = texts.ravel().tolist(), "NONE" if exact else "LOWER"
-    if dropped := set(_in_case(stopwords, compared)):
+    if stopwords:
+        dropped = set(_in_case(stopwords, compared))
         pairs = zip(kept, _in_case(kept, compared), strict=True)
         kept = [text for text, word in pairs if word not in dropped]
     kept = _in_case(kept, case)

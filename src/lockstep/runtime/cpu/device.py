@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -25,6 +24,11 @@ from lockstep.runtime.recycling import Recycler
 from lockstep.runtime.tensors import GpuTensor, Tensor
 from lockstep.runtime.values import Value
 from lockstep.runtime.workspace import Workspace
+
+# Reading a member of an enumeration takes longer than storing a word.
+_SCRATCH, _SCRATCH_STRIDE, _POOL = map(
+    int, (Launcher.SCRATCH, Launcher.SCRATCH_STRIDE, Launcher.POOL)
+)
 
 
 class CpuDevice(Device):
@@ -83,7 +87,7 @@ class CpuWorkspace(Workspace):
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Value:
         array = self.recycler.empty(shape, dtype.numpy)
-        return Value(shape, dtype, array, address_of(array), is_fresh=True)
+        return Value(shape, dtype, array, address_of(array), None, True)
 
     def follow_caller(self) -> None:
         """Copies from and to a GPU are on the default stream themselves."""
@@ -112,17 +116,18 @@ class CpuWorkspace(Workspace):
         return record, word_address(record)
 
     def call(self, function: Callable[[Any], int], record: Any, launcher: Any) -> int:
-        launcher[Launcher.SCRATCH] = self._scratch_address
-        launcher[Launcher.SCRATCH_STRIDE] = self._scratch_stride
+        launcher[_SCRATCH] = self._scratch_address
+        launcher[_SCRATCH_STRIDE] = self._scratch_stride
         if self._threads > 1:
-            launcher[Launcher.POOL] = thread_pool(self._threads, self._worker_code).address
+            launcher[_POOL] = thread_pool(self._threads, self._worker_code).address
         return function(record)
 
     def launch(self, calls: Calls) -> None:
-        self.call(calls.function, calls.all, calls.all)
+        self.call(calls.function, calls.address, calls.all)
 
     def record(self, calls: Calls) -> Callable[[], object]:
-        return functools.partial(self.call, calls.function, calls.all, calls.all)
+        # Python enters one of its own functions faster than through a `partial`.
+        return lambda: self.call(calls.function, calls.address, calls.all)
 
     def timed(self, launches: Sequence[Callable[[], None]]) -> list[tuple[int, int]]:
         times = []

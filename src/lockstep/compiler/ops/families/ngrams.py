@@ -19,6 +19,8 @@ from lockstep.compiler.ops.shared.searching import look_up
 from lockstep.dtypes import Array, DType
 
 _ABSENT = -1
+# float32 counts exactly up to this.
+_EXACT_COUNT = 1 << 24
 
 
 def _entry(table: Tensor, position: Expr) -> Expr:
@@ -96,7 +98,13 @@ def tf_idf_vectorizer(
     vocabulary, pool = np.unique(pool, return_inverse=True)
     words = _find(b, vocabulary, views.reshape(b, x, (1, 1, *x.shape)[-2:]))
     width, first = max(ngram_indexes) + 1, 0
-    counts = b.map(DType.INT32, (words.shape[0], width), lambda *_: 0)
+    # Counts that are the result need no second pass over it.
+    most = words.shape[1] * (max_skip_count + 1) * len(ngram_counts)
+    is_result = mode != "IDF" and not (weights and mode == "TFIDF")
+    is_result = is_result and b.guard(ex.less(most, _EXACT_COUNT))
+    counts = b.map(
+        DType.FLOAT32 if is_result else DType.INT32, (words.shape[0], width), lambda *_: 0
+    )
     for grams in _split_pool(b, pool, ngram_counts, len(ngram_indexes)):
         count, size = grams.shape
         if count and min_gram_length <= size <= max_gram_length:
@@ -106,7 +114,8 @@ def tf_idf_vectorizer(
             counts = _count(b, counts, found, columns)
         first += count
     scales = _column_weights(b, ngram_indexes, weights) if weights and mode != "TF" else None
-    return views.reshape(b, _weighted(b, counts, mode, scales), (*x.shape[:-1], width))
+    result = counts if is_result else _weighted(b, counts, mode, scales)
+    return views.reshape(b, result, (*x.shape[:-1], width))
 
 
 def _column_weights(b: Builder, columns: Sequence[int], weights: Sequence[float]) -> Tensor:
