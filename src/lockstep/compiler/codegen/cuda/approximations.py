@@ -76,5 +76,9 @@ def _under_one_plus(function: str, node: Expr) -> Expr | None:
 
 
 def _one_plus_erf(x: Expr) -> Expr:
+    match x:
+        # An exported GELU divides by the root of two, which would take as long as all the rest.
+        case Apply(name="div", operands=(dividend, Const(value=divisor))) if 1 < divisor < 2:
+            x = dividend * (1 / divisor)
     tail = ex.apply("rough_exp2", abs(x) * polynomial(abs(x), _LOG_ERFC))
     return ex.select(x < 0, tail, 2 - tail)
