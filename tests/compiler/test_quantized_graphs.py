@@ -178,13 +178,16 @@ def test_only_bytes_lie_between_layers():
     assert named < rules_of(compilation) and not compilation.ledger.warnings
 
 
-def test_products_of_codes_reach_the_tensor_cores(monkeypatch):
+@pytest.mark.parametrize(
+    ("card", "product"), [(75, "generic-u8-i8"), (80, "u8-i8"), (100, "fp16"), (120, "u8-i8")]
+)
+def test_products_of_codes_reach_the_tensor_cores(card, product, monkeypatch):
     monkeypatch.setattr("lockstep.compiler.codegen.toolchain.compile_cubins", lambda *_: [])
     n = Network()
     x = n.rounded(n.conv(n.rounded("x"), 32, 32, 1, 1), zero=99)
     y = n.node("Add", x, n.rounded(n.conv(x, 32, 32, 1, 1)))
-    compilation = compile_for(n.model("[N, 32, H, W]", n.rounded(y)), gpu_target(80))
-    assert products_of(compilation) == ["fp16"] * 2
+    compilation = compile_for(n.model("[N, 32, H, W]", n.rounded(y)), gpu_target(card))
+    assert products_of(compilation) == [product] * 2
     # The residual reads what the second product does.
     assert kinds(compilation) == ["map", "conv", "conv"]
 

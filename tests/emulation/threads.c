@@ -50,6 +50,16 @@ unsigned emulated_idp4a(unsigned codes, unsigned weights, unsigned sum) {
     return sum;
 }
 
+static unsigned nearest_e4m3(float x) {
+    if (isnan(x)) return 0x7F;
+    float size = fminf(fabsf(x), 448);
+    int exponent = ilogbf(fmaxf(size, 0x1p-6f));
+    return !!signbit(x) << 7 | ((exponent + 6) * 8 + (int)rintf(ldexpf(size, 3 - exponent)));
+}
+
+/* cvt.rn.satfinite.e4m3x2.f32 */
+uint16_t emulated_ff(float high, float low) { return nearest_e4m3(high) << 8 | nearest_e4m3(low); }
+
 int emulated_shfl(int members, int value, int distance, int last) {
     offered[thread] = value;
     meet(thread / WARP, WARP);
@@ -78,6 +88,19 @@ void multiply_tiles(const float *operands, float *sums) {
             sums[i] += shown[warp + 4 * group + k / 2][i / 2 * 2 + k % 2] *
                        shown[warp + 4 * (2 * member + i % 2) + k / 2][4 + k % 2];
     meet(thread / WARP, WARP);
+}
+
+/* mma.m8n8k16. A thread has four bytes of a row and of a column. This is one of its two sums. */
+unsigned multiply_bytes(unsigned row, unsigned column, int which) {
+    static unsigned rows[MOST_THREADS], columns[MOST_THREADS];
+    int warp = thread / WARP * WARP, group = thread % WARP / 4, member = thread % 4;
+    unsigned sum = 0;
+    rows[thread] = row, columns[thread] = column;
+    meet(thread / WARP, WARP);
+    for (int k = 0; k < 4; k++)
+        sum = emulated_idp4a(rows[warp + 4 * group + k], columns[warp + 4 * (2 * member + which) + k], sum);
+    meet(thread / WARP, WARP);
+    return sum;
 }
 
 void require_alignment(uintptr_t address, long bytes) {

@@ -35,8 +35,20 @@ define {float, float, float, float} @emulated_mma(<2 x half> %upper, <2 x half> 
   %result = load {float, float, float, float}, ptr %sums
   ret {float, float, float, float} %result
 }"""
+_INTEGER_MMA = """
+declare i32 @multiply_bytes(i32, i32, i32)
+define {i32, i32} @emulated_integer_mma(i32 %row, i32 %column, i32 %s0, i32 %s1) {
+  %first = call i32 @multiply_bytes(i32 %row, i32 %column, i32 0)
+  %second = call i32 @multiply_bytes(i32 %row, i32 %column, i32 1)
+  %t0 = add i32 %s0, %first
+  %t1 = add i32 %s1, %second
+  %a = insertvalue {i32, i32} poison, i32 %t0, 0
+  %b = insertvalue {i32, i32} %a, i32 %t1, 1
+  ret {i32, i32} %b
+}"""
 _FOR_THE_HOST = {
     r"declare .*llvm\.nvvm\.mma.*": "",
+    r"llvm\.nvvm\.mma\.m8n8k16\.row\.col\.u8\.s8": "emulated_integer_mma",
     r"llvm\.nvvm\.read\.ptx\.sreg\.(\w+)\.x": r"emulated_\1",
     r"llvm\.nvvm\.(\w+)[\w.]+": r"emulated_\1",
     r" addrspace\(3\)|ptx_kernel |.*asm sideeffect.*": "",
@@ -75,6 +87,7 @@ class Kernel:
         self._types = [parameter.split()[0] for parameter in parameters.split(", ")]
         module = [text, "declare void @require_alignment(ptr, i64)", _entry(name, self._types)]
         module += [_MMA] * ("@emulated_mma" in text)
+        module += [_INTEGER_MMA] * ("@emulated_integer_mma" in text)
         self._library = Library([compile_object("\n".join(module), host_target())], ["entry"])
         self._waits = any(f"emulated_{x}" in text for x in ("barrier", "shfl", "vote"))
 

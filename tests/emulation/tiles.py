@@ -13,6 +13,9 @@ import types
 import ml_dtypes
 import numpy as np
 
+from lockstep.compiler.ir.scalar_ops import evaluate_op
+from lockstep.dtypes import DType
+
 _TYPES = {
     **{
         f"{kind}{bits}": np.dtype(f"{kind}{bits}")
@@ -22,6 +25,7 @@ _TYPES = {
     **{f"float{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
     "int1": np.dtype(bool),
     "bfloat16": np.dtype(ml_dtypes.bfloat16),
+    "float8": np.dtype(ml_dtypes.float8_e4m3fn),
 }
 _SHORT_NAMES = {"fp": "float", "bf": "bfloat", "i": "int", "u": "uint"}
 # A tensor map is followed by the two extents and the two strides of its matrix.
@@ -110,7 +114,10 @@ def _load(pointer, mask=None, other=0, cache_modifier=""):
     return tile(values)
 
 
-def _dot(left, right, addend=None, input_precision=None):
+def _dot(left, right, addend=None, input_precision=None, out_dtype=None):
+    if out_dtype == np.int32:
+        # The worker makes the left operand unsigned.
+        return (left.view(np.uint8).astype(np.int64) @ right + addend).astype(np.int32)
     if input_precision == "tf32":
         left, right = ((x.view(np.int32) & _TF32_BITS).view(np.float32) for x in (left, right))
     sums = left.astype(np.float64) @ right.astype(np.float64)
@@ -132,6 +139,11 @@ def _fma(left, right, addend):
 
 def _where(test, chosen, other):
     return tile(np.where(test, tile(chosen) if type(chosen) is type(other) else chosen, other))
+
+
+def _packed(text, values):
+    name = "nearest_e4m3" if "e4m3" in text else "nearest_byte"
+    return tile(evaluate_op(name, DType.UINT8, [np.asarray(values)]))
 
 
 _INSTRUCTIONS = {
@@ -217,5 +229,7 @@ class Kernel:
     def _instruction(self, text, constraints, operands, *_):
         if text.startswith("barrier") and self._stops:
             raise _AtTheBarrier
+        if text.startswith("{"):
+            return _packed(text, *operands)
         function = _INSTRUCTIONS.get(text.partition(".")[0])
         return function and function(*operands)

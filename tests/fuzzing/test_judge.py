@@ -179,7 +179,7 @@ def test_each_operation_encloses_its_results_at_all_points_between_the_ends(dtyp
     column = interval.moved(lambda part: part[:, None]), inside[:, None]
     certain = Interval.of(inside), inside
     for name, operation in SCALAR_OPS.items():
-        if kind not in operation.kinds or name == "fma":
+        if kind not in operation.kinds or name == "fma" or operation.result:
             continue
         result = DType.BOOL if operation.compares else dtype
         pairs = [[column, (interval, inside)], [column, certain], [certain, column]]

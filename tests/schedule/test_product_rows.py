@@ -24,6 +24,7 @@ from lockstep.compiler.schedule.kernels import ProductKernel
 from lockstep.compiler.schedule.products import Product
 from lockstep.dtypes import DType
 from lockstep.program.target import CPU_TARGETS
+from lockstep.runtime.cuda.device import CudaDevice
 from lockstep.runtime.processor import TARGET_VARIABLE, runnable_targets
 
 ROWS, DEPTH, COLUMNS = 21, 72, 37
@@ -56,6 +57,13 @@ def case_for(row):
         wide = Cast<to = {code}>(x) y = MatMul(wide, w)
     }}"""
     expected = (x.astype(np.int64) @ w.astype(np.int64)).astype(row.accumulator.numpy)
+    if row.right is formats.E4M3:
+        graph = f"""(float[M, {DEPTH}] x) => (float y) {{
+            codes = Cast<to = 17>(x) a = DequantizeLinear(codes, one) b = DequantizeLinear(w, one)
+            y = MatMul(a, b)
+        }}"""
+        codes = w.astype(DType.FLOAT8_E4M3FN.numpy)
+        return parse(graph, w=codes, one=np.float32(1)), {"x": x}, expected
     if row.right is formats.FLOAT16 and row.precision is None:
         graph = f"(float16[M, {DEPTH}] x) => (float16 y) {{ y = MatMul(x, w) }}"
         return parse(graph, w=np.float16(w)), {"x": np.float16(x)}, np.float16(expected)
@@ -68,15 +76,19 @@ def products_in(compilation):
     return [x.product for x in kernels if isinstance(x, ProductKernel)]
 
 
+def precision_for(row):
+    return row.precision or ("fp16" if row.has_rough_sums else "fp32")
+
+
 def assert_exact(row, device):
     model, feed, expected = case_for(row)
-    (y,) = open_model(model, device, precision=row.precision or "fp32").run(feed)
+    (y,) = open_model(model, device, precision=precision_for(row)).run(feed)
     np.testing.assert_allclose(y, expected, rtol=0, atol=1e-30)
 
 
 @each(cpu.PRODUCTS)
 def test_a_cpu_row_is_the_first_that_fits_somewhere_and_uses_its_instruction(row):
-    model, options = case_for(row)[0], {"precision": row.precision or "fp32"}
+    model, options = case_for(row)[0], {"precision": precision_for(row)}
     target = [x for x in CPU_TARGETS.values() if row.runs_on(x)][-1]
     compilation = compile_for(model, target, **options)
     assert products_in(compilation) == [row]
@@ -103,7 +115,7 @@ def test_a_cpu_row_is_exact(row, monkeypatch):
 def test_a_gpu_row_fits_and_reaches_its_instruction(row, monkeypatch):
     monkeypatch.setattr("lockstep.compiler.codegen.toolchain.compile_cubins", lambda *_: [])
     monkeypatch.setattr(cuda, "PRODUCTS", [row])
-    compilation = compile_for(case_for(row)[0], gpu_target(80), precision=row.precision or "fp32")
+    compilation = compile_for(case_for(row)[0], gpu_target(90), precision=precision_for(row))
     assert products_in(compilation) == [row]
     mark = "tl.dot" if row.unit == "tensor cores" else row.instruction
     ptx = [x.image.decode() for x in compilation.program.gpu_functions if not x.is_cubin]
@@ -113,6 +125,8 @@ def test_a_gpu_row_fits_and_reaches_its_instruction(row, monkeypatch):
 @each(cuda.PRODUCTS)
 def test_cuda_row_is_exact(row, monkeypatch):
     skip_unless_present("cuda")
+    if not row.runs_on(CudaDevice().target):
+        pytest.skip(f"this card lacks {row.needs}")
     monkeypatch.setattr(cuda, "PRODUCTS", [row])
     assert_exact(row, "cuda")
 

@@ -20,6 +20,7 @@ from lockstep.compiler.lowering.inference import inferred_signature
 from lockstep.compiler.lowering.walk import Lowered, lower_model
 from lockstep.compiler.rewrite.driver import rewrite
 from lockstep.compiler.schedule.context import Context
+from lockstep.compiler.schedule.cuda.scales import share_scales
 from lockstep.compiler.schedule.scheduler import schedule_graph
 from lockstep.compiler.schedule.steps import Schedule
 from lockstep.compiler.schedule.unrolled import share_templates
@@ -113,6 +114,7 @@ def _compile(
     wide = frozenset(i for i, label in enumerate(lowered.labels) if label in options.wide_nodes)
     context = Context(target=target, precision=options.precision, wide=wide, ledger=ledger)
     schedule = share_templates(schedule_graph(graph, context, {}))
+    schedule = schedule if isinstance(target, CpuTarget) else share_scales(schedule)
     host = target if isinstance(target, CpuTarget) else target.host
     with Toolchain(target, host, lowered.labels, progress) as toolchain:
         code = Assembler(target, options, toolchain)

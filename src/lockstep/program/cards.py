@@ -7,8 +7,10 @@ from typing import Literal, NamedTuple
 # TMA is the Tensor Memory Accelerator. With programmatic dependent launch, a kernel can start
 # before the one before it has ended. "fast tf32" means that TF32 outruns plain float32.
 # "mma" is the one instruction for tensor cores that the generic kernels use, and "dp4a" is a
-# dot product of four bytes.
-Feature = Literal["dp4a", "mma", "tensor cores", "fast tf32", "tma", "clusters", "dependent launch"]
+# dot product of four bytes. "int8" and "fp8" are operands that the tensor cores take from Triton.
+Feature = Literal[
+    "dp4a", "mma", "tensor cores", "int8", "fp8", "fast tf32", "tma", "clusters", "dependent launch"
+]
 
 
 class Costs(NamedTuple):
@@ -70,15 +72,17 @@ class CardSpec(NamedTuple):
         return feature in self.features
 
 
-_AMPERE: tuple[Feature, ...] = ("dp4a", "mma", "tensor cores")
-_HOPPER: tuple[Feature, ...] = (*_AMPERE, "tma", "dependent launch", "clusters")
+_AMPERE: tuple[Feature, ...] = ("dp4a", "mma", "tensor cores", "int8")
+_ADA: tuple[Feature, ...] = (*_AMPERE, "fp8")
+_HOPPER: tuple[Feature, ...] = (*_ADA, "tma", "dependent launch", "clusters")
 # No clusters: their blocks wait for each other, and a block may have to wait for tensor memory.
-_BLACKWELL: tuple[Feature, ...] = (*_AMPERE, "tma", "dependent launch")
+_BLACKWELL: tuple[Feature, ...] = (*_ADA, "tma", "dependent launch")
 
 _B200 = CardSpec(
     multiprocessors=148,
     shared_memory=227 << 10,
-    features=(*_BLACKWELL, "fast tf32"),
+    # Triton has no product of unsigned bytes whose sums lie in tensor memory.
+    features=(*(x for x in _BLACKWELL if x != "int8"), "fast tf32"),
     tensor_memory=512,
 )
 
@@ -101,7 +105,7 @@ CARDS = {
         shares_a_chip_with_arm=True,
     ),
     89: CardSpec(
-        multiprocessors=128, shared_memory=99 << 10, features=_AMPERE, takes_cubins_of=(80, 86)
+        multiprocessors=128, shared_memory=99 << 10, features=_ADA, takes_cubins_of=(80, 86)
     ),
     90: CardSpec(multiprocessors=132, shared_memory=227 << 10, features=(*_HOPPER, "fast tf32")),
     100: _B200,

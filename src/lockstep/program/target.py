@@ -72,7 +72,8 @@ class CudaTarget:
             return self.allows_tensor_cores and self.spec.has("mma")
         if feature == "fast tf32":
             return self.has("tensor cores") and (self.is_professional or self.spec.has("fast tf32"))
-        return feature in self.spec.features and (feature != "tensor cores" or bool(self.triton))
+        needs_triton = feature in ("tensor cores", "int8", "fp8")
+        return feature in self.spec.features and (bool(self.triton) or not needs_triton)
 
     @property
     def overlaps_kernels(self) -> bool:

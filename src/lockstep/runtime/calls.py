@@ -13,7 +13,7 @@ from lockstep.runtime.native import Library, word_address, words
 
 _MAP_BYTES = 128
 # The copy engine only moves bits, so the driver's unsigned types serve for floats too.
-_TYPE_OF_ITEMSIZE = {2: 1, 4: 2}
+_TYPE_OF_ITEMSIZE = {1: 0, 2: 1, 4: 2}
 # What follows a tensor map among a kernel's arguments.
 _DESCRIPTION = (
     MatrixShape.ROWS,

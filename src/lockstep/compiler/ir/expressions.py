@@ -275,7 +275,7 @@ def apply(name: str, *arguments: Operand) -> Expr:
         for simplify in (_simplify_sizes, _simplify_identity):
             if (simpler := simplify(name, *operands)) is not None:
                 return simpler
-    return _build(name, DType.BOOL if operation.compares else dtype, operands)
+    return _build(name, DType.BOOL if operation.compares else operation.result or dtype, operands)
 
 
 def _simplify_identity(name: str, left: Expr, right: Expr) -> Expr | None:

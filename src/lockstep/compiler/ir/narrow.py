@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir.expressions import Expr
+from lockstep.compiler.ir.traversal import postorder
 from lockstep.dtypes import DType, integer_type
 
 # The layout of float32.
@@ -98,8 +99,21 @@ def to_bits(value: Expr, dtype: DType) -> Expr:
             fits = (value > lowest - 1) & (value < highest + 1)
             value = ex.cast(ex.select(fits, value, 0), DType.INT32)
         return ex.cast(value, DType.UINT8) & (1 << dtype.bits) - 1
+    if dtype is DType.FLOAT8_E4M3FN and (source := saturated_from(value)) is not None:
+        return ex.cast(_encode(source, dtype, True, "nearest"), DType.UINT8)
     code = _encode(_as_float32(value, dtype), dtype, False, "nearest")
     return ex.cast(code, storage_type(dtype))
+
+
+def saturated_from(rounded: Expr) -> Expr | None:
+    """The float32 of which this is the float8_e4m3fn, or its bits, rounded with saturation."""
+    dtype = DType.FLOAT8_E4M3FN
+    for node in reversed(postorder([rounded])):
+        if isinstance(node, ex.Apply) and node.name == "abs" and node.dtype is DType.FLOAT32:
+            code = _encode(node.operands[0], dtype, True, "nearest")
+            is_match = rounded is _decode(code, dtype) or rounded is ex.cast(code, DType.UINT8)
+            return node.operands[0] if is_match else None
+    return None
 
 
 def from_bits(bits: Expr, dtype: DType) -> Expr:

@@ -17,12 +17,16 @@ from lockstep.dtypes import Array, DType
 
 @dataclass(frozen=True)
 class ScalarOp:
-    """`kinds` lists the operand types allowed: float, integer, boolean."""
+    """`kinds` lists the operand types allowed: float, integer, boolean.
+
+    The result has the operands' type, unless the operation `compares` or names a `result`.
+    """
 
     kinds: str
     reference: Callable[..., Any]
     compares: bool = False
     cost: int = 1
+    result: DType | None = None
 
 
 def _divide(dividend: Array, divisor: Array) -> Any:
@@ -45,6 +49,11 @@ def _in_float64(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _elementary(function: Callable[..., Any]) -> ScalarOp:
     return ScalarOp("f", _in_float64(function), cost=15)
+
+
+def _nearest_e4m3(values: Array) -> Any:
+    largest = 448
+    return np.clip(values, -largest, largest).astype(DType.FLOAT8_E4M3FN.numpy).view(np.uint8)
 
 
 _NUMPY_ELEMENTARY = {
@@ -76,6 +85,9 @@ SCALAR_OPS: dict[str, ScalarOp] = {
     # One instruction each on the GPU, in float32: two units in the last place off, no subnormals.
     "rough_exp2": ScalarOp("f", np.exp2),
     "rough_inverse": ScalarOp("f", np.reciprocal),
+    # The GPU's conversions to codes, which saturate. Only its scheduler makes them.
+    "nearest_byte": ScalarOp("f", lambda x: convert(np.rint(x), DType.UINT8), result=DType.UINT8),
+    "nearest_e4m3": ScalarOp("f", _nearest_e4m3, result=DType.UINT8),
     "lt": ScalarOp("fi", np.less, compares=True),
     "le": ScalarOp("fi", np.less_equal, compares=True),
     "eq": ScalarOp("fib", np.equal, compares=True),

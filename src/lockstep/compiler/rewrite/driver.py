@@ -13,7 +13,16 @@ from lockstep.compiler.rewrite.attention import fuse_attention, fuse_masked_atte
 from lockstep.compiler.rewrite.block_weights import keep_packed
 from lockstep.compiler.rewrite.key_spans import bound_keys
 from lockstep.compiler.rewrite.neighbourhood import Decline, Neighbourhood
-from lockstep.compiler.rewrite.quantized import bytes_between, pairs, requantization, sums, tables
+from lockstep.compiler.rewrite.quantized import (
+    bytes_between,
+    float8,
+    pairs,
+    quotients,
+    requantization,
+    siblings,
+    sums,
+    tables,
+)
 from lockstep.compiler.rewrite.quantized.codes import has_codes
 from lockstep.compiler.rewrite.siblings import merge_siblings
 from lockstep.errors import CompilerError
@@ -25,6 +34,8 @@ Rule = Callable[[Neighbourhood, prim.Primitive], list[prim.Primitive] | None]
 # Each builds on those before it.
 _ON_CODES: dict[str, Rule] = {
     "unsigned_codes": bytes_between.store_unsigned,
+    "quantized_siblings": siblings.merge_quantized,
+    "fp8_products": float8.multiply_codes,
     "integer_products": sums.multiply_codes,
     "integer_windows": sums.slide_over_codes,
     "integer_sums": sums.add_codes,
@@ -32,6 +43,7 @@ _ON_CODES: dict[str, Rule] = {
     "byte_tables": tables.tabulate,
     "requantize": requantization.fold_scales,
     "pairs_of_codes": pairs.shorten,
+    "multiply_by_inverse": quotients.multiply_by_inverse,
     "round_by_adding": requantization.round_by_adding,
     "read_codes": bytes_between.read_codes,
 }

@@ -16,6 +16,7 @@ from lockstep.compiler.schedule.kernels import (
     Axes,
     Kernel,
     LoopKernel,
+    QuantizingKernel,
     ScatterKernel,
     WinogradKernel,
     map_expressions,
@@ -43,9 +44,16 @@ class Buffers:
     def flatten(self, kernel: Kernel) -> Kernel:
         place = kernel.target
         flat = self._undecoded(place)
-        kernel = map_expressions(kernel, lambda root: transform(root, self._decoded), self._operand)
-        value = self._format(place.tensor).encode(kernel.value)
-        return dataclasses.replace(kernel, place=flat, value=value)
+        read = map_expressions(kernel, lambda root: transform(root, self._decoded), self._operand)
+        stores: dict[str, Any] = {
+            "place": flat,
+            "value": self._format(place.tensor).encode(read.value),
+        }
+        if isinstance(kernel, QuantizingKernel) and isinstance(read, QuantizingKernel):
+            assert isinstance(kernel.code_place, Load)
+            stores["code_place"] = self._undecoded(kernel.code_place)
+            stores["code"] = self._format(kernel.code_place.tensor).encode(read.code)
+        return dataclasses.replace(read, **stores)
 
     def contents(self, constant: Tensor) -> Array:
         """A constant's elements in memory order, not yet converted to its buffer's type."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -151,6 +151,7 @@ def _are_finite_weights(x: Contents) -> bool:
 
 FLOAT32, FLOAT16, BFLOAT16 = map(plain, (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16))
 BFLOAT16_BITS = usual_format(DType.BFLOAT16)
+E4M3 = replace(usual_format(DType.FLOAT8_E4M3FN), holds=lambda x: x.dtype is DType.FLOAT8_E4M3FN)
 UINT8, INT8, INT16 = map(integers, (DType.UINT8, DType.INT8, DType.INT16))
 # Floats that are whole numbers in a byte. Each operand brings the expression that extracts them.
 IN_BYTES = {

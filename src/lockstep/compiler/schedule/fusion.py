@@ -37,8 +37,9 @@ _MOST_READS = 32
 _TRIVIAL_COST = 4
 # A row is read once for each fold, and once more for the result.
 _MOST_PASSES = 3
-# Up to so many reads for each element count as one, as those of a padded image do.
-_ABOUT_ONCE = 1.25
+# Up to so many reads for each element count as one, as those of a padded image do, whose three
+# channels become four.
+_ABOUT_ONCE = 1.4
 
 
 @dataclass(eq=False)

@@ -41,6 +41,10 @@ class Kernel:
         return self.target.tensor
 
     @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return (self.output,)
+
+    @property
     def axes(self) -> Axes:
         """The loops, outermost first, whose iterations write different elements."""
         raise NotImplementedError
@@ -81,6 +85,19 @@ class LoopKernel(Kernel):
     @property
     def kind(self) -> str:
         return "reduce" if self.folds else "map"
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizingKernel(LoopKernel):
+    """It also writes `code` to `code_place`. The accumulator in `code` is the kernel's `value`."""
+
+    code_place: Expr
+    code: Expr
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        assert isinstance(self.code_place, ex.Load)
+        return self.output, self.code_place.tensor
 
 
 @dataclass(frozen=True)
@@ -158,6 +175,11 @@ class ContractionKernel(ProductKernel):
     @property
     def kind(self) -> str:
         return self.name
+
+    @property
+    def padded_left(self) -> Expr:
+        left = self.left
+        return ex.select(left.load.guard, left.element, self.fill) if self.fill else left.element
 
     @property
     def walk(self) -> Axes:

@@ -79,26 +79,34 @@ class Drafts:
     def readable_type(self, dtype: DType) -> DType:
         """The type in which a contraction can read a tensor's elements."""
         on_gpu = isinstance(self.target, CudaTarget)
-        return dtype if on_gpu and dtype is DType.FLOAT16 else dtype.computed
+        fits_a_half = dtype in (DType.FLOAT16, DType.FLOAT8_E4M3FN)
+        return DType.FLOAT16 if on_gpu and fits_a_half else dtype.computed
 
     def strided(
-        self, read: Expr, loops: Axes, origins: frozenset[int], *, contiguous: bool = True
+        self,
+        read: Expr,
+        loops: Axes,
+        origins: frozenset[int],
+        *,
+        contiguous: bool = True,
+        dtype: DType | None = None,
     ) -> Expr:
         """`read` as a load from stored memory, contiguous along the last of `loops` if asked.
 
         Views are read in place where a layout allows that. Otherwise the operand is copied.
+        A product that reads a `dtype` of its own names it.
         """
         if not isinstance(read, Load):
             return read
         for candidate, passed in reversed(self._views_behind(read)):
-            fits = self._is_readable(candidate, loops, contiguous)
+            fits = self._is_readable(candidate, loops, contiguous, dtype)
             if fits and (candidate is read or self.ledger.allow("read_view_in_place", passed)):
                 self.absorbed |= passed
                 return self._pin(candidate, loops)
         source, order = read.tensor, walking_order(read, loops)
         copy = self.define(
             source.name,
-            self.readable_type(source.dtype),
+            dtype or self.readable_type(source.dtype),
             tuple(source.shape[axis] for axis in order),
             lambda *at: as_stored(
                 source[tuple(at[order.index(axis)] for axis in range(source.rank))]
@@ -148,8 +156,8 @@ class Drafts:
             chain.append((read, chain[-1][1] | view.origins))
         return chain
 
-    def _is_readable(self, load: Load, loops: Axes, contiguous: bool) -> bool:
-        if load.tensor.dtype is not self.readable_type(load.tensor.dtype):
+    def _is_readable(self, load: Load, loops: Axes, contiguous: bool, dtype: DType | None) -> bool:
+        if load.tensor.dtype is not (dtype or self.readable_type(load.tensor.dtype)):
             return False
         stride = self._stride(load, loops)
         return stride == 1 or loops[-1].extent == 1 or (stride is not None and not contiguous)

@@ -51,6 +51,10 @@ class Instance:
     def output(self) -> Tensor:
         return self.buffers[self.template.buffers.index(self.template.kernel.output)]
 
+    @property
+    def outputs(self) -> set[Tensor]:
+        return {self.buffers[self.template.buffers.index(x)] for x in self.template.kernel.outputs}
+
     def size_of(self, size: Size) -> Size:
         """A size of the template, in the segment's own symbols."""
         return sizes.substitute(size, dict(zip(self.template.sizes, self.sizes, strict=True)))

@@ -35,8 +35,10 @@ class Product:
     # The name by which the Ledger may refuse it.
     rule: str | None = None
     # The tensor cores' time in that of a float16 product, and whether each step is summed apart.
-    effort: int = 1
+    effort: float = 1
     has_partial_sums: bool = False
+    # Whether its instruction adds with fewer bits than float32 has, which `fp32` does not allow.
+    has_rough_sums: bool = False
     # Whether the weights that could saturate its instruction follow their panel, in lists.
     has_lists: bool = False
 
@@ -83,6 +85,8 @@ def first_fit(table: Iterable[Product], site: Site, context: Context) -> Product
 
 def _fits(product: Product, site: Site) -> bool:
     if product.accumulator is not site.left.dtype.computed or site.terms < product.shortest_sum:
+        return False
+    if product.has_rough_sums and site.precision == "fp32":
         return False
     if sizes.modulo(site.depth, product.depth_multiple) != 0:
         return False

@@ -14,9 +14,11 @@ from lockstep.compiler.schedule.addressing import Buffers, merge_loops
 from lockstep.compiler.schedule.arena import assign_bins
 from lockstep.compiler.schedule.context import Context
 from lockstep.compiler.schedule.cpu.staged_stores import with_staged_store
+from lockstep.compiler.schedule.cuda.conversions import with_conversions
 from lockstep.compiler.schedule.cuda.overlap import group_kernels
 from lockstep.compiler.schedule.cuda.products import kept_wide
 from lockstep.compiler.schedule.cuda.score_operands import store_score_operands
+from lockstep.compiler.schedule.cuda.side_codes import with_side_codes
 from lockstep.compiler.schedule.cuda.storage import rounded_tensors
 from lockstep.compiler.schedule.drafting import draft
 from lockstep.compiler.schedule.epilogues import fuse_epilogues
@@ -112,11 +114,15 @@ def _segment(segment: prim.Graph, context: Context, stacked: Collection[Tensor])
         kernels = store_score_operands([kept_wide(x, context) for x in kernels], drafts)
     verify_kernels(kernels, segment)
     kernels = [order_loops(kernel, drafts.layouts) for kernel in kernels]
-    if not isinstance(target, CudaTarget):
+    if isinstance(target, CudaTarget):
+        kernels = with_side_codes(kernels, ledger)
+    else:
         kernels = [x for kernel in kernels for x in with_staged_store(kernel, drafts)]
     rounded = rounded_tensors(kernels, drafts, boundary)
     buffers = Buffers(drafts.layouts, dict.fromkeys(rounded, ROUNDED[context.precision]))
     kernels = [merge_loops(buffers.flatten(kernel)) for kernel in kernels]
+    if isinstance(target, CudaTarget):
+        kernels = [with_conversions(kernel, context) for kernel in kernels]
     tensors = buffers.buffer_of
     overlaps = isinstance(target, CudaTarget) and target.overlaps_kernels
     counts = {y: x.data.size for x, y in tensors.items() if overlaps and x.data is not None}

@@ -11,7 +11,7 @@ from lockstep.compiler.schedule.operands import Drafts
 from lockstep.dtypes import DType
 from lockstep.program.target import CpuTarget
 
-_FEW_CHANNELS = 4
+_FEW_CHANNELS, _COPIED_BYTES = 4, 8
 
 
 def has_short_taps(step: prim.Conv) -> bool:
@@ -26,13 +26,14 @@ def with_merged_taps(
 ) -> tuple[Expr, Expr, Index]:
     """In a padded copy with channels last, the taps of the last axis lie one after another."""
     channels, *window = step.weights.shape[1:]
-    width = channels if isinstance(drafts.target, CpuTarget) else _FEW_CHANNELS
+    on_cpu = isinstance(drafts.target, CpuTarget)
+    width = channels if on_cpu else _FEW_CHANNELS
     axes = zip(step.output.shape[2:], window, step.strides, step.dilations, strict=True)
     reach = [(count - 1) * stride + (size - 1) * gap + 1 for count, size, stride, gap in axes]
     run = window[-1] * width
-    if isinstance(drafts.target, CpuTarget) and step.image.dtype is DType.INT32:
-        # Dot products of bytes take whole lanes. The spare weights are zero.
-        run = sizes.round_up(run, DType.INT32.itemsize)
+    if step.image.dtype is DType.INT32:
+        # Bytes come in whole lanes, or in a GPU's copies. The spare weights are zero.
+        run = sizes.round_up(run, DType.INT32.itemsize if on_cpu else _COPIED_BYTES)
         reach[-1] += sizes.ceil_divide(run, width) - window[-1]
 
     def element(sample: Size, *at: Size) -> Expr:

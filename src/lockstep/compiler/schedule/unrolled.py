@@ -24,35 +24,35 @@ _FEWEST_STEPS = 20
 
 
 @dataclass(frozen=True)
-class _Shared:
-    """A template whose last parameters are `offsets`, in the sizes of the one that it replaces."""
+class Shared:
+    """A template whose last parameters are `values`, in the sizes of the one that it replaces."""
 
     template: Template
-    offsets: tuple[Size, ...]
+    values: tuple[Size, ...]
 
 
 def share_templates(schedule: Schedule) -> Schedule:
     families: dict[Template, dict[Template, tuple[Size, ...]]] = defaultdict(dict)
-    if len(templates := dict.fromkeys(_templates(schedule))) >= _FEWEST_STEPS:
+    if len(templates := dict.fromkeys(templates_in(schedule))) >= _FEWEST_STEPS:
         for template in templates:
             general = _with_offsets_as_parameters(template)
-            families[general.template][template] = general.offsets
-    shared: dict[Template, _Shared] = {}
+            families[general.template][template] = general.values
+    shared: dict[Template, Shared] = {}
     for template, members in families.items():
         if len(members) >= _FEWEST_STEPS:
             shared |= _with_alignment(template, members)
-    return _rewritten(schedule, shared) if shared else schedule
+    return rewritten(schedule, shared) if shared else schedule
 
 
-def _templates(schedule: Schedule) -> Iterator[Template]:
+def templates_in(schedule: Schedule) -> Iterator[Template]:
     for step in schedule.steps:
         if isinstance(step, Segment):
             yield from (kernel.template for kernel in step.kernels)
         else:
-            yield from (template for block in step.blocks for template in _templates(block))
+            yield from (template for block in step.blocks for template in templates_in(block))
 
 
-def _with_offsets_as_parameters(template: Template) -> _Shared:
+def _with_offsets_as_parameters(template: Template) -> Shared:
     parameters: dict[Size, Symbol] = {}
     invariant = frozenset(template.sizes)
 
@@ -70,12 +70,12 @@ def _with_offsets_as_parameters(template: Template) -> _Shared:
 
     kernel = map_expressions(template.kernel, lambda root: transform(root, visit))
     general = replace(template, kernel=kernel, sizes=(*template.sizes, *parameters.values()))
-    return _Shared(general, tuple(parameters))
+    return Shared(general, tuple(parameters))
 
 
 def _with_alignment(
     template: Template, members: Mapping[Template, tuple[Size, ...]]
-) -> dict[Template, _Shared]:
+) -> dict[Template, Shared]:
     """The factor that an offset has in all steps stays a constant."""
     factors = [math.gcd(*map(sizes.content, x)) for x in zip(*members.values(), strict=True)]
     parameters = template.sizes[len(template.sizes) - len(factors) :]
@@ -83,21 +83,21 @@ def _with_alignment(
     kernel = substitute_in(template.kernel, {x: x * factor for x, factor in scaled})
     aligned = replace(template, kernel=kernel)
     return {
-        member: _Shared(aligned, tuple(map(sizes.floor_divide, offsets, factors)))
+        member: Shared(aligned, tuple(map(sizes.floor_divide, offsets, factors)))
         for member, offsets in members.items()
     }
 
 
-def _rewritten(schedule: Schedule, shared: Mapping[Template, _Shared]) -> Schedule:
+def rewritten(schedule: Schedule, shared: Mapping[Template, Shared]) -> Schedule:
     def instance(kernel: Instance) -> Instance:
         if (common := shared.get(kernel.template)) is None:
             return kernel
-        values = (*kernel.sizes, *map(kernel.size_of, common.offsets))
+        values = (*kernel.sizes, *map(kernel.size_of, common.values))
         return replace(kernel, template=common.template, sizes=values)
 
     def step(old: Segment | HostStep) -> Segment | HostStep:
         if isinstance(old, HostStep):
-            return replace(old, blocks=tuple(_rewritten(x, shared) for x in old.blocks))
+            return replace(old, blocks=tuple(rewritten(x, shared) for x in old.blocks))
         return replace(old, groups=[list(map(instance, group)) for group in old.groups])
 
     return replace(schedule, steps=tuple(map(step, schedule.steps)))

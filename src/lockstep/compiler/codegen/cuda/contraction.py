@@ -21,7 +21,7 @@ from lockstep.compiler.codegen.llvm.builder import Value, Variable
 from lockstep.compiler.codegen.llvm.folds import at_position, unflatten
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import sizes
-from lockstep.compiler.ir.expressions import Expr, select
+from lockstep.compiler.ir.expressions import Expr
 from lockstep.compiler.ir.sizes import Size
 from lockstep.compiler.schedule.kernels import Axes, ContractionKernel, volume
 from lockstep.program.abi import VECTOR_BYTES
@@ -60,11 +60,6 @@ def _build(request: Request, kernel: ContractionKernel, chosen: Size, sums: int)
 def _grid(kernel: ContractionKernel, tile: int) -> list[Size]:
     tiles = [sizes.ceil_divide(x, tile) for x in (volume(kernel.rows), kernel.column.extent)]
     return [*(axis.extent for axis in kernel.batch), *tiles]
-
-
-def _padded_left(kernel: ContractionKernel) -> Expr:
-    left = kernel.left
-    return select(left.load.guard, left.element, kernel.fill) if kernel.fill else left.element
 
 
 @dataclass(frozen=True)
@@ -106,7 +101,7 @@ class _Contraction:
             *batch, row_tile, column_tile = unflatten(frame.scope, piece, extents)
             scope = frame.scope.at(zip(kernel.batch, batch, strict=True))
             row, column = (x * self._tile for x in (row_tile, column_tile))
-            left = self._staged(scope, _padded_left(kernel), kernel.rows, row)
+            left = self._staged(scope, kernel.padded_left, kernel.rows, row)
             right = self._staged(scope, kernel.right.element, (kernel.column,), column)
             self._store(scope, row, column, self._multiply(scope, left, right))
         return sizes.product(extents)

@@ -37,9 +37,6 @@ class _Dp4a(PackedContraction):
         self._down, self._across = frame.thread // _SIDE, frame.thread & _SIDE - 1
         self._own_rows, self._own_columns = range(0, rows, _SIDE), range(0, columns, _SIDE)
 
-    def left_fill(self) -> int:
-        return self.kernel.fill
-
     def places(self) -> Iterator[tuple[int, Value, Value]]:
         for row, column in itertools.product(self._own_rows, self._own_columns):
             yield row // SLAB_ROWS, self._down + row % SLAB_ROWS, self._across + column

@@ -12,7 +12,7 @@ from lockstep.compiler.codegen.cuda.spreading import thread_for_each
 from lockstep.compiler.codegen.cuda.teams import build_teams, longest_loop
 from lockstep.compiler.codegen.cuda.transposes import Transposition, build_tiles, find_transposition
 from lockstep.compiler.codegen.cuda.unrolling import Unrolled, is_worth_unrolling
-from lockstep.compiler.codegen.cuda.vectors import in_vectors, lanes_for, over_lanes
+from lockstep.compiler.codegen.cuda.vectors import in_vectors, lanes_for, over_lanes, store_result
 from lockstep.compiler.codegen.cuda.windows import PIXELS, Strips, is_window
 from lockstep.compiler.codegen.legalize import legalize
 from lockstep.compiler.codegen.llvm.folds import (
@@ -70,7 +70,7 @@ def build_plain_sums(request: Request, kernel: ContractionKernel, chosen: Size) 
     frame = Frame(request)
     frame.scope.fold = functools.partial(fold_in_each_lane, most_unrolled=0)
     sums = ex.fold(
-        "add", (*kernel.taps, kernel.depth), legalize(kernel.left.element * kernel.right.element)
+        "add", (*kernel.taps, kernel.depth), legalize(kernel.padded_left * kernel.right.element)
     )
 
     def emit(result: Renderer) -> None:
@@ -97,7 +97,7 @@ def _build_for_single_threads(request: Request, kernel: LoopKernel, chosen: Size
         row = over_lanes(row, lane)
         row.hoist(kernel.value)
         with loop_nest(row, kernel.inner) as element:
-            element.store(kernel.target, element.value(kernel.value))
+            store_result(element, kernel, element.value(kernel.value))
 
     frame.scope.fold = functools.partial(fold_in_each_lane, most_unrolled=_MOST_UNROLLED_TAPS)
     return frame.built(thread_for_each(frame, kernel.rows, emit) * chosen)

@@ -1,4 +1,4 @@
-"""float16 products on tensor cores without Triton, by `mma.sync.m16n8k8`, which Turing has."""
+"""Products of float16 and of bytes on tensor cores without Triton, by Turing's `mma.sync`."""
 
 from __future__ import annotations
 
@@ -14,12 +14,13 @@ from lockstep.compiler.codegen.cuda.packed_contraction import (
     build_packed,
 )
 from lockstep.compiler.codegen.cuda.request import Request
-from lockstep.compiler.codegen.llvm.builder import FLOAT, HALF, Function, Type, Value, Variable
+from lockstep.compiler.codegen.llvm.builder import FLOAT, HALF, I32, Function, Type, Value, Variable
 from lockstep.compiler.schedule.cuda.matvec import MMA_THREADS_IN_A_COLUMN
 from lockstep.compiler.schedule.kernels import ContractionKernel
 from lockstep.program.abi import VECTOR_BYTES
 
 _PAIR, _FOUR_SUMS = HALF.times(2), Type("{float, float, float, float}")
+_TWO_INTEGERS = Type("{i32, i32}")
 # A fragment of results has two halves of this many rows, and this many columns.
 _SIDE = 8
 _WARPS_DOWN = SLAB_ROWS // (2 * _SIDE)
@@ -34,6 +35,20 @@ def mma(function: Function, pairs: Sequence[Value], sums: Sequence[Value]) -> li
     return [function.emit(FLOAT, f"extractvalue {results}, {number}") for number in range(4)]
 
 
+def _mma_of_halves(function: Function, words: Sequence[Value], sums: list[Value]) -> list[Value]:
+    return mma(function, [function.reinterpret(x, _PAIR) for x in words], sums)
+
+
+def _mma_of_bytes(function: Function, words: Sequence[Value], sums: list[Value]) -> list[Value]:
+    """The same fragment from four bytes in place of each pair. An instruction has half the rows."""
+    upper, lower, column = words
+    halves = [
+        function.call(_TWO_INTEGERS, "llvm.nvvm.mma.m8n8k16.row.col.u8.s8", row, column, *own)
+        for row, own in ((upper, sums[:2]), (lower, sums[2:]))
+    ]
+    return [function.emit(I32, f"extractvalue {x}, {number}") for x in halves for number in (0, 1)]
+
+
 def build_mma(request: Request, kernel: ContractionKernel) -> list[Built]:
     return build_packed(request, kernel, _Mma)
 
@@ -42,7 +57,7 @@ class _Mma(PackedContraction):
     """Each warp has one row of fragments in each slab.
 
     A sum may take its terms in any order. So a thread reads 16 bytes as they lie, and gives one
-    pair of them to each of four instructions. That needs no `ldmatrix`, and has no bank conflicts.
+    word of them to each of four instructions. That needs no `ldmatrix`, and has no bank conflicts.
     """
 
     def __init__(self, frame: Frame, kernel: ContractionKernel, rows: int, columns: int) -> None:
@@ -61,17 +76,18 @@ class _Mma(PackedContraction):
                     yield slab, self._row + number // 2 * _SIDE, first + (fragment + number % 2)
 
     def add_products(self, totals: list[Variable], left: Value, right: Value) -> None:
-        columns = [self._pairs(right, self._first_column + self._group, x) for x in self._fragments]
+        multiply = _mma_of_bytes if self.type == I32 else _mma_of_halves
+        columns = [self._words(right, self._first_column + self._group, x) for x in self._fragments]
         fours = (totals[first : first + 4] for first in range(0, len(totals), 4))
         for slab in self._slabs:
-            upper, lower = (self._pairs(left, self._row, slab * SLAB_ROWS + x) for x in (0, _SIDE))
+            upper, lower = (self._words(left, self._row, slab * SLAB_ROWS + x) for x in (0, _SIDE))
             for column, four in zip(columns, fours, strict=False):
                 sums = [total.get() for total in four]
-                for pairs in zip(upper, lower, column, strict=True):
-                    sums = mma(self.function, pairs, sums)
+                for words in zip(upper, lower, column, strict=True):
+                    sums = multiply(self.function, words, sums)
                 for total, value in zip(four, sums, strict=True):
                     total.set(value)
 
-    def _pairs(self, tile: Value, line: Value, onward: int) -> list[Value]:
+    def _words(self, tile: Value, line: Value, onward: int) -> list[Value]:
         own = tile + (line * self.pitch + self.member * VECTOR_BYTES)
-        return [self.function.reinterpret(x, _PAIR) for x in self.run_at(own + onward * self.pitch)]
+        return self.run_at(own + onward * self.pitch)

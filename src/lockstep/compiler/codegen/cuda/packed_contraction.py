@@ -113,10 +113,6 @@ class PackedContraction(abc.ABC):
     def add_products(self, totals: list[Variable], left: Value, right: Value) -> None:
         """Those of one step, whose tiles are in shared memory."""
 
-    def left_fill(self) -> int:
-        """What pads an image."""
-        return 0
-
     def run_at(self, address: Value) -> list[Value]:
         """The words of 16 bytes in shared memory."""
         run = self.function.load(I32.times(WORDS_IN_A_RUN), address, aligned=WORDS_IN_A_RUN)
@@ -131,7 +127,7 @@ class PackedContraction(abc.ABC):
             row, column = down * self.rows, across * self.columns
             rows = self._lines(scope, kernel.rows, row, self.rows)
             columns = self._lines(scope, (kernel.column,), column, self.columns)
-            left = self._source(kernel.left, product.left, rows, self.left_fill())
+            left = self._source(kernel.left, product.left, rows, kernel.fill)
             right = self._source(kernel.right, product.right, columns, 0)
             sums = [Sum(*place, self.function.variable(zero)) for place in self.places()]
             self._multiply(scope, left, right, [x.total for x in sums])

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from lockstep.compiler.codegen.cuda.frame import Frame
 from lockstep.compiler.codegen.cuda.geometry import WARP
-from lockstep.compiler.codegen.cuda.vectors import over_lanes
+from lockstep.compiler.codegen.cuda.vectors import over_lanes, store_result
 from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm.builder import Type, Value
 from lockstep.compiler.codegen.llvm.folds import Running, at_position, running_fold
@@ -113,7 +113,7 @@ class Teamwork:
             values = [point.value(kernel.value) for point, _ in points]
             for (point, is_inside), value in zip(points, values, strict=True):
                 with function.when(exists if is_inside is None else exists & is_inside):
-                    point.at([]).store(kernel.target, value)
+                    store_result(point.at([]), kernel, value)
 
     def _load_ahead(self, row: Renderer) -> None:
         """A row that fits into the team's registers is read once, before any sum holds it up."""

@@ -6,13 +6,14 @@ import dataclasses
 from collections.abc import Sequence
 
 from lockstep.compiler.codegen.cuda.request import Request
+from lockstep.compiler.codegen.llvm.builder import Value
 from lockstep.compiler.codegen.llvm.renderer import Lanes, Renderer
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr
 from lockstep.compiler.ir.sizes import Index, Leaf, Size
 from lockstep.compiler.ir.traversal import cost_of, loads_in, postorder, transform
-from lockstep.compiler.schedule.kernels import Axes, LoopKernel, map_expressions
+from lockstep.compiler.schedule.kernels import Axes, LoopKernel, QuantizingKernel, map_expressions
 from lockstep.dtypes import DType
 from lockstep.program.abi import VECTOR_BYTES
 
@@ -52,10 +53,10 @@ def _cost_of_a_lane(value: Expr, axes: Sequence[Index]) -> int:
 
 
 def _needs_scalars(node: Expr) -> bool:
-    """The GPU has no registers for small integers, and a fault is reported for one index."""
+    """The GPU has no registers for 16-bit integers, and a fault is reported for one index."""
     if isinstance(node, ex.Load) and node.tensor.dtype is DType.BOOL:
         return True
-    return isinstance(node, ex.Checked) or (node.dtype.is_integer and node.dtype.bits < 32)
+    return isinstance(node, ex.Checked) or (node.dtype.is_integer and node.dtype.bits == 16)
 
 
 def in_vectors(kernel: LoopKernel, axes: Sequence[Index], lane: Index) -> LoopKernel:
@@ -89,6 +90,13 @@ def _shared_test(node: Expr, lane: Index) -> Expr:
             if sizes.fits(slack, 64) and lane not in sizes.indices_of(slack // lane.extent):
                 return ex.at_most(0, slack // lane.extent)
     return node
+
+
+def store_result(scope: Renderer, kernel: LoopKernel, value: Value) -> None:
+    scope.store(kernel.target, value)
+    if isinstance(kernel, QuantizingKernel):
+        assert isinstance(kernel.code_place, ex.Load)
+        scope.store(kernel.code_place, scope.given(value, kernel.value.dtype).value(kernel.code))
 
 
 def over_lanes(scope: Renderer, lane: Index) -> Renderer:

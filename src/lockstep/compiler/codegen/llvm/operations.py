@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from lockstep.compiler.codegen.llvm.builder import FLOAT, HALF, Function, Value, type_of
+from lockstep.compiler.codegen.llvm.builder import FLOAT, HALF, I8, Function, Type, Value, type_of
 from lockstep.compiler.ir.expressions import Apply
 from lockstep.dtypes import DType
 
@@ -54,10 +54,29 @@ def emit_operation(function: Function, node: Apply, operands: Sequence[Value]) -
             return ~first
         case "round_half":
             return function.convert("fpext", function.convert("fptrunc", first, HALF), FLOAT)
+        case "nearest_byte":
+            byte, nearest = I8.times(first.type.lanes), function.intrinsic("rint", first)
+            return function.call(
+                byte, f"llvm.fptoui.sat.{byte.suffix}.{first.type.suffix}", nearest
+            )
+        case "nearest_e4m3":
+            return _nearest_e4m3(function, first)
         case "bitcast":
             return function.convert("bitcast", first, type_of(node.dtype))
     assert name == "cast", name
     return function.convert(_cast_opcode(source, node.dtype), first, type_of(node.dtype))
+
+
+def _nearest_e4m3(function: Function, values: Value) -> Value:
+    """The GPU converts two at a time."""
+    lanes = function.scalars(values)
+    pairs = [
+        function.call(Type("i16"), "llvm.nvvm.ff.to.e4m3x2.rn", high, low)
+        for low, high in zip(lanes[::2], lanes[1::2] or lanes, strict=True)
+    ]
+    if len(lanes) == 1:
+        return function.convert("trunc", pairs[0], I8)
+    return function.reinterpret(function.joined(pairs), I8.times(len(lanes)))
 
 
 def _cast_opcode(source: DType, target: DType) -> str:

@@ -17,7 +17,8 @@ SIGN_BIT, LARGEST_CODE = 128, 255
 
 
 def has_codes(graph: prim.Graph) -> bool:
-    return any(x.dtype in BYTES for step in graph.primitives for x in step.inputs + step.outputs)
+    types = (*BYTES, DType.FLOAT8_E4M3FN)
+    return any(x.dtype in types for step in graph.primitives for x in step.inputs + step.outputs)
 
 
 def flipped(code: Expr) -> Expr:

@@ -47,9 +47,14 @@ def shorten(graph: Neighbourhood, step: prim.Primitive) -> list[prim.Primitive] 
 
 def _planes(exact: Array, sources: list[Load]) -> Iterator[Expr]:
     """Several that are a few roundings apart, as one may fall on the wrong side of some tie."""
-    codes, values = np.arange(ENTRIES), exact.astype(np.float64)
-    down, across = (float(np.float32(np.polyfit(codes, values.mean(x), 1)[0])) for x in (1, 0))
-    rest = values - down * codes[:, None] - across * codes
+    # The extremes may be those of a Relu or a Clip, which the saturation can stand in for.
+    codes = np.nonzero((exact > exact.min()) & (exact < exact.max()))
+    if len(values := exact[codes].astype(np.float64)) < ENTRIES:
+        return
+    terms = np.stack([*codes, np.ones_like(values)])
+    fit = np.linalg.lstsq(terms @ terms.T, terms @ values, rcond=None)[0]
+    down, across = (float(np.float32(x)) for x in fit[:2])
+    rest = values - down * codes[0] - across * codes[1]
     if np.ptp(rest) > _FLAT:
         return
     first, second = (

@@ -8,6 +8,7 @@ import numpy as np
 
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import primitives as prim
+from lockstep.compiler.ir.byte_rounding import byte_by_addition
 from lockstep.compiler.ir.evaluation import Grid
 from lockstep.compiler.ir.expressions import Apply, Const, Expr, Load, Tensor
 from lockstep.compiler.ir.sizes import Index
@@ -17,8 +18,6 @@ from lockstep.compiler.rewrite.quantized.codes import LARGEST_CODE, SIGN_BIT, ro
 from lockstep.dtypes import Array, DType
 
 _LONGEST_CHAIN = 24
-# Adding this to a small float32 rounds it to an integer, which then lies in the lowest bits.
-_ROUNDER = 3 << 22
 
 
 @dataclass(frozen=True)
@@ -124,8 +123,4 @@ def round_by_adding(graph: Neighbourhood, step: prim.Primitive) -> list[prim.Pri
     steps, zero = rounding.steps, rounding.zero
     if rounding.was_signed:
         steps = ex.select(ex.is_nan(steps), SIGN_BIT - zero, steps)
-    raised = ex.select(steps > -zero, steps, -zero)
-    clamped = ex.select(raised < LARGEST_CODE - zero, raised, LARGEST_CODE - zero)
-    # An odd zero point would turn ties towards the odd codes.
-    bits = ex.bitcast(clamped + (_ROUNDER + zero - zero % 2), DType.INT32) + zero % 2
-    return [replace(step, body=ex.cast(bits, DType.UINT8))]
+    return [replace(step, body=byte_by_addition(steps, zero))]

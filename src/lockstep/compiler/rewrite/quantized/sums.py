@@ -33,12 +33,12 @@ def multiply_codes(graph: Neighbourhood, step: prim.Primitive) -> list[prim.Prim
         axis = 0 if isinstance(step, prim.Conv) else right.rank - 1
         codes, scales = _weight_codes(right.data, axis)
         operand = _constant(f"{step.output}.right", codes.astype(np.int32))
-        unit = _units(step, image.scale * scales)[at[1 if isinstance(step, prim.Conv) else -1]]
+        unit = units_of(step, image.scale * scales)[at[1 if isinstance(step, prim.Conv) else -1]]
     elif isinstance(step, prim.MatMul) and (other := decoding_behind(graph, whole(right))):
         if sizes.high(left.shape[-1]) > _DEEPEST_VARIABLE_PRODUCT:
             raise Decline(f"its sums may have over {_DEEPEST_VARIABLE_PRODUCT} variable weights")
         steps.append(_centered(other, right, f"{step.output}.right", step))
-        operand, unit = steps[1].output, _units(step, np.array([image.scale * other.scale]))[0]
+        operand, unit = steps[1].output, units_of(step, np.array([image.scale * other.scale]))[0]
     else:
         return None
     sums = Tensor(f"{step.output}.sums", DType.INT32, step.output.shape)
@@ -47,7 +47,7 @@ def multiply_codes(graph: Neighbourhood, step: prim.Primitive) -> list[prim.Prim
         product = replace(step, output=sums, image=steps[0].output, weights=operand)
     else:
         product = replace(step, output=sums, left=steps[0].output, right=operand)
-    return [*steps, product, _scaled(step, whole(sums), unit)]
+    return [*steps, product, scaled(step, whole(sums), unit)]
 
 
 def slide_over_codes(graph: Neighbourhood, step: prim.Primitive) -> list[prim.Primitive] | None:
@@ -77,7 +77,7 @@ def slide_over_codes(graph: Neighbourhood, step: prim.Primitive) -> list[prim.Pr
     window = replace(step, output=sums, body=term)
     if scales is None:
         return [window, prim.Map(step.output, total, origins=step.origins)]
-    return [window, _scaled(step, total, _units(step, image.scale * scales)[channel])]
+    return [window, scaled(step, total, units_of(step, image.scale * scales)[channel])]
 
 
 def add_codes(graph: Neighbourhood, step: prim.Primitive) -> list[prim.Primitive] | None:
@@ -93,7 +93,7 @@ def add_codes(graph: Neighbourhood, step: prim.Primitive) -> list[prim.Primitive
     total = whole(sums) - ex.scalar(count * terms.zero, dtype)
     return [
         replace(step, output=sums, body=ex.cast(terms.padded, dtype)),
-        _scaled(step, total, ex.const(terms.scale, DType.FLOAT32)),
+        scaled(step, total, ex.const(terms.scale, DType.FLOAT32)),
     ]
 
 
@@ -117,7 +117,7 @@ def _constant(name: str, values: Array) -> Tensor:
     return Tensor(name, DType.of(values.dtype), values.shape, values)
 
 
-def _units(step: prim.Compute, units: Array) -> Tensor:
+def units_of(step: prim.Compute, units: Array) -> Tensor:
     """What one unit of each channel's sum is worth."""
     limits = np.finfo(np.float32)
     if np.any((units != 0) & ((units < limits.tiny) | (units > limits.max))):
@@ -129,5 +129,5 @@ def _centered(decoding: Decoding, like: Tensor, name: str, step: prim.Compute) -
     return prim.Map(Tensor(name, DType.INT32, like.shape), decoding.centered, origins=step.origins)
 
 
-def _scaled(step: prim.Compute, total: Expr, unit: Expr) -> prim.Map:
+def scaled(step: prim.Compute, total: Expr, unit: Expr) -> prim.Map:
     return prim.Map(step.output, ex.cast(total, DType.FLOAT32) * unit, origins=step.origins)

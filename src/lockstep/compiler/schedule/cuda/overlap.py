@@ -23,6 +23,7 @@ def group_kernels(kernels: Sequence[Instance], ledger: Ledger) -> list[list[Inst
 
 
 def _may_join(kernel: Instance, group: Sequence[Instance]) -> bool:
-    return len(group) < _LARGEST_GROUP and not any(
-        other.output in kernel.buffers or kernel.output in other.buffers for other in group
+    return len(group) < _LARGEST_GROUP and all(
+        other.outputs.isdisjoint(kernel.buffers) and kernel.outputs.isdisjoint(other.buffers)
+        for other in group
     )

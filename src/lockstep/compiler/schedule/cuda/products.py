@@ -12,7 +12,15 @@ from lockstep.compiler.schedule import formats
 from lockstep.compiler.schedule.context import Context
 from lockstep.compiler.schedule.cpu.integers import copied_into
 from lockstep.compiler.schedule.cuda.matvec import with_matvec
-from lockstep.compiler.schedule.formats import BFLOAT16, FLOAT16, FLOAT32, TF32, Contents, Operand
+from lockstep.compiler.schedule.formats import (
+    BFLOAT16,
+    E4M3,
+    FLOAT16,
+    FLOAT32,
+    TF32,
+    Contents,
+    Operand,
+)
 from lockstep.compiler.schedule.kernels import (
     AttentionKernel,
     ContractionKernel,
@@ -39,18 +47,29 @@ _mma = functools.partial(
     shortest_sum=16,
 )
 _three_products = functools.partial(_mma, left=FLOAT32, effort=6, has_partial_sums=True)
+_bytes = functools.partial(
+    Product,
+    left=formats.UINT8,
+    right=formats.INT8,
+    accumulator=DType.INT32,
+    shortest_sum=16,
+    rule="narrow_integers",
+)
 
 # The best comes first. Kernels convert an operand that is stored in another float format.
 PRODUCTS = [
-    Product(
-        name="dp4a-u8-i8",
-        left=formats.UINT8,
-        right=formats.INT8,
-        accumulator=DType.INT32,
-        instruction="dp4a",
-        needs=("dp4a",),
-        shortest_sum=16,
-        rule="narrow_integers",
+    _bytes(name="u8-i8", instruction="bytes", unit="tensor cores", needs=("int8",), effort=0.5),
+    _bytes(name="generic-u8-i8", instruction="mma.sync", needs=("mma",)),
+    _bytes(name="dp4a-u8-i8", instruction="dp4a", needs=("dp4a",)),
+    _mma(
+        name="fp8",
+        left=E4M3,
+        right=E4M3,
+        instruction="e4m3",
+        needs=("fp8",),
+        rule="fp8_cores",
+        effort=0.5,
+        has_rough_sums=True,
     ),
     _mma(name="fp16", left=FLOAT16, right=FLOAT16, instruction="16 bits", precision="fp16"),
     _mma(name="bf16", left=BFLOAT16, right=BFLOAT16, instruction="16 bits", precision="bf16"),
@@ -82,6 +101,8 @@ def with_product(kernel: ContractionKernel, drafts: Drafts) -> ContractionKernel
     values = drafts.constant_values(kernel.right.element, (*batch, column, *depths))
     if values is not None and (on_bytes := _on_bytes(kernel, values, drafts)):
         return on_bytes
+    if values is not None and (on_e4m3 := _on_e4m3(kernel, values, drafts)):
+        return on_e4m3
     left = Operand.of(drafts.strided(kernel.left.element, kernel.walk, kernel.origins))
     if values is None:
         walk = (*batch, *depths, column)
@@ -102,10 +123,10 @@ def with_product(kernel: ContractionKernel, drafts: Drafts) -> ContractionKernel
 
 
 def multiplies_bytes(weights: Array, target: Target) -> bool:
-    """Whether a product of bytes is the best for these integers: float16 tensor cores beat it."""
-    present = [product for product in PRODUCTS if product.runs_on(target)]
-    fits = any(product.right.holds(_integers(weights)) for product in present)
-    return fits and not any(product.left is FLOAT16 for product in present)
+    """Whether a product of bytes is the best for these integers. Triton's float16 beats others."""
+    contents, present = _integers(weights), [x for x in PRODUCTS if x.runs_on(target)]
+    best = [x for x in present if x.unit == "tensor cores"] or present
+    return any(product.right.holds(contents) for product in best)
 
 
 def _integers(values: Array) -> Contents:
@@ -126,6 +147,21 @@ def _on_bytes(kernel: ContractionKernel, values: Array, drafts: Drafts) -> Contr
     at = (*kernel.batch, kernel.column, *kernel.taps, kernel.depth)
     weights = drafts.packed(product.right, padded(values, -1, _ROW_MULTIPLE), at)
     return replace(kernel, product=product, left=Operand(product.left, (read,)), right=weights)
+
+
+def _on_e4m3(kernel: ContractionKernel, values: Array, drafts: Drafts) -> ContractionKernel | None:
+    """Both operands as they are stored, if a product takes that type. Others take float16."""
+    dtype, context, origins = DType.FLOAT8_E4M3FN, drafts.context, kernel.origins
+    if any(x.format.planes != (dtype,) for x in kernel.operands):
+        return None
+    site = replace(_site(kernel, context), precision=context.precision_of(origins))
+    product = first_fit([x for x in PRODUCTS if x.left is E4M3], site, context)
+    if product.left is not E4M3:
+        return None
+    read = drafts.strided(kernel.left.element, kernel.walk, origins, dtype=dtype)
+    at = (*kernel.batch, kernel.column, *kernel.taps, kernel.depth)
+    weights = drafts.packed(E4M3, padded(values, -1, _ROW_MULTIPLE), at)
+    return replace(kernel, product=product, left=Operand(E4M3, (read,)), right=weights)
 
 
 def with_product_as_stored(kernel: _Kernel, context: Context) -> _Kernel:

@@ -12,6 +12,7 @@ from lockstep.compiler.schedule.kernels import (
     ContractionKernel,
     Kernel,
     LoopKernel,
+    QuantizingKernel,
     ScatterKernel,
     SerialKernel,
 )
@@ -38,6 +39,8 @@ def rounded_tensors(
         return set()
     elif precision != "tf32":
         candidates = drafts.operands | {x.output for x in kernels if _is_convolution(x, drafts)}
+        # Without its quantization, a product would read it.
+        candidates |= {x.output for x in kernels if isinstance(x, QuantizingKernel)}
     elif target.triton is None:
         return set()
     else:

@@ -71,6 +71,7 @@ def problem_of(kernel: ContractionKernel, are_matrices: bool) -> Problem:
         epilogue=cost_of(kernel.value),
         is_fixed=all(isinstance(extent, int) for extent in extents),
         are_matrices=are_matrices,
+        has_rough_sums=kernel.product.has_rough_sums,
     )
 
 

@@ -12,7 +12,7 @@ from lockstep.compiler.codegen.cuda.tensor_cores.choosing import choose_tiles
 from lockstep.compiler.codegen.cuda.tensor_cores.products import converted, dot
 from lockstep.compiler.codegen.cuda.tensor_cores.scope import ACROSS, DOWN, Scope
 from lockstep.compiler.codegen.cuda.tensor_cores.tiles import Tile
-from lockstep.compiler.codegen.cuda.tensor_cores.writer import BLOCK, SCRATCH, Writer
+from lockstep.compiler.codegen.cuda.tensor_cores.writer import BLOCK, SCRATCH, Writer, type_name
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.sizes import Index, Size
 from lockstep.compiler.schedule.kernels import ContractionKernel, volume
@@ -141,12 +141,14 @@ class _Contraction:
     def _sum(self, loader: loading.Loader, start: str | int, stop: str) -> str:
         """A long one is taken in blocks with Kahan's compensation, or its error would grow."""
         kernel, writer, let = self._kernel, self._writer, self._let
-        zeros = f"tl.zeros({(self._tile.rows, self._tile.columns)}, tl.float32)"
+        dtype = kernel.product.accumulator
+        zeros = f"tl.zeros({(self._tile.rows, self._tile.columns)}, {type_name(dtype)})"
         sums = let(zeros, "sums")
         block = (
             _BLOCK_TERMS if kernel.product.precision is None else _BLOCK_TERMS_OF_ROUNDED_OPERANDS
         )
-        if sizes.high(volume((*kernel.taps, kernel.depth))) <= _MOST_MERGED_BLOCKS * block:
+        is_short = sizes.high(volume((*kernel.taps, kernel.depth))) <= _MOST_MERGED_BLOCKS * block
+        if is_short or dtype.is_integer:
             self._add_products(loader, sums, start, stop)
             return sums
         totals, steps = let(zeros, "totals"), block // self._tile.depth

@@ -68,8 +68,10 @@ class ThreadLoader:
         if self._taps_inside is not None:
             across = across.knowing(_TAP_IS_INSIDE, let(f"({self._taps_inside} >> {tap}) & 1 != 0"))
         left, *right = map(self._within_step, self._loads)
+        # Any other fill than zero takes the tile through the registers.
+        fill = 0 if kernel.left.load.guard is ex.TRUE else kernel.fill
         return [
-            across.load(left, (tile.rows, tile.depth), kernel.rows),
+            across.load(left, (tile.rows, tile.depth), kernel.rows, fill),
             *(down.load(load, (tile.depth, tile.columns)) for load in right),
         ]
 

@@ -22,6 +22,8 @@ _LEAST_FLOAT16 = 2.0**-24
 
 def converted(writer: Writer, product: Product, tile: str, stored: Format = FLOAT32) -> str:
     """A tile that was loaded in the `stored` format, in the type that the product multiplies."""
+    if product.left.itemsize == 1:
+        return tile
     tile = f"{tile}.to({type_name(product.left.planes[0])})"
     if product.left is TF32 and stored is not TF32:
         # The tensor cores would cut the low bits off, which biases every product towards zero.
@@ -65,7 +67,19 @@ def _dot_with_halves(writer: Writer, left: str, upper: str, lower: str, addend: 
     return f"tl.fma({let(step, 'products')}, 1.0, {addend})"
 
 
+def _dot_of_bytes(writer: Writer, left: str, right: str, addend: str) -> str:
+    """Triton takes only signed bytes, so `worker.py` tells the instruction that `left` has none."""
+    return f"tl.dot({left}.to(tl.int8, bitcast=True), {right}, {addend}, out_dtype=tl.int32)"
+
+
+def _promoted_dot(writer: Writer, left: str, right: str, addend: str) -> str:
+    """Each step's sums leave the tensor cores, which keep only about 14 bits of them in fp8."""
+    return f"tl.fma({writer.let(_dot(writer, left, right), 'products')}, 1.0, {addend})"
+
+
 EMITTERS: dict[str, Callable[..., str]] = {
+    "e4m3": _promoted_dot,
+    "bytes": _dot_of_bytes,
     "16 bits": _dot,
     "tf32": functools.partial(_dot, mode="tf32"),
     "tf32x3": functools.partial(_dot, mode="tf32x3"),

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from lockstep.compiler.codegen.cuda.tensor_cores.writer import (
     Writer,
     instruction,
+    packing,
     stored,
     type_name,
 )
@@ -35,6 +36,19 @@ _FORMS = {
     "round_half": "{}.to(tl.float16).to(tl.float32)",
     "rough_exp2": instruction("ex2.approx.ftz.f32"),
     "rough_inverse": instruction("rcp.approx.ftz.f32"),
+    # The assembler makes two instructions of this.
+    "nearest_byte": packing(
+        ".reg .s32 whole<5>;",
+        *(f"cvt.rni.s32.f32 whole{x}, ${x};" for x in range(1, 5)),
+        "cvt.pack.sat.u8.s32.b32 whole0, whole4, whole3, 0;",
+        "cvt.pack.sat.u8.s32.b32 $0, whole2, whole1, whole0;",
+    ),
+    "nearest_e4m3": packing(
+        ".reg .b16 low, high;",
+        "cvt.rn.satfinite.e4m3x2.f32 low, $2, $1;",
+        "cvt.rn.satfinite.e4m3x2.f32 high, $4, $3;",
+        "mov.b32 $0, {{low, high}};",
+    ),
 }
 # Triton's own `/` and `sqrt` are approximate in float32, and its negation loses the sign of zero.
 _FLOAT_FORMS = {
@@ -99,7 +113,7 @@ class Scope:
         return scope
 
     def given(self, sums: str) -> Scope:
-        return self.knowing(ex.Accumulator(DType.FLOAT32), sums)
+        return self.knowing(ex.Accumulator(self.writer.accumulator), sums)
 
     def unflatten(self, position: str, extents: Sequence[Size]) -> list[str]:
         indices = []
@@ -180,6 +194,8 @@ class Scope:
                 return f"{self.size(node.size)}.to({type_name(node.dtype)})"
             case ex.Load():
                 raw = self._loaded.get(node) or self.load(node)
+                if node.tensor in self.writer.in_e4m3:
+                    return f"{raw}.to(tl.uint8, bitcast=True)"
                 return (
                     f"{raw} != 0"
                     if node.dtype is DType.BOOL
@@ -216,16 +232,21 @@ class Scope:
         return not atom.indices.isdisjoint(self._masks)
 
     def load(
-        self, load: ex.Load, shape: Sequence[int] | None = None, summed: Sequence[Index] = ()
+        self,
+        load: ex.Load,
+        shape: Sequence[int] | None = None,
+        summed: Sequence[Index] = (),
+        fill: int = 0,
     ) -> str:
         """The elements in the type that they are stored in.
 
-        Past the end of a `summed` variable they are zero, even if the address does not depend on
+        Past the end of a `summed` variable they are `fill`, even if the address does not depend on
         it, as with an axis of one element.
         """
         address, mask = self._access(load, shape, summed)
+        other = float(fill) if load.tensor in self.writer.in_e4m3 else fill
         return self.writer.let(
-            f"tl.load({address}{f', mask={mask}, other=0' if mask else ''})", "loaded"
+            f"tl.load({address}{f', mask={mask}, other={other}' if mask else ''})", "loaded"
         )
 
     def store(self, place: ex.Load, value: Expr, shape: Sequence[int]) -> None:

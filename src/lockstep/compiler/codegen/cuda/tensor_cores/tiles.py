@@ -13,7 +13,7 @@ from lockstep.program.abi import RESERVED_SHARED_BYTES
 from lockstep.program.cards import CardSpec
 from lockstep.program.target import CudaTarget
 
-SMALLEST_SIDE = 16
+SMALLEST_SIDE, _SHORTEST_STEP_BYTES = 16, 32
 _REGISTERS, _MOST_REGISTERS_OF_A_THREAD, _REGISTERS_BESIDE_SUMS = 1 << 16, 256, 64
 _FEWEST_STAGES, _MOST_BLOCKS_AT_ONCE = 3, 8
 # With more sums in a thread's share of the epilogue, its loads would not fit into the registers.
@@ -50,7 +50,7 @@ class Problem:
 
     `bounds` are the most rows, columns and depths that there can be.
     `left_bytes` and `right_bytes` are those of an element in memory, and `itemsize` in a product.
-    Partial sums take twice the registers.
+    Partial sums, and rough ones, take twice the registers.
     For each result, the epilogue moves `result_bytes` and takes so many instructions.
     """
 
@@ -61,12 +61,13 @@ class Problem:
     left_bytes: int
     right_bytes: int
     itemsize: int
-    effort: int
+    effort: float
     has_partial_sums: bool
     result_bytes: int
     epilogue: int
     is_fixed: bool
     are_matrices: bool
+    has_rough_sums: bool = False
 
     def steps(self, tile: Tile) -> int:
         return math.ceil(self.taps * math.ceil(self.depth / tile.depth) / tile.parts)
@@ -138,6 +139,8 @@ def blocks_at_once(tile: Tile, problem: Problem, target: CudaTarget) -> int:
 
 def _registers_needed(tile: Tile, problem: Problem) -> int:
     sums = tile.rows * tile.columns // (tile.warps * WARP)
+    if problem.has_rough_sums:
+        sums *= 2
     if problem.has_partial_sums:
         sums = 2 * sums + 2 * tile.rows * tile.depth // (tile.warps * WARP)
     return sums + _REGISTERS_BESIDE_SUMS
@@ -146,6 +149,7 @@ def _registers_needed(tile: Tile, problem: Problem) -> int:
 def _fitted(tile: Tile, problem: Problem, target: CudaTarget) -> Tile:
     sides = tile.rows, tile.columns, tile.depth // problem.itemsize
     rows, columns, depth = map(side_for, problem.bounds, sides)
+    depth = max(depth, _SHORTEST_STEP_BYTES // problem.itemsize)
     is_large = rows >= _LARGE_ROWS and columns >= _LARGE_COLUMNS
     warps = tile.warps if is_large else min(tile.warps, _WARPS_OF_A_SMALL_TILE)
     tile = dataclasses.replace(tile, rows=rows, columns=columns, depth=depth, warps=warps)

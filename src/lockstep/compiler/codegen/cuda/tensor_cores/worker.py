@@ -2,16 +2,40 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import os
 import re
 import subprocess
 import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 # A tensor map is followed by the two extents and the two strides of its matrix.
 _AFTER_A_MAP = 4
+# The types of an integer `mma` or `wgmma`. Triton lets the former saturate.
+_SIGNED_PRODUCT = re.compile(r"(\.satfinite)?\.s32\.s8\.s8\b")
+
+
+def _with_unsigned_left(ptx: str) -> str:
+    """Our integer products are of unsigned by signed bytes, which only PTX can say. Sums wrap."""
+    ptx, count = _SIGNED_PRODUCT.subn(".s32.u8.s8", ptx)
+    if not count or ".s8.s8" in ptx:
+        raise NotImplementedError("its product of bytes is not an instruction that lockstep knows")
+    return ptx
+
+
+@contextlib.contextmanager
+def _editing_ptx(edit: Callable[[str], str]) -> Iterator[None]:
+    from triton.backends.nvidia.compiler import CUDABackend
+
+    make_ptx = CUDABackend.make_ptx
+    CUDABackend.make_ptx = lambda *arguments: edit(make_ptx(*arguments))
+    try:
+        yield
+    finally:
+        CUDABackend.make_ptx = make_ptx
 
 
 def _compile(job: dict[str, Any], source: Path) -> Any:
@@ -61,8 +85,9 @@ def _assembled(ptx: str, capability: int, folder: Path) -> bytes:
 
 
 def compile_kernel(report: object, job: dict[str, Any]) -> dict[str, Any]:
+    edit = _with_unsigned_left if "out_dtype=tl.int32" in job["text"] else str
     try:
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, _editing_ptx(edit):
             os.environ["TRITON_CACHE_DIR"] = folder
             kernel, own_arguments = _compile(job, Path(folder, f"{job['name']}.py"))
             image, newer = kernel.asm["cubin"], job["assembled_for"]

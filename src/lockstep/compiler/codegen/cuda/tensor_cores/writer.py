@@ -9,7 +9,10 @@ from collections.abc import Iterator
 from lockstep.compiler.codegen.built import PLACEHOLDER, Built, Matrix, Settings, named_source
 from lockstep.compiler.codegen.cuda.geometry import WARP
 from lockstep.compiler.codegen.cuda.request import LINE_BYTES, Request
+from lockstep.compiler.ir.expressions import Tensor
 from lockstep.compiler.ir.sizes import Size
+from lockstep.compiler.schedule.formats import E4M3
+from lockstep.compiler.schedule.kernels import ProductKernel
 from lockstep.dtypes import DType
 
 BLOCK, BLOCKS, SCRATCH = "tl.program_id(0)", "tl.num_programs(0)", "scratch"
@@ -37,11 +40,22 @@ def instruction(name: str) -> str:
     return f'tl.inline_asm_elementwise("{name} $0, $1;", "=r,r", [{{}}], tl.float32, True, 1)'
 
 
+def packing(*lines: str) -> str:
+    """The form for PTX from four float32, `$1` to `$4`, to the four bytes of `$0`."""
+    text = " ".join(["{{", *lines, "}}"])
+    return f'tl.inline_asm_elementwise("{text}", "=r,r,r,r,r", [{{}}], tl.uint8, True, 4)'
+
+
 class Writer:
     """A value is the name of a variable, or a literal."""
 
     def __init__(self, request: Request, settings: Settings) -> None:
         self._request, self._settings = request, settings
+        kernel = request.template.kernel
+        assert isinstance(kernel, ProductKernel)
+        self.accumulator = kernel.product.accumulator
+        # Bits that are declared as E4M3, as a later bitcast would take them through the registers.
+        self.in_e4m3 = {x.load.tensor for x in kernel.operands if x.format is E4M3}
         self._lines: list[str] = []
         self._depth = 1
         self._numbers = itertools.count()
@@ -111,14 +125,17 @@ class Writer:
         matrices = tuple(matrix for matrix, _ in self._descriptors.values())
         return Built(source, blocks, scratch=scratch, matrices=matrices)
 
+    def _element_name(self, buffer: Tensor) -> str:
+        return "fp8e4nv" if buffer in self.in_e4m3 else _signature_name(stored(buffer.dtype))
+
     def _text(self) -> str:
         """A module with the function, its signature, and the arguments that are aligned."""
         template = self._request.template
-        signature = {x.name: f"*{_signature_name(stored(x.dtype))}" for x in template.buffers}
+        signature = {x.name: f"*{self._element_name(x)}" for x in template.buffers}
         signature |= {size.name: "i64" for size in template.sizes}
-        signature |= {SCRATCH: "*fp32", "follows": "i64"}
+        signature |= {SCRATCH: f"*{_signature_name(self.accumulator)}", "follows": "i64"}
         for name, (matrix, box) in self._descriptors.items():
-            signature[name] = f"tensordesc<{_signature_name(matrix.buffer.dtype)}{box}>"
+            signature[name] = f"tensordesc<{self._element_name(matrix.buffer)}{box}>"
         names = [SCRATCH, *(buffer.name for buffer in self._request.aligned_buffers)]
         aligned = [position for position, name in enumerate(signature) if name in names]
         header = f"@triton.jit\ndef {PLACEHOLDER}({', '.join(signature)}):"

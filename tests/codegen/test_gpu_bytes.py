@@ -1,13 +1,15 @@
-"""Products of bytes in the generic kernels, as a card without tensor cores gets them."""
+"""Products of bytes on the GPU: by `dp4a`, by `mma.sync`, and through Triton."""
 
 import dataclasses
+import re
+import subprocess
 
 import numpy as np
 import pytest
 from support.compiling import compile_for, gpu_target
 from support.engines import assert_same, open_model, run, skip_unless_present
 from support.models import parse
-from test_gpu_code import assemble
+from test_gpu_code import TOOLS, assemble
 
 from lockstep.runtime.cuda.device import CudaDevice
 
@@ -44,17 +46,54 @@ def count_dp4a(compilation):
     return len({x.origins for x in segment.launches if "idp4a" in sources[x.function].text})
 
 
+TIERS = {
+    "dp4a": {"triton": None, "allows_tensor_cores": False},
+    "mma": {"triton": None},
+    "triton": {},
+}
+
+
 @pytest.mark.parametrize(
-    ("case", "disabled"), [(matmul, ()), (convolutions, ()), (convolutions, ("narrow_integers",))]
+    ("case", "tier", "disabled"),
+    [
+        *((case, tier, ()) for case in (matmul, convolutions) for tier in TIERS),
+        (convolutions, "dp4a", ("narrow_integers",)),
+    ],
 )
-def test_cuda_is_exact(case, disabled, monkeypatch):
+def test_cuda_is_exact(case, tier, disabled, monkeypatch):
     skip_unless_present("cuda")
-    target = dataclasses.replace(CudaDevice(tensor_cores=False).target, multiprocessors=2)
+    target = dataclasses.replace(CudaDevice().target, multiprocessors=2, **TIERS[tier])
     monkeypatch.setattr(CudaDevice, "target", target)
     model, feeds = case()
     runner = open_model(model, "cuda", disabled=disabled)
     for feed in feeds:
         assert_same(runner.run(feed), run(model, feed, "reference"))
+
+
+def test_cuda_sums_wrap_around_before_the_zero_point_is_taken_off():
+    """The products of the codes themselves pass 2³¹, where an instruction could saturate."""
+    skip_unless_present("cuda")
+    graph = "(uint8[2, 70000] x) => (int32 y) { y = MatMulInteger(x, w, zero) }"
+    model = parse(graph, w=np.full((70000, 2), 127, np.int8), zero=np.uint8(254))
+    (y,) = run(model, {"x": np.full((2, 70000), 255, np.uint8)}, "cuda")
+    np.testing.assert_array_equal(y, np.full((2, 2), 127 * 70000))
+
+
+def test_turing_assembles_its_instruction(tmp_path):
+    functions = compile_for(matmul()[0], gpu_target(75)).program.gpu_functions
+    assert any(b"mma.sync.aligned.m8n8k16.row.col.s32.u8.s8.s32" in x.image for x in functions)
+    assert all(assemble(x, 75, tmp_path).startswith(b"\x7fELF") for x in functions)
+
+
+@pytest.mark.parametrize(("card", "instruction"), [(80, "IMMA.16832"), (90, "IGMMA.64x")])
+def test_tritons_instruction_takes_unsigned_codes(card, instruction, tmp_path):
+    graph = "(uint8[4096, 256] x) => (int32 y) { y = MatMulInteger(x, w) }"
+    program = compile_for(parse(graph, w=codes(np.int8, 256, 256)), gpu_target(card)).program
+    (cubin := tmp_path / "kernel.cubin").write_bytes(program.gpu_functions[0].image)
+    tool = TOOLS / "nvdisasm"
+    code = subprocess.run([tool, cubin], capture_output=True, text=True, check=True).stdout
+    (found,) = set(re.findall(r"\w+MMA\.\d\S+", code))
+    assert found.startswith(instruction) and found.endswith(".U8.S8")
 
 
 def test_pascal_gets_it_for_weights_that_fit_a_signed_byte(tmp_path):
