@@ -16,26 +16,10 @@ from lockstep.compiler.ops.shared.broadcasting import stretch
 from lockstep.compiler.ops.shared.operands import numeric, require_one_type
 from lockstep.dtypes import DType
 
-# The keywords of each function are the attributes of its operator, with the same defaults.
-_PLAIN: dict[str, Callable[..., Expr]] = {
-    "Relu": activations.relu,
-    "LeakyRelu": activations.leaky_relu,
-    "ThresholdedRelu": activations.thresholded_relu,
-    "Elu": activations.elu,
-    "Selu": activations.selu,
-    "Celu": activations.celu,
-    "Sigmoid": activations.sigmoid,
-    "HardSigmoid": activations.hard_sigmoid,
-    "Swish": activations.swish,
-    "HardSwish": activations.hard_swish,
-    "Softplus": activations.softplus,
-    "Softsign": activations.softsign,
-    "Mish": activations.mish,
-}
 _GELUS = {"none": activations.gelu, "tanh": activations.gelu_tanh}
 
 
-def _lowering(function: Callable[..., Expr]) -> Callable[..., Tensor]:
+def lowering_of(function: Callable[..., Expr]) -> Callable[..., Tensor]:
     _, *keywords = inspect.signature(function).parameters
 
     def lower(b: Builder, x: Tensor, **attributes: float) -> Tensor:
@@ -45,8 +29,8 @@ def _lowering(function: Callable[..., Expr]) -> Callable[..., Tensor]:
     return lower
 
 
-for _name, _function in _PLAIN.items():
-    operator(_name)(_lowering(_function))
+for _name, _function in activations.BY_OPERATOR.items():
+    operator(_name)(lowering_of(_function))
 
 
 @operator("PRelu", since=7)

@@ -88,7 +88,7 @@ _UNARY: dict[str, Callable[[Expr], Expr]] = {
         for name in (
             *("Sqrt", "Exp", "Expm1", "Log", "Log1p", "Floor", "Ceil"),
             *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan"),
-            *("Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"),
+            *("Sinh", "Cosh", "Asinh", "Acosh", "Atanh"),
         )
     },
 }

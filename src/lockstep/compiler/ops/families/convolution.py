@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -89,17 +90,8 @@ def conv(
     return add_channel_bias(b, correlate(b, image, weights, window, group), bias, image)
 
 
-# Each with the number of parameters that it takes.
-_FUSED_ACTIVATIONS: dict[str, tuple[Callable[..., Expr], int]] = {
-    "": (lambda x: x, 0),
-    "Relu": (activations.relu, 0),
-    "Tanh": (activations.tanh, 0),
-    "Sigmoid": (activations.sigmoid, 0),
-    "HardSwish": (activations.hard_swish, 0),
-    "LeakyRelu": (activations.leaky_relu, 1),
-    "Clip": (activations.clip, 2),
-    "HardSigmoid": (activations.hard_sigmoid, 2),
-}
+_ONLY_FUSED: dict[str, Callable[..., Expr]] = {"": lambda x: x, "Clip": activations.clip}
+_FUSED_ACTIVATIONS = activations.BY_OPERATOR | _ONLY_FUSED
 
 
 @operator("FusedConv", domain="com.microsoft")
@@ -116,7 +108,8 @@ def fused_conv(
 ) -> Tensor:
     require_choice(b, "activation", activation, _FUSED_ACTIVATIONS)
     require_known(b, geometry, *GEOMETRY)
-    function, count = _FUSED_ACTIVATIONS[activation]
+    function = _FUSED_ACTIVATIONS[activation]
+    count = len(inspect.signature(function).parameters) - 1
     if len(activation_params) < count:
         raise b.invalid(f"{activation} takes {count} parameters, but has {len(activation_params)}")
     result = conv(b, image, weights, bias, **geometry)

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from lockstep.compiler.ir.expressions import Tensor
 from lockstep.compiler.ir.sizes import Size
 from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.looping import step_slice
 from lockstep.compiler.lowering.registry import operator
 from lockstep.compiler.ops.families.quantized_products import matmul_integer_to_float
 from lockstep.compiler.ops.shared import attention as attending
 from lockstep.compiler.ops.shared import views
 from lockstep.compiler.ops.shared.products import matrix_product
 from lockstep.compiler.ops.shared.requirements import require_rank, require_shape
-from lockstep.compiler.ops.shared.scoring import MASKED, Scoring, component, plus_bias
+from lockstep.compiler.ops.shared.scoring import MASKED, Scoring, plus_bias
 
 
 def _attend_to_projection(
@@ -33,8 +34,8 @@ def _attend_to_projection(
     if past:
         require_rank(b, past, 5, "past")
         b.require_equal(past.shape[0], 2, "the first extent of past and 2")
-        key = attending.after_past(b, component(b, past, 0, 0), key)
-        value = attending.after_past(b, component(b, past, 0, 1), value)
+        key = attending.after_past(b, step_slice(b, past, 0, 0), key)
+        value = attending.after_past(b, step_slice(b, past, 0, 1), value)
     score = scoring.function(b, query, key, past.shape[3] if past else 0)
     attended = attending.attend(b, query, key, value, score, may_hide_a_row=scoring.may_hide_a_row)
     output = attending.merge_heads(b, attended.output)

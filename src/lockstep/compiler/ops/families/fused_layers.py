@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
 
 from lockstep.compiler.ir import expressions as ex
-from lockstep.compiler.ir.expressions import Expr, Operand, Tensor
+from lockstep.compiler.ir.expressions import Operand, Tensor
 from lockstep.compiler.ir.sizes import Shape
 from lockstep.compiler.lowering.builder import Builder
 from lockstep.compiler.lowering.registry import operator
@@ -19,17 +18,14 @@ from lockstep.compiler.ops.shared.broadcasting import elementwise, stretch
 from lockstep.compiler.ops.shared.indexing import take
 from lockstep.compiler.ops.shared.products import matrix_product
 from lockstep.compiler.ops.shared.requirements import require_rank, require_shape
+from lockstep.compiler.ops.shared.resampling import sum_of
 from lockstep.dtypes import DType
 
 
 def _wide_sum(b: Builder, first: Tensor, *others: Tensor | None) -> Tensor:
     """A sum in the shape of `first`, which narrow floats cannot overflow."""
     terms = [first, *[stretch(b, other, first.shape) for other in others if other]]
-    return b.map(
-        first.dtype.computed,
-        first.shape,
-        lambda *at: functools.reduce(Expr.__add__, [term[at] for term in terms]),
-    )
+    return b.map(first.dtype.computed, first.shape, lambda *at: sum_of(x[at] for x in terms))
 
 
 @operator("SkipLayerNormalization", domain="com.microsoft")
@@ -147,20 +143,6 @@ def fused_matmul(
     return elementwise(b, lambda value: value * alpha, product, dtype=left.dtype)
 
 
-_ACTIVATIONS: dict[str, Callable[..., Expr]] = {
-    "Relu": activations.relu,
-    "LeakyRelu": activations.leaky_relu,
-    "ThresholdedRelu": activations.thresholded_relu,
-    "Elu": activations.elu,
-    "Selu": activations.selu,
-    "Tanh": activations.tanh,
-    "Sigmoid": activations.sigmoid,
-    "HardSigmoid": activations.hard_sigmoid,
-    "Softplus": activations.softplus,
-    "Softsign": activations.softsign,
-}
-
-
 @operator("FusedGemm", domain="com.microsoft")
 def fused_gemm(
     b: Builder,
@@ -176,8 +158,8 @@ def fused_gemm(
     **prefixed: float,
 ) -> Tensor:
     """The activation's own attributes have the prefix `activation_`."""
-    require_choice(b, "activation", activation, _ACTIVATIONS)
-    function = _ACTIVATIONS[activation]
+    require_choice(b, "activation", activation, activations.BY_OPERATOR)
+    function = activations.BY_OPERATOR[activation]
     names = list(inspect.signature(function).parameters)[1:]
     given = {name: prefixed[key] for name in names if (key := f"activation_{name}") in prefixed}
     product = gemm(b, left, right, addend, alpha=alpha, beta=beta, transA=transA, transB=transB)

@@ -24,7 +24,11 @@ _CONNECTIVES = {"And": Expr.__and__, "Or": Expr.__or__, "Xor": Expr.__xor__}
 _SHIFTS = {"LEFT": Expr.__lshift__, "RIGHT": Expr.__rshift__}
 
 
-def _binary(function: Callable[[Expr, Expr], Expr], dtype: DType | None) -> Callable[..., Tensor]:
+def _unary(function: Callable[[Expr], Expr], dtype: DType | None = None) -> Callable[..., Tensor]:
+    return lambda b, x: numeric(b, function, x, dtype=dtype)
+
+
+def _binary(function: Callable[..., Expr], dtype: DType | None = None) -> Callable[..., Tensor]:
     return lambda b, x, y: numeric(b, function, x, y, dtype=dtype)
 
 
@@ -32,23 +36,16 @@ for _name, _function in _ORDERINGS.items():
     operator(_name)(_binary(_function, DType.BOOL))
 for _name, _function in _CONNECTIVES.items():
     operator(_name)(_binary(_function, DType.BOOL))
-    operator(f"Bitwise{_name}")(_binary(_function, None))
+    operator(f"Bitwise{_name}")(_binary(_function))
+operator("Not")(_unary(Expr.__invert__, DType.BOOL))
+operator("BitwiseNot")(_unary(Expr.__invert__))
+operator("IsNaN")(_unary(ex.is_nan, DType.BOOL))
 
 
 @operator("Equal")
 def equal(b: Builder, x: Tensor, y: Tensor) -> Tensor:
     require_one_type(x, y)
     return elementwise(b, ex.equal, x, y, dtype=DType.BOOL)
-
-
-@operator("Not")
-def logical_not(b: Builder, x: Tensor) -> Tensor:
-    return numeric(b, Expr.__invert__, x, dtype=DType.BOOL)
-
-
-@operator("BitwiseNot")
-def bitwise_not(b: Builder, x: Tensor) -> Tensor:
-    return numeric(b, Expr.__invert__, x)
 
 
 @operator("BitShift")
@@ -61,11 +58,6 @@ def bit_shift(b: Builder, x: Tensor, count: Tensor, *, direction: str) -> Tensor
 def where(b: Builder, condition: Tensor, if_true: Tensor, if_false: Tensor) -> Tensor:
     require_one_type(if_true, if_false)
     return elementwise(b, ex.select, condition, if_true, if_false, dtype=if_true.dtype)
-
-
-@operator("IsNaN")
-def is_nan(b: Builder, x: Tensor) -> Tensor:
-    return numeric(b, ex.is_nan, x, dtype=DType.BOOL)
 
 
 @operator("IsInf")

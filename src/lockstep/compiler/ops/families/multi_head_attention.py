@@ -10,11 +10,12 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Tensor
 from lockstep.compiler.ir.sizes import Size
 from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.looping import step_slice
 from lockstep.compiler.lowering.registry import operator
 from lockstep.compiler.ops.shared import attention as attending
 from lockstep.compiler.ops.shared import caches, views
 from lockstep.compiler.ops.shared.requirements import require_rank
-from lockstep.compiler.ops.shared.scoring import MASKED, Scoring, component, plus_bias
+from lockstep.compiler.ops.shared.scoring import MASKED, Scoring, plus_bias
 from lockstep.dtypes import DType
 
 
@@ -144,7 +145,7 @@ def _unpacked(b: Builder, packed: Tensor, count: int) -> list[Tensor]:
     batch, length, heads, parts, depth = packed.shape
     b.require_equal(parts, count, "the numbers of packed and of missing inputs")
     merged = (batch, length, heads * depth)
-    return [views.reshape(b, component(b, packed, 3, part), merged) for part in range(count)]
+    return [views.reshape(b, step_slice(b, packed, 3, part), merged) for part in range(count)]
 
 
 @operator("MultiHeadAttention", domain="com.microsoft")

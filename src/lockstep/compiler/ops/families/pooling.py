@@ -66,10 +66,10 @@ def _pool(
     return b.reduce(operation, dtype, (*x.shape[:2], *window.output), window.steps, body)
 
 
-def average_pool(
-    b: Builder, x: Tensor, window: Window, *, count_include_pad: bool = False
-) -> Tensor:
+@operator("AveragePool")
+def average_pool(b: Builder, x: Tensor, *, count_include_pad: int = 0, **geometry: Any) -> Tensor:
     """The mean under each window. What hangs over the padding never counts in the divisor."""
+    window = pooling_window(b, x, **geometry)
     sums = _pool(b, "add", x.dtype.computed, x, window)
 
     def taps_counted(axis: int, position: Size) -> Size:
@@ -90,14 +90,6 @@ def average_pool(
         return sums[at] / sizes.product(counts)
 
     return b.map(x.dtype, sums.shape, mean)
-
-
-@operator("AveragePool")
-def average_pool_operator(
-    b: Builder, x: Tensor, *, count_include_pad: int = 0, **geometry: Any
-) -> Tensor:
-    window = pooling_window(b, x, **geometry)
-    return average_pool(b, x, window, count_include_pad=bool(count_include_pad))
 
 
 @operator("LpPool")

@@ -17,11 +17,6 @@ from lockstep.dtypes import DType
 _HALVES = (DType.FLOAT16, DType.BFLOAT16)
 
 
-def _require_block_size(b: Builder, block_size: int) -> None:
-    if block_size < 0:
-        raise b.invalid(f"block_size must not be negative, but is {block_size}")
-
-
 @operator("QuantizeLinear")
 @operator("QuantizeLinear", domain="com.microsoft")
 def quantize_linear(
@@ -36,7 +31,6 @@ def quantize_linear(
     precision: int = 0,
     saturate: int = 1,
 ) -> Tensor:
-    _require_block_size(b, block_size)
     dtype = zero_point.dtype if zero_point else DType.UINT8
     if output_dtype:
         dtype = element_type(output_dtype, b.label)
@@ -69,7 +63,6 @@ def dequantize_linear(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Tensor:
-    _require_block_size(b, block_size)
     implied = scale.dtype if scale.dtype in _HALVES else DType.FLOAT32
     dtype = element_type(output_dtype, b.label) if output_dtype else implied
     return dequantize(b, Quantized(x, scale, zero_point, axis, block_size), dtype)

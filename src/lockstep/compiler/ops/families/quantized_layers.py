@@ -8,9 +8,10 @@ from typing import Any
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.lowering.builder import Builder
 from lockstep.compiler.lowering.registry import Lowering, operator
+from lockstep.compiler.ops.families.activation import lowering_of
 from lockstep.compiler.ops.families.fused_layers import embed_layer_normalization
 from lockstep.compiler.ops.families.logic import where
-from lockstep.compiler.ops.families.pooling import average_pool_operator, max_pool
+from lockstep.compiler.ops.families.pooling import average_pool, max_pool
 from lockstep.compiler.ops.families.quantized_products import channels_to_back, channels_to_front
 from lockstep.compiler.ops.families.recurrent import lstm
 from lockstep.compiler.ops.families.reductions import global_average_pool
@@ -59,10 +60,6 @@ def _in_either_layout(pool: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lower
 
 
-def _leaky_relu(b: Builder, x: Tensor, *, alpha: float = 0.01) -> Tensor:
-    return elementwise(b, lambda value: activations.leaky_relu(value, alpha), x)
-
-
 def _softmax(b: Builder, x: Tensor, *, opset: int, axis: int = -1) -> Tensor:
     """`opset` is that of the Softmax which this replaced."""
     axis = b.axis(axis, x.rank)
@@ -73,9 +70,9 @@ _LAYERS: dict[str, tuple[int, Callable[..., Tensor]]] = {
     "QLinearAdd": (2, lambda b, x, y: elementwise(b, Expr.__add__, x, y)),
     "QLinearMul": (2, lambda b, x, y: elementwise(b, Expr.__mul__, x, y)),
     "QLinearSigmoid": (1, lambda b, x: elementwise(b, activations.sigmoid, x)),
-    "QLinearLeakyRelu": (1, _leaky_relu),
+    "QLinearLeakyRelu": (1, lowering_of(activations.leaky_relu)),
     "QLinearSoftmax": (1, _softmax),
-    "QLinearAveragePool": (1, _in_either_layout(average_pool_operator)),
+    "QLinearAveragePool": (1, _in_either_layout(average_pool)),
     "QLinearGlobalAveragePool": (1, _in_either_layout(global_average_pool)),
 }
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from lockstep.compiler.frontend.tensors import element_type
 from lockstep.compiler.ir import expressions as ex
@@ -14,6 +15,7 @@ from lockstep.compiler.ir.expressions import Expr, Operand, Tensor
 from lockstep.compiler.ir.sizes import Shape, Size, Symbol
 from lockstep.compiler.lowering.builder import Builder
 from lockstep.compiler.lowering.registry import operator
+from lockstep.compiler.ops.shared.attributes import require_known
 from lockstep.compiler.ops.shared.reduction import reduce_axes
 from lockstep.compiler.ops.shared.requirements import require_rank
 from lockstep.dtypes import DType
@@ -104,31 +106,15 @@ def random_normal(
 
 
 @operator("RandomUniformLike")
-def random_uniform_like(
-    b: Builder,
-    like: Tensor,
-    *,
-    dtype: int = 0,
-    low: float = 0.0,
-    high: float = 1.0,
-    seed: float | None = None,
-) -> Tensor:
-    dtype = dtype or like.dtype.value
-    return random_uniform(b, shape=like.shape, dtype=dtype, low=low, high=high, seed=seed)
+def random_uniform_like(b: Builder, like: Tensor, *, dtype: int = 0, **others: Any) -> Tensor:
+    require_known(b, others, "low", "high", "seed")
+    return random_uniform(b, shape=like.shape, dtype=dtype or like.dtype.value, **others)
 
 
 @operator("RandomNormalLike")
-def random_normal_like(
-    b: Builder,
-    like: Tensor,
-    *,
-    dtype: int = 0,
-    mean: float = 0.0,
-    scale: float = 1.0,
-    seed: float | None = None,
-) -> Tensor:
-    dtype = dtype or like.dtype.value
-    return random_normal(b, shape=like.shape, dtype=dtype, mean=mean, scale=scale, seed=seed)
+def random_normal_like(b: Builder, like: Tensor, *, dtype: int = 0, **others: Any) -> Tensor:
+    require_known(b, others, "mean", "scale", "seed")
+    return random_normal(b, shape=like.shape, dtype=dtype or like.dtype.value, **others)
 
 
 @operator("Bernoulli")

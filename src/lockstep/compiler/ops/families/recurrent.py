@@ -22,19 +22,15 @@ from lockstep.dtypes import DType
 
 Activation = Callable[[Expr], Expr]
 
-# Each with the defaults of the parameters that it takes: alpha, then beta.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Expr], tuple[float, ...]]] = {
-    "relu": (act.relu, ()),
-    "tanh": (act.tanh, ()),
-    "sigmoid": (act.sigmoid, ()),
-    "affine": (lambda x, alpha, beta: x * alpha + beta, (1.0, 0.0)),
-    "leakyrelu": (act.leaky_relu, (0.01,)),
-    "thresholdedrelu": (act.thresholded_relu, (1.0,)),
-    "scaledtanh": (lambda x, alpha, beta: act.tanh(x * beta) * alpha, (1.0, 1.0)),
-    "hardsigmoid": (act.hard_sigmoid, (0.2, 0.5)),
-    "elu": (act.elu, (1.0,)),
-    "softsign": (act.softsign, ()),
-    "softplus": (act.softplus, ()),
+_STANDARD = (
+    *("Relu", "LeakyRelu", "ThresholdedRelu", "Elu"),
+    *("Tanh", "Sigmoid", "HardSigmoid", "Softsign", "Softplus"),
+)
+# Their parameters, if they have any, are alpha and then beta.
+_ACTIVATIONS: dict[str, Callable[..., Expr]] = {
+    **{name.lower(): act.BY_OPERATOR[name] for name in _STANDARD},
+    "affine": lambda x, alpha=1.0, beta=0.0: x * alpha + beta,
+    "scaledtanh": lambda x, alpha=1.0, beta=1.0: act.tanh(x * beta) * alpha,
 }
 _RUNS_BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
@@ -205,8 +201,8 @@ def _bind_activations(
     def bind(name: str) -> Activation:
         if name.lower() not in _ACTIVATIONS:
             raise b.invalid(f"there is no activation {name!r}")
-        function, defaults = _ACTIVATIONS[name.lower()]
-        parameters = list(map(next, supplies, defaults))
+        function = _ACTIVATIONS[name.lower()]
+        parameters = list(map(next, supplies, function.__defaults__ or ()))
         return lambda x: function(x, *parameters)
 
     return list(map(bind, names))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir.expressions import Expr, Operand
@@ -81,3 +82,22 @@ def gelu_tanh(x: Expr) -> Expr:
     """As `(1 + tanh(u)) / 2` is `sigmoid(2 * u)`, which is cheaper and does not cancel."""
     slope = -2 * math.sqrt(2 / math.pi)
     return x / (1 + ex.apply("exp", x * ex.apply("fma", x * x, slope * 0.044715, slope)))
+
+
+# The keywords of each function are the attributes of its operator, with the same defaults.
+BY_OPERATOR: dict[str, Callable[..., Expr]] = {
+    "Relu": relu,
+    "LeakyRelu": leaky_relu,
+    "ThresholdedRelu": thresholded_relu,
+    "Elu": elu,
+    "Selu": selu,
+    "Celu": celu,
+    "Tanh": tanh,
+    "Sigmoid": sigmoid,
+    "HardSigmoid": hard_sigmoid,
+    "Swish": swish,
+    "HardSwish": hard_swish,
+    "Softplus": softplus,
+    "Softsign": softsign,
+    "Mish": mish,
+}

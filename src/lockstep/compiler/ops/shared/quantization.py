@@ -27,6 +27,8 @@ def parameter_reader(
     There is one for all elements, for each slice or each block along `axis`, or one that is
     broadcast. A missing zero point is zero.
     """
+    if block_size < 0:
+        raise b.invalid(f"block_size must not be negative, but is {block_size}")
     if parameter is None:
         return lambda at: ex.const(0, DType.INT32)
     if parameter.size == 1:

@@ -90,7 +90,3 @@ def plus_bias(b: Builder, x: Tensor, bias: Tensor | None, dtype: DType) -> Tenso
         return views.converted(b, x, dtype)
     require_shape(b, bias, x.shape[-1:], "the bias")
     return elementwise(b, Expr.__add__, x, bias, dtype=dtype)
-
-
-def component(b: Builder, x: Tensor, axis: int, position: int) -> Tensor:
-    return views.drop_axes(b, views.take_range(b, x, axis, position, 1), [axis])
