@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 from emulation import amx
 from support import networks
-from support.compiling import compile_for
+from support.compiling import compile_assembly, compile_for
 from support.engines import assert_same, open_model, relative_error, run
 from support.models import parse, random, whole
 from support.sessions import session_on
 
-from lockstep.compiler.codegen.llvm.machine import compile_assembly
 from lockstep.models.runner import open_compiled
 from lockstep.program.target import CPU_TARGETS, Options
 from lockstep.runtime import processor

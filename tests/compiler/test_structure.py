@@ -4,11 +4,10 @@ import re
 
 import pytest
 from support import networks
-from support.compiling import compile_for, kinds
+from support.compiling import compile_assembly, compile_for, kinds
 from support.engines import assert_matches_onnxruntime
 from support.models import parse, random
 
-from lockstep.compiler.codegen.llvm.machine import compile_assembly
 from lockstep.program.target import CPU_TARGETS
 
 BERT_KERNELS = ["matmul", "attention", "matmul", "reduce", "matmul", "matmul", "reduce"]

@@ -7,11 +7,11 @@ import sys
 
 import pytest
 from support import networks
-from support.compiling import compile_for
+from support.compiling import compile_assembly, compile_for
 from support.engines import assert_same, run
 
 from lockstep import system
-from lockstep.compiler.codegen.llvm.machine import compile_assembly, compile_object
+from lockstep.compiler.codegen.llvm.machine import compile_object
 from lockstep.compiler.codegen.runtime.threads import thread_pool
 from lockstep.errors import CompilerError, DeviceError
 from lockstep.models.runner import open_compiled

@@ -6,13 +6,12 @@ import itertools
 import numpy as np
 import pytest
 from emulation import amx
-from support.compiling import compile_for, gpu_target
+from support.compiling import compile_assembly, compile_for, gpu_target
 from support.engines import open_model, skip_unless_present
 from support.models import parse, random, whole
 
 from lockstep.compiler.codegen.cpu import dot_products
 from lockstep.compiler.codegen.llvm.builder import FLOAT
-from lockstep.compiler.codegen.llvm.machine import compile_assembly
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir.evaluation import Grid
 from lockstep.compiler.ir.sizes import loop_indices

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 
+from lockstep.compiler.codegen.llvm import machine
 from lockstep.compiler.frontend.load import load_model
 from lockstep.compiler.pipeline import compile_model
 from lockstep.program.cards import CARDS
@@ -23,3 +24,9 @@ def compile_for(model, target=None, **options):
 
 def kinds(compilation):
     return [step.kind for step in placement_of(compilation.program, "device")]
+
+
+def compile_assembly(source, target):
+    with machine._LOCK:
+        processor = machine._machine(target.triple, target.model, target.features)
+        return processor.emit_assembly(machine._prepared(source, processor))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -10,7 +11,6 @@ from lockstep.compiler.ir import primitives as prim
 from lockstep.compiler.ir.expressions import Tensor
 from lockstep.compiler.ir.interpreter import Interpreter
 from lockstep.dtypes import Array, DType
-from lockstep.host import ObjectTable
 
 # A quarter of float16's range, since other inputs will give larger values than the sample does.
 LARGEST_SAFE = 65504.0 / 4
@@ -31,6 +31,7 @@ def _is_large(values: Array) -> bool:
     return bool(np.any((sizes > LARGEST_SAFE) & (sizes < np.inf)))
 
 
+@dataclass(eq=False, kw_only=True)
 class OverflowFinder(Interpreter):
     """Adds to `found` the labels of the nodes where the mode would narrow a large value.
 
@@ -39,13 +40,9 @@ class OverflowFinder(Interpreter):
     are never narrowed.
     """
 
-    def __init__(
-        self, found: set[str], symbols: dict[str, int], objects: ObjectTable, labels: Sequence[str]
-    ) -> None:
-        super().__init__(symbols, objects, labels)
-        self._found = found
-        self._may_show_large: set[Tensor] = set()
-        self._after_convolution: set[Tensor] = set()
+    found: set[str]
+    _may_show_large: set[Tensor] = field(default_factory=set)
+    _after_convolution: set[Tensor] = field(default_factory=set)
 
     def compute(self, primitive: prim.Compute) -> Array:
         result, inputs = super().compute(primitive), primitive.inputs
@@ -61,25 +58,19 @@ class OverflowFinder(Interpreter):
             self._may_show_large.add(primitive.output)
         writes_large = primitive.output in self._after_convolution and _is_large(result)
         if writes_large or (reads_large and is_product):
-            self._found.update(self._labels[origin] for origin in primitive.origins)
+            self.found.update(self.labels[origin] for origin in primitive.origins)
         return result
 
 
+@dataclass(eq=False, kw_only=True)
 class HalfRounder(Interpreter):
     """Rounds about where the mode does, except in the `wide` nodes."""
 
-    def __init__(
-        self,
-        wide: Collection[str],
-        symbols: dict[str, int],
-        objects: ObjectTable,
-        labels: Sequence[str],
-    ) -> None:
-        super().__init__(symbols, objects, labels)
-        self._wide_labels, self._is_rounding = wide, False
+    wide: Collection[str]
+    _is_rounding: bool = False
 
     def compute(self, primitive: prim.Compute) -> Array:
-        is_wide = any(self._labels[origin] in self._wide_labels for origin in primitive.origins)
+        is_wide = any(self.labels[origin] in self.wide for origin in primitive.origins)
         self._is_rounding = isinstance(primitive, _Product) and not is_wide
         result = super().compute(primitive)
         is_narrow = _is_convolution(primitive) and not is_wide

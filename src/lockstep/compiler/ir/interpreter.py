@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 from collections import ChainMap
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -29,14 +30,14 @@ def _widened(values: Array, tensor: Tensor | Expr) -> Array:
     return values.astype(np.float64 if tensor.dtype.is_float else tensor.dtype.computed.numpy)
 
 
+@dataclass(eq=False)
 class Interpreter:
     """The state of one run: the symbols that are bound and the tensors that are computed."""
 
-    def __init__(
-        self, symbols: dict[str, int], objects: ObjectTable, labels: Sequence[str] = ()
-    ) -> None:
-        self.symbols, self.objects, self._labels = symbols, objects, labels
-        self.tensors: dict[Tensor, Array] = {}
+    symbols: dict[str, int]
+    objects: ObjectTable
+    labels: Sequence[str] = ()
+    tensors: dict[Tensor, Array] = field(default_factory=dict, init=False)
 
     def run(self, graph: prim.Graph, inputs: Sequence[Array]) -> list[Array]:
         self.tensors.update(zip(graph.inputs, inputs, strict=True))
@@ -53,7 +54,7 @@ class Interpreter:
     def compute(self, primitive: prim.Compute) -> Array:
         """The output of a primitive whose inputs are known. It may be a read-only view."""
         with np.errstate(all="ignore"):
-            result = np.asarray(_COMPUTE[type(primitive)](self, primitive))
+            result = np.asarray(_MEANINGS[type(primitive)](self, primitive))
             return result.astype(primitive.output.dtype.numpy, copy=False)
 
     def _step(self, primitive: prim.Primitive) -> None:
@@ -69,7 +70,7 @@ class Interpreter:
                 values = self._read(primitive.source).ravel().tolist()
                 self.symbols.update(zip(names, values, strict=True))
             case prim.Barrier():
-                results = _BARRIERS[type(primitive)](self, primitive)
+                results = _MEANINGS[type(primitive)](self, primitive)
                 self._bind(primitive.results, results, primitive.binds)
 
     def _bind(
@@ -223,7 +224,7 @@ class Interpreter:
 
     def _host(self, step: prim.Host) -> list[Array]:
         values = [self.objects.decode(self._read(x), x.dtype) for x in step.arguments]
-        label = self._labels[min(step.origins)]
+        label = self.labels[min(step.origins)]
         results = HostFunction(step.function, step.attributes, label).apply(values)
         return [self.objects.encode(x, y.dtype) for x, y in zip(results, step.results, strict=True)]
 
@@ -252,10 +253,10 @@ class Interpreter:
         if not values:
             shape = tuple(0 if size in step.binds else size for size in tensor.shape)
             return np.zeros(self._shape(shape), tensor.dtype.numpy)
-        return np.asarray(*HostFunction("stack", {}, self._labels[min(step.origins)]).apply(values))
+        return np.asarray(*HostFunction("stack", {}, self.labels[min(step.origins)]).apply(values))
 
 
-_COMPUTE: dict[type, Any] = {
+_MEANINGS: dict[type, Any] = {
     prim.Map: Interpreter._map,
     prim.Reduce: Interpreter._reduce,
     prim.MatMul: Interpreter._matmul,
@@ -269,8 +270,6 @@ _COMPUTE: dict[type, Any] = {
     prim.Compact: Interpreter._compact,
     prim.Suppress: Interpreter._suppress,
     prim.Scatter: Interpreter._scatter,
-}
-_BARRIERS: dict[type, Any] = {
     prim.Host: Interpreter._host,
     prim.If: Interpreter._if,
     prim.Loop: Interpreter._loop,

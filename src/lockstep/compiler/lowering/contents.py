@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import cast
+
+import numpy as np
 
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
@@ -48,8 +50,9 @@ def evaluate_elements(primitive: Map | Reduce, known: Contents) -> list[Expr] | 
     extents = primitive.extents if isinstance(primitive, Reduce) else ()
     variables = sizes.loop_indices(primitive.output.shape) + sizes.loop_indices(extents, "r")
     elements = []
-    for outer in _points(primitive.output.shape):
-        terms = [_at(primitive.body, variables, outer + inner, known) for inner in _points(extents)]
+    inner = list(np.ndindex(as_static(extents)))
+    for outer in np.ndindex(as_static(primitive.output.shape)):
+        terms = [_at(primitive.body, variables, outer + point, known) for point in inner]
         element = _combine(primitive, terms)
         if any(isinstance(node, ex.Load | ex.Checked) for node in postorder([element])):
             return None
@@ -57,10 +60,6 @@ def evaluate_elements(primitive: Map | Reduce, known: Contents) -> list[Expr] | 
             return None
         elements.append(element)
     return elements
-
-
-def _points(shape: Shape) -> list[tuple[int, ...]]:
-    return list(itertools.product(*map(range, as_static(shape))))
 
 
 def _at(body: Expr, variables: Shape, point: Shape, known: Contents) -> Expr:
@@ -77,11 +76,9 @@ def _at(body: Expr, variables: Shape, point: Shape, known: Contents) -> Expr:
 def _combine(primitive: Map | Reduce, terms: list[Expr]) -> Expr:
     if isinstance(primitive, Map):
         return terms[0]
-    dtype = primitive.body.dtype
-    result = terms[0] if terms else ex.const(neutral_element(primitive.operation, dtype), dtype)
-    for term in terms[1:]:
-        result = ex.apply(primitive.operation, result, term)
-    return result
+    operation, dtype = primitive.operation, primitive.body.dtype
+    terms = terms or [ex.const(neutral_element(operation, dtype), dtype)]
+    return functools.reduce(functools.partial(ex.apply, operation), terms)
 
 
 def pick(elements: Sequence[Expr], position: Size) -> Expr:

@@ -105,34 +105,17 @@ def _softmax_input(
     if not isinstance(weights, Load) or weights.guard is not ex.TRUE:
         return None
     quotient, sink, sink_shift = _without_sink(graph.body_of(weights.tensor))
-    match quotient:
-        case Apply(
-            name="div",
-            operands=(
-                Apply(name="exp", operands=(Load(tensor=shifted),)),
-                Load(tensor=sums) | Apply(name="max", operands=(Load(tensor=sums), ex.Const())),
-            ),
-        ):
-            pass
-        case _:
-            return None
-    difference = graph.body_of(shifted)
-    match difference:
-        case Apply(
-            name="sub",
-            operands=(
-                Load(tensor=scores),
-                Load(tensor=peak) | Apply(name="max", operands=(Load(tensor=peak), ex.Const())),
-            ),
-        ):
-            pass
-        case _:
-            return None
-    shape = weights.tensor.shape
-    if not scores.shape == shifted.shape == shape or not peak.shape == sums.shape == (
-        *shape[:-1],
-        1,
-    ):
+    pair = _tensors_joined(quotient, "div")
+    if not (pair and isinstance(quotient, Apply) and quotient.dtype.is_float):
+        return None
+    (shifted, sums), difference = pair, graph.body_of(pair[0])
+    if not (pair := _tensors_joined(difference, "sub")):
+        return None
+    (scores, peak), shape = pair, weights.tensor.shape
+    rows = (*shape[:-1], 1)
+    if not (scores.shape == shifted.shape == shape and peak.shape == sums.shape == rows):
+        return None
+    if {x.dtype.computed for x in (scores, shifted, sums, peak)} != {quotient.dtype}:
         return None
     along = loop_indices(peak.shape)[:-1] + loop_indices(shape[-1:], "r")
     divisor, shift = whole(sums), whole(peak)
@@ -148,6 +131,14 @@ def _softmax_input(
     )
     inner += [weights.tensor, shifted, sums, peak]
     return (scores, has_floors, sink) if matches else None
+
+
+def _tensors_joined(body: Expr | None, operation: str) -> tuple[Tensor, ...] | None:
+    """The one tensor that each side of this operation reads."""
+    if not (isinstance(body, Apply) and body.name == operation):
+        return None
+    sides = [tensors_in(side) for side in body.operands]
+    return tuple(side[0] for side in sides) if all(len(side) == 1 for side in sides) else None
 
 
 def _without_sink(quotient: Expr | None) -> tuple[Expr | None, Expr | None, Expr | None]:

@@ -27,12 +27,13 @@ class Float16Model:
     @staticmethod
     def of(model: Model, feeds: Sequence[Any]) -> Float16Model:
         found: set[str] = set()
-        outputs = _interpret(model, feeds, functools.partial(OverflowFinder, found))
+        outputs = _interpret(model, feeds, functools.partial(OverflowFinder, found=found))
         wide = tuple(label for label in dict.fromkeys(model.labels) if label in found)
         return Float16Model(model, feeds, wide, named_arrays(model.signature, outputs))
 
     def simulate(self) -> list[Any]:
-        return _interpret(self.model, self.feeds, functools.partial(HalfRounder, self.wide_nodes))
+        rounder = functools.partial(HalfRounder, wide=self.wide_nodes)
+        return _interpret(self.model, self.feeds, rounder)
 
     def errors_of(self, outputs: Sequence[Any]) -> dict[str, float]:
         actual = named_arrays(self.model.signature, outputs)

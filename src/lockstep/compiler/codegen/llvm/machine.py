@@ -57,12 +57,6 @@ def compile_object(source: str, target: CpuTarget) -> bytes:
         return bytes(machine.emit_object(_prepared(source, machine)))
 
 
-def compile_assembly(source: str, target: CpuTarget) -> str:
-    with _LOCK:
-        machine = _machine(target.triple, target.model, target.features)
-        return str(machine.emit_assembly(_prepared(source, machine)))
-
-
 @functools.lru_cache(maxsize=2048)
 def compile_ptx(source: str, capability: int) -> str:
     versions = _PTX_VERSIONS | (_WITH_E4M3 if "e4m3" in source else {})
