@@ -132,8 +132,7 @@ def test_tensors_are_copied_pairwise():
 
 def test_the_guide_lists_every_entry():
     text = "".join(path.read_text("utf-8") for path in (ROOT / "docs").glob("*.md"))
-    patterns = [x for group in entries.WITHOUT_EFFECT.values() for x in group]
-    assert [x for x in (*patterns, *entries.REFUSED) if f"`{x}`" not in text] == []
+    assert [x for x in (*entries.WITHOUT_EFFECT, *entries.REFUSED) if f"`{x}`" not in text] == []
 
 
 def test_every_name_in_the_docs_can_be_imported():

@@ -147,7 +147,7 @@ class IOBinding:
             for x in self.get_outputs()
         ]
 
-    def _run(self, control: Control | None, session: _Session) -> None:
+    def _run(self, session: _Session, control: Control | None) -> None:
         if self._changed and session._settings.verify:
             self._last = None
         runner, last = session._runner, self._last if self._results else None
@@ -161,7 +161,7 @@ class IOBinding:
         if self._last is None or self._last[0] is not runner:
             if session._settings.verify:
                 # The check needs the inputs and outputs on the host, and before any is overwritten.
-                runner.run_under(control or Control(), host_feed(self._inputs))
+                runner.run(host_feed(self._inputs), control or Control())
             destinations = [self._outputs.get(name) for name in names]
             self._last = runner, BoundRun(names, destinations)
         given = [self._inputs.get(port.name) for port in runner.signature.inputs]

@@ -37,62 +37,56 @@ REFUSED = {
 }
 
 # Patterns for the entries that leave the meaning of a run as it is, by what they steer.
-WITHOUT_EFFECT = {
-    "Approximations": (
-        "mlas.*",
-        "optimization.enable_cast_chain_elimination",
-        "optimization.enable_gelu_approximation",
-        "session.*qdq*",
-        "session.enable_dq_matmulnbits_fusion",
-        "session.set_denormal_as_zero",
-        "session.x64quantprecision",
-    ),
-    "The optimizer": (
-        "optimization.constant_folding_max_output_size_in_bytes",
-        "optimization.minimal_build_optimizations",
-        "session.*prepack*",
-        "session.disable_aot_function_inlining",
-        "session.enable_saved_runtime_optimizations",
-        "session.function_expansion_*",
-        "session.graph_optimization*",
-        "session.kernel_dispatch_policy",
-    ),
-    "Threads": (
-        "session.dynamic_block_base",
-        "session.execution_mode",
-        "session.force_spinning_stop",
-        "session.inter_op*",
-        "session.intra_op*",
-        "session.use_deterministic_compute",
-        "session.use_per_session_threads",
-    ),
-    "Memory": (
-        "session.enable_mem_pattern",
-        "session.external_data_loader.*",
-        "session.max_shape_override",
-        "session.use_*_directly",
-        "session.use_*_for_initializers",
-        "session.use_env_allocators",
-        "session.use_memory_mapped_ort_model",
-    ),
-    "Placement": (
-        "session.*layer_assignment*",
-        "session.*moe*",
-        "session.disable_model_compile",
-        "session.fail_on_suboptimal_compiled_model",
-        "session.node_partition_config_file",
-        "session.resource_cuda_partitioning_settings",
-    ),
-    "Diagnostics": (
-        "session.allow_released_opsets_only",
-        "session.collect_node_memory_stats_to_file",
-        "session.debug_layout_transformation",
-        "session.enable_profiling",
-        "session.log_*",
-        "session.record_ep_graph_assignment_info",
-        "session.strict_*",
-    ),
-}
+WITHOUT_EFFECT = (
+    # Approximations
+    "mlas.*",
+    "optimization.enable_cast_chain_elimination",
+    "optimization.enable_gelu_approximation",
+    "session.*qdq*",
+    "session.enable_dq_matmulnbits_fusion",
+    "session.set_denormal_as_zero",
+    "session.x64quantprecision",
+    # The optimizer
+    "optimization.constant_folding_max_output_size_in_bytes",
+    "optimization.minimal_build_optimizations",
+    "session.*prepack*",
+    "session.disable_aot_function_inlining",
+    "session.enable_saved_runtime_optimizations",
+    "session.function_expansion_*",
+    "session.graph_optimization*",
+    "session.kernel_dispatch_policy",
+    # Threads
+    "session.dynamic_block_base",
+    "session.execution_mode",
+    "session.force_spinning_stop",
+    "session.inter_op*",
+    "session.intra_op*",
+    "session.use_deterministic_compute",
+    "session.use_per_session_threads",
+    # Memory
+    "session.enable_mem_pattern",
+    "session.external_data_loader.*",
+    "session.max_shape_override",
+    "session.use_*_directly",
+    "session.use_*_for_initializers",
+    "session.use_env_allocators",
+    "session.use_memory_mapped_ort_model",
+    # Placement
+    "session.*layer_assignment*",
+    "session.*moe*",
+    "session.disable_model_compile",
+    "session.fail_on_suboptimal_compiled_model",
+    "session.node_partition_config_file",
+    "session.resource_cuda_partitioning_settings",
+    # Diagnostics
+    "session.allow_released_opsets_only",
+    "session.collect_node_memory_stats_to_file",
+    "session.debug_layout_transformation",
+    "session.enable_profiling",
+    "session.log_*",
+    "session.record_ep_graph_assignment_info",
+    "session.strict_*",
+)
 
 # Keys elsewhere belong to other providers, or to the application.
 _CORE_NAMESPACES = ("session.", "optimization.", "memory.")
@@ -115,5 +109,4 @@ def check_entry(key: str, value: str) -> None:
 
 
 def _is_known(key: str) -> bool:
-    patterns = (pattern for group in WITHOUT_EFFECT.values() for pattern in group)
-    return key in IN_EFFECT or any(fnmatch.fnmatchcase(key, pattern) for pattern in patterns)
+    return key in IN_EFFECT or any(fnmatch.fnmatchcase(key, x) for x in WITHOUT_EFFECT)

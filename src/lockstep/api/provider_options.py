@@ -70,8 +70,6 @@ IGNORED_PROVIDER_OPTIONS = {
     ),
 }
 
-# Switches for what lockstep does not do. Setting one costs a warning that says what happens.
-UNAVAILABLE = {"trt_dla_enable": "the model runs on the GPU"}
 # These keep plain weights out of a cached engine, and lockstep's engines always hold them.
 _CONCEALING = ("trt_engine_decryption_enable", "trt_weight_stripped_engine_enable")
 # What the precisions `fp16` and `bf16` narrow.
@@ -113,7 +111,7 @@ _FLAGS = {
         "trt_bf16_enable",
         "trt_int8_enable",
         "trt_engine_cache_enable",
-        *UNAVAILABLE,
+        "trt_dla_enable",
         "trt_dump_ep_context_model",
         *_CONCEALING,
     ),

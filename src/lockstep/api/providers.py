@@ -12,7 +12,6 @@ from lockstep.api.provider_options import CPU as CPU
 from lockstep.api.provider_options import CUDA as CUDA
 from lockstep.api.provider_options import TENSORRT as TENSORRT
 from lockstep.api.provider_options import (
-    UNAVAILABLE,
     checked_options,
     describe_unknown,
     precision_of,
@@ -113,8 +112,8 @@ def choose_provider(
         if reasons:
             place = "CPU" if name == CPU else "GPU"
             _log.warning("%s So the model runs on the %s.", " ".join(reasons), place)
-        for option in (x for x in UNAVAILABLE if options.get(x) == "1"):
-            _log.warning("lockstep does not have %s, so %s.", option, UNAVAILABLE[option])
+        if options.get("trt_dla_enable") == "1":
+            _log.warning("lockstep does not have trt_dla_enable, so the model runs on the GPU.")
         in_effect = {x: listed[x] for x in (name, CUDA if name != CPU else CPU, CPU) if x in listed}
         own = engine.precision if engine and engine.device == device.name else "fp32"
         return Choice(in_effect, device, precision_of(options, own))

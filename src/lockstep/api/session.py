@@ -149,17 +149,17 @@ class InferenceSession:
             weakref.finalize(self, self._profile.rescue)
 
     def __controlled(
-        self, run: Callable[[Control, Any], Any], argument: Any, options: RunOptions | None
+        self, run: Callable[[Any, Control], Any], argument: Any, options: RunOptions | None
     ) -> Any:
         control, profile = Control(options), self._profile
         if isinstance(options, RunOptions) and options._entries:
             kind = "cpu" if self._choice.device.name == "cpu" else "gpu"
             control.shrinks_arena = kind in options._entries.get(ARENA_SHRINKAGE, "")
         if profile is None:
-            return run(control, argument)
+            return run(argument, control)
         control.observer = profile.observe
         with profile.span("model_run"):
-            return run(control, argument)
+            return run(argument, control)
 
     @without_forks()
     def __load(self, listed: dict[str, dict[str, str]]) -> None:
@@ -230,7 +230,7 @@ class InferenceSession:
         if run_options is None and self._profile is None:
             outputs = self._runner.run(input_feed)
         else:
-            outputs = self.__controlled(self._runner.run_under, input_feed, run_options)
+            outputs = self.__controlled(self._runner.run, input_feed, run_options)
         if not output_names:
             return outputs
         chosen = [outputs[position] for position in positions]
@@ -269,7 +269,7 @@ class InferenceSession:
     ) -> None:
         """Returns when the outputs are complete."""
         if run_options is None and self._profile is None:
-            iobinding._run(None, self)
+            iobinding._run(self, None)
         else:
             self.__controlled(iobinding._run, self, run_options)
 

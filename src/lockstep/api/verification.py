@@ -35,13 +35,7 @@ class VerifiedRunner(Runner):
     options: Options
     passed: weakref.WeakSet[LoadedProgram] = field(default_factory=weakref.WeakSet)
 
-    def run(self, feed: Mapping[str, Any]) -> list[Any]:
-        return self._run(feed)
-
-    def run_under(self, control: Control, feed: Mapping[str, Any]) -> list[Any]:
-        return self._run(feed, control)
-
-    def _run(self, feed: Mapping[str, Any], *control: Control) -> list[Any]:
+    def run(self, feed: Mapping[str, Any], *control: Control) -> list[Any]:
         feeds = arrange_feed(self.signature, feed)
 
         def run_variant(variant: LoadedProgram) -> list[Any]:

@@ -154,7 +154,7 @@ def inspect(
     """Show a model's interface, and the nodes in each kernel."""
     from lockstep.compiler.frontend.load import load_model
     from lockstep.tools.inspection import inspect_model
-    from lockstep.tools.targets import device_of, named_target
+    from lockstep.tools.targets import named_target
 
     path = locate_model(model)
     shows_stages = ir or schedule or code
@@ -162,7 +162,7 @@ def inspect(
         engines.show_engine(path, as_json)
         return
     hardware = None if target is None else named_target(target)
-    device = device_of(hardware) if hardware else Engine.suiting(path, on).device
+    device = hardware.device if hardware else Engine.suiting(path, on).device
     if on not in (None, device):
         raise InvalidArgument(f"--target {target} is for the device {device}. Leave out --on.")
     if (schedule or code) and device == Device.REFERENCE:

@@ -33,13 +33,9 @@ class Runner:
     def output_names(self) -> list[str]:
         return [port.name for port in self.signature.outputs]
 
-    def run(self, feed: Mapping[str, Any]) -> list[Any]:
-        """All outputs, in the model's order."""
-        return self.variants.run(arrange_feed(self.signature, feed))
-
-    def run_under(self, control: Control, feed: Mapping[str, Any]) -> list[Any]:
-        """For compiled models only."""
-        return self.variants.run(arrange_feed(self.signature, feed), control)
+    def run(self, feed: Mapping[str, Any], *control: Control) -> list[Any]:
+        """All outputs, in the model's order. Only a compiled model takes a `Control`."""
+        return self.variants.run(arrange_feed(self.signature, feed), *control)
 
 
 @without_forks()

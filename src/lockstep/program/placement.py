@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from lockstep.program import steps
 from lockstep.program.program import Program
 
+_KINDS = {steps.ReadBack: "read back", steps.Branch: "if", steps.Repeat: "loop"}
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -40,10 +42,5 @@ def kernel_placement(program: Program, device: str, tilings: Sequence[steps.Laun
 def host_placement(
     program: Program, step: steps.ReadBack | steps.HostCall | steps.Branch | steps.Repeat
 ) -> Placement:
-    return Placement("host", _kind_of(step), (program.labels[step.origin],))
-
-
-def _kind_of(step: steps.Step) -> str:
-    if isinstance(step, steps.HostCall):
-        return step.function
-    return {steps.ReadBack: "read back", steps.Branch: "if", steps.Repeat: "loop"}[type(step)]
+    kind = step.function if isinstance(step, steps.HostCall) else _KINDS[type(step)]
+    return Placement("host", kind, (program.labels[step.origin],))

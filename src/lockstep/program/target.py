@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from lockstep.program.cards import CardSpec, card_spec
 
@@ -28,6 +29,7 @@ class CpuTarget:
     vector_bytes: int
     vector_registers: int
     has_mask_registers: bool
+    device: ClassVar[str] = "cpu"
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
@@ -61,6 +63,11 @@ class CudaTarget:
     is_professional: bool = False
     assembled_for: int | None = None
     allows_tensor_cores: bool = True
+    device: ClassVar[str] = "cuda"
+
+    @property
+    def name(self) -> str:
+        return gpu_name(self.capability, self.host)
 
     @property
     def spec(self) -> CardSpec:
@@ -90,60 +97,47 @@ def gpu_name(capability: int, host: CpuTarget) -> str:
     return f"sm_{capability}" + ("" if is_implied else "+neon")
 
 
-_AVX2 = "+avx,+avx2,+bmi,+bmi2,+f16c,+fma"
-_AVX512 = f"{_AVX2},+avx512f,+avx512vl,+avx512bw,+avx512dq"
-_X86 = "x86_64-unknown-linux-gnu"
-
-
-def _avx512(name: str, more_features: str = "") -> CpuTarget:
-    return CpuTarget(
-        name=name,
-        triple=_X86,
-        model="x86-64-v4",
-        features=_AVX512 + more_features,
-        vector_bytes=64,
-        vector_registers=32,
-        has_mask_registers=True,
-    )
-
-
-def _avx2(name: str, more_features: str = "") -> CpuTarget:
-    return CpuTarget(
-        name=name,
-        triple=_X86,
-        model="x86-64-v3",
-        features=_AVX2 + more_features,
-        vector_bytes=32,
-        vector_registers=16,
-        has_mask_registers=False,
-    )
-
-
-def _neon(name: str, more_features: str = "") -> CpuTarget:
-    return CpuTarget(
-        name=name,
-        triple="aarch64-unknown-linux-gnu",
-        model="generic",
-        features="+neon" + more_features,
-        vector_bytes=16,
-        vector_registers=32,
-        has_mask_registers=False,
-    )
-
+_AVX2 = CpuTarget(
+    name="avx2",
+    triple="x86_64-unknown-linux-gnu",
+    model="x86-64-v3",
+    features="+avx,+avx2,+bmi,+bmi2,+f16c,+fma",
+    vector_bytes=32,
+    vector_registers=16,
+    has_mask_registers=False,
+)
+_AVX512 = CpuTarget(
+    name="avx512",
+    triple=_AVX2.triple,
+    model="x86-64-v4",
+    features=f"{_AVX2.features},+avx512f,+avx512vl,+avx512bw,+avx512dq",
+    vector_bytes=64,
+    vector_registers=32,
+    has_mask_registers=True,
+)
+_NEON = CpuTarget(
+    name="neon",
+    triple="aarch64-unknown-linux-gnu",
+    model="generic",
+    features="+neon",
+    vector_bytes=16,
+    vector_registers=32,
+    has_mask_registers=False,
+)
 
 # The best comes first. Those with a suffix add dot products of 8-bit integers, or of bfloat16 too.
 CPU_TARGETS = {
-    target.name: target
-    for target in (
-        _avx512("amx", ",+avx512vnni,+avx512bf16,+amx-tile,+amx-bf16,+amx-int8"),
-        _avx512("avx512-bf16", ",+avx512vnni,+avx512bf16"),
-        _avx512("avx512-vnni", ",+avx512vnni"),
-        _avx512("avx512"),
-        _avx2("avx2-vnni", ",+avxvnni"),
-        _avx2("avx2"),
-        _neon("neon-bf16", ",+dotprod,+i8mm,+bf16"),
-        _neon("neon-dot", ",+dotprod"),
-        _neon("neon"),
+    name: replace(base, name=name, features=base.features + more_features)
+    for name, base, more_features in (
+        ("amx", _AVX512, ",+avx512vnni,+avx512bf16,+amx-tile,+amx-bf16,+amx-int8"),
+        ("avx512-bf16", _AVX512, ",+avx512vnni,+avx512bf16"),
+        ("avx512-vnni", _AVX512, ",+avx512vnni"),
+        ("avx512", _AVX512, ""),
+        ("avx2-vnni", _AVX2, ",+avxvnni"),
+        ("avx2", _AVX2, ""),
+        ("neon-bf16", _NEON, ",+dotprod,+i8mm,+bf16"),
+        ("neon-dot", _NEON, ",+dotprod"),
+        ("neon", _NEON, ""),
     )
 }
 

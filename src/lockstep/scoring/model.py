@@ -123,7 +123,7 @@ class Model:
         alarm = threading.Timer(_MOST_WARMING_SECONDS, setattr, (switch, "terminate", True))
         alarm.start()
         try:
-            self._runner.run_under(Control(switch), make_feed(self.signature))
+            self._runner.run(make_feed(self.signature), Control(switch))
         except DeviceError:
             raise
         except LockstepError:

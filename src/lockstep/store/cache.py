@@ -15,7 +15,6 @@ from lockstep import system
 from lockstep.program.program import Program
 from lockstep.program.target import Options, Target
 from lockstep.store.container import Container, ContainerWriter, DamagedFile
-from lockstep.store.folder import cache_folder as cache_folder
 from lockstep.store.folder import (
     evict,
     note_use,

@@ -37,10 +37,6 @@ class DamagedFile(Exception):
     """The file is cut off, changed, or of another kind. The message says which."""
 
 
-def _padded(size: int) -> int:
-    return size + -size % _ALIGNMENT
-
-
 def _checksums(content: Array) -> list[int]:
     def checksum(start: int, end: int) -> int:
         return zlib.crc32(content[start:end].data)
@@ -108,7 +104,7 @@ class Container:
 
     def section(self, number: int) -> Array:
         start, size = self.range_of(number)
-        content = self._read(start, _padded(size))
+        content = self._read(start, size + -size % _ALIGNMENT)
         self.check_content(number, content[:size], content[size:].any())
         return content[:size]
 

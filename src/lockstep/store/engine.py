@@ -17,7 +17,7 @@ from lockstep.dtypes import Array
 from lockstep.errors import InvalidProtobuf, NoSuchFile
 from lockstep.program.program import Program, Weight
 from lockstep.program.shapes import ShapeRange
-from lockstep.program.target import CudaTarget, Options, Target, gpu_name
+from lockstep.program.target import CudaTarget, Options, Target
 from lockstep.store.container import MAGIC_BYTES, Container, ContainerWriter, DamagedFile
 from lockstep.store.folder import replacing
 from lockstep.store.programs import read_program, write_program
@@ -90,7 +90,7 @@ def write_engine(
             "format": FORMAT,
             "lockstep": release(),
             "runtime": RUNTIME_INTERFACE,
-            "device": "cuda" if isinstance(compiled[0].target, CudaTarget) else "cpu",
+            "device": compiled[0].target.device,
             "precision": options.precision,
             "wide_nodes": options.wide_nodes,
             "shapes": {"min": shapes.smallest, "opt": shapes.optimal, "max": shapes.largest},
@@ -110,7 +110,7 @@ def _write_target(writer: ContainerWriter, compiled: Compiled) -> dict[str, Any]
     gpu, host = (target, target.host) if isinstance(target, CudaTarget) else (None, target)
     functions = [function for program in compiled.programs for function in program.gpu_functions]
     return {
-        "name": gpu_name(gpu.capability, host) if gpu else host.name,
+        "name": target.name,
         "triple": host.triple,
         "features": host.features.split(","),
         "capability": gpu.capability if gpu else None,

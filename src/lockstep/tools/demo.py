@@ -16,7 +16,6 @@ from lockstep.errors import DeviceError
 from lockstep.program.target import PRECISIONS
 from lockstep.tools.bench.timing import time_interleaved
 from lockstep.tools.engines import Engine, Progress
-from lockstep.tools.targets import name_of
 
 _NETWORK = """
 <ir_version: 10, opset_import: ["": 21]>
@@ -108,7 +107,7 @@ def _trial(
     load_seconds = time.perf_counter() - start
     error = relative_error(runner.run(feed)[0], expected)
     (timing,) = time_interleaved({"": functools.partial(runner.run, feed)}, 0.2, 2).values()
-    target, precision = name_of(engine.new_device().target), engine.precision
+    target, precision = engine.new_device().target.name, engine.precision
     return Trial(
         engine.device,
         target,

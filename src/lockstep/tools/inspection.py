@@ -29,7 +29,6 @@ from lockstep.runtime.loaded import LoadedProgram
 from lockstep.runtime.variants import Variants
 from lockstep.store.engine import FORMAT, EngineFile
 from lockstep.tools.engines import Engine, Progress
-from lockstep.tools.targets import name_of
 
 
 @dataclass(frozen=True)
@@ -179,7 +178,7 @@ def inspect_model(
         graph, labels = compiled.graph, compiled.program.labels
         report = dataclasses.replace(
             report,
-            target=name_of(target),
+            target=target.name,
             steps=placement_of(compiled.program, engine.device),
             declined=_declined(compiled),
             schedule=format_schedule(compiled.schedule, labels) if with_schedule else None,

@@ -6,7 +6,7 @@ import dataclasses
 
 from lockstep.errors import InvalidArgument
 from lockstep.program.cards import CARDS
-from lockstep.program.target import CPU_TARGETS, CudaTarget, Target, gpu_name
+from lockstep.program.target import CPU_TARGETS, CudaTarget, Target
 from lockstep.runtime.cuda.presence import triton_version
 from lockstep.runtime.processor import for_this_system, host_target, runnable_targets
 
@@ -39,13 +39,3 @@ def with_portable_host(target: Target) -> Target:
     if not isinstance(target, CudaTarget) or target.host.name not in runnable_targets():
         return target
     return dataclasses.replace(target, host=list(runnable_targets().values())[-1])
-
-
-def name_of(target: Target) -> str:
-    return (
-        gpu_name(target.capability, target.host) if isinstance(target, CudaTarget) else target.name
-    )
-
-
-def device_of(target: Target) -> str:
-    return "cuda" if isinstance(target, CudaTarget) else "cpu"

@@ -80,7 +80,7 @@ def observed_run(runner: Runner, feed: Mapping[str, Array]) -> dict[Placement, T
         total.operations += effort.operations
         total.nbytes += effort.nbytes
 
-    runner.run_under(Control(observer=observe), feed)
+    runner.run(feed, Control(observer=observe))
     return totals
 
 

@@ -15,7 +15,7 @@ from lockstep.models.isolation import call_isolated
 from lockstep.program.shapes import Shape, ShapeRange
 from lockstep.tools.building.records import Build, Order
 from lockstep.tools.engines import Engine, Progress
-from lockstep.tools.targets import device_of, named_target
+from lockstep.tools.targets import named_target
 
 
 def build_engine(
@@ -38,7 +38,7 @@ def build_engine(
     """
     start, model, output = time.perf_counter(), Path(model), Path(output)
     hardware = [named_target(name) for name in dict.fromkeys(targets)]
-    devices = {*map(device_of, hardware), *([str(device)] if device else [])} or {"cpu"}
+    devices = {*(x.device for x in hardware), *([str(device)] if device else [])} or {"cpu"}
     if devices not in ({"cpu"}, {"cuda"}):
         raise InvalidArgument(
             f"An engine is for one device, cpu or cuda, but the device and the targets ask for "

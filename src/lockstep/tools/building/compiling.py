@@ -26,7 +26,7 @@ from lockstep.tools.building.tuning import tune
 from lockstep.tools.engines import Progress
 from lockstep.tools.feeds import make_feed
 from lockstep.tools.shapes import complete_shapes
-from lockstep.tools.targets import name_of, with_portable_host
+from lockstep.tools.targets import with_portable_host
 
 _log = logging.getLogger("lockstep")
 
@@ -69,7 +69,7 @@ def fulfil(order: Order, progress: Progress) -> Build:
             tunings.append(tuning)
         compiled.append(Compiled(target, [*filter(None, [tuned]), *programs], tuned is not None))
         for warning in dict.fromkeys(x for program in programs for x in program.warnings):
-            _log.warning("For %s: %s", name_of(target), warning)
+            _log.warning("For %s: %s", target.name, warning)
     model = blueprint.portable_model()
     try:
         write_engine(order.output, model, compiled, blueprint.options, order.shapes)
@@ -83,7 +83,7 @@ def fulfil(order: Order, progress: Progress) -> Build:
         order.output.stat().st_size,
         order.engine.device,
         order.engine.precision,
-        list(map(name_of, targets)),
+        [target.name for target in targets],
         sum(len(x.programs) for x in compiled),
         kept_wide=list(blueprint.options.wide_nodes),
         tunings=tunings,
@@ -107,7 +107,7 @@ def _present_device(order: Order) -> Device | None:
 
 
 def _is_present(target: Target, device: Device | None) -> bool:
-    return device is not None and Hardware.of(device).name == name_of(target)
+    return device is not None and Hardware.of(device).name == target.name
 
 
 def _fitted(target: Target, device: Device | None) -> Target:
@@ -119,7 +119,7 @@ def _fitted(target: Target, device: Device | None) -> Target:
     ):
         _log.warning(
             "Triton is not installed, so the code for %s leaves the tensor cores unused. %s",
-            name_of(target),
+            target.name,
             system.TRITON_ADVICE,
         )
     return with_portable_host(target)

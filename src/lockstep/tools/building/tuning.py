@@ -18,7 +18,6 @@ from lockstep.runtime.loaded import LoadedProgram
 from lockstep.tools.bench.timing import time_interleaved
 from lockstep.tools.building.records import Tuning
 from lockstep.tools.building.tile_tuning import measure_tile_ranks
-from lockstep.tools.targets import name_of
 
 _SECONDS = 0.3
 # A smaller gain may be noise, and is not worth a second variant.
@@ -39,8 +38,8 @@ def tune(
     options = replace(blueprint.options, fixed_extents=extents)
     if device is None:
         if options == blueprint.options:
-            return None, Tuning(name_of(target), _GENERAL, {})
-        return blueprint.compile(target, options, hints), Tuning(name_of(target), _FIXED, {})
+            return None, Tuning(target.name, _GENERAL, {})
+        return blueprint.compile(target, options, hints), Tuning(target.name, _FIXED, {})
     best, times = None, {_GENERAL: _median_times([general], device, feeds)[0]}
     chosen, gain = _GENERAL, _WORTHWHILE
     seen = {_code_of(general)}
@@ -57,7 +56,7 @@ def tune(
                 best, chosen, gain = program, name, after / before
     if best is not None:
         blueprint.remember_as_tuned(best, device.target)
-    return best, Tuning(name_of(target), chosen, times)
+    return best, Tuning(target.name, chosen, times)
 
 
 def _candidates(

@@ -58,7 +58,6 @@ def build(
 ) -> None:
     from lockstep.compiler.frontend.load import load_model
     from lockstep.tools.building import build_engine
-    from lockstep.tools.targets import name_of
 
     signature = load_model(model).signature
     check_formats(settings, signature)
@@ -76,7 +75,7 @@ def build(
         opt_shapes=shapes.optimal,
         max_shapes=shapes.largest,
         # Without a target, the build is for the first GPU.
-        targets=[name_of(device.target)] if settings.gpu and settings.device == "cuda" else (),
+        targets=[device.target.name] if settings.gpu and settings.device == "cuda" else (),
         tune=settings.tune,
         inputs=make_inputs(settings, signature, optimal) if has_samples else None,
         progress=progress,
