@@ -107,8 +107,8 @@ class Search:
         kept = {at for at in range(start, end) if not (compares and steps[at].is_random)}
         return self.network.cut(kept, self.network.leaving(kept), self.values)
 
-    def examine(self, piece: Piece) -> Probe:
-        outputs = piece.run(self._tested) if piece.outputs else {}
+    def examine(self, piece: Piece, tested: Execute | None = None) -> Probe:
+        outputs = piece.run(tested or self._tested) if piece.outputs else {}
         if isinstance(outputs, RunFailed):
             return Probe([], [], outputs)
         expected = {name: self.values[name] for name in outputs}
@@ -140,10 +140,11 @@ class Search:
 
     def _is_rounding(self, start: int, end: int) -> bool:
         probe = self.probe(start, end)
-        if probe.failure or probe.spoiled:
-            return False
-        piece, trusted = self.piece(start, end), self._trusted
-        return is_rounding(self.network, piece, probe.wrong, self.values, trusted, self._precision)
+        is_finite = not (probe.failure or probe.spoiled)
+        return is_finite and self.rounding_explains(self.piece(start, end), probe.wrong)
+
+    def rounding_explains(self, piece: Piece, wrong: list[Difference]) -> bool:
+        return is_rounding(self.network, piece, wrong, self.values, self._trusted, self._precision)
 
     def _explain(self, start: int, end: int) -> Divergence:
         probe, steps, window = self.probe(start, end), self.network.steps, tuple(range(start, end))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from lockstep.compiler.frontend.convert import names_read
 from lockstep.compiler.frontend.load import load_model
 from lockstep.compiler.frontend.model import Node
 from lockstep.compiler.frontend.protos import whole_proto
-from lockstep.diagnosis.running import Execute, RunFailed, Values, attempt_model
+from lockstep.diagnosis.running import Execute, RunFailed, Values, attempt, stored
 from lockstep.dtypes import Array, DType
 from lockstep.store.source import Source
 
@@ -44,14 +45,22 @@ class Piece:
 
     model: onnx.ModelProto
     feed: dict[str, Any]
-    steps: tuple[int, ...]
+    steps: tuple[int, ...] = ()
 
     @property
     def outputs(self) -> list[str]:
         return [output.name for output in self.model.graph.output]
 
     def run(self, execute: Execute) -> dict[str, Any] | RunFailed:
-        return attempt_model(execute, self.model, self.feed)
+        with stored(self.model) as source:
+            return attempt(execute, source, self.outputs, self.feed)
+
+    def copy(self) -> Piece:
+        return Piece(deepcopy(self.model), dict(self.feed))
+
+
+# Whether an edited piece still has the fault of the original.
+HasFault = Callable[[Piece], bool]
 
 
 class Network:

@@ -58,13 +58,6 @@ def attempt(
         return RunFailed("error", str(error))
 
 
-def attempt_model(
-    execute: Execute, model: onnx.ModelProto, feed: Values
-) -> dict[str, Any] | RunFailed:
-    with stored(model) as source:
-        return attempt(execute, source, [output.name for output in model.graph.output], feed)
-
-
 @contextlib.contextmanager
 def stored(model: onnx.ModelProto) -> Iterator[Path | bytes]:
     if _is_small(model):

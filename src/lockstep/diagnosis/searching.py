@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -10,10 +11,7 @@ Item = TypeVar("Item")
 
 def first_true(holds: Callable[[int], bool], false_at: int, true_at: int) -> int:
     """A number at which `holds` is true, and false just before. The ends are not probed."""
-    while true_at - false_at > 1:
-        middle = (false_at + true_at) // 2
-        false_at, true_at = (false_at, middle) if holds(middle) else (middle, true_at)
-    return true_at
+    return bisect.bisect_left(range(true_at), True, false_at + 1, key=holds)
 
 
 def gallop(holds: Callable[[int], bool], most: int, first: int = 1) -> tuple[int, int] | None:

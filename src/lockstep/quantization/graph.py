@@ -6,6 +6,7 @@ import collections
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -54,8 +55,7 @@ def names_read(node: NodeProto) -> list[str]:
 
 def rewired(node: NodeProto, inputs: Iterable[str], outputs: Iterable[str] = ()) -> NodeProto:
     """A copy that reads other values, and writes others if any are given."""
-    copy = NodeProto()
-    copy.CopyFrom(node)
+    copy = deepcopy(node)
     copy.input[:] = inputs
     copy.output[:] = list(outputs) or node.output
     return copy
@@ -115,8 +115,7 @@ class Graph:
         self, inputs: Iterable[onnx.ValueInfoProto] = (), outputs: Iterable[str] = ()
     ) -> Graph:
         """With these inputs and outputs after its own."""
-        frame = onnx.ModelProto()
-        frame.CopyFrom(self.frame)
+        frame = deepcopy(self.frame)
         frame.graph.input.extend(inputs)
         frame.graph.output.extend(
             onnx.ValueInfoProto(name=name)
@@ -141,8 +140,7 @@ class Graph:
 
     def proto(self, store: Callable[[bytes], tuple[str, int]] | None = None) -> onnx.ModelProto:
         """`store` takes a large tensor's bytes, and gives their location and offset."""
-        model = onnx.ModelProto()
-        model.CopyFrom(self.frame)
+        model = deepcopy(self.frame)
         model.graph.node.extend(self.nodes)
         for name, array in self.weights.items():
             if store is None or array.nbytes < LEAST_EXTERNAL_BYTES or array.dtype.hasobject:

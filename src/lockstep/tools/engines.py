@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -58,6 +59,9 @@ class Engine:
         if self.device == "reference":
             return open_reference(source)
         return open_compiled(source, self.new_device(), Options(self.precision), progress)
+
+    def run(self, source: Path | bytes, feed: Mapping[str, Any]) -> list[Any]:
+        return self.open(source).run(feed)
 
     def new_device(self, gpu: int = 0) -> Device:
         if self.device == "cpu":

@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from lockstep.diagnosis.divergence import Search
 from lockstep.diagnosis.network import Network
-from lockstep.diagnosis.rounding import is_rounding
-from lockstep.diagnosis.running import Execute, Values
+from lockstep.diagnosis.running import Values
 from lockstep.diagnosis.tolerances import Difference, differences
 from lockstep.dtypes import Array
 from lockstep.tools.engines import EXACT_SUMS, Engine
@@ -29,12 +27,10 @@ class Verdict:
 
 class Arbiter:
     def __init__(self, model: Path, engine: Engine, feed: Values, tolerance: float | None) -> None:
-        self._network, self._reference = Network(model, feed), _executing(Engine("reference"))
+        self._network, reference = Network(model, feed), Engine("reference").run
         self._precision, self._tolerance = engine.precision, tolerance
-        self._expected = named_arrays(self._network.signature, self._reference(model, feed))
-        self._search = Search(
-            self._network, _executing(engine), self._reference, engine.precision, tolerance
-        )
+        self._expected = named_arrays(self._network.signature, reference(model, feed))
+        self._search = Search(self._network, engine.run, reference, engine.precision, tolerance)
 
     def verdict(
         self, ours: Outputs, theirs: Outputs, with_exact_sums: Callable[[], Outputs]
@@ -81,12 +77,5 @@ class Arbiter:
             return True
         # Of an output's two errors, the last one counts.
         wrong.sort(key=lambda x: x.error)
-        whole, values = self._search.piece(0, len(self._network.steps)), self._search.values
-        return is_rounding(self._network, whole, wrong, values, self._reference, self._precision)
-
-
-def _executing(engine: Engine) -> Execute:
-    def execute(source: Path | bytes, feed: Values) -> list[Any]:
-        return engine.open(source).run(feed)
-
-    return execute
+        whole = self._search.piece(0, len(self._network.steps))
+        return self._search.rounding_explains(whole, wrong)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import time
+import timeit
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -57,10 +57,7 @@ def _multiply_adds(target: CpuTarget) -> str:
 
 def _shortest(threads: int, work: Callable[[int], object]) -> float:
     """The seconds in which every thread does its `work`, which must release the GIL."""
-    taken = []
     with ThreadPoolExecutor(threads) as pool:
-        for _ in range(_TRIES):
-            start = time.perf_counter()
-            list(pool.map(work, range(threads)))
-            taken.append(time.perf_counter() - start)
-    return min(taken)
+        return min(
+            timeit.repeat(lambda: [*pool.map(work, range(threads))], repeat=_TRIES, number=1)
+        )

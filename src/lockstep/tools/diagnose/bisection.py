@@ -12,7 +12,8 @@ from pathlib import Path
 import numpy as np
 from onnx import TensorProto, helper
 
-from lockstep.diagnosis.running import RunFailed, Values, attempt_model, stored
+from lockstep.diagnosis.network import Piece
+from lockstep.diagnosis.running import RunFailed, Values, stored
 from lockstep.errors import InvalidArgument
 from lockstep.tools.diagnose import saturation
 from lockstep.tools.diagnose.annotations import without_annotations, wrong_annotations
@@ -144,7 +145,7 @@ def _runs_a_single_relu(runner: ChildRunner) -> bool:
     x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [2]) for name in "xy")
     graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "relu", [x], [y])
     model = helper.make_model(graph, ir_version=4, opset_imports=[helper.make_opsetid("", 9)])
-    outputs = attempt_model(runner, model, {"x": np.array([-1, 1], np.float32)})
+    outputs = Piece(model, {"x": np.array([-1, 1], np.float32)}).run(runner)
     return not isinstance(outputs, RunFailed) and outputs["y"].tolist() == [0, 1]
 
 

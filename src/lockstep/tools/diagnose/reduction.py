@@ -15,6 +15,7 @@ from onnx import numpy_helper
 
 from lockstep.diagnosis.branches import with_taken_branches
 from lockstep.diagnosis.divergence import Search
+from lockstep.diagnosis.network import HasFault, Piece
 from lockstep.diagnosis.rounding import is_rounding
 from lockstep.diagnosis.running import Values, save_model, stored
 from lockstep.diagnosis.searching import minimize
@@ -31,7 +32,6 @@ from lockstep.tools.diagnose.examination import (
 )
 from lockstep.tools.diagnose.reproduction import FILES, write_reproduction
 from lockstep.tools.diagnose.shrinking import shrink_shapes
-from lockstep.tools.diagnose.specimens import HasFault, Specimen
 
 # Before this version, every initializer has to be an input too.
 _IR_WITH_PURE_WEIGHTS = 4
@@ -75,16 +75,16 @@ def reduce(
             )
         is_optimizer = original.run(optimize=False).is_good
         has_fault = functools.partial(_has_fault, original, is_optimizer)
-        specimen = _fewest_nodes(original, has_fault)
-        if has_fault(bare := Specimen(without_annotations(specimen.model), specimen.feed)):
-            specimen = bare
-        specimen, left = shrink_shapes(specimen, has_fault), None
+        piece = _fewest_nodes(original, has_fault)
+        if has_fault(bare := Piece(without_annotations(piece.model), piece.feed)):
+            piece = bare
+        piece, left = shrink_shapes(piece, has_fault), None
         if scrub:
-            specimen, left = scrubbing.scrub(specimen, has_fault)
+            piece, left = scrubbing.scrub(piece, has_fault)
         folder.mkdir(parents=True, exist_ok=True)
-        save_model(specimen.model, folder / "model.onnx")
+        save_model(piece.model, folder / "model.onnx")
         # The report comes from the saved model alone, so nothing that was scrubbed gets into it.
-        reduced = Examination(pair, open_case(folder / "model.onnx", specimen.feed))
+        reduced = Examination(pair, open_case(folder / "model.onnx", piece.feed))
         cause = find_cause(reduced)
         write_reproduction(folder, reduced, cause, left)
     return Reduction(
@@ -92,8 +92,8 @@ def reduce(
         True,
         f"{cause.symptom} {cause.summary}",
         len(original.search.network.model.graph.node),
-        len(specimen.model.graph.node),
-        {name: array.shape for name, array in specimen.feed.items()},
+        len(piece.model.graph.node),
+        {name: array.shape for name, array in piece.feed.items()},
         cause.culprits,
         [str(folder / name) for name in FILES],
         left,
@@ -109,11 +109,11 @@ def _check_folder(folder: Path) -> None:
         )
 
 
-def _has_fault(original: Examination, is_optimizer: bool, specimen: Specimen) -> bool:
+def _has_fault(original: Examination, is_optimizer: bool, piece: Piece) -> bool:
     """It must fail the same way, have the same cure, and do more than amplify rounding."""
-    with stored(specimen.model) as source:
+    with stored(piece.model) as source:
         try:
-            trial = Examination(original.pair, open_case(source, specimen.feed))
+            trial = Examination(original.pair, open_case(source, piece.feed))
             if not trial.outcome.is_bad_like(original.outcome):
                 return False
             if is_optimizer and not trial.run(optimize=False).is_good:
@@ -134,39 +134,38 @@ def _is_harmless(trial: Examination) -> bool:
     )
 
 
-def _fewest_nodes(original: Examination, has_fault: HasFault) -> Specimen:
+def _fewest_nodes(original: Examination, has_fault: HasFault) -> Piece:
     search, divergence = original.search, original.verdict.divergence
     network = search.network
 
-    def cut(kept: Sequence[int], outputs: Sequence[str] | None = None) -> Specimen:
+    def cut(kept: Sequence[int], outputs: Sequence[str] | None = None) -> Piece:
         wanted = network.leaving(set(kept)) if outputs is None else outputs
-        piece = network.cut(set(kept), wanted, search.values)
-        return Specimen(piece.model, piece.feed)
+        return network.cut(set(kept), wanted, search.values)
 
     starts = [divergence.window] if divergence else []
     start = next((x for x in (*starts, range(len(network.steps))) if has_fault(cut(x))), None)
     if start is None:
-        return Specimen(network.model, network.feed)
+        return Piece(network.model, network.feed)
     kept = minimize(start, lambda rest: bool(rest) and has_fault(cut(rest)))
     outputs = minimize(
         network.leaving(set(kept)), lambda rest: bool(rest) and has_fault(cut(kept, rest))
     )
-    specimen = cut(kept, outputs)
-    opened = with_taken_branches(specimen.model, search.values)
-    if opened is not None and has_fault(Specimen(opened, specimen.feed)):
+    piece = cut(kept, outputs)
+    opened = with_taken_branches(piece.model, search.values)
+    if opened is not None and has_fault(Piece(opened, piece.feed)):
         with stored(opened) as source:
             return _fewest_nodes(
-                Examination(original.pair, open_case(source, specimen.feed)), has_fault
+                Examination(original.pair, open_case(source, piece.feed)), has_fault
             )
-    folded = _with_constants_as_weights(specimen, search)
-    return folded if has_fault(folded) else specimen
+    folded = _with_constants_as_weights(piece, search)
+    return folded if has_fault(folded) else piece
 
 
-def _with_constants_as_weights(specimen: Specimen, search: Search) -> Specimen:
-    result, network = specimen.copy(), search.network
+def _with_constants_as_weights(piece: Piece, search: Search) -> Piece:
+    result, network = piece.copy(), search.network
     graph: onnx.GraphProto = result.model.graph
     needed, nodes = {output.name for output in graph.output}, []
-    for node in reversed(specimen.model.graph.node):
+    for node in reversed(piece.model.graph.node):
         if not (wanted := [name for name in node.output if name in needed]):
             continue
         step = network.steps[network.writer[wanted[0]]] if wanted[0] in network.writer else None
@@ -185,4 +184,4 @@ def _with_constants_as_weights(specimen: Specimen, search: Search) -> Specimen:
             if entries[position].name not in needed:
                 del entries[position]
     result.model.ir_version = max(result.model.ir_version, _IR_WITH_PURE_WEIGHTS)
-    return Specimen(result.model, {x: value for x, value in result.feed.items() if x in needed})
+    return Piece(result.model, {x: value for x, value in result.feed.items() if x in needed})

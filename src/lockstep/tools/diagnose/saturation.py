@@ -3,13 +3,8 @@
 from __future__ import annotations
 
 import functools
-import tempfile
-from pathlib import Path
 
 from lockstep.compiler.frontend.load import load_model
-from lockstep.diagnosis.rounding import is_rounding
-from lockstep.diagnosis.running import RunFailed, attempt, save_model
-from lockstep.diagnosis.tolerances import differences
 from lockstep.quantization.layers import is_quantized
 from lockstep.tools.diagnose.examination import Examination
 from lockstep.tools.engines import EXACT_SUMS
@@ -32,17 +27,7 @@ def cure_for_saturation(examination: Examination) -> list[str] | None:
         return None
     search, lines = examination.search, pair.tested.opening_lines(entries={EXACT_SUMS: "1"})
     piece = search.piece(divergence.window[0], divergence.window[-1] + 1)
-    with tempfile.TemporaryDirectory(prefix="lockstep-") as folder:
-        save_model(piece.model, path := Path(folder, "model.onnx"))
-        execute = functools.partial(pair.tested, lines=lines)
-        outputs = attempt(execute, path, piece.outputs, piece.feed)
-    if isinstance(outputs, RunFailed):
+    probe = search.examine(piece, functools.partial(pair.tested, lines=lines))
+    if probe.failure or (probe.wrong and not search.rounding_explains(piece, probe.wrong)):
         return None
-    expected = {name: search.values[name] for name in outputs}
-    found = differences(outputs, expected, pair.precision, pair.tolerance)
-    if wrong := [x for x in found if not x.is_acceptable]:
-        is_cured = is_rounding(
-            search.network, piece, wrong, search.values, pair.trusted, pair.precision
-        )
-        return lines if is_cured else None
     return lines

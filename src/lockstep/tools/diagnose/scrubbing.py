@@ -11,9 +11,9 @@ import onnx
 from onnx import numpy_helper
 
 from lockstep.compiler.frontend.protos import all_graphs, stored_tensors
+from lockstep.diagnosis.network import HasFault, Piece
 from lockstep.diagnosis.searching import minimize
 from lockstep.dtypes import DType
-from lockstep.tools.diagnose.specimens import HasFault, Specimen
 
 # A weight of so few integers is a shape, a list of axes or the like.
 _MOST_ELEMENTS_OF_STRUCTURE = 8
@@ -28,27 +28,27 @@ _NOTES = (
 _DATA_ATTRIBUTES = ("floats", "strings", "sparse_tensor")
 
 
-def scrub(specimen: Specimen, has_fault: HasFault) -> tuple[Specimen, list[str]]:
+def scrub(piece: Piece, has_fault: HasFault) -> tuple[Piece, list[str]]:
     """Also lists what is left of the original, most often because the fault needs it."""
     left = []
-    if has_fault(renamed := _renamed(specimen)):
-        specimen = renamed
+    if has_fault(renamed := _renamed(piece)):
+        piece = renamed
     else:
         left.append("the names")
-    keys: list[str | int] = [*specimen.feed]
-    tensors = list(stored_tensors(specimen.model.graph))
+    keys: list[str | int] = [*piece.feed]
+    tensors = list(stored_tensors(piece.model.graph))
     keys += [number for number, tensor in enumerate(tensors) if not _is_structure(tensor)]
 
     @functools.cache
-    def surviving(kept: tuple[str | int, ...]) -> Specimen | None:
-        attempts = (_refilled(specimen, set(keys) - set(kept), seed) for seed in range(_SEEDS))
+    def surviving(kept: tuple[str | int, ...]) -> Piece | None:
+        attempts = (_refilled(piece, set(keys) - set(kept), seed) for seed in range(_SEEDS))
         return next(filter(has_fault, attempts), None)
 
     needed = minimize(keys, lambda kept: surviving(tuple(kept)) is not None)
     for key in needed:
         name = key if isinstance(key, str) else tensors[key].name
         left.append(f"the values of {name!r}" if name else "the values of a tensor attribute")
-    return surviving(tuple(needed)) or specimen, left + _untouched(specimen.model)
+    return surviving(tuple(needed)) or piece, left + _untouched(piece.model)
 
 
 def _is_structure(tensor: onnx.TensorProto) -> bool:
@@ -70,10 +70,10 @@ def _untouched(model: onnx.ModelProto) -> list[str]:
     return left + ["the model's functions"] * bool(model.functions)
 
 
-def _refilled(specimen: Specimen, keys: Collection[str | int], seed: int) -> Specimen:
+def _refilled(piece: Piece, keys: Collection[str | int], seed: int) -> Piece:
     """A key is the name of an input, or the number of a stored tensor."""
-    result = specimen.copy()
-    for number, (name, value) in enumerate(specimen.feed.items()):
+    result = piece.copy()
+    for number, (name, value) in enumerate(piece.feed.items()):
         if name in keys:
             result.feed[name] = _made_up(value, np.random.default_rng([seed, 0, number]))
     for number, tensor in enumerate(stored_tensors(result.model.graph)):
@@ -98,8 +98,8 @@ def _made_up(value: Any, random: np.random.Generator) -> Any:
     return np.asarray(drawn if dtype.is_float else np.rint(drawn)).astype(value.dtype)
 
 
-def _renamed(specimen: Specimen) -> Specimen:
-    model = specimen.copy().model
+def _renamed(piece: Piece) -> Piece:
+    model = piece.copy().model
     _forget_notes(model)
     values, dimensions = {"": ""}, dict[str, str]()
 
@@ -127,7 +127,7 @@ def _renamed(specimen: Specimen) -> Specimen:
     for tensor in stored_tensors(model.graph):
         tensor.name = rename(tensor.name)
         _forget_notes(tensor)
-    return Specimen(model, {rename(name): value for name, value in specimen.feed.items()})
+    return Piece(model, {rename(name): value for name, value in piece.feed.items()})
 
 
 def _forget_notes(*messages: Any) -> None:

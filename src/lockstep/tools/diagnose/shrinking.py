@@ -10,28 +10,28 @@ import onnx
 from onnx import numpy_helper
 
 from lockstep.compiler.frontend.protos import stored_tensors
+from lockstep.diagnosis.network import HasFault, Piece
 from lockstep.diagnosis.searching import first_true, gallop
 from lockstep.dtypes import Array
-from lockstep.tools.diagnose.specimens import HasFault, Specimen
 
-# Gives a specimen in which some axes of one extent have the given, smaller one.
-_Resize = Callable[[int], Specimen]
+# Gives a piece in which some axes of one extent have the given, smaller one.
+_Resize = Callable[[int], Piece]
 
 
-def shrink_shapes(specimen: Specimen, has_fault: HasFault) -> Specimen:
+def shrink_shapes(piece: Piece, has_fault: HasFault) -> Piece:
     """What an operator needs of its shapes is not known here: invalid attempts just fail."""
     hopeless: set[tuple[object, ...]] = set()
     while True:
-        for key, extent, resize in _moves(specimen):
+        for key, extent, resize in _moves(piece):
             if (*key, extent) in hopeless:
                 continue
             size = _smallest(resize, extent, has_fault)
             hopeless.add((*key, size))
             if size < extent:
-                specimen = resize(size)
+                piece = resize(size)
                 break
         else:
-            return specimen
+            return piece
 
 
 def _smallest(resize: _Resize, extent: int, has_fault: HasFault) -> int:
@@ -42,19 +42,19 @@ def _smallest(resize: _Resize, extent: int, has_fault: HasFault) -> int:
     return extent if bounds is None else first_true(holds, *bounds)
 
 
-def _moves(specimen: Specimen) -> Iterator[tuple[tuple[object, ...], int, _Resize]]:
+def _moves(piece: Piece) -> Iterator[tuple[tuple[object, ...], int, _Resize]]:
     """Axes that must agree are equally long. So all of one extent shrink together, then singly."""
-    arrays = {name: x for name, x in specimen.feed.items() if isinstance(x, np.ndarray)}
+    arrays = {name: x for name, x in piece.feed.items() if isinstance(x, np.ndarray)}
     fed = {extent for array in arrays.values() for extent in array.shape}
-    weights = {extent for tensor in stored_tensors(specimen.model.graph) for extent in tensor.dims}
+    weights = {extent for tensor in stored_tensors(piece.model.graph) for extent in tensor.dims}
     for extent in sorted((fed | weights) - {0, 1}, reverse=True):
-        yield ("all",), extent, functools.partial(_everywhere, specimen, extent)
+        yield ("all",), extent, functools.partial(_everywhere, piece, extent)
         if extent in fed and extent in weights:
-            yield ("fed",), extent, functools.partial(_in_feed, specimen, extent)
+            yield ("fed",), extent, functools.partial(_in_feed, piece, extent)
     for name, array in arrays.items():
         for axis, extent in enumerate(array.shape):
             if extent > 1:
-                yield (name, axis), extent, functools.partial(_one_axis, specimen, name, axis)
+                yield (name, axis), extent, functools.partial(_one_axis, piece, name, axis)
 
 
 def _cropped(array: Array, old: int, new: int) -> Array:
@@ -65,9 +65,9 @@ def _cropped(array: Array, old: int, new: int) -> Array:
     return array
 
 
-def _in_feed(specimen: Specimen, old: int, new: int) -> Specimen:
-    result = specimen.copy()
-    for name, value in specimen.feed.items():
+def _in_feed(piece: Piece, old: int, new: int) -> Piece:
+    result = piece.copy()
+    for name, value in piece.feed.items():
         if isinstance(value, np.ndarray):
             result.feed[name] = _cropped(value, old, new)
     graph = result.model.graph
@@ -78,8 +78,8 @@ def _in_feed(specimen: Specimen, old: int, new: int) -> Specimen:
     return _redeclared(result)
 
 
-def _everywhere(specimen: Specimen, old: int, new: int) -> Specimen:
-    result = _in_feed(specimen, old, new)
+def _everywhere(piece: Piece, old: int, new: int) -> Piece:
+    result = _in_feed(piece, old, new)
     for tensor in stored_tensors(result.model.graph):
         array = _cropped(numpy_helper.to_array(tensor), old, new)
         tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
@@ -90,19 +90,19 @@ def _everywhere(specimen: Specimen, old: int, new: int) -> Specimen:
     return _redeclared(result)
 
 
-def _one_axis(specimen: Specimen, name: str, axis: int, new: int) -> Specimen:
-    result = specimen.copy()
-    result.feed[name] = specimen.feed[name].take(range(new), axis)
+def _one_axis(piece: Piece, name: str, axis: int, new: int) -> Piece:
+    result = piece.copy()
+    result.feed[name] = piece.feed[name].take(range(new), axis)
     return _redeclared(result)
 
 
-def _redeclared(specimen: Specimen) -> Specimen:
-    graph: onnx.GraphProto = specimen.model.graph
+def _redeclared(piece: Piece) -> Piece:
+    graph: onnx.GraphProto = piece.model.graph
     shapes = {tensor.name: tuple(tensor.dims) for tensor in graph.initializer}
-    shapes |= {name: x.shape for name, x in specimen.feed.items() if isinstance(x, np.ndarray)}
+    shapes |= {name: x.shape for name, x in piece.feed.items() if isinstance(x, np.ndarray)}
     for info in graph.input:
         declared = info.type.tensor_type.shape.dim
         for dimension, extent in zip(declared, shapes.get(info.name, ()), strict=False):
             if dimension.HasField("dim_value") and dimension.dim_value >= 0:
                 dimension.dim_value = extent
-    return specimen
+    return piece

@@ -15,6 +15,7 @@ from lockstep.dtypes import Array, DType
 from lockstep.errors import InvalidArgument
 from lockstep.models.runner import Runner
 from lockstep.program.placement import Placement
+from lockstep.program.shapes import spell_shape
 from lockstep.tools.bench.kernel_times import observed_run
 from lockstep.tools.trtexec.measuring import Iteration
 
@@ -33,10 +34,6 @@ def write_json(path: Path, content: object) -> None:
         raise InvalidArgument(f"Cannot write {str(path)!r}: {error.strerror}.") from None
 
 
-def dimensions(shape: Sequence[int]) -> str:
-    return "x".join(map(str, shape)) or "scalar"
-
-
 def _elements(array: Array) -> list[Any]:
     dtype = DType.of(array.dtype)
     if dtype is DType.STRING:
@@ -51,7 +48,7 @@ def output_records(outputs: Mapping[str, Array]) -> list[Record]:
     return [
         {
             "name": name,
-            "dimensions": dimensions(array.shape),
+            "dimensions": spell_shape(array.shape),
             "values": [
                 None if isinstance(x, float) and math.isnan(x) else x for x in _elements(array)
             ],
@@ -63,7 +60,7 @@ def output_records(outputs: Mapping[str, Array]) -> list[Record]:
 def output_lines(outputs: Mapping[str, Array]) -> Iterator[str]:
     yield "Output Tensors:"
     for name, array in outputs.items():
-        yield f"{name}: ({dimensions(array.shape)})"
+        yield f"{name}: ({spell_shape(array.shape)})"
         yield " ".join(f"{x:g}" if isinstance(x, float) else str(x) for x in _elements(array))
 
 

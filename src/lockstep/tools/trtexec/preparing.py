@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lockstep.dtypes import Array
 from lockstep.errors import DeviceError, InvalidArgument, InvalidProtobuf
-from lockstep.program.shapes import Shape, ShapeRange
+from lockstep.program.shapes import Shape, ShapeRange, spell_shape
 from lockstep.program.signature import Signature
 from lockstep.runtime.cpu.device import CpuDevice
 from lockstep.runtime.cuda.device import CudaDevice
@@ -18,7 +18,6 @@ from lockstep.tools.engines import Progress
 from lockstep.tools.feeds import make_feed
 from lockstep.tools.hub import locate_model
 from lockstep.tools.trtexec import specs
-from lockstep.tools.trtexec.exports import dimensions
 from lockstep.tools.trtexec.plans import refuse_tensorrt_plan
 from lockstep.tools.trtexec.settings import Settings
 
@@ -115,7 +114,7 @@ def make_inputs(
             log.warning(
                 "Input %s has dynamic dimensions, but no shape was given. It gets %s.",
                 name,
-                dimensions(shapes[name]),
+                spell_shape(shapes[name]),
             )
     feed = make_feed(signature, None, shapes)
     for name, path in files.items():

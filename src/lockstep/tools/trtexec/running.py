@@ -14,7 +14,7 @@ from lockstep.errors import InvalidArgument
 from lockstep.models.feeds import arrange_feed
 from lockstep.models.runner import Runner, open_compiled
 from lockstep.program.placement import placement_of
-from lockstep.program.shapes import spell_shapes
+from lockstep.program.shapes import spell_shape, spell_shapes
 from lockstep.program.target import Options
 from lockstep.runtime.cuda.card import spell_capability
 from lockstep.runtime.cuda.device import CudaDevice
@@ -88,7 +88,7 @@ def _infer(settings: Settings, runner: Runner, device: Device, feed: Mapping[str
     outputs, given = _first_run(runner, feed), settings.given
     for side, arrays in (("Input", feed), ("Output", outputs)):
         for name, array in arrays.items():
-            shape = exports.dimensions(array.shape)
+            shape = spell_shape(array.shape)
             log.info("%s binding for %s with dimensions %s is created.", side, name, shape)
     _report_layers(settings, runner, device)
     is_accurate = _check_accuracy(settings, outputs)

@@ -16,7 +16,7 @@ class Failure(Exception):
         self.kind_of_failure = kind
 
 
-def open_by_lines(lines: list[str], path: str) -> Any:
+def open_by_lines(lines: list[str], path: str | bytes) -> Any:
     """Runs the very lines that the user is given. They read `path`, and set `session`."""
     variables: dict[str, Any] = {"path": path}
     exec("\n".join(lines), variables)

@@ -59,7 +59,7 @@ def run(
     lines: list[str] | None = None,
 ) -> Any:
     if lines:
-        return open_by_lines(lines, str(model)).run(None, feed)
+        return open_by_lines(lines, model).run(None, feed)
     source = Path(model) if isinstance(model, str) else model
     if device == "reference":
         return open_reference(source).run(feed)

@@ -41,7 +41,7 @@ def run(
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     if lines:
-        session = open_by_lines(lines, str(model))
+        session = open_by_lines(lines, model)
     else:
         keywords = {"disabled_optimizers": set(disabled)} if disabled else {}
         session = onnxruntime.InferenceSession(model, options, providers, **keywords)
