@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from ctypes import byref, c_int
 from ctypes.wintypes import BOOL, BYTE, DWORD, HANDLE, LPCWSTR, LPVOID, LPWSTR, WORD
 
-from lockstep.system.win32 import THIS_PROCESS, bind, checked, kernel
+from lockstep.system import win32
 
 assert sys.platform == "win32"
 
@@ -23,17 +23,17 @@ _ALLOWS, _DENIES, _INHERIT_ONLY = 0, 1, 8
 # To write, to append, to change the ACL and to take ownership, then GENERIC_ALL and GENERIC_WRITE.
 _RIGHTS_TO_CHANGE = 0x2 | 0x4 | 0x4_0000 | 0x8_0000 | 0x1000_0000 | 0x4000_0000
 
-_security = ctypes.WinDLL("advapi32", use_last_error=True)
-_get_security = bind(_security, "GetSecurityInfo", DWORD, HANDLE, c_int, DWORD, *[LPVOID] * 5)
-_set_security = bind(_security, "SetFileSecurityW", BOOL, LPCWSTR, DWORD, LPVOID)
-_get_entry = bind(_security, "GetAce", BOOL, LPVOID, DWORD, LPVOID)
-_open_token = bind(_security, "OpenProcessToken", BOOL, HANDLE, DWORD, LPVOID)
-_read_token = bind(_security, "GetTokenInformation", BOOL, HANDLE, c_int, LPVOID, DWORD, LPVOID)
-_spell_sid = bind(_security, "ConvertSidToStringSidW", BOOL, LPVOID, LPVOID)
+_in_kernel, _in_security = win32.library("kernel32"), win32.library("advapi32")
+_get_security = _in_security("GetSecurityInfo", DWORD, HANDLE, c_int, DWORD, *[LPVOID] * 5)
+_set_security = _in_security("SetFileSecurityW", BOOL, LPCWSTR, DWORD, LPVOID)
+_get_entry = _in_security("GetAce", BOOL, LPVOID, DWORD, LPVOID)
+_open_token = _in_security("OpenProcessToken", BOOL, HANDLE, DWORD, LPVOID)
+_read_token = _in_security("GetTokenInformation", BOOL, HANDLE, c_int, LPVOID, DWORD, LPVOID)
+_spell_sid = _in_security("ConvertSidToStringSidW", BOOL, LPVOID, LPVOID)
 _FROM_SDDL = "ConvertStringSecurityDescriptorToSecurityDescriptorW"
-_parse_sddl = bind(_security, _FROM_SDDL, BOOL, LPCWSTR, DWORD, LPVOID, LPVOID)
-_free = bind(kernel, "LocalFree", LPVOID, LPVOID)
-_close = bind(kernel, "CloseHandle", BOOL, HANDLE)
+_parse_sddl = _in_security(_FROM_SDDL, BOOL, LPCWSTR, DWORD, LPVOID, LPVOID)
+_free = _in_kernel("LocalFree", LPVOID, LPVOID)
+_close = _in_kernel("CloseHandle", BOOL, HANDLE)
 
 
 class _List(ctypes.Structure):
@@ -66,8 +66,8 @@ def _writers(acl: int) -> set[str | None]:
     """The accounts that may change a file. None stands for an entry of an unusual kind."""
     writers, address = set(), LPVOID()
     for number in range(_List.from_address(acl).count):
-        checked(_get_entry(acl, number, byref(address)))
-        entry = _Entry.from_address(checked(address.value))
+        win32.checked(_get_entry(acl, number, byref(address)))
+        entry = _Entry.from_address(win32.checked(address.value))
         grants = entry.kind != _DENIES and not entry.flags & _INHERIT_ONLY
         if grants and entry.rights & _RIGHTS_TO_CHANGE:
             account = ctypes.addressof(entry) + ctypes.sizeof(entry)
@@ -83,7 +83,7 @@ def private_acl() -> str:
 @contextlib.contextmanager
 def security_descriptor(sddl: str) -> Iterator[LPVOID]:
     descriptor = LPVOID()
-    checked(_parse_sddl(sddl, _SDDL_REVISION, byref(descriptor), None))
+    win32.checked(_parse_sddl(sddl, _SDDL_REVISION, byref(descriptor), None))
     try:
         yield descriptor
     finally:
@@ -92,24 +92,24 @@ def security_descriptor(sddl: str) -> Iterator[LPVOID]:
 
 def set_acl(path: str, sddl: str) -> None:
     with security_descriptor(sddl) as descriptor:
-        checked(_set_security(path, _DACL, descriptor))
+        win32.checked(_set_security(path, _DACL, descriptor))
 
 
 @functools.cache
 def _our_accounts() -> tuple[str, ...]:
     # A TOKEN_USER starts with a pointer to the SID, which follows it and has at most 68 bytes.
     token, user = HANDLE(), (LPVOID * 32)()
-    checked(_open_token(THIS_PROCESS, _TOKEN_QUERY, byref(token)))
+    win32.checked(_open_token(win32.THIS_PROCESS, _TOKEN_QUERY, byref(token)))
     try:
-        checked(_read_token(token, _TOKEN_USER, user, ctypes.sizeof(user), byref(DWORD())))
+        win32.checked(_read_token(token, _TOKEN_USER, user, ctypes.sizeof(user), byref(DWORD())))
     finally:
         _close(token)
-    return _text_of(checked(user[0])), _ADMINISTRATORS, _SYSTEM
+    return _text_of(win32.checked(user[0])), _ADMINISTRATORS, _SYSTEM
 
 
 def _text_of(sid: int) -> str:
     text = LPWSTR()
-    checked(_spell_sid(sid, byref(text)))
+    win32.checked(_spell_sid(sid, byref(text)))
     try:
         return str(text.value)
     finally:

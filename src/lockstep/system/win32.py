@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+from collections.abc import Callable
 from ctypes.wintypes import HANDLE
 from typing import Any
 
@@ -9,14 +10,17 @@ assert sys.platform == "win32"
 
 THIS_PROCESS = HANDLE(-1)
 
-kernel = ctypes.WinDLL("kernel32", use_last_error=True)
 
+def library(file: str) -> Callable[..., Any]:
+    """Gives a library's functions by their name, their result's type and their arguments' types."""
+    loaded = ctypes.WinDLL(file, use_last_error=True)
 
-def bind(library: ctypes.CDLL, name: str, result: Any, *arguments: Any) -> Any:
-    """A function of the library, with the types of its result and its arguments."""
-    function = library[name]
-    function.restype, function.argtypes = result, arguments
-    return function
+    def declare(name: str, result: Any, *arguments: Any) -> Any:
+        function = loaded[name]
+        function.restype, function.argtypes = result, arguments
+        return function
+
+    return declare
 
 
 def checked(result: int | None) -> int:

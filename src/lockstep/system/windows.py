@@ -17,8 +17,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import psutil
 
-from lockstep.system import access_lists
-from lockstep.system.win32 import THIS_PROCESS, bind, checked, kernel
+from lockstep.system import access_lists, win32
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -49,25 +48,26 @@ _EXCEPTIONS = {
     0xC000_0409: "abort",
 }
 
-_allocate = bind(kernel, "VirtualAlloc", LPVOID, LPVOID, ctypes.c_size_t, DWORD, DWORD)
-_protect = bind(kernel, "VirtualProtect", BOOL, LPVOID, ctypes.c_size_t, DWORD, LPVOID)
-_free = bind(kernel, "VirtualFree", BOOL, LPVOID, ctypes.c_size_t, DWORD)
-_flush = bind(kernel, "FlushInstructionCache", BOOL, HANDLE, LPVOID, ctypes.c_size_t)
-_create = bind(kernel, "CreateFileW", HANDLE, LPCWSTR, DWORD, DWORD, LPVOID, DWORD, DWORD, HANDLE)
-_read = bind(kernel, "ReadFile", BOOL, HANDLE, LPVOID, DWORD, LPVOID, LPVOID)
-_write = bind(kernel, "WriteFile", BOOL, HANDLE, LPVOID, DWORD, LPVOID, LPVOID)
-_inquire = bind(kernel, "GetFileInformationByHandleEx", BOOL, HANDLE, ctypes.c_int, LPVOID, DWORD)
+_in_kernel = win32.library("kernel32")
+_allocate = _in_kernel("VirtualAlloc", LPVOID, LPVOID, ctypes.c_size_t, DWORD, DWORD)
+_protect = _in_kernel("VirtualProtect", BOOL, LPVOID, ctypes.c_size_t, DWORD, LPVOID)
+_free = _in_kernel("VirtualFree", BOOL, LPVOID, ctypes.c_size_t, DWORD)
+_flush = _in_kernel("FlushInstructionCache", BOOL, HANDLE, LPVOID, ctypes.c_size_t)
+_create = _in_kernel("CreateFileW", HANDLE, LPCWSTR, DWORD, DWORD, LPVOID, DWORD, DWORD, HANDLE)
+_read = _in_kernel("ReadFile", BOOL, HANDLE, LPVOID, DWORD, LPVOID, LPVOID)
+_write = _in_kernel("WriteFile", BOOL, HANDLE, LPVOID, DWORD, LPVOID, LPVOID)
+_inquire = _in_kernel("GetFileInformationByHandleEx", BOOL, HANDLE, ctypes.c_int, LPVOID, DWORD)
 
 
 class CodePages:
     address = 0
 
     def __init__(self, size: int) -> None:
-        self.address = checked(_allocate(None, size, _COMMIT_AND_RESERVE, _PAGE_READWRITE))
+        self.address = win32.checked(_allocate(None, size, _COMMIT_AND_RESERVE, _PAGE_READWRITE))
 
     def make_executable(self, size: int) -> None:
-        checked(_protect(self.address, size, _PAGE_EXECUTE_READ, ctypes.byref(DWORD())))
-        checked(_flush(THIS_PROCESS, self.address, size))
+        win32.checked(_protect(self.address, size, _PAGE_EXECUTE_READ, ctypes.byref(DWORD())))
+        win32.checked(_flush(win32.THIS_PROCESS, self.address, size))
 
     def __del__(self, free: Callable[..., int] = _free, release: int = _RELEASE) -> None:
         if self.address:
@@ -117,7 +117,7 @@ def _transfer(function: Any, descriptor: int, memory: memoryview, offset: int) -
     buffer = (ctypes.c_char * 0).from_buffer(memory)
     handle, size = msvcrt.get_osfhandle(descriptor), min(memory.nbytes, _MOST_BYTES_AT_ONCE)
     has_succeeded = function(handle, buffer, size, ctypes.byref(count), overlapped)
-    checked(has_succeeded or ctypes.get_last_error() == _END_OF_FILE)
+    win32.checked(has_succeeded or ctypes.get_last_error() == _END_OF_FILE)
     return count.value
 
 
@@ -158,7 +158,7 @@ def remove_file(path: Path) -> None:
 def last_change_ns(descriptor: int) -> int:
     """`st_ctime` is the time of creation here. FAT keeps only the time of writing."""
     info, handle = (ctypes.c_int64 * 5)(), msvcrt.get_osfhandle(descriptor)
-    checked(_inquire(handle, _BASIC_INFO, info, ctypes.sizeof(info)))
+    win32.checked(_inquire(handle, _BASIC_INFO, info, ctypes.sizeof(info)))
     return 100 * (int(info[_CHANGE_TIME] or info[_WRITE_TIME]) - _TICKS_BEFORE_1970)
 
 
