@@ -91,3 +91,8 @@ def describe_fault(site: str, index: int, extent: int) -> str:
     # A position that may not count from the end was checked less the extent, if it is negative.
     position = index + extent if index < 0 else index
     return site.format(index=index, valid=valid, position=position, last=extent - 1)
+
+
+def unreadable(path: object, error: Exception) -> NoSuchFile:
+    reason = getattr(error, "strerror", None) or error
+    return NoSuchFile(f"Cannot read {str(path)!r}: {reason}. Check the path.")

@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from lockstep.dtypes import Array, DType
-from lockstep.errors import Fail, InvalidGraph, LockstepError, NoSuchFile
+from lockstep.errors import Fail, InvalidGraph, LockstepError, NoSuchFile, unreadable
 from lockstep.host.definitions import Operators, definitions_in_effect
 from lockstep.program.program import Weight
 from lockstep.store.copies import copy_of
@@ -122,7 +122,7 @@ class Source:
         try:
             return extent.read()
         except OSError as error:
-            raise _unreadable(extent.file.path, error) from None
+            raise unreadable(extent.file.path, error) from None
 
     def place_of(self, location: str) -> str:
         """For messages."""
@@ -240,7 +240,7 @@ class Source:
             if not self._spares:
                 self._parts |= {location: x.read() for location, x in extents.items()}
         except OSError as error:
-            raise _unreadable(Path(error.filename or self.path or ""), error) from None
+            raise unreadable(error.filename or self.path, error) from None
         for extent in extents.values():
             extent.file.release()
         self.is_kept = True
@@ -279,9 +279,4 @@ def _open(path: Path) -> File:
     except NoSuchFile:
         raise
     except (OSError, ValueError) as error:
-        raise _unreadable(path, error) from None
-
-
-def _unreadable(path: Path, error: Exception) -> NoSuchFile:
-    reason = getattr(error, "strerror", None) or error
-    return NoSuchFile(f"Cannot read {str(path)!r}: {reason}. Check the path.")
+        raise unreadable(path, error) from None

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from lockstep.compiler.codegen.built import Source
 from lockstep.compiler.frontend.load import load_model
 from lockstep.compiler.frontend.model import Model
 from lockstep.compiler.ir import expressions as ex
@@ -47,15 +48,6 @@ class Declined:
 
 
 @dataclass(frozen=True)
-class Code:
-    """A function's source. `language` is `host` or `ptx` for LLVM IR, or `triton`."""
-
-    name: str
-    language: str
-    text: str
-
-
-@dataclass(frozen=True)
 class RowIndependence:
     """Whether each output row is proved to depend on its own input row alone, or else why not."""
 
@@ -78,7 +70,7 @@ class Inspection:
     declined: list[Declined] = field(default_factory=list)
     ir: str | None = None
     schedule: str | None = None
-    code: list[Code] | None = None
+    code: list[Source] | None = None
 
 
 @dataclass(frozen=True)
@@ -182,7 +174,7 @@ def inspect_model(
             steps=placement_of(compiled.program, engine.device),
             declined=_declined(compiled),
             schedule=format_schedule(compiled.schedule, labels) if with_schedule else None,
-            code=_code(compiled) if with_code else None,
+            code=list(compiled.sources.values()) if with_code else None,
         )
     ir = format_graph(graph, labels) if with_ir else None
     return dataclasses.replace(report, is_partial=_is_partial(graph), ir=ir)
@@ -223,7 +215,3 @@ def _declined(compiled: Compilation) -> list[Declined]:
         Declined(x.rule, x.reason or "", tuple(labels[origin] for origin in sorted(x.origins)))
         for x in dict.fromkeys(compiled.ledger.declined)
     ]
-
-
-def _code(compiled: Compilation) -> list[Code]:
-    return [Code(x.name, x.language, x.text) for x in compiled.sources.values()]

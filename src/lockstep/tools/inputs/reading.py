@@ -13,7 +13,7 @@ from typing import IO, Any
 import numpy as np
 
 from lockstep.dtypes import Array
-from lockstep.errors import InvalidArgument, NoSuchFile
+from lockstep.errors import InvalidArgument, unreadable
 from lockstep.program.signature import Signature
 from lockstep.tools.inputs.formats import HEAD_BYTES, TEST_DATA_FILE, Format, format_of
 from lockstep.tools.inputs.images import ImageSettings, read_image
@@ -46,8 +46,7 @@ def _naming(path: Path | str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        place = error.filename or path
-        raise NoSuchFile(f"Cannot read {str(place)!r}: {error.strerror}. Check the path.") from None
+        raise unreadable(error.filename or path, error) from None
     except InvalidArgument as error:
         raise InvalidArgument(f"{path}: {error}") from None
 

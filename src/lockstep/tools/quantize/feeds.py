@@ -14,7 +14,7 @@ import numpy as np
 
 from lockstep.diagnosis.tolerances import flatten
 from lockstep.dtypes import Array, DType
-from lockstep.errors import InvalidArgument, NoSuchFile
+from lockstep.errors import InvalidArgument, unreadable
 from lockstep.models.feeds import arrange_feed, host_feed
 from lockstep.models.runner import Runner
 from lockstep.program.signature import Signature
@@ -97,9 +97,7 @@ def feed_paths(path: Path) -> list[Path]:
     try:
         return list(_walk(path, ()))
     except OSError as error:
-        raise NoSuchFile(
-            f"Cannot read {str(error.filename)!r}: {error.strerror}. Check the path."
-        ) from None
+        raise unreadable(error.filename, error) from None
 
 
 def _walk(path: Path, ancestors: tuple[Path, ...]) -> Iterator[Path]:
