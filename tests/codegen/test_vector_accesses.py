@@ -151,3 +151,14 @@ def test_a_join_of_short_lines_within_and_across_blocks(device):
         parts = [random(2, length, 40, seed=seed) for seed, length in enumerate(lengths)]
         feed = dict(zip("abc", parts, strict=True))
         assert_same(runner.run(feed), [np.concatenate(parts, 1)], 0, 0)
+
+
+@pytest.mark.parametrize("width", [8, 36])
+def test_short_lines_that_change_places(device, width):
+    graph = f"""(float[2, A, B, {width}] x) => (float y) {{
+        t = Transpose <perm = [0, 2, 1, 3]> (x)
+        y = Neg(t)
+    }}"""
+    runner = open_model(parse(graph), device)
+    for x in (random(2, *extents, width) for extents in ((1, 1), (37, 3), (3, 37), (0, 2))):
+        assert_same(runner.run({"x": x}), [-x.transpose(0, 2, 1, 3)], 0, 0)

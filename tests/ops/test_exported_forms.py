@@ -54,7 +54,9 @@ def test_inverse(device, name, dtype):
     graph = f"({name}[A, B, N, N] x) => ({name} y) {{ y = com.microsoft.Inverse(x) }}"
     needs_pivots = np.array([[[[1e-20, 1, 0], [0, 0, 2], [1, 1, 1]]]], dtype)
     matrices = [random(2, 3, n, n, dtype=dtype) + 3 * np.eye(n, dtype=dtype) for n in (1, 9)]
-    feeds = [{"x": x} for x in (needs_pivots, *matrices, needs_pivots[:0])]
+    # Its rows are far from the order of their pivots.
+    shuffled = matrices[-1][..., np.random.default_rng(0).permutation(9), :]
+    feeds = [{"x": x} for x in (needs_pivots, shuffled, *matrices, needs_pivots[:0])]
     runner = assert_matches_onnxruntime(parse(graph, 18, MICROSOFT), feeds, device)
     assert not np.isfinite(runner.run({"x": np.ones((1, 1, 2, 2), dtype)})[0]).any()
 

@@ -109,9 +109,12 @@ def _in_exact_parts(step: prim.Conv | prim.MatMul, drafts: Drafts) -> list[prim.
 
 def _in_two_stages(step: prim.Reduce, drafts: Drafts) -> list[prim.Compute] | None:
     """The extreme of a whole tensor is one task, but those of its rows are many."""
-    rows, length = step.extents[:-1], step.extents[-1:]
     if step.output.size != 1 or step.operation not in ("min", "max"):
         return None
+    cut = max(len(step.extents) - 1, 0)
+    while cut > 1 and estimate(sizes.product(step.extents[cut:])) < _WORTH_A_STAGE:
+        cut -= 1
+    rows, length = step.extents[:cut], step.extents[cut:]
     if min(estimate(sizes.product(part)) for part in (rows, length)) < _WORTH_A_STAGE:
         return None
     if not drafts.ledger.allow("reduce_in_stages", step.origins):

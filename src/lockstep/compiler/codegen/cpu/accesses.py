@@ -141,7 +141,7 @@ class VectorRenderer(Renderer):
         result = function.variable(llvm.constant(llvm.type_of(load.dtype).times(count), 0))
         with function.when(is_run):
             address = first.address(load)
-            function.prefetch(address + STREAM_BYTES_AHEAD)
+            function.prefetch(address + STREAM_BYTES_AHEAD, is_soon=True)
             result.set(memory.read(function, load.tensor.dtype, address, count, mask))
         with function.when(~is_run):
             result.set(self._load_each_lane(load))

@@ -79,6 +79,8 @@ class Frame:
 
     def span(self, number: Value, length: int, axis: Index) -> tuple[Value, Value]:
         """The start and the end of one of the stretches of `length` that cover an axis."""
+        if sizes.high(axis.extent) <= length:
+            return self.scope.size(0), self.scope.size(axis.extent)
         start = number * length
         stop = self.function.minimum(start + length, self.scope.size(axis.extent))
         return start, stop
@@ -97,10 +99,12 @@ def positions(
 ) -> Iterator[list[Value]]:
     """Loops over row-major positions, yielding their indices. Only the first takes a division."""
     function = scope.function
-    limits = [scope.size(extent) for extent in extents]
-    digits = [function.variable(index) for index in unflatten(scope, start, extents)]
+    varying = [extent for extent in extents if extent != 1]
+    limits = [scope.size(extent) for extent in varying]
+    digits = [function.variable(index) for index in unflatten(scope, start, varying)]
     with function.loop(start, stop):
-        yield [digit.get() for digit in digits]
+        indices = (digit.get() for digit in digits)
+        yield [scope.size(0) if extent == 1 else next(indices) for extent in extents]
         carry: Operand = 1
         for digit, limit in zip(reversed(digits), reversed(limits), strict=True):
             following = digit.get() + carry

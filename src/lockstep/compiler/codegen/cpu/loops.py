@@ -113,4 +113,4 @@ def _prefetch_ahead(scope: Renderer, accesses: Sequence[ex.Load], loop: Index) -
     if (lanes := scope.lanes) is not None:
         ahead = scope.at([(loop, scope.size(loop) + _STEPS_AHEAD)])
         moving = [x for x in accesses if loop in x.indices and scope.binds(x)]
-        prefetch_runs(ahead, moving, lanes.index, lanes.first, lanes.count)
+        prefetch_runs(ahead, moving, lanes.index, lanes.first, lanes.count, is_soon=True)

@@ -29,6 +29,8 @@ _SPAN = 2048
 # In a transposition, the lines that one task gathers from stay cached for the next ones.
 _TRANSPOSING_SPAN = 128
 _MOST_PIECES, _MOST_ARMS = 12, 6
+# Where short lines change places, a task reads so many that are neighbours.
+_LONGEST_SHORT_LINE_BYTES, _LINES_IN_A_RUN = 1024, 16
 # An expression of more instructions than this waits for their latency.
 _LONG_CHAIN = 12
 
@@ -50,6 +52,8 @@ def emit_map(frame: Frame, kernel: LoopKernel) -> None:
         emit_tiles(frame, kernel, *tiled)
     elif stretches := copied_stretches(kernel, arms):
         emit_blocks(frame, kernel, stretches, emit_arms)
+    elif len(arms) == 1 and (along := _axis_of_lines_read(kernel)) is not None:
+        _emit_lines(frame, kernel, along)
     else:
         axes, spans, span = _spans(kernel, arms)
         with frame.tasks_over(axes) as (scope, _):
@@ -122,6 +126,27 @@ def _crossing_axes(kernel: LoopKernel) -> Axes:
         if sizes.stride_along(load.at[0], last) not in (None, 0, 1):
             return tuple(x for x in outer if sizes.stride_along(load.at[0], x) == 1)
     return ()
+
+
+def _axis_of_lines_read(kernel: LoopKernel) -> Index | None:
+    """The one along which short lines lie side by side in the source, and apart in the result."""
+    *outer, last = kernel.rows
+    whole = [load for load in kernel.reads() if load.indices == set(kernel.rows)]
+    nbytes = sizes.high(last.extent) * kernel.output.dtype.itemsize
+    if len(whole) != 1 or whole[0].computed or nbytes > _LONGEST_SHORT_LINE_BYTES:
+        return None
+    strides = {axis: sizes.stride_along(whole[0].at[0], axis) for axis in kernel.rows}
+    return next((x for x in outer[:-1] if (strides[x], strides[last]) == (last.extent, 1)), None)
+
+
+def _emit_lines(frame: Frame, kernel: LoopKernel, along: Index) -> None:
+    """Reads runs of lines, and writes a few streams, as when attention heads are split off."""
+    *outer, line, last = (x for x in kernel.rows if x is not along)
+    runs = Index("run", sizes.ceil_divide(along.extent, _LINES_IN_A_RUN))
+    with frame.tasks_over((*outer, runs, line)) as (scope, _):
+        run = frame.span(scope.size(runs), _LINES_IN_A_RUN, along)
+        with frame.function.loop(*run) as number:
+            _emit_run(scope.at([(along, number)]), kernel, last)
 
 
 def _cuts(value: Expr, axis: Index) -> list[int] | None:

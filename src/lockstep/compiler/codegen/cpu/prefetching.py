@@ -17,7 +17,13 @@ _LONGEST_SHORT_LINE, _FEWEST_LEAPS = 4 * STREAM_BYTES_AHEAD, 8
 
 
 def prefetch_runs(
-    scope: Renderer, accesses: Iterable[ex.Load], axis: Index, first: Value | int, length: int
+    scope: Renderer,
+    accesses: Iterable[ex.Load],
+    axis: Index,
+    first: Value | int,
+    length: int,
+    *,
+    is_soon: bool = False,
 ) -> None:
     """So many elements of each access that is contiguous along the axis. They need not exist."""
     function, start = scope.function, scope.at([(axis, first)])
@@ -26,7 +32,7 @@ def prefetch_runs(
         if sizes.stride_along(access.at[0], axis) == 1 and not access.computed:
             address = start.address(access)
             for line in range(0, length * access.tensor.dtype.itemsize, CACHE_LINE):
-                function.prefetch(address + line)
+                function.prefetch(address + line, is_soon=is_soon)
 
 
 def prefetch_streams(vector: Renderer, loads: Sequence[ex.Load], line: Index | None = None) -> None:
@@ -45,7 +51,7 @@ def prefetch_streams(vector: Renderer, loads: Sequence[ex.Load], line: Index | N
                     vector,
                     lanes.first + STREAM_BYTES_AHEAD // load.tensor.dtype.itemsize,
                 )
-            prefetch_runs(scope, [load], lanes.index, first, lanes.count)
+            prefetch_runs(scope, [load], lanes.index, first, lanes.count, is_soon=True)
 
 
 def _lines_ahead(load: ex.Load, line: Index, axis: Index) -> int:

@@ -370,10 +370,10 @@ class Function:
         """The same x86 vector, computed here and in a register. LLVM cannot reassociate it."""
         return self.emit(vector.type, f'call {vector.type} asm sideeffect "", "=v,0"({vector})')
 
-    def prefetch(self, pointer: Value) -> None:
-        """Into the second-level cache. Any address will do."""
-        for_reading, level, of_data = (constant(I32, x) for x in (0, 2, 1))
-        self.call(VOID, "llvm.prefetch.p0", pointer, for_reading, level, of_data)
+    def prefetch(self, pointer: Value, *, is_soon: bool = False) -> None:
+        """Into the second-level cache, or the first if it `is_soon` used. Any address will do."""
+        for_reading, locality, of_data = (constant(I32, x) for x in (0, 3 if is_soon else 2, 1))
+        self.call(VOID, "llvm.prefetch.p0", pointer, for_reading, locality, of_data)
 
     # Control flow
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from lockstep.compiler.frontend.tensors import element_type
 from lockstep.compiler.ir import expressions as ex
+from lockstep.compiler.ir import primitives as prim
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Size
@@ -47,7 +48,14 @@ def eye_like(b: Builder, x: Tensor, *, dtype: int | None = None, k: int = 0) -> 
     if x.rank != 2:
         raise ex.TypeMismatch("its input must be a matrix")
     result = x.dtype if dtype is None else element_type(dtype, b.label)
-    return b.map(result, x.shape, lambda row, column: ex.cast(ex.equal(row + k, column), result))
+    top, left = max(-k, 0), max(k, 0)
+    length = sizes.maximum(sizes.minimum(x.shape[0] - top, x.shape[1] - left), 0)
+    (step,), zeros = sizes.loop_indices([length], "r"), b.map(result, x.shape, lambda *_: 0)
+    diagonal, one = (top + step, left + step), ex.const(1, result.computed)
+    ones = prim.Scatter(
+        b.tensor(result, x.shape), zeros, (length,), diagonal, one, ex.TRUE, None, is_injective=True
+    )
+    return b.compute(ones)
 
 
 @operator("Range")

@@ -73,31 +73,43 @@ def inverse(b: Builder, x: Tensor) -> Tensor:
     if not x.dtype.is_float:
         raise ex.TypeMismatch("it takes floats")
     matrices = _square_matrices(b, x)
-    identities = b.map(
-        matrices.dtype, matrices.shape, lambda _, i, j: ex.cast(ex.equal(i, j), matrices.dtype)
-    )
-    start, order = [matrices, identities], x.shape[-1]
-    (_, inverses), _ = loop(b, order, start, functools.partial(_clear_column, b), stack_types=[])
-    return views.reshape(b, views.converted(b, inverses, x.dtype), x.shape)
+    unmoved = b.map(DType.INT64, matrices.shape[:2], lambda _, row: row)
+    step = functools.partial(_clear_column, b)
+    (inverses, places), _ = loop(b, x.shape[-1], [matrices, unmoved], step, stack_types=[])
+
+    def element(n: Size, row: Size, column: Size) -> Expr:
+        return inverses[n, row, ex.to_size(places[n, column])]
+
+    unscrambled = b.map(matrices.dtype, matrices.shape, element)
+    return views.reshape(b, views.converted(b, unscrambled, x.dtype), x.shape)
 
 
-def _clear_column(b: Builder, k: Size, sides: list[Tensor]) -> Step:
-    """Gives both `sides` the row operations that make column `k` of the first a unit vector."""
-    matrices = sides[0]
+def _clear_column(b: Builder, k: Size, carried: list[Tensor]) -> Step:
+    """Makes column `k` a unit vector, and keeps in its place what that makes of the identity's.
+
+    `places` says where each row has been moved, which is also where the inverse's column is.
+    """
+    matrices, places = carried
     pivots = _pivots(b, k, matrices)
 
-    def reduced(side: Tensor) -> Tensor:
-        def quotient(n: Size, column: Size) -> Expr:
-            pivot = ex.to_size(pivots[n, 0])
-            return side[n, pivot, column] / matrices[n, pivot, k]
+    def with_column(n: Size, row: Size, column: Size, at_k: int) -> Expr:
+        return ex.select(ex.equal(column, k), at_k, matrices[n, row, column])
 
-        scaled = b.map(side.dtype, side.shape[::2], quotient)
+    def quotient(n: Size, column: Size) -> Expr:
+        pivot = ex.to_size(pivots[n, 0])
+        return with_column(n, pivot, column, 1) / matrices[n, pivot, k]
 
-        def element(n: Size, row: Size, column: Size) -> Expr:
-            source = ex.to_size(ex.select(ex.equal(pivots[n, 0], row), k, row))
-            cleared = side[n, source, column] - matrices[n, source, k] * scaled[n, column]
-            return ex.select(ex.equal(row, k), scaled[n, column], cleared)
+    scaled = b.map(matrices.dtype, matrices.shape[::2], quotient)
 
-        return b.map(side.dtype, side.shape, element)
+    def element(n: Size, row: Size, column: Size) -> Expr:
+        source = ex.to_size(ex.select(ex.equal(pivots[n, 0], row), k, row))
+        cleared = with_column(n, source, column, 0) - matrices[n, source, k] * scaled[n, column]
+        return ex.select(ex.equal(row, k), scaled[n, column], cleared)
 
-    return Step(list(map(reduced, sides)))
+    def moved(n: Size, row: Size) -> Expr:
+        place, pivot = places[n, row], pivots[n, 0]
+        return ex.select(ex.equal(place, k), pivot, ex.select(ex.equal(place, pivot), k, place))
+
+    return Step(
+        [b.map(matrices.dtype, matrices.shape, element), b.map(places.dtype, places.shape, moved)]
+    )
