@@ -150,6 +150,35 @@ def test_requests_with_the_same_json_keep_their_own_tensors(tmp_path):
         assert difference([raw_k, raw_ids], [1, number, 0]) == 400
 
 
+def raw_answer(endpoint, raw, extra=None, **fields):
+    """The JSON and the raw bytes of the answer to a raw request."""
+    wishes = {"parameters": {"binary_data_output": True}, **(extra or {})}
+    response = asyncio.run(send(endpoint, *with_bytes(raw, extra=wishes, **fields)))
+    assert int(response.headers["content-length"]) == len(response.body)
+    length = int(response.headers.get(LENGTH, len(response.body)))
+    return json.loads(response.body[:length]), response.body[length:]
+
+
+def test_requests_and_answers_of_one_length_keep_their_own_forms(endpoint):
+    for first, shape in enumerate([[2, 3], [2, 3], [3, 2], [3, 2], [2, 3]]):
+        ids = np.arange(first, first + 6).reshape(shape)
+        as_json = {"outputs": [{"name": "y", "parameters": {"binary_data": False}}]}
+        for extra in ({}, {}, {"id": "a"}, {"id": "b"}, as_json):
+            head, raw = raw_answer(endpoint, ids.tobytes(), extra, shape=shape)
+            (output,) = head["outputs"]
+            assert (head.get("id"), output["shape"]) == (extra.get("id"), [shape[0], 4])
+            assert bool(raw) == (extra is not as_json)
+            found = output.get("data", np.frombuffer(raw, np.float32))
+            assert_allclose(found, expected(ids).ravel(), atol=1e-6)
+
+
+def test_raw_strings_of_one_shape_keep_their_own_lengths(tmp_path):
+    endpoint = echo(tmp_path, "string")
+    for raw in (b"\1\0\0\0a", b"\1\0\0\0b", b"\2\0\0\0ab"):
+        head, found = raw_answer(endpoint, raw, datatype="BYTES", shape=[1])
+        assert (head["outputs"][0]["parameters"]["binary_data_size"], found) == (len(raw), raw)
+
+
 BAD_REQUESTS = {
     "not JSON": (b"{", None),
     "recursion": (b"[" * 100_000, None),

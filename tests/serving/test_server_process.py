@@ -1,6 +1,7 @@
 """`lockstep serve` as an operator starts it, on loopback."""
 
 import contextlib
+import http.client
 import json
 import signal
 import socket
@@ -186,12 +187,35 @@ def test_a_server_is_live_at_once_reloads_without_a_gap_and_drains(tmp_path):
         assert process.wait(60) == 0
 
 
+def numbered(number, version=b"1.1", header=b""):
+    """A request whose input is the number."""
+    body = json.dumps({"inputs": [ONE["inputs"][0] | {"data": [number]}]}).encode()
+    return head_of(body).replace(b"1.1\r\n", b"%b\r\n%b" % (version, header)) + body
+
+
+def next_answer(stream):
+    assert stream.readline() == b"HTTP/1.1 200 OK\r\n"
+    length = int(http.client.parse_headers(stream)["content-length"])
+    return json.loads(stream.read(length))["outputs"][0]["data"][0]
+
+
+def check_kinds_of_connection(stack, port):
+    """Answers come in order, and the last connection is closed for being idle."""
+    for last in (numbered(4, b"1.0"), numbered(4, header=b"Connection: close\r\n"), numbered(4)):
+        client = connect(stack, port, numbered(1) + numbered(2) + numbered(3))
+        stream = stack.enter_context(client.makefile("rb"))
+        assert [next_answer(stream) for _ in range(3)] == [2, 4, 6]
+        client.sendall(last)
+        assert (next_answer(stream), stream.read()) == (8, b"")
+
+
 def test_slow_clients_are_cut_off_and_hold_up_nobody(tmp_path):
     model = save_scale(tmp_path / "m.onnx", 2)
     with server(model, "--client-timeout", 1) as (_, port), contextlib.ExitStack() as stack:
         uploads = [connect(stack, port, head_of(bytes(9)) + b"{") for _ in range(64)]
         silent = [connect(stack, port, sent) for sent in (b"", b"GET /v2 HTTP/1.1\r\nHo")]
         assert is_live(port) and factor_of(port, "m") == 2
+        check_kinds_of_connection(stack, port)
         assert all(x.makefile("rb").read().startswith(b"HTTP/1.1 408") for x in uploads)
         assert all(client.recv(1) == b"" for client in silent)
 

@@ -51,6 +51,14 @@ class Merger:
         outcomes = {position: x for run in self.each_run(feeds) for position, x in run.items()}
         return [outcomes[position] for position in range(len(feeds))]
 
+    def run_alone(self, feed: Tensors) -> Outcome:
+        try:
+            return self._run(feed)
+        except DeviceError:
+            raise
+        except Exception as error:
+            return as_outcome(error)
+
     def each_run(self, feeds: Sequence[Tensors]) -> Iterator[dict[int, Outcome]]:
         """The outcomes by the positions of their feeds, as soon as they are known."""
         for group in self._groups(feeds):
@@ -65,7 +73,7 @@ class Merger:
         if self.most_rows == 1 or len(feeds) == 1:
             yield from ([position] for position in range(len(feeds)))
             return
-        counts = [self._rows(feed) if self._model.takes(feed) else 0 for feed in feeds]
+        counts = [self._model.rows(feed) if self._model.takes(feed) else 0 for feed in feeds]
         if not any(counts):
             self.warn_ahead()
         alike: dict[Hashable, list[int]] = defaultdict(list)
@@ -100,15 +108,14 @@ class Merger:
             _log.warning("Rows and requests %s one by one, as %s.", verb, obstacle)
 
     def _run_group(self, feeds: list[Tensors]) -> list[Outcome]:
+        if len(feeds) == 1:
+            return [self.run_alone(feeds[0])]
         try:
-            if len(feeds) == 1:
-                return [self._run(feeds[0])]
-            return [*_split(self._run(self._join(feeds)), list(map(self._rows, feeds)))]
+            return [*_split(self._run(self._join(feeds)), list(map(self._model.rows, feeds)))]
         except DeviceError:
             raise
-        except Exception as error:
-            if len(feeds) == 1:
-                return [as_outcome(error)]
+        except Exception:  # In halves, it turns out whose error that was.
+            pass
         half = len(feeds) // 2
         return self._run_group(feeds[:half]) + self._run_group(feeds[half:])
 
@@ -116,13 +123,8 @@ class Merger:
         start = time.perf_counter()
         outputs = self._model.run(feed)
         if self._observe is not None:
-            self._observe(self._rows(feed) or 1, time.perf_counter() - start)
+            self._observe(self._model.rows(feed) or 1, time.perf_counter() - start)
         return outputs
-
-    def _rows(self, feed: Tensors) -> int:
-        """The first extent that all inputs with rows share. 0 if there is none."""
-        extents = {len(x) for name, x in feed.items() if self._model.has_rows(name, x)}
-        return extents.pop() if len(extents) == 1 else 0
 
     def _form(self, feed: Tensors) -> Hashable:
         """Equal for feeds that can be joined."""

@@ -80,7 +80,7 @@ class Model:
         ports = self.signature.inputs
         self.inputs = [_tensor_port(x, advice) for x in ports if not x.has_default]
         self._defaults = [_tensor_port(x, advice) for x in ports if x.has_default]
-        self._declared = {port.name: port.shape for port in self.inputs + self._defaults}
+        self._with_rows = {x.name for x in self.inputs + self._defaults if has_rows(x.shape, 1)}
         names = self._runner.output_names
         if unknown := [name for name in recipe.outputs if name not in names]:
             raise InvalidArgument(f"The model has no output {unknown}. It has {names}.")
@@ -103,7 +103,15 @@ class Model:
 
     def has_rows(self, name: str, array: Array) -> bool:
         """Whether merged feeds are joined in this input."""
-        return has_rows(self._declared[name], array.ndim)
+        return name in self._with_rows and array.ndim > 0
+
+    def rows(self, feed: Tensors) -> int:
+        """The first extent that all inputs with rows share. 0 if there is none."""
+        extents: set[int] = set()
+        for name in self._with_rows:
+            if name in feed:
+                extents.update(feed[name].shape[:1])
+        return extents.pop() if len(extents) == 1 else 0
 
     def inputs_among(self, names: Collection[str]) -> list[TensorPort]:
         """All required inputs, which must be among the names, and those with a default that are."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import collections
-import math
 import queue
 import threading
 import time
@@ -15,6 +14,7 @@ from typing import NamedTuple
 from lockstep.runtime.cpu.pool import use_pools_of
 from lockstep.scoring.merging import Merger
 from lockstep.scoring.model import Tensors
+from lockstep.serving.mailbox import Post, post_to
 from lockstep.serving.metrics import Meters
 from lockstep.serving.refusals import unavailable
 
@@ -23,6 +23,10 @@ class _Request(NamedTuple):
     feed: Tensors
     answer: asyncio.Future[Tensors]
     arrival: float
+    post: Post
+
+
+_Answers = Sequence[tuple[asyncio.Future[Tensors], Tensors | Exception]]
 
 
 class Batcher:
@@ -47,7 +51,7 @@ class Batcher:
                 "start the server with a higher --max-queue."
             )
         loop = asyncio.get_running_loop()
-        request = _Request(feed, loop.create_future(), time.perf_counter())
+        request = _Request(feed, loop.create_future(), time.perf_counter(), post_to(loop))
         self._meters.queued += 1
         with self._lock:
             self._waiting.append(request)
@@ -57,37 +61,52 @@ class Batcher:
         return await request.answer
 
     def work(self, worker: int) -> None:
-        while taken := self._take(worker):
-            now, loop, left = time.perf_counter(), taken[0].answer.get_loop(), {}
-            for position, request in enumerate(taken):
-                self._meters.queue_seconds.observe(now - request.arrival)
-                left[position] = request.answer
+        merger, taken = self._mergers[worker], self._take(worker)
+        while taken:
+            if len(taken) > 1:
+                self._run_together(merger, taken)
+                taken = self._take(worker)
+                continue
+            feed, answer, _, post = taken[0]
             try:
-                for outcomes in self._mergers[worker].each_run([x.feed for x in taken]):
-                    answers = [(left.pop(position), x) for position, x in outcomes.items()]
-                    loop.call_soon_threadsafe(self._settle, answers)
+                outcome: Tensors | Exception = merger.run_alone(feed)
             except Exception as error:
-                loop.call_soon_threadsafe(self._settle, [(x, error) for x in left.values()])
+                outcome = error
+            if taken := self._take(worker):
+                # This keeps the GIL, so that the next run starts before the loop writes.
+                post = answer.get_loop().call_soon_threadsafe
+            post(self._settle, [(answer, outcome)])
+
+    def _run_together(self, merger: Merger, taken: list[_Request]) -> None:
+        """Each is answered as soon as its own run has ended."""
+        loop, left = taken[0].answer.get_loop(), dict(enumerate(x.answer for x in taken))
+        try:
+            for outcomes in merger.each_run([x.feed for x in taken]):
+                answers = [(left.pop(position), x) for position, x in outcomes.items()]
+                loop.call_soon_threadsafe(self._settle, answers)
+        except Exception as error:
+            loop.call_soon_threadsafe(self._settle, [(x, error) for x in left.values()])
 
     def _take(self, worker: int) -> list[_Request]:
         """The worker's share of what waits. With none, it is idle."""
+        taken: list[_Request] = []
         with self._lock:
-            share = math.ceil(len(self._waiting) / len(self._mergers))
-            count, taken = min(share, self._mergers[worker].most_rows), list[_Request]()
-            while self._waiting and len(taken) < count:
-                request = self._waiting.popleft()
-                if request.answer.cancelled():
-                    request.answer.get_loop().call_soon_threadsafe(self._release, 1)
-                else:
-                    taken.append(request)
+            if waiting := self._waiting:
+                share = -(-len(waiting) // len(self._mergers))
+                count, now = min(share, self._mergers[worker].most_rows), time.perf_counter()
+                while waiting and len(taken) < count:
+                    _, answer, arrival, _ = request = waiting.popleft()
+                    if answer.cancelled():
+                        answer.get_loop().call_soon_threadsafe(self._meters.dequeue, 1)
+                    else:
+                        taken.append(request)
+                        self._meters.queue_seconds.pending.append(now - arrival)
             if not taken:
                 self._idle.append(worker)
-            return taken
+        return taken
 
-    def _settle(
-        self, answers: Sequence[tuple[asyncio.Future[Tensors], Tensors | Exception]]
-    ) -> None:
-        self._release(len(answers))
+    def _settle(self, answers: _Answers) -> None:
+        self._meters.dequeue(len(answers))
         for answer, outcome in answers:
             if answer.cancelled():
                 continue
@@ -95,9 +114,6 @@ class Batcher:
                 answer.set_exception(outcome)
             else:
                 answer.set_result(outcome)
-
-    def _release(self, count: int) -> None:
-        self._meters.queued -= count
 
 
 def _attend(worker: int, calls: queue.SimpleQueue[Batcher | None]) -> None:

@@ -42,7 +42,12 @@ class Body:
         self._budget.left -= size
         self._held += size
 
-    async def receive(self, headers: dict[bytes, bytes], receive: Receive) -> bytes:
+    async def receive(
+        self, headers: dict[bytes, bytes], receive: Receive, *, has_arrived: bool = False
+    ) -> bytes:
+        """Decompressed. One that `has_arrived` needs no timer."""
+        if has_arrived and b"content-encoding" not in headers:
+            return await self._gather(receive)
         if (declared := headers.get(b"content-length", b"")).isdigit():
             self._policy.require_room(int(declared))
         encoding = headers.get(b"content-encoding", b"identity").decode("latin-1").lower()

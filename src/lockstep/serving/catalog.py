@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import logging
 import threading
-import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import replace
 from http import HTTPStatus
 from pathlib import Path
-from typing import TypeVar
 
 import lockstep
 from lockstep.errors import (
@@ -29,6 +27,7 @@ from lockstep.serving.policy import Policy
 from lockstep.serving.protocol import RequestReader, describe
 from lockstep.serving.refusals import Refusal, refusal_for, unavailable
 from lockstep.serving.repository import Listing
+from lockstep.serving.responses import ResponseWriter
 
 SERVER = {
     "name": "lockstep",
@@ -36,11 +35,7 @@ SERVER = {
     "extensions": ["binary_tensor_data"],
 }
 
-_OK = int(HTTPStatus.OK)
-
 _log = logging.getLogger("lockstep")
-
-_Answer = TypeVar("_Answer")
 
 
 class Served:
@@ -51,18 +46,13 @@ class Served:
     ) -> None:
         self.name, self.version, self.meters = name, version, meters
         self.copies, self.model = copies, copies[0]
-        self.reader = RequestReader(self.model)
+        self.reader, self.writer = RequestReader(self.model), ResponseWriter(name, version)
         self.interface = {
             "inputs": list(map(describe, self.model.inputs)),
             "outputs": list(map(describe, self.model.outputs)),
         }
-
-        def observe(rows: int, seconds: float) -> None:
-            meters.batch_rows.observe(rows)
-            meters.run_seconds.observe(seconds)
-
         size = self.model.recipe.batch_size
-        merger_of = {x: Merger(x, size, observe, waits_for_proof=False) for x in copies}
+        merger_of = {x: Merger(x, size, meters.count_run, waits_for_proof=False) for x in copies}
         merger_of[self.model].warn_ahead()
         for model in merger_of:
             model.warm_up()
@@ -156,31 +146,15 @@ class Catalog:
         versions = list(self.models.get(name, [served.version]))
         return {"name": name, "versions": versions, "platform": "onnx_onnxv1", **served.interface}
 
-    async def answer(
-        self,
-        protocol: str,
-        authorization: str | None,
-        name: str,
-        version: str | None,
-        infer: Callable[[Served], Awaitable[_Answer]],
-    ) -> _Answer:
-        """Takes an inference request through `infer`, and counts it. Raises only a `Refusal`."""
-        start, served = time.perf_counter(), None
-        try:
-            self.policy.authorize(authorization)
-            served = self.find(name, version)
-            result = await infer(served)
-        except Exception as error:
-            if served is not None and isinstance(error, DeviceError):
-                self._check_devices(served)
-            refusal = refusal_for(error)
-            # Names that clients make up must not become labels.
-            meters = served.meters if served else self.metrics.meters("", "")
-            meters.answers[protocol, refusal.status] += 1
-            raise refusal from None
-        served.meters.request_seconds.observe(time.perf_counter() - start)
-        served.meters.answers[protocol, _OK] += 1
-        return result
+    def refuse(self, protocol: str, served: Served | None, error: Exception) -> Refusal:
+        """The answer to an inference request that has failed, which is counted."""
+        if served is not None and isinstance(error, DeviceError):
+            self._check_devices(served)
+        refusal = refusal_for(error)
+        # Names that clients make up must not become labels.
+        meters = served.meters if served else self.metrics.meters("", "")
+        meters.answers[protocol, refusal.status] += 1
+        return refusal
 
     def _check_devices(self, served: Served) -> None:
         try:

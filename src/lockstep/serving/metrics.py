@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import collections
-import contextlib
+import time
 from dataclasses import dataclass, field
+from http import HTTPStatus
 
 from prometheus_client import (
     CollectorRegistry,
@@ -19,23 +20,21 @@ _SECONDS = (*(step * 10.0**power for power in range(-4, 2) for step in (1, 2.5, 
 _ROWS = tuple(2**power for power in range(11))
 _OF_A_MODEL = ("model", "version")
 _SAMPLES_AT_ONCE = 64
+_OK = int(HTTPStatus.OK)
 
 
 class Samples:
-    """A histogram that takes its samples in bulk, as a run leaves its code out of the caches."""
+    """A histogram that takes its samples in bulk, as a run leaves its code out of the caches.
+
+    Any thread may append to `pending`, and the event loop's flushes it.
+    """
 
     def __init__(self, histogram: Histogram) -> None:
-        self._histogram, self._pending = histogram, collections.deque[float]()
-
-    def observe(self, value: float) -> None:
-        self._pending.append(value)
-        if len(self._pending) >= _SAMPLES_AT_ONCE:
-            self.flush()
+        self._histogram, self.pending = histogram, collections.deque[float]()
 
     def flush(self) -> None:
-        with contextlib.suppress(IndexError):
-            while True:
-                self._histogram.observe(self._pending.popleft())
+        while self.pending:
+            self._histogram.observe(self.pending.popleft())
 
 
 @dataclass
@@ -47,7 +46,32 @@ class Meters:
     run_seconds: Samples
     batch_rows: Samples
     queued: int = 0
-    answers: collections.Counter[tuple[str, int]] = field(default_factory=collections.Counter)
+    answers: dict[tuple[str, int], int] = field(
+        default_factory=lambda: collections.defaultdict(int)
+    )
+
+    def count_success(self, protocol: str, arrival: float) -> None:
+        self.request_seconds.pending.append(time.perf_counter() - arrival)
+        self.answers[protocol, _OK] += 1
+
+    def count_run(self, rows: int, seconds: float) -> None:
+        self.batch_rows.pending.append(rows)
+        self.run_seconds.pending.append(seconds)
+
+    def dequeue(self, count: int) -> None:
+        self.queued -= count
+        # Every other sample follows one of these.
+        if len(self.queue_seconds.pending) >= _SAMPLES_AT_ONCE:
+            self.flush()
+
+    def flush(self) -> None:
+        for samples in (
+            self.request_seconds,
+            self.queue_seconds,
+            self.run_seconds,
+            self.batch_rows,
+        ):
+            samples.flush()
 
 
 class Metrics:
@@ -94,8 +118,7 @@ class Metrics:
 
     def exposition(self) -> bytes:
         for labels, x in list(self._meters.items()):
-            for samples in (x.request_seconds, x.queue_seconds, x.run_seconds, x.batch_rows):
-                samples.flush()
+            x.flush()
             self._queued.labels(*labels).set(x.queued)
             for (protocol, status), count in x.answers.items():
                 self._requests.labels(*labels, protocol, int(status)).inc(count)

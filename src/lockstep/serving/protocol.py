@@ -1,9 +1,8 @@
-"""The bodies of inference requests and responses in the Open Inference Protocol (KServe v2)."""
+"""The bodies of inference requests in the Open Inference Protocol (KServe v2)."""
 
 from __future__ import annotations
 
 import asyncio
-import functools
 import json
 import math
 from collections.abc import Callable
@@ -14,18 +13,21 @@ import numpy as np
 from lockstep.dtypes import Array, DType
 from lockstep.errors import InvalidArgument
 from lockstep.scoring.model import Model, TensorPort, Tensors
-from lockstep.serving.tensors import DATATYPES, from_bytes, to_bytes, to_json
+from lockstep.serving.tensors import DATATYPES, from_bytes
 from lockstep.tools.inputs.conversion import MOST_AXES, from_json
 
 # The length of the JSON at the start of a body, if raw tensors follow it.
 JSON_LENGTH = "Inference-Header-Content-Length"
+JSON_LENGTH_KEY = JSON_LENGTH.lower().encode()
+
+# Effort is counted in bytes that are copied. About this many take as long as going to a thread.
+MOST_EFFORT_ON_THE_LOOP = 1 << 20
+MOST_REMEMBERED = 1024
 
 _REQUIRED = object()
 _KINDS = {dict: "an object", list: "a list", str: "a string", int: "an integer", bool: "a boolean"}
-# Effort is counted in bytes that are copied. About this many take as long as going to a thread.
-_MOST_EFFORT_ON_THE_LOOP = 1 << 20
 _EFFORT_OF_A_BYTE_OF_TEXT, _EFFORT_OF_AN_ELEMENT = 128, 2048
-_MOST_REMEMBERED, _LONGEST_REMEMBERED_BYTES = 1024, 8192
+_LONGEST_REMEMBERED_BYTES = 8192
 
 _Result = TypeVar("_Result")
 
@@ -49,32 +51,43 @@ def describe(port: TensorPort) -> dict[str, object]:
 
 
 class _Form(NamedTuple):
-    """What the JSON before raw numbers says: each tensor's name, type, shape and offset."""
+    """The JSON before raw numbers, and what it says: each tensor's name, type, shape and offset."""
 
+    head: bytes
     tensors: list[tuple[str, Any, tuple[int, ...], int]]
     outputs: dict[str, bool]
 
 
 class RequestReader:
-    """Clients send the same JSON before their raw tensors again and again, so it is parsed once."""
+    """Clients send the same JSON before their raw tensors again and again, so it is parsed once.
+
+    `json_length` is the value of that header, if there is one.
+    """
 
     def __init__(self, model: Model) -> None:
         self._model = model
         self._has_text = any(port.dtype is DType.STRING for port in model.inputs)
-        self._forms: dict[tuple[bytes, int], _Form] = {}
+        self._forms: dict[tuple[bytes | None, int], _Form] = {}
 
     def effort(self, size: int, *, is_raw: bool) -> int:
         return size * (1 if is_raw and not self._has_text else _EFFORT_OF_A_BYTE_OF_TEXT)
 
-    def read(self, body: bytes, json_length: str | None) -> Inference:
-        length = len(body) if json_length is None else _read_length(json_length, len(body))
+    def recall(self, body: bytes, json_length: bytes | None) -> Inference | None:
+        """What `read` gives, if it has read a short request of this form before."""
+        if (form := self._forms.get((json_length, len(body)))) is None:
+            return None
+        head, tensors, outputs = form
+        if not body.startswith(head):
+            return None
         # The copy also aligns the tensors.
+        raw, feed = body[len(head) :], {}
+        for name, dtype, shape, offset in tensors:
+            feed[name] = np.ndarray(shape, dtype, raw, offset)
+        return Inference(None, feed, outputs)
+
+    def read(self, body: bytes, json_length: bytes | None) -> Inference:
+        length = len(body) if json_length is None else _read_length(json_length, len(body))
         head, raw = body[:length], body[length:]
-        if raw and (form := self._forms.get((head, len(raw)))):
-            feed = {
-                name: np.ndarray(shape, kind, raw, at) for name, kind, shape, at in form.tensors
-            }
-            return Inference(None, feed, form.outputs)
         try:
             request = json.loads(head)
         except (ValueError, RecursionError) as error:
@@ -82,22 +95,25 @@ class RequestReader:
                 f"The request is not JSON ({error}). If raw tensors follow, set {JSON_LENGTH}."
             ) from None
         inference = read_inference(self._model, request, memoryview(raw))
-        if raw and length <= _LONGEST_REMEMBERED_BYTES and inference.id is None:
-            self._remember(head, len(raw), inference)
+        is_short = length <= _LONGEST_REMEMBERED_BYTES and len(body) <= MOST_EFFORT_ON_THE_LOOP
+        if raw and is_short and (form := _form_of(head, len(raw), inference)):
+            if len(self._forms) >= MOST_REMEMBERED:
+                self._forms.clear()
+            self._forms[json_length, len(body)] = form
         return inference
 
-    def _remember(self, head: bytes, size: int, inference: Inference) -> None:
-        tensors, offset = [], 0
-        for name, array in inference.feed.items():
-            if array.dtype in (object, bool):
-                return
-            tensors.append((name, array.dtype, array.shape, offset))
-            offset += array.nbytes
-        # With a tensor in the JSON, there are more bytes than came raw.
-        if offset == size:
-            if len(self._forms) >= _MOST_REMEMBERED:
-                self._forms.clear()
-            self._forms[head, size] = _Form(tensors, inference.outputs)
+
+def _form_of(head: bytes, raw_size: int, inference: Inference) -> _Form | None:
+    """None unless the request has no id, and all of its tensors are raw numbers."""
+    tensors, offset = [], 0
+    for name, array in inference.feed.items():
+        if array.dtype in (object, bool):
+            return None
+        tensors.append((name, array.dtype, array.shape, offset))
+        offset += array.nbytes
+    # With a tensor in the JSON, there are more bytes than came raw.
+    is_plain = inference.id is None and offset == raw_size
+    return _Form(head, tensors, inference.outputs) if is_plain else None
 
 
 def read_inference(model: Model, request: Any, raw: memoryview) -> Inference:
@@ -105,7 +121,8 @@ def read_inference(model: Model, request: Any, raw: memoryview) -> Inference:
     return Inference(_field(request, "id", str, None), feed, _read_outputs(model, request))
 
 
-def _read_length(text: str, available: int) -> int:
+def _read_length(header: bytes, available: int) -> int:
+    text = header.decode("latin-1")
     if not (text.isdecimal() and len(text) < 20 and 0 < int(text) <= available):
         raise InvalidArgument(
             f"{JSON_LENGTH} must be from 1 to the body's {available} bytes, not {text!r:.40}."
@@ -199,40 +216,6 @@ def _read_outputs(model: Model, request: Any) -> dict[str, bool]:
     }
 
 
-def write_response(
-    name: str, version: str, inference: Inference, results: Tensors
-) -> tuple[bytes, int | None]:
-    """The body, and the length of its JSON if raw tensors follow."""
-    entries, raw = [], []
-    for output, is_raw in inference.outputs.items():
-        array = results[output]
-        start = _entry_start(output, array.dtype, array.shape)
-        if is_raw:
-            raw.append(to_bytes(array))
-            entries.append(b'%b,"parameters":{"binary_data_size":%d}}' % (start, len(raw[-1])))
-        else:
-            entries.append(b'%b,"data":%b}' % (start, _compact(to_json(array))))
-    identity = b"" if inference.id is None else b',"id":' + _compact(inference.id)
-    head = b'%b%b,"outputs":[%b]}' % (_response_start(name, version), identity, b",".join(entries))
-    return b"".join([head, *raw]), len(head) if raw else None
-
-
-def _compact(value: object) -> bytes:
-    return json.dumps(value, separators=(",", ":")).encode()
-
-
-@functools.lru_cache(_MOST_REMEMBERED)
-def _response_start(name: str, version: str) -> bytes:
-    """A JSON object that is still open."""
-    return _compact({"model_name": name, "model_version": version})[:-1]
-
-
-@functools.lru_cache(_MOST_REMEMBERED)
-def _entry_start(name: str, dtype: Any, shape: tuple[int, ...]) -> bytes:
-    """A JSON object that is still open."""
-    return _compact(describe(TensorPort(name, DType.of(dtype), shape)))[:-1]
-
-
 def writing_effort(inference: Inference, results: Tensors) -> int:
     arrays = [(results[name], is_raw) for name, is_raw in inference.outputs.items()]
     return sum(
@@ -243,6 +226,6 @@ def writing_effort(inference: Inference, results: Tensors) -> int:
 
 async def by_effort(effort: int, function: Callable[..., _Result], *arguments: Any) -> _Result:
     """Long work goes to a thread, so that it does not hold up other requests."""
-    if effort <= _MOST_EFFORT_ON_THE_LOOP:
+    if effort <= MOST_EFFORT_ON_THE_LOOP:
         return function(*arguments)
     return await asyncio.to_thread(function, *arguments)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-import functools
 import json
 import re
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from http import HTTPStatus
 
@@ -17,12 +17,12 @@ from starlette.types import Receive, Scope, Send
 
 from lockstep.errors import InvalidArgument, LockstepError
 from lockstep.serving.bodies import Body, Budget
-from lockstep.serving.catalog import SERVER, Catalog, Served, first_failure
-from lockstep.serving.protocol import JSON_LENGTH, by_effort, write_response, writing_effort
+from lockstep.serving.catalog import SERVER, Catalog, first_failure
+from lockstep.serving.connections import ARRIVED_ON
+from lockstep.serving.protocol import JSON_LENGTH_KEY, by_effort, writing_effort
 from lockstep.serving.refusals import Refusal, refusal_for
 
-_INFER = re.compile("/v2/models/([^/]+)(?:/versions/([^/]+))?/infer")
-_JSON_LENGTH = JSON_LENGTH.lower().encode()
+_INFER = re.compile("/v2/models/([^/]+)(?:/versions/([^/]+))?/infer/*")
 
 _Handler = Callable[[Request], Awaitable[Response]]
 
@@ -51,11 +51,11 @@ class Application:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._router(scope, receive, send)
-        # With an `app` in the scope, the router raises its refusals and does not send them.
-        scope["app"], scope["path"] = self, scope["path"].rstrip("/")
         try:
             if found := _INFER.fullmatch(scope["path"]):
-                return await self._infer(scope, receive, send, *found.groups())
+                return await self._infer(scope, receive, send, found[1], found[2])
+            # With an `app` in the scope, the router raises its refusals and does not send them.
+            scope["app"], scope["path"] = self, scope["path"].rstrip("/")
             return await self._router(scope, receive, send)
         except HTTPException as error:
             refusal = _of_the_router(error, scope)
@@ -74,35 +74,31 @@ class Application:
     async def _infer(
         self, scope: Scope, receive: Receive, send: Send, name: str, version: str | None
     ) -> None:
-        """In plain ASGI, as Starlette's routes, requests and responses add much to its cost."""
+        """In plain ASGI and few calls, as each run leaves all of this code out of the caches."""
         if scope["method"] != "POST":
             raise HTTPException(HTTPStatus.METHOD_NOT_ALLOWED, headers={"Allow": "POST"})
-        headers = dict(scope["headers"])
-        authorization = headers.get(b"authorization", b"").decode("latin-1")
-        run = functools.partial(self._run, headers, receive)
-        answer, length = await self._catalog.answer("http", authorization, name, version, run)
-        fields = [(b"content-length", b"%d" % len(answer))]
-        if length is None:
-            fields.append((b"content-type", b"application/json"))
-        else:
-            fields += [
-                (b"content-type", b"application/octet-stream"),
-                (_JSON_LENGTH, b"%d" % length),
-            ]
-        await send({"type": "http.response.start", "status": 200, "headers": fields})
-        await send({"type": "http.response.body", "body": answer})
-
-    async def _run(
-        self, headers: dict[bytes, bytes], receive: Receive, served: Served
-    ) -> tuple[bytes, int | None]:
-        length = headers[_JSON_LENGTH].decode("latin-1") if _JSON_LENGTH in headers else None
-        with Body(self._catalog.policy, self.budget) as held:
-            body = await held.receive(headers, receive)
-            effort = served.reader.effort(len(body), is_raw=length is not None)
-            inference = await by_effort(effort, served.reader.read, body, length)
-            results = await served.batcher.run(inference.feed)
-        arguments = served.name, served.version, inference, results
-        return await by_effort(writing_effort(inference, results), write_response, *arguments)
+        catalog, headers = self._catalog, dict(scope["headers"])
+        start, served, length = time.perf_counter(), None, headers.get(JSON_LENGTH_KEY)
+        try:
+            catalog.policy.authorize(headers.get(b"authorization", b"").decode("latin-1"))
+            served = catalog.find(name, version)
+            reader, writer = served.reader, served.writer
+            with Body(catalog.policy, self.budget) as held:
+                body = await held.receive(headers, receive, has_arrived=ARRIVED_ON in scope)
+                inference = reader.recall(body, length) or await by_effort(
+                    reader.effort(len(body), is_raw=length is not None), reader.read, body, length
+                )
+                results = await served.batcher.run(inference.feed)
+            fields, body = writer.recall(inference, results) or await by_effort(
+                writing_effort(inference, results), writer.write, inference, results
+            )
+        except Exception as error:
+            raise catalog.refuse("http", served, error) from None
+        served.meters.count_success("http", start)
+        if ARRIVED_ON in scope and scope[ARRIVED_ON].try_answer(scope, fields, body):
+            return
+        await send({"type": "http.response.start", "status": 200, "headers": [*fields]})
+        await send({"type": "http.response.body", "body": body})
 
     async def _live(self, request: Request) -> Response:
         return _json({"live": True})

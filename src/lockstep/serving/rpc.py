@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
+import time
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 from typing import Any
@@ -155,9 +155,15 @@ class _Service:
         return self._catalog.metadata(request.name, request.version)
 
     async def infer(self, request: Any, authorization: str | None) -> dict[str, Any]:
-        name, version = request.model_name, request.model_version
-        run = functools.partial(self._run, request)
-        return await self._catalog.answer("grpc", authorization, name, version, run)
+        start, served = time.perf_counter(), None
+        try:
+            self._policy.authorize(authorization)
+            served = self._catalog.find(request.model_name, request.model_version)
+            answer = await self._run(request, served)
+        except Exception as error:
+            raise self._catalog.refuse("grpc", served, error) from None
+        served.meters.count_success("grpc", start)
+        return answer
 
     async def _run(self, request: Any, served: Served) -> dict[str, Any]:
         with Body(self._policy, self._budget) as held:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import logging
 import signal
 import socket
@@ -16,7 +17,7 @@ import uvicorn
 from lockstep import system
 from lockstep.errors import InvalidArgument, LockstepError
 from lockstep.serving.catalog import Catalog, first_failure
-from lockstep.serving.connections import impatient_protocol
+from lockstep.serving.connections import Connection
 from lockstep.serving.listening import Listener
 from lockstep.serving.routes import Application
 
@@ -97,17 +98,17 @@ class _Lifetime:
 
     def _config(self) -> uvicorn.Config:
         listener = self._listener
+        # uvicorn declares a class, and only calls it.
+        connect: Any = functools.partial(Connection, self._catalog.policy.seconds)
         return uvicorn.Config(
             self._application,
             interface="asgi3",
-            http=impatient_protocol(self._catalog.policy.seconds),
+            http=connect,
             ws="none",
             lifespan="off",
             log_config=None,
             access_log=False,
             proxy_headers=False,
-            # Load balancers keep idle connections for a minute, and must be the ones to close them.
-            timeout_keep_alive=int(2 * self._catalog.policy.seconds) + 1,
             ssl_certfile=listener.certificate,
             ssl_keyfile=listener.key,
         )
