@@ -9,7 +9,9 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -30,25 +32,37 @@ def make_rows(sample, count):
     return {name: random.permuted(x[:1].repeat(count, 0), axis=-1) for name, x in sample.items()}
 
 
+def peak_bytes(job, ended):
+    peak = 0
+    while not ended.wait(_LOOK_SECONDS):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            peak = max(peak, sum(x.memory_info().rss for x in [job, *job.children()]))
+    return peak
+
+
 def score(model, rows, device, folder):
     """The wall-clock seconds, and the most MB that the job's processes held together."""
     source, output = folder / "in.parquet", folder / "out"
     shutil.rmtree(output, ignore_errors=True)
     parquet.write_table(pa.table({name: stacked_column(x) for name, x in rows.items()}), source)
     words = ["batch", model, source, "--output", output, "--on", device]
-    command, start, peak = [sys.executable, "-m", "lockstep", *words], time.perf_counter(), 0
-    with psutil.Popen(command, env=ENVIRONMENT, stdout=subprocess.DEVNULL) as job:
-        while job.poll() is None:
-            with contextlib.suppress(psutil.NoSuchProcess, psutil.TimeoutExpired):
-                peak = max(peak, sum(x.memory_info().rss for x in [job, *job.children()]))
-                job.wait(_LOOK_SECONDS)
+    command, start = [sys.executable, "-m", "lockstep", *words], time.perf_counter()
+    with subprocess.Popen(command, env=ENVIRONMENT, stdout=subprocess.DEVNULL) as job:
+        ended = threading.Event()
+        with ThreadPoolExecutor(1) as watcher:
+            peak = watcher.submit(peak_bytes, psutil.Process(job.pid), ended)
+            try:
+                job.wait()
+            finally:
+                ended.set()
+            seconds = time.perf_counter() - start
     assert (output / "_SUCCESS").exists() and not (output / "_failures.jsonl").exists()
-    return time.perf_counter() - start, peak / 1e6
+    return seconds, peak.result() / 1e6
 
 
-def loop_over_run(session, rows, count):
+def loop_over_run(session, rows, firsts):
     start = time.perf_counter()
-    for first in range(0, count, _BATCH):
+    for first in firsts:
         session.run(None, {name: x[first : first + _BATCH] for name, x in rows.items()})
     return time.perf_counter() - start
 
@@ -75,11 +89,14 @@ def main() -> int:
         session = open_lockstep(model, arguments.on)
         for count in arguments.rows:
             rows = make_rows(sample, count)
-            loop_over_run(session, rows, 4 * _BATCH)
+            batches = range(0, count, _BATCH)
+            loop_over_run(session, rows, batches[:4])
+            # Half of the loop comes before the job and half after, as a machine's speed drifts.
+            direct = loop_over_run(session, rows, batches[::2])
             with tempfile.TemporaryDirectory() as folder:
                 seconds, peak = score(model, rows, arguments.on, Path(folder))
                 check_first_part(session, rows, Path(folder, "out"))
-            share = loop_over_run(session, rows, count) / seconds
+            share = (direct + loop_over_run(session, rows, batches[1::2])) / seconds
             print_row(name, f"{count:,}", f"{count / seconds:,.0f}", f"{share:.0%}", f"{peak:.0f}")
     return 0
 

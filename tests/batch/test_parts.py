@@ -1,12 +1,16 @@
 """How a job reads and writes files, and what it refuses at the start."""
 
+import errno
+import io
 import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as parquet
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 from support.models import random
 from support.scoring import expected, sample, save, write_rows
 
@@ -49,6 +53,50 @@ def test_each_row_comes_out_once_though_pieces_are_scored_twice(tmp_path, source
     assert [x["key"] for x in rows if x["error"]] == [0, 1, 2, 3, 42]
     for row in (x for x in rows if not x["error"]):
         assert_allclose(row["y"], expected(sample(row["key"])), 1e-6)
+
+
+def test_a_piece_is_scored_while_another_is_written(tmp_path, source, writer, monkeypatch):
+    write_rows(path := source / "a.parquet", range(20))
+    both_write, write = threading.Barrier(2, timeout=60), Results.writing
+    monkeypatch.setattr(Results, "writing", lambda *x: (both_write.wait(), write(*x))[1])
+    with ThreadPoolExecutor(2) as threads:
+        assert not any(threads.map(writer.write, pieces_of(path, tmp_path / "out", 4)))
+    rows = parquet.read_table(tmp_path / "out").to_pydict()
+    assert rows["key"] == list(range(20))
+    assert_allclose(rows["y"], [expected(sample(key)) for key in range(20)], 1e-6)
+
+
+@pytest.mark.parametrize("lengths", [[2], [1, 2]], ids=["equal", "unequal"])
+def test_large_results_keep_their_rows(tmp_path, lengths):
+    graph, w = "(int64[N, S] ids) => (float y) { y = Gather(w, ids) }", random(10, 12_000)
+    scorer = Scorer(Recipe(str(save(tmp_path, graph, w=w)), Engine(), batch_size=4), Layout())
+    ids = [[key % 10] * lengths[key % len(lengths)] for key in range(21)]
+    column = scorer.score_table(pa.table({"ids": ids}))["y"]
+    assert [len(cell) for cell in column] == list(map(len, ids))
+    found = column.combine_chunks().flatten().flatten()
+    assert_array_equal(found, w[np.concatenate(ids)].ravel())
+
+
+def test_a_full_disk_stops_the_job_and_is_no_fault_of_the_rows(
+    tmp_path, source, writer, monkeypatch
+):
+    class Full(io.BytesIO):
+        def write(self, content):
+            if self.tell() + len(content) > 100:
+                raise OSError(errno.ENOSPC, "No space left")
+            return super().write(content)
+
+    write_rows(path := source / "a.parquet", range(4))
+    monkeypatch.setattr(Results, "writing", lambda *_: Full())
+    monkeypatch.setattr(Results, "acknowledge", lambda *_: pytest.fail("The piece is not done."))
+    with pytest.raises(OSError, match="No space left"):
+        writer.write(pieces_of(path, tmp_path / "out", 4)[0])
+
+
+def test_a_file_that_leaves_the_page_cache_is_whole(tmp_path):
+    content = random(3 << 20).tobytes()
+    assert Results(DiskPlace(tmp_path)).write("large", content) == len(content)
+    assert (tmp_path / "large").read_bytes() == content
 
 
 def test_the_rows_of_a_damaged_row_group_are_reported(tmp_path, source, writer):

@@ -114,6 +114,13 @@ def test_killing_a_worker_and_then_the_job_loses_and_repeats_no_row(tmp_path):
     assert_scored(output, count, bad)
 
 
+def test_a_workers_error_stops_the_job_with_its_cause(tmp_path, capsys):
+    write_rows(source := tmp_path / "in.parquet", range(3))
+    words = ["batch", save(tmp_path), source, "--output", tmp_path / "out", "--only", "z"]
+    assert main(list(map(str, words))) == 2
+    assert "no output ['z']" in capsys.readouterr().err
+
+
 def is_running(process):
     try:
         return process.status() != psutil.STATUS_ZOMBIE

@@ -14,6 +14,9 @@ from lockstep.scoring.merging import Merger
 from lockstep.scoring.model import Model, TensorPort
 from lockstep.tools.inputs.conversion import convert
 
+# A smaller result of a run is copied faster than Arrow handles a chunk.
+_SMALLEST_CHUNK_BYTES = 64 << 10
+
 
 def score_blocks(model: Model, merger: Merger, columns: dict[TensorPort, Any]) -> list[Any] | None:
     """A column for each output. None if any row fails, or needs a run or a look of its own."""
@@ -31,7 +34,10 @@ def score_blocks(model: Model, merger: Merger, columns: dict[TensorPort, Any]) -
         if len(blocks) == 1:
             return blocks[0]
         order = np.argsort(np.concatenate(groups))
-        return [pa.concat_arrays(parts).take(order) for parts in zip(*blocks, strict=True)]
+        return [
+            pa.chunked_array([chunk for part in parts for chunk in part.chunks]).take(order)
+            for parts in zip(*blocks, strict=True)
+        ]
     except DeviceError:
         raise
     except Exception:  # Row by row, it turns out whose error that was.
@@ -57,6 +63,11 @@ def _score_block(model: Model, merger: Merger, columns: dict[TensorPort, Any]) -
         model.run({name: x[start : start + size] for name, x in feed.items()})
         for start in range(0, count, size)
     ]
-    return [
-        stacked_column(np.concatenate([x[port.name] for x in results])) for port in model.outputs
-    ]
+    return [_chunked_column([x[port.name] for x in results]) for port in model.outputs]
+
+
+def _chunked_column(batches: list[Array]) -> Any:
+    """Large results are not copied, and Parquet then encodes each of them within the caches."""
+    if batches[0].nbytes < _SMALLEST_CHUNK_BYTES:
+        batches = [np.concatenate(batches)]
+    return pa.chunked_array(list(map(stacked_column, batches)))

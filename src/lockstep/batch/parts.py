@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import threading
 import zipfile
 from collections.abc import Sequence
 from typing import Any
@@ -50,30 +51,38 @@ class _Cursor:
 
 
 class PartWriter:
+    """Threads may share it. They take turns at the model, and read and write meanwhile."""
+
     def __init__(self, scorer: Scorer, root: Place, results: Results) -> None:
         self.scorer, self._root, self._results = scorer, root, results
         self._cursor: _Cursor | None = None
+        self._reading, self._scoring = threading.Lock(), threading.Lock()
 
     def write(self, piece: Piece) -> list[Failure]:
         receipt = self._write_feeds(piece) if isinstance(piece, Feeds) else self._write_rows(piece)
         self._results.acknowledge(piece, receipt)
         return receipt.failures
 
+    def _read_rows(self, piece: Rows) -> Any:
+        with self._reading:
+            if self._cursor is None or not self._cursor.reaches(piece):
+                self._cursor = _Cursor(self._root, piece)
+            return self._cursor.read(piece)
+
     def _write_rows(self, piece: Rows) -> Receipt:
-        if self._cursor is None or not self._cursor.reaches(piece):
-            self._cursor = _Cursor(self._root, piece)
         file, sizes = self._root / piece.file, {}
-        if isinstance(table := self._cursor.read(piece), Exception):
+        if isinstance(table := self._read_rows(piece), Exception):
             # A store that is out of reach raises here, and stops the job, which can resume.
             file.status()
             errors = [f"Row group {piece.group} cannot be read: {table}"] * piece.count
         else:
             try:
-                content = _encode(result := self.scorer.score_table(table))
+                with self._scoring:
+                    result = self.scorer.score_table(table)
+                sizes[piece.result] = _write_table(self._results, piece.result, result)
             except (pa.ArrowException, InvalidArgument) as error:
                 errors = [f"The result cannot be written: {error}"] * piece.count
             else:
-                sizes[piece.result] = self._results.write(piece.result, content)
                 errors = result.columns[-1].to_pylist()
         first = piece.group_start + piece.start
         failures = [Failure(str(file), row, x) for row, x in enumerate(errors, first) if x]
@@ -81,7 +90,8 @@ class PartWriter:
 
     def _write_feeds(self, piece: Feeds) -> Receipt:
         contents = list(self._root.map(self._read_feed, piece.feeds))
-        outcomes = self.scorer.score_feeds([feed for feed, _ in contents])
+        with self._scoring:
+            outcomes = self.scorer.score_feeds([feed for feed, _ in contents])
         failures, archives = [], {}
         for feed, (_, others), outcome in zip(piece.feeds, contents, outcomes, strict=True):
             if isinstance(outcome, LockstepError):
@@ -122,12 +132,13 @@ def _archive(outputs: Tensors, others: Tensors) -> memoryview:
     return content.getbuffer()
 
 
-def _encode(table: Any) -> Any:
-    """Dictionaries and statistics of a tensor's elements cost much time, and serve nobody."""
+def _write_table(results: Results, path: str, table: Any) -> int:
+    """The file's size."""
+    # Dictionaries and statistics of a tensor's elements cost much time, and serve nobody.
     flat = [field.name for field in table.schema if not pa.types.is_nested(field.type)]
-    sink = pa.BufferOutputStream()
-    parquet.write_table(table, sink, use_dictionary=flat, write_statistics=flat)
-    return sink.getvalue()
+    with results.writing(path) as file:
+        parquet.write_table(table, file, use_dictionary=flat, write_statistics=flat)
+        return file.tell()
 
 
 def unify_types(results: Results, pieces: Sequence[Piece]) -> None:
@@ -147,7 +158,7 @@ def unify_types(results: Results, pieces: Sequence[Piece]) -> None:
     for fields, alike in groups.items():
         refined = {x.name: types[x.name] for x in fields if _is_refined_by(x.type, types[x.name])}
         for path in alike if refined else ():
-            results.write(path, _encode(_retyped(results.folder / path, refined)))
+            _write_table(results, path, _retyped(results.folder / path, refined))
 
 
 def _fields(part: Place) -> tuple[Any, ...]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import io
 import posixpath
 import re
 import shutil
@@ -19,9 +20,12 @@ from typing import IO, Any, Literal, TypeVar
 
 import pyarrow as pa
 
+from lockstep import system
 from lockstep.errors import InvalidArgument
 
 _REQUESTS_AT_ONCE = 16
+# From this size on, waiting for the disk costs less than taking new memory for the page cache.
+_SMALLEST_UNCACHED_BYTES = 8 << 20
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -58,8 +62,8 @@ class Place(abc.ABC):
     def open(self) -> IO[bytes]: ...
 
     @abc.abstractmethod
-    def write(self, content: Any, staging: Place) -> None:
-        """The file appears whole. On a disk, it is first written in the folder `staging`."""
+    def writing(self, staging: Place) -> contextlib.AbstractContextManager[IO[bytes]]:
+        """The file appears whole, or not at all. On a disk, it grows in the folder `staging`."""
 
     @abc.abstractmethod
     def remove_folder(self) -> None: ...
@@ -106,11 +110,16 @@ class DiskPlace(Place):
     def open(self) -> IO[bytes]:
         return self.path.open("rb")
 
-    def write(self, content: Any, staging: Place) -> None:
+    @contextlib.contextmanager
+    def writing(self, staging: Place) -> Iterator[IO[bytes]]:
         assert isinstance(staging, DiskPlace)
         for folder in (staging.path, self.path.parent):
             folder.mkdir(parents=True, exist_ok=True)
-        (partial := staging.path / f"{uuid.uuid4().hex}.partial").write_bytes(content)
+        with (partial := staging.path / f"{uuid.uuid4().hex}.partial").open("wb") as file:
+            yield file
+            if file.tell() >= _SMALLEST_UNCACHED_BYTES:
+                file.flush()
+                system.release_page_cache(file.fileno())
         partial.replace(self.path)
 
     def remove_folder(self) -> None:
@@ -156,9 +165,12 @@ class StorePlace(Place):
         file: IO[bytes] = self.store.open_input_file(self.key)
         return file
 
-    def write(self, content: Any, staging: Place) -> None:
+    @contextlib.contextmanager
+    def writing(self, staging: Place) -> Iterator[IO[bytes]]:
+        # Closing the store's own stream after a failure would publish a part of the file.
+        yield (content := io.BytesIO())
         with self.store.open_output_stream(self.key, compression=None) as file:
-            file.write(content)
+            file.write(content.getbuffer())
 
     def remove_folder(self) -> None:
         with contextlib.suppress(FileNotFoundError):

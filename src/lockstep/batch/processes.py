@@ -2,23 +2,70 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
-import itertools
 import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
-from concurrent.futures.process import BrokenProcessPool
+import traceback
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import wait
 from typing import Any, Self
 
 from lockstep.batch.pieces import Piece
 from lockstep.batch.worker import Assignment, Check, Columns, Report, Worker, WorkersLost
 from lockstep.scoring.hardware import local_capacity
 
-# One piece is scored while the next is on its way.
+# One piece is in the model while the other is being written, or read.
 _PIECES_FOR_A_WORKER = 2
+
+
+class _Child:
+    """The job's side of a worker process. Its first answer, None, says that it has the model."""
+
+    def __init__(self, assignment: Assignment, gpu: int) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.connection, other_end = context.Pipe()
+        self._process = context.Process(target=_attend, args=(other_end, assignment, gpu))
+        self.is_ready, self.unanswered = False, 0
+        with other_end:
+            self._process.start()
+
+    def ask(self, method: Callable[[Worker, Any], object], argument: object) -> None:
+        with _noticing_a_loss():
+            self.connection.send((method, argument))
+        self.unanswered += 1
+
+    def answer(self) -> Any:
+        with _noticing_a_loss():
+            answer = self.connection.recv()
+        if isinstance(answer, Exception):
+            raise answer
+        self.is_ready = True
+        self.unanswered -= answer is not None
+        return answer
+
+    def stop(self) -> None:
+        """Only an idle one gets the time to finish its writes to the cache."""
+        if self.is_ready and not self.unanswered:
+            with contextlib.suppress(OSError):
+                self.connection.send(None)
+        else:
+            self._process.kill()
+
+    def join(self) -> None:
+        self._process.join()
+        self.connection.close()
+
+
+@contextlib.contextmanager
+def _noticing_a_loss() -> Iterator[None]:
+    try:
+        yield
+    except (EOFError, OSError):
+        raise WorkersLost("A worker process was killed, or crashed.") from None
 
 
 class Processes:
@@ -26,85 +73,84 @@ class Processes:
 
     def __init__(self, workers: int = 0) -> None:
         self._wanted = workers
-        self._pool: ProcessPoolExecutor | None = None
+        self._children: list[_Child] = []
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *failure: object) -> None:
-        self._stop(at_once=failure[0] is not None)
+        self._stop()
 
     def check(self, assignment: Assignment, tables: set[Columns]) -> Check:
-        with self._working(assignment) as (pool, settled, _):
-            return pool.submit(_check, settled, tables).result()
+        with self._working(assignment, most_workers=1):
+            if not (first := self._children[0]).is_ready:
+                first.answer()
+            first.ask(Worker.check, tables)
+            check: Check = first.answer()
+            return check
 
     def score(self, assignment: Assignment, pieces: list[Piece]) -> Iterator[Report]:
-        waiting, running = iter(pieces), set[Future[Report]]()
-        with self._working(assignment) as (pool, settled, workers):
-            while True:
-                room = _PIECES_FOR_A_WORKER * workers - len(running)
-                running |= {
-                    pool.submit(_score, settled, x) for x in itertools.islice(waiting, room)
-                }
-                if not running:
-                    return
-                done, running = wait(running, return_when=FIRST_COMPLETED)
-                yield from (future.result() for future in done)
+        waiting, unreported = collections.deque(pieces), len(pieces)
+        with self._working(assignment, most_workers=len(pieces)):
+            by_connection: dict[Any, _Child] = {x.connection: x for x in self._children}
+            while unreported:
+                self._deal(waiting)
+                for connection in wait(by_connection):
+                    if (report := by_connection[connection].answer()) is not None:
+                        unreported -= 1
+                        yield report
+
+    def _deal(self, waiting: collections.deque[Piece]) -> None:
+        """A worker gets a second piece only while there are enough for the others."""
+        for held in range(_PIECES_FOR_A_WORKER):
+            for child in self._children:
+                is_plenty = len(waiting) > held * (len(self._children) - 1)
+                if child.is_ready and child.unanswered == held and is_plenty:
+                    child.ask(Worker.score, waiting.popleft())
 
     @contextlib.contextmanager
-    def _working(
-        self, assignment: Assignment
-    ) -> Iterator[tuple[ProcessPoolExecutor, Assignment, int]]:
+    def _working(self, assignment: Assignment, most_workers: int) -> Iterator[None]:
         capacity = local_capacity(assignment.recipe.engine.device)
         settled, workers = assignment.shared_among(self._wanted, [capacity])
-        if self._pool is None:
-            context = multiprocessing.get_context("spawn")
-            self._lifeline = context.Pipe(duplex=False)
-            arguments = self._lifeline[0], context.Value("i")
-            self._pool = ProcessPoolExecutor(workers, context, _begin, arguments)
         try:
-            yield self._pool, settled, workers
-        except BrokenProcessPool:
-            self._stop(at_once=True)
-            raise WorkersLost("A worker process was killed, or crashed.") from None
+            for position in range(len(self._children), min(workers, most_workers)):
+                self._children.append(_Child(settled, gpu=position))
+            yield
+        except WorkersLost:
+            self._stop()
+            raise
 
-    def _stop(self, *, at_once: bool) -> None:
-        if self._pool is not None:
-            if at_once:
-                self._lifeline[1].close()
-            self._pool.shutdown()
-            for end in self._lifeline:
-                end.close()
-        self._pool = None
-
-
-class _ThisProcess:
-    """The state of a worker process. Its `position` among the workers chooses its GPU."""
-
-    position = 0
-    worker: Worker | None = None
+    def _stop(self) -> None:
+        children, self._children = self._children, []
+        for child in children:
+            child.stop()
+        for child in children:
+            child.join()
 
 
-def _begin(lifeline: Any, count: Any) -> None:
-    def end_with_the_job() -> None:
-        lifeline.poll(None)
-        os._exit(1)
-
+def _attend(connection: Any, assignment: Assignment, gpu: int) -> None:
+    """A worker process's main thread. It only listens, so it notices at once if the job is gone."""
     # A terminal sends Ctrl+C to all processes, and it is for the job to act on it.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=end_with_the_job, daemon=True).start()
-    with count.get_lock():
-        _ThisProcess.position, count.value = count.value, count.value + 1
+    sending, workers = threading.Lock(), list[Worker]()
 
+    def answer(work: Callable[..., object], *arguments: object) -> None:
+        try:
+            result = work(*arguments)
+        except Exception as error:
+            error.add_note(f"In a worker:\n{traceback.format_exc()}")
+            result = error
+        try:
+            with sending:
+                connection.send(result)
+        except Exception:  # The job would wait for ever, where it outlives a lost worker.
+            os._exit(1)
 
-def _worker(assignment: Assignment) -> Worker:
-    _ThisProcess.worker = _ThisProcess.worker or Worker(assignment, _ThisProcess.position)
-    return _ThisProcess.worker
-
-
-def _check(assignment: Assignment, tables: set[Columns]) -> Check:
-    return _worker(assignment).check(tables)
-
-
-def _score(assignment: Assignment, piece: Piece) -> Report:
-    return _worker(assignment).score(piece)
+    with ThreadPoolExecutor(_PIECES_FOR_A_WORKER) as threads:
+        threads.submit(answer, lambda: workers.append(Worker(assignment, gpu)))
+        try:
+            while (request := connection.recv()) is not None:
+                method, argument = request
+                threads.submit(answer, method, workers[0], argument)
+        except (EOFError, OSError):
+            os._exit(1)

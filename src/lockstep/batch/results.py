@@ -10,8 +10,9 @@ import functools
 import json
 import posixpath
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import IO, Any
 
 from lockstep.batch.finding import Failure
 from lockstep.batch.pieces import Piece
@@ -62,9 +63,12 @@ class Results:
         """The job's own folder, which goes when the job is finished."""
         return self.folder / _RECORDS
 
+    def writing(self, path: str) -> AbstractContextManager[IO[bytes]]:
+        return (self.folder / path).writing(self.records)
+
     def write(self, path: str, content: Any) -> int:
-        (self.folder / path).write(content, self.records)
-        return len(content)
+        with self.writing(path) as file:
+            return file.write(content)
 
     def stopped_job(self) -> Manifest | None:
         """None for a new or empty folder. One that holds anything else is refused."""

@@ -79,6 +79,8 @@ class Crew(Protocol):
 
 
 class Worker:
+    """Several threads may `score` at once."""
+
     def __init__(self, assignment: Assignment, gpu: int = 0) -> None:
         self._warnings: list[str] = []
         with self._collecting_warnings():

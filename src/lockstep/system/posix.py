@@ -84,6 +84,13 @@ def write_at(descriptor: int, content: memoryview, offset: int) -> int:
     return os.pwrite(descriptor, content, offset)
 
 
+def release_page_cache(descriptor: int) -> None:
+    """Waits until a file is on the disk, so that the next one can have its pages of memory."""
+    if sys.platform == "linux":
+        os.fdatasync(descriptor)
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def replace_file(source: Path, target: Path) -> None:
     """Whoever has `target` open for reading keeps the old file."""
     os.replace(source, target)

@@ -121,6 +121,10 @@ def _transfer(function: Any, descriptor: int, memory: memoryview, offset: int) -
     return count.value
 
 
+def release_page_cache(descriptor: int) -> None:
+    """Windows has no such call for an open file."""
+
+
 def replace_file(source: Path, target: Path) -> None:
     """Another writer, or a virus scanner, may be in the way for a moment."""
     for seconds in _PAUSES_BEFORE_RETRIES:
