@@ -19,6 +19,8 @@ from support.sessions import LAYERS, session_on
 import lockstep
 from lockstep import OrtValue
 from lockstep.runtime.cuda.driver import Driver
+from lockstep.tools.engines import Engine
+from lockstep.tools.runners.child import device_probe
 
 # Like NVIDIA's, it counts no card before `cuInit`.
 STUB_DRIVER = """
@@ -118,21 +120,36 @@ def test_tensors_on_the_second_gpu_leave_the_first_and_the_context_alone(
     assert (driver.opened, driver.thread.gpu, torch.current) == ({1}, current, 0)
 
 
-@pytest.mark.parametrize("as_bytes", [True, False])
-def test_a_model_from_memory_starts_the_driver_without_its_cache(
-    as_bytes, driver, monkeypatch, tmp_path
-):
-    seen, call = [], Driver.call
+@pytest.fixture
+def cache_switches(driver, monkeypatch):
+    """Gets the value of the driver's variable at each of its starts."""
+    seen, attempt = [], Driver.attempt
 
     def note_the_start(self, name, *arguments):
         if name == "cuInit":
             seen.append(os.environ.get("CUDA_CACHE_DISABLE"))
-        call(self, name, *arguments)
+        return attempt(self, name, *arguments)
 
     monkeypatch.delenv("CUDA_CACHE_DISABLE", raising=False)
     # A real driver may have started in an earlier test.
     monkeypatch.setattr("lockstep.runtime.cuda.driver.load_driver", functools.cache(Driver))
-    monkeypatch.setattr(Driver, "call", note_the_start)
+    monkeypatch.setattr(Driver, "attempt", note_the_start)
+    yield seen
+    assert "CUDA_CACHE_DISABLE" not in os.environ
+
+
+@pytest.mark.parametrize("is_off", ["1", ""])
+def test_the_drivers_cache_is_off_with_ours_in_commands_too(is_off, cache_switches, monkeypatch):
+    monkeypatch.setenv("LOCKSTEP_NO_CACHE", is_off)
+    Engine("cuda").new_device()
+    device_probe.driver(lambda facts: None)
+    assert cache_switches == [is_off or None] * 2
+
+
+@pytest.mark.parametrize("as_bytes", [True, False])
+def test_a_model_from_memory_starts_the_driver_without_its_cache(
+    as_bytes, cache_switches, tmp_path
+):
     (path := tmp_path / "model.onnx").write_bytes(LAYERS)
     lockstep.InferenceSession(LAYERS if as_bytes else path, providers=["CUDAExecutionProvider"])
-    assert seen == ["1" if as_bytes else None] and "CUDA_CACHE_DISABLE" not in os.environ
+    assert cache_switches == ["1" if as_bytes else None]

@@ -12,6 +12,7 @@ from typing import Any
 
 from lockstep import system
 from lockstep.errors import DeviceError
+from lockstep.store.folder import is_cache_off
 
 OLDEST_DRIVER = 12000  # CUDA 12.0, which driver 525 brought.
 LIBRARY = system.CUDA_DRIVER
@@ -111,6 +112,11 @@ class Driver:
         self.call(name, byref(result), *arguments)
         return result.value or 0
 
+    def start(self) -> int:
+        """The status of `cuInit`. Where lockstep's cache is switched off, so is the driver's."""
+        with without_code_cache() if is_cache_off() else contextlib.nullcontext():
+            return self.attempt("cuInit", 0)
+
     def integer(self, name: str, *arguments: Any) -> int:
         result = c_int()
         self.call(name, byref(result), *arguments)
@@ -131,12 +137,9 @@ def spell_version(version: int) -> str:
 @functools.cache
 def load_driver() -> Driver:
     driver = Driver()
-    try:
-        driver.call("cuInit", 0)
-    except DeviceError as error:
-        raise DeviceError(
-            f"the NVIDIA driver did not start: {error}. `lockstep doctor` tells why"
-        ) from None
+    if status := driver.start():
+        error = driver.error("cuInit", status)
+        raise DeviceError(f"the NVIDIA driver did not start: {error}. `lockstep doctor` tells why")
     return driver
 
 

@@ -47,7 +47,7 @@ def has_usable_gpu() -> bool:
         if counted is not None:
             # No driver that is new enough supports a card that is too old.
             return counted > 0
-        driver.attempt("cuInit", 0)
+        driver.start()
         driver.attempt("cuDeviceGetCount", ctypes.byref(count))
     return count.value > 0 and shortcoming(identify(driver, 0), driver.version) is None
 

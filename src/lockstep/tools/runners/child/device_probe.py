@@ -40,7 +40,7 @@ class _Warnings(logging.Handler):
 def driver(report: Report) -> None:
     library = Driver()
     report({"version": library.version})
-    if status := library.attempt("cuInit", 0):
+    if status := library.start():
         report({"status": status})
         raise library.error("cuInit", status)
     gpus = [identify(library, x) for x in range(library.integer("cuDeviceGetCount"))]
