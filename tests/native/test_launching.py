@@ -103,6 +103,22 @@ def test_a_program_starts_with_no_signal_ignored_or_blocked_for_it():
     assert masks[0] == 0 and not masks[1] >> signal.SIGPIPE - 1 & 1
 
 
+def test_the_launcher_imports_neither_the_engine_nor_the_other_commands():
+    process = python("-X", "importtime", *EXEC, "true")
+    imported = {line.rpartition(" ")[2] for line in process.stderr.splitlines()}
+    assert process.returncode == 0 and "lockstep.native.launching" in imported
+    assert not {"numpy", "llvmlite", "typer"} & imported
+
+
+@pytest.mark.parametrize(
+    ("words", "printed"),
+    [("--help", "PROGRAM"), ("-- echo --help!", "--help!"), ("echo a --help", "a --help")],
+)
+def test_only_options_before_the_program_are_the_launchers(words, printed):
+    process = python(*EXEC, *words.split())
+    assert process.returncode == 0 and printed in process.stdout
+
+
 def test_without_a_working_compiler_the_program_runs_after_a_warning():
     process = python(*EXEC, "echo", "ran", CC="false")
     assert (process.returncode, process.stdout) == (0, "ran\n")

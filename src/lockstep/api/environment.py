@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import platform
 from collections.abc import Sequence
 
 from lockstep.api.providers import CPU, CUDA, TENSORRT, get_available_providers
 from lockstep.api.values import OrtValue
 from lockstep.errors import InvalidArgument
-from lockstep.store.versions import release
+from lockstep.store.versions import build_info, release
 
 _global_threads = 0
 
@@ -18,7 +17,7 @@ def get_version_string() -> str:
 
 
 def get_build_info() -> str:
-    return f"lockstep {release()}, Python {platform.python_version()}, {platform.machine()}"
+    return build_info()
 
 
 def print_debug_info() -> None:

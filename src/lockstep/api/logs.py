@@ -9,9 +9,8 @@ import logging
 import os
 from collections.abc import Iterator
 
+from lockstep.api import SESSION_LOG_VARIABLE
 from lockstep.errors import InvalidArgument
-
-SESSION_LOG_VARIABLE = "LOCKSTEP_SESSION_LOG"
 
 _LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR, logging.CRITICAL)
 _lowest = contextvars.ContextVar("lowest_level", default=logging.NOTSET)

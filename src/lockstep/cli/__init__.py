@@ -2,39 +2,36 @@
 
 from __future__ import annotations
 
-import io
+import itertools
 import os
 import sys
 from collections.abc import Sequence
 
-from lockstep.cli import batch, diagnosing, doctor, engines, execute, quantizing, serve, trtexec
-from lockstep.cli.commands import app
-from lockstep.cli.failures import TRACEBACK_VARIABLE, explain
-from lockstep.cli.terminal import complain
-
-for _command in (diagnosing.compare, diagnosing.bisect, diagnosing.reduce):
-    app.command()(_command)
-app.command()(quantizing.quantize)
-app.command()(engines.build)
-app.command()(engines.cache)
-app.command(context_settings=trtexec.SETTINGS)(trtexec.trtexec)
-app.command()(doctor.doctor)
-app.command()(batch.batch)
-app.command()(serve.serve)
-app.command("exec", context_settings=execute.SETTINGS)(execute.execute)
-app.command()(execute.native)
-
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     words = list(sys.argv[1:] if arguments is None else arguments)
     try:
-        return app(words or ["--help"], prog_name="lockstep", standalone_mode=False) or 0
+        if _is_plain_exec(words):
+            # Importing the other commands and their parser would double a program's warm start.
+            from lockstep.native.launching import launch
+
+            launch(words[1:])
+        from lockstep.cli.dispatch import dispatch
+
+        return dispatch(words)
     except Exception as error:
+        from lockstep.cli.failures import TRACEBACK_VARIABLE, explain
+        from lockstep.cli.terminal import complain
+
         if os.environ.get(TRACEBACK_VARIABLE):
             raise
         message, status = explain(error)
         complain(message)
         return status
+
+
+def _is_plain_exec(words: list[str]) -> bool:
+    """Whether it is `exec` with a program, and with none of its own options, which are long."""
+    options = itertools.takewhile(lambda word: word.startswith("-"), words[1:])
+    return len(words) > 1 and words[0] == "exec" and not any(x.startswith("--") for x in options)

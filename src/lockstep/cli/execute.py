@@ -1,6 +1,5 @@
 """The commands `exec` and `native`, which put lockstep in the place of onnxruntime."""
 
-import shutil
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -23,9 +22,7 @@ def execute(
     """Run a program with lockstep in the place of onnxruntime, in Python or any other language."""
     from lockstep.native.launching import launch
 
-    is_for_python = words[0].startswith("-") or words[0].endswith(".py")
-    command = None if is_for_python else shutil.which(words[0])
-    launch([command, *words[1:]] if command else [sys.executable, *words], is_python=not command)
+    launch(words)
 
 
 def native(

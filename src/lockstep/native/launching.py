@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import logging
 import os
+import shutil
 import sys
 import tempfile
 from pathlib import Path
 from typing import NoReturn
 
 from lockstep import system
-from lockstep.api.logs import SESSION_LOG_VARIABLE
+from lockstep.api import SESSION_LOG_VARIABLE
 from lockstep.compat import child_environment
 from lockstep.errors import Fail
 from lockstep.native import installation
@@ -19,11 +19,15 @@ from lockstep.native.library import cached_stand_in
 _SUPERVISOR = Path(__file__).with_name("supervisor.py")
 _USUAL_CAUSE = "A program that has onnxruntime linked statically cannot be redirected."
 
-_log = logging.getLogger("lockstep")
 
+def launch(words: list[str]) -> NoReturn:
+    """This process becomes the program, or on Linux its supervisor.
 
-def launch(command: list[str], *, is_python: bool) -> NoReturn:
-    """This process becomes the program, or on Linux its supervisor."""
+    `words` start with a command, or else are Python's arguments.
+    """
+    is_for_python = words[0].startswith("-") or words[0].endswith(".py")
+    program = None if is_for_python else shutil.which(words[0])
+    command = [program, *words[1:]] if program else [sys.executable, *words]
     environment = child_environment(os.environ)
     if not installation.is_supported():
         system.become(command, environment)
@@ -32,8 +36,9 @@ def launch(command: list[str], *, is_python: bool) -> NoReturn:
         environment["LD_AUDIT"] = _audit_modules(Path(scratch))
     except Fail as error:
         # Most programs in Python have no use for the library.
-        if not is_python:
-            _log.warning("warning: only programs in Python are redirected. %s", error)
+        if program:
+            warning = f"warning: only programs in Python are redirected. {error}"
+            print(warning, file=sys.stderr, flush=True)
         cause = str(error)
     log = os.path.abspath(environment.get(SESSION_LOG_VARIABLE) or Path(scratch, "sessions"))
     environment[SESSION_LOG_VARIABLE] = log

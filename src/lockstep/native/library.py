@@ -5,19 +5,18 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from lockstep.api.environment import get_build_info
+from lockstep import system
 from lockstep.compat import ONNXRUNTIME_VERSION
 from lockstep.errors import Fail
 from lockstep.native import installation, sources
 from lockstep.store.folder import note_use, replacing, short_digest, usable_folder
-from lockstep.store.reading import File
+from lockstep.store.versions import build_info
 
 NAME, SONAME, REDIRECT = "libonnxruntime.so", "libonnxruntime.so.1", "lockstep-redirect.so"
 
@@ -30,8 +29,7 @@ _RELEASES = [f"1.{minor}.{patch}" for minor in range(7, 61) for patch in range(8
 _MOST_COMPILER_OUTPUT = 600
 
 
-@dataclass(frozen=True)
-class StandIn:
+class StandIn(NamedTuple):
     """The library, and the module for `LD_AUDIT` that leads to it."""
 
     library: Path
@@ -55,13 +53,18 @@ def cached_stand_in(spare_folder: Path) -> StandIn:
     with contextlib.suppress(OSError):
         stem = usable_folder().absolute() / f"{key}.{short_digest(usable_folder().absolute())}"
         stand_in = StandIn(library=Path(f"{stem}.so"), redirect=Path(f"{stem}-redirect.so"))
-        paths = stand_in.library, stand_in.redirect
-        if not all(path.exists() and File(path).is_trusted() for path in paths):
+        if not all(map(_is_usable, stand_in)):
             _build(stand_in, is_private=True)
-        for path in paths:
+        for path in stand_in:
             note_use(path)
         return stand_in
     return write_stand_in(spare_folder)
+
+
+def _is_usable(path: Path) -> bool:
+    with contextlib.suppress(FileNotFoundError), open(system.open_for_reading(path), "rb") as file:
+        return system.is_trusted(file.fileno())
+    return False
 
 
 def build_probe(folder: Path) -> Path:
@@ -79,7 +82,7 @@ def _installation() -> dict[str, str]:
         "PACKAGE_FOLDERS": ascii(installation.package_folders()),
         "SOURCE_DIGEST": sources.source_digest(),
         "ONNXRUNTIME_VERSION": ONNXRUNTIME_VERSION,
-        "BUILD_INFO": get_build_info(),
+        "BUILD_INFO": build_info(),
     }
 
 
@@ -112,6 +115,8 @@ def _build(stand_in: StandIn, *, is_private: bool) -> None:
 
 
 def _compile(arguments: list[str], folder: str) -> None:
+    import subprocess  # A warm `lockstep exec` has no use for it.
+
     subject = "The stand-in for onnxruntime's library"
     if (compiler := installation.find_compiler()) is None:
         raise Fail(f"{subject} cannot be built without a compiler. {installation.COMPILER_ADVICE}")

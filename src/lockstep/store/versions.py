@@ -6,6 +6,7 @@ import functools
 import hashlib
 import importlib.util
 import os
+import platform
 import sys
 from pathlib import Path
 
@@ -21,6 +22,10 @@ _SHAPING_THE_OUTPUT = ("llvmlite", "ml_dtypes", "numpy", "onnx")
 
 def release() -> str:
     return str(sys.modules["lockstep"].__version__)
+
+
+def build_info() -> str:
+    return f"lockstep {release()}, Python {platform.python_version()}, {platform.machine()}"
 
 
 @functools.cache
