@@ -34,5 +34,5 @@ def run_in_background(run: Callable[[], list[Any]], callback: Callback, user_dat
 
 @functools.cache
 def _executor(process: int) -> Threads:
-    """One for each process, as threads do not survive a fork."""
+    """The pool of this process, as threads do not survive a fork."""
     return Threads(_MOST_THREADS, "lockstep-async")

@@ -32,7 +32,7 @@ class _Session(Protocol):
 
 
 class IOBinding:
-    """Bound memory is read and written by each run. One thread at a time may use a binding."""
+    """The memory that each run reads and writes. One thread at a time may use a binding."""
 
     def __init__(self, session: _Session) -> None:
         signature = session._runner.signature
@@ -47,7 +47,7 @@ class IOBinding:
         self._last: tuple[Runner, BoundRun] | None = None
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
-        """Takes whatever `run` takes as a feed."""
+        """Binds an input to whatever `run` takes as a feed."""
         port = _port("input", name, self._input_ports)
         accepted = accept(name, port.type, arr_on_cpu)
         given = arr_on_cpu.content if isinstance(arr_on_cpu, OrtValue) else arr_on_cpu
@@ -69,7 +69,10 @@ class IOBinding:
         shape: Sequence[int],
         buffer_ptr: int,
     ) -> None:
-        """`element_type` is a NumPy type or ONNX's number. The caller keeps the memory alive."""
+        """Binds an input to memory that the caller keeps alive.
+
+        `element_type` is a NumPy type or ONNX's number.
+        """
         gpu = gpu_number(device_type, device_id)
         self.bind_cpu_input(
             name, at_pointer(f"Input {name!r}", gpu, element_type, shape, buffer_ptr)
@@ -84,7 +87,7 @@ class IOBinding:
         shape: Sequence[int] | None = None,
         buffer_ptr: int | None = None,
     ) -> None:
-        """Without a pointer, a run allocates the output, and later ones reuse it while it fits."""
+        """Binds an output to a buffer, or to a device, where runs allocate it and reuse it."""
         gpu = gpu_number(device_type, device_id)
         if buffer_ptr is None:
             _port("output", name, self._output_ports)
@@ -129,10 +132,10 @@ class IOBinding:
             open_card(gpu).synchronize()
 
     def synchronize_outputs(self) -> None:
-        """Outputs are complete when a run returns."""
+        """Does nothing, as outputs are complete when a run returns."""
 
     def get_outputs(self) -> list[OrtValue]:
-        """Those of the last run, in the order in which they were bound."""
+        """The last run's outputs, in the order in which they were bound."""
         values = []
         for name, destination in self._outputs.items():
             content = self._results.get(name, destination)

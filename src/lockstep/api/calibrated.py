@@ -19,7 +19,7 @@ _log = logging.getLogger("lockstep")
 
 
 def in_int8(source: Source, settings: Mapping[str, str]) -> Source:
-    """`settings` are the options of `TensorrtExecutionProvider`."""
+    """The model quantized by the table that `TensorrtExecutionProvider`'s `settings` name."""
     model, name = take_over(source) or load_model(source), settings.get(_TABLE)
     if is_quantized(model):
         if name:

@@ -13,7 +13,7 @@ _NVIDIA = 0x10DE
 
 
 class OrtDevice:
-    """Stands for `device_type` and `device_id` wherever a call takes them. It opens no GPU.
+    """The host or one GPU, for any call that takes `device_type` and `device_id`. It opens no GPU.
 
     The constructor is that of onnxruntime's native class, where a vendor may precede the id.
     """

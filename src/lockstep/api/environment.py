@@ -33,7 +33,7 @@ def has_collective_ops() -> bool:
 def set_global_thread_pool_sizes(
     intra_op_num_threads: int = 0, inter_op_num_threads: int = 0
 ) -> None:
-    """The threads of later sessions whose `use_per_session_threads` is off."""
+    """Sets the threads of later sessions whose `use_per_session_threads` is off."""
     global _global_threads
     _global_threads = intra_op_num_threads
 
@@ -63,12 +63,12 @@ def get_all_providers() -> list[str]:
 def preload_dlls(
     cuda: bool = True, cudnn: bool = True, msvc: bool = True, directory: str | None = None
 ) -> None:
-    """There is nothing to load: the GPU needs its driver alone."""
+    """Does nothing, as the GPU needs its driver alone."""
 
 
 def disable_telemetry_events() -> None:
-    """lockstep has no telemetry."""
+    """Does nothing, as lockstep has no telemetry."""
 
 
 def enable_telemetry_events() -> None:
-    """lockstep has no telemetry."""
+    """Does nothing, as lockstep has no telemetry."""

@@ -19,7 +19,7 @@ logging.getLogger("lockstep").addFilter(lambda record: record.levelno >= _lowest
 
 
 def set_default_logger_severity(level: int, /) -> None:
-    """0 is verbose, 1 information, 2 warnings, 3 errors, and 4 fatal errors only."""
+    """Sets the log level: 0 is verbose, 1 information, 2 warnings, 3 errors, and 4 fatal ones."""
     if not 0 <= level < len(_LEVELS):
         raise InvalidArgument(f"The severity must be from 0 to 4, not {level}.")
     logging.getLogger("lockstep").setLevel(_LEVELS[level])

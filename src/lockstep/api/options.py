@@ -16,7 +16,7 @@ from lockstep.store.source import Initializer
 
 
 class GraphOptimizationLevel(enum.IntEnum):
-    """`ORT_DISABLE_ALL` switches off every rewrite and fusion. The other levels enable them all."""
+    """onnxruntime's levels. All but `ORT_DISABLE_ALL` enable every rewrite and fusion."""
 
     ORT_DISABLE_ALL = 0
     ORT_ENABLE_BASIC = 1
@@ -94,20 +94,20 @@ class SessionOptions:
         return _entry(self._entries, key)
 
     def add_provider(self, name: str, options: Mapping[str, str], /) -> None:
-        """For a session that is given no `providers`."""
+        """Lists a provider, for a session that is given no `providers`."""
         self._providers[name] = dict(options)
 
     def has_providers(self) -> bool:
         return bool(self._providers)
 
     def add_operator(self, domain: str, name: str, lowering: Function, /) -> None:
-        """`lowering(builder, *inputs, **attributes)` gives the outputs of such a node."""
+        """Defines an operator by `lowering(builder, *inputs, **attributes)`."""
         self._operators.add_operator(domain, name, lowering)
 
     def add_numpy_operator(
         self, domain: str, name: str, function: Function, /, outputs: Function | None = None
     ) -> None:
-        """`function(*arrays, **attributes)` runs on the host. `outputs` declares its results."""
+        """Defines an operator by `function(*arrays, **attributes)`. `outputs` declares results."""
         self._operators.add_numpy_operator(domain, name, function, outputs)
 
     def register_custom_ops_library(self, path: str, /) -> None:
@@ -117,14 +117,14 @@ class SessionOptions:
         )
 
     def add_initializer(self, name: str, value: OrtValue, /) -> None:
-        """A copy of the value replaces the initializer of this name, if the model has one."""
+        """Replaces the initializer of this name, if the model has one, by a copy of the value."""
         _require_new([name], self._initializers)
         self._initializers[name] = _initializer(name, value, is_external=False)
 
     def add_external_initializers(
         self, names: Sequence[str], values: Sequence[OrtValue], /
     ) -> None:
-        """Copies of the values replace initializers in external data, whose files may be absent."""
+        """Replaces initializers in external data, whose files may be absent, by copies."""
         _require_new(names, self._initializers, values)
         pairs = zip(names, values, strict=True)
         self._initializers |= {name: _initializer(name, x, is_external=True) for name, x in pairs}
@@ -132,7 +132,7 @@ class SessionOptions:
     def add_external_initializers_from_files_in_memory(
         self, names: Sequence[str], buffers: Sequence[Any], lengths: Sequence[int], /
     ) -> None:
-        """Copies of the buffers stand for all files of external data, by their locations."""
+        """Replaces all files of external data, by their locations, with copies of the buffers."""
         _require_new(names, self._files, buffers, lengths)
         files = {}
         for name, buffer, length in zip(names, buffers, lengths, strict=True):
@@ -145,7 +145,7 @@ class SessionOptions:
 
 @dataclass(slots=True)
 class RunOptions:
-    """Setting `terminate`, from any thread, ends the runs that have these options with `Fail`.
+    """The settings of a run. Setting `terminate`, from any thread, ends its runs with `Fail`.
 
     The other fields have no effect, and of the entries only that for arena shrinkage has one.
     """

@@ -41,7 +41,7 @@ class Profile:
             self.observe(name, began, time.perf_counter_ns())
 
     def write(self) -> str:
-        """Into a new file, whose name it returns."""
+        """Writes the trace into a new file, and returns its name."""
         if len(self._events) >= MOST_EVENTS:
             _log.warning("The profile holds only the first %d events.", MOST_EVENTS)
         lines = ",\n".join([json.dumps(self._entry(*event)) for event in self._events])

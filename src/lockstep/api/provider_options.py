@@ -143,7 +143,7 @@ _DEFAULTS = {
 
 
 def checked_options(provider: str, given: Mapping[str, Any]) -> dict[str, str]:
-    """With the defaults filled in. A flag comes out as 0 or 1."""
+    """A provider's options as text, checked and with their defaults. A flag is 0 or 1."""
     numbers, flags, known = _NUMBERS[provider], _FLAGS[provider], _names(provider)
     if provider == CPU:
         # Programs pass one set of options to whichever provider they have found.

@@ -41,7 +41,7 @@ _ONLY_IN_ONNXRUNTIME = tuple(
 
 @dataclass(frozen=True)
 class Choice:
-    """`providers` are those in effect with their options, the one that runs the model first."""
+    """A session's device and precision, and its providers in effect, the running one first."""
 
     providers: Mapping[str, Mapping[str, str]]
     device: Device

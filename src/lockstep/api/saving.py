@@ -22,7 +22,7 @@ _ALIGNMENT = 4096
 
 
 def save_model(source: Source, path: Path, options: Options, entries: Mapping[str, str]) -> None:
-    """The nodes stay as they are, since lockstep's optimizations have no form in ONNX."""
+    """Saves the model with its nodes as they are: our optimizations have no form in ONNX."""
     model = load_model(source).with_fixed_dimensions(options)
     proto = whole_proto(model)
     shapes = {port.name: port.type.shape or () for port in model.body.inputs}

@@ -137,7 +137,7 @@ class InferenceSession:
 
     @property
     def _digest(self) -> str:
-        """That of the bytes which were loaded."""
+        """The digest of the bytes that were loaded."""
         return self._source.digest
 
     def __start(self, listed: dict[str, dict[str, str]]) -> None:
@@ -163,7 +163,7 @@ class InferenceSession:
 
     @without_forks()
     def __load(self, listed: dict[str, dict[str, str]]) -> None:
-        """Changes nothing if it fails."""
+        """Loads the model for these providers. Changes nothing if it fails."""
         if CPU in listed and self._settings._entries.get(NO_CPU) == "1":
             raise InvalidArgument(
                 f"The entry {NO_CPU} forbids the CPU, but the providers are {list(listed)}. List "
@@ -257,7 +257,7 @@ class InferenceSession:
         user_data: Any,
         run_options: RunOptions | None = None,
     ) -> None:
-        """Another thread calls `callback(outputs, user_data, error)`. No error is an empty text."""
+        """Runs in another thread, which calls `callback(outputs, user_data, error or "")`."""
         run = functools.partial(self.run, copy.copy(output_names), dict(input_feed), run_options)
         run_in_background(run, callback, user_data)
 
@@ -267,7 +267,7 @@ class InferenceSession:
     def run_with_iobinding(
         self, iobinding: IOBinding, run_options: RunOptions | None = None
     ) -> None:
-        """Returns when the outputs are complete."""
+        """Runs on the bound memory, and returns when the outputs are complete."""
         if run_options is None and self._profile is None:
             iobinding._run(self, None)
         else:
@@ -307,7 +307,7 @@ class InferenceSession:
         return copy.deepcopy(self._runner.signature.metadata)
 
     def get_session_options(self) -> SessionOptions:
-        """A copy. Changing it does not change the session."""
+        """A copy of the options. Changing it does not change the session."""
         return copy.deepcopy(self._settings)
 
     def get_providers(self) -> list[str]:
@@ -324,7 +324,7 @@ class InferenceSession:
         self.__load(list_providers(providers, provider_options))
 
     def disable_fallback(self) -> None:
-        """A run that fails is never tried again on another provider anyway."""
+        """Has no effect: a run that fails is never tried again on another provider."""
 
     def enable_fallback(self) -> None:
         """Has no effect: a run that fails raises its error."""

@@ -31,7 +31,7 @@ _log = logging.getLogger("lockstep")
 def open_as_tensorrt(
     source: Source, device: Device, options: Options, settings: Mapping[str, str]
 ) -> Runner:
-    """`settings` are the provider's options."""
+    """Opens a model through an engine that is built and cached as the provider's `settings` say."""
     _log.warning(
         "TensorrtExecutionProvider runs lockstep's own engines. NVIDIA's TensorRT library is not "
         "involved."
@@ -85,7 +85,7 @@ def _origin(source: Source) -> dict[str, str]:
 
 
 def _fresh_engine(path: Path, source: Source) -> Source | None:
-    """None also if another user can have put it there, as its native code would run."""
+    """The cached engine, if it is current and no other user can have put its code there."""
     with contextlib.suppress(OSError):
         if File(path).is_trusted():
             stored = Source(path)

@@ -23,7 +23,7 @@ _SUBJECT = "The OrtValue"
 
 
 class OrtValue(Wrapped):
-    """Made by the class methods and by runs. `content` is what a feed would hold."""
+    """A value for or from a run. `content` is what a feed would hold."""
 
     def __init__(self, content: Any, declared: ValueType | None = None) -> None:
         self.content, self._declared = content, declared
@@ -37,7 +37,7 @@ class OrtValue(Wrapped):
         device_id: int = 0,
         vendor_id: int = -1,
     ) -> OrtValue:
-        """On the CPU it shares the array's memory."""
+        """Wraps an array on the CPU, or copies it to a GPU."""
         if not isinstance(numpy_obj, np.ndarray):
             raise InvalidArgument(f"{_SUBJECT} needs an array, not a {type(numpy_obj).__name__}.")
         gpu = gpu_number(device_type, device_id, vendor_id)
@@ -62,7 +62,7 @@ class OrtValue(Wrapped):
         device_id: int = 0,
         vendor_id: int = -1,
     ) -> OrtValue:
-        """Its contents are undefined."""
+        """A new tensor, whose contents are undefined."""
         gpu = gpu_number(device_type, device_id, vendor_id)
         return cls(_uninitialized(shape, element_type, gpu))
 
@@ -102,7 +102,7 @@ class OrtValue(Wrapped):
         return list(self.tensor.shape)
 
     def data_type(self) -> str:
-        """Such as `tensor(float)`."""
+        """The type as onnxruntime spells it, such as `tensor(float)`."""
         if self._declared is not None and not self.is_tensor():
             return str(self._declared)
         return str(ValueType("tensor", dtype_of(self.tensor)))
@@ -146,7 +146,7 @@ class OrtValue(Wrapped):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        """No `stream` has to wait, since lockstep's work is complete when its calls return."""
+        """Exports the tensor. No `stream` has to wait, as work is complete when calls return."""
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
             raise BufferError(f"{_SUBJECT} is exported only on its own device.")
         tensor = clone(self.tensor, gpu_of(self.tensor)) if copy else self._shared()

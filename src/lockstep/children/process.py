@@ -29,7 +29,7 @@ _MOST_LAST_WORDS = 300
 
 
 class ChildFailed(Exception):
-    """`kind` is crash, hang, error, or the `kind_of_failure` of the child's exception."""
+    """A failed call. `kind` is crash, hang, error, or the exception's `kind_of_failure`."""
 
     def __init__(self, kind: str, message: str) -> None:
         super().__init__(message)
@@ -47,7 +47,7 @@ class Python:
 
 
 def package_folders() -> list[str]:
-    """This process's own, without the one in which lockstep stands in for onnxruntime."""
+    """This process's module path, without the folder where lockstep stands in for onnxruntime."""
     return [x for x in sys.path if x and not Path(x).is_relative_to(_PACKAGE / "compat")]
 
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def serve(module_name: str) -> None:
-    """A request names a function of that module, and holds its arguments after the `Report`."""
+    """Answers requests, each of which names a function of the module and its arguments."""
     _crash_quietly()
     # Whatever a library prints must not end up among the answers.
     answers, sending = os.fdopen(os.dup(1), "wb"), threading.Lock()
@@ -49,7 +49,7 @@ def serve(module_name: str) -> None:
 
 
 def _crash_quietly() -> None:
-    """Without a core dump or a dialog. This Python may not have `lockstep.system`."""
+    """Switches off core dumps and dialogs. This Python may not have `lockstep.system`."""
     if sys.platform == "win32":
         import msvcrt
 

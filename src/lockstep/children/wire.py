@@ -19,7 +19,7 @@ def send(stream: IO[bytes], message: dict[str, Any]) -> None:
 
 
 def receive(stream: IO[bytes]) -> dict[str, Any]:
-    """Raises EOFError once the other side is gone."""
+    """Reads one message. Raises EOFError once the other side is gone."""
     length = int.from_bytes(_read(stream, _LENGTH_BYTES), "little")
     message: dict[str, Any] = _decode(json.loads(_read(stream, length)), stream)
     return message

@@ -37,7 +37,7 @@ def install() -> None:
 
 
 def child_environment(environment: Mapping[str, str]) -> dict[str, str]:
-    """In which every Python process gets lockstep for onnxruntime."""
+    """An environment in which every Python process gets lockstep for onnxruntime."""
     folders = filter(None, [str(_SHADOW), environment.get("PYTHONPATH")])
     return {**environment, "PYTHONPATH": os.pathsep.join(folders)}
 
@@ -57,7 +57,7 @@ def import_real() -> ModuleType:
 
 @functools.cache
 def _import_behind_stand_in() -> ModuleType:
-    """Its modules import each other by name, so it needs that name to itself for a moment."""
+    """Imports the real package, which has its name to itself for a moment, as its modules need."""
     path, stand_ins = list(sys.path), _take_modules()
     sys.path[:] = _ordinary_path()
     try:

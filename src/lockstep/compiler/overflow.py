@@ -24,7 +24,7 @@ def _is_convolution(primitive: prim.Compute) -> bool:
 
 
 def _is_large(values: Array) -> bool:
-    """Infinities do not count, as float16 has them too."""
+    """Whether float16 would overflow, or nearly. Infinities do not count, as it has them too."""
     if values.dtype != np.float32:
         return False
     sizes = np.abs(values)
@@ -64,7 +64,7 @@ class OverflowFinder(Interpreter):
 
 @dataclass(eq=False, kw_only=True)
 class HalfRounder(Interpreter):
-    """Rounds about where the mode does, except in the `wide` nodes."""
+    """An interpreter that rounds about where `fp16` does, except in the `wide` nodes."""
 
     wide: Collection[str]
     _is_rounding: bool = False

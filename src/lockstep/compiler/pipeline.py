@@ -45,7 +45,7 @@ class Compilation:
 
 @contextlib.contextmanager
 def _collecting_rarely() -> Iterator[None]:
-    """Most of what a compile allocates lives to its end, and collections took a fifth of it."""
+    """Makes garbage collections rare. They took a fifth of a compile, and freed little."""
     usual = gc.get_threshold()
     if is_raised := 0 < usual[0] < _ALLOCATIONS_FOR_A_COLLECTION:
         gc.set_threshold(_ALLOCATIONS_FOR_A_COLLECTION)
@@ -65,7 +65,7 @@ def compile_model(
     progress: Progress | None = None,
     ledger: Ledger | None = None,
 ) -> Compilation:
-    """A caller's own `ledger` sees the decisions even of a compile that fails."""
+    """Compiles one variant. A caller's own `ledger` sees the decisions even if that fails."""
     ledger = ledger or Ledger(options.disabled, options.limit if options.optimize else 0)
     lowered = lower_variant(model, options, hints)
     verify_primitives(lowered.graph.primitives, lowered.graph.inputs)
@@ -80,7 +80,7 @@ def compile_model(
 
 
 def lower_variant(model: Model, options: Options, hints: Mapping[str, int]) -> Lowered:
-    """With the options' `fixed_extents` as constants, behind guards."""
+    """Lowers a model with the options' `fixed_extents` as constants, behind guards."""
     if not options.fixed_extents:
         return lower_model(model, hints)
     ports, guards = list(model.body.inputs), []

@@ -28,7 +28,7 @@ class ReferenceVariant:
         self._interpreter, self.random_stream = interpreter, RandomStream()
 
     def run(self, feeds: Sequence[Any]) -> list[Any]:
-        """`feeds` has an entry for each input of the model, None where it is not fed."""
+        """Interprets the graph. `feeds` has an entry for each input, None where it is not fed."""
         graph, inputs = self._lowered.graph, self._lowered.inputs
         shapes = feed_shapes(self._signature, feeds)
         symbols = input_symbols(shapes) | self.random_stream.take()

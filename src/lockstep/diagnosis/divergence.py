@@ -27,9 +27,10 @@ _FIRST_WINDOW = 32
 
 @dataclass(frozen=True)
 class Divergence:
-    """`cause` is wrong, nan, overflow, rounding, or the kind of a `RunFailed`.
+    """The node at which results go wrong.
 
-    `window` holds the positions of the nodes that show the difference when they run alone.
+    `cause` is wrong, nan, overflow, rounding, or the kind of a `RunFailed`. `window` holds the
+    positions of the nodes that show the difference when they run alone.
     """
 
     node: str
@@ -45,7 +46,7 @@ class Divergence:
 
 @dataclass(frozen=True)
 class Probe:
-    """`spoiled` names the outputs that have a NaN or an infinity where they should not."""
+    """How a piece ran. `spoiled` names the outputs with a NaN or an infinity that is wrong."""
 
     differences: list[Difference]
     spoiled: list[str]
@@ -57,9 +58,10 @@ class Probe:
 
 
 class Search:
-    """`failure` is how the whole model failed on `tested`, or None if it gave wrong results.
+    """Searches a network for the nodes at which `tested` leaves `trusted`.
 
-    Raises `RunFailed` if `trusted` cannot run the model.
+    `failure` is how the whole model failed on `tested`, or None if it gave wrong results. Raises
+    `RunFailed` if `trusted` cannot run the model.
     """
 
     def __init__(
@@ -102,7 +104,7 @@ class Search:
         return self.probes[start, end]
 
     def piece(self, start: int, end: int) -> Piece:
-        """Random nodes are left out: no two engines draw the same numbers."""
+        """Cuts out a window of nodes, without random ones: no two engines draw the same numbers."""
         steps, compares = self.network.steps, self._failure is None
         kept = {at for at in range(start, end) if not (compares and steps[at].is_random)}
         return self.network.cut(kept, self.network.leaving(kept), self.values)
@@ -118,7 +120,7 @@ class Search:
         return Probe(found, spoiled)
 
     def shows_fault(self, probe: Probe) -> bool:
-        """A piece that fails in another way than the whole model tells nothing."""
+        """Whether a probe shows the model's own fault. Another kind of failure tells nothing."""
         if self._failure is None:
             return bool(probe.wrong)
         return probe.failure is not None and probe.failure.resembles(self._failure)
@@ -187,7 +189,7 @@ class Search:
         return Divergence(inner.node, outer.position, inner.cause, text, outer.window)
 
     def _overflow(self, window: tuple[int, ...]) -> int | None:
-        """A value that is fed to the window may overflow only as it is read."""
+        """The first node whose values pass fp16's range, also among those that feed the window."""
         if self._precision != "fp16":
             return None
         steps, writer = self.network.steps, self.network.writer

@@ -64,7 +64,7 @@ HasFault = Callable[[Piece], bool]
 
 
 class Network:
-    """`steps` are in an order in which they can run. Constant nodes count as weights."""
+    """A model's `steps`, in an order in which they can run. Constant nodes count as weights."""
 
     def __init__(self, source: Source | Path | bytes, feed: Values) -> None:
         loaded = load_model(source)
@@ -107,7 +107,7 @@ class Network:
         ]
 
     def cut(self, kept: Collection[int], outputs: Sequence[str], values: Values) -> Piece:
-        """Those `kept` steps that the outputs need. What other steps write is fed from `values`.
+        """A piece with those `kept` steps that the outputs need. The rest is fed from `values`.
 
         Steps are added for what cannot be fed: constants, which optimizers treat differently from
         inputs, and whatever is no tensor in `values`.
@@ -151,7 +151,7 @@ class Network:
         return model
 
     def _declare(self, name: str, value: Array) -> onnx.ValueInfoProto:
-        """An axis that is dynamic inside the whole model stays so, as that selects other code."""
+        """An input for a value. Dynamic axes of the model stay so, as that selects code."""
         shape: list[int | str | None] = list(value.shape)
         inferred = self._inferred.get(name, ())
         for axis, dimension in enumerate(inferred if len(inferred) == value.ndim else ()):

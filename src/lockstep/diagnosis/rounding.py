@@ -39,7 +39,7 @@ def is_rounding(
     trusted: Execute,
     precision: str,
 ) -> bool:
-    """`wrong` are the piece's outputs that are too far from the trusted `values`."""
+    """Whether rounding explains the outputs that are `wrong` against the trusted `values`."""
     expected = {name: values[name] for name in piece.outputs}
     unexplained = {x.name: x.error for x in wrong}
     for trial in range(_TRIALS):
@@ -55,7 +55,7 @@ def is_rounding(
 
 
 def _amplitude(value: Any, precision: str) -> float:
-    """Whole numbers are sizes, counts and masks, which every engine gets exactly."""
+    """The relative noise for a value. Whole numbers get none, as every engine has them exactly."""
     if not isinstance(value, np.ndarray) or (dtype := DType.of(value.dtype)) not in _NOISE:
         return 0.0
     if np.array_equal(value, np.rint(value)):
@@ -64,7 +64,7 @@ def _amplitude(value: Any, precision: str) -> float:
 
 
 def _disturbed(network: Network, piece: Piece, values: Values, precision: str, trial: int) -> Piece:
-    """Trials come in pairs of opposite sign, so that one of them crosses a nearby threshold."""
+    """The piece with noise in each value. Trials alternate in sign, to cross nearby thresholds."""
     seed, sign = trial // 2, (-1) ** trial
     steps = [network.steps[position] for position in piece.steps]
     varying = {name for step in steps if not step.is_constant for name in step.writes}

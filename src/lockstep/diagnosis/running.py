@@ -41,7 +41,7 @@ class RunFailed(LockstepError):
 
 
 def _words(message: str) -> set[str]:
-    """Without numbers, paths, and the names that stand in quotes or brackets."""
+    """A message's words, without numbers, paths, and names in quotes or brackets."""
     general = re.sub(r"'[^']*'|\"[^\"]*\"|\([^()]*\)|\S*/\S*", " ", message)
     return set(re.findall("[A-Za-z]{2,}", general))
 
@@ -69,7 +69,7 @@ def stored(model: onnx.ModelProto) -> Iterator[Path | bytes]:
 
 
 def save_model(model: onnx.ModelProto, path: Path) -> None:
-    """The weights of a large model go into a second file beside it."""
+    """Writes a model, and a large one's weights into a second file beside it."""
     if _is_small(model):
         path.write_bytes(model.SerializeToString())
         return

@@ -31,7 +31,7 @@ class Difference:
 
 
 def default_tolerance(dtype: DType, precision: str = "fp32") -> float:
-    """What is not a float must be equal."""
+    """The relative error allowed for a type. What is not a float must be equal."""
     if not dtype.is_float:
         return 0.0
     of_type = _BY_TYPE.get(dtype, _OF_SMALLER_FLOATS)
@@ -39,7 +39,7 @@ def default_tolerance(dtype: DType, precision: str = "fp32") -> float:
 
 
 def flatten(values: Mapping[str, Any]) -> dict[str, Array]:
-    """A sequence becomes `name.0`, `name.1`, ..., and a map `name.keys` and `name.values`.
+    """The values as arrays: `name.0`, ... for a sequence, `name.keys` and `name.values` for a map.
 
     Such a name gets underscores at its end if another value has it.
     """
@@ -65,7 +65,7 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Array]]:
 
 
 def relative_error(actual: Array, expected: Array) -> float:
-    """In the L2 norm. Infinite if the shapes differ, or any string, NaN or infinity does."""
+    """The relative L2 error. Infinite if the shapes differ, or any string, NaN or infinity does."""
     return _relative_errors(actual, expected)[0]
 
 
@@ -81,7 +81,7 @@ def distance(actual: Array, expected: Array) -> float:
 
 
 def _relative_errors(actual: Array, expected: Array) -> tuple[float, float]:
-    """In the L2 norm and in the maximum norm."""
+    """The relative errors in the L2 norm and in the maximum norm."""
     if actual.shape != expected.shape:
         return math.inf, math.inf
     if np.array_equal(actual, expected):
@@ -111,7 +111,7 @@ def differences(
     tolerance: float | None = None,
     measure: Callable[[Array, Array], float] = distance,
 ) -> list[Difference]:
-    """One for each array on either side. A `tolerance` replaces those of the element types."""
+    """The error of each array on either side. A `tolerance` replaces those of the element types."""
     ours, theirs, found = flatten(actual), flatten(expected), []
     for name, array in (ours | theirs).items():
         in_both = name in ours and name in theirs

@@ -91,7 +91,7 @@ class Blueprint:
         return program.sharing(self._source.weights)
 
     def remember_as_tuned(self, program: Program, target: Target) -> None:
-        """Sessions that load the model itself then start with this variant, from the cache."""
+        """Caches a variant, with which sessions that load the model itself then start."""
         if self._source.engine is None and not self.options.wide_nodes:
             cache = CachedVariants(self._source, target, Options(self.options.precision))
             cache.store(program, TUNED)
@@ -102,7 +102,7 @@ class Blueprint:
 
 
 def _only_shape(port: Port) -> Shape | None:
-    """That of an input which is always fed, and can have no other."""
+    """The shape of an input that is always fed and can have no other, or else None."""
     declared = port.type.shape if port.type.kind == "tensor" else ()
     if port.has_default or declared is None:
         return None
@@ -111,7 +111,7 @@ def _only_shape(port: Port) -> Shape | None:
 
 
 class _Probe:
-    """Stands for a variant. Whether that covers a run does not depend on the target."""
+    """A variant that is only lowered, which tells for every target whether it covers a run."""
 
     random_stream: RandomStream
 
@@ -127,7 +127,7 @@ class _Probe:
         self._has_barriers = any(isinstance(x, prim.Barrier) for x in graph.primitives)
 
     def run(self, feeds: Sequence[Any]) -> list[Any]:
-        """`feeds` are the inputs' symbols and a `FeedMaker`, if there is one."""
+        """Evaluates the conditions. `feeds` are the inputs' symbols and a `FeedMaker`, if any."""
         symbols, make_feeds = feeds
         needs_data = self._has_inner_guards
         for condition in self._conditions:

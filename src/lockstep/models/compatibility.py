@@ -15,7 +15,7 @@ from lockstep.store.engine import StoredCode
 
 @dataclass(frozen=True)
 class Hardware:
-    """`capability` is None for the CPU."""
+    """What stored code may rely on in a device. `capability` is None for the CPU."""
 
     host: CpuTarget
     capability: int | None = None
@@ -73,6 +73,6 @@ class Hardware:
 
 
 def _platform(triple: str) -> tuple[str, ...]:
-    """Without the vendor, which differs between builds of LLVM for one system."""
+    """A triple without its vendor, which differs between builds of LLVM for one system."""
     architecture, _, *system = triple.split("-")
     return architecture, *system

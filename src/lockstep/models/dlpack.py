@@ -77,7 +77,7 @@ def is_on_gpu(value: Any) -> bool:
 
 
 def _capsule_from_gpu(value: Any) -> Any:
-    """The producer makes the default stream wait for its current one, on its current device."""
+    """Exports a tensor on its own GPU. The producer makes the default stream wait for it."""
     gpu = value.__dlpack_device__()[1]
     # PyTorch keeps a current device of its own, and refuses to export from any other.
     torch = sys.modules.get("torch")
@@ -122,7 +122,7 @@ def device_of(tensor: Tensor) -> tuple[int, int]:
 
 
 def to_dlpack(tensor: Tensor, max_version: tuple[int, int] | None) -> Any:
-    """NumPy makes the capsule, with a deleter that is safe in any thread, and never reads it."""
+    """A tensor as a capsule. NumPy makes it, with a thread-safe deleter, and never reads it."""
     dtype = dtype_of(tensor)
     if dtype not in _TYPE_CODES:
         raise BufferError(f"DLPack cannot hold the type {dtype} as lockstep stores it.")

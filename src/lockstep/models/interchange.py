@@ -20,7 +20,7 @@ _MOST_BYTES = 1 << 62
 
 
 def element_type(given: Any, subject: str) -> DType:
-    """From a NumPy type, or from ONNX's number for one."""
+    """The numeric type that a NumPy type, or ONNX's number for one, stands for."""
     try:
         dtype = DType(given) if isinstance(given, int) else DType.of(np.dtype(given))
         if not dtype.is_handle and given is not None:
@@ -45,7 +45,7 @@ def checked_shape(given: Sequence[int], dtype: DType, subject: str) -> tuple[int
 def at_pointer(
     subject: str, gpu: int | None, given_type: Any, given_shape: Sequence[int], address: int
 ) -> Tensor:
-    """The caller keeps the memory alive."""
+    """A tensor over memory that the caller keeps alive."""
     dtype = element_type(given_type, subject)
     shape, address = checked_shape(given_shape, dtype, subject), operator.index(address)
     if 1 < dtype.bits < 8:
@@ -69,7 +69,7 @@ def at_pointer(
 
 
 def gpu_tensor_of(value: Any, subject: str) -> GpuTensor | None:
-    """None unless the value is on a GPU. Work queued on its stream comes before any use."""
+    """Another library's array on a GPU, or else None. Work on its stream precedes any use."""
     if is_on_gpu(value):
         tensor = from_dlpack(value, subject)
         assert isinstance(tensor, GpuTensor)

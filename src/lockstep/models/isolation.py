@@ -24,7 +24,7 @@ _log = logging.getLogger("lockstep")
 
 
 def call_isolated(function: Callable[[Progress], Result], progress: Progress | None) -> Result:
-    """The `function` and its result are pickled. Its progress, log and exceptions arrive here."""
+    """Calls a pickled function in a child. Its progress, log and exceptions arrive here."""
     work = None
 
     def listen(report: dict[str, Any]) -> None:
@@ -49,7 +49,7 @@ def call_isolated(function: Callable[[Progress], Result], progress: Progress | N
 
 
 def _variables() -> dict[str, str]:
-    """Those that this Python ignores, as an embedded one does, must not mislead the child."""
+    """The child's environment, without the variables that an embedded Python ignores."""
     is_heeded = not sys.flags.ignore_environment
     return {name: x for name, x in os.environ.items() if is_heeded or not name.startswith("PYTHON")}
 

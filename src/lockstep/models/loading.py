@@ -67,7 +67,7 @@ def take_over(source: Source) -> Model | None:
 
 
 def model_digest(path: Path) -> str:
-    """What a session of this model or engine has as its `_digest`."""
+    """The digest of a model's or an engine's bytes, as a session of it has them."""
     with without_forks():
         take_over(source := Source(path))
     return source.digest
@@ -87,7 +87,7 @@ def has_same_operators(program: Program, source: Source, options: Options) -> bo
 
 
 def needs_child(source: Source) -> bool:
-    """Whether to compile in one. A user's own operators are functions of this process."""
+    """Whether to compile in a child, which cannot see a user's own operators."""
     return compiles_in_child.get() and not source.operators
 
 
@@ -105,7 +105,7 @@ class Loader:
         self._options, self._cache = options, CachedVariants(source, device.target, options)
 
     def variant(self, hints: Mapping[str, int]) -> LoadedProgram:
-        """The one for a run with these symbols. With none, the one that loading the model gives."""
+        """The variant for a run with these symbols. With none, the one that loading gives."""
         while True:
             program = self._find(hints) or self._compile(hints)
             if (loaded := self._install(program)) is not None:
@@ -116,7 +116,7 @@ class Loader:
         return None if program is None else self._install(program)
 
     def stored(self, *, first_too: bool = False) -> Iterator[LoadedProgram]:
-        """Those that the cache has from earlier runs."""
+        """The variants that the cache has from earlier runs."""
         first = self._find({}) if first_too else None
         for programs in (filter(None, [first]), filter(self._is_current, self._cache.others())):
             yield from filter(None, map(self._install, programs))
@@ -129,7 +129,10 @@ class Loader:
         return has_same_operators(program, self._source, self._options)
 
     def _install(self, program: Program) -> LoadedProgram | None:
-        """None if the driver refuses tensor-core kernels, which later compiles then leave out."""
+        """Loads a Program on the device.
+
+        None if the driver refuses tensor-core kernels, which later compiles then leave out.
+        """
         # The model is parsed again for each variant, so that its weights need not stay in memory.
         had_model, self._parsed = self._parsed is not None, None
         if had_model and program.weight_bytes >= _WORTH_A_COLLECTION_BYTES:

@@ -58,7 +58,7 @@ class Call(enum.IntEnum):
 
 
 class Matrix(enum.IntEnum):
-    """What the driver needs to write a tensor map to `MAP`, for the GPU's copy engine.
+    """What the driver needs to write a tensor map for TMA to `MAP`.
 
     `ADDRESS` points to a slot, and `SHAPE` to the first of the `MatrixShape` slots. `BOX` holds a
     tile's columns in its lower half, and its rows in its upper half.
@@ -74,7 +74,7 @@ class Matrix(enum.IntEnum):
 
 
 class MatrixShape(enum.IntEnum):
-    """Slots in a row. The strides count elements."""
+    """The consecutive slots of a matrix's shape. The strides count elements."""
 
     COLUMNS = 0
     ROWS = 1
@@ -176,9 +176,10 @@ class Pool(enum.IntEnum):
 
 
 class Worker(enum.IntEnum):
-    """`CHUNKS` holds the first chunk left in its upper half, and the end in its lower half.
+    """One thread of a pool.
 
-    The thread itself notes the `LAST_TASK` that it ran, and the number of that one's job.
+    `CHUNKS` holds the first chunk left in its upper half, and the end in its lower half. The thread
+    itself notes the `LAST_TASK` that it ran, and the number of that one's job.
     """
 
     CHUNKS = 0

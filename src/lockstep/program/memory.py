@@ -27,12 +27,12 @@ def padded(size: int) -> int:
 
 
 def aligned_pieces(sizes: Sequence[int]) -> list[Array]:
-    """Parts of one block, since only a large one gets huge pages. The sizes are padded."""
+    """Arrays of these padded sizes in one block, since only a large one gets huge pages."""
     return np.split(aligned_bytes(sum(sizes)), list(itertools.accumulate(sizes[:-1])))
 
 
 def address_of(array: Array) -> int:
-    """NumPy's C interface puts it first in the object. Going through `array.ctypes` is slow."""
+    """An array's address, read from its C structure, since `array.ctypes` is slow."""
     assert isinstance(array, np.ndarray)
     address: int = _FIRST_FIELDS[id(array) >> 3]
     return address

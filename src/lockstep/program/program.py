@@ -39,7 +39,7 @@ class Weight:
 
 
 def in_one_block(weights: Sequence[Weight]) -> tuple[Weight, ...]:
-    """Copies of them, aligned as kernels need."""
+    """Copies of the weights in one allocation, aligned as kernels need."""
     places = aligned_pieces([weight.content.size for weight in weights])
     pairs = list(zip(weights, places, strict=False))
     for weight, place in pairs:
@@ -49,7 +49,7 @@ def in_one_block(weights: Sequence[Weight]) -> tuple[Weight, ...]:
 
 @dataclass(frozen=True)
 class Box:
-    """The tile that the GPU's copy engine moves at once, and how it lays that out."""
+    """The tile that TMA moves at once, and how it lays that out."""
 
     rows: int
     columns: int

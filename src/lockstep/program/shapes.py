@@ -15,7 +15,7 @@ _ENTRY = re.compile(r"\s*(.+?)\s*:\s*([0-9]+(?:\s*x\s*[0-9]+)*|scalar|)\s*(?:,\s
 
 
 def parse_shapes(text: str) -> dict[str, Shape]:
-    """`x:1x3x224x224,rate:scalar`. A name may hold colons."""
+    """Reads shapes such as `x:1x3x224x224,rate:scalar`. A name may hold colons."""
     shapes: dict[str, Shape] = {}
     position = 0
     while position < len(text) or not shapes:
@@ -43,7 +43,7 @@ def spell_shapes(shapes: Mapping[str, Shape]) -> str:
 
 @dataclass(frozen=True)
 class ShapeRange:
-    """All three name the same inputs, which may be none."""
+    """The smallest, optimal and largest shapes of the same inputs, which may be none."""
 
     smallest: Mapping[str, Shape] = field(default_factory=dict)
     optimal: Mapping[str, Shape] = field(default_factory=dict)
@@ -55,7 +55,7 @@ class ShapeRange:
         optimal: Mapping[str, Shape] | None,
         largest: Mapping[str, Shape] | None,
     ) -> ShapeRange:
-        """An input with an optimal shape alone has that for all three."""
+        """A checked range. An input with an optimal shape alone has that for all three."""
         low, best, high = (
             {k: tuple(v) for k, v in (x or {}).items()} for x in (smallest, optimal, largest)
         )
@@ -78,7 +78,7 @@ class ShapeRange:
         return low if low == high else f"{low} to {high}"
 
     def corners(self) -> list[Mapping[str, Shape]]:
-        """The distinct ones of the three, the optimal first."""
+        """The distinct ones of the three sets of shapes, the optimal first."""
         three = [self.optimal, self.smallest, self.largest]
         return [x for position, x in enumerate(three) if x not in three[:position]]
 

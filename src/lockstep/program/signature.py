@@ -95,7 +95,7 @@ def dimension_symbol(position: int, axis: int) -> str:
 
 
 def feed_shapes(signature: Signature, feeds: Sequence[Any]) -> list[tuple[int, ...] | None]:
-    """None for an input that is not fed. A container counts as a scalar, which is its handle."""
+    """Each feed's shape, or None if it is not fed. A container is a scalar: its handle."""
     ports = signature.inputs
     return [
         None if feed is None else feed.shape if ports[position].type.kind == "tensor" else ()

@@ -20,7 +20,7 @@ class Check:
 
 @dataclass(frozen=True)
 class SizeCheck:
-    """That a tensor of this node has at most `MOST_ELEMENTS`. `shape` are slots of doubles."""
+    """A check that a node's tensor has at most `MOST_ELEMENTS`. `shape` are slots of doubles."""
 
     origin: int | None
     shape: tuple[int, ...]
@@ -36,7 +36,7 @@ class Launch:
     `copies` from the address in one slot to that in another is skipped where the two are equal.
 
     On the GPU, the kernels of one `group` may run at once, and each but the first `follows`.
-    `matrices` are read by the copy engine: the slot of an address, and the first of a shape.
+    `matrices` are read through TMA: the slot of an address, and the first of a shape.
     """
 
     kernel: int
@@ -60,7 +60,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class SegmentOutput:
-    """`address` and `shape` are slots.
+    """A tensor that a segment writes. `address` and `shape` are slots.
 
     It may be given the memory of the input that it `updates`, which no later step reads. If it
     `takes_over`, that input was made by an earlier segment, and belongs to nobody else.
@@ -164,14 +164,14 @@ Step: TypeAlias = Segment | ReadBack | HostCall | Branch | Repeat
 
 @dataclass(frozen=True)
 class Block:
-    """`released[i]` lists the tensors that nothing needs after step `i`."""
+    """A sequence of steps. `released[i]` lists the tensors that nothing needs after step `i`."""
 
     steps: tuple[Step, ...]
     released: tuple[tuple[int, ...], ...]
     outputs: tuple[int, ...]
 
     def all_steps(self) -> Iterator[Step]:
-        """Those of nested blocks too."""
+        """The steps, with those of nested blocks."""
         for step in self.steps:
             yield step
             if isinstance(step, Branch):

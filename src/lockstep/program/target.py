@@ -74,7 +74,7 @@ class CudaTarget:
         return card_spec(self.capability)
 
     def has(self, feature: str) -> bool:
-        """Tensor cores are reached through Triton, except by "mma"."""
+        """Whether kernels may use a feature. Tensor cores need Triton, except by "mma"."""
         if feature == "mma":
             return self.allows_tensor_cores and self.spec.has("mma")
         if feature == "fast tf32":
@@ -92,7 +92,7 @@ Target = CpuTarget | CudaTarget
 
 
 def gpu_name(capability: int, host: CpuTarget) -> str:
-    """Such as sm_90, or sm_90+neon where the host is AArch64 and need not be."""
+    """A GPU target's name: sm_90, or sm_90+neon where the host is AArch64 and need not be."""
     is_implied = not host.is_arm or card_spec(capability).shares_a_chip_with_arm
     return f"sm_{capability}" + ("" if is_implied else "+neon")
 

@@ -7,7 +7,7 @@ from lockstep.program.program import Program
 
 
 def updatable_inputs(program: Program) -> dict[int, int]:
-    """The position of an input for that of an output.
+    """For the position of each output that may overwrite an input, that input's position.
 
     A run that fails a guard, or takes another branch than its replay, starts again from its inputs.
     So no step after the update may do either.

@@ -66,7 +66,7 @@ def rounded_to_bytes(values: Array, span: Range) -> Array:
 
 
 def channel_codes(weight: Array, axis: int, to: str, least_scale: Array) -> tuple[Array, Grid]:
-    """Symmetric, with a scale for each index of the `axis`."""
+    """Symmetric codes for a weight, with a scale for each index of the `axis`."""
     others = tuple(x for x in range(weight.ndim) if x != axis)
     scale = _scales(np.maximum(np.abs(weight).max(others) / _LARGEST[to], least_scale))
     scaled = np.clip(weight / np.expand_dims(scale, others), -_LARGEST[to], _LARGEST[to])
@@ -98,7 +98,7 @@ def _balanced(scaled: Array) -> Array:
 
 
 def least_weight_scale(bias: Array, input_scale: Array, channels: int) -> Array:
-    """With a smaller one, the bias would not fit into int32. Groups of channels may share one."""
+    """The least weight scale with which the bias fits int32. Groups of channels may share one."""
     largest: Array = np.abs(bias.astype(np.float64)).reshape(-1, channels).max(0)
     return largest / (float(input_scale) * _LARGEST_BIAS)
 
@@ -110,7 +110,7 @@ def bias_codes(bias: Array, input_scale: Array, weight_scale: Array) -> tuple[Ar
 
 
 def block_codes(weight: Array, inner_axis: int, energy: Array | None) -> tuple[Array, Grid]:
-    """4 bits, in blocks along the inner axis of a matrix.
+    """Codes of 4 bits, in blocks along the inner axis of a matrix.
 
     Each block takes the span with the least squared error, weighted by the input's `energy`.
     """

@@ -38,14 +38,14 @@ def attribute(node: NodeProto, name: str, default: Any) -> Any:
 
 
 def subgraphs(node: NodeProto) -> Iterator[onnx.GraphProto]:
-    """At any depth."""
+    """A node's graphs, at any depth."""
     for holder in node.attribute:
         for graph in [holder.g] if holder.HasField("g") else holder.graphs:
             yield from all_graphs(graph)
 
 
 def names_read(node: NodeProto) -> list[str]:
-    """With every name that its subgraphs read."""
+    """A node's inputs, with every name that its subgraphs read."""
     names = list(node.input)
     for graph in subgraphs(node):
         names += [name for inner in graph.node for name in inner.input]
@@ -63,7 +63,7 @@ def rewired(node: NodeProto, inputs: Iterable[str], outputs: Iterable[str] = ())
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """`frame` is the model without its main graph's nodes and initializers. `nodes` are sorted."""
+    """An editable model. `frame` is all but its main graph's sorted `nodes` and its `weights`."""
 
     frame: onnx.ModelProto
     nodes: Sequence[NodeProto]
@@ -91,7 +91,7 @@ class Graph:
         return readers[0] if len(readers) == 1 and name not in self.outputs else None
 
     def constant(self, name: str) -> Array | None:
-        """None also for an initializer that a feed may replace."""
+        """A weight's values, or None, also for an initializer that a feed may replace."""
         return None if name in self.inputs else self.weights.get(name)
 
     def namer(self) -> Callable[[str], str]:
@@ -114,7 +114,7 @@ class Graph:
     def with_ports(
         self, inputs: Iterable[onnx.ValueInfoProto] = (), outputs: Iterable[str] = ()
     ) -> Graph:
-        """With these inputs and outputs after its own."""
+        """The graph with these inputs and outputs after its own."""
         frame = deepcopy(self.frame)
         frame.graph.input.extend(inputs)
         frame.graph.output.extend(
@@ -125,7 +125,7 @@ class Graph:
         return replace(self, frame=frame)
 
     def pruned(self) -> Graph:
-        """Without the nodes and the weights that no output needs."""
+        """The graph without the nodes and the weights that no output needs."""
         needed, kept = {*self.outputs, *self.inputs}, []
         for node in reversed(self.nodes):
             if not needed.isdisjoint(node.output):
@@ -139,7 +139,7 @@ class Graph:
         return sum(array.nbytes for array in self.weights.values()) > MOST_INLINE_BYTES
 
     def proto(self, store: Callable[[bytes], tuple[str, int]] | None = None) -> onnx.ModelProto:
-        """`store` takes a large tensor's bytes, and gives their location and offset."""
+        """The model as protobuf. `store` takes a large tensor's bytes, and gives their place."""
         model = deepcopy(self.frame)
         model.graph.node.extend(self.nodes)
         for name, array in self.weights.items():
@@ -153,7 +153,7 @@ class Graph:
         return model
 
     def source(self) -> Source:
-        """In memory, so the cache keeps nothing of it."""
+        """The model as a source in memory, so the cache keeps nothing of it."""
         files: dict[str, bytes] = {}
 
         def store(content: bytes) -> tuple[str, int]:
@@ -166,7 +166,7 @@ class Graph:
         return source
 
     def save(self, path: Path, data: Path | None = None) -> None:
-        """The large tensors go into `data`, beside `path`, if that is given."""
+        """Writes the model, with the large tensors in `data`, beside `path`, if that is given."""
         with replacing(path, is_private=False) as file:
             if data is None:
                 file.write(self.proto().SerializeToString())
@@ -177,7 +177,7 @@ class Graph:
 
 
 def _stored_bytes(array: Array) -> bytes:
-    """Only types of less than a byte pass through a message, which cannot hold 2 GiB."""
+    """An array's raw data. Only packed types pass through a message, which cannot hold 2 GiB."""
     is_packed = 1 < DType.of(array.dtype).bits < 8
     return bytes(numpy_helper.from_array(array).raw_data) if is_packed else array.tobytes()
 

@@ -23,7 +23,7 @@ _QUANTIZED = (
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """`axis` is that of the weight's output channels.
+    """A product with constant weights. `axis` is that of the weight's output channels.
 
     `result` is the node's output, or that of the Relu or Clip which alone reads it.
     """
@@ -57,7 +57,7 @@ def is_quantized(model: Model) -> bool:
 
 
 def find_layers(graph: Graph, to: str) -> tuple[list[Layer], dict[str, str]]:
-    """Also why each of the other layers stays as it is, by its label. Finding none is an error."""
+    """The layers to quantize, and by label why each other one stays. Finding none is an error."""
     layers, obstacles = [], {}
     for node in graph.nodes:
         for inner in (x for body in subgraphs(node) for x in body.node if kind_of(x) in PRODUCTS):

@@ -53,7 +53,7 @@ def byte_values(graph: Graph, layers: Sequence[Layer]) -> dict[str, str]:
 def shared_ranges(
     graph: Graph, layers: Sequence[Layer], ranges: Mapping[str, Range]
 ) -> dict[str, Range]:
-    """Those of the byte values that have one, each with the ends of the range that it takes."""
+    """The ranges of the byte values, each with the ends of the range that it takes."""
     shared = {}
     for name, owner in byte_values(graph, layers).items():
         if ends := ranges.get(owner) or ranges.get(name):
@@ -62,7 +62,7 @@ def shared_ranges(
 
 
 def lowest_that_matters(graph: Graph, name: str) -> float:
-    """Below it, the activation function that alone reads the value gives 0, or next to that."""
+    """The value below which the activation function that alone reads it gives about 0."""
     readers = {kind_of(node): node for node in graph.readers[name]}
     if len(readers) < len(graph.readers[name]):
         return -math.inf
@@ -84,7 +84,7 @@ def _is_move(node: NodeProto) -> bool:
 
 
 def _ancestors(graph: Graph, values: set[str]) -> set[str]:
-    """With the `values` themselves."""
+    """The `values`, and all that they are computed from."""
     found = set(values)
     for node in reversed(graph.nodes):
         if kind_of(node) != "Shape" and not found.isdisjoint(node.output):

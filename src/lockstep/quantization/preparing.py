@@ -59,7 +59,7 @@ def _opened(model: Model) -> Graph:
 
 
 def _outline(graph: Graph) -> onnx.ModelProto:
-    """For onnx's tools, which copy a whole model. Large weights are inputs of it."""
+    """The model for onnx's tools, which copy it whole, with its large weights as inputs."""
     small = {name: x for name, x in graph.weights.items() if x.nbytes < LEAST_EXTERNAL_BYTES}
     declared = [
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
@@ -72,7 +72,7 @@ def _outline(graph: Graph) -> onnx.ModelProto:
 
 
 def _following(graph: Graph, outline: onnx.ModelProto) -> Graph:
-    """With the nodes and opsets of an `outline` that one of onnx's tools has changed."""
+    """The graph with the nodes and opsets of an `outline` that one of onnx's tools changed."""
     del graph.frame.opset_import[:]
     graph.frame.opset_import.extend(outline.opset_import)
     added = {x.name: numpy_helper.to_array(x) for x in outline.graph.initializer}

@@ -30,7 +30,10 @@ Entries = Iterator[tuple[str, float]]
 
 @dataclass(frozen=True)
 class TableResult:
-    """`unlisted` are the labels of the layers that stay wide, as the table lacks their inputs."""
+    """A model that was quantized by a table.
+
+    `unlisted` are the labels of the layers that stay wide, as the table lacks their inputs.
+    """
 
     graph: Graph
     layers: int
@@ -62,7 +65,7 @@ def quantize_by_table(model: Model, table: Path, to: str) -> TableResult:
 
 
 def read_table(path: Path) -> dict[str, float]:
-    """TensorRT's cache, or any of the three files of onnxruntime's `write_calibration_table`."""
+    """Reads TensorRT's cache, or any file of onnxruntime's `write_calibration_table`."""
     subject = f"The calibration table {str(path)!r}"
     try:
         with path.open("rb") as file:

@@ -18,7 +18,7 @@ from lockstep.quantization.placement import shared_ranges
 
 
 def quantized(graph: Graph, layers: Sequence[Layer], to: str, ranges: Mapping[str, Range]) -> Graph:
-    """Unless the type is int4, each layer's input needs a range. Other layers stay wide."""
+    """The graph with these layers quantized. Except for int4, each one's input needs a range."""
     in_bytes = shared_ranges(graph, layers, ranges) if to == "int8" else {}
     writer = _Writer(graph, to, {**ranges, **in_bytes})
     by_output = {layer.node.output[0]: layer for layer in layers}

@@ -37,7 +37,7 @@ _log = logging.getLogger("lockstep")
 
 
 def wait_for_writes() -> None:
-    """Large entries are written in the background."""
+    """Waits for the large entries that are being written in the background."""
     for thread in threading.enumerate():
         if thread.name == _WRITER and thread.is_alive():
             thread.join()
@@ -63,7 +63,7 @@ class CachedVariants:
         return f"{self._key}-{short_digest(sorted(hints.items()))}.program"
 
     def find(self, hints: Mapping[str, int]) -> Program | None:
-        """With no hints, the variant that loading the model gives."""
+        """The variant for these hints. With none, the one that loading the model gives."""
         return self._read(self._name(hints))
 
     def others(self) -> Iterator[Program]:
@@ -73,7 +73,7 @@ class CachedVariants:
         return filter(None, map(self._read, sorted(stored - {self._name({}), self._name(TUNED)})))
 
     def store(self, program: Program, hints: Mapping[str, int]) -> None:
-        """Large weights are written beside the first run. The process waits for that to end."""
+        """Writes a variant, a large one beside the first run. The process waits for that to end."""
         if not self._may_write:
             return
         wait_for_writes()

@@ -52,7 +52,7 @@ class ContainerWriter:
         file.write(bytes(_ALIGNMENT))
 
     def add(self, content: bytes | Array) -> int:
-        """The section's number. Equal contents are stored once."""
+        """Writes a section, and returns its number. Equal contents are stored once."""
         raw = np.frombuffer(content, np.uint8) if isinstance(content, bytes) else content
         checksums = _checksums(raw)
         number, first = self._added.setdefault(tuple(checksums), (len(self._sections), raw))
@@ -121,7 +121,10 @@ class Container:
         return contents
 
     def _read_run(self, numbers: list[int]) -> dict[int, Array]:
-        """A large one is checked only once while its file stays as it is. None has padding."""
+        """Reads consecutive sections as one block, and gives them without their padding.
+
+        A large block is checked only once while its file stays as it is.
+        """
         file, ranges = self._source, dict(zip(numbers, map(self.range_of, numbers), strict=True))
         start = ranges[numbers[0]][0]
         block = self._read(start, sum(ranges[numbers[-1]]) - start)

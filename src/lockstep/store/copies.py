@@ -65,7 +65,7 @@ def _holds(file: File, extents: Sequence[Extent]) -> bool:
 
 
 def _subject(file: File) -> object:
-    """Noting that it was used changes a file's last time, but not its content."""
+    """What identifies a copy: all but its time of change, which noting a use moves too."""
     return file.identity[:-1]
 
 

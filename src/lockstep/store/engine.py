@@ -61,7 +61,7 @@ class StoredCode:
 
 
 def is_engine(source: File | Path | bytes) -> bool:
-    """By its content. Whatever cannot be read is left for the loader of models to explain."""
+    """Whether the content is an engine's. What cannot be read is left to the loader of models."""
     if isinstance(source, bytes):
         return source.startswith(_MAGIC)
     with contextlib.suppress(OSError, ValueError):
@@ -80,7 +80,7 @@ def write_engine(
     notes: Any = None,
     is_private: bool = False,
 ) -> None:
-    """`notes` is any JSON value, which `EngineFile` gives back."""
+    """Writes an engine atomically. `notes` is any JSON value, which `EngineFile` gives back."""
     digest = hashlib.sha256(model.content.data)
     for content in model.data.values():
         digest.update(content.data)
@@ -137,7 +137,7 @@ def _read_target(entry: Mapping[str, Any]) -> StoredCode:
 
 
 class EngineFile:
-    """Opening reads and checks the manifest. Each section is checked when it is needed."""
+    """An open engine. Its manifest is checked at once, and each section when it is needed."""
 
     def __init__(self, source: File | Path | bytes) -> None:
         path = source.path if isinstance(source, File) else source
@@ -166,7 +166,7 @@ class EngineFile:
         self.notes: Any = manifest["notes"]
 
     def programs(self, code: StoredCode, loaded: MutableMapping[str, Weight]) -> Iterator[Program]:
-        """They share the weights that are `loaded`, and add theirs."""
+        """Reads one target's variants. They share the weights that are `loaded`, and add theirs."""
         assert self.is_current
         for variant in code.variants:
             with self._refusing_damage():

@@ -27,7 +27,7 @@ _ABANDONED_SECONDS = 3600
 
 
 def cache_folder() -> Path:
-    """Raises an OSError if there is none."""
+    """The cache's folder. Raises an OSError if there is none."""
     if chosen := os.environ.get("LOCKSTEP_CACHE_DIR"):
         folder = Path(os.path.expanduser(chosen))
     else:
@@ -82,7 +82,7 @@ def replacing(path: Path, *, is_private: bool) -> Iterator[BinaryIO]:
 
 
 def remove_abandoned(folder: Path, pattern: str) -> None:
-    """`pattern` matches the names that the partial files were meant to get."""
+    """Deletes what killed processes left of the files whose names were to match `pattern`."""
     for path in folder.glob(f"{pattern}.{'[0-9a-f]' * 16}.partial"):
         with contextlib.suppress(OSError):
             if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
@@ -111,7 +111,7 @@ def _note_on(subject: object) -> Path:
 
 
 def cached_files() -> dict[Path, os.stat_result]:
-    """The most recently used come first."""
+    """The cache's own files, the most recently used first."""
     found = {}
     with contextlib.suppress(OSError):
         for path in cache_folder().iterdir():
@@ -122,13 +122,13 @@ def cached_files() -> dict[Path, os.stat_result]:
 
 
 def note_use(path: Path) -> None:
-    """In the time of access, which many file systems do not keep by themselves."""
+    """Sets a file's time of access, which many file systems do not keep by themselves."""
     with contextlib.suppress(OSError):
         os.utime(path, ns=(time.time_ns(), path.stat().st_mtime_ns))
 
 
 def evict(newest: Path) -> None:
-    """The least recently used entries go first. Those of the same model as `newest` all stay."""
+    """Trims the cache, the least recently used entries first. Those of `newest`'s model stay."""
     remove_abandoned(newest.parent, "[0-9a-f]" * 32 + "*")
     kept = notes = 0
     for path, status in cached_files().items():

@@ -25,7 +25,7 @@ _RECORDS = {
 def write_program(
     writer: ContainerWriter, compiled: Program, elsewhere: Collection[str] = ()
 ) -> dict[str, Any]:
-    """The numbers of its sections, for the manifest. Weights that lie `elsewhere` get None."""
+    """Writes a Program's sections, and gives their numbers. Weights `elsewhere` get None."""
     code = bytearray()
     records = json.dumps(_encode(compiled, code), separators=(",", ":")).encode()
     return {
@@ -44,7 +44,7 @@ def read_program(
     loaded: MutableMapping[str, Weight],
     others: Iterable[tuple[Container, Mapping[str, Any]]] = (),
 ) -> Program:
-    """Its weights are those `loaded` already, its own sections, or those of `others`."""
+    """Reads a Program, with weights that are `loaded`, in its own sections, or in `others`."""
     records, code = (container.section(sections[name]).tobytes() for name in ("records", "code"))
     weights = {x: known for x in sections["weights"] if (known := loaded.get(x))}
     for holder, held in itertools.chain([(container, sections)], others):

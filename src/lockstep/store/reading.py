@@ -36,7 +36,7 @@ class FileChanged(InvalidArgument):
 
 
 def for_pieces(work: Callable[[int, int], _Result], size: int, step: int = 0) -> list[_Result]:
-    """`work` is given each piece's start and end, in several threads."""
+    """Calls `work` with the start and the end of each piece of a range, in several threads."""
     starts = range(0, size, step := step or _PIECE_BYTES)
     ends = [min(start + step, size) for start in starts]
     if len(starts) <= 1:
@@ -141,7 +141,7 @@ class Extent:
 
     @property
     def digest(self) -> str:
-        """A large one is noted by the file's size, inode and times, and then needs no reading."""
+        """The content's digest. A large one is noted by the file's identity, and then not read."""
         if self._digest is None:
             subject = self.file.identity, self._offset, self.size
             can_be_noted = self.size > _PIECE_BYTES and self.file.is_unchanged()
@@ -165,7 +165,7 @@ class Extent:
         return content
 
     def copy_to(self, descriptor: int, offset: int) -> None:
-        """Holds only a few chunks in memory at a time."""
+        """Copies the bytes to a descriptor, with only a few chunks in memory at a time."""
 
         def copied(start: int, end: int) -> Iterator[Array]:
             for chunk in self._chunks(start, end):

@@ -95,7 +95,7 @@ class Source:
 
     @property
     def size(self) -> int:
-        """That of the .onnx file."""
+        """The length of the .onnx file."""
         return self._parts[OWN_BYTES].size
 
     def head(self, count: int) -> bytes:
@@ -125,7 +125,7 @@ class Source:
             raise unreadable(extent.file.path, error) from None
 
     def place_of(self, location: str) -> str:
-        """For messages."""
+        """Where a file of external data is, for messages."""
         return str(self._folder / location) if self._folder else location
 
     def _find(self, location: str, owner: str) -> Extent | Array:
@@ -201,7 +201,7 @@ class Source:
         return False
 
     def remember_data(self) -> None:
-        """Once the model is parsed."""
+        """Notes a parsed model's files of external data, for `recall_data`."""
         if not self.is_secret:
             remember(("locations", self.file_digest), json.dumps(list(self._parts)[1:]))
 
@@ -212,12 +212,12 @@ class Source:
 
     @functools.cached_property
     def file_digest(self) -> str:
-        """That of the .onnx file alone."""
+        """The digest of the .onnx file alone."""
         return _digest(self._parts[OWN_BYTES])
 
     @functools.cached_property
     def digest(self) -> str:
-        """Covers all that decides the model's answers, once its external data is found."""
+        """A digest of all that decides the model's answers, once its external data is found."""
         data = {x: _digest(part) for x, part in self._parts.items() if x != OWN_BYTES}
         tensors = {
             name: (x.dtype.value, x.shape, hashlib.sha256(x.content).hexdigest())
@@ -255,7 +255,10 @@ class Source:
 
 
 def _parts_of(opened: File | bytes) -> tuple[EngineFile | None, dict[str, Extent | Array]]:
-    """By their locations. Only an engine's external data is known before the model is parsed."""
+    """The engine, if it is one, and the known parts by location.
+
+    Only an engine's external data is known before the model is parsed.
+    """
 
     def part(offset: int, size: int) -> Extent | Array:
         if isinstance(opened, File):

@@ -30,7 +30,7 @@ def build_info() -> str:
 
 @functools.cache
 def compiler_digest() -> str:
-    """Covers all of lockstep's files, and the versions of the packages that shape its output."""
+    """A digest of lockstep's files, and of the versions of the packages that shape its output."""
     digest, root = hashlib.sha256(), str(_PACKAGE)
     # Every warm start comes here, and pathlib would take several times as long as the reading.
     for folder, subfolders, names in os.walk(root):

@@ -46,7 +46,7 @@ class CodePages:
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._mapping))
 
     def make_executable(self, size: int) -> None:
-        """The pages of the first `size` bytes can no longer be written."""
+        """Makes the pages of the first `size` bytes executable, and no longer writable."""
         start, length = ctypes.c_void_p(self.address), ctypes.c_size_t(size)
         if _libc.mprotect(start, length, mmap.PROT_READ | mmap.PROT_EXEC):
             raise OSError(number := ctypes.get_errno(), os.strerror(number))
@@ -75,12 +75,12 @@ def create_private(path: Path) -> int:
 
 
 def read_at(descriptor: int, into: memoryview, offset: int) -> int:
-    """How many bytes were read. Threads may share the descriptor."""
+    """Reads at an offset, and returns the count of bytes. Threads may share the descriptor."""
     return os.preadv(descriptor, [into], offset)
 
 
 def write_at(descriptor: int, content: memoryview, offset: int) -> int:
-    """How many bytes were written. Threads may share the descriptor."""
+    """Writes at an offset, and returns the count of bytes. Threads may share the descriptor."""
     return os.pwrite(descriptor, content, offset)
 
 
@@ -92,12 +92,12 @@ def release_page_cache(descriptor: int) -> None:
 
 
 def replace_file(source: Path, target: Path) -> None:
-    """Whoever has `target` open for reading keeps the old file."""
+    """Renames over a file. Whoever has `target` open for reading keeps the old one."""
     os.replace(source, target)
 
 
 def remove_file(path: Path) -> None:
-    """Its name is free at once, even if the file is open for reading."""
+    """Deletes a file. Its name is free at once, even if it is open for reading."""
     path.unlink()
 
 
@@ -118,19 +118,19 @@ def make_trusted(path: Path) -> None:
 
 
 def boot_identity() -> str:
-    """Differs after each restart of the machine."""
+    """A text that differs after each restart of the machine."""
     if _IS_MACOS:
         return _sysctl(b"kern.bootsessionuuid").hex()
     return _text_of("/proc/sys/kernel/random/boot_id")
 
 
 def become(command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
-    """The command takes over this process's streams, and its exit status is the process's."""
+    """Replaces this process by a command, which takes over its streams and its exit status."""
     os.execve(command[0], list(command), environment)
 
 
 def describe_exit(status: int) -> str:
-    """For a `returncode` of `subprocess`."""
+    """A `returncode` of `subprocess` in words."""
     if status < 0:
         return f"signal {-status} ({signal.strsignal(-status)})"
     return f"exit status {status}"
@@ -138,7 +138,7 @@ def describe_exit(status: int) -> str:
 
 @contextlib.contextmanager
 def without_sigpipe() -> Iterator[None]:
-    """Writing to a child that has crashed would end a host which does not ignore that signal."""
+    """Blocks SIGPIPE, by which writing to a crashed child would end a host that heeds it."""
     earlier = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})
     try:
         yield
@@ -159,7 +159,7 @@ def on_signal(loop: AbstractEventLoop, number: int, callback: Callable[[], objec
 
 
 def reset_signal(loop: AbstractEventLoop, number: int) -> None:
-    """Gives it the system's default effect."""
+    """Gives a signal the system's default effect."""
     loop.remove_signal_handler(number)
     signal.signal(number, signal.SIG_DFL)
 
@@ -172,7 +172,7 @@ def allowed_processors() -> Sequence[int]:
 
 
 def allowed_cores() -> int:
-    """How many physical cores those belong to."""
+    """The number of physical cores that the allowed processors belong to."""
     if _IS_MACOS:
         return int.from_bytes(_sysctl(b"hw.physicalcpu"), "little") or 1
     return len({_core_of(processor) for processor in allowed_processors()})
@@ -188,19 +188,19 @@ def memory_bytes() -> int:
 
 
 def swap_bytes() -> int | None:
-    """None where swap space grows on demand."""
+    """The size of the swap space, or None where it grows on demand."""
     fields = dict(line.split()[:2] for line in _text_of("/proc/meminfo").splitlines())
     return 1024 * int(fields["SwapTotal:"]) if "SwapTotal:" in fields else None
 
 
 def permit_amx() -> bool:
-    """Linux kills a process that uses AMX unasked. Its consent holds for all threads and forks."""
+    """Asks Linux for AMX, without which it kills the process. That covers all threads and forks."""
     request = map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA))
     return not _IS_MACOS and not _libc.syscall(*request)
 
 
 def arm_features() -> set[str]:
-    """Those of an AArch64 processor that lockstep uses. LLVM does not find all of them."""
+    """The features of an AArch64 processor that lockstep uses. LLVM does not find all of them."""
     if _IS_MACOS:
         found = {name for name, (_, _, key) in _ARM_FEATURES.items() if any(_sysctl(key))}
     else:
@@ -210,7 +210,7 @@ def arm_features() -> set[str]:
 
 
 def _sysctl(name: bytes) -> bytes:
-    """Empty if macOS does not know the name."""
+    """A value of macOS's sysctl, which is empty for an unknown name."""
     value = ctypes.create_string_buffer(64)
     size = ctypes.c_size_t(len(value))
     has_failed = _libc.sysctlbyname(name, value, ctypes.byref(size), None, ctypes.c_size_t(0))

@@ -14,7 +14,7 @@ from lockstep.errors import InvalidArgument
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
-    """Unlike `numpy.savez`, this takes any name, `file` too, and leaves the path as it is."""
+    """Writes an .npz file. Unlike `numpy.savez`, it takes any name, and keeps the path."""
     try:
         with zipfile.ZipFile(path, "w") as archive:
             add_arrays(archive, arrays)
@@ -29,14 +29,14 @@ def add_arrays(archive: zipfile.ZipFile, arrays: Mapping[str, Array]) -> None:
 
 
 def _member_name(name: str) -> str:
-    """A name that a zip file cannot hold, or that would unpack outside its folder, is quoted."""
+    """An array's name in the archive, quoted if zip cannot hold it or it could leave its folder."""
     if not name.isprintable() or ".." in name:
         name = urllib.parse.quote(name, safe="", errors="surrogateescape")
     return f"{name}.npy"
 
 
 def _portable(array: Array) -> Array:
-    """Types that NumPy alone cannot read back are widened, which is exact."""
+    """The array in a type that NumPy alone can read back. Widening to that is exact."""
     dtype = DType.of(array.dtype)
     if dtype is DType.STRING:
         return array.astype(str)

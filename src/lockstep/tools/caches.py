@@ -12,7 +12,7 @@ from lockstep.store import folder as storage
 
 @dataclass(frozen=True)
 class CacheContents:
-    """`releases` are those of onnxruntime that diagnosis installed. The limit leaves them out."""
+    """What the cache holds. `releases` are those of onnxruntime, which its limit leaves out."""
 
     folder: str
     entries: int
@@ -35,7 +35,7 @@ def describe_cache() -> CacheContents:
 
 
 def clear_cache() -> int:
-    """The bytes freed. A process that has an entry open keeps it until it ends."""
+    """Deletes lockstep's files, and returns their bytes. Open entries last until closed."""
     before = describe_cache()
     for path in storage.cached_files():
         path.unlink(missing_ok=True)

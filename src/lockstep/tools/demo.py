@@ -55,7 +55,7 @@ _WEIGHTS = {
 
 @dataclass(frozen=True)
 class Trial:
-    """`error` is the relative L2 distance from the reference interpreter."""
+    """The network on one device. `error` is the relative L2 distance from the reference."""
 
     device: str
     target: str
@@ -72,7 +72,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class Demo:
-    """`absent` says, for each device that was not tried, why."""
+    """The trials, and for each device that is `absent`, the reason."""
 
     trials: list[Trial]
     absent: dict[str, str]

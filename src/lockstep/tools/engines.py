@@ -49,7 +49,7 @@ class Engine:
     def suiting(
         path: Path, device: str | None = None, precision: str | None = None, threads: int = 0
     ) -> Engine:
-        """What is left open is as an engine file was built, or else the default."""
+        """The given settings, completed by those of an engine file, or else by defaults."""
         built = EngineFile(path) if is_engine(path) else None
         device = device or (built.device if built else "cpu")
         own = built.precision if built and built.device == device else "fp32"

@@ -27,7 +27,7 @@ def make_feed(
     shapes: Mapping[str, Shape] | None = None,
     images: ImageSettings | None = None,
 ) -> dict[str, Array]:
-    """A `file` alone must be complete. Otherwise, what it lacks is filled with seeded data."""
+    """A feed from a `file`, which alone must be complete, and from seeded data for the rest."""
     ports = {port.name: port for port in signature.inputs}
     if file is None and images is not None:
         raise InvalidArgument("--images describes the files of --inputs. Give those too.")
@@ -67,7 +67,7 @@ def _seeded(port: Port, shapes: Mapping[str, Shape]) -> Array:
 def _plausible_values(
     name: str, dtype: DType, shape: Shape, shapes: Mapping[str, Shape], random: np.random.Generator
 ) -> Array | int | str:
-    """An input's name is all that tells which values the model can take."""
+    """Values that the model is likely to take, going by the input's name and type."""
     if dtype is DType.STRING:
         return "text"
     if "mask" in name:

@@ -18,7 +18,7 @@ _LOCATION = re.compile(rb"\x0a\x08location\x12([\x80-\xff]?[\x01-\x7f])")
 
 
 def locate_model(name: str) -> Path:
-    """`name` is a path, or an `hf://` address, which is downloaded."""
+    """The file of a path, or of an `hf://` address, which is downloaded."""
     if not name.startswith("hf://"):
         path = Path(name).absolute()
         if not path.is_file():
@@ -80,7 +80,7 @@ def _download_if_present(address: HfUri, file: str) -> None:
 
 
 def _external_locations(model: Path) -> list[str]:
-    """Searched for in the raw bytes, since a warm start must not import onnx."""
+    """A model's data files, found in its raw bytes, since a warm start must not import onnx."""
     if model.stat().st_size == 0:
         return []
     locations = set()

@@ -57,7 +57,7 @@ class RowIndependence:
 
 @dataclass(frozen=True)
 class Inspection:
-    """A variant that `is_partial` stops where it needs a number that only a run can give."""
+    """The report on a variant. One that `is_partial` stops where it needs a run's numbers."""
 
     inputs: list[Declaration]
     outputs: list[Declaration]
@@ -192,7 +192,7 @@ def _declaration(port: Port) -> Declaration:
 def _covering_hints(
     model: Model, feed: Mapping[str, Any], device: Device, progress: Progress | None
 ) -> Mapping[str, int]:
-    """Only a run can tell, since guards may depend on sizes that are computed from the data."""
+    """The hints of a feed's variant, found by a run, as guards may depend on the data."""
     values = arrange_feed(model.signature, feed)
 
     def build(hints: Mapping[str, int]) -> LoadedProgram:

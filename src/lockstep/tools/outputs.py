@@ -16,7 +16,7 @@ from lockstep.program.signature import Signature
 
 @dataclass(frozen=True)
 class Summary:
-    """The statistics cover the finite numbers, and are None if there are none."""
+    """An output's statistics, over its finite numbers. They are None if there are none."""
 
     name: str
     type: str

@@ -35,7 +35,7 @@ def named_target(name: str) -> Target:
 
 
 def with_portable_host(target: Target) -> Target:
-    """For a GPU the host only plans and launches, so that code may as well run on any processor."""
+    """A GPU target whose host code, which only plans and launches, runs on any processor."""
     if not isinstance(target, CudaTarget) or target.host.name not in runnable_targets():
         return target
     return dataclasses.replace(target, host=list(runnable_targets().values())[-1])

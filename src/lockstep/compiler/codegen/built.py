@@ -14,9 +14,10 @@ PLACEHOLDER = "lockstep_unnamed"
 
 @dataclass(frozen=True)
 class Settings:
-    """For a GPU kernel. `stages` of loads are in flight, and a thread has at most `registers`.
+    """How a GPU kernel is compiled.
 
-    One that `is_rare` is for sizes that hardly ever occur.
+    `stages` of loads are in flight, and a thread has at most `registers`. One that `is_rare` is for
+    sizes that hardly ever occur.
     """
 
     warps: int
@@ -28,7 +29,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Source:
-    """`language` is `host` or `ptx` for LLVM IR, or `triton`. `settings` go to its compiler."""
+    """A function's text: LLVM IR if its `language` is `host` or `ptx`, or else `triton`."""
 
     language: str
     name: str
@@ -46,7 +47,7 @@ def named_source(
 
 @dataclass(frozen=True)
 class Matrix:
-    """A buffer as the GPU's copy engine sees it. Its rows are `stride` elements apart."""
+    """A buffer as a tensor map describes it to TMA. Its rows are `stride` elements apart."""
 
     buffer: Tensor
     rows: Size

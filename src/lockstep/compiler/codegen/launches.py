@@ -31,7 +31,7 @@ class BuiltKernel:
 
 @dataclass(frozen=True)
 class Launches:
-    """`slots` hold the addresses of the buffers, which have `nbytes`.
+    """Makes a segment's launches. `slots` hold the addresses of the buffers, which have `nbytes`.
 
     After its buffers and sizes, a GPU kernel takes its scratch memory, and whether it follows.
     """

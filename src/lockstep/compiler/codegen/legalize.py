@@ -43,7 +43,7 @@ def _legal(node: Expr) -> Expr:
 
 
 def _extreme(name: str, left: Expr, right: Expr) -> Expr:
-    """A comparison with NaN is false, so `other` is the answer when it is NaN."""
+    """A minimum or a maximum as comparisons, which gives NaN if either operand is NaN."""
     first, other = (right, left) if isinstance(right, Const) else (left, right)
     wins = first < other if name == "min" else first > other
     if not first.dtype.is_float:

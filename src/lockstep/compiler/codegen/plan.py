@@ -48,7 +48,7 @@ class Plan:
         self._reported_extents: list[int] = []
 
     def new_slot(self, value: Value | None = None) -> int:
-        """Without a value, the runtime fills it."""
+        """Adds a slot to the table. Without a value, the runtime fills it."""
         self.slot_count += 1
         if value is not None:
             self._function.store(value, self._table, self.slot_count - 1)
@@ -79,7 +79,7 @@ class Plan:
         return symbol
 
     def slots_in_a_row(self, values: Sequence[Size]) -> int:
-        """The first of them."""
+        """Puts the values into consecutive slots, and returns the first."""
         computed = [self._size(size) for size in values]
         return min([self.new_slot(value) for value in computed])
 
@@ -90,7 +90,7 @@ class Plan:
             self._function.finish(len(self.checks))
 
     def require_countable(self, shape: Shape, origin: int | None) -> None:
-        """Counts in floating point, since a product of integers may wrap around to anything."""
+        """Checks that a shape has at most `MOST_ELEMENTS`, in floats, since integers may wrap."""
         most = math.prod([max(sizes.high(extent), 1) for extent in shape])
         if most <= MOST_ELEMENTS or shape in self._checked_shapes:
             return
@@ -109,7 +109,7 @@ class Plan:
             function.finish(len(self.checks))
 
     def _true_value(self, size: Size) -> Value:
-        """As a double: the exact value, or an estimate where that may have wrapped around."""
+        """A size as a double: exact, or an estimate where the integer may have wrapped around."""
         if isinstance(size, int):
             return self._function.constant(DOUBLE, size)
         if size not in self._true_values:
@@ -156,7 +156,7 @@ class Plan:
         return self.new_slot(self._read(Table.ARENA) + start)
 
     def need_scratch(self, nbytes: Size) -> None:
-        """For each thread of the CPU."""
+        """Reserves at least so much scratch memory for each thread of the CPU."""
         if nbytes != 0:
             self._scratch_bytes = self._function.maximum(self._scratch_bytes, self._size(nbytes))
 
@@ -172,7 +172,7 @@ class Plan:
         return self._function.load(I64, self._table, slot)
 
     def _size(self, size: Size) -> Value:
-        """Many sizes have a computed leaf in common, which is legalized only once."""
+        """Renders a size. Many have a computed leaf in common, which is legalized only once."""
         for leaf in sorted(sizes.leaves_of(size) - self._defined, key=by_digest):
             if isinstance(leaf, sizes.Computed):
                 self._scope.define(leaf, self._value(leaf.value))

@@ -18,7 +18,7 @@ _FEWEST_BYTES_ALONE = 16 << 10
 
 
 class Weights:
-    """Arrays are kept as views until `finish`, so that each is copied just once."""
+    """Collects a Program's constants. They stay views until `finish`, so each is copied once."""
 
     def __init__(self) -> None:
         self._entries: dict[object, tuple[tuple[int, int], Array, DType]] = {}

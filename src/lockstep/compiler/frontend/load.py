@@ -26,7 +26,7 @@ _WORTH_PARSING_IN_PLACE = 1 << 20
 
 
 def load_model(given: Source | Path | bytes) -> Model:
-    """Of an engine, the portable model in it."""
+    """Parses and checks a model, or the portable model in an engine."""
     source = Source.of(given)
     if source.size > MOST_BYTES:
         problem = "larger than protobuf allows. Save its weights as external data"

@@ -24,10 +24,11 @@ FunctionKey = tuple[str, str, str]
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """`origin` is the position of the node's label. A left-out input or output has an empty name.
+    """A node of a graph.
 
-    An attribute is a number, a string, an array, a `Body`, a `ValueType`, or a list of those.
-    `site` tells the node apart from all others, also from itself in another call of its function.
+    `origin` is the position of its label. A left-out input or output has an empty name. An
+    attribute is a number, a string, an array, a `Body`, a `ValueType`, or a list of those. `site`
+    tells the node apart from all others, also from itself in another call of its function.
     """
 
     origin: int
@@ -86,7 +87,7 @@ class Model:
         return Signature(self.body.inputs, self.body.outputs, self.metadata)
 
     def with_fixed_dimensions(self, options: Options) -> Model:
-        """The inputs' free dimensions get the sizes that the options choose for them."""
+        """The model with the sizes that the options choose for its inputs' free dimensions."""
         by_name, by_denotation = dict(options.sizes_by_name), dict(options.sizes_by_denotation)
 
         def fixed(port: Port) -> Port:

@@ -2,7 +2,7 @@
 
 
 def text_of(field: str | bytes) -> str:
-    """Protobuf gives bytes for text that is not UTF-8. Different bytes stay different names."""
+    """A field as text. Protobuf gives bytes for invalid UTF-8, and distinct ones stay so."""
     return field if isinstance(field, str) else field.decode(errors="surrogateescape")
 
 

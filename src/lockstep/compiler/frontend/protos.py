@@ -11,7 +11,7 @@ from lockstep.compiler.frontend.model import Model
 
 
 def whole_proto(model: Model, *, with_initializers: bool = True) -> onnx.ModelProto:
-    """With every weight inside it, and those of the session's options in the place of its own.
+    """The model as protobuf with every weight inside it, those of the session's options too.
 
     The main graph's initializers may be left out, for a caller that takes them as arrays.
     """

@@ -121,7 +121,7 @@ class TensorReader:
 
 
 def _location(proto: onnx.TensorProto) -> str | None:
-    """None for a tensor that holds its own data."""
+    """The file that holds a tensor's data, or None if it holds its own."""
     entries = {x.key: text_of(x.value) for x in proto.external_data}
     return entries.get("location", "") if proto.data_location == proto.EXTERNAL else None
 

@@ -19,7 +19,7 @@ _PLAIN_TYPES = {x.value: x for x in DType if x.bits >= 8 and not x.is_handle}
 
 
 class Field(NamedTuple):
-    """`payload` is where the value starts, after the tag and any length."""
+    """A field of a message. `payload` is where its value starts, after the tag and any length."""
 
     number: int
     is_bytes: bool
@@ -29,7 +29,7 @@ class Field(NamedTuple):
 
 
 def _fields(content: memoryview, at: int, end: int) -> Iterator[Field]:
-    """Raises a ValueError for what is cut off, and for groups, which ONNX does not have."""
+    """A message's fields. What is cut off is a ValueError, as are groups, which ONNX lacks."""
     while at < end:
         start = at
         tag, payload = _varint(content, at, end)
@@ -73,7 +73,7 @@ def _merge_except(
     end: int,
     number: int,
 ) -> list[Field]:
-    """Returns the fields of that number, which were left out."""
+    """Parses all of a message but the fields of one number, which it returns."""
     left_out = [x for x in _fields(content, start, end) if x.number == number and x.is_bytes]
     starts, ends = [start, *(x.end for x in left_out)], [*(x.start for x in left_out), end]
     message.MergeFromString(b"".join(content[a:b] for a, b in zip(starts, ends, strict=True)))
@@ -81,7 +81,7 @@ def _merge_except(
 
 
 def _parse_tensor(tensor: onnx.TensorProto, content: memoryview, stored: Field) -> None:
-    """Anything unusual stays raw data, so that it gets the usual checks."""
+    """Points a large tensor at its bytes. Anything unusual stays raw, and gets the usual checks."""
     raw = _merge_except(tensor, content, stored.payload, stored.end, tensor.RAW_DATA_FIELD_NUMBER)
     if not raw:
         return

@@ -17,11 +17,12 @@ LARGEST_ACTIVATION_CODE = 127
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class BlockMatrix:
-    """`weight = level * scale + offset`, with one row for each column of a product's result.
+    """A block-quantized matrix, with one row for each column of a product's result.
 
-    `codes` are bytes of unsigned fields of 2, 4 or 8 `bits`, the first one lowest. A level is a
-    code less its integer zero point, or else its entry in a `codebook` of 16. `scales`, `offsets`
-    and an array of `zero_points` have an entry for each `block` of a row.
+    `weight = level * scale + offset`. `codes` are bytes of unsigned fields of 2, 4 or 8 `bits`, the
+    first one lowest. A level is a code less its integer zero point, or else its entry in a
+    `codebook` of 16. `scales`, `offsets` and an array of `zero_points` have an entry for each
+    `block` of a row.
     """
 
     codes: Array
@@ -54,7 +55,7 @@ class BlockMatrix:
 
 
 def unpack_fields(packed: Array, bits: int) -> Array:
-    """A byte for each field, along the last axis."""
+    """Unpacks the bit fields along the last axis, to a byte for each."""
     fields = [packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
     return np.stack(fields, axis=-1).reshape(*packed.shape[:-1], -1)
 

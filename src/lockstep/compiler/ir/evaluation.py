@@ -109,7 +109,7 @@ class Grid:
         return np.where(guard, source[tuple(at)], zero) if source.size else zero
 
     def _strided_view(self, source: Array, at: Shape) -> Array | None:
-        """Affine indices need no copy, which makes folding a transposed weight free."""
+        """A load with affine indices as a strided view, so folding a transposed weight is free."""
         origin: Any = []
         strides = [0] * len(self.shape)
         for index, extent, step in zip(at, source.shape, source.strides, strict=True):

@@ -178,7 +178,7 @@ class Accumulator(Expr):
 
 
 def const(value: Any, dtype: DType) -> Const:
-    """Integers wrap, and floats round, to the computed type of `dtype`."""
+    """A constant of the computed type of `dtype`, to which integers wrap and floats round."""
     return _integer(value, dtype) if isinstance(value, int) else _const(value, dtype)
 
 
@@ -279,7 +279,7 @@ def apply(name: str, *arguments: Operand) -> Expr:
 
 
 def _simplify_identity(name: str, left: Expr, right: Expr) -> Expr | None:
-    """Only identities that hold for every value, NaN and signed zeros included."""
+    """Applies the identities that hold for every value, NaN and signed zeros included."""
     for one, other in ((right, left), (left, right)):
         if not isinstance(one, Const):
             continue
@@ -312,7 +312,10 @@ def _simplify_sizes(name: str, left: Expr, right: Expr) -> Expr | None:
 
 
 def _can_divide(dividend: Size, divisor: Size) -> bool:
-    """Shapes are divided by extents that may be zero. The elements of a tensor must be exact."""
+    """Whether a quotient can stay a symbolic size.
+
+    Shapes are divided by extents that may be zero, but the elements of a tensor must be exact.
+    """
     if sizes.indices_of(dividend) or sizes.indices_of(divisor) or isinstance(divisor, int):
         return sizes.is_less(0, divisor)
     return sizes.is_nonnegative(divisor)
@@ -331,7 +334,10 @@ def _compare_sizes(name: str, left: Size, right: Size) -> Expr | None:
 
 
 def select(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
-    """Both sides are evaluated: give a load that may be out of range its own guard."""
+    """A choice between two values.
+
+    Both are evaluated, so a load that may be out of range needs a guard of its own.
+    """
     chosen, other = _unify((if_true, if_false))
     if condition.dtype is not DType.BOOL:
         raise TypeMismatch(f"a condition must be bool, not {condition.dtype}")

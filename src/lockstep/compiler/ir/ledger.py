@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Decision:
-    """`reason` says why a rule declined. It is None for one that was applied."""
+    """A rule that was applied to some nodes, or that declined for a `reason`."""
 
     rule: str
     origins: frozenset[int]
@@ -28,13 +28,13 @@ class Ledger:
         return (self.limit is None or len(self.applied) < self.limit) and rule not in self.disabled
 
     def allow(self, rule: str, origins: frozenset[int]) -> bool:
-        """Ask just before applying a rule. A yes is counted."""
+        """Whether a rule may be applied now. A yes is counted, so ask just before applying it."""
         if enabled := self.is_enabled(rule):
             self.applied.append(Decision(rule, origins))
         return enabled
 
     def report_undone(self, rule: str, origins: frozenset[int], error: Exception) -> None:
-        """A fault in an optimization costs speed, but never keeps a model from loading.
+        """Records that a rule crashed and was undone, which costs speed but never fails a load.
 
         The Program keeps the warning, so that it is logged at each load.
         """

@@ -178,7 +178,7 @@ def _encode(value: Expr, dtype: DType, saturate: bool, round_mode: str) -> Expr:
 
 
 def _encode_magnitude(magnitude: Expr, form: _Format) -> Expr:
-    """As if the exponent had no upper limit."""
+    """The code of a magnitude, as if the exponent had no upper limit."""
     normal = _drop_bits(_word(magnitude), _MANTISSA - form.mantissa)
     normal -= (_BIAS - form.bias) << form.mantissa
     # In a sum with this number, the last place is worth one step between subnormals.
@@ -188,7 +188,7 @@ def _encode_magnitude(magnitude: Expr, form: _Format) -> Expr:
 
 
 def _encode_power(value: Expr, saturate: bool, round_mode: str) -> Expr:
-    """float8_e8m0fnu, which is an exponent alone: the powers of two from -127 to 127, and NaN."""
+    """The code in float8_e8m0fnu, an exponent alone: powers of two from -127 to 127, and NaN."""
     carry, first_above = _POWER_ROUNDING[round_mode]
     word = _word(value) & _MAGNITUDE
     code = ex.apply("min", (word + carry) >> _MANTISSA, 0xFE if saturate else 0xFF)

@@ -64,7 +64,7 @@ class Compute(Primitive):
 
 @dataclass(frozen=True, eq=False)
 class Map(Compute):
-    """`output[i] = body(i)`."""
+    """An elementwise computation or a view: `output[i] = body(i)`."""
 
     body: Expr
 
@@ -88,7 +88,10 @@ class Reduce(Compute):
 
 @dataclass(frozen=True, eq=False)
 class MatMul(Compute):
-    """`[..., M, K]` times `[..., K, N]`. Ranks are equal; a leading axis of 1 is broadcast."""
+    """A batched matrix product, of `[..., M, K]` and `[..., K, N]`.
+
+    Ranks are equal, and a leading axis of 1 is broadcast.
+    """
 
     left: Tensor
     right: Tensor
@@ -111,7 +114,7 @@ class BlockMatMul(Compute):
 
 @dataclass(frozen=True, eq=False)
 class Conv(Compute):
-    """`[N, C, ...]` correlated with weights `[M, C / groups, ...]` of fixed shape.
+    """A convolution of `[N, C, ...]` with weights `[M, C / groups, ...]` of fixed shape.
 
     `pads` pixels of `fill` precede each spatial axis, and as many follow as the output needs.
     """
@@ -170,7 +173,7 @@ class Recurrence(Compute):
 
 @dataclass(frozen=True, eq=False)
 class Walk(Compute):
-    """`output[i]` is the fixed point that `state = step(i, state)` reaches from `start(i)`.
+    """A fixed-point iteration: `state = step(i, state)` from `start(i)` on gives `output[i]`.
 
     Every state must be within the extent of `state`, and every walk must end, as in a tree.
     """
@@ -191,7 +194,7 @@ class Scan(Compute):
 
 @dataclass(frozen=True, eq=False)
 class Sort(Compute):
-    """The positions of the smallest int32 or int64 `keys` along the last axis, in ascending order.
+    """An argsort: the positions of the smallest int32 or int64 `keys` along the last axis, rising.
 
     Equal keys keep their order. The output's last extent says how many are wanted.
     """
@@ -251,7 +254,7 @@ class Scatter(Compute):
 
 @dataclass(frozen=True, eq=False)
 class Condition(Primitive):
-    """Something about sizes that the primitives after it rely on.
+    """A predicate on sizes that the primitives after it rely on.
 
     With a `message` it is a check: if it fails, the run raises the message, with `values` in its
     braces. Without one it is a guard: if it fails, the run needs another variant.
@@ -341,7 +344,7 @@ def subgraphs(primitive: Primitive) -> tuple[Graph, ...]:
 
 
 def all_primitives(graph: Graph) -> Iterator[Primitive]:
-    """Those of nested graphs too."""
+    """A graph's primitives, with those of its subgraphs."""
     for primitive in graph.primitives:
         yield primitive
         for inner in subgraphs(primitive):
@@ -356,7 +359,7 @@ def _decides_sizes(primitive: Primitive) -> bool:
 
 
 def live_primitives(primitives: Iterable[Primitive], outputs: Iterable[Tensor]) -> list[Primitive]:
-    """Drop what no output needs. Conditions stay, and so does whatever binds a symbol."""
+    """Dead code elimination. Conditions stay, and so does whatever binds a symbol."""
     needed, kept = set(outputs), []
     for primitive in reversed(list(primitives)):
         if _decides_sizes(primitive) or not needed.isdisjoint(primitive.outputs):

@@ -17,7 +17,7 @@ from lockstep.dtypes import Array, DType
 
 @dataclass(frozen=True)
 class ScalarOp:
-    """`kinds` lists the operand types allowed: float, integer, boolean.
+    """A scalar operation. `kinds` lists the operand types allowed: float, integer, boolean.
 
     The result has the operands' type, unless the operation `compares` or names a `result`.
     """
@@ -30,14 +30,17 @@ class ScalarOp:
 
 
 def _divide(dividend: Array, divisor: Array) -> Any:
-    """Integers round towards zero. Overflow wraps. A zero divisor gives 0: `Div` rules it out."""
+    """Division that never traps.
+
+    Integers round towards zero. Overflow wraps. A zero divisor gives 0: `Div` rules it out.
+    """
     if dividend.dtype.kind == "f":
         return dividend / divisor
     return np.where(divisor == 0, 0, (dividend - _remainder(dividend, divisor)) // divisor)
 
 
 def _remainder(dividend: Array, divisor: Array) -> Any:
-    """Has the sign of the dividend. An integer remainder by zero is zero."""
+    """The remainder with the sign of the dividend. An integer remainder by zero is zero."""
     if dividend.dtype.kind == "i":
         divisor = np.where(divisor == -1, 1, divisor).astype(divisor.dtype)
     return np.fmod(dividend, divisor)
@@ -119,12 +122,12 @@ def neutral_element(operation: str, dtype: DType) -> float | int:
 
 
 def lowest_finite(dtype: DType) -> float:
-    """Of a computed float type."""
+    """The most negative finite value of a computed float type."""
     return float(np.finfo(dtype.numpy).min)
 
 
 def convert(values: Array, dtype: DType) -> Array:
-    """Floats become integers by truncation, saturating, with NaN as zero. Integers wrap."""
+    """A cast. Floats become integers by truncation, saturating, with NaN as zero. Integers wrap."""
     if values.dtype.kind != "f" or not dtype.is_integer:
         return values.astype(dtype.numpy)
     lowest, highest = dtype.limits

@@ -8,7 +8,7 @@ from lockstep.dtypes import Array
 
 
 def suppress(keys: Array, boxes: Array, overlap: Array, limit: int) -> Array:
-    """The best box that is left removes those that it overlaps."""
+    """Greedy suppression: the best box that is left removes those that it overlaps."""
     kept = np.full((*keys.shape[:2], limit), -1, np.int64)
     for image, label in np.ndindex(keys.shape[:2]):
         own = keys[image, label]

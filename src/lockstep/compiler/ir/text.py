@@ -28,7 +28,7 @@ def format_graph(graph: prim.Graph, labels: Sequence[str]) -> str:
 
 
 def format_expression(root: Expr) -> str:
-    """A shared subexpression is named, so that the text stays as small as the DAG."""
+    """An expression as text, with names for shared parts, so it stays as small as the DAG."""
     nodes = postorder([root])
     readers = Counter(child for node in nodes for child in node.children)
     texts: dict[Expr, str] = {}

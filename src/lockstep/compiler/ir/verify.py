@@ -18,7 +18,7 @@ from lockstep.errors import CompilerError
 
 
 def verify_primitives(primitives: Iterable[prim.Primitive], available: Container[Tensor]) -> None:
-    """`available` holds the tensors that are defined before the first primitive."""
+    """Raises at the first broken invariant. The `available` tensors are defined beforehand."""
     defined: set[Tensor] = set()
     for primitive in primitives:
         for tensor in primitive.inputs:
@@ -168,7 +168,7 @@ def _verify_control(step: prim.Primitive) -> None:
 
 
 def _verify_handover(step: prim.Barrier, given: Sequence[Tensor], taken: Sequence[Tensor]) -> None:
-    """A graph that ends in a failing condition hands over nothing."""
+    """Checks the types that pass to or from a subgraph. One that must fail passes nothing."""
     fits = not given or [x.dtype for x in given] == [x.dtype for x in taken]
     _expect(fits, step, f"passes {list(given)} as {list(taken)}, whose types differ")
 

@@ -52,7 +52,7 @@ class InputEqualities:
         self._closed = False
 
     def add_unknown(self, symbol: Symbol) -> None:
-        """Later unknowns are solved for first."""
+        """Adds an input dimension to solve for. Later ones are solved for first."""
         self._ranks[symbol] = len(self._ranks)
 
     def learn(self, condition: Condition) -> None:
@@ -70,7 +70,10 @@ class InputEqualities:
                 self._pending = []
 
     def note_inner(self, condition: Condition) -> None:
-        """A guard in a subgraph cannot be hoisted, and later conditions may rest on it."""
+        """Stops learning at a guard in a subgraph.
+
+        It cannot be hoisted, and later conditions may rest on it.
+        """
         self._closed |= condition.message is None
 
     def solutions(self) -> dict[Leaf, Size]:
@@ -78,7 +81,7 @@ class InputEqualities:
         return {unknown: self._resolved(unknown) for unknown in reversed(list(self._solved))}
 
     def _resolved(self, size: Size) -> Size:
-        """A solution may name unknowns that were solved later. It is updated when it is read."""
+        """`size` without solved unknowns. Solutions that name later ones are updated on the way."""
         pending = self._solved_in(size)
         while pending:
             stale = self._solved_in(self._solved[pending[-1]])

@@ -34,7 +34,10 @@ Made = TypeVar("Made")
 
 
 class Builder(Emitter):
-    """`lower_body(body, inputs)` lowers a graph attribute of `node` into the current scope."""
+    """The interface through which an operator's lowering defines tensors and reads small ones.
+
+    `lower_body(body, inputs)` lowers a graph attribute of `node` into the current scope.
+    """
 
     lower_body: Callable[[Body, Sequence[Tensor | None]], list[Tensor]]
 
@@ -108,7 +111,7 @@ class Builder(Emitter):
         return list(outputs)
 
     def emit(self, primitive: prim.Primitive) -> None:
-        """Unless it can be folded into constants. `_define` does that for maps and reductions."""
+        """Adds a primitive, or folds it into constants. `_define` folds maps and reductions."""
         if isinstance(primitive, prim.Map | prim.Reduce) or not primitive.outputs:
             super().emit(primitive)
             return
@@ -195,7 +198,7 @@ class Builder(Emitter):
         return list(self.scope.known[tensor])
 
     def single_value(self, tensor: Tensor, name: str) -> Expr:
-        """An input that should be a scalar. Exporters also write it as a vector of one element."""
+        """The one element of an input that should be a scalar, but may be a vector."""
         problem = f"{name} must be a single value, but has the shape {{}}"
         self.require(ex.equal(tensor.size, 1), problem, tensor.shape)
         return tensor[(0,) * tensor.rank]

@@ -62,7 +62,7 @@ def call_lowering(b: Builder, lowering: Lowering, inputs: Sequence[Tensor | None
 
 
 def check_node(b: Builder, inputs: Sequence[Tensor | None]) -> None:
-    """Strings and containers are held as handles, which a lowering would take for integers."""
+    """Checks attribute types, and refuses handles that a lowering would take for integers."""
     if problem := mistyped_attribute(b.node, b.opset):
         raise b.invalid(problem)
     for position, x in enumerate(inputs):
@@ -76,7 +76,7 @@ def check_node(b: Builder, inputs: Sequence[Tensor | None]) -> None:
 
 
 def explain_failure(b: Builder, inputs: Sequence[Tensor | None], error: Exception) -> InvalidGraph:
-    """For a combination of inputs and attributes that no check of the lowering foresaw."""
+    """The error for inputs and attributes that no check of the lowering foresaw."""
     given = ", ".join(f"{x.dtype}{list(x.shape)}" for x in inputs if x is not None) or "none"
     if isinstance(error, TypeMismatch):
         return b.invalid(f"{error} (its inputs are {given})")

@@ -12,7 +12,7 @@ from lockstep.program.signature import ValueType
 
 @dataclass(frozen=True)
 class Container:
-    """An optional is described by what it may hold, and a map by its values.
+    """What is known of the elements of a sequence, of an optional's content, or of a map's values.
 
     `shape` has the extents that all elements share, and is None if their rank is not known. A
     container that `is_vacant` has no elements, and `items` are the elements where lowering knows
@@ -71,7 +71,7 @@ class Container:
 
 
 class Containers(dict[Tensor, Container]):
-    """By handle. One that was never described is a sequence of maps, as from ZipMap."""
+    """The description of each handle. One without any is a sequence of maps, as from ZipMap."""
 
     def __missing__(self, handle: Tensor) -> Container:
         return Container(True, DType.OBJECT, ())

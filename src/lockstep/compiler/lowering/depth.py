@@ -22,7 +22,7 @@ def is_too_deep(value: Size | Expr) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _depth(size: Size) -> int:
-    """Each further factor of a product counts as a level, which limits a polynomial's degree."""
+    """How deeply a size nests. Each further factor counts, which limits a polynomial's degree."""
     match size:
         case sizes.Operation():
             return 1 + max(_depth(size.left), _depth(size.right))

@@ -116,7 +116,7 @@ class Emitter:
         return len(self._stems)
 
     def return_symbols(self, kept: int) -> None:
-        """Lets another attempt at lowering draw the same names again."""
+        """Frees all but the first `kept` symbols, so that another attempt draws the same names."""
         while len(self._stems) > kept:
             self._stem_counts[self._stems.pop()] -= 1
 
@@ -153,7 +153,7 @@ class Emitter:
     # Conditions on sizes
 
     def require(self, holds: Expr, problem: str, *values: Size | Shape) -> None:
-        """What the operator needs. `problem` has a pair of braces for each size or shape."""
+        """Emits a check on sizes. `problem` has a pair of braces for each size or shape."""
         places = [
             f"[{', '.join(['{}'] * len(x))}]" if isinstance(x, tuple) else "{}" for x in values
         ]
@@ -242,7 +242,7 @@ class Emitter:
         return ex.select(ex.equal(zero, 0), value, 0)
 
     def _fault_site(self, problem: str) -> sizes.FaultSite:
-        """`problem` may have the fields of `describe_fault`."""
+        """Where kernels record a bad value. `problem` may have the fields of `describe_fault`."""
         message = f"{_without_fields(self.label)}: {problem}. Check the input that holds it."
         return sizes.FaultSite(message, 0, sizes.INT64_MAX)
 
@@ -262,7 +262,7 @@ class Emitter:
 
 
 def _layer_over(outer: MutableMapping[Any, Any]) -> ChainMap[Any, Any]:
-    """Reads through to `outer`. A copy for each subgraph would take quadratic time."""
+    """A mapping that reads through to `outer`. Copies for subgraphs would take quadratic time."""
     return outer.new_child() if isinstance(outer, ChainMap) else ChainMap({}, outer)
 
 

@@ -62,7 +62,10 @@ def _completed(signature: Signature, outputs: Sequence[Tensor | None]) -> Signat
 
 
 def _merged(declared: Dimensions | None, inferred: Dimensions) -> Dimensions:
-    """A number beats a name, and a declared name an input's. A disproved declaration is dropped."""
+    """A declared shape, completed by the inferred one.
+
+    A number beats a name, and a declared name an input's. A disproved declaration is dropped.
+    """
     if declared is None or len(declared) != len(inferred):
         return inferred
     pairs = list(zip(declared, inferred, strict=True))
@@ -72,7 +75,10 @@ def _merged(declared: Dimensions | None, inferred: Dimensions) -> Dimensions:
 
 
 class _GuardlessBuilder(Builder):
-    """Lowers a choice both ways, or gives up on it. `is_partial` says that a branch did that."""
+    """A builder that assumes nothing: it lowers a choice both ways, or gives up on it.
+
+    `is_partial` says that a branch did that.
+    """
 
     is_partial = False
 
@@ -90,7 +96,7 @@ class _GuardlessBuilder(Builder):
         return settled
 
     def with_shallow_shape(self, x: Tensor) -> Tensor:
-        """A symbol stands for each extent that is no polynomial, since none is ever reported."""
+        """`x`, with a symbol for each extent that is no polynomial, since none is ever reported."""
         renamed = self.scope.renamed
         for extent in x.shape:
             is_plain = all(isinstance(atom, sizes.Symbol) for atom in sizes.atoms_of(extent))
@@ -108,7 +114,7 @@ class _GuardlessBuilder(Builder):
 
 
 class _GuardlessWalk(Walk):
-    """A value that needs a guard is unknown, and so is all that depends on it."""
+    """A walk in which a value that needs a guard is unknown, as is all that depends on it."""
 
     builder: _GuardlessBuilder
 

@@ -91,7 +91,10 @@ def step_slice(b: Builder, x: Tensor, axis: int, index: Size) -> Tensor:
 def _stable_body(
     b: Builder, limit: Tensor, initial: Sequence[Tensor], lower_step: LowerStep
 ) -> _Body:
-    """Each attempt draws the same symbols, and knows less about the carried values."""
+    """Lowers the body until the shapes of its carried values reach a fixed point.
+
+    Each attempt draws the same symbols, and knows less about those values.
+    """
     states, drawn = [_state_of(b, value) for value in initial], b.symbols_drawn
     while True:
         b.return_symbols(drawn)
@@ -105,7 +108,7 @@ def _stable_body(
 def _only_step(
     b: Builder, initial: Sequence[Tensor], lower_step: LowerStep
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """TensorFlow's models map their preprocessing over a batch of one. That needs no barrier."""
+    """Inlines a loop of one iteration, as TensorFlow's models have for a batch of one."""
     step = lower_step(0, list(initial))
 
     def stack_of(value: Tensor) -> Tensor:
@@ -142,7 +145,7 @@ def _appended(b: Builder, initial: Sequence[Tensor], body: _Body) -> dict[int, T
 def _with_stacks_for_sequences(
     b: Builder, limit: Tensor, initial: Sequence[Tensor], body: _Body, appended: dict[int, Tensor]
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """A stack needs no step on the host, so the loop may run natively."""
+    """Turns sequences that only grow into stacks, so that the loop may run natively."""
 
     def others(values: Sequence[_Item]) -> list[_Item]:
         return [value for position, value in enumerate(values) if position not in appended]
@@ -163,7 +166,7 @@ def _with_stacks_for_sequences(
 def _with_first_step_apart(
     b: Builder, limit: Tensor, initial: Sequence[Tensor], lower_step: LowerStep
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """For a first value that is only a placeholder, or a scalar that the step broadcasts."""
+    """Peels the first iteration, for a placeholder or a scalar that changes its rank there."""
     first = lower_step(0, list(initial))
     proceeds = ex.TRUE if first.proceed is None else first.proceed[()]
     rest = b.map(DType.INT64, (), lambda: ex.select(proceeds, limit[()] - 1, 0))

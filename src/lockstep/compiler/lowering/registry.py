@@ -38,7 +38,7 @@ def operator(name: str, since: int = 1, domain: str = "") -> Callable[[Function]
 
 @functools.cache
 def all_lowerings() -> dict[tuple[str, str], dict[int, Lowering]]:
-    """By domain and name, then by first opset. Every module under `families` is included."""
+    """Every lowering under `families`, by domain and name, then by first opset."""
     families = importlib.import_module("lockstep.compiler.ops.families")
     for module in pkgutil.walk_packages(families.__path__, f"{families.__name__}."):
         importlib.import_module(module.name)

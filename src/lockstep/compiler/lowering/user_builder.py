@@ -32,7 +32,10 @@ _FUNCTIONS = sorted(
 
 
 class UserTensor:
-    """`dtype` is NumPy's. An extent is a number, or a size that supports `+ - * // %`."""
+    """A tensor as a user's lowering sees it.
+
+    `dtype` is NumPy's. An extent is a number, or a size that supports `+ - * // %`.
+    """
 
     def __init__(self, tensor: Tensor, builder: Builder) -> None:
         self._tensor, self._builder = tensor, builder
@@ -68,7 +71,7 @@ class UserTensor:
 
 
 class UserBuilder:
-    """`note` is told all that a lowering does, which identifies its definition."""
+    """The builder for a user's lowering. It tells `note` all that identifies the definition."""
 
     def __init__(self, builder: Builder, standard: Standard, note: Callable[..., None]) -> None:
         self._builder, self._standard, self._note = builder, standard, note

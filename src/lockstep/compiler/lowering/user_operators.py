@@ -86,7 +86,7 @@ def _taken(function: Function, attributes: Mapping[str, Any], *optional: str) ->
 
 
 def _require_fit(function: Function, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> None:
-    """At load, where a NumPy function would otherwise fail only in the first run."""
+    """Checks a call's arguments at load. A NumPy function would fail only in the first run."""
     if signature := _signature_of(function):
         signature.bind(*arguments, **keywords)
 

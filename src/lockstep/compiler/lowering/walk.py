@@ -255,7 +255,7 @@ class Walk:
         attributes: Mapping[str, Any],
         outputs: int,
     ) -> Sequence[Tensor]:
-        """As a part of the current node, whose lowering is a user's."""
+        """Lowers a standard operator as a part of the current node, whose lowering is a user's."""
         builder, outer = self.builder, (self.builder.node, self.builder.opset)
         node = replace(
             builder.node,

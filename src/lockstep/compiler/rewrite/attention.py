@@ -26,7 +26,7 @@ def fuse_attention(graph: Neighbourhood, step: prim.Primitive) -> list[prim.Prim
 def fuse_masked_attention(
     graph: Neighbourhood, step: prim.Primitive
 ) -> list[prim.Primitive] | None:
-    """PyTorch's form, in which a query whose keys are all masked gets weights of zero, not NaN."""
+    """Fuses PyTorch's attention, in which a query with all keys masked gets zeros, not NaN."""
     if not isinstance(step, prim.MatMul):
         return None
     inner: list[Tensor] = []
@@ -45,7 +45,7 @@ def fuse_masked_attention(
 def _fused(
     graph: Neighbourhood, step: prim.MatMul, weights: Expr, inner: list[Tensor], clears_nan: bool
 ) -> list[prim.Primitive] | None:
-    """`inner` collects the tensors between the two products."""
+    """The attention that takes a product's place. `inner` collects the tensors that it absorbs."""
     scores, allows_empty_rows, sink = _softmax_input(graph, weights, inner) or (None, False, None)
     product = _product_behind(graph, scores, _LONGEST_SCORE_CHAIN) if scores else None
     if scores is None or product is None or not isinstance(weights, Load):

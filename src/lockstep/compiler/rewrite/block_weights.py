@@ -35,7 +35,7 @@ _LARGEST_LEVEL, _CODEBOOK_ENTRIES = 255, 16
 
 
 def keep_packed(graph: Neighbourhood, step: prim.Primitive) -> list[prim.Primitive] | None:
-    """Weights in which no blocks are found are decoded now, rather than in each run."""
+    """Keeps a product's quantized weights packed. Those without blocks are decoded once, now."""
     if not isinstance(step, prim.MatMul) or (weight := _decoded_weight(graph, step.right)) is None:
         return None
     *_, depth, column = loop_indices(step.right.shape)
@@ -123,7 +123,7 @@ def _in_blocks(weight: Expr, column: Index, depth: Index, block: int) -> _Terms 
 
 
 def _in_fewest_bits(levels: Array, scales: Array, offsets: Array | None) -> BlockMatrix | None:
-    """With one zero point if that takes no more bits, else one for each block, else a codebook."""
+    """The smallest packing: with one zero point, else one for each block, else a codebook."""
     lowest, highest = levels.min(axis=-1), levels.max(axis=-1)
     low, high = int(lowest.min()), int(highest.max())
     if max(-low, high) > _LARGEST_LEVEL or (bits := _bits_for((highest - lowest).max())) is None:

@@ -58,7 +58,7 @@ RULES: dict[str, Rule] = {
 
 
 def rewrite(graph: prim.Graph, ledger: Ledger, unwanted: Collection[str] = ()) -> prim.Graph:
-    """`unwanted` names the rules whose results the target has no kernel for."""
+    """Applies all rules but the `unwanted`, for whose results the target has no kernel."""
     steps = tuple(_with_rewritten_subgraphs(step, ledger, unwanted) for step in graph.primitives)
     graph = dataclasses.replace(graph, primitives=steps)
     unwanted = unwanted if has_codes(graph) else [*unwanted, *_ON_CODES]
@@ -110,7 +110,7 @@ def _try_rule(
 def _verify_readers(
     graph: Neighbourhood, step: prim.Primitive, replacement: list[prim.Primitive]
 ) -> None:
-    """A tensor may go only together with all that reads it."""
+    """Checks that a replacement drops a tensor only together with all that reads it."""
     made = {tensor for new in replacement for tensor in new.outputs}
     for tensor in set(step.outputs) - made:
         if tensor in graph.outputs or any(

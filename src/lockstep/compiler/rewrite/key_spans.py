@@ -18,7 +18,7 @@ from lockstep.dtypes import DType
 
 
 def bound_keys(graph: Neighbourhood, step: prim.Primitive) -> list[prim.Primitive] | None:
-    """Attention whose values are zero from some row on, and whose score hides those same rows."""
+    """Gives attention a span of keys, where its score hides the rows whose values are zero."""
     if not (isinstance(step, prim.Attention) and step.allows_empty_rows):
         return None
     value, position = graph.through_views(whole(step.value)), loop_indices(step.scores_shape)[-1]

@@ -24,7 +24,7 @@ class Footprint:
 
 
 def footprint_of(step: prim.Compute) -> Footprint | None:
-    """None for a kind of primitive that the analysis does not know."""
+    """What a primitive reads. None for a kind that the analysis does not know."""
     at = loop_indices(step.output.shape)
     match step:
         case prim.Map():

@@ -40,7 +40,7 @@ _CHOSEN_BY_DATA = "needs other code for other values"
 
 @dataclass(frozen=True)
 class Proof:
-    """`obstacle` says in a clause why rows are not proved independent, and is None if they are.
+    """Whether rows are independent: `obstacle` says in a clause why that is not proved.
 
     Either holds for feeds with inputs of these `ranks` whose other extents pass the `guards`.
     A variant that `is_partial` ends before its outputs.
@@ -53,7 +53,7 @@ class Proof:
 
 
 def prove(signature: Signature, lowered: Lowered, outputs: Sequence[str] = ()) -> Proof:
-    """About the named outputs, or all."""
+    """Tries to prove that rows are independent in the named outputs, or in all."""
     graph, walk = lowered.graph, _Walk(signature, lowered)
     walk.graph(graph)
     is_partial = ex.FALSE in walk.guards

@@ -19,8 +19,9 @@ _MOST_PROOFS = 32
 
 
 class Prover:
-    """`read` gives the model anew for each variant, so that its weights need not stay in memory.
+    """Proves rows independent for each variant that a feed needs.
 
+    `read` gives the model anew for each variant, so that its weights need not stay in memory.
     `usual` is the proof for the variant that is made at load.
     """
 

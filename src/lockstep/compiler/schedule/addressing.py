@@ -77,7 +77,7 @@ class Buffers:
         return self._format(node.tensor).decode(self._address(node))
 
     def _undecoded(self, load: Load) -> Load:
-        """A placeholder stands for its tensor while the loads inside its indices are decoded."""
+        """A load's address, with only the loads inside its indices decoded."""
         placeholder = Tensor(_PLACEHOLDER, load.tensor.dtype, load.tensor.shape)
         indices = transform(Load(placeholder, load.at, load.guard), self._decoded)
         assert isinstance(indices, Load)
@@ -92,7 +92,7 @@ class Buffers:
 
 
 def merge_loops(kernel: Kernel) -> Kernel:
-    """Two nested loops become one wherever every offset treats them as one."""
+    """Coalesces two nested loops wherever every offset treats them as one."""
     if isinstance(kernel, WinogradKernel):
         # Its tiles lie along particular rows, which must stay apart.
         return kernel
@@ -114,7 +114,7 @@ def merge_loops(kernel: Kernel) -> Kernel:
 
 
 def _with_merged_fold(node: Expr) -> Expr:
-    """The lines of a small plane become one run, which fills more lanes."""
+    """Coalesces a fold's loops, so that the lines of a small plane fill more lanes."""
     while isinstance(node, ex.Fold) and len(node.over) > 1:
         *others, outer, inner = node.over
         # The folds inside this one are merged already, and their variables must stay apart.

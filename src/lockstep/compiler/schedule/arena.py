@@ -13,7 +13,7 @@ from lockstep.compiler.schedule.parameters import Instance
 def assign_bins(
     groups: Sequence[Sequence[Instance]], nbytes: Mapping[Tensor, Size]
 ) -> list[list[Tensor]]:
-    """Buffers in one bin are never alive together, so the plan holds for every shape.
+    """Groups buffers that are never alive together into bins, a plan that holds for every shape.
 
     A bin is as large as its largest buffer, which only a run can tell.
     """

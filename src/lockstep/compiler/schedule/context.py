@@ -10,9 +10,10 @@ from lockstep.program.target import CudaTarget, Target
 
 @dataclass
 class Context:
-    """`wide` are the origins of the options' `wide_nodes`.
+    """The target, the precision and the ledger that all segments of a variant share.
 
-    `spent_memory` counts the bytes that weights have taken of the target's `spare_memory`.
+    `wide` are the origins of the options' `wide_nodes`. `spent_memory` counts the bytes that
+    weights have taken of the target's `spare_memory`.
     """
 
     target: Target

@@ -10,7 +10,7 @@ from lockstep.compiler.schedule.kernels import volume
 
 
 def operations_of(kernel: kernels.Kernel) -> Size:
-    """A multiply-add counts as two, even where Winograd's method saves it."""
+    """A kernel's arithmetic. A multiply-add counts as two, even where Winograd saves it."""
     match kernel:
         case kernels.ContractionKernel():
             return 2 * volume((*kernel.axes, *kernel.taps, kernel.depth))

@@ -108,7 +108,7 @@ def _in_exact_parts(step: prim.Conv | prim.MatMul, drafts: Drafts) -> list[prim.
 
 
 def _in_two_stages(step: prim.Reduce, drafts: Drafts) -> list[prim.Compute] | None:
-    """The extreme of a whole tensor is one task, but those of its rows are many."""
+    """Splits the extreme of a whole tensor, which is one task, into those of its rows first."""
     if step.output.size != 1 or step.operation not in ("min", "max"):
         return None
     cut = max(len(step.extents) - 1, 0)
@@ -304,7 +304,10 @@ def _contraction(
     *,
     is_plain: bool = False,
 ) -> kernels.Kernel:
-    """On the CPU, one that `is_plain` multiplies and adds in the operands' own type."""
+    """The kernel of a matmul or a convolution.
+
+    On the CPU, one that `is_plain` multiplies and adds in the operands' own type.
+    """
     batch, rows, taps = loops
     dtype = left.dtype
     if any(0 in operand.shape for operand in step.inputs):

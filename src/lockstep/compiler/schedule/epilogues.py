@@ -44,9 +44,10 @@ def possible_epilogues(drafts: Sequence[Kernel]) -> dict[Tensor, int]:
 def fuse_epilogues(
     kernels: Sequence[Kernel], stored: Collection[Tensor], ledger: Ledger
 ) -> list[Kernel]:
-    """The merged kernel takes the map's place, where everything that it reads is ready.
+    """Fuses each contraction with the map that reads its sums one to one.
 
-    A map that joins branches goes to the longest. The others can then run beside that one's start.
+    The merged kernel takes the map's place, where everything that it reads is ready. A map that
+    joins branches goes to the longest. The others can then run beside that one's start.
     """
     if not ledger.is_enabled("fuse_epilogue"):
         return list(kernels)

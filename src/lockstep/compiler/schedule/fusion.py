@@ -77,7 +77,7 @@ def fuse(
     results: Collection[Tensor],
     ledger: Ledger,
 ) -> list[Kernel]:
-    """Tensors in `stored` are never composed away. Kernels that no result needs are dropped."""
+    """Producer-consumer fusion. `stored` tensors stay, and kernels that no result needs go."""
     inlined, roots = _Planner(drafts, stored, ledger).plan(results)
     bodies: dict[Tensor, Expr] = {}
 
@@ -170,7 +170,7 @@ class _Planner:
         return True
 
     def _pass_on(self, kernel: LoopKernel, read: _Read) -> None:
-        """What `kernel` reads is now read by the root."""
+        """Makes the root a reader of all that the inlined `kernel` reads."""
         loops = (
             read.loops.union(kernel.value.over) if isinstance(kernel.value, ex.Fold) else read.loops
         )

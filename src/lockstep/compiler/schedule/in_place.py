@@ -27,7 +27,7 @@ def update_in_place(
     unaligned: Collection[Tensor],
     ledger: Ledger,
 ) -> list[Instance]:
-    """`tensor_of` has the tensor behind each buffer."""
+    """The kernels without the copies that are needless. `tensor_of` has each buffer's tensor."""
     inputs, outputs = set(segment.inputs), set(segment.outputs)
     scattered = {x.output for x in kernels if isinstance(x.template.kernel, ScatterKernel)}
     unfused = {x.output for x in kernels if isinstance(x.template.kernel, SerialKernel)}
@@ -67,7 +67,7 @@ def update_in_place(
 
 
 def _with_early_copies(kernels: list[Instance]) -> list[Instance]:
-    """A copy that may be skipped keeps no two scatters apart, which the GPU can run at once."""
+    """Moves skippable copies ahead of scatters, so that the GPU can run two of those at once."""
     for position in range(1, len(kernels)):
         scatter, copy = kernels[position - 1 : position + 1]
         is_between = copy.copies is not None and isinstance(scatter.template.kernel, ScatterKernel)

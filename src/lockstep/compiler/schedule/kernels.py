@@ -64,8 +64,9 @@ class Kernel:
 
 @dataclass(frozen=True)
 class LoopKernel(Kernel):
-    """Folds in `value` depend on `rows` alone, and are evaluated before the loops over `inner`.
+    """A loop nest over a map, with any reductions as folds.
 
+    Folds in `value` depend on `rows` alone, and are evaluated before the loops over `inner`.
     Neighbours in memory lie along the last of the rows if `across_rows`, or else along the last
     variable of `inner` and of each fold.
     """
@@ -126,7 +127,7 @@ class RecurrenceKernel(Kernel):
 
 @dataclass(frozen=True)
 class WalkKernel(Kernel):
-    """From `start` on, `value` is the state after `state`. The one that stays is stored."""
+    """A fixed-point iteration from `start` on, in which `value` is the state after `state`."""
 
     rows: Axes
     start: Expr
@@ -150,11 +151,12 @@ class ProductKernel(Kernel):
 
 @dataclass(frozen=True)
 class ContractionKernel(ProductKernel):
-    """The accumulator in `value` is the sum of `left * right` over `taps` and `depth`.
+    """A matmul or a convolution, with its epilogue.
 
-    `left` does not depend on `column` and is contiguous along `depth`; `right` does not depend on
-    `rows`. On the CPU, `right` is packed in zero-padded panels of `panel` columns. `left` is `fill`
-    where its guard fails.
+    The accumulator in `value` is the sum of `left * right` over `taps` and `depth`. `left` does not
+    depend on `column` and is contiguous along `depth`; `right` does not depend on `rows`. On the
+    CPU, `right` is packed in zero-padded panels of `panel` columns. `left` is `fill` where its
+    guard fails.
     """
 
     batch: Axes
@@ -190,7 +192,7 @@ class ContractionKernel(ProductKernel):
 
 @dataclass(frozen=True)
 class MatVecKernel(ContractionKernel):
-    """With at most `few_rows`, it is a matrix-vector product that reads the matrix as `streamed`.
+    """A contraction that is a matrix-vector product over `streamed` for at most `few_rows`.
 
     Only more rows read `right`. If a kernel prepares that, it is empty and costs nothing otherwise.
     """
@@ -222,7 +224,7 @@ class WinogradKernel(ContractionKernel):
 
 @dataclass(frozen=True)
 class AttentionKernel(ProductKernel):
-    """The accumulator in `score` is `query · key` over `depth`.
+    """Flash attention. The accumulator in `score` is `query · key` over `depth`.
 
     That in `value` is the mean of `values` over `position`, weighted by the scores' softmax.
     `padded` has the value of `position`, in tensors whose rows go on past the last one.
@@ -252,7 +254,7 @@ class AttentionKernel(ProductKernel):
 
 @dataclass(frozen=True)
 class SerialKernel(Kernel):
-    """The `rows` are independent. A row's result is that of taking its `steps` in order."""
+    """A kernel whose result is that of taking the `steps` in order, in independent `rows`."""
 
     rows: Axes
     steps: Axes
@@ -270,7 +272,7 @@ class SerialKernel(Kernel):
 
 @dataclass(frozen=True)
 class ScanKernel(SerialKernel):
-    """Stores the combination of all values so far."""
+    """A prefix scan: it stores the combination of all values so far."""
 
     operation: str
 
@@ -281,7 +283,7 @@ class ScanKernel(SerialKernel):
 
 @dataclass(frozen=True)
 class ScatterKernel(SerialKernel):
-    """Combines each value with the element that is there, or replaces it.
+    """A scatter: it combines each value with the element that is there, or replaces it.
 
     The updates of a row that have the same `slot`, out of the `slots`, hit the same element.
     """
@@ -310,12 +312,15 @@ class SelectionKernel(SerialKernel):
 
 @dataclass(frozen=True)
 class SortKernel(SelectionKernel):
-    """`value` is the key."""
+    """An argsort, with `value` as the key."""
 
 
 @dataclass(frozen=True)
 class CompactKernel(SelectionKernel):
-    """`value` says whether a position is listed. Those of a `chunk` have ranks from `start` on."""
+    """Stream compaction: `value` says whether a position is listed.
+
+    Those of a `chunk` have ranks from `start` on.
+    """
 
     chunk: Index
     start: Expr
@@ -323,7 +328,10 @@ class CompactKernel(SelectionKernel):
 
 @dataclass(frozen=True)
 class SuppressKernel(SelectionKernel):
-    """`value` is the key, and `box` is the `coordinate` of the box at that position."""
+    """Non-maximum suppression, with `value` as the key.
+
+    `box` is the `coordinate` of the box at that position.
+    """
 
     coordinate: Index
     box: Expr
@@ -338,7 +346,7 @@ def map_expressions(
     change: Callable[[Expr], Expr],
     change_operand: Callable[[Operand], Operand] | None = None,
 ) -> AnyKernel:
-    """Without `change_operand`, the loads of operands `change` like any other expression."""
+    """The kernel with `change` applied to each expression, or `change_operand` to its operands."""
     changed: dict[str, Any] = {}
     for name, value in vars(kernel).items():
         if isinstance(value, Expr):

@@ -23,7 +23,7 @@ _PROBES = (4, 16)
 
 
 class Layouts:
-    """Tensors are dense, with their axes in some order, outermost first."""
+    """The layout of each tensor: dense, with its axes in some order, outermost first."""
 
     def __init__(self, row_major: Iterable[Tensor]) -> None:
         self._orders: dict[Tensor, Order] = {}
@@ -132,7 +132,7 @@ def _looked_up_run(kernel: LoopKernel, layouts: Layouts) -> Index | None:
 
 
 def _looks_up_whole_rows(load: Load, along: Index) -> bool:
-    """As from a table of embeddings."""
+    """Whether data picks whole rows along this loop, as from a table of embeddings."""
     is_long = estimate(along.extent) >= _SHORTEST_VECTOR_FOLD
     return is_long and bool(load.computed) and load.at[-1:] == (along,)
 
@@ -173,7 +173,7 @@ def _largest(loads: Iterable[Load], axes: Axes) -> Load | None:
 
 
 def _sorted_by(guide: Load, axes: Axes, layouts: Layouts) -> Axes:
-    """By falling stride. An axis along which the guide does not move stays where it is."""
+    """The axes by the guide's falling stride. One along which it does not move stays in place."""
     strides = {axis: layouts.stride(guide, axis) for axis in axes}
     moving = iter(sorted((x for x in axes if strides[x]), key=lambda axis: -strides[axis]))
     return tuple(next(moving) if strides[axis] else axis for axis in axes)

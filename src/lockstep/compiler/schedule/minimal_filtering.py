@@ -32,7 +32,10 @@ class Transforms:
 
 @dataclass(frozen=True)
 class Tiling:
-    """The outputs of a tile lie `dilation` apart. A long window is cut into several `runs`."""
+    """Winograd's tiles along one axis.
+
+    The outputs of a tile lie `dilation` apart. A long window is cut into several `runs`.
+    """
 
     tile: int
     window: int
@@ -41,7 +44,7 @@ class Tiling:
 
     @property
     def side(self) -> int:
-        """Of a patch."""
+        """The length of a patch."""
         return self.tile + self.window - 1
 
     @property
@@ -88,7 +91,7 @@ class Method:
         )
 
     def transformed(self, weights: Array) -> Array:
-        """As `[filter][point][channel]`."""
+        """The transformed weights, as `[filter][point][channel]`."""
         matrix = functools.reduce(np.kron, [tiling.transforms.filter for tiling in self.tilings])
         taps = weights.astype(np.float32, copy=False).reshape(*weights.shape[:2], -1)
         with np.errstate(all="ignore"):

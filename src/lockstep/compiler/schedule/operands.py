@@ -218,7 +218,7 @@ def _has_fold(root: Expr) -> bool:
 
 
 def as_stored(element: Expr) -> Expr:
-    """The GPU multiplies float16 operands as they are stored, so a widened copy is rounded too."""
+    """A float16 element, rounded even in a widened copy, as the GPU multiplies it as stored."""
     is_half = isinstance(element, Load) and element.tensor.dtype is DType.FLOAT16
     return ex.apply("round_half", element) if is_half else element
 

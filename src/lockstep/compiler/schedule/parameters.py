@@ -63,7 +63,10 @@ class Instance:
 def parameterize(
     kernel: Kernel, precision: str, constants: Mapping[Tensor, int], unaligned: Collection[Tensor]
 ) -> Instance:
-    """Of the `constants`, tables that data picks a few rows from are no `weights`."""
+    """Splits a kernel into a template and its arguments.
+
+    Of the `constants`, tables that data picks a few rows from are no `weights`.
+    """
     names = _Parameters()
     general = map_expressions(map_axes(kernel, names.index), names.expression)
     streamed = {x.tensor for x in kernel.reads() if not x.computed} if constants else set()
@@ -84,7 +87,7 @@ def parameterize(
 
 
 class _Parameters:
-    """Each stride or extent becomes one parameter. Constant factors stay: they show alignment."""
+    """Names each buffer, stride and extent. Constant factors stay, as they show alignment."""
 
     def __init__(self) -> None:
         self.buffers: dict[Tensor, Tensor] = {}

@@ -38,7 +38,7 @@ from lockstep.program.target import CudaTarget
 def schedule_graph(
     graph: prim.Graph, context: Context, outer: Floating, stacked: Collection[Tensor] = ()
 ) -> Schedule:
-    """`stacked` outputs are written into the middle of a loop's stack, at any alignment."""
+    """Schedules a graph. `stacked` outputs go into a loop's stack, at any alignment."""
     parts = segments.split_at_barriers(graph, outer)
     made = [part.barrier.outputs if isinstance(part, Cut) else part.outputs for part in parts]
     last_use = {
@@ -80,7 +80,7 @@ def _host_step(cut: Cut, context: Context) -> HostStep:
 def _segment_or_simpler(
     graph: prim.Graph, context: Context, stacked: Collection[Tensor]
 ) -> Segment:
-    """If scheduling fails, the rule to blame is left out of this segment, or else all rules are."""
+    """Schedules a segment. If that fails, it leaves out the rule to blame, or else all rules."""
     ledger, start = context.ledger, len(context.ledger.applied)
     try:
         return _segment(graph, context, stacked)

@@ -23,7 +23,7 @@ class Cut:
 
 
 def split_at_barriers(graph: prim.Graph, outer: Floating) -> list[prim.Graph | Cut]:
-    """Views float: each segment that needs one repeats it, so that it need not be stored."""
+    """A graph's segments and barriers. Each segment repeats the views that it needs."""
     floating = dict(outer)
     parts: list[list[prim.Primitive] | Cut] = []
     current: list[prim.Primitive] = []

@@ -67,7 +67,10 @@ def suppress(step: prim.Suppress) -> kernels.Kernel:
 
 
 def scatter(step: prim.Scatter, drafts: Drafts) -> kernels.Kernel:
-    """It follows a copy of the base. Its rows are the loops that surely hit different elements."""
+    """The kernel of a scatter's updates, which follows a copy of the base.
+
+    Its rows are the loops that surely hit different elements.
+    """
     at = loop_indices(step.output.shape)
     copy = kernels.LoopKernel(step.output[at], step.base[at], variables(at), origins=step.origins)
     drafts.add(copy)

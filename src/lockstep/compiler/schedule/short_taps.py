@@ -24,7 +24,10 @@ def has_short_taps(step: prim.Conv) -> bool:
 def with_merged_taps(
     step: prim.Conv, sample: Size, padded: Shape, column: Index, taps: Shape, drafts: Drafts
 ) -> tuple[Expr, Expr, Index]:
-    """In a padded copy with channels last, the taps of the last axis lie one after another."""
+    """The operands and the depth of a convolution whose last taps count as more channels.
+
+    In a padded copy with channels last, the taps of the last axis lie one after another.
+    """
     channels, *window = step.weights.shape[1:]
     on_cpu = isinstance(drafts.target, CpuTarget)
     width = channels if on_cpu else _FEW_CHANNELS

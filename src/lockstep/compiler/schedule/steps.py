@@ -39,7 +39,7 @@ class Segment:
         return {output: source for output, source in pairs if source in self.spent}
 
     def nbytes(self) -> dict[Tensor, Size]:
-        """Of every buffer."""
+        """The size of every buffer."""
         stored = self.boundary | self.constants
         counts = {buffer: x.size * buffer.dtype.itemsize for buffer, x in stored.items()}
         return counts | {buffer: size for members in self.bins for buffer, size in members.items()}

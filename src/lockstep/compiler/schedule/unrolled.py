@@ -76,7 +76,7 @@ def _with_offsets_as_parameters(template: Template) -> Shared:
 def _with_alignment(
     template: Template, members: Mapping[Template, tuple[Size, ...]]
 ) -> dict[Template, Shared]:
-    """The factor that an offset has in all steps stays a constant."""
+    """One template for all members, in which each offset's common factor stays a constant."""
     factors = [math.gcd(*map(sizes.content, x)) for x in zip(*members.values(), strict=True)]
     parameters = template.sizes[len(template.sizes) - len(factors) :]
     scaled = zip(parameters, factors, strict=True)

@@ -19,7 +19,7 @@ Outputs = Mapping[str, Array]
 
 @dataclass(frozen=True)
 class Verdict:
-    """`cause` is the engine that is off, lockstep or onnxruntime, or else rounding or random."""
+    """Why two engines differ. `cause` is lockstep, onnxruntime, rounding or random."""
 
     cause: str
     text: str
@@ -35,7 +35,7 @@ class Arbiter:
     def verdict(
         self, ours: Outputs, theirs: Outputs, with_exact_sums: Callable[[], Outputs]
     ) -> Verdict:
-        """`with_exact_sums` runs onnxruntime once more, in the way that does not saturate."""
+        """Judges both results. `with_exact_sums` runs onnxruntime again, without saturation."""
         distances = (
             f"lockstep is {self._distance(ours):.1e} from the reference, and onnxruntime "
             f"{self._distance(theirs):.1e}."
@@ -53,7 +53,7 @@ class Arbiter:
         return Verdict("onnxruntime", f"{distances} So onnxruntime is off. {advice}")
 
     def _node_by_node(self, distances: str, random: str | None) -> Verdict:
-        """Slower, but it also explains a rare event, such as two rows that swap."""
+        """The verdict of a search, which is slower but explains rare events, like swapped rows."""
         found = self._search.first_divergence()
         if found is not None and not found.is_fault:
             return Verdict("rounding", f"{distances} No node is wrong, but {found.explanation}")
@@ -67,7 +67,7 @@ class Arbiter:
         return max((x.error for x in compare(outputs, self._expected)), default=0)
 
     def _are_near(self, *results: Outputs) -> bool:
-        """Within the tolerance, or about as far off as the last digits can move the reference."""
+        """Whether results are within the tolerance, or as far off as rounding can move them."""
         wrong: list[Difference] = []
         for outputs in results:
             compared = compare(outputs, self._expected, self._precision, self._tolerance)

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Benchmark:
-    """`verdict` explains results that differ. The time of a wrong answer of ours is not taken."""
+    """The timings, and a `verdict` on results that differ. A wrong answer of ours is not timed."""
 
     threads: int
     peer_provider: str | None
@@ -42,7 +42,7 @@ def benchmark(
     tolerance: float | None = None,
     on_difference: Callable[[], None] = lambda: None,
 ) -> Benchmark:
-    """`engine` is what opened `runner`. With a `peer_model`, onnxruntime runs that file too."""
+    """Times the `runner` that `engine` opened, and onnxruntime on any `peer_model`."""
     threads = engine.threads or default_threads()
     calls: dict[str, Callable[[], object]] = {"lockstep": functools.partial(runner.run, feed)}
     actual = named_arrays(runner.signature, runner.run(feed))

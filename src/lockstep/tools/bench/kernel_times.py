@@ -38,7 +38,7 @@ class KernelTime:
 
 @dataclass(frozen=True)
 class Profile:
-    """The slowest kernel comes first. Only the CPU has `peaks`."""
+    """The kernels' times, the slowest first. Only the CPU has `peaks`."""
 
     peaks: Peaks | None
     kernels: list[KernelTime]

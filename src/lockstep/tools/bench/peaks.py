@@ -24,7 +24,7 @@ _TRIES = 5
 
 @dataclass(frozen=True)
 class Peaks:
-    """Of all threads together: float32 operations, and bytes read from main memory."""
+    """The peak rates of all threads together: float32 operations, and bytes from main memory."""
 
     gflops: float
     gigabytes_per_second: float

@@ -13,7 +13,7 @@ _MOST_GLANCES = 100
 
 @dataclass(frozen=True)
 class Timing:
-    """Nine in ten runs took at most `slow_ms`."""
+    """The statistics of some runs' times. Nine in ten took at most `slow_ms`."""
 
     runs: int
     median_ms: float
@@ -29,7 +29,7 @@ class Timing:
 def time_interleaved(
     calls: Mapping[str, Callable[[], object]], seconds: float = 2.0, rounds: int = 5
 ) -> dict[str, Timing]:
-    """Each call gets about `seconds`, in `rounds` turns that alternate with those of the others.
+    """Times each call for about `seconds`, in `rounds` turns that alternate with the others'.
 
     Thread pools spin for a while after a run. That helps their own next run and robs a peer's. So
     spinning stays on, but a turn starts only once the process is idle, and with an untimed run.
@@ -55,7 +55,7 @@ def _turn(call: Callable[[], object], seconds: float) -> list[float]:
 
 
 def _wait_until_idle() -> None:
-    """Gives up in the end, as the caller may have threads of its own that never rest."""
+    """Waits until the process is idle, but not for ever, as the caller's threads may never be."""
     for _ in range(_MOST_GLANCES):
         before = time.process_time()
         time.sleep(_GLANCE_SECONDS)

@@ -32,7 +32,7 @@ def build_engine(
     inputs: Path | Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> Build:
-    """Without `targets`, builds for this machine's `device`: cpu, which is the default, or cuda.
+    """Builds an engine for the `targets`, or this machine's `device`: cpu, the default, or cuda.
 
     Give all three shapes, or `opt_shapes` alone, or none. `inputs` is an .npz file or a feed.
     """
@@ -58,7 +58,7 @@ def _fulfil(order: Order, progress: Progress) -> Build:
 
 
 def writable(output: Path, model: Path) -> Path:
-    """Said before the compile rather than after it. A link is followed, not replaced."""
+    """The real path of an output, which is checked before the compile rather than after it."""
     real = Path(os.path.realpath(output))
     if real.exists() and not real.is_file():
         problem = "is not a regular file"

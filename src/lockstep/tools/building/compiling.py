@@ -111,7 +111,7 @@ def _is_present(target: Target, device: Device | None) -> bool:
 
 
 def _fitted(target: Target, device: Device | None) -> Target:
-    """A named target stands for a typical card, unless such a card is here."""
+    """The target to compile for: this machine's own if it has that name, or a typical card."""
     if device is not None and _is_present(target, device):
         target = device.target
     elif (
@@ -149,7 +149,7 @@ def _keep_wide(order: Order, blueprint: Blueprint, given: _Sample | None) -> Flo
 def _cover(
     order: Order, blueprint: Blueprint, given: _Sample | None
 ) -> tuple[_Sample, Hints] | None:
-    """Adds the variants for the shapes and inputs. The sample to tune for comes first, and back."""
+    """Adds the variants for the shapes and inputs, and returns the sample to tune for."""
     signature, covered = blueprint.model.signature, []
     if given is not None:
         _require_within(given.shapes, order.shapes)

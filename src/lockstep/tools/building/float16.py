@@ -17,7 +17,7 @@ from lockstep.tools.outputs import compare, named_arrays
 
 @dataclass(frozen=True)
 class Float16Model:
-    """`expected` are the outputs for the `feeds` without any rounding to float16."""
+    """A model with the nodes that must stay wide. `expected` are its unrounded outputs."""
 
     model: Model
     feeds: Sequence[Any]

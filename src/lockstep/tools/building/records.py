@@ -14,7 +14,7 @@ from lockstep.tools.engines import Engine
 
 @dataclass(frozen=True)
 class Tuning:
-    """`median_ms` has each candidate's time, and is empty if the target's hardware is absent."""
+    """The outcome of tuning. `median_ms` has each candidate's time, if the hardware is present."""
 
     target: str
     chosen: str
@@ -23,9 +23,11 @@ class Tuning:
 
 @dataclass(frozen=True)
 class Build:
-    """`kept_wide` names the nodes that stay float32 in `fp16`, and `errors` what is left of that
-    mode's relative L2 error in each output. Both need `inputs`. The errors are simulated unless
-    the GPU is present.
+    """The report on a build.
+
+    `kept_wide` names the nodes that stay float32 in `fp16`, and `errors` what is left of that
+    mode's relative L2 error in each output. Both need `inputs`. The errors are simulated unless the
+    GPU is present.
     """
 
     output: str

@@ -39,7 +39,7 @@ def measure_tile_ranks(
 def kernel_times(
     program: Program, device: Device, feeds: Sequence[Any], known: dict[str, float]
 ) -> dict[int, float]:
-    """Equal kernels are timed once, and so make the same choice and still share their code."""
+    """Each kernel's time. Equal ones are timed once, so they choose alike and share their code."""
     tiled, times = {x.name for x in program.gpu_functions if x.is_cubin}, {}
     with LoadedProgram(program, device).after_a_run(feeds) as execution:
         workspace = execution.workspace

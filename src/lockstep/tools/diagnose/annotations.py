@@ -13,7 +13,7 @@ from lockstep.dtypes import DType
 
 
 def without_annotations(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Outputs keep their rank, which the checker asks for."""
+    """A copy without claims about shapes. Outputs keep their rank, which the checker asks for."""
     copy = deepcopy(model)
     for graph in all_graphs(copy.graph):
         del graph.value_info[:]

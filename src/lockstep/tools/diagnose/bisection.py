@@ -42,8 +42,9 @@ _DROP_ANNOTATIONS = [
 
 @dataclass(frozen=True)
 class Bisection:
-    """`cause` is optimizer, kernel, saturation, annotation or setup, and None for a healthy model.
+    """The cause of a fault, and its cure.
 
+    `cause` is optimizer, kernel, saturation, annotation or setup, and None for a healthy model.
     Switching the `culprits` off cures the fault, and so does each of the `alternatives`. The lines
     of the `workaround` open the model `path` as a `session`. They were run, and gave right results.
     """
@@ -67,7 +68,7 @@ def bisect(
     *,
     releases: str | None = None,
 ) -> Bisection:
-    """With `releases`, as `1.16.3..1.32.0`, the bad release next to the change is looked into."""
+    """Finds the cause of a fault. With `releases`, as `1.16.3..1.32.0`, also where it changed."""
     setup, case = setup or Setup("onnxruntime" if releases else "cpu"), open_case(model, feed)
     if releases is None:
         with open_pair(setup) as pair:
@@ -150,7 +151,10 @@ def _runs_a_single_relu(runner: ChildRunner) -> bool:
 
 
 def _is_cured_by_exposing(examination: Examination) -> bool:
-    """onnxruntime merges casts, for one, even at ORT_DISABLE_ALL."""
+    """Whether making the inner values outputs cures the fault.
+
+    onnxruntime merges casts, for one, even at ORT_DISABLE_ALL.
+    """
     search, divergence = examination.search, examination.verdict.divergence
     if divergence is None or len(divergence.window) == 1:
         return False
@@ -160,7 +164,7 @@ def _is_cured_by_exposing(examination: Examination) -> bool:
 
 
 def _guilty_annotation(examination: Examination) -> str | None:
-    """One that is wrong, if the model is cured without its annotations."""
+    """An annotation that is wrong, if the model is cured without its annotations."""
     model = examination.search.network.model
     if wrong := wrong_annotations(model, examination.search.values):
         with stored(without_annotations(model)) as source:

@@ -36,7 +36,10 @@ def compare(
     dump: str | os.PathLike[str] | None = None,
     html: str | os.PathLike[str] | None = None,
 ) -> Comparison:
-    """`sweep` also tries edge sizes. `dump` is a folder for all values, `html` a page's file."""
+    """Runs a model on both runners, and finds the first node at which they differ.
+
+    `sweep` also tries edge sizes. `dump` is a folder for all values, `html` a page's file.
+    """
     setup, case = setup or Setup(), open_case(model, feed)
     with open_pair(setup) as pair:
         try:

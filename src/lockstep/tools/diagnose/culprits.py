@@ -25,7 +25,7 @@ class Decision:
 
 @dataclass(frozen=True)
 class Blame:
-    """Each of the `alternatives` cures the fault too."""
+    """The rules whose removal cures a fault. So does that of each of the `alternatives`."""
 
     culprits: list[str] = field(default_factory=list)
     alternatives: list[list[str]] = field(default_factory=list)
@@ -59,7 +59,10 @@ def _blame_lockstep(examination: Examination, cures: Callable[[Sequence[str]], b
 
 
 def _first_bad_decision(examination: Examination) -> Decision | None:
-    """None if a rule fails while it is still looking for its pattern."""
+    """The first application of a rule that brings the fault in.
+
+    None if a rule fails while it is still looking for its pattern.
+    """
 
     @functools.cache
     def attempt(limit: int | None) -> tuple[bool, dict[int, Decision]]:
@@ -90,7 +93,7 @@ def _blame_onnxruntime(examination: Examination, cures: Callable[[Sequence[str]]
 
 
 def _optimizer_names(examination: Examination) -> list[str]:
-    """No interface lists them, but unknown names are ignored, so any superset will do."""
+    """A superset of onnxruntime's optimizers. Nothing lists them, but it ignores unknown names."""
     tested = examination.pair.tested
     strings: list[str] = tested.call("identifiers")
     # The linker stores a name that ends another one as that one's tail.

@@ -13,7 +13,7 @@ from lockstep.tools.diagnose.examination import Examination
 
 
 def dump_values(examination: Examination, folder: Path) -> None:
-    """There is no `on.npz` if the tested side fails with all its values exposed."""
+    """Writes both sides' values. `on.npz` is absent if that side fails with all of them exposed."""
     network, values = examination.search.network, examination.search.values
     folder.mkdir(parents=True, exist_ok=True)
     write_arrays(folder / "against.npz", flatten(values))

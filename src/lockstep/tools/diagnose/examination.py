@@ -37,10 +37,10 @@ _FAILURES = {
 
 @dataclass(frozen=True)
 class Setup:
-    """`on` is the runner under test, `against` the trusted one. `timeout` is for one load and run.
+    """The settings of a diagnosis: `on` is the runner under test, and `against` the trusted one.
 
-    A `tolerance` replaces those of the element types and the precision. `progress` is told in a
-    line of each run that begins.
+    `timeout` is for one load and run. A `tolerance` replaces those of the element types and the
+    precision. `progress` is told in a line of each run that begins.
     """
 
     on: str = "cpu"
@@ -65,7 +65,7 @@ class Pair:
 
     @property
     def precision(self) -> str:
-        """The coarser of the two."""
+        """The coarser of the two runners' precisions."""
         return self.trusted.precision if self.tested.precision == "fp32" else self.tested.precision
 
 
@@ -94,7 +94,7 @@ class Case:
 
 
 def open_case(model: ModelSource, feed: Values | None) -> Case:
-    """Without a feed, it gets seeded data."""
+    """A model with its checked feed, or with seeded data."""
     source = model if isinstance(model, bytes) else locate_model(os.fspath(model))
     signature = load_model(source).signature
     given = make_feed(signature) if feed is None else feed
@@ -104,7 +104,7 @@ def open_case(model: ModelSource, feed: Values | None) -> Case:
 
 
 class TrustedFailed(InvalidArgument):
-    """There is nothing to compare with."""
+    """The trusted runner failed, so there is nothing to compare with."""
 
     def __init__(self, runner: str, failure: RunFailed) -> None:
         super().__init__(
@@ -120,7 +120,7 @@ def describe_failure(failure: RunFailed) -> str:
 
 @dataclass(frozen=True)
 class Outcome:
-    """Of one run on the tested side. It has `outputs` or a `failure`."""
+    """The result of one run on the tested side: `outputs`, or a `failure`."""
 
     outputs: dict[str, Any]
     differences: list[Difference]
@@ -138,7 +138,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Verdict:
-    """`kind` is one of `HEALTHY`, or a cause of `Divergence`."""
+    """The finding on a case. `kind` is one of `HEALTHY`, or a cause of `Divergence`."""
 
     kind: str
     text: str
@@ -150,7 +150,7 @@ class Verdict:
 
 
 class Examination:
-    """Each step is taken when it is first needed. `expected` spares the trusted side its run."""
+    """A lazy comparison of two runners on a case. `expected` spares the trusted side its run."""
 
     def __init__(self, pair: Pair, case: Case, expected: Values | None = None) -> None:
         self.pair, self.case = pair, case
@@ -162,7 +162,7 @@ class Examination:
         self.expected = expected
 
     def run(self, source: Path | bytes | None = None, **settings: Any) -> Outcome:
-        """On the tested side, with other settings or an equivalent model."""
+        """Runs the tested side, with other settings or an equivalent model."""
         execute = functools.partial(self.pair.tested, **settings)
         outputs = attempt(execute, source or self.case.source, self.case.outputs, self.case.feed)
         if isinstance(outputs, RunFailed):

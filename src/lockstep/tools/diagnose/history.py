@@ -12,7 +12,10 @@ from lockstep.tools.runners.runner import ChildRunner
 
 @dataclass(frozen=True)
 class History:
-    """`tried` maps releases to good, bad or untestable. `bad` is the bad one nearest the change."""
+    """Which releases have a fault. `tried` maps them to good, bad or untestable.
+
+    `bad` is the bad one nearest the change.
+    """
 
     summary: str
     tried: dict[str, str]
@@ -22,7 +25,7 @@ class History:
 
 
 def search_releases(base: Examination, releases: list[str]) -> History:
-    """`releases` are sorted. One that cannot start, or fails in another way, is passed over."""
+    """Bisects sorted releases. One that cannot start, or fails in another way, is passed over."""
     oldest, newest = releases[0], releases[-1]
     ends = {release: _fault_in(base, release) for release in (oldest, newest)}
     tried = {release: "bad" if fault else "good" for release, fault in ends.items()}

@@ -86,7 +86,7 @@ def _height(error: float) -> float:
 
 
 def _plot(search: Search, divergence: Divergence | None) -> str:
-    """Each point is one run of the graph's first nodes, so it keeps their fusion."""
+    """The error after the graph's first nodes, as SVG. Each point is one run, so fusion stays."""
     steps = search.network.steps
     ends = {math.ceil(len(steps) * (cut + 1) / _CUTS) for cut in range(_CUTS)}
     ends |= {end for start, end in search.probes if start == 0}

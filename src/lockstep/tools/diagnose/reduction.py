@@ -39,7 +39,7 @@ _IR_WITH_PURE_WEIGHTS = 4
 
 @dataclass(frozen=True)
 class Reduction:
-    """Nothing is written for a healthy model. `unscrubbed` lists what scrubbing had to leave."""
+    """The report on a reduced model. `unscrubbed` lists what scrubbing had to leave."""
 
     on: str
     is_fault: bool
@@ -60,7 +60,10 @@ def reduce(
     output: str | os.PathLike[str],
     scrub: bool = False,
 ) -> Reduction:
-    """`output` is a folder. `scrub` replaces weights, inputs and names where the fault survives."""
+    """Shrinks a faulty model around its fault, and writes it into the folder `output`.
+
+    `scrub` replaces weights, inputs and names where the fault survives.
+    """
     setup, case, folder = setup or Setup(), open_case(model, feed), Path(output)
     _check_folder(folder)
     if setup.on == "reference":
@@ -110,7 +113,7 @@ def _check_folder(folder: Path) -> None:
 
 
 def _has_fault(original: Examination, is_optimizer: bool, piece: Piece) -> bool:
-    """It must fail the same way, have the same cure, and do more than amplify rounding."""
+    """Whether a piece fails alike, has the same cure, and does more than amplify rounding."""
     with stored(piece.model) as source:
         try:
             trial = Examination(original.pair, open_case(source, piece.feed))

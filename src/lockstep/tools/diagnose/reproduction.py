@@ -160,7 +160,7 @@ _SYMPTOMS = {
 
 
 def _as_text(model: onnx.ModelProto) -> str:
-    """Of large weights, only the type and the shape."""
+    """The model in ONNX's text form, with only the type and the shape of large weights."""
     short = deepcopy(model)
     for tensor in short.graph.initializer:
         if math.prod(tensor.dims) > _MOST_PRINTED_ELEMENTS:
@@ -173,6 +173,6 @@ def _as_text(model: onnx.ModelProto) -> str:
 
 
 def _fenced(text: str, language: str = "") -> str:
-    """Names from the model stay inside, whatever they hold."""
+    """A Markdown code block that no name from the model can break out of."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}{language}\n{text.strip()}\n{fence}"

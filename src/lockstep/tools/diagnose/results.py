@@ -10,7 +10,7 @@ from lockstep.tools.diagnose.sweeping import SweepPoint
 
 @dataclass(frozen=True)
 class OutputError:
-    """`error` is relative, and is what `tolerance` bounds. `largest` is an absolute difference."""
+    """How far one output is off. `tolerance` bounds the relative `error`. `largest` is absolute."""
 
     name: str
     type: str
@@ -22,7 +22,7 @@ class OutputError:
 
 @dataclass(frozen=True)
 class Comparison:
-    """`not_finite` describes where the trusted side first makes a NaN or an infinity."""
+    """The report of `compare`. `not_finite` tells of the trusted side's first NaN or infinity."""
 
     on: str
     against: str

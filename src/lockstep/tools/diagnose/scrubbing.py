@@ -29,7 +29,7 @@ _DATA_ATTRIBUTES = ("floats", "strings", "sparse_tensor")
 
 
 def scrub(piece: Piece, has_fault: HasFault) -> tuple[Piece, list[str]]:
-    """Also lists what is left of the original, most often because the fault needs it."""
+    """The piece with made-up names and data, and a list of what is left of the original."""
     left = []
     if has_fault(renamed := _renamed(piece)):
         piece = renamed
@@ -71,7 +71,7 @@ def _untouched(model: onnx.ModelProto) -> list[str]:
 
 
 def _refilled(piece: Piece, keys: Collection[str | int], seed: int) -> Piece:
-    """A key is the name of an input, or the number of a stored tensor."""
+    """A copy with made-up values for the `keys`: names of inputs, or numbers of stored tensors."""
     result = piece.copy()
     for number, (name, value) in enumerate(piece.feed.items()):
         if name in keys:
@@ -86,7 +86,7 @@ def _refilled(piece: Piece, keys: Collection[str | int], seed: int) -> Piece:
 
 
 def _made_up(value: Any, random: np.random.Generator) -> Any:
-    """It has only the order of magnitude of `value`, and whether that is ever negative."""
+    """Random values that keep only the order of magnitude, and whether any is negative."""
     dtype = DType.of(value.dtype)
     if dtype is DType.STRING:
         return np.full(value.shape, "text", object)
@@ -131,7 +131,7 @@ def _renamed(piece: Piece) -> Piece:
 
 
 def _forget_notes(*messages: Any) -> None:
-    """Exporters put paths and stack traces there."""
+    """Clears the notes in which exporters put paths and stack traces."""
     for message in messages:
         for field, _ in message.ListFields():
             if field.name in _NOTES:

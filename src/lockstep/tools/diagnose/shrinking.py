@@ -19,7 +19,7 @@ _Resize = Callable[[int], Piece]
 
 
 def shrink_shapes(piece: Piece, has_fault: HasFault) -> Piece:
-    """What an operator needs of its shapes is not known here: invalid attempts just fail."""
+    """Shrinks extents by trial, knowing nothing of operators: invalid attempts just fail."""
     hopeless: set[tuple[object, ...]] = set()
     while True:
         for key, extent, resize in _moves(piece):
@@ -43,7 +43,7 @@ def _smallest(resize: _Resize, extent: int, has_fault: HasFault) -> int:
 
 
 def _moves(piece: Piece) -> Iterator[tuple[tuple[object, ...], int, _Resize]]:
-    """Axes that must agree are equally long. So all of one extent shrink together, then singly."""
+    """The ways to shrink: all axes of one extent together, as they may agree, then singly."""
     arrays = {name: x for name, x in piece.feed.items() if isinstance(x, np.ndarray)}
     fed = {extent for array in arrays.values() for extent in array.shape}
     weights = {extent for tensor in stored_tensors(piece.model.graph) for extent in tensor.dims}
@@ -58,7 +58,7 @@ def _moves(piece: Piece) -> Iterator[tuple[tuple[object, ...], int, _Resize]]:
 
 
 def _cropped(array: Array, old: int, new: int) -> Array:
-    """A vector of integers may be a shape, so its entries follow."""
+    """An array with one extent shortened. A vector of integers may be a shape, so it follows."""
     array = np.array(array[tuple(slice(new if n == old else n) for n in array.shape)], array.dtype)
     if array.dtype == np.int64 and array.ndim <= 1:
         array[array == old] = new

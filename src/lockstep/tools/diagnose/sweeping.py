@@ -24,7 +24,7 @@ _SHARE_OF_MEMORY = 1 / 16
 
 @dataclass(frozen=True)
 class SweepPoint:
-    """`verdict` is as in a comparison, or `skipped`. `error` is that of the worst output."""
+    """One size of a sweep, with a comparison's `verdict` or `skipped`, and the worst `error`."""
 
     dimension: str
     size: int
@@ -59,7 +59,7 @@ def sweep_sizes(base: Examination) -> tuple[list[SweepPoint], Examination | None
 
 
 class _Dimensions:
-    """Axes of one name change together, if they are equally long."""
+    """A feed's dynamic dimensions. Axes of one name change together, if they are equally long."""
 
     def __init__(self, case: Case) -> None:
         self._feed = case.feed
@@ -85,7 +85,7 @@ class _Dimensions:
 
 
 def _resized(array: Array, axis: int, size: int) -> Array:
-    """The given values are drawn again, since they are the only ones known to be valid.
+    """An array with another extent, drawn from its own values, the only ones known to be valid.
 
     Their order is random: in a repeating pattern, a kernel that reads the wrong row could pass.
     """

@@ -14,7 +14,7 @@ DEFAULT_SECONDS = 120.0
 
 @dataclass(frozen=True)
 class Answer:
-    """`facts` holds all that the child reported, even if it failed later."""
+    """What a probe found. `facts` holds all that the child reported, even if it failed later."""
 
     facts: dict[str, Any]
     failure: Failure | None

@@ -14,7 +14,7 @@ PROBLEM, NOTE = "problem", "note"
 
 @dataclass(frozen=True)
 class Finding:
-    """`code` is a stable name for scripts. A `note` is worth knowing, but nothing is broken."""
+    """A problem or a mere `note`, with its fix. `code` is a stable name for scripts."""
 
     level: str
     code: str
@@ -24,7 +24,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Failure:
-    """`kind` is error, crash or hang; input if a model rejects its feed; or unsupported."""
+    """How a probe failed: error, crash, hang, unsupported, or input if a feed is rejected."""
 
     kind: str
     message: str
@@ -32,7 +32,7 @@ class Failure:
 
 @dataclass(frozen=True)
 class Processor:
-    """`targets` are those that it can run, the best first. `chosen` is the user's, if any."""
+    """The CPU, with the `targets` that it can run, the best first, and the user's `chosen` one."""
 
     name: str
     features: Sequence[str]
@@ -98,7 +98,7 @@ class Wheel:
 
 @dataclass(frozen=True)
 class MissingLibrary:
-    """`folder` holds a file of that name, where the loader does not look."""
+    """A library that does not load, and any `folder` that has it where the loader does not look."""
 
     name: str
     folder: str | None = None
@@ -106,7 +106,7 @@ class MissingLibrary:
 
 @dataclass(frozen=True)
 class ProviderTrial:
-    """`used` is the provider that ran when `name` was asked for. `log` is the gist of its log."""
+    """A run that asked for the provider `name` and got `used`. `log` is the gist of its log."""
 
     name: str
     used: str | None = None
@@ -118,7 +118,10 @@ class ProviderTrial:
 
 @dataclass(frozen=True)
 class Onnxruntime:
-    """`failure` is that of the import. `cuda` is what it was built for, `cudnn` what it finds."""
+    """An installed onnxruntime. `failure` is that of the import.
+
+    `cuda` is what it was built for, and `cudnn` what it finds.
+    """
 
     wheels: Sequence[Wheel] = ()
     version: str | None = None
@@ -132,7 +135,7 @@ class Onnxruntime:
 
 @dataclass(frozen=True)
 class TensorRT:
-    """`failure` is that of the import, or of building a small engine."""
+    """An installed TensorRT. `failure` is that of the import, or of building a small engine."""
 
     wheels: Sequence[Wheel] = ()
     version: str | None = None
@@ -154,7 +157,7 @@ class NativeLibrary:
 
 @dataclass(frozen=True)
 class Environment:
-    """A peer that is not installed is None, and so is `native` outside Linux."""
+    """All that the probes found. An absent peer is None, and so is `native` outside Linux."""
 
     cpu: Processor
     cuda: Cuda = field(default_factory=Cuda)

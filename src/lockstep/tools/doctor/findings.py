@@ -56,7 +56,7 @@ _START_FAILURES = {
 
 
 def diagnose(environment: Environment) -> list[Finding]:
-    """The problems first, and then the notes."""
+    """The findings on an environment, the problems first and then the notes."""
     findings = [
         *_processor_findings(environment.cpu),
         *gpu_findings(environment.cuda),
@@ -69,7 +69,7 @@ def diagnose(environment: Environment) -> list[Finding]:
 
 
 def _native_findings(native: NativeLibrary) -> Iterator[Finding]:
-    """They are notes, since programs in Python need none of this."""
+    """Findings on the stand-in library. They are notes, since Python programs do not need it."""
     effect = "Programs in C++, C# or Node cannot run on lockstep."
     if native.compiler is None:
         yield Finding(
@@ -112,7 +112,7 @@ def _processor_findings(cpu: Processor) -> Iterator[Finding]:
 
 
 def gpu_findings(cuda: Cuda) -> list[Finding]:
-    """Where no GPU can be used, at least one of them tells why."""
+    """Findings on the driver and the cards. Where no GPU can be used, at least one tells why."""
     if not cuda.gpus:
         return [_absence(cuda)]
     findings = []

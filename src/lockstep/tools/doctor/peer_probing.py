@@ -102,7 +102,7 @@ def _package_folder(name: str) -> Path | None:
 
 
 def _built_for(folder: Path | None) -> str | None:
-    """Read as text, since the package may be impossible to import."""
+    """onnxruntime's CUDA version, read as text, since the package may be impossible to import."""
     for file in folder.glob("capi/build_and_package_info.py") if folder else ():
         text = file.read_text("utf-8")
         if found := re.search(r"^cuda_version = ['\"]([\d.]+)", text, re.MULTILINE):

@@ -150,7 +150,7 @@ def _tensorrt_findings(peer: TensorRT, cuda: Cuda) -> Iterator[Finding]:
 
 
 def _driver_findings(user: str, built_for: str | None, cuda: Cuda, older: str) -> Iterator[Finding]:
-    """Within a major version of CUDA, any driver will do."""
+    """Finds a driver that is too old. Within a major version of CUDA, any will do."""
     needed = _numbers(built_for)
     if needed and cuda.version and cuda.version // 1000 < needed[0]:
         first = _FIRST_DRIVERS.get(needed[0])

@@ -39,7 +39,7 @@ class ModelRequest:
 
 
 def examine(model: ModelRequest | None = None, seconds: float = DEFAULT_SECONDS) -> Environment:
-    """Each probe has a child process of its own, and at most `seconds`."""
+    """Probes this machine, each probe in a child process of its own and for at most `seconds`."""
     cpu, cuda, specimen = _probe_processor(), probe_cuda(seconds), make_specimen()
     kernel_trials, model_trials = [], []
     for ordinal, tiers in _devices(cpu, cuda):
@@ -66,7 +66,7 @@ def examine(model: ModelRequest | None = None, seconds: float = DEFAULT_SECONDS)
 
 
 def _devices(cpu: Processor, cuda: Cuda) -> Iterator[tuple[int | None, list[str]]]:
-    """Nothing is compiled for a device that is refused. A GPU needs code for the host, too."""
+    """The usable devices with their kinds of kernels. A GPU needs code for the host, too."""
     if cpu.target:
         yield None, [cpu.target]
         yield from ((gpu.ordinal, tiers) for gpu in cuda.gpus if (tiers := cuda.tiers(gpu)))
@@ -92,7 +92,7 @@ def _probe_processor() -> Processor:
 
 
 def probe_cuda(seconds: float = DEFAULT_SECONDS, root: Path = Path("/")) -> Cuda:
-    """`root` is where the system's own files are looked for."""
+    """Describes the driver and its cards. `root` is where the system's own files are looked for."""
     answer = ask("device_probe", "driver", seconds)
     is_in_container = "KUBERNETES_SERVICE_HOST" in os.environ or any(
         (root / mark).exists() for mark in (".dockerenv", "run/.containerenv")

@@ -16,7 +16,7 @@ MOST_AXES = 32
 
 
 def convert(name: str, values: Array, dtype: DType) -> Array:
-    """Floats are rounded to the type. Any other change of a value is an error."""
+    """Values in an input's type. Floats are rounded. Any other change of a value is an error."""
     if dtype is DType.STRING:
         texts = values.astype(object)
         if not all(isinstance(text, str | bytes) for text in texts.flat):
@@ -41,7 +41,7 @@ def convert(name: str, values: Array, dtype: DType) -> Array:
 
 
 def from_json(name: str, value: Any, dtype: DType) -> Array:
-    """`value` is a number, a string, or nested lists of them."""
+    """An array from a number, a string, or nested lists of them."""
     data, shape = [value], list[int]()
     while (kinds := set(map(type, data))) == {list}:
         if len(set(map(len, data))) > 1:

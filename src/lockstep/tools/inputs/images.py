@@ -23,10 +23,11 @@ _MOST_PIXELS = 1 << 27
 
 @dataclass(frozen=True)
 class ImageSettings:
-    """A pixel from 0 to 255 becomes `(pixel * scale - mean) / std`, in the order of `colors`.
+    """How an image becomes a tensor.
 
-    `resize` is a height and a width, the length of the shorter side alone, or empty. `crop` is
-    a height and a width, which are then cut from the middle.
+    A pixel from 0 to 255 becomes `(pixel * scale - mean) / std`, in the order of `colors`. `resize`
+    is a height and a width, the length of the shorter side alone, or empty. `crop` is a height and
+    a width, which are then cut from the middle.
     """
 
     layout: str
@@ -103,7 +104,7 @@ _PARSERS: dict[str, tuple[Any, str]] = {
 
 
 def read_image(file: IO[bytes], settings: ImageSettings | None) -> Array:
-    """With a batch of one, if the layout has that axis."""
+    """An image as a tensor, with a batch of one if the layout has that axis."""
     if settings is None:
         raise InvalidArgument(NEEDS_SETTINGS)
     try:
@@ -126,7 +127,7 @@ def read_image(file: IO[bytes], settings: ImageSettings | None) -> Array:
 
 
 def _upright(image: Any, mode: str) -> Any:
-    """Refuses what a conversion to `mode` would silently lose."""
+    """The image upright and in `mode`. Refuses what that conversion would silently lose."""
     from PIL import ImageOps
 
     # The further frames of a camera's JPEG are previews.
@@ -145,7 +146,7 @@ def _upright(image: Any, mode: str) -> Any:
 
 
 def _resized(size: tuple[int, int], wanted: tuple[int, ...]) -> tuple[int, ...]:
-    """Pillow puts the width first."""
+    """The new size, with the width first, as in Pillow."""
     new = wanted[::-1] if len(wanted) == 2 else tuple(x * wanted[0] // min(size) for x in size)
     if math.prod(new) > _MOST_PIXELS:
         raise InvalidArgument(f"Resized, it would have {new[1]}x{new[0]} pixels: too many.")

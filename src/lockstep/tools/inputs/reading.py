@@ -117,7 +117,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def parse_test_data(files: Mapping[str, bytes]) -> Saved:
-    """`files` are the `input_N.pb` of one folder, by name."""
+    """Reads the `input_N.pb` files of one folder, which are given by name."""
     names = [f"input_{position}.pb" for position in range(len(files))]
     if missing := [name for name in names if name not in files]:
         raise InvalidArgument(f"It has {sorted(files)}, but lacks {missing[0]}.")

@@ -26,7 +26,7 @@ class Saved:
     is_ordered: bool = False
 
     def feed_for(self, signature: Signature) -> dict[str, Array]:
-        """Values that belong to no input keep their names."""
+        """The feed for a model. Values that belong to no input keep their names."""
         ports = {port.name: port for port in signature.inputs}
         named = self._named(ports, [name for name, port in ports.items() if port.is_required])
         return {
@@ -73,7 +73,7 @@ def _fitted(port: Port, value: Any) -> Array:
 
 
 def _with_narrow_type(array: Array, dtype: DType) -> Array:
-    """NumPy saves bfloat16 and its like as raw bytes."""
+    """The array in its real type, as NumPy saves bfloat16 and its like as raw bytes."""
     is_raw = array.dtype.kind == "V" and array.dtype.names is None
     fits = is_raw and array.itemsize == dtype.itemsize and dtype.computed is not dtype
     return array.view(dtype.numpy) if fits else array

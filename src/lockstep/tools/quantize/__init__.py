@@ -43,7 +43,7 @@ class WideLayer:
 
 @dataclass(frozen=True)
 class Quantization:
-    """`errors` are each output's on the held-out feeds. `timings` are for the first of those."""
+    """The report of `quantize`. `errors` are on the held-out feeds, `timings` on the first."""
 
     output: str
     to: str
@@ -71,7 +71,7 @@ def quantize_model(
     seconds: float = 1.0,
     progress: Steps | None = None,
 ) -> Quantization:
-    """`inputs` is a folder of feeds, or the feeds themselves. `to` is int8, fp8 or int4.
+    """Quantizes a model `to` int8, fp8 or int4, on `inputs`: a folder of feeds, or the feeds.
 
     With `max_error`, the costliest layers stay wide until no output, or none of `only`, is further
     off than that. Both models are timed for so many `seconds`, unless that is 0.

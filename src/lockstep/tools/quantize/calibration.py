@@ -33,7 +33,7 @@ def calibrate(
     engine: Engine,
     steps: Steps,
 ) -> dict[str, Range]:
-    """From the smallest to the largest number seen. A value that is always 0 gets no range."""
+    """Each value's range, from the least to the greatest number seen, unless it is always 0."""
     in_bytes = byte_values(graph, layers) if to == "int8" else {}
     axes: dict[str, int | None] = dict.fromkeys(in_bytes)
     for layer in layers:
@@ -77,14 +77,14 @@ def calibrate(
 
 
 class _Statistics:
-    """Of each channel of a value. Without an `axis`, all of it is one channel."""
+    """The statistics of each channel of a value. Without an `axis`, all of it is one channel."""
 
     def __init__(self, axis: int | None) -> None:
         self._axis, self._count = axis, 0
         self.low = self.high = self._sums = self._squares = np.zeros(1)
 
     def add(self, values: Array) -> bool:
-        """False if they are not all finite."""
+        """Includes one run's values. False if they are not all finite."""
         kept = () if self._axis is None else (self._axis % values.ndim,)
         others = tuple(x for x in range(values.ndim) if x not in kept)
         self.low = np.minimum(self.low, values.min(others))

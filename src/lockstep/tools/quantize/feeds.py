@@ -57,7 +57,7 @@ class Samples:
 def gather_samples(
     signature: Signature, inputs: Inputs, images: ImageSettings | None, steps: Steps
 ) -> Samples:
-    """Checks every feed. Of equal feeds, the first counts, so none is on both sides."""
+    """Checks and splits the feeds. Of equal ones, the first counts, so none is on both sides."""
     if isinstance(inputs, str | os.PathLike):
         subject, paths = repr(os.fspath(inputs)), feed_paths(Path(inputs))
         samples = [
@@ -84,7 +84,7 @@ def gather_samples(
 
 
 def _snapshot(feed: Mapping[str, Any]) -> dict[str, Any]:
-    """A generator may fill the same arrays for each of its feeds."""
+    """A copy of a feed, since a generator may fill the same arrays for each."""
     if not isinstance(feed, Mapping):
         raise InvalidArgument(
             f"A feed must be a dict from input names to arrays, not a {type(feed).__name__}."

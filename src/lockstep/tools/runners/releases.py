@@ -40,7 +40,7 @@ def python_for(release: str) -> Python:
 
 
 def releases_between(span: str) -> list[str]:
-    """Those that the package index has for a Python on this machine, the oldest first."""
+    """The releases in a span that pip offers for a Python on this machine, the oldest first."""
     ends = re.fullmatch(rf"({RELEASE})\.\.({RELEASE})", span)
     if ends is None or numbers_of(ends[1]) >= numbers_of(ends[2]):
         raise InvalidArgument(f"Write the releases as OLD..NEW, like 1.16.3..1.32.0, not {span!r}.")
@@ -91,7 +91,7 @@ def _offered(python_version: str) -> set[str]:
 
 
 def _pip(python_version: str, *arguments: str) -> subprocess.CompletedProcess[str]:
-    """Wheels only, so nothing is built, and any pip can fetch them for any Python."""
+    """Runs pip on wheels alone, so nothing is built, and any pip can fetch them for any Python."""
     own = importlib.util.find_spec("pip") is not None
     pip = [sys.executable, "-P", "-m", "pip"] if own else [shutil.which("pip3") or "pip"]
     options = ["--only-binary=:all:", f"--python-version={python_version}", "--no-input"]

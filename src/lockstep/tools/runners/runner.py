@@ -26,7 +26,7 @@ _MOST_START_SECONDS = 120
 
 
 class ChildRunner:
-    """Calling it runs a model. The child is started on demand, and again after it has died."""
+    """Runs models when it is called, in a child that starts on demand and after each crash."""
 
     def __init__(
         self,
@@ -58,7 +58,7 @@ class ChildRunner:
         self._child = None
 
     def __call__(self, source: Path | bytes, feed: Values, **settings: Any) -> list[Any]:
-        """`settings` are the keywords of `run` in the child's engine module."""
+        """Runs a model. `settings` are the keywords of `run` in the child's engine module."""
         model = str(source) if isinstance(source, Path) else source
         self.started()
         self._runs += 1
@@ -74,12 +74,12 @@ class ChildRunner:
 
     @property
     def last_child(self) -> Child:
-        """The one that took the last request, which it may not have survived."""
+        """The child that took the last request, which it may not have survived."""
         assert self._child is not None
         return self._child
 
     def started(self) -> Child:
-        """Raises DeviceError if the engine or its device is not there."""
+        """The running child. Raises DeviceError if the engine or its device is not there."""
         if self._child is not None and self._child.alive:
             return self._child
         self.__exit__()

@@ -23,7 +23,7 @@ Record = dict[str, Any]
 
 
 def write_json(path: Path, content: object) -> None:
-    """JSON has no word for infinity, but parsers read a number beyond a double's range as that."""
+    """Writes JSON with infinity as 1e999, which parsers read as that."""
     try:
         with path.open("w", encoding="ascii") as file:
             for piece in json.JSONEncoder().iterencode(content):
@@ -44,7 +44,7 @@ def _elements(array: Array) -> list[Any]:
 
 
 def output_records(outputs: Mapping[str, Array]) -> list[Record]:
-    """JSON has no NaN, which becomes null."""
+    """The outputs as trtexec exports them. JSON has no NaN, which becomes null."""
     return [
         {
             "name": name,

@@ -113,7 +113,10 @@ def _by_name(groups: dict[str, str]) -> dict[str, str]:
 
 @dataclass
 class Flags:
-    """`values` is empty for a switch. `profiles` has the shape flags of each numbered set."""
+    """A command line's flags.
+
+    `values` is empty for a switch. `profiles` has the shape flags of each numbered set.
+    """
 
     values: dict[str, str] = field(default_factory=dict)
     profiles: dict[str, dict[str, str]] = field(default_factory=dict)

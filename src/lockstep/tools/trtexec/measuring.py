@@ -25,7 +25,7 @@ class Pace:
 
 
 class Iteration(NamedTuple):
-    """In milliseconds. The copy in begins at `start`; computing and the copy out follow at once."""
+    """One run's times in milliseconds. From `start` on, its copies and kernels follow at once."""
 
     enqueue_start: float
     enqueue: float
@@ -59,7 +59,7 @@ class Lane(Protocol):
 
 
 class HostLane:
-    """On the CPU nothing is copied, and a run has ended when it is submitted."""
+    """Runs on the CPU, where nothing is copied and a run has ended when it is submitted."""
 
     def __init__(self, run: Callable[[], object]) -> None:
         self._run, self._origin = run, time.perf_counter()

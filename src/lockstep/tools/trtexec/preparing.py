@@ -96,7 +96,7 @@ def check_formats(settings: Settings, signature: Signature) -> None:
 def make_inputs(
     settings: Settings, signature: Signature, optimal: Mapping[str, Shape]
 ) -> dict[str, Array]:
-    """A shape comes from --shapes, the chosen profile, the engine's `optimal`, or the model."""
+    """The feed. A shape comes from --shapes, the profile, the engine's `optimal`, or the model."""
     ports = {port.name: port for port in signature.inputs}
     files = specs.files_of("loadInputs", settings.given, ports)
     shapes = {

@@ -31,7 +31,7 @@ from lockstep.tools.trtexec.streams import gpu_lanes
 
 
 def run_trtexec(settings: Settings, progress: Progress | None = None) -> bool:
-    """False if the outputs are too far from their references. Other failures raise."""
+    """Runs a command. False if the outputs are too far from their references."""
     log.info("This is lockstep, with kernels of its own. NVIDIA's TensorRT is not involved.")
     for warning in settings.warnings:
         log.warning("%s", warning)
@@ -113,7 +113,7 @@ def _infer(settings: Settings, runner: Runner, device: Device, feed: Mapping[str
 
 
 def _first_run(runner: Runner, feed: Mapping[str, Array]) -> dict[str, Array]:
-    """It gives the outputs, and finds the variant that the timed runs repeat."""
+    """The outputs of an untimed run, which also finds the variant that the timed runs repeat."""
     try:
         return named_arrays(runner.signature, runner.run(feed))
     except InvalidArgument as error:

@@ -19,7 +19,7 @@ _A_DAY_MS = 86_400_000
 
 @dataclass(frozen=True)
 class Settings:
-    """`given` has every flag's text, for the switches and for what needs the model to be read.
+    """A parsed command line. `given` has every flag's text, for switches and what needs the model.
 
     `profiles` holds the shape flags of each set, the chosen one first.
     """
@@ -166,7 +166,7 @@ def _accuracy(given: Mapping[str, str]) -> Accuracy | None:
 
 
 def _choice(given: Mapping[str, str], flag: str, choices: Sequence[str]) -> str:
-    """The first is the default."""
+    """A flag's value among the `choices`, of which the first is the default."""
     value = given.get(flag, choices[0])
     if value not in choices:
         raise InvalidArgument(f"--{flag} must be one of {', '.join(choices)}, not {value!r}.")

@@ -32,7 +32,7 @@ def _matches(pattern: str, name: str) -> bool:
 
 
 def _resolved(flag: str, entries: Mapping[str, Item], names: Collection[str]) -> dict[str, Item]:
-    """A whole name counts before a wildcard, and an earlier wildcard before a later one."""
+    """The entries by tensor name. A whole name beats a wildcard, and an earlier one a later one."""
     resolved: dict[str, Item] = {}
     for pattern, item in entries.items():
         matched = [pattern] if pattern in names else [x for x in names if _matches(pattern, x)]
@@ -67,7 +67,7 @@ def range_of(profiles: Sequence[Mapping[str, str]], names: Collection[str]) -> S
 
 
 def files_of(flag: str, given: Mapping[str, str], names: Collection[str]) -> dict[str, Path]:
-    """Both a name and a path may hold colons. The longest name that the model has wins."""
+    """A flag's files by tensor name. Both may hold colons: the model's longest name wins."""
     entries = {}
     for entry in given[flag].removesuffix(",").split(",") if flag in given else ():
         colons = [found.start() for found in re.finditer(":", entry)]
@@ -85,7 +85,7 @@ def files_of(flag: str, given: Mapping[str, str], names: Collection[str]) -> dic
 def read_raw(
     path: Path, name: str, dtype: DType, shape: Shape, warn: Callable[[str], None]
 ) -> Array:
-    """The file holds the elements in row-major order, and nothing else."""
+    """Reads a file that holds the elements in row-major order, and nothing else."""
     if dtype.is_handle or 1 < dtype.bits < 8:
         raise InvalidArgument(f"{name!r} has the type {dtype}, which no raw file can give.")
     try:
@@ -111,7 +111,7 @@ def read_raw(
 
 
 def require_own_formats(flag: str, given: Mapping[str, str], ports: Sequence[Port]) -> None:
-    """One entry is for all tensors."""
+    """Refuses I/O formats other than the model's own. A single entry is for all tensors."""
     entries = given[flag].split(",") if flag in given else []
     if len(entries) not in (0, 1, len(ports)):
         raise InvalidArgument(f"--{flag} has {len(entries)} entries for {len(ports)} tensors.")

@@ -28,7 +28,7 @@ _EVENTS_OF_A_RUN = 4
 def gpu_lanes(
     card: Card, variant: LoadedProgram, feeds: Sequence[Any], pace: Pace
 ) -> Iterator[list[GpuLane]]:
-    """One for each stream. `variant` covers the feeds."""
+    """A lane for each stream, on a `variant` that covers the feeds."""
     with contextlib.ExitStack() as stack:
         lanes = []
         for _ in range(pace.streams):
@@ -46,7 +46,7 @@ def gpu_lanes(
 
 
 class GpuLane:
-    """`origin` is one moment, as an event and on the host's clock."""
+    """One stream of timed runs. `origin` is one moment, as an event and on the host's clock."""
 
     origin: tuple[Owned, float]
 
@@ -109,7 +109,7 @@ class GpuLane:
         return [self._await_oldest() for _ in range(len(self._queued))]
 
     def _pinned_for(self, position: int, nbytes: int) -> int:
-        """An output's size may change from run to run, so it is rounded up to a power of two."""
+        """Pinned memory for an output, rounded up to a power of two, as its size may change."""
         key = position, 1 << (nbytes - 1).bit_length()
         if key not in self._downloads:
             self._downloads[key] = self._card.allocate_pinned(key[1])

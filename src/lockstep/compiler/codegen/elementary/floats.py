@@ -12,7 +12,10 @@ from lockstep.dtypes import DType, integer_type
 
 @dataclass(frozen=True)
 class Layout:
-    """`ln2` is a sum whose first part is so short that its product with any exponent is exact."""
+    """A float type's fields.
+
+    `ln2` is a sum whose first part is so short that its product with any exponent is exact.
+    """
 
     mantissa: int
     bias: int

@@ -95,7 +95,7 @@ def _is_whole(x: Expr) -> Expr:
 
 
 def power(x: Expr, y: Expr) -> Expr:
-    """With the special cases of C's `pow`."""
+    """A power, with the special cases of C's `pow`."""
     y = clamp(y, -_LARGEST_EXPONENT, _LARGEST_EXPONENT)
     is_zero = ex.equal(x, 0)
     is_limit = is_zero | ex.equal(abs(x), math.inf)

@@ -51,7 +51,7 @@ def _angle(rise: Expr, run: Expr) -> Expr:
 
 
 def _other_side(x: Expr) -> Expr:
-    """Of a right triangle whose hypotenuse is one."""
+    """The other leg of a right triangle whose hypotenuse is one."""
     return ex.apply("sqrt", (1 - x) * (1 + x))
 
 

@@ -46,7 +46,7 @@ def _window(start: Expr, last_start: int) -> list[Expr]:
 
 
 def _high_word(left: Expr, right: Expr) -> Expr:
-    """Of the product of two unsigned words."""
+    """The upper half of the product of two unsigned words."""
     if left.dtype is DType.UINT32:
         return ex.cast(ex.cast(left, DType.UINT64) * ex.cast(right, DType.UINT64) >> 32, left.dtype)
     mask = (1 << 32) - 1

@@ -20,7 +20,7 @@ def measures_of(row: Renderer, kernel: SuppressKernel, position: Value) -> list[
 
 
 class Intersection:
-    """Of two boxes, or of vectors of them. It `exists` if both its sides are positive."""
+    """The intersection of two boxes, or vectors of them. It `exists` if its sides are positive."""
 
     def __init__(self, function: Function, one: Sequence[Value], other: Sequence[Value]) -> None:
         self._areas = one[-1], other[-1]

@@ -33,14 +33,14 @@ class Type:
 
     @property
     def bits(self) -> int:
-        """Of one element."""
+        """The width of one element."""
         if self.element.startswith("ptr"):
             return 64
         return _FLOAT_BITS.get(self.element) or int(self.element[1:])
 
     @property
     def suffix(self) -> str:
-        """As it is spelled in the name of an intrinsic."""
+        """The type as it is spelled in the name of an intrinsic."""
         scalar = (
             f"f{self.bits}" if self.is_float else "p0" if self.element == "ptr" else self.element
         )
@@ -95,7 +95,7 @@ class Value:
         return True
 
     def __add__(self, other: Operand) -> Value:
-        """A pointer moves by so many bytes."""
+        """A sum, or a pointer moved by so many bytes."""
         function = _function_of(self, other)
         if self.type.element.startswith("ptr"):
             return function.offset(self, I8, other)
@@ -147,7 +147,7 @@ def vector_of(type: Type, numbers: Sequence[int]) -> Value:
 
 
 def _typed(*operands: Operand) -> list[Value]:
-    """A plain number takes the type of the value beside it, or is an i64."""
+    """Operands as values. A plain number takes the type of the value beside it, or is an i64."""
     like = next((operand.type for operand in operands if isinstance(operand, Value)), I64)
     return [x if isinstance(x, Value) else constant(like, x) for x in operands]
 
@@ -163,7 +163,7 @@ class Module:
     def function(
         self, name: str, result: Type, parameters: Sequence[Type], *, gpu_threads: int = 0
     ) -> Function:
-        """With `gpu_threads`, it is a kernel with so many in a block."""
+        """Adds a function, or with `gpu_threads` a kernel with so many in a block."""
         self._functions.append(Function(self, name, result, parameters, gpu_threads))
         return self._functions[-1]
 
@@ -215,7 +215,7 @@ class Function:
         )
 
     def allow_registers(self, count: int) -> None:
-        """Without this, `ptxas` saves a kernel's registers by delaying its loads."""
+        """Lets a GPU thread use so many registers, or `ptxas` saves them by delaying loads."""
         self._header += (
             f' "nvvm.minctasm"="{max(_GPU_REGISTERS // (count * self._gpu_threads), 1)}"'
         )
@@ -228,7 +228,7 @@ class Function:
     # Arithmetic
 
     def constant(self, type: Type, number: float) -> Value:
-        """One that operators can start from."""
+        """A constant that belongs to this function, so that operators can start from it."""
         return Value(type, constant(type, number).text, self)
 
     def binary(self, opcode: str, left: Operand, right: Operand) -> Value:
@@ -236,11 +236,11 @@ class Function:
         return self.emit(left.type, f"{opcode} {left}, {right.text}")
 
     def ceil_divide(self, dividend: Operand, divisor: Operand) -> Value:
-        """For a dividend that is not negative and a positive divisor."""
+        """The quotient rounded up, of a dividend that is not negative and a positive divisor."""
         return (self.binary("add", dividend, divisor) - 1) // divisor
 
     def minimum(self, left: Operand, right: Operand) -> Value:
-        """Beside a NaN it is `right`, and so is the maximum."""
+        """The smaller operand. Beside a NaN it is `right`, and so is the maximum."""
         left, right = _typed(left, right)
         is_less = self.compare("olt" if left.type.is_float else "slt", left, right)
         return self.select(is_less, left, right)
@@ -282,7 +282,7 @@ class Function:
         return self.emit(result, f"call {result} {target}({', '.join(map(str, values))})")
 
     def intrinsic(self, name: str, *operands: Value) -> Value:
-        """One whose operands and result all have one type."""
+        """Calls an intrinsic whose operands and result all have one type."""
         type = operands[0].type
         return self.call(type, f"llvm.{name}.{type.suffix}", *operands)
 
@@ -317,7 +317,7 @@ class Function:
         return self.bits_of(mask).differs_from(0)
 
     def reduce_lanes(self, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
-        """By halves, for a number of lanes that is a power of two."""
+        """A horizontal reduction, by halves, of a number of lanes that is a power of two."""
         while (half := vector.type.lanes // 2) > 0:
             low, high = (self.shuffle(vector, vector, range(x, x + half)) for x in (0, half))
             vector = combine(low, high)
@@ -350,7 +350,7 @@ class Function:
     def load(
         self, type: Type, pointer: Value, at: Operand | None = None, *, aligned: int = 1
     ) -> Value:
-        """`at` counts elements of `type`. The address is a multiple of so many as `aligned`."""
+        """Loads from `at` elements on, an address that is a multiple of `aligned` elements."""
         pointer = pointer if at is None else self.offset(pointer, type, at)
         return self.emit(type, f"load {type}, {pointer}, align {max(type.bits // 8, 1) * aligned}")
 
@@ -362,7 +362,7 @@ class Function:
         self.emit(VOID, f"store {value}, {pointer}, align {max(value.type.bits // 8, 1) * aligned}")
 
     def assembly(self, text: str, constraints: str, *arguments: Value) -> None:
-        """An instruction that has no result, and stays where it is."""
+        """Inline assembly that has no result, and stays where it is."""
         listed = ", ".join(map(str, arguments))
         self.emit(VOID, f'call void asm sideeffect "{text}", "{constraints}"({listed})')
 
@@ -371,7 +371,7 @@ class Function:
         return self.emit(vector.type, f'call {vector.type} asm sideeffect "", "=v,0"({vector})')
 
     def prefetch(self, pointer: Value, *, is_soon: bool = False) -> None:
-        """Into the second-level cache, or the first if it `is_soon` used. Any address will do."""
+        """Prefetches any address into the second-level cache, or the first if it `is_soon` used."""
         for_reading, locality, of_data = (constant(I32, x) for x in (0, 3 if is_soon else 2, 1))
         self.call(VOID, "llvm.prefetch.p0", pointer, for_reading, locality, of_data)
 
@@ -408,7 +408,7 @@ class Function:
 
     @contextlib.contextmanager
     def forever(self) -> Iterator[str]:
-        """Yields the label that `leave_if` takes."""
+        """An endless loop. It yields the label that `leave_if` takes."""
         body, end = self._label("repeat"), self._label("end")
         self.emit(VOID, f"br label %{body}")
         with self._body(body):

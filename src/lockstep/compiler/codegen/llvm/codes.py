@@ -13,7 +13,7 @@ _MANTISSA_BITS, _HALF_WORD = 23, WORD_BITS // 2
 
 
 class Decoder:
-    """The levels of one block, which have yet to be scaled. Each lane has a word of its own.
+    """Decodes one block's words to levels, which have yet to be scaled. Each lane has its own word.
 
     `look_up` gives the codebook's entry for the lowest four bits of each lane, and `integer` the
     operand that stands for a number.
@@ -38,7 +38,7 @@ class Decoder:
         return [self._level(x, shift) for x in halves for shift in range(0, _HALF_WORD, bits)]
 
     def _level(self, word: Value, shift: int) -> Value:
-        """The code stays where it is, in the mantissa of a float to which that bit is worth one.
+        """One code as a float, by leaving it in a mantissa in which its lowest bit is worth one.
 
         This is exact, and faster than a shift and a conversion.
         """

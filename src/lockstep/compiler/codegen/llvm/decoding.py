@@ -63,7 +63,10 @@ def sink_weight(scope: Renderer, sink: Expr, peak: Value) -> Value:
 
 @dataclass(frozen=True)
 class Split:
-    """Each head's keys in at most `most_pieces`, all but the last with `shortest_piece` or more."""
+    """Flash decoding's split of each head's keys into at most `most_pieces`.
+
+    All but the last have `shortest_piece` keys or more.
+    """
 
     kernel: AttentionKernel
     most_pieces: int
@@ -88,7 +91,7 @@ class Split:
 
     @property
     def pieces(self) -> Size:
-        """As many as a full cache has."""
+        """The number of pieces in a full cache."""
         whole = sizes.ceil_divide(self.kernel.position.extent, self.shortest_piece)
         return sizes.minimum(whole, self.most_pieces)
 
@@ -98,7 +101,7 @@ class Split:
 
     @property
     def record_floats(self) -> int:
-        """A partial result in memory is the sums, then the peak and the total."""
+        """The length of a partial result in memory: the sums, then the peak and the total."""
         return self.padded_columns + _ALIGNMENT
 
     @property
@@ -136,7 +139,7 @@ class Split:
         return start, stop, function.maximum(multiples, 1) * self.shortest_piece
 
     def cleared(self, scope: Renderer, weight: Value) -> Value:
-        """What multiplies a value. The total keeps a NaN, so that the end sees it."""
+        """A weight, or 0 for a NaN that is cleared. The total keeps it, so that the end sees it."""
         if not self.kernel.clears_nan:
             return weight
         return scope.function.select(weight > 0, weight, 0)

@@ -14,7 +14,7 @@ _POSITION_BITS = 32
 
 
 class Entries:
-    """For signed keys of 32 or 64 bits. `last` is greater than every entry."""
+    """Packs signed keys of 32 or 64 bits with their positions. `last` exceeds every entry."""
 
     def __init__(self, function: Function, key: DType) -> None:
         self._function, self._key_type = function, llvm.type_of(key)

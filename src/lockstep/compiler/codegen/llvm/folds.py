@@ -55,7 +55,7 @@ class Running:
         self.total.set(after if mask is None else function.select(mask, after, before))
 
     def include_all(self, values: Sequence[Value]) -> None:
-        """A few values, which are combined in their own type before they are widened."""
+        """Includes a few values, which are combined in their own type before they are widened."""
         function, before = self._scope.function, self.total.get()
         few = functools.reduce(functools.partial(self._combine, self._own_type), values)
         self.total.set(self.merge(before, function.convert("fpext", few, before.type)))
@@ -105,7 +105,7 @@ def at_position(scope: Renderer, axes: Sequence[Index], position: Value) -> Rend
 def fold_in_each_lane(
     scope: Renderer, node: ex.Fold, most_unrolled: int = _MOST_UNROLLED_TAPS
 ) -> Value:
-    """Every lane, or every GPU thread, works through a fold of its own."""
+    """A serial fold, of which every lane or every GPU thread has its own."""
     looped, unrolled = _split_for_unrolling(node.over, most_unrolled)
     if not unrolled and has_computed_indices(node):
         return _fold_with_computed_indices(scope, node)
@@ -145,7 +145,10 @@ def limits_from_data(node: ex.Fold) -> dict[Index, Size]:
 
 
 def _fold_with_computed_indices(scope: Renderer, node: ex.Fold) -> Value:
-    """They leave every loop that they can. A ragged loop ends where its longest lane does."""
+    """A serial fold with indices from data, which are hoisted out of every loop they can leave.
+
+    A ragged loop ends where its longest lane does.
+    """
     limits = limits_from_data(node)
     function, running = scope.function, running_fold(scope, node, scope.width_of(node))
     with contextlib.ExitStack() as loops:

@@ -70,7 +70,7 @@ def compile_ptx(source: str, capability: int) -> str:
 
 
 def _store_of_low_bits(store: re.Match[str]) -> str:
-    """LLVM means a register's low bits, but ptxas converts a float in it to an integer instead."""
+    """Makes a narrow store truncate first, or ptxas would convert a float in the register."""
     instruction, register = store.groups()
     bits = 64 if register.startswith("%rd") else 32
     return f"{{ .reg .b16 low; cvt.u16.u{bits} low, {register}; {instruction}, low; }}"

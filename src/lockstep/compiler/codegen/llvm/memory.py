@@ -8,7 +8,7 @@ from lockstep.dtypes import DType
 
 
 def stored_type(dtype: DType) -> Type:
-    """Halves travel as integers, for which every target has masked moves."""
+    """An element's type in memory. Halves are integers, for which every target has masked moves."""
     return Type(f"i{8 * dtype.itemsize}") if dtype.bits < 32 else llvm.type_of(dtype)
 
 
@@ -40,7 +40,7 @@ def read(
 
 
 def decoded(function: Function, dtype: DType, raw: Value) -> Value:
-    """From the `stored_type` to the computed one."""
+    """Converts a value from the `stored_type` to the computed one."""
     if dtype is DType.FLOAT16:
         return function.convert("fpext", function.convert("bitcast", raw, llvm.HALF), llvm.FLOAT)
     if dtype is DType.BFLOAT16:
@@ -70,7 +70,7 @@ def write(
 
 
 def encoded(function: Function, dtype: DType, value: Value) -> Value:
-    """From the computed type to the `stored_type`."""
+    """Converts a value from the computed type to the `stored_type`."""
     if dtype is DType.FLOAT16:
         value = function.convert(
             "bitcast", function.convert("fptrunc", value, llvm.HALF), stored_type(dtype)
@@ -89,7 +89,7 @@ def atomic(function: Function, operation: str, address: Value, value: Value) -> 
 
 
 def _rounded_to_bfloat16(function: Function, value: Value) -> Value:
-    """To the nearest, and to even on a tie. An x86 instruction flushes subnormal numbers."""
+    """The bits of the nearest bfloat16, ties to even. x86's instruction flushes subnormals."""
     if function.module.rounds_to_bfloat16:
         narrow = function.convert("fptrunc", value, Type("bfloat"))
         return function.convert("bitcast", narrow, stored_type(DType.BFLOAT16))

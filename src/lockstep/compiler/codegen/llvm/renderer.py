@@ -71,7 +71,7 @@ class Renderer:
         return scope
 
     def _here(self) -> Renderer:
-        """What a branch or a loop renders does not exist after it, so no outer scope keeps it."""
+        """The scope to render into. No outer one may keep what a branch or a loop has rendered."""
         return self if self._region == self.function.region else self.at([])
 
     def at(self, indices: Iterable[tuple[Index, Operand]]) -> Renderer:

@@ -29,12 +29,12 @@ class Cell(Protocol):
 
 
 def running_scan(scope: Renderer, kernel: ScanKernel, lanes: int = 1) -> Running:
-    """It is as wide for a short row as for a long one, so that free and fixed sizes agree."""
+    """A scan's accumulator, as wide for short rows as for long, so free and fixed sizes agree."""
     return Running(scope, kernel.operation, kernel.value.dtype, sizes.INT64_MAX, lanes)
 
 
 def is_strictly_serial(kernel: ScanKernel) -> bool:
-    """The product of a chunk may overflow where no running product does."""
+    """Whether it multiplies floats, where a chunk may overflow though no prefix does."""
     return kernel.value.dtype.is_float and kernel.operation == "mul"
 
 
@@ -51,7 +51,7 @@ class Prefix:
             cell.set(self._running.neutral)
 
     def include(self, term: Value) -> Value:
-        """Returns the result at this term."""
+        """Adds a term, and returns the result at it."""
         running, (terms, *outer) = self._running, self._cells
         assert term.function is not None
         wide = term.function.convert("fpext", term, running.neutral.type)
@@ -59,7 +59,7 @@ class Prefix:
         return running.result(running.merge(outer[-1].get(), total) if outer else total)
 
     def end_chunk(self, end: Value) -> None:
-        """`end` is the number of terms so far."""
+        """Carries a chunk's total upwards. `end` is the number of terms so far."""
         if len(self._cells) == 1:
             return
         assert end.function is not None

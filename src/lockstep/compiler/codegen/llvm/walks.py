@@ -12,7 +12,7 @@ _STEPS_BETWEEN_TESTS = 2
 
 
 def walk_in_step(points: Sequence[Renderer], kernel: WalkKernel) -> None:
-    """The walks from several points take turns, which hides the latency of their loads.
+    """Interleaves the walks from several points, which hides the latency of their loads.
 
     No branch depends on a single step: one that has arrived stays where it is until all have.
     """

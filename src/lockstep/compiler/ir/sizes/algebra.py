@@ -440,7 +440,7 @@ def _irreducible_quotient(dividend: Size, divisor: Size) -> Size:
 
 
 def floor_divide(dividend: Size, divisor: Size) -> Size:
-    """The divisor must be positive wherever the result matters."""
+    """The quotient, rounded down. The divisor must be positive wherever the result matters."""
     return _divide(dividend, divisor)[0]
 
 

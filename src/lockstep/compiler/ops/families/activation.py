@@ -40,7 +40,7 @@ def parametric_relu(b: Builder, x: Tensor, slope: Tensor) -> Tensor:
 
 @operator("PRelu")
 def parametric_relu_by_channel(b: Builder, x: Tensor, slope: Tensor) -> Tensor:
-    """Before broadcasting came in, a vector had a slope for each channel."""
+    """PRelu before opset 7, where a vector has a slope for each channel."""
     if slope.rank == 1:
         slope = views.reshape(b, slope, (*slope.shape, *[1] * (x.rank - 2)))
     return parametric_relu(b, x, slope)

@@ -24,7 +24,7 @@ _MOST_OPERANDS = 16
 
 
 def _negate(x: Expr) -> Expr:
-    """A difference, unlike a negation, keeps a size symbolic."""
+    """A negation, for integers as a difference, which keeps a size symbolic."""
     return -x if x.dtype.is_float else 0 - x
 
 
@@ -37,7 +37,7 @@ def _sign(x: Expr) -> Expr:
 
 
 def _erf(x: Expr) -> Expr:
-    """Before opset 13 it also takes integers."""
+    """The error function, which before opset 13 also takes integers."""
     real = x if x.dtype.is_float else ex.cast(x, DType.FLOAT64)
     return ex.cast(ex.apply("erf", real), x.dtype)
 
@@ -59,7 +59,7 @@ def _variadic(name: str) -> Callable[..., Tensor]:
 
 
 def _combine_tensors(b: Builder, name: str, tensors: list[Tensor], divisor: int = 1) -> Tensor:
-    """From left to right. Partial results keep the computed type, so only the last is rounded."""
+    """Combines tensors from left to right, in the computed type, so only the last is rounded."""
 
     def last(*values: Expr) -> Expr:
         return _combined(name, *values) if divisor == 1 else _combined(name, *values) / divisor
@@ -136,7 +136,7 @@ def div(b: Builder, x: Tensor, y: Tensor) -> Tensor:
 
 
 def _floored_remainder(x: Expr, y: Expr) -> Expr:
-    """Has the sign of the divisor, even when it is zero."""
+    """The remainder with the sign of the divisor, even when it is zero."""
     rest = ex.apply("rem", x, y)
     is_zero, negative = ex.equal(rest, 0), y < 0
     rest = ex.select(((rest < 0) ^ negative) & ~is_zero, rest + y, rest)
@@ -158,7 +158,7 @@ def _multiplied(base: Expr, count: int) -> Expr:
 
 
 def _integer_power(base: Expr, exponent: Expr) -> Expr:
-    """Exact wherever the result fits. A negative exponent rounds towards zero."""
+    """A power by squaring, exact wherever it fits. A negative exponent rounds towards zero."""
     if isinstance(exponent, ex.Const) and exponent.value >= 0:
         return _multiplied(base, exponent.value)
     # Outside 0 to 63 only the powers of 0, 1 and -1 fit, and those depend on parity alone.
@@ -182,7 +182,7 @@ def _constant_power(base: Expr, exponent: float) -> Expr:
 
 
 def power(base: Expr, exponent: Expr) -> Expr:
-    """The operands' types may differ. The result has that of the base."""
+    """A power in the type of the base. The exponent's type may differ."""
     known = exponent.value if isinstance(exponent, ex.Const) else None
     if base.dtype.is_integer:
         if known is not None and 0 <= known < 64 and known % 1 == 0:

@@ -59,7 +59,7 @@ class _Masking:
         return ex.select(ex.all_of(visible), score, -math.inf)
 
     def zero_hidden_rows(self, x: Tensor) -> Tensor:
-        """A query that sees no key gives zeros, even if it or the hidden values are NaN."""
+        """`x` with zeros for each query that sees no key, even if it or hidden values are NaN."""
         if not self.may_hide_a_row:
             return x
 
@@ -82,7 +82,7 @@ class _Masking:
 
 
 def _full_mask(b: Builder, mask: Tensor, shape: Shape, score_type: DType) -> Tensor:
-    """A mask that is shorter than the keys hides the rest of them. Integers add, as floats do."""
+    """A mask over all keys, of which a short one hides the rest. Integers add, as floats do."""
     require_rank(b, mask, 1, "attn_mask", or_more=True)
     given, length = mask.shape[-1], shape[3]
     b.require(ex.at_most(given, length), "attn_mask covers {} of {} keys", given, length)

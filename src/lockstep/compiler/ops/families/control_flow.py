@@ -20,7 +20,7 @@ from lockstep.program.signature import Port
 
 
 def require_arity(b: Builder, body: Body, inputs: int, outputs: int) -> None:
-    """Old files also list a graph's initializers among its inputs."""
+    """Checks a subgraph's numbers of inputs and outputs. Old files list its initializers too."""
     needed = sum(not port.has_default for port in body.inputs)
     if not needed <= inputs <= len(body.inputs) or len(body.outputs) < outputs:
         raise b.invalid(
@@ -81,7 +81,7 @@ def _single_shape(port: Port) -> tuple[int, ...]:
 
 
 def _trip_limit(b: Builder, most: Tensor | None, condition: Tensor | None) -> Tensor:
-    """A first condition that is false makes it zero, so only the body's condition remains."""
+    """The most iterations: zero if the first condition is false, so only the body's remains."""
     limit = single_element(b, most or b.constant(sizes.INT64_MAX), DType.INT64, "the trip count")
     if condition is None:
         return limit

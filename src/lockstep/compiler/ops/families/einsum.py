@@ -33,7 +33,10 @@ class _Term(NamedTuple):
 
 
 def _parse(b: Builder, equation: str, operands: Sequence[Tensor]) -> tuple[list[_Term], Labels]:
-    """The axes under an ellipsis get the labels `.0`, `.1` and so on, counted from its end."""
+    """The terms, and the output's labels.
+
+    The axes under an ellipsis get the labels `.0`, `.1` and so on, counted from its end.
+    """
     left, arrow, right = equation.replace(" ", "").partition("->")
     texts = left.split(",")
     if len(texts) != len(operands):

@@ -25,7 +25,7 @@ def _attend_to_projection(
     past: Tensor | None,
     scoring: Scoring,
 ) -> list[Tensor]:
-    """`projected` holds query, key and value side by side, and `past` keys above values."""
+    """Attention on a packed projection of query, key and value. `past` has keys above values."""
     widths = widths or [projected.shape[-1] // 3] * 3
     if len(widths) != 3:
         raise b.invalid("qkv_hidden_sizes must have three entries")

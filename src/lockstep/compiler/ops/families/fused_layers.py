@@ -116,7 +116,7 @@ def quick_gelu(b: Builder, x: Tensor, *, alpha: float = 1.702) -> Tensor:
 
 
 def _as_matrices(b: Builder, x: Tensor, rows_first: int, transposed: int) -> Tensor:
-    """With `rows_first`, the axis of the rows comes before the batch's axes."""
+    """An operand with its matrix last. With `rows_first`, its rows come before the batch's axes."""
     if rows_first and x.rank > 2:
         x = views.transpose(b, x, [*range(1, x.rank - 1), 0, x.rank - 1])
     return views.swap_last_axes(b, x) if transposed and x.rank > 1 else x

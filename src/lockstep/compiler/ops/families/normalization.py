@@ -29,7 +29,7 @@ def _stashed(b: Builder, x: Tensor, stash_type: int) -> Tensor:
 
 
 def _statistics_type(b: Builder, x: Tensor, stash_type: int) -> DType:
-    """Exporters write 0, which names no type, for statistics that need none of their own."""
+    """The type of the statistics. Exporters write 0 for those that need none of their own."""
     return element_type(stash_type, b.label) if stash_type else x.dtype.computed
 
 

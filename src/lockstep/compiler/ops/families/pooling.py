@@ -36,7 +36,7 @@ def pooling_window(
 
 
 def _with_partial_window(b: Builder, window: Window, axis: int) -> Size:
-    """An image that is too small for the window, by less than a stride, still gives one output.
+    """The outputs along an axis: one even for an image that is too small by less than a stride.
 
     The standard's formula gives none, but models rely on onnxruntime's rounding towards zero.
     """

@@ -26,7 +26,7 @@ _DOMAIN = "com.microsoft"
 
 
 def _real_operands(b: Builder, triples: tuple[Tensor | None, ...]) -> list[Tensor]:
-    """Each operand comes as its codes, its scale and its zero point, which may be missing."""
+    """Dequantizes operands that each come as codes, a scale and perhaps a zero point."""
     if not triples or len(triples) % 3:
         raise b.invalid("each of its operands must come with a scale and a zero point")
     operands = []
@@ -39,7 +39,7 @@ def _real_operands(b: Builder, triples: tuple[Tensor | None, ...]) -> list[Tenso
 
 
 def _between_codes(arity: int, compute: Callable[..., Tensor]) -> Lowering:
-    """The inputs are `arity` quantized operands, then the result's scale and zero point."""
+    """A lowering that dequantizes `arity` operands, computes, and quantizes by the next inputs."""
 
     def lower(b: Builder, *inputs: Tensor | None, **attributes: Any) -> Tensor:
         scale, zero_point, *_ = *inputs[3 * arity :], None, None
@@ -61,7 +61,7 @@ def _in_either_layout(pool: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _softmax(b: Builder, x: Tensor, *, opset: int, axis: int = -1) -> Tensor:
-    """`opset` is that of the Softmax which this replaced."""
+    """A softmax as in the `opset` of the node that this replaced."""
     axis = b.axis(axis, x.rank)
     return softmax_over(b, x, range(axis, x.rank) if opset < 13 else [axis])
 
@@ -119,7 +119,7 @@ def quantized_embedding(
 
 
 def _gate_weights(b: Builder, codes: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
-    """They are stored transposed, with parameters for each direction or each of its columns."""
+    """Dequantizes an LSTM's weights, which are transposed, with scales by direction or column."""
     require_rank(b, codes, 3, "a weight")
     scale, zero_point = (
         views.reshape(b, x, (x.shape[0], 1, x.shape[1])) if x.rank == 2 else x

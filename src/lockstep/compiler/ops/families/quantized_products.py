@@ -41,7 +41,7 @@ class _Sums:
         return b.map(dtype, values.shape, lambda *at: as_real(values[at]) * self.unit(at))
 
     def requantized(self, b: Builder, scale: Tensor, zero_point: Tensor) -> Tensor:
-        """The scales are combined first, which decides how ties fall."""
+        """The sums as codes. The scales are combined first, which decides how ties fall."""
         shape, dtype = self.values.shape, zero_point.dtype
         read_scale, read_zero_point = (
             parameter_reader(b, parameter, shape, _ROWS) for parameter in (scale, zero_point)
@@ -187,7 +187,7 @@ def _convolved(
     bias: Tensor | None,
     geometry: dict[str, Any],
 ) -> Tensor:
-    """Each operand comes with its zero point, which is subtracted before the image is padded."""
+    """Convolves codes less their zero points, which are subtracted before the image is padded."""
     require_known(b, geometry, *GEOMETRY)
     return conv(b, centered(b, *image, 1), centered(b, *weights, 0), bias, **geometry)
 

@@ -35,7 +35,7 @@ def _hash(key: Expr, counter: Operand) -> Expr:
 
 
 def _key(b: Builder, seed: float | None) -> Expr:
-    """Differs between runs, between nodes and between iterations of a loop."""
+    """The key of a node's stream, which differs between runs, nodes and iterations of a loop."""
     if seed is None:
         source = ex.scalar(Symbol(SEED_SYMBOL, 0, sizes.INT64_MAX), DType.UINT64)
     else:
@@ -48,14 +48,14 @@ def _key(b: Builder, seed: float | None) -> Expr:
 
 
 def _uniform(key: Expr, position: Size, dtype: DType) -> Expr:
-    """From 0 up to but excluding 1, in steps that `dtype` holds exactly."""
+    """A uniform sample from 0 up to but excluding 1, in steps that `dtype` holds exactly."""
     bits = _SIGNIFICANT_BITS[dtype]
     whole = ex.cast(_hash(key, position) >> 64 - bits, DType.INT32 if bits < 32 else DType.INT64)
     return ex.cast(whole, dtype) * 2.0**-bits
 
 
 def _normal(key: Expr, position: Size, dtype: DType) -> Expr:
-    """By the transform of Box and Muller."""
+    """A standard normal sample, by the transform of Box and Muller."""
     first, second = (_uniform(key, 2 * position + draw, dtype.computed) for draw in (0, 1))
     return ex.apply("sqrt", -2 * ex.apply("log", 1 - first)) * ex.apply("cos", second * math.tau)
 

@@ -17,7 +17,7 @@ from lockstep.dtypes import DType
 
 
 def position_of_extreme(b: Builder, x: Tensor, operation: str, axis: int, last: bool) -> Tensor:
-    """Two plain reductions vectorize, where one over pairs of value and position would not."""
+    """An argmax or argmin as two reductions, which vectorize where one over pairs would not."""
     peak = reduce_axes(b, operation, x.dtype.computed, x.shape, [axis], lambda at: x[at])
 
     def candidate(at: Shape) -> Expr:

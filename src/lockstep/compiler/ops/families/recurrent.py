@@ -124,7 +124,7 @@ def _advance_gru(now: _Moment, states: list[Tensor], *, reset_last: bool) -> lis
 def _advance_lstm(
     now: _Moment, states: list[Tensor], *, peepholes: Tensor | None, coupled: bool
 ) -> list[Tensor]:
-    """The gates are stored in the order input, output, forget, cell."""
+    """One step of an LSTM, whose gates are stored in the order input, output, forget, cell."""
     state, memory = states
     products = now.recur(state, 0, 4)
 
@@ -195,7 +195,7 @@ def _padded(b: Builder, inputs: Sequence[Tensor | None], count: int) -> list[Ten
 def _bind_activations(
     b: Builder, names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
 ) -> list[Activation]:
-    """The alphas and betas go, in order, to the activations that take one."""
+    """The named activations. The alphas and betas go, in order, to those that take one."""
     supplies = iter(alphas), iter(betas)
 
     def bind(name: str) -> Activation:

@@ -70,7 +70,7 @@ def _scatter(
 
 
 def _mean(total: Expr, count: Expr) -> Expr:
-    """Integers round down."""
+    """A sum over its count. Integers round down."""
     if total.dtype.is_float:
         return total / count
     return total / count - ex.cast(ex.apply("rem", total, count) < 0, total.dtype)

@@ -59,7 +59,7 @@ def _flattened(b: Builder, x: Tensor) -> Tensor:
 
 
 def _select_along(b: Builder, x: Tensor, axis: int, positions: Tensor) -> Tensor:
-    """`positions` is a vector of indices that are known to be in range."""
+    """`x` at a vector of `positions` along an axis, which are known to be in range."""
     shape = replaced(x.shape, axis, *positions.shape)
     return b.map(x.dtype, shape, lambda *at: x[replaced(at, axis, ex.to_size(positions[at[axis]]))])
 
@@ -106,7 +106,7 @@ def _unique_slices(b: Builder, x: Tensor, axis: int, by_value: bool) -> list[Ten
 
 
 def _unique_numbers(b: Builder, x: Tensor, by_value: bool) -> list[Tensor]:
-    """A stable sort puts equal numbers into one run, which starts with the first of them."""
+    """Unique by a stable sort, which puts equal numbers into a run that starts with the first."""
     (length,) = x.shape
     require_sortable(b, length)
     keys = b.map(key_type(x.dtype), x.shape, lambda i: sort_key(x[i]))
@@ -190,7 +190,7 @@ def non_max_suppression(
 
 
 def _threshold(b: Builder, given: Tensor | None, name: str) -> Expr | None:
-    """Some exporters write an empty tensor for one that is left out."""
+    """A threshold's value, or None if it is left out or, as some exporters write it, empty."""
     return None if given is None or given.size == 0 else b.single_value(given, name)
 
 

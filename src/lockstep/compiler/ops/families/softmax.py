@@ -13,7 +13,7 @@ from lockstep.compiler.ops.shared.softmax import less_peak, softmax_over
 
 
 def _normalized_axes(b: Builder, x: Tensor, axis: int | None) -> Collection[int]:
-    """Before opset 13, all axes from `axis` on count as one."""
+    """The axes of a softmax. Before opset 13, all from `axis` on count as one."""
     if b.opset < 13:
         return range(b.axis(1 if axis is None else axis, x.rank), x.rank)
     return [b.axis(-1 if axis is None else axis, x.rank)]

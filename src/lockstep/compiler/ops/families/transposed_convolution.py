@@ -18,10 +18,11 @@ from lockstep.compiler.ops.shared.windows import Window, sliding_window
 
 @dataclass(frozen=True)
 class _Axis:
-    """Tap `k` of pixel `i` adds to the output at `i * stride + k * dilation - cropped`.
+    """One spatial axis of a transposed convolution, split into phases.
 
-    Taps that are `period` apart reach the same outputs, and form a phase. The sum of phase `p` at
-    `row` is the output at `row * stride + p * dilation - cropped`.
+    Tap `k` of pixel `i` adds to the output at `i * stride + k * dilation - cropped`. Taps that are
+    `period` apart reach the same outputs, and form a phase. The sum of phase `p` at `row` is the
+    output at `row * stride + p * dilation - cropped`.
     """
 
     taps: int
@@ -52,7 +53,7 @@ class _Axis:
 
     @property
     def first_row(self) -> Size:
-        """Rows before this one would only be cropped."""
+        """The first row that is computed. Those before it would only be cropped."""
         earliest = self.cropped - (self.phases - 1) * self.dilation
         return sizes.clamp(sizes.ceil_divide(earliest, self.stride), 0, self.reach)
 

@@ -10,7 +10,7 @@ from lockstep.compiler.ir.expressions import Expr, Operand
 
 
 def clip(x: Expr, lowest: Operand | None, highest: Operand | None) -> Expr:
-    """Where the bounds cross, `highest` wins."""
+    """`x` between two bounds. Where they cross, `highest` wins."""
     x = x if lowest is None else ex.apply("max", x, lowest)
     return x if highest is None else ex.apply("min", x, highest)
 
@@ -79,7 +79,7 @@ def gelu(x: Expr) -> Expr:
 
 
 def gelu_tanh(x: Expr) -> Expr:
-    """As `(1 + tanh(u)) / 2` is `sigmoid(2 * u)`, which is cheaper and does not cancel."""
+    """GELU's approximation, with `(1 + tanh(u)) / 2` as `sigmoid(2 * u)`, which does not cancel."""
     slope = -2 * math.sqrt(2 / math.pi)
     return x / (1 + ex.apply("exp", x * ex.apply("fma", x * x, slope * 0.044715, slope)))
 

@@ -27,7 +27,7 @@ Score = Callable[[Expr, Shape], Expr]
 
 
 class Attended(NamedTuple):
-    """`products` are those of queries and keys, and `weights` the softmax of their scores."""
+    """Attention's output, the `products` of queries and keys, and their scores' softmax."""
 
     output: Tensor
     products: Tensor
@@ -35,7 +35,7 @@ class Attended(NamedTuple):
 
 
 def split_heads(b: Builder, x: Tensor, heads: Size) -> Tensor:
-    """From `[batch, positions, heads * depth]`."""
+    """`[batch, positions, heads * depth]` as `[batch, heads, positions, depth]`."""
     require_rank(b, x, 3, "an input whose heads are not split")
     batch, length, width = x.shape
     divides = ex.less(0, heads) & ex.equal(sizes.modulo(width, heads), 0)
@@ -73,7 +73,7 @@ def scores_shape(query: Tensor, key: Tensor) -> Shape:
 
 
 def grouped(b: Builder, x: Tensor, shared_heads: Size) -> Tensor:
-    """Heads that share a key get an axis of their own, over which that key is broadcast."""
+    """`x` with an axis for the heads that share a key, over which that key is broadcast."""
     heads = x.shape[1]
     return views.reshape(b, x, replaced(x.shape, 1, shared_heads, heads // shared_heads))
 
@@ -137,7 +137,7 @@ def attend(
 
 
 def _in_use(b: Builder, x: Tensor, lengths: Tensor) -> Tensor:
-    """A weight of zero would not clear a NaN."""
+    """`x` with zeros past each sequence's length, as a weight of zero would not clear a NaN."""
     return b.map(x.dtype, x.shape, lambda *at: ex.load(x, at, ex.less(at[2], lengths[at[0]])))
 
 

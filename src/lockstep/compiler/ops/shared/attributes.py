@@ -13,6 +13,6 @@ def require_choice(b: Builder, attribute: str, value: object, choices: Collectio
 
 
 def require_known(b: Builder, attributes: Collection[str], *known: str) -> None:
-    """For attributes that a lowering collects in `**keywords`, which its signature cannot check."""
+    """Refuses unknown attributes among a lowering's `**keywords`, which its signature cannot."""
     if unknown := sorted(set(attributes).difference(known)):
         raise b.invalid(f"its attributes {unknown} do not exist in opset {b.opset}")

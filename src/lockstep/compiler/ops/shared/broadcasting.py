@@ -45,7 +45,7 @@ def _broadcast_extents(b: Builder, left: Size, right: Size, shapes: tuple[Shape,
 
 
 def _complexity(size: Size) -> int:
-    """Of two sizes that are equal, the one that is simpler lets more be proved later."""
+    """How involved a size is. Of two equal ones, the simpler lets more be proved later."""
     return sum(
         1 + _complexity(atom.left) + _complexity(atom.right)
         if isinstance(atom, sizes.Operation)
@@ -55,7 +55,7 @@ def _complexity(size: Size) -> int:
 
 
 def _same(left: Size, right: Size) -> Expr:
-    """One expression for either order, so that the guard is stated once."""
+    """The equality of two sizes, as one expression for either order, so a guard is stated once."""
     first, second = sorted((left, right), key=lambda size: getattr(size, "digest", math.inf))
     return ex.equal(first, second)
 

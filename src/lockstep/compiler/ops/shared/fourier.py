@@ -33,7 +33,7 @@ class Complex:
 
     @staticmethod
     def load(signal: Tensor, row: Size, index: Size) -> Complex:
-        """Zero beyond the signal's end."""
+        """A sample of a signal, which is zero beyond its end."""
         inside = ex.less(index, signal.shape[1])
         real, imag = (inside & ex.less(part, signal.shape[2]) for part in (0, 1))
         return Complex(

@@ -39,7 +39,7 @@ def index_reader(
 
 
 def tuple_reader(b: Builder, indices: Tensor, shape: Shape) -> tuple[int, Callable[[Shape], Shape]]:
-    """The last axis of `indices` holds indices into leading axes of `shape`.
+    """Reads indices into leading axes of `shape` from the last axis of `indices`.
 
     Gives their number, and the indices that belong to a position in the other axes.
     """
@@ -58,7 +58,7 @@ def tuple_reader(b: Builder, indices: Tensor, shape: Shape) -> tuple[int, Callab
 
 
 def _require_usable(b: Builder, indices: Tensor, extent: Size) -> None:
-    """A bad index is replaced by 0, which is in range unless the axis is empty."""
+    """Checks that indices are integers, and that the axis has the 0 which replaces a bad one."""
     if not indices.dtype.is_integer:
         raise ex.TypeMismatch("its indices must be integers")
     usable = ex.less(0, extent) | ex.equal(indices.size, 0)
@@ -66,7 +66,7 @@ def _require_usable(b: Builder, indices: Tensor, extent: Size) -> None:
 
 
 def require_within(b: Builder, indices: Tensor, x: Tensor, axis: int) -> None:
-    """Apart from `axis`, each position in `indices` must be one in `x`."""
+    """Checks that, apart from `axis`, each position in `indices` is one in `x`."""
     require_rank(b, indices, x.rank, "indices")
     problem = f"the indices' shape {{}} may exceed the data's shape {{}} only on axis {axis}"
     for other in (other for other in range(x.rank) if other != axis):

@@ -23,7 +23,7 @@ _MOST_DIRECT_TAPS = 16
 
 @dataclass(frozen=True)
 class Filter:
-    """`weight(distance)` is zero from `radius` on."""
+    """An interpolation kernel, whose `weight(distance)` is zero from `radius` on."""
 
     radius: int
     weight: Callable[[Expr], Expr]
@@ -81,7 +81,7 @@ def _step_of(axis: ResizedAxis) -> float | None:
 
 
 def _with_few_taps(b: Builder, shape: Shape, pixels: _Pixels, passes: list[_Pass]) -> Tensor:
-    """Innermost axis first. A pass is not stored if the next one may skip many of its lines."""
+    """Applies passes from the innermost axis on, storing none whose lines the next may skip."""
     dtype, taps = passes[0].weights.dtype, sizes.high(passes[0].weights.shape[0])
 
     def stored(values: _Pixels) -> Tensor:
@@ -99,7 +99,7 @@ def _with_few_taps(b: Builder, shape: Shape, pixels: _Pixels, passes: list[_Pass
 
 
 def _with_wide_taps(b: Builder, shape: Shape, pixels: _Pixels, passes: list[_Pass]) -> Tensor:
-    """A pass along the innermost axis is the slowest, so it comes where the image is smallest."""
+    """Applies passes as reductions, with the slow innermost one where the image is smallest."""
     growing = [x for x in passes if (_step_of(x.axis) or 1) < 1]
     for current in [x for x in passes if x not in growing] + growing[::-1]:
         shape = replaced(shape, current.number, current.axis.resized)

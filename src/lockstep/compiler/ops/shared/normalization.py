@@ -15,7 +15,7 @@ from lockstep.dtypes import DType
 
 
 class Normalized(NamedTuple):
-    """`values` is `(x - mean) * inverse_deviation`."""
+    """A norm's result and statistics: `values` is `(x - mean) * inverse_deviation`."""
 
     values: Tensor
     mean: Tensor
@@ -43,7 +43,7 @@ def divide_by_root_mean_square(
 
 
 def standardize(b: Builder, x: Tensor, axes: Collection[int], epsilon: float) -> Normalized:
-    """Two passes, because the mean of squares less the squared mean cancels catastrophically."""
+    """`x` at zero mean and unit variance, in two passes, as one would cancel catastrophically."""
     centered, mean = center(b, x, axes)
     values, inverse_deviation = divide_by_root_mean_square(b, centered, axes, epsilon)
     return Normalized(values, mean, inverse_deviation)

@@ -12,7 +12,7 @@ from lockstep.dtypes import DType
 
 
 def require_one_type(*tensors: Tensor) -> None:
-    """Expressions cannot tell: float16 and float32 are computed alike, as are strings and int64."""
+    """Checks that tensors have one type. Their expressions cannot tell float16 from float32."""
     if len({tensor.dtype for tensor in tensors}) > 1:
         raise ex.TypeMismatch("its operands must have one type")
 

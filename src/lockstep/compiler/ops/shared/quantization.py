@@ -51,7 +51,7 @@ def parameter_reader(
 
 
 def less_zero_point(code: Expr, zero_point: Expr) -> Expr:
-    """Exact: in int32, or in float32 if either is a float."""
+    """A code less its zero point, exactly: in int32, or in float32 if either is a float."""
     dtype = DType.FLOAT32 if code.dtype.is_float or zero_point.dtype.is_float else DType.INT32
     if isinstance(zero_point, ex.Const) and zero_point.value == 0:
         return ex.cast(code, dtype)
@@ -114,7 +114,7 @@ def quantize(
     saturate: bool = True,
     precision: DType = DType.FLOAT32,
 ) -> Tensor:
-    """`precision` is the float type of the division."""
+    """The codes of real values. `precision` is the float type of the division."""
     read_scale, read_zero_point = (
         parameter_reader(b, parameter, x.shape, axis, block_size)
         for parameter in (scale, zero_point)
@@ -129,7 +129,7 @@ def quantize(
 
 
 def quantize_by_range(b: Builder, x: Tensor) -> Quantized:
-    """To uint8, with the scale and zero point that just cover the values and zero."""
+    """Dynamic quantization to uint8, with a range that just covers the values and zero."""
 
     def extreme(operation: str) -> Expr:
         found = reduce_axes(b, operation, DType.FLOAT32, x.shape, range(x.rank), x.__getitem__)

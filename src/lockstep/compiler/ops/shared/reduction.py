@@ -17,7 +17,7 @@ def collapsed(at: Shape, axes: Collection[int]) -> Shape:
 
 
 def operation_for(operation: str, dtype: DType) -> str:
-    """Booleans have no arithmetic, so they are combined by its logical counterpart."""
+    """The operation for a type: on booleans, its logical counterpart."""
     on_booleans = {"min": "and", "mul": "and", "max": "or", "add": "or"}
     return on_booleans[operation] if dtype is DType.BOOL else operation
 

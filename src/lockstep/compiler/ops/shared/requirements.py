@@ -28,7 +28,7 @@ def distinct_axes(b: Builder, axes: Iterable[int], rank: int) -> list[int]:
 
 
 def require_shape(b: Builder, tensor: Tensor | None, shape: Shape, name: str) -> None:
-    """An input that is left out passes."""
+    """Checks an input's shape. One that is left out passes."""
     if tensor is None:
         return
     problem = f"{name} must have the shape {{}}, but has {{}}"

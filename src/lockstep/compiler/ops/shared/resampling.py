@@ -35,7 +35,7 @@ class Ratio:
 
     @staticmethod
     def reduced(numerator: Size, denominator: Size) -> Ratio:
-        """In lowest terms if it is a constant, as `2 * height / height` is."""
+        """A ratio, in lowest terms if it is a constant, as `2 * height / height` is."""
         above, below = sizes.content(numerator), sizes.content(denominator)
         if above and below and numerator * below == denominator * above:
             common = math.gcd(above, below)
@@ -129,7 +129,7 @@ class ResizedAxis:
         return all(isinstance(term, int) and term.bit_count() == 1 for term in terms)
 
     def _float32_position(self, index: Expr) -> Expr:
-        """In onnxruntime's order of operations."""
+        """A pixel's position in float32, in onnxruntime's order of operations."""
         if self.transform == "align_corners":
             return index * (self.original - 1) / sizes.maximum(self.resized - 1, 1)
         scale = self.scale.value(DType.FLOAT32)

@@ -60,7 +60,7 @@ class Scoring:
 
 
 def _mask_reader(b: Builder, mask: Tensor, shape: Shape) -> Callable[[Shape], Expr]:
-    """A vector holds each sequence's end, perhaps followed by its start. Others hold flags."""
+    """Tells which keys a mask keeps: by flags, or by each sequence's end and perhaps its start."""
     batch = shape[0]
     if mask.rank == 1:
         entries = mask.shape[0]

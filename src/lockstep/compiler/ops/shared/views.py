@@ -47,7 +47,7 @@ def drop_axes(b: Builder, x: Tensor, axes: Collection[int]) -> Tensor:
 
 
 def reshape(b: Builder, x: Tensor, shape: Iterable[Size]) -> Tensor:
-    """The caller has made sure that the number of elements stays the same."""
+    """`x` in another shape, which the caller has made sure has as many elements."""
     target = tuple(shape)
     if target == x.shape:
         return x
@@ -96,7 +96,7 @@ def split(b: Builder, x: Tensor, axis: int, lengths: Sequence[Size]) -> list[Ten
 
 
 def concatenate(b: Builder, pieces: Sequence[Tensor], axis: int) -> Tensor:
-    """The caller has made sure that the other axes agree."""
+    """Joins tensors along an axis. The caller has made sure that the other axes agree."""
     pieces = [piece for piece in pieces if piece.shape[axis] != 0] or pieces[:1]
     if len(pieces) == 1:
         return pieces[0]

@@ -19,7 +19,7 @@ WIDEST_WHOLE_WINDOW = 64
 
 @dataclass(frozen=True)
 class Window:
-    """One entry for each spatial axis. `before` and `after` are the padding.
+    """A sliding window, with an entry for each spatial axis. `before` and `after` are the padding.
 
     If it `overhangs`, the last window may reach beyond the padding.
     """

@@ -67,7 +67,7 @@ def best(b: Builder, keys: Tensor, most: Size) -> Tensor:
 
 
 def suppress(b: Builder, keys: Tensor, boxes: Tensor, overlap: float, most: Size) -> Tensor:
-    """See `Suppress`."""
+    """Non-maximum suppression, as the primitive `Suppress` defines it."""
     kept = b.tensor(DType.INT64, (*keys.shape[:2], sizes.minimum(most, keys.shape[2])))
     return b.compute(prim.Suppress(kept, keys, boxes, b.constant(overlap, boxes.dtype)))
 
