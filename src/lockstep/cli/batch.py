@@ -47,7 +47,7 @@ def batch(
     threads: options.WorkerThreads = 0,
     as_json: options.Json = False,
 ) -> None:
-    """Score Parquet files or saved feeds, or resume a job that was stopped."""
+    """Score Parquet files or saved feeds, or resume a stopped job."""
     require_extra("serve" if address is None else "ray")
     from lockstep.batch.job import Job, run_job
     from lockstep.batch.places import place_of

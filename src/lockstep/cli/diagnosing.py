@@ -77,7 +77,7 @@ def bisect(
     operators: OperatorFile = None,
     as_json: options.Json = False,
 ) -> None:
-    """Name the optimizer, kernel or annotation to blame, and show how to avoid it."""
+    """Name the cause of a wrong answer, and show how to avoid it."""
     from lockstep.tools import diagnose
 
     tested = on or ("cpu" if releases is None else "onnxruntime")

@@ -34,7 +34,7 @@ def doctor(
     ] = 120.0,
     as_json: options.Json = False,
 ) -> None:
-    """Check the CPU, the GPUs, onnxruntime and TensorRT, and say how to fix what is wrong."""
+    """Check the CPU, GPUs, onnxruntime and TensorRT, and give fixes."""
     from lockstep.tools.doctor import ModelRequest, diagnose, examine
     from lockstep.tools.doctor.environment import PROBLEM
 

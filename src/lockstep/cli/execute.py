@@ -19,7 +19,7 @@ def execute(
     words: Annotated[list[str], Argument(metavar="PROGRAM", help=_HELP)],
     operators: OperatorFile = None,
 ) -> None:
-    """Run a program with lockstep in the place of onnxruntime, in Python or any other language."""
+    """Run a program, in any language, with lockstep as its onnxruntime."""
     from lockstep.native.launching import launch
 
     launch(words)
@@ -30,7 +30,7 @@ def native(
         Path, Option("--output", "-o", metavar="DIR", help="The folder to write to.")
     ],
 ) -> None:
-    """Write a libonnxruntime.so that runs models on this installation of lockstep."""
+    """Write a libonnxruntime.so that runs on this lockstep."""
     from lockstep.native import installation
     from lockstep.native.library import write_stand_in
 
