@@ -8,6 +8,7 @@ from support.models import parse, random
 
 from lockstep import InvalidArgument
 from lockstep.compiler.ir import primitives as prim
+from lockstep.runtime.execution import Execution
 
 HEADER = "(float[N, M] x, int64 trips) => "
 FEEDS = [{"x": random(5, 3), "trips": np.array(trips)} for trips in (4, 1)]
@@ -106,3 +107,61 @@ def test_a_map_over_the_slices_of_a_tensor(device, split):
     assert_matches_onnxruntime(model, feeds, device)
     with pytest.raises(InvalidArgument, match="position 5 is out of range"):
         open_model(model, device).run(feeds[0] | {"place": np.array(5)})
+
+
+def accumulating(piece, axis=0, start="float[A, B] first", again="Identity(go)"):
+    graph = f"""(float[N, M] x, int64 trips, {start}) => (float y, float last, float steps) {{
+        y, last, steps = Loop(trips, "", first, x) <
+            body = body (int64 i, bool go, float[?, ?] before, float[?, ?] state)
+            => (bool again, float[?, ?] after, float[?, ?] next, float[?, ?] step) {{
+            again = {again} next = Add(state, x) step = Neg(next) {piece}
+            after = Concat<axis = {axis}>(before, piece)
+        }}>
+    }}"""
+    return parse(graph, zero=[0], one=[1], two=np.int64(2))
+
+
+def feeds_from(first, trips=(4, 1)):
+    return [{"x": random(6, 4), "trips": np.array(n), "first": first} for n in trips]
+
+
+def carried_count(model):
+    (loop,) = (step for step in lower(model).primitives if isinstance(step, prim.Loop))
+    return len(loop.initial)
+
+
+@pytest.mark.parametrize(("axis", "shapes"), [(0, [(3, 4), (0, 4)]), (-1, [(6, 1), (6, 0)])])
+def test_a_concat_onto_a_carried_tensor_becomes_a_stack(device, axis, shapes):
+    model = accumulating("piece = Relu(next)", axis)
+    assert is_native(model) and carried_count(model) == 1
+    feeds = [feed for shape in shapes for feed in feeds_from(random(*shape))]
+    runner = assert_matches_onnxruntime(model, feeds, device)
+    (never,), (misfit,) = feeds_from(random(2, 3), [0]), feeds_from(random(2, 3), [2])
+    np.testing.assert_array_equal(runner.run(never)[0], never["first"], strict=True)
+    with pytest.raises(InvalidArgument, match="must agree except on axis"):
+        runner.run(misfit)
+
+
+def test_pieces_whose_width_is_read_back_are_written_into_their_stack(device, monkeypatch):
+    piece = """ends = Cast<to = 7>(state) low = ReduceMin<keepdims = 0>(ends, one)
+        end = Gather(low, zero) piece = Slice(next, zero, end, one)"""
+    model = accumulating(piece, start="float[0, B] first")
+    assert not is_native(model) and carried_count(model) == 1
+    monkeypatch.setattr(Execution, "_stack", None)
+    feeds = [x | {"x": 4 + abs(x["x"])} for x in feeds_from(random(0, 4))]
+    runner = assert_matches_onnxruntime(model, feeds, device)
+    assert runner.run(feeds_from(random(0, 9), [0])[0])[0].shape == (0, 9)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"piece": "end = Unsqueeze(i, zero) piece = Slice(next, zero, end)"},
+        {"piece": "piece = ReduceSum(before, zero)"},
+        {"piece": "piece = Relu(next)", "again": "Less(i, two)"},
+    ],
+)
+def test_an_irregular_or_a_read_accumulator_stays_carried(device, change):
+    model = accumulating(**change)
+    assert carried_count(model) == 2
+    assert_matches_onnxruntime(model, feeds_from(random(3, 4)), device)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from lockstep.compiler.codegen.assembly import Assembler
@@ -69,7 +70,7 @@ def compile_model(
     ledger = ledger or Ledger(options.disabled, options.limit if options.optimize else 0)
     lowered = lower_variant(model, options, hints)
     verify_primitives(lowered.graph.primitives, lowered.graph.inputs)
-    signature = inferred_signature(model, lowered, hints)
+    signature = functools.cache(lambda: inferred_signature(model, lowered, hints))
     recipe = Recipe(tuple(sorted(hints.items())), options.fixed_extents, lowered.user_trace)
     while True:
         try:
@@ -96,7 +97,7 @@ def lower_variant(model: Model, options: Options, hints: Mapping[str, int]) -> L
 
 
 def _compile(
-    signature: Signature,
+    infer_signature: Callable[[], Signature],
     recipe: Recipe,
     lowered: Lowered,
     target: Target,
@@ -122,6 +123,8 @@ def _compile(
             ProgramInput(code.number(x), x.dtype, x.rank) if x else None for x in lowered.inputs
         ]
         body, weights = code.block(schedule), code.weights.finish()
+        # It may lower the model again, which takes no time while LLVM is still at work.
+        signature = infer_signature()
         try:
             objects, gpu_functions = toolchain.finish()
         except TensorCoresFailed as failure:

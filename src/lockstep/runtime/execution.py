@@ -20,6 +20,7 @@ from lockstep.runtime.faults import Faults
 from lockstep.runtime.host_calls import HostCaller
 from lockstep.runtime.repeating import iterations_in_a_call, repeat_natively
 from lockstep.runtime.segments import SegmentState
+from lockstep.runtime.stacks import GrowingStack
 from lockstep.runtime.values import HostObject, Value
 from lockstep.runtime.workspace import Workspace
 
@@ -59,6 +60,7 @@ class Execution:
         self.control: Control | None = None
         self._observer: Observer | None = None
         self._targets: Mapping[int, Value] | None = None
+        self._stacks: dict[int, GrowingStack] = {}
         self.outcomes: dict[int, bool] = {}
         # The trips of each loop that last ran in one native call, which a Replay can repeat.
         self.short_trips: dict[int, int] = {}
@@ -85,7 +87,7 @@ class Execution:
             return self.run_block(self.program.body)
         finally:
             self.values, self._targets, self._observer, self.control = {}, None, None, None
-            self.objects = self.objects_of_model
+            self.objects, self._stacks = self.objects_of_model, {}
 
     def planned_segments(self) -> list[SegmentState]:
         return [state for state in self.states.values() if state.is_planned_for_arena()]
@@ -143,6 +145,9 @@ class Execution:
             self.workspace.launch(state.calls)
 
     def _memory_for(self, output: steps.SegmentOutput, shape: tuple[int, ...]) -> Value:
+        stack = self._stacks.get(output.value)
+        if stack is not None and (row := stack.next_row(shape, output.dtype)) is not None:
+            return row
         if output.updates is None or not output.takes_over:
             return self.workspace.empty(shape, output.dtype)
         spent = self.values[output.updates]
@@ -232,6 +237,14 @@ class Execution:
             if loop.condition is None and trips <= iterations_in_a_call(state):
                 self.short_trips[id(loop)] = trips
             return repeat_natively(state, loop, trips, self.symbols, self.control, self.fetch)
+        return self._step_through(loop, trips, carried)
+
+    def _step_through(self, loop: steps.Repeat, trips: int, carried: list[Value]) -> list[Value]:
+        numbers, results = loop.body.outputs, loop.results[len(carried) :]
+        stacks = [GrowingStack(self.workspace, trips) for _ in results]
+        if loop.condition is None:
+            pairs = zip(numbers[len(carried) :], stacks, strict=True)
+            self._stacks |= {x: stack for x, stack in pairs if numbers.count(x) == 1}
         rows: list[list[Value]] = []
         for iteration in range(trips):
             self.symbols[loop.iteration] = iteration
@@ -239,12 +252,16 @@ class Execution:
             outputs = self.run_block(loop.body)
             condition = None if loop.condition is None else outputs.pop(0)
             carried = outputs[: len(carried)]
-            if has_stacks:
+            if stacks:
                 rows.append(outputs[len(carried) :])
             if condition is not None and not self.fetch([condition])[0].item():
                 break
-        stacks = zip(zip(*rows, strict=True), loop.results[len(carried) :], strict=True)
-        return carried + [self._stack(loop, column, result) for column, result in stacks]
+        for number in numbers:
+            self._stacks.pop(number, None)
+        columns = zip(stacks, zip(*rows, strict=True), results, strict=True)
+        return carried + [
+            stack.complete or self._stack(loop, column, result) for stack, column, result in columns
+        ]
 
 
 _METHODS: dict[type, Callable[[Execution, Any], None]] = {

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from lockstep.compiler.frontend.model import Body
+from lockstep.compiler.frontend.model import Body, Node
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import primitives as prim
 from lockstep.compiler.ir import sizes
@@ -37,9 +37,11 @@ class Builder(Emitter):
     """The interface through which an operator's lowering defines tensors and reads small ones.
 
     `lower_body(body, inputs)` lowers a graph attribute of `node` into the current scope.
+    A node `is_standard` unless a user or a function of the model defines its operator.
     """
 
     lower_body: Callable[[Body, Sequence[Tensor | None]], list[Tensor]]
+    is_standard: Callable[[Node], bool]
 
     def __init__(self, labels: Sequence[str], hints: Mapping[str, int]) -> None:
         super().__init__(labels, hints)

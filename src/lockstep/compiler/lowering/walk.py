@@ -233,6 +233,7 @@ class Walk:
             finally:
                 enter()
 
+        builder.is_standard = functools.partial(_is_standard, self._model)
         enter()
         try:
             if live := self._model.user_operators.get((node.domain, node.op_type)):
@@ -292,6 +293,13 @@ class Walk:
         closures = {body: context.closures.get(body, context) for body in node.bodies}
         isolated = Context(ChainMap(), expansion.opsets, closures, context.depth)
         return self._body(expansion.body, inputs, isolated)
+
+
+def _is_standard(model: Model, node: Node) -> bool:
+    return (
+        node.domain,
+        node.op_type,
+    ) not in model.user_operators and node.callee not in model.functions
 
 
 def _type_of(tensor: Tensor) -> ValueType:

@@ -10,6 +10,7 @@ from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Size
+from lockstep.compiler.lowering.accumulating import accumulating_loop, accumulators
 from lockstep.compiler.lowering.branching import branch, single_element
 from lockstep.compiler.lowering.builder import Builder
 from lockstep.compiler.lowering.looping import Step, loop, step_slice
@@ -72,7 +73,8 @@ def loop_(
 
     stack_types = _declared_types(body.outputs[stacks_from:])
     trips = _trip_limit(b, most, condition)
-    last, stacks = loop(b, trips, initial, step, stack_types=stack_types)
+    axes = accumulators(b, body, initial)
+    last, stacks = accumulating_loop(b, trips, initial, step, stack_types, axes)
     return last + stacks
 
 
