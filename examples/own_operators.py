@@ -42,6 +42,6 @@ if __name__ == "__main__":
     options = lockstep.SessionOptions()
     register(options)
     session = lockstep.InferenceSession(onnx.parser.parse_model(MODEL).SerializeToString(), options)
-    print(session.run(None, {"signal": np.float32([[3, 6, 9, -30, 3]])})[0])
+    print("level:", session.run(None, {"signal": np.float32([[3, 6, 9, -30, 3]])})[0])
     for step in session.placement():
         print(step.device, step.kind, step.nodes)

@@ -72,7 +72,7 @@ def build(
 
 def _print_build(result: "Build") -> None:
     say(
-        f"Wrote {result.output} ({describe_bytes(result.size)}) in {result.seconds:.1f} s: "
+        f"Wrote {result.output}, {describe_bytes(result.size)}, in {result.seconds:.1f} s: "
         f"{result.variants} variant(s) for {', '.join(result.targets)} in {result.precision}."
     )
     for tuning in result.tunings:

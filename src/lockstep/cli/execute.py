@@ -19,7 +19,7 @@ def execute(
     words: Annotated[list[str], Argument(metavar="PROGRAM", help=_HELP)],
     operators: OperatorFile = None,
 ) -> None:
-    """Run a program, in any language, with lockstep as its onnxruntime."""
+    """Run any program with lockstep in the place of onnxruntime."""
     from lockstep.native.launching import launch
 
     launch(words)
