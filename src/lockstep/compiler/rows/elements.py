@@ -124,7 +124,10 @@ class Knowledge:
         return self.objection(substitute(read, replacements) for read in footprint.reads)
 
     def objection(self, roots: Iterable[Expr]) -> Mixed | None:
-        """None if the expressions use only steady symbols, shared tensors and the data of `ROW`."""
+        """Why the expressions may mix rows.
+
+        None if they use only steady symbols, shared tensors and the data of `ROW`.
+        """
         for node in postorder(roots):
             if not isinstance(node, (*_PURE, ex.Checked)):
                 return Mixed(UNKNOWN)
@@ -150,7 +153,10 @@ class Knowledge:
         return Mixed(reason) if reason else None
 
     def _unsteadiness(self, values: Shape) -> str | None:
-        """A computed leaf is passed over, as the walk of an expression visits what is in it."""
+        """Why these sizes may differ between batches, if they may.
+
+        A computed leaf is passed over, as the walk of an expression visits what is in it.
+        """
         leaves = frozenset().union(*map(sizes.leaves_of, values))
         symbols = {
             x for x in leaves if isinstance(x, Symbol) and not isinstance(x, sizes.FaultSite)

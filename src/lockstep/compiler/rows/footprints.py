@@ -13,9 +13,10 @@ from lockstep.compiler.ir.traversal import values_in
 
 @dataclass(frozen=True)
 class Footprint:
-    """The result at the loop variables `at` is a function of `reads`, for all values of `over`.
+    """What one element of a primitive's result reads.
 
-    Where the position along an axis matters by itself, that variable is among the reads.
+    The result at the loop variables `at` is a function of `reads`, for all values of `over`. Where
+    the position along an axis matters by itself, that variable is among the reads.
     """
 
     at: Shape
@@ -75,7 +76,10 @@ def footprint_of(step: prim.Compute) -> Footprint | None:
 
 
 def _along(source: Tensor, at: Shape, axis: int) -> Footprint:
-    """Each element depends on a whole line of `source`, and on its own place in that."""
+    """The footprint of a primitive that works along an axis.
+
+    Each element depends on a whole line of `source`, and on its own place in that.
+    """
     (place,) = loop_indices([source.shape[axis]], "r")
     line = source[*at[:axis], place, *at[axis + 1 :]]
     return Footprint(at=at, reads=(line, *values_in([at[axis]])), over=(place,))

@@ -76,7 +76,10 @@ def prove(signature: Signature, lowered: Lowered, outputs: Sequence[str] = ()) -
 
 
 class _Walk:
-    """It goes on after an `obstacle`, since the guards say to which feeds that applies."""
+    """The abstract interpreter.
+
+    It goes on after an `obstacle`, since the guards say to which feeds that applies.
+    """
 
     def __init__(self, signature: Signature, lowered: Lowered) -> None:
         self.obstacle: Mixed | None = None
@@ -144,7 +147,10 @@ class _Walk:
             self.refuse(Mixed(_CHOSEN_BY_DATA, step.origins))
 
     def settle_conditions(self) -> None:
-        """A check that shapes broadcast is settled by the guard that they are equal."""
+        """Refuses each check that the guards do not imply.
+
+        A check that shapes broadcast is settled by the guard that they are equal.
+        """
         granted: Mapping[Expr, Expr] = {x: ex.TRUE for x in self.guards if x is not ex.FALSE}
         for holds, origins in self._unsettled:
             if traversal.replace(holds, granted) is not ex.TRUE:
@@ -269,7 +275,7 @@ def _disagreement(first: Sequence[Fact], second: Sequence[Fact]) -> Mixed | None
 
 
 def _without_common_count(node: Expr) -> Expr:
-    """`COUNT * a` compares to `COUNT * b` as `a` does to `b`."""
+    """Cancels `COUNT` on both sides of a comparison."""
     if isinstance(node, ex.Apply) and node.name in SCALAR_OPS and SCALAR_OPS[node.name].compares:
         extents = map(ex.exact_size, node.operands)
         left, right = (None if size is None else per_row(size) for size in extents)

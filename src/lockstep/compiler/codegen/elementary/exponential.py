@@ -49,7 +49,7 @@ def _reduce(x: Expr, offset: int) -> Reduced:
 
 
 def reduce_for_scaling(x: Expr, doublings: int = 0) -> Reduced:
-    """Clamps `x` to where `scale` gives zero and infinity anyway.
+    """The range reduction of `x`, clamped to where `scale` gives zero and infinity anyway.
 
     At the lower end both of its factors are zero, so that a masked score of minus infinity takes
     no slow path for subnormals.

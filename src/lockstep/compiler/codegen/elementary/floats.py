@@ -65,7 +65,7 @@ def clamp(x: Expr, lowest: float, highest: float) -> Expr:
 
 
 def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    """The constant term comes first."""
+    """Horner's rule. The constant term comes first."""
     result: Expr = ex.const(coefficients[-1], x.dtype)
     for coefficient in reversed(coefficients[:-1]):
         result = fma(result, x, coefficient)

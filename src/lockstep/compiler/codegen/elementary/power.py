@@ -74,7 +74,10 @@ def _precise_log(x: Expr) -> _Pair:
 
 
 def _precise_exp(x: _Pair) -> Expr:
-    """Close enough before its last rounding that an exact result, such as 10**2, stays exact."""
+    """The exponential of a pair.
+
+    Close enough before its last rounding that an exact result, such as 10**2, stays exact.
+    """
     reduced = exponential.reduce_for_scaling(x.value)
     lost = ex.select(abs(x.value) < 1000, x.low - (x.value - x.high), 0)
     fine = fma(reduced.count, -layout_of(x.high).ln2[1], lost)

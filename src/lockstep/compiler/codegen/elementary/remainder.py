@@ -22,7 +22,10 @@ from lockstep.compiler.ir.expressions import Expr
 
 @dataclass(frozen=True)
 class _Modulus:
-    """Floats estimate each quotient. Integers, which may wrap on the way, get what is left."""
+    """Modular arithmetic without integer division.
+
+    Floats estimate each quotient. Integers, which may wrap on the way, get what is left.
+    """
 
     whole: Expr
     reciprocal: Expr

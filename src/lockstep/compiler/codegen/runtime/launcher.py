@@ -47,7 +47,10 @@ def cuda_launcher() -> Source:
 
 
 def _starts_early(function: Function, call: Value, last_group: llvm.Variable) -> Value:
-    """A follower relies on the wait of its group's first kernel, which may have had no blocks."""
+    """Whether a kernel may start before the one ahead of it ends.
+
+    A follower relies on the wait of its group's first kernel, which may have had no blocks.
+    """
     waits, follows, group = (
         function.load(I64, call, field) for field in (Call.WAITS, Call.FOLLOWS, Call.GROUP)
     )
@@ -102,7 +105,7 @@ def _launch(
 def _shared_memory(
     function: Function, launcher: Value, call: Value, blocks: Value, early: Value
 ) -> Value:
-    """So much that no multiprocessor has room for more than its share of a tensor-core kernel.
+    """The shared memory to ask for, padded so that a tensor-core kernel's blocks spread evenly.
 
     Blocks that start early would otherwise crowd onto those that are free first, and take up to
     twice as long.

@@ -65,7 +65,7 @@ def repeater() -> Source:
 
 
 def _rotate(function: Function, carried: Value) -> None:
-    """What was written is read next. Two buffers alternate, sparing the initial value."""
+    """Makes a carried output the next input. Two buffers alternate, sparing the initial value."""
     written = slot_value(function, carried, Carried.OUTPUT_SLOT)
     spare = function.load(I64, carried, Carried.SPARE)
     function.store(written, function.load(POINTER, carried, Carried.INPUT_SLOT))

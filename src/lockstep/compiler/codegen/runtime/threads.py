@@ -111,7 +111,7 @@ class _Pool:
         self.update("add", self.field(Pool.FINISHED), 1)
 
     def _note_last_task(self, thread: Operand, task: Value) -> Value:
-        """Returns the one that was noted before, if that was of the same job."""
+        """Notes a thread's last task. Returns the one noted before, if that was of the same job."""
         function, job = self._function, self.get(Pool.JOB)
         places = [self.worker_field(thread, x) for x in (Worker.LAST_JOB, Worker.LAST_TASK)]
         last_job, last_task = (function.load(I64, place) for place in places)
@@ -138,7 +138,10 @@ def _emit_worker(function: Function, target: CpuTarget) -> None:
 
 
 def _emit_sleep(function: Function, pool: _Pool, thread: Value) -> None:
-    """Whoever clears the flag owes the lock one release, and the worker takes exactly that one."""
+    """Puts a worker to sleep on its lock.
+
+    Whoever clears the flag owes the lock one release, and the worker takes exactly that one.
+    """
     flag = pool.worker_field(thread, Worker.SLEEPING)
     pool.update("xchg", flag, 1)
     must_wait = function.variable(llvm.constant(llvm.I1, 1))

@@ -25,7 +25,10 @@ from lockstep.dtypes import DType
 def _heads(
     b: Builder, query: Tensor, key: Tensor | None, value: Tensor | None, counts: Sequence[int]
 ) -> list[Tensor]:
-    """Without a key and a value, the query's heads are followed by theirs."""
+    """The query, the key and the value, split into heads.
+
+    Without a key and a value, the query's heads are followed by theirs.
+    """
     if key is None or value is None:
         return views.split(b, attending.split_heads(b, query, sum(counts)), 1, counts)
     heads = [attending.split_heads(b, *x) for x in zip((query, key, value), counts, strict=True)]
@@ -43,7 +46,10 @@ def _head_norm(b: Builder, x: Tensor, weight: Tensor | None, epsilon: float) -> 
 
 
 def _bias_reader(b: Builder, bias: Tensor, query: Tensor, total: Size) -> Callable[[Shape], Expr]:
-    """The bias covers the total length, which a preallocated cache exceeds."""
+    """Reads the attention bias of a score.
+
+    The bias covers the total length, which a preallocated cache exceeds.
+    """
     require_rank(b, bias, 4, "attention_bias")
     shape = (*query.shape[:3], bias.shape[3])
     b.require(ex.at_most(total, shape[3]), "attention_bias covers {} of {} keys", shape[3], total)
@@ -76,12 +82,15 @@ def _stored_rows(b: Builder, past_key: Tensor | None, past_value: Tensor | None)
 
 
 def _capacities(b: Builder, lasts: Tensor, window: int | None) -> list[Size]:
-    """Collects those of the layers that have these lengths and this window."""
+    """The list of cache lengths that layers with these `lasts` and this window share."""
     return []
 
 
 def _like_an_earlier_layer(b: Builder, stored: Size, earlier: list[Size]) -> Size:
-    """Layers whose pasts have one length share their positions and their angles."""
+    """A past's length, as an earlier layer's size if they are equal.
+
+    Layers whose pasts have one length share their positions and their angles.
+    """
     for other in earlier:
         if b.guard(ex.equal(stored, other)):
             return other
@@ -90,7 +99,10 @@ def _like_an_earlier_layer(b: Builder, stored: Size, earlier: list[Size]) -> Siz
 
 
 def _has_own_keys(b: Builder, query: Tensor, key: Tensor) -> bool:
-    """A layer that shares another's cache has none, and attends to its past alone."""
+    """Whether a layer brings new keys.
+
+    A layer that shares another's cache has none, and attends to its past alone.
+    """
     queries, keys = query.shape[2], key.shape[2]
     if keys == 0:
         return False

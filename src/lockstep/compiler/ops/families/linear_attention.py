@@ -22,7 +22,7 @@ _RULES = ("linear", "gated", "delta", "gated_delta")
 
 
 def _in_place_of(b: Builder, past: Tensor | None, state: Tensor) -> Tensor:
-    """As an update of the past, so that the caller may bind both to one buffer."""
+    """The new state as an update of the past, so that the caller may bind both to one buffer."""
     if past is None or 0 in state.shape:
         return state
     return caches.scattered(b, past, state, sizes.loop_indices(state.shape, "r"), ex.TRUE, None)
@@ -42,7 +42,10 @@ def _for_each_head(b: Builder, x: Tensor, heads: int, name: str) -> Tensor:
 
 
 def _decays(b: Builder, gates: Tensor, key: Tensor) -> Tensor:
-    """There is a gate for each head, or for each of its rows."""
+    """The factor by which each row of the state decays.
+
+    There is a gate for each head, or for each of its rows.
+    """
     batch, heads, tokens, depth = key.shape
     require_rank(b, gates, 3, "decay")
     each = 1 if b.guard(ex.equal(gates.shape[2], heads)) else depth
@@ -68,7 +71,10 @@ def linear_attention(
     chunk_size: int = 64,
     state_window: int = 0,
 ) -> list[Tensor]:
-    """Several heads of the state may share a query and a key, or several queries one of them."""
+    """Attention as a recurrence over a state of fixed size.
+
+    Several heads of the state may share a query and a key, or several queries one of them.
+    """
     require_choice(b, "update_rule", update_rule, _RULES)
     is_gated, corrects = "gated" in update_rule, "delta" in update_rule
     if (is_gated and gates is None) or (corrects and rates is None):
@@ -156,7 +162,7 @@ def causal_convolution(
     ndim: int = 1,
     state_window: int = 0,
 ) -> list[Tensor]:
-    """Each channel is filtered by itself. The state is the inputs that later steps still reach."""
+    """A depthwise causal convolution. Its state is the inputs that later steps still reach."""
     require_choice(b, "activation", activation, ("none", "silu", "swish"))
     if ndim != 1 or state_window:
         raise b.unsupported("state_window, or more than one spatial axis")
@@ -199,7 +205,10 @@ def gated_norm(
     activation: str = "silu",
     epsilon: float = 1e-5,
 ) -> Tensor:
-    """Each stretch of the last axis that is as long as `scale` is normalized by itself."""
+    """RMS normalization times a gate.
+
+    Each stretch of the last axis that is as long as `scale` is normalized by itself.
+    """
     require_choice(b, "activation", activation, ("silu", "swish", "sigmoid"))
     require_rank(b, x, 1, "X", or_more=True)
     require_rank(b, scale, 1, "scale")

@@ -119,7 +119,7 @@ def tf_idf_vectorizer(
 
 
 def _column_weights(b: Builder, columns: Sequence[int], weights: Sequence[float]) -> Tensor:
-    """`weights` are in the order of the pool."""
+    """The weight of each column of the output. `weights` are in the order of the pool."""
     if len(weights) != len(columns):
         raise b.invalid(f"it has {len(weights)} weights for {len(columns)} n-grams")
     if len(set(zip(columns, weights, strict=True))) > len(set(columns)):

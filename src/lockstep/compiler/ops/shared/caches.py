@@ -51,7 +51,10 @@ def with_rows(
 def scattered(
     b: Builder, base: Tensor, new: Tensor, at: Shape, guard: Expr, reuses: Tensor | None
 ) -> Tensor:
-    """`at` and `guard` are over the loops `r` of the new elements."""
+    """`base` with `new` written at `at`.
+
+    `at` and `guard` are over the loops `r` of the new elements.
+    """
     update = prim.Scatter(
         b.tensor(base.dtype, base.shape),
         base=base,
@@ -103,7 +106,7 @@ class Coding:
 
     @property
     def _bytes(self) -> Size:
-        """In a row of four bits."""
+        """The bytes in a row of four-bit elements."""
         return sizes.ceil_divide(self.depth, 2)
 
     def encode(self, b: Builder, x: Tensor) -> Tensor:

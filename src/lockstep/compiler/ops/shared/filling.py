@@ -73,7 +73,7 @@ class Filling:
         return caches.with_rows(b, base, new, self.targets, None if step.window else past)
 
     def present(self, b: Builder, past: Tensor | None, extended: Tensor) -> Tensor:
-        """Rows of a cache that slides move only in a step that evicts."""
+        """The cache after the step. Rows of a cache that slides move only in a step that evicts."""
         if past is None or self.step.window is None:
             return extended
         shifts = b.shared(_shifts, self)
@@ -101,7 +101,10 @@ def _shifts(b: Builder, filling: Filling) -> Tensor:
 
 
 def filling_of(b: Builder, step: Step) -> Filling:
-    """Only `positions` checks the lengths, which keeps the checks out of the attention kernel."""
+    """The `Filling` of a step.
+
+    Only `positions` checks the lengths, which keeps the checks out of the attention kernel.
+    """
     batch, tokens, total, counts = step.batch, step.tokens, step.total, step.counts
     b.require_equal(step.lasts.size, batch, "the size of seqlens_k and the batch's")
     if step.window is None:

@@ -77,7 +77,10 @@ def fourier_transform(b: Builder, signal: Tensor, length: Size, bins: Size) -> T
 
 
 def _of_any_length(b: Builder, signal: Tensor, length: Size, bins: Size) -> Tensor:
-    """A run splits its length into three factors, and takes the chirp if one of them is large."""
+    """The transform for a length that only a run knows.
+
+    A run splits its length into three factors, and takes the chirp if one of them is large.
+    """
     first = ex.to_size(_largest_divisor(b, length, power=3)[()])
     second = ex.to_size(_largest_divisor(b, length // first, power=2)[()])
     symbols = tuple(b.symbol(low=1, role="f") for _ in range(3))
@@ -103,7 +106,7 @@ def _of_any_length(b: Builder, signal: Tensor, length: Size, bins: Size) -> Tens
 
 
 def _largest_divisor(b: Builder, number: Size, power: int) -> Tensor:
-    """The largest of which this power is at most the number."""
+    """The largest divisor up to `_LONGEST_DIRECT` of which this power is at most the number."""
 
     def candidate(_: Shape, over: Shape) -> Expr:
         divisor = over[0] + 1

@@ -29,7 +29,10 @@ def _entry(table: Tensor, position: Expr) -> Expr:
 
 
 def _by_position(b: Builder, x: Tensor, keys: Array, numbers: Array, absent: int) -> Tensor:
-    """Categories are mostly counted off, and so are the handles of a model's strings."""
+    """A look-up by index, without a search.
+
+    Categories are mostly counted off, and so are the handles of a model's strings.
+    """
     lowest, highest = int(keys[0]), int(keys[-1])
     is_last = np.append(keys[1:] != keys[:-1], True)
     entries = np.full(highest - lowest + 1, absent, np.int64)

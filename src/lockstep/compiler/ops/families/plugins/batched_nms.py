@@ -21,7 +21,10 @@ from lockstep.dtypes import DType
 
 @dataclass(frozen=True)
 class _Predictions:
-    """`boxes` is `[images, N, classes, 4]`, or has one box for all classes if it `is_shared`."""
+    """A detector's boxes and scores.
+
+    `boxes` is `[images, N, classes, 4]`, or has one box for all classes if it `is_shared`.
+    """
 
     boxes: Tensor
     scores: Tensor
@@ -84,12 +87,15 @@ def batched_nms(
     scoreBits: int = 16,
     caffeSemantics: int = 1,
 ) -> list[Tensor]:
-    """`scoreBits` allows a coarser sort, and ours is exact."""
+    """TensorRT's plugin. `scoreBits` allows a coarser sort, and ours is exact."""
     detections.require_limits(b, iouThreshold, topK=topK, keepTopK=keepTopK, numClasses=numClasses)
     given = _Predictions.checked(b, boxes, scores, numClasses, bool(shareLocation))
 
     def outline(image: Size, box: Size, label: Size, measure: Size) -> Expr:
-        """In pixels, a side includes both its ends: in areas always, in overlaps only as Caffe."""
+        """A box's corners and its area.
+
+        In pixels, a side includes both its ends: in areas always, in overlaps only as Caffe.
+        """
 
         def end(coordinate: Size) -> Expr:
             return in_order(lambda i: given.corner(image, box, label, i), coordinate)
@@ -128,7 +134,10 @@ def mmdeploy_batched_nms(
     clip_boxes: int = 1,
     return_index: int = 0,
 ) -> list[Tensor]:
-    """Its sides never gain a pixel. Labels and indices are int64, as in the exported graph."""
+    """mmdeploy's form of the plugin.
+
+    Its sides never gain a pixel. Labels and indices are int64, as in the exported graph.
+    """
     detections.require_limits(b, iou_threshold, keep_topk=keep_topk, num_classes=num_classes)
     require_rank(b, boxes, 4, "boxes")
     is_shared, count = b.guard(ex.equal(boxes.shape[2], 1)), boxes.shape[1]
@@ -152,7 +161,10 @@ def mmdeploy_batched_nms(
 def _detect(
     b: Builder, keys: Tensor, outlines: _Outlines, overlap: float, top: Size, most: int
 ) -> Detections:
-    """Each class of each image has its own `top` boxes, so to `Suppress` it is an image."""
+    """Suppresses within each class, and merges the classes' survivors.
+
+    Each class of each image has its own `top` boxes, so to `Suppress` it is an image.
+    """
     images, classes, _ = keys.shape
     order = detections.best(b, keys, top)
     rows = images * classes, order.shape[2]

@@ -17,7 +17,10 @@ _SELECTORS = ("plugin_version", "plugin_namespace")
 
 
 def plugin(name: str) -> Callable[[Function], Function]:
-    """Each keyword of the lowering is an attribute, which is an `int` or a `float`."""
+    """Registers a function as the lowering of a plugin.
+
+    Each keyword of the lowering is an attribute, which is an `int` or a `float`.
+    """
 
     def register(function: Function) -> Function:
         signature = inspect.signature(function)
@@ -43,7 +46,10 @@ def plugin(name: str) -> Callable[[Function], Function]:
 
 
 def _number(b: Builder, name: str, value: Any, kind: str) -> float:
-    """No schema holds exporters to a type, so a number also comes as a list or a tensor of one."""
+    """An attribute as an `int` or a `float`.
+
+    No schema holds exporters to a type, so a number also comes as a list or a tensor of one.
+    """
     array = np.asarray(value)
     if array.size == 1 and array.dtype.kind in "biuf":
         number = float(array.item())

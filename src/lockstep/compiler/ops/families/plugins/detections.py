@@ -22,7 +22,10 @@ NONE = -1
 
 @dataclass(frozen=True)
 class Detections:
-    """`picks` is `[images, most]`, best first. It has `box * classes + label`, and then `NONE`."""
+    """The boxes chosen in each image.
+
+    `picks` is `[images, most]`, best first. It has `box * classes + label`, and then `NONE`.
+    """
 
     b: Builder
     picks: Tensor
@@ -51,7 +54,7 @@ class Detections:
 
 
 def descending_key(score: Expr, counts: Expr) -> Expr:
-    """The best score gets the smallest key, and one that does not count gets the largest."""
+    """A sort key that puts the best score first, and one that does not count last."""
     return ex.select(counts, ~sort_key(score), key_type(score.dtype).limits[1])
 
 

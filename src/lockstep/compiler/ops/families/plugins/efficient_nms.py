@@ -91,7 +91,10 @@ def _logit(probability: float) -> float:
 def _survivors(
     candidates: Detections, outlines: Tensor, threshold: float, most: int, ignores_classes: bool
 ) -> Detections:
-    """The candidates are sorted, so a rank among them serves as their key."""
+    """The candidates that suppression keeps.
+
+    The candidates are sorted, so a rank among them serves as their key.
+    """
     b, picks = candidates.b, candidates.picks
     groups = 1 if ignores_classes else candidates.classes
     labels = candidates.column(DType.INT32, lambda *at: at[2] * (not ignores_classes), padding=NONE)
@@ -117,7 +120,7 @@ def _survivors(
 def _decoder(
     b: Builder, boxes: Tensor, anchors: Tensor | None, shape: tuple[Size, ...], are_centered: bool
 ) -> Boxes:
-    """With anchors, the boxes are corrections to them."""
+    """Reads the boxes as corners. With anchors, the boxes are corrections to them."""
     images, count, classes = shape
     is_shared = boxes.rank != 4 or b.guard(ex.equal(boxes.shape[2], 1))
     middle = () if boxes.rank != 4 else (1 if is_shared else classes,)
