@@ -3,7 +3,7 @@
 onnxruntime's `quantize_static` makes a QDQ and a QOperator file of each model, with int8 weights
 for each channel. Files that are in the folder already are used again. Each engine's distance from
 the float32 original is shown. The exit status is 1 if lockstep's is over 1.5 times onnxruntime's.
-LOCKSTEP_CPU_TARGET does not bind onnxruntime, which always uses all that the processor has.
+LOCKSTEP_CPU_TARGET does not bind onnxruntime. To hold both engines to AVX2, see `only_avx2.c`.
 """
 
 import argparse
