@@ -83,6 +83,31 @@ def test_integer_convolutions_are_exact(each_target, zero):
     np.testing.assert_array_equal(run(model, feed, "cpu"), run(model, feed, "reference"))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "pads", "filters"), [("uint8", [1, 1, 1, 1], 37), ("int8", [0, 3, 2, 0], 16)]
+)
+def test_winograd_s_method_is_exact_in_integers(each_target, dtype, pads, filters):
+    graph = f"""({dtype}[N, 32, H, W] x) => (int32 y) {{
+        y = ConvInteger<pads = {pads}>(x, w, zero)
+    }}"""
+    model = parse(graph, w=codes("int8", filters, 32, 3, 3), zero=np.array(77, dtype))
+    runner, reference = open_model(model, "cpu"), open_model(model, "reference")
+    for samples, *sides in ((1, 1, 1), (2, 9, 14), (1, 2, 7), (0, 4, 4)):
+        feed = {"x": codes(dtype, samples, 32, *sides)}
+        np.testing.assert_array_equal(runner.run(feed), reference.run(feed))
+
+
+@pytest.mark.parametrize(
+    ("target", "channels", "is_taken"),
+    [("avx2", 32, True), ("avx2-vnni", 32, False), ("avx2", 2048, False)],
+)
+def test_integer_winograd_is_for_x86_without_vnni_and_sums_that_fit(target, channels, is_taken):
+    graph = f"(uint8[1, {channels}, 4, 4] x) => (int32 y) {{ y = ConvInteger(x, w) }}"
+    model = parse(graph, w=np.full((16, channels, 3, 3), -128, np.int8))
+    applied = compile_for(model, CPU_TARGETS[target]).ledger.applied
+    assert any(x.rule == "integer_winograd" for x in applied) == is_taken
+
+
 def test_bf16_rounds_the_operands_and_sums_in_float32(each_target):
     x, w = random(19, 70), random(70, 45, seed=1)
     x[0, 3], x[1, 4] = np.inf, np.nan

@@ -128,18 +128,21 @@ def test_avx2_gives_the_references_codes(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("target", "product"), [("avx2", "avx2-u8-i8"), ("amx-emulated", "amx-u8-i8")]
+    ("target", "depth", "product"),
+    [("avx2", 24, "avx2-u8-i8"), ("avx2", 32, "avx2-i16-i16"), ("amx-emulated", 32, "amx-u8-i8")],
 )
-def test_short_lines_are_padded_with_the_zero_point(target, product, monkeypatch):
+def test_short_lines_are_padded_with_the_zero_point(target, depth, product, monkeypatch):
     if "avx2" not in runnable_targets():
         pytest.skip("this processor lacks AVX2")
     if target == "amx-emulated":
         amx.install(monkeypatch)
     monkeypatch.setenv(TARGET_VARIABLE, target)
     n = Network()
-    model = n.model("[1, 32, 3, 7]", n.conv(n.rounded("x"), 40, 32, 3, 3, attributes=PADDED))
+    model = n.model(
+        f"[1, {depth}, 3, 7]", n.conv(n.rounded("x"), 40, depth, 3, 3, attributes=PADDED)
+    )
     assert products_of(compile_for(model)) == [product]
-    assert_exact(model, [{"x": np.float32(9 * n.rng.standard_normal((1, 32, 3, 7)))}], "cpu")
+    assert_exact(model, [{"x": np.float32(9 * n.rng.standard_normal((1, depth, 3, 7)))}], "cpu")
 
 
 @pytest.mark.parametrize("group", [1, 16])

@@ -11,13 +11,21 @@ ROUNDER = 3 << 22
 _LARGEST = DType.UINT8.limits[1]
 
 
-def byte_by_addition(steps: Expr, zero: int) -> Expr:
-    """`rint(steps) + zero`, saturated. NaN gives 0."""
+def _with_rounder(steps: Expr, zero: int) -> Expr:
     raised = ex.select(steps > -zero, steps, -zero)
     clamped = ex.select(raised < _LARGEST - zero, raised, _LARGEST - zero)
     # An odd zero point would turn ties towards the odd codes.
-    bits = ex.bitcast(clamped + (ROUNDER + zero - zero % 2), DType.INT32) + zero % 2
-    return ex.cast(bits, DType.UINT8)
+    return clamped + (ROUNDER + zero - zero % 2)
+
+
+def byte_by_addition(steps: Expr, zero: int) -> Expr:
+    """`rint(steps) + zero`, saturated. NaN gives 0."""
+    return ex.cast(ex.bitcast(_with_rounder(steps, zero), DType.INT32) + zero % 2, DType.UINT8)
+
+
+def float_by_addition(steps: Expr, zero: int, *, less: int) -> Expr:
+    """That byte `less` another, as a float32."""
+    return _with_rounder(steps, zero) - (ROUNDER - zero % 2 + less)
 
 
 def rounded_from(code: Expr) -> tuple[Expr, int] | None:

@@ -14,6 +14,7 @@ from lockstep.compiler.ir.traversal import postorder, transform
 from lockstep.compiler.schedule.formats import Format, Operand, usual_format
 from lockstep.compiler.schedule.kernels import (
     Axes,
+    IntegerWinogradKernel,
     Kernel,
     LoopKernel,
     QuantizingKernel,
@@ -93,7 +94,7 @@ class Buffers:
 
 def merge_loops(kernel: Kernel) -> Kernel:
     """Coalesces two nested loops wherever every offset treats them as one."""
-    if isinstance(kernel, WinogradKernel):
+    if isinstance(kernel, WinogradKernel | IntegerWinogradKernel):
         # Its tiles lie along particular rows, which must stay apart.
         return kernel
     steps = ["steps"] if isinstance(kernel, ScatterKernel) else []

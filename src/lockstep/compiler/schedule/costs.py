@@ -6,12 +6,15 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.sizes import Size
 from lockstep.compiler.ir.traversal import cost_of
 from lockstep.compiler.schedule import kernels
+from lockstep.compiler.schedule.cpu.integer_winograd import WINDOW
 from lockstep.compiler.schedule.kernels import volume
 
 
 def operations_of(kernel: kernels.Kernel) -> Size:
     """A kernel's arithmetic. A multiply-add counts as two, even where Winograd saves it."""
     match kernel:
+        case kernels.IntegerWinogradKernel():
+            return 2 * volume((*kernel.axes, kernel.depth)) * WINDOW**2
         case kernels.ContractionKernel():
             return 2 * volume((*kernel.axes, *kernel.taps, kernel.depth))
         case kernels.AttentionKernel():

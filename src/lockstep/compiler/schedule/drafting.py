@@ -15,6 +15,7 @@ from lockstep.compiler.schedule.block_formats import with_quantized_left
 from lockstep.compiler.schedule.cpu import block_products as cpu_blocks
 from lockstep.compiler.schedule.cpu import products as cpu
 from lockstep.compiler.schedule.cpu import winograd
+from lockstep.compiler.schedule.cpu.integer_winograd import integer_winograd
 from lockstep.compiler.schedule.cpu.integers import in_whole_lanes, without_zero_point
 from lockstep.compiler.schedule.cpu.thin_groups import as_window
 from lockstep.compiler.schedule.cuda import block_products as cuda_blocks
@@ -65,7 +66,7 @@ def draft(step: prim.Compute, drafts: Drafts) -> None:
         case prim.BlockMatMul():
             kernel = _block_matmul(step, drafts)
         case prim.Conv():
-            kernel = _convolution(step, drafts)
+            kernel = integer_winograd(step, drafts) or _convolution(step, drafts)
         case prim.Attention():
             kernel = _attention(step, drafts)
         case prim.Scan():

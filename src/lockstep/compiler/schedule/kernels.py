@@ -223,6 +223,15 @@ class WinogradKernel(ContractionKernel):
 
 
 @dataclass(frozen=True)
+class IntegerWinogradKernel(ContractionKernel):
+    """A convolution of bytes in tiles of outputs along its last two rows.
+
+    At a tile's first output, the `taps` go over its patch in `left`. In `right` they go over the
+    points of the transformed filters.
+    """
+
+
+@dataclass(frozen=True)
 class AttentionKernel(ProductKernel):
     """Flash attention. The accumulator in `score` is `query · key` over `depth`.
 

@@ -13,7 +13,8 @@ from lockstep.compiler.schedule import segments
 from lockstep.compiler.schedule.addressing import Buffers, merge_loops
 from lockstep.compiler.schedule.arena import assign_bins
 from lockstep.compiler.schedule.context import Context
-from lockstep.compiler.schedule.cpu.staged_stores import with_staged_store
+from lockstep.compiler.schedule.cpu.conversions import with_float_codes
+from lockstep.compiler.schedule.cpu.staged_stores import thin_sums, with_staged_store
 from lockstep.compiler.schedule.cuda.conversions import with_conversions
 from lockstep.compiler.schedule.cuda.overlap import group_kernels
 from lockstep.compiler.schedule.cuda.products import kept_wide
@@ -109,7 +110,9 @@ def _segment(segment: prim.Graph, context: Context, stacked: Collection[Tensor])
         if isinstance(step, prim.Compute):
             draft(step, drafts)
     stored = boundary | drafts.operands
-    kernels = fuse_epilogues(fuse(drafts.kernels, stored, boundary, ledger), stored, ledger)
+    kernels = fuse(drafts.kernels, stored, boundary, ledger)
+    unfused = set() if isinstance(target, CudaTarget) else thin_sums(kernels)
+    kernels = fuse_epilogues(kernels, stored | unfused, ledger)
     if isinstance(target, CudaTarget):
         kernels = store_score_operands([kept_wide(x, context) for x in kernels], drafts)
     verify_kernels(kernels, segment)
@@ -118,6 +121,7 @@ def _segment(segment: prim.Graph, context: Context, stacked: Collection[Tensor])
         kernels = with_side_codes(kernels, ledger)
     else:
         kernels = [x for kernel in kernels for x in with_staged_store(kernel, drafts)]
+        kernels = [with_float_codes(kernel, ledger) for kernel in kernels]
     rounded = rounded_tensors(kernels, drafts, boundary)
     buffers = Buffers(drafts.layouts, dict.fromkeys(rounded, ROUNDED[context.precision]))
     kernels = [merge_loops(buffers.flatten(kernel)) for kernel in kernels]

@@ -12,6 +12,7 @@ from lockstep.compiler.codegen.cpu.bulk import build_bulk, is_bulk
 from lockstep.compiler.codegen.cpu.contraction import Contraction
 from lockstep.compiler.codegen.cpu.direct_contraction import DirectContraction, is_direct
 from lockstep.compiler.codegen.cpu.frame import Frame
+from lockstep.compiler.codegen.cpu.integer_winograd import IntegerWinograd
 from lockstep.compiler.codegen.cpu.loops import build_loops
 from lockstep.compiler.codegen.cpu.matvec import build_matvec
 from lockstep.compiler.codegen.cpu.recurrence import build_recurrence
@@ -42,6 +43,8 @@ def build_cpu_kernel(template: Template, target: CpuTarget) -> tuple[Built, ...]
 
 def _build_in_one_way(frame: Frame, kernel: kernels.Kernel) -> Built:
     match kernel:
+        case kernels.IntegerWinogradKernel():
+            return IntegerWinograd(frame, kernel).build()
         case kernels.ContractionKernel() if isinstance(kernel.right.format, BlockFormat):
             return build_block_matmul(frame, kernel)
         case kernels.ContractionKernel() if kernel.product.unit == "amx":

@@ -131,7 +131,7 @@ class DirectContraction:
 
             columns.hoist(kernel.value)
             registers = -(-lanes // native)
-            store_in_turns(function, kernel.target, kernel.value, height, with_sums, registers)
+            store_in_turns(columns, kernel.target, kernel.value, height, with_sums, registers)
 
         with loop_nest(scope, [phase]) as run:
             for_each_vector(run, column, lanes, emit_columns)

@@ -64,7 +64,7 @@ def store_tile(
             return row.scope.given(total, dtype)
 
         columns.hoist(kernel.value)
-        store_in_turns(function, kernel.target, kernel.value, height, with_sums, registers)
+        store_in_turns(columns, kernel.target, kernel.value, height, with_sums, registers)
 
     def emit_whole(mask: Value | None = None) -> None:
         columns = scope.across(Lanes(column, first_column, width, mask))

@@ -192,7 +192,10 @@ def _emit_tuples(frame: Frame, kernel: LoopKernel) -> None:
     count, lanes = sizes.high(member.extent), frame.lanes
 
     def emit_vector(vector: Renderer, first: Value) -> None:
-        members = [vector.at([(member, i)]).vector(kernel.value) for i in range(count)]
+        scopes = [vector.at([(member, i)]) for i in range(count)]
+        for one in scopes:
+            prefetch_streams(one, kernel.reads())
+        members = [one.vector(kernel.value) for one in scopes]
         pairs = (members[0], members[1]), (members[-1], members[-1])
         front, back = [function.shuffle(left, right, range(2 * lanes)) for left, right in pairs]
         start = scope.at([(axis, first), (member, 0)]).size(kernel.target.at[0])

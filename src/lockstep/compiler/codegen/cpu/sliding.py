@@ -173,4 +173,4 @@ def store_block(
         return scope.at([(position, start + number)]).given(result, fold.dtype)
 
     registers = 1 if scope.tail is None else None
-    store_in_turns(function, kernel.target, value, stop - start, output_at, registers)
+    store_in_turns(scope, kernel.target, value, stop - start, output_at, registers)

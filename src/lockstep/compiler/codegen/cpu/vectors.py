@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from lockstep.compiler.codegen.cpu.accesses import target_of
 from lockstep.compiler.codegen.llvm import builder as llvm
-from lockstep.compiler.codegen.llvm.builder import Function, Value
+from lockstep.compiler.codegen.llvm.builder import Value
 from lockstep.compiler.codegen.llvm.renderer import Lanes, Renderer, is_contiguous
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
@@ -22,6 +22,8 @@ _STEPS_BEFORE_A_WIDE_TAIL = 4
 _SHORTEST_STREAM = 4
 # An expression of more nodes than this is evaluated for so many registers at once.
 _LONG_CHAIN, _CHAINS = 30, 4
+# A longer one, such as several roundings in a row, is for a quarter of all registers.
+_LONGEST_FOR_FEW_CHAINS = 48
 
 
 def lanes_for(axis: Index, native: int, roots: Sequence[Expr], registers: int = 1) -> int:
@@ -99,7 +101,7 @@ def for_each_vector(
 
 
 def store_in_turns(
-    function: Function,
+    scope: Renderer,
     place: ex.Load,
     value: Expr,
     count: Value,
@@ -112,14 +114,15 @@ def store_in_turns(
     So several scopes take turns, and past the end the last one is repeated. Code that is not worth
     that much has no `registers`.
     """
-    chain = postorder([value])
-    together = -(-_CHAINS // registers) if registers and len(chain) > _LONG_CHAIN else 1
+    function, target, chain = scope.function, target_of(scope), postorder([value])
+    chains = _CHAINS if len(chain) <= _LONGEST_FOR_FEW_CHAINS else target.vector_registers // 4
+    together = -(-chains // registers) if registers and len(chain) > _LONG_CHAIN else 1
     with function.loop(0, count, together) as first:
-        others = [first + turn for turn in range(1, together)]
+        others = [first + step for step in range(1, together)]
         numbers = [first, *[function.minimum(x, count - 1) for x in others]]
         scopes = list(map(scope_at, numbers))
         for node in chain if others else ():
-            for scope in scopes:
-                scope.value(node)
-        for scope in scopes:
-            scope.store(place, scope.value(value))
+            for turn in scopes:
+                turn.value(node)
+        for turn in scopes:
+            turn.store(place, turn.value(value))

@@ -64,6 +64,7 @@ _ARM_DOT_PRODUCTS = [
     _bytes(name="neon-u8-i8", right=INT8, instruction="usdot", needs=("i8mm",)),
     _bytes(name="neon-i8-i8", left=INT8, right=INT8, instruction="sdot", needs=("dotprod",)),
 ]
+WORD_PAIRS = _words(name="avx2-i16-i16", right=INT16, instruction="vpmaddwd", needs=_AVX2)
 # For constant weights, the best first.
 PRODUCTS = [
     *_ARM_DOT_PRODUCTS,
@@ -87,7 +88,7 @@ PRODUCTS = [
     _words(name="vnni-i16-i8", right=INT8, instruction="vpdpwssd", needs=_VNNI),
     _words(name="vnni-i16-i16", right=INT16, instruction="vpdpwssd", needs=_VNNI),
     _words(name="avx2-i16-i8", right=INT8, instruction="vpmaddwd", needs=_AVX2),
-    _words(name="avx2-i16-i16", right=INT16, instruction="vpmaddwd", needs=_AVX2),
+    WORD_PAIRS,
 ]
 
 

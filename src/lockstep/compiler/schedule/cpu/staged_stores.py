@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Tensor
 from lockstep.compiler.ir.sizes import Index, Size
+from lockstep.compiler.ir.traversal import cost_of
 from lockstep.compiler.schedule.kernels import (
     ContractionKernel,
     Kernel,
@@ -21,6 +23,21 @@ from lockstep.compiler.schedule.operands import Drafts
 # Smaller results stay in the cache, where storing one element at a time costs less than a pass.
 _FEWEST_ELEMENTS = 1 << 15
 _FEWEST_LANES, _SHORTEST_STRIDE = 12, 16
+# An epilogue for so few columns leaves most lanes empty.
+_THIN_COLUMNS, _CHEAP_EPILOGUE = 4, 8
+
+
+def thin_sums(kernels: Sequence[Kernel]) -> set[Tensor]:
+    """Those of contractions with few columns, whose epilogue is faster as a pass of its own."""
+    thin = {
+        kernel.output
+        for kernel in kernels
+        if isinstance(kernel, ContractionKernel)
+        and sizes.high(kernel.column.extent) <= _THIN_COLUMNS
+        and estimate(kernel.output.size) >= _FEWEST_ELEMENTS
+    }
+    costly = [x for x in kernels if cost_of(x.value) > _CHEAP_EPILOGUE] if thin else []
+    return thin & {load.tensor for kernel in costly for load in kernel.reads()}
 
 
 def with_staged_store(kernel: Kernel, drafts: Drafts) -> list[Kernel]:
