@@ -61,7 +61,7 @@ class TextIndex:
         self._table[0] = 0
 
     def _slots(self, words: list[Array]) -> Array:
-        hashes = words[0] * _MULTIPLIERS[0]
+        hashes: Array = words[0] * _MULTIPLIERS[0]
         for word, multiplier in zip(words[1:], _MULTIPLIERS[1:], strict=False):
             hashes += word * multiplier
         hashes >>= self._shift

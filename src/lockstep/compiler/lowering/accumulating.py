@@ -40,7 +40,7 @@ def accumulators(b: Builder, body: Body, initial: Sequence[Tensor]) -> dict[int,
         before = body.inputs[_FIRST_CARRIED_INPUT + position].name
         after = body.outputs[_FIRST_CARRIED_OUTPUT + position].name
         axis, is_private = joins.get((before, after)), reads[before] == reads[after] == 1
-        if is_private and axis in range(-x.rank, x.rank) and not x.dtype.is_handle:
+        if is_private and axis is not None and -x.rank <= axis < x.rank and not x.dtype.is_handle:
             found[position] = axis % x.rank
     return found
 

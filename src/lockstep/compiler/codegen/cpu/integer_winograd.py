@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 
@@ -91,7 +92,7 @@ class IntegerWinograd:
                 self._each_tile(start, stop, self._transform_patch)
             first_column = panel * kernel.panel
             self._multiply(stop - start, first_column)
-            self._each_tile(start, stop, lambda *tile: self._finish(*tile, first_column))
+            self._each_tile(start, stop, functools.partial(self._finish, first_column))
         cycles_in_a_tile = _POINTS * self._channels * micro.vectors // 4
         work = (tiles + ROWS_FOR_A_PANEL) * panels * cycles_in_a_tile
         return frame.built(work, self._padding_at + self._channels, self._source)
@@ -136,7 +137,7 @@ class IntegerWinograd:
             filters = panel + point * (self._patch_bytes * kernel.panel)
             function.call(llvm.VOID, self._source.name, patches, filters, sums, kernel.panel)
 
-    def _finish(self, corner: Renderer, number: Value, first_column: Value) -> None:
+    def _finish(self, first_column: Value, corner: Renderer, number: Value) -> None:
         function, kernel, lanes = self._function, self._kernel, self._micro.lanes
         sums = function.stack(I32, TILE * TILE * kernel.panel)
         products = self._products + number * self._product_bytes
