@@ -71,7 +71,11 @@ def scatter(step: prim.Scatter, drafts: Drafts) -> kernels.Kernel:
 
     Its rows are the loops that surely hit different elements.
     """
-    at = loop_indices(step.output.shape)
+    shape = step.output.shape
+    is_total = step.is_injective and step.extents == shape and step.guard is ex.TRUE
+    # Where all is replaced, one element's copy still tells that the two may share their memory.
+    is_replaced = is_total and step.operation is None
+    at = loop_indices([sizes.minimum(x, 1) for x in shape] if is_replaced else shape)
     copy = kernels.LoopKernel(step.output[at], step.base[at], variables(at), origins=step.origins)
     drafts.add(copy)
     del drafts.definitions[step.output]

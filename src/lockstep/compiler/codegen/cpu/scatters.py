@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cpu.frame import Frame
 from lockstep.compiler.codegen.cpu.vectors import for_each_vector, lanes_for
 from lockstep.compiler.codegen.legalize import combine
-from lockstep.compiler.codegen.llvm.builder import Value
+from lockstep.compiler.codegen.llvm.builder import I1, Value
 from lockstep.compiler.codegen.llvm.folds import loop_nest
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import expressions as ex
@@ -20,11 +21,16 @@ from lockstep.compiler.schedule.kernels import ScatterKernel, volume
 _SPAN, _SPAN_OF_SINGLE_ELEMENTS = 512, 32
 
 
-def _unless_skipped(scope: Renderer, guard: Expr) -> contextlib.AbstractContextManager[object]:
-    """A guard that holds for all of a row or for none of it is a branch, and not only a mask."""
+@contextlib.contextmanager
+def _unless_skipped(scope: Renderer, guard: Expr) -> Iterator[Renderer]:
+    """A guard that holds for all of a loop or for none of it is a branch, and not a mask."""
     if guard is ex.TRUE or not scope.binds(guard):
-        return contextlib.nullcontext()
-    return scope.function.when(scope.value(guard))
+        yield scope
+        return
+    with scope.function.when(scope.value(guard)):
+        inside = scope.at([])
+        inside.define(guard, scope.function.constant(I1, 1))
+        yield inside
 
 
 def build_scatter(frame: Frame, kernel: ScatterKernel) -> Built:
@@ -36,7 +42,11 @@ def build_scatter(frame: Frame, kernel: ScatterKernel) -> Built:
         scope.store(kernel.target, scope.value(value))
 
     if not kernel.has_adjacent_rows:
-        with frame.tasks_over(kernel.rows) as (row, _), loop_nest(row, kernel.steps) as step:
+        with (
+            frame.tasks_over(kernel.rows) as (row, _),
+            _unless_skipped(row, kernel.target.guard) as kept,
+            loop_nest(kept, kernel.steps) as step,
+        ):
             update(step)
     else:
         *outer, last = kernel.rows
@@ -47,6 +57,6 @@ def build_scatter(frame: Frame, kernel: ScatterKernel) -> Built:
             span = frame.span(piece, length, last)
             with loop_nest(row, kernel.steps) as step:
                 step.hoist(kernel.place)
-                with _unless_skipped(step, kernel.target.guard):
-                    for_each_vector(step, last, lanes, update, span)
+                with _unless_skipped(step, kernel.target.guard) as kept:
+                    for_each_vector(kept, last, lanes, update, span)
     return frame.built(2 * volume(kernel.axes), chosen=sizes.minimum(volume(kernel.steps), 1))

@@ -14,6 +14,7 @@ from lockstep.dtypes import DType
 _FLOAT_BITS = {"half": 16, "float": 32, "double": 64}
 # Those of a multiprocessor.
 _GPU_REGISTERS = 1 << 16
+_RARELY_TAKEN = ', !prof !{!"branch_weights", i32 1, i32 1000}'
 
 
 @dataclass(frozen=True)
@@ -390,17 +391,18 @@ class Function:
         yield
         self.region = outer
 
-    def _branch(self, condition: Value, taken: str, otherwise: str) -> None:
-        self.emit(VOID, f"br {condition}, label %{taken}, label %{otherwise}")
+    def _branch(self, condition: Value, taken: str, otherwise: str, hint: str = "") -> None:
+        self.emit(VOID, f"br {condition}, label %{taken}, label %{otherwise}{hint}")
 
     def finish(self, result: Operand | None = None) -> None:
         self.emit(VOID, "ret void" if result is None else f"ret {_typed(result)[0]}")
         self._enter(self._label("unreached"))
 
     @contextlib.contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
+    def when(self, condition: Value, *, is_rare: bool = False) -> Iterator[None]:
+        """What `is_rare` lies out of the way, so that the usual path takes no jump."""
         body, end = self._label("then"), self._label("end")
-        self._branch(condition, body, end)
+        self._branch(condition, body, end, _RARELY_TAKEN if is_rare else "")
         with self._body(body):
             yield
         self.emit(VOID, f"br label %{end}")

@@ -271,7 +271,7 @@ class Renderer:
             faulty = function.binary("and", *self._alike(outside, mask))
         # The first faulty lane is the one to report.
         bits = function.bits_of(faulty)
-        with function.when(bits.differs_from(0)):
+        with function.when(bits.differs_from(0), is_rare=True):
             first = function.intrinsic("cttz", bits, llvm.constant(llvm.I1, 0)) if lanes > 1 else 0
             record = function.convert("inttoptr", self.size(node.site), llvm.POINTER)
             function.store(function.lane(given, first), record, Fault.INDEX)
