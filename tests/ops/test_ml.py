@@ -4,6 +4,7 @@ import pytest
 from support.engines import assert_matches_onnxruntime, assert_same, open_model, run
 from support.models import parse, random
 
+from lockstep.compiler.ops.families.ml import descent
 from lockstep.errors import InvalidArgument, InvalidGraph
 
 FEATURES = [{"x": random(9, 3)}, {"x": random(1, 3)}]
@@ -79,6 +80,12 @@ def test_tree_classifiers(device, labels, targets, transform):
     model = ml_model(
         "TreeEnsembleClassifier", outputs=CLASSIFIED, **attributes, **ladders("class", targets)
     )
+    assert_matches_onnxruntime(model, rows_on_thresholds(), device)
+
+
+def test_a_forest_whose_links_need_64_bits(device, monkeypatch):
+    monkeypatch.setattr(descent, "_LARGEST_NARROW_ENTRY", 0)
+    model = ml_model("TreeEnsembleRegressor", n_targets=1, **ladders("target", [[0]] * 11, depth=5))
     assert_matches_onnxruntime(model, rows_on_thresholds(), device)
 
 

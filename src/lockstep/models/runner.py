@@ -35,7 +35,8 @@ class Runner:
 
     def run(self, feed: Mapping[str, Any], *control: Control) -> list[Any]:
         """All outputs, in the model's order. Only a compiled model takes a `Control`."""
-        return self.variants.run(arrange_feed(self.signature, feed), *control)
+        feeds = arrange_feed(self.signature, feed)
+        return self.variants.run(feeds, *control) if control else self.variants.run(feeds)
 
 
 @without_forks()

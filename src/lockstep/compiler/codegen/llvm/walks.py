@@ -19,10 +19,10 @@ def walk_in_step(points: Sequence[Renderer], kernel: WalkKernel) -> None:
     function = points[0].function
 
     def following(point: Renderer, state: Value) -> Value:
-        return function.convert("sext", point.at([(kernel.state, state)]).value(kernel.value), I64)
+        return function.convert("zext", point.at([(kernel.state, state)]).value(kernel.value), I64)
 
     states = [
-        function.variable(function.convert("sext", x.value(kernel.start), I64)) for x in points
+        function.variable(function.convert("zext", x.value(kernel.start), I64)) for x in points
     ]
     with function.forever() as arrived:
         moved = function.constant(I64, 0)

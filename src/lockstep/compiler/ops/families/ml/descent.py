@@ -1,7 +1,8 @@
 """Decision nodes in one form, `key > bound`, and the walk down them.
 
-A key is a feature as an integer of the same order, in which a missing value is the lowest or the
-highest. So a step takes four loads and one comparison, whatever tests the forest has.
+A key is a feature as an unsigned integer of the same order, in which a missing value is the lowest
+or the highest. A node's two children lie side by side. So a step takes three loads, a comparison
+and an addition, whatever tests the forest has.
 """
 
 from __future__ import annotations
@@ -19,9 +20,9 @@ from lockstep.compiler.ir.sizes import Index, Size
 from lockstep.compiler.lowering.builder import Builder
 from lockstep.dtypes import Array, DType, integer_type
 
-# The fields of a node's record. `DOWN` and `UP` hold the places of the next records.
+# The fields of a node's record. `DOWN` and `UP` hold the numbers of the next records.
 _COLUMN, _BOUND, _DOWN, _UP = range(4)
-_RECORD = 4
+_LARGEST_NARROW_ENTRY = DType.UINT32.limits[1]
 
 
 class Outcome(enum.IntFlag):
@@ -47,30 +48,56 @@ class Nodes:
     children: Array
 
 
-def descend(b: Builder, x: Tensor, nodes: Nodes, roots: Array) -> Tensor:
-    """The leaf that each row reaches in each tree. No path may have a cycle."""
+def descend(b: Builder, x: Tensor, nodes: Nodes, roots: Array) -> tuple[Tensor, Array]:
+    """The place that each row reaches in each tree, and the node at each place that is a leaf.
+
+    No path may have a cycle.
+    """
     used, shape = nodes.features[~nodes.is_leaf], (x.shape[0], len(roots))
     if used.min(initial=0) < 0:
         raise b.invalid("one of its nodes tests a negative feature")
     highest = int(used.max(initial=-1))
     problem = f"its trees test feature {highest}, but its input has only {{}} features"
     b.require(ex.less(highest, x.shape[1]), problem, x.shape[1])
-    whole = integer_type(x.dtype.bits, signed=True)
-    starts = b.constant(roots * _RECORD, whole)
-    if len(used):
-        records = _records(nodes, x.dtype, whole)
-        columns, records[:, _COLUMN] = np.unique(records[:, _COLUMN], return_inverse=True)
-        keys, table = _keys(b, x, columns, whole), b.constant(records.ravel(), whole)
-        (row, tree), place = sizes.loop_indices(shape), Index("place", records.size - _UP)
-        is_above = keys[row, ex.to_size(table[place + _COLUMN])] > table[place + _BOUND]
-        step = table[place + _DOWN + ex.to_size(is_above)]
-        ends = b.compute(prim.Walk(b.tensor(whole, shape), starts[tree], place, step))
-    else:
-        ends = b.map(whole, shape, lambda _, tree: starts[tree])
-    return b.map(whole, shape, lambda *at: ends[at] >> (_RECORD.bit_length() - 1))
+    if not len(used):
+        return b.map(DType.INT32, shape, lambda _, tree: ex.scalar(tree, DType.INT32)), roots
+    whole, unsigned = (integer_type(x.dtype.bits, signed=sign) for sign in (True, False))
+    records = _records(nodes, x.dtype, whole)
+    columns, records[:, _COLUMN] = np.unique(records[:, _COLUMN], return_inverse=True)
+    column_bits = len(columns).bit_length()
+    entries, occupants = _in_pairs(records, nodes.is_leaf, roots, whole, column_bits)
+    is_narrow = entries.max() <= _LARGEST_NARROW_ENTRY
+    table = b.constant(entries, DType.UINT32 if is_narrow and whole.bits <= 32 else DType.UINT64)
+    keys = _keys(b, x, columns, whole, unsigned)
+    (row, tree), place = sizes.loop_indices(shape), Index("place", len(entries))
+    bound, link = ex.cast(table[place, 0], unsigned), table[place, 1]
+    column = ex.to_size(ex.cast(link & (1 << column_bits) - 1, DType.INT64))
+    step = ex.cast(link >> column_bits, DType.INT32) + ex.cast(
+        keys[row, column] > bound, DType.INT32
+    )
+    walk = prim.Walk(b.tensor(DType.INT32, shape), ex.scalar(tree, DType.INT32), place, step)
+    return b.compute(walk), np.minimum(occupants, len(nodes.is_leaf) - 1)
 
 
-def _keys(b: Builder, x: Tensor, columns: Array, whole: DType) -> Tensor:
+def _in_pairs(
+    records: Array, is_leaf: Array, roots: Array, whole: DType, column_bits: int
+) -> tuple[Array, Array]:
+    """The entry and the record at each place: the roots, and then the children of each branch.
+
+    An entry is a bound and a link, which has the place of the first child above the column. A leaf
+    links to itself, and no key is above its bound.
+    """
+    branches = np.append(~is_leaf, np.ones(len(records) - len(is_leaf), bool))
+    occupants = np.concatenate([roots, records[branches, _DOWN:].ravel()])
+    first_children, goes_on = len(roots) + 2 * (branches.cumsum() - 1), branches[occupants]
+    targets = np.where(goes_on, first_children[occupants], np.arange(len(occupants)))
+    bounds = np.where(goes_on, records[occupants, _BOUND], whole.limits[1])
+    # The difference from the lowest key may wrap around, and is right as an unsigned number.
+    entries = [bounds - whole.limits[0], targets << column_bits | records[occupants, _COLUMN]]
+    return np.stack(entries, axis=1).view(np.uint64), occupants
+
+
+def _keys(b: Builder, x: Tensor, columns: Array, whole: DType, unsigned: DType) -> Tensor:
     """A column's number is twice its feature, plus one if a missing value is the highest."""
     features = b.constant(columns // 2, DType.INT64)
     missing = b.constant(np.array(whole.limits)[columns % 2], whole)
@@ -79,11 +106,11 @@ def _keys(b: Builder, x: Tensor, columns: Array, whole: DType) -> Tensor:
         value = x[row, ex.to_size(features[column])]
         magnitude = ex.bitcast(abs(value), whole)
         is_negative = ex.bitcast(value, whole) < 0
-        return ex.select(
-            ex.is_nan(value), missing[column], ex.select(is_negative, -magnitude, magnitude)
-        )
+        present = ex.select(is_negative, -magnitude, magnitude)
+        signed = ex.select(ex.is_nan(value), missing[column], present)
+        return ex.bitcast(signed ^ whole.limits[0], unsigned)
 
-    return b.map(whole, (x.shape[0], len(columns)), key)
+    return b.map(unsigned, (x.shape[0], len(columns)), key)
 
 
 def _records(nodes: Nodes, dtype: DType, whole: DType) -> Array:
@@ -108,9 +135,7 @@ def _records(nodes: Nodes, dtype: DType, whole: DType) -> Array:
     records[apart, _BOUND], records[apart, _DOWN] = whole.limits[0], missing[apart]
     records[apart, _UP] = len(records) + len(splits) + np.arange(len(apart))
 
-    records = np.concatenate([records, seconds, present])
-    records[:, _DOWN:] *= _RECORD
-    return records
+    return np.concatenate([records, seconds, present])
 
 
 def _ways(nodes: Nodes) -> list[Array]:

@@ -54,9 +54,9 @@ def forest_scores(b: Builder, x: Tensor, forest: Forest, targets: int, aggregate
     if levels is None:
         raise b.invalid("one of its trees has a cycle")
     operation = {"MIN": "min", "MAX": "max"}.get(aggregate, "add")
-    leaves = descend(b, x, forest, forest.roots)
+    leaves, occupants = descend(b, x, forest, forest.roots)
     sole_targets = _sole_targets(forest, np.concatenate(levels, axis=1)) if targets > 1 else None
-    totals = _tally(b, leaves, forest, sole_targets, targets, operation, x.dtype)
+    totals = _tally(b, leaves, occupants, forest, sole_targets, targets, operation, x.dtype)
 
     def score(*at: Size) -> Expr:
         if operation == "add":
@@ -79,19 +79,20 @@ def _sole_targets(forest: Forest, members: Array) -> Array | None:
 def _tally(
     b: Builder,
     leaves: Tensor,
+    occupants: Array,
     forest: Forest,
     sole_targets: Array | None,
     targets: int,
     operation: str,
     dtype: DType,
 ) -> Tensor:
-    """Combines the votes of `leaves`."""
+    """Combines the votes of `leaves`, which are positions in the nodes that are `occupants`."""
     neutral, shape = neutral_element(operation, dtype), (leaves.shape[0], targets)
     columns = targets if sole_targets is None else 1
     table = np.full((len(forest.is_leaf), columns), neutral, dtype.numpy)
     combine = {"add": np.add, "min": np.minimum, "max": np.maximum}[operation]
     combine.at(table, (forest.voters, forest.targets % columns), forest.weights)
-    weights = b.constant(table)
+    weights = b.constant(table[occupants])
 
     def vote(at: Shape, tree: Shape) -> Expr:
         return weights[ex.to_size(leaves[at[0], tree[0]]), at[1]]
