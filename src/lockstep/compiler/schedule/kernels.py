@@ -7,6 +7,7 @@ buffer, and `at` holds one offset.
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -406,9 +407,19 @@ _TYPICAL_EXTENT = 384
 
 def estimate(size: Size, point: Mapping[Index, int] | None = None) -> int:
     """A typical value, for choices that affect only speed. Loop variables default to 0."""
+    if isinstance(size, int):
+        return size
+    return _estimate_at(size, point) if point and size.indices else _estimate_at_start(size)
+
+
+@functools.lru_cache(maxsize=4096)
+def _estimate_at_start(size: Symbolic) -> int:
+    """The extents of a deep network nest, and each layer's would be walked again and again."""
+    return _estimate_at(size, None)
+
+
+def _estimate_at(size: Symbolic, point: Mapping[Index, int] | None) -> int:
     match size:
-        case int():
-            return size
         case Index():
             return point.get(size, 0) if point else 0
         case Leaf():
@@ -416,7 +427,6 @@ def estimate(size: Size, point: Mapping[Index, int] | None = None) -> int:
         case sizes.Operation():
             operands = estimate(size.left, point), estimate(size.right, point)
             return estimate(sizes.OPERATIONS[size.name](*operands))
-    assert isinstance(size, Symbolic)
     total = 0
     for monomial, coefficient in size.terms:
         for atom in monomial:
