@@ -107,6 +107,16 @@ void require_alignment(uintptr_t address, long bytes) {
     if (address % bytes) fail("a misaligned vector");
 }
 
+/* ldmatrix.x4. Each thread names a line of 16 bytes, and gets a word of one in each eight. */
+void load_matrices(const unsigned *line, unsigned *words) {
+    static const unsigned *lines[MOST_THREADS];
+    require_alignment((uintptr_t)line, 16);
+    lines[thread] = line;
+    meet(thread / WARP, WARP);
+    for (int i = 0; i < 4; i++) words[i] = lines[thread / WARP * WARP + 8 * i + thread % WARP / 4][thread % 4];
+    meet(thread / WARP, WARP);
+}
+
 static void run_thread(void) {
     for (;;) {
         switch_over(places[thread], scheduler);

@@ -46,8 +46,16 @@ define {i32, i32} @emulated_integer_mma(i32 %row, i32 %column, i32 %s0, i32 %s1)
   %b = insertvalue {i32, i32} %a, i32 %t1, 1
   ret {i32, i32} %b
 }"""
+_LDMATRIX = """
+declare void @load_matrices(ptr, ptr)
+define {i32, i32, i32, i32} @emulated_ldmatrix(ptr %line) {
+  %words = alloca {i32, i32, i32, i32}
+  call void @load_matrices(ptr %line, ptr %words)
+  %result = load {i32, i32, i32, i32}, ptr %words
+  ret {i32, i32, i32, i32} %result
+}"""
 _FOR_THE_HOST = {
-    r"declare .*llvm\.nvvm\.mma.*": "",
+    r"declare .*llvm\.nvvm\.(mma|ldmatrix).*": "",
     r"llvm\.nvvm\.mma\.m8n8k16\.row\.col\.u8\.s8": "emulated_integer_mma",
     r"llvm\.nvvm\.read\.ptx\.sreg\.(\w+)\.x": r"emulated_\1",
     r"llvm\.nvvm\.(\w+)[\w.]+": r"emulated_\1",
@@ -88,6 +96,7 @@ class Kernel:
         module = [text, "declare void @require_alignment(ptr, i64)", _entry(name, self._types)]
         module += [_MMA] * ("@emulated_mma" in text)
         module += [_INTEGER_MMA] * ("@emulated_integer_mma" in text)
+        module += [_LDMATRIX] * ("@emulated_ldmatrix" in text)
         self._library = Library([compile_object("\n".join(module), host_target())], ["entry"])
         self._waits = any(f"emulated_{x}" in text for x in ("barrier", "shfl", "vote"))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 from lockstep.compiler.codegen.built import Built
@@ -9,6 +10,7 @@ from lockstep.compiler.codegen.cuda.frame import Frame
 from lockstep.compiler.codegen.cuda.geometry import WARP
 from lockstep.compiler.codegen.cuda.packed_contraction import (
     SLAB_ROWS,
+    STEP_BYTES,
     THREADS,
     PackedContraction,
     build_packed,
@@ -20,7 +22,9 @@ from lockstep.compiler.schedule.kernels import ContractionKernel
 from lockstep.program.abi import VECTOR_BYTES
 
 _PAIR, _FOUR_SUMS = HALF.times(2), Type("{float, float, float, float}")
-_TWO_INTEGERS = Type("{i32, i32}")
+_TWO_INTEGERS, _FOUR_WORDS = Type("{i32, i32}"), Type("{i32, i32, i32, i32}")
+_LOAD_MATRICES = "llvm.nvvm.ldmatrix.sync.aligned.m8n8.x4.b16.p3"
+_RUNS = STEP_BYTES // VECTOR_BYTES
 # A fragment of results has two halves of this many rows, and this many columns.
 _SIDE = 8
 _WARPS_DOWN = SLAB_ROWS // (2 * _SIDE)
@@ -54,40 +58,48 @@ def build_mma(request: Request, kernel: ContractionKernel) -> list[Built]:
 
 
 class _Mma(PackedContraction):
-    """Each warp has one row of fragments in each slab.
-
-    A sum may take its terms in any order. So a thread reads 16 bytes as they lie, and gives one
-    word of them to each of four instructions. That needs no `ldmatrix`, and has no bank conflicts.
-    """
+    """Each warp has one row of fragments in each slab, which `ldmatrix` brings to its threads."""
 
     def __init__(self, frame: Frame, kernel: ContractionKernel, rows: int, columns: int) -> None:
         super().__init__(frame, kernel, rows, columns)
-        warp, lane, width = frame.thread // WARP, frame.thread & WARP - 1, columns // _WARPS_ACROSS
-        self._group = lane // MMA_THREADS_IN_A_COLUMN
-        self._row = warp // _WARPS_ACROSS * 2 * _SIDE + self._group
+        warp, width = frame.thread // WARP, columns // _WARPS_ACROSS
+        self._lane = frame.thread & WARP - 1
+        self._first_row = warp // _WARPS_ACROSS * 2 * _SIDE
         self._first_column = (warp & _WARPS_ACROSS - 1) * width
         self._slabs, self._fragments = range(rows // SLAB_ROWS), range(0, width, _SIDE)
 
+    def place_of(self, line: Value, run: Value) -> Value:
+        """Swizzled, so that the same run of eight lines lies in different banks."""
+        return super().place_of(line, run ^ (line >> 1 & _RUNS - 1))
+
     def places(self) -> Iterator[tuple[int, Value, Value]]:
-        first = self._first_column + self.member * 2
+        row = self._first_row + self._lane // MMA_THREADS_IN_A_COLUMN
+        column = self._first_column + self.member * 2
         for slab in self._slabs:
             for fragment in self._fragments:
                 for number in range(4):
-                    yield slab, self._row + number // 2 * _SIDE, first + (fragment + number % 2)
+                    yield slab, row + number // 2 * _SIDE, column + (fragment + number % 2)
 
     def add_products(self, totals: list[Variable], left: Value, right: Value) -> None:
+        """Two runs of the step at a time, which leaves registers for the sums."""
         multiply = _mma_of_bytes if self.type == I32 else _mma_of_halves
-        columns = [self._words(right, self._first_column + self._group, x) for x in self._fragments]
-        fours = (totals[first : first + 4] for first in range(0, len(totals), 4))
-        for slab in self._slabs:
-            upper, lower = (self._words(left, self._row, slab * SLAB_ROWS + x) for x in (0, _SIDE))
-            for column, four in zip(columns, fours, strict=False):
-                sums = [total.get() for total in four]
-                for words in zip(upper, lower, column, strict=True):
-                    sums = multiply(self.function, words, sums)
-                for total, value in zip(four, sums, strict=True):
-                    total.set(value)
+        for run in range(0, _RUNS, 2):
+            columns = [
+                self._sixteen_lines(right, self._first_column, x, run) for x in self._fragments[::2]
+            ]
+            fours = (totals[first : first + 4] for first in range(0, len(totals), 4))
+            for slab in self._slabs:
+                upper, lower = self._sixteen_lines(left, self._first_row, slab * SLAB_ROWS, run)
+                for column, four in zip(itertools.chain(*columns), fours, strict=False):
+                    sums = [total.get() for total in four]
+                    for words in zip(upper, lower, column, strict=True):
+                        sums = multiply(self.function, words, sums)
+                    for total, value in zip(four, sums, strict=True):
+                        total.set(value)
 
-    def _words(self, tile: Value, line: Value, onward: int) -> list[Value]:
-        own = tile + (line * self.pitch + self.member * VECTOR_BYTES)
-        return self.run_at(own + onward * self.pitch)
+    def _sixteen_lines(self, tile: Value, first: Value, onward: int, run: int) -> list[list[Value]]:
+        """For the upper and for the lower eight, this thread's word of a run and of the next."""
+        own = self.place_of(first + (self._lane & 2 * _SIDE - 1), self._lane // (2 * _SIDE) + run)
+        loaded = self.function.call(_FOUR_WORDS, _LOAD_MATRICES, tile + own + onward * self.pitch)
+        words = [self.function.emit(I32, f"extractvalue {loaded}, {x}") for x in range(4)]
+        return [words[::2], words[1::2]]

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cuda.frame import Frame
 from lockstep.compiler.codegen.cuda.geometry import choose_by
+from lockstep.compiler.codegen.cuda.padding import taps_inside
 from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.legalize import legalize
 from lockstep.compiler.codegen.llvm import builder as llvm
@@ -25,10 +26,11 @@ from lockstep.compiler.codegen.llvm.renderer import Lanes, Renderer
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Load
-from lockstep.compiler.ir.sizes import Index, Size
+from lockstep.compiler.ir.sizes import Index, Size, Symbol
 from lockstep.compiler.ir.traversal import postorder
+from lockstep.compiler.schedule.addressing import merge_loops
 from lockstep.compiler.schedule.formats import Format, Operand
-from lockstep.compiler.schedule.kernels import Axes, ContractionKernel, volume
+from lockstep.compiler.schedule.kernels import Axes, ContractionKernel, LoopKernel, volume
 from lockstep.dtypes import DType
 from lockstep.program.abi import VECTOR_BYTES
 
@@ -41,6 +43,11 @@ _SMALL_SIDE, _LARGE_SIDE = 64, 128
 _REGISTERS = 128
 # It moves the rows of a slab to different banks.
 _SLAB_PADDING = 8
+# So many of a thread's results have the loads of their epilogue in flight together.
+_RESULTS_AT_ONCE = 4
+# What a line works out once: the start of its elements, and the taps that are inside the image.
+_START = Symbol("start", sizes.INT64_MIN, sizes.INT64_MAX)
+_TAPS_INSIDE = ex.load(ex.Tensor("inside", DType.INT32, ()), ())
 
 
 @dataclass(frozen=True)
@@ -113,6 +120,10 @@ class PackedContraction(abc.ABC):
     def add_products(self, totals: list[Variable], left: Value, right: Value) -> None:
         """Those of one step, whose tiles are in shared memory."""
 
+    def place_of(self, line: Value, run: Value) -> Value:
+        """The offset in a tile of one of a line's runs of 16 bytes."""
+        return line * self.pitch + run * VECTOR_BYTES
+
     def run_at(self, address: Value) -> list[Value]:
         """The words of 16 bytes in shared memory."""
         run = self.function.load(I32.times(WORDS_IN_A_RUN), address, aligned=WORDS_IN_A_RUN)
@@ -148,6 +159,13 @@ class PackedContraction(abc.ABC):
         if isinstance(read, Load):
             read, guard = Load(read.tensor, read.at, ex.TRUE), read.guard
         width = self._width_along(self.kernel.depth, self._run, [read, guard])
+        if isinstance(read, Load) and not read.computed:
+            read = self._from_its_start(read, lines)
+        if (word := taps_inside(self.kernel, guard)) is not None:
+            for line in lines:
+                line.define(_TAPS_INSIDE, line.value(legalize(word)))
+            tap = sizes.flatten_index(self.kernel.taps, [x.extent for x in self.kernel.taps])
+            guard = ex.equal(_TAPS_INSIDE >> ex.scalar(tap, DType.INT32) & 1, 1)
         nothing = llvm.constant(_carrier(dtype, width), 0)
         return _Source(
             element=legalize(format.encode(operand.format.decode(read))),
@@ -160,6 +178,20 @@ class PackedContraction(abc.ABC):
                 [self.function.variable(nothing) for _ in range(self._run // width)] for _ in lines
             ],
         )
+
+    def _from_its_start(self, load: Load, lines: list[Renderer]) -> Load:
+        """The main loop then adds to each line's start what is the same for all lines."""
+        summed, (offset,) = {*self.kernel.taps, self.kernel.depth}, load.at
+        terms = sizes.terms_of(offset)
+        fixed = sizes.from_terms(
+            x for x in terms if all(y.indices.isdisjoint(summed) for y in x[0])
+        )
+        # The factor shows the alignment.
+        if (factor := sizes.content(fixed)) == 0:
+            return load
+        for line in lines:
+            line.define(_START, line.size(fixed // factor))
+        return Load(load.tensor, (offset - fixed + _START * factor,), load.guard)
 
     def _width_along(self, axis: Index, most: int, roots: list[Expr]) -> int:
         """The lanes that can go together: they are all there, and are aligned in all tensors."""
@@ -183,9 +215,11 @@ class PackedContraction(abc.ABC):
         function, kernel, depth = self.function, self.kernel, self._run * _THREADS_IN_A_LINE
         extents = [*(x.extent for x in kernel.taps), sizes.ceil_divide(kernel.depth.extent, depth)]
         steps, right_start = scope.size(sizes.product(extents)), self.rows * self.pitch
+        # It changes no step's number, but lets the divisions be short ones.
+        mask = min((1 << sizes.high(sizes.product(extents)).bit_length()) - 1, sizes.INT64_MAX)
         with function.loop(0, steps + 1) as step:
             with function.when(step < steps):
-                *taps, piece = unflatten(scope, step, extents)
+                *taps, piece = unflatten(scope, step & mask, extents)
                 for source in (left, right):
                     self._load(source, taps, piece * depth + self.member * self._run)
             with function.when(step > 0):
@@ -211,7 +245,7 @@ class PackedContraction(abc.ABC):
                         piece.set(function.reinterpret(bits, carrier))
 
     def _share(self, source: _Source, tile: Value) -> None:
-        own = tile + (self._line * self.pitch + self.member * VECTOR_BYTES)
+        own = tile + self.place_of(self._line, self.member)
         for line, pieces in enumerate(source.loaded):
             for number, piece in enumerate(pieces):
                 place = line * _LINES_AT_ONCE * self.pitch + number * VECTOR_BYTES // len(pieces)
@@ -224,35 +258,51 @@ class PackedContraction(abc.ABC):
         """Loops, rather than a copy of the epilogue for each sum."""
         frame, function, kernel = self.frame, self.function, self.kernel
         width = self._width_along(kernel.column, WORDS_IN_A_RUN, [kernel.target, kernel.value])
-        if any(x.dtype.is_integer and x.dtype.bits < I32.bits for x in postorder([kernel.value])):
-            width = 1  # The GPU has no vectors of small integers.
+        if any(x.dtype.is_integer and x.dtype.bits == 16 for x in postorder([kernel.value])):
+            width = 1  # The GPU has no vectors of those.
         pitch, slabs = self.columns + _SLAB_PADDING, self.rows // SLAB_ROWS
         assert SLAB_ROWS * pitch * self.type.bits // 8 <= 2 * self._stage_bytes
+        # A thread keeps its columns, and takes rows that are `spacing` apart.
+        top, across = frame.thread * width // self.columns, frame.thread * width & self.columns - 1
+        spacing = THREADS * width // self.columns
+        onward = range(0, SLAB_ROWS, spacing)[:_RESULTS_AT_ONCE]
         with function.loop(0, slabs) as slab:
             for number in range(slabs):
                 with function.when(slab.equals(number)):
                     for own in (x for x in sums if x.slab == number):
                         function.store(own.total.get(), self._memory, own.row * pitch + own.column)
             frame.barrier()
-            with function.loop(
-                frame.thread * width, SLAB_ROWS * self.columns, THREADS * width
-            ) as at:
-                down, across = at // self.columns, at & self.columns - 1
-                place = down * pitch + across
-                totals = function.load(self.type.times(width), self._memory, place, aligned=width)
-                self._store(
-                    scope, first_row + slab * SLAB_ROWS + down, first_column + across, totals
-                )
+            with function.loop(0, SLAB_ROWS, len(onward) * spacing) as start:
+                lines = [top + start + x for x in onward]
+                places = [
+                    self._memory + (x * pitch + across) * (self.type.bits // 8) for x in lines
+                ]
+                totals = [function.load(self.type.times(width), x, aligned=width) for x in places]
+                rows = [first_row + slab * SLAB_ROWS + x for x in lines]
+                self._store(scope, rows, first_column + across, totals)
             frame.barrier()
 
-    def _store(self, scope: Renderer, row: Value, column: Value, totals: Value) -> None:
-        kernel = self.kernel
-        rows, columns = scope.size(volume(kernel.rows)), scope.size(kernel.column.extent)
-        with self.function.when((row < rows) & (column < columns)):
-            lanes = Lanes(kernel.column, column, totals.type.lanes)
-            result = at_position(scope, kernel.rows, row).across(lanes)
-            result = result.given(totals, kernel.product.accumulator)
-            result.store(kernel.target, result.value(kernel.value))
+    def _store(
+        self, scope: Renderer, rows: list[Value], column: Value, totals: list[Value]
+    ) -> None:
+        """The rows rise. Those past the end repeat the first one, with its sums."""
+        function, kernel = self.function, self.kernel
+        # Rows that only the window keeps apart need no division here.
+        epilogue = merge_loops(LoopKernel(kernel.place, kernel.value, kernel.rows))
+        assert isinstance(epilogue, LoopKernel)
+        count, columns = scope.size(volume(kernel.rows)), scope.size(kernel.column.extent)
+        with function.when((rows[0] < count) & (column < columns)):
+            results = []
+            for row, total in zip(rows, totals, strict=True):
+                result = at_position(
+                    scope, epilogue.rows, function.select(row < count, row, rows[0])
+                )
+                result = result.across(Lanes(kernel.column, column, total.type.lanes))
+                own = function.select(row < count, total, totals[0])
+                results.append(result.given(own, kernel.product.accumulator))
+            values = [result.value(epilogue.value) for result in results]
+            for result, value in zip(results, values, strict=True):
+                result.store(epilogue.target, value)
 
 
 def _carrier(dtype: DType, count: int) -> Type:

@@ -6,18 +6,18 @@ import itertools
 from collections.abc import Sequence
 
 from lockstep.compiler.codegen.built import Matrix
+from lockstep.compiler.codegen.cuda.padding import taps_inside
 from lockstep.compiler.codegen.cuda.tensor_cores.scope import ACROSS, DOWN, Scope
 from lockstep.compiler.codegen.cuda.tensor_cores.tiles import Tile
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
-from lockstep.compiler.ir.expressions import Expr, Load
+from lockstep.compiler.ir.expressions import Load
 from lockstep.compiler.ir.sizes import Index, Size
-from lockstep.compiler.ir.traversal import loads_in, substitute
+from lockstep.compiler.ir.traversal import substitute
 from lockstep.compiler.schedule.kernels import Axes, ContractionKernel, volume
 from lockstep.dtypes import DType
 from lockstep.program.abi import VECTOR_BYTES
 
-_MOST_TAPS_IN_A_WORD = 31
 _MOST_REORDERED_AXES = 3
 # Stands for the guard of the left operand, where that is looked up.
 _TAP_IS_INSIDE = ex.load(ex.Tensor("inside", DType.BOOL, ()), ())
@@ -40,22 +40,10 @@ class ThreadLoader:
         self._across, self._down = (
             scope.over([self._place], 0, tile.depth, x) for x in (ACROSS, DOWN)
         )
-        self._taps_inside = self._look_ahead(loads[0].guard)
+        word = taps_inside(kernel, loads[0].guard)
+        self._taps_inside = None if word is None else self._across.value(word)
         if self._taps_inside is not None:
             self._loads[0] = Load(loads[0].tensor, loads[0].at, _TAP_IS_INSIDE)
-
-    def _look_ahead(self, guard: Expr) -> str | None:
-        """For each row, a bit for each tap that is inside the image, so the loop need not test."""
-        taps, count = self._kernel.taps, volume(self._kernel.taps)
-        if not (isinstance(count, int) and 1 < count <= _MOST_TAPS_IN_A_WORD):
-            return None
-        if guard.indices.isdisjoint(taps) or self._kernel.depth in guard.indices or loads_in(guard):
-            return None
-        word: Expr = ex.const(0, DType.INT32)
-        for bit, tap in enumerate(itertools.product(*[range(sizes.high(x.extent)) for x in taps])):
-            is_inside = substitute(guard, sizes.bind_indices(taps, tap))
-            word |= ex.select(is_inside, ex.const(1 << bit, DType.INT32), 0)
-        return self._across.value(word)
 
     def tiles(self, step: str) -> list[str]:
         kernel, tile, let = self._kernel, self._tile, self._across.writer.let
