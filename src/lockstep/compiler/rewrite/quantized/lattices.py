@@ -88,7 +88,7 @@ def _fit_e4m3(quotients: Array) -> tuple[Array, Array]:
     """
     words = (quotients * np.float32(2.0**-120)).view(np.uint32) + np.uint32(_E4M3_SLACK)
     fits = (words & np.uint32((1 << _DROPPED_BITS) - 1) <= 2 * _E4M3_SLACK).all(axis=1)
-    return (words >> 24 & 0x80 | words >> _DROPPED_BITS & 0x7F).astype(np.uint8), fits
+    return (words >> 24 & 0x80 | words >> _DROPPED_BITS & 0x7F).astype(np.uint8), np.asarray(fits)
 
 
 def _divide_by_common_factors(codes: Array) -> Array:

@@ -47,7 +47,7 @@ def multiply_by_inverse(graph: Neighbourhood, step: prim.Primitive) -> list[prim
     body = traversal.replace(step.body, {steps: _over(real, scale)})
     ties = ((levels[1:] + levels[:-1]) / 2 * scale).astype(np.float32)
     near = (ties.view(np.int32)[:, None] + _NEIGHBOURS).view(np.float32).ravel()
-    if not np.array_equal(*(_values_at(x, real, near) for x in (body, step.body))):
+    if not np.array_equal(_values_at(body, real, near), _values_at(step.body, real, near)):
         raise Decline("a value next to a tie would get another code")
     return [replace(step, body=body)]
 
