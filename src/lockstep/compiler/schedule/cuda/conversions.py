@@ -16,10 +16,8 @@ from lockstep.dtypes import DType
 
 def with_conversions(kernel: Kernel, context: Context) -> Kernel:
     """For a kernel over flat buffers, whose value is what it stores."""
-    if all(x.dtype is not DType.UINT8 for x in kernel.outputs):
-        return kernel
     native = kernel
-    if context.target.has("fp8"):
+    if context.target.has("fp8") and any(x.dtype is DType.UINT8 for x in kernel.outputs):
         native = map_expressions(native, _as_e4m3)
     # Other kernels wait for memory, and not for these instructions.
     if isinstance(kernel, ProductKernel) and kernel.product.unit == "tensor cores":
@@ -44,7 +42,7 @@ def _as_float(node: Expr) -> Expr:
     """A code that is dequantized at once, as before a residual's sum, never becomes an integer."""
     match node:
         case Apply(name="cast", dtype=DType.FLOAT32, operands=(Apply(name="cast") as whole,)):
-            if whole.dtype is DType.INT32 and (found := rounded_from(whole.operands[0])):
+            if found := rounded_from(whole.operands[0] if whole.dtype is DType.INT32 else whole):
                 code, largest = _rounded(*found), DType.UINT8.limits[1]
                 raised = ex.select(code > 0, code, 0)
                 return ex.select(raised < largest, raised, largest)
