@@ -7,11 +7,13 @@ from support.engines import run, skip_unless_present
 from support.models import parse, random, whole
 from test_quantized_graphs import Network, assert_exact, products_of, rules_of
 
+from lockstep.compiler.codegen.cuda import contraction as generic
 from lockstep.compiler.rewrite.quantized.lattices import e4m3_lattice_of
 from lockstep.diagnosis.tolerances import relative_error
 from lockstep.dtypes import DType
 
 E4M3 = DType.FLOAT8_E4M3FN.numpy
+CODES = {"int8": np.int8, "fp8": E4M3}
 WIDTH = 64
 
 
@@ -111,6 +113,19 @@ def test_cuda_pads_an_image_of_fp8_and_adds_it_as_a_residual():
     }"""
     model = parse(graph, w=whole(32, 32, 3, 3).astype(E4M3), half=np.float32(0.5))
     assert_exact(model, [{"x": whole(2, 32, 5, 6)}], "cuda", precision="fp16")
+
+
+@pytest.mark.parametrize("kind", NETWORKS)
+def test_cuda_gives_the_same_codes_where_triton_refuses_a_kernel(kind, monkeypatch):
+    skip_unless_present("cuda")
+    builder = "lockstep.compiler.codegen.cuda._build_on_tensor_cores"
+    monkeypatch.setattr(builder, generic.build_contraction)
+    n = NETWORKS[kind]()
+    weights = n.node("DequantizeLinear", n.constant(whole(24, 16, 3, 3).astype(CODES[kind])), "one")
+    n.constants["one"] = np.float32(1)
+    y = n.node("Conv<pads = [1, 1, 1, 1]>", n.rounded("x", -1, zero=77), weights)
+    model = n.model("[1, 16, 5, 7]", n.rounded(y, 0))
+    assert_exact(model, [{"x": whole(1, 16, 5, 7)}], "cuda", precision="fp16")
 
 
 @pytest.mark.parametrize("kind", NETWORKS)
