@@ -108,6 +108,7 @@ def _store(pointer, values, mask=None):
 
 
 def _load(pointer, mask=None, other=0, cache_modifier=""):
+    assert other == 0, "Triton 3.6 spreads the sign of any other constant over a vector"
     places, mask = pointer.places(mask)
     values = np.full(mask.shape, other, pointer.memory.dtype)
     values[mask] = pointer.memory[places]
@@ -116,6 +117,7 @@ def _load(pointer, mask=None, other=0, cache_modifier=""):
 
 def _dot(left, right, addend=None, input_precision=None, out_dtype=None):
     if out_dtype == np.int32:
+        assert left.dtype == right.dtype == np.int8
         # The worker makes the left operand unsigned.
         return (left.view(np.uint8).astype(np.int64) @ right + addend).astype(np.int32)
     if input_precision == "tf32":

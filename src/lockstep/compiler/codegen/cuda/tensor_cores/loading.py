@@ -56,12 +56,23 @@ class ThreadLoader:
         if self._taps_inside is not None:
             across = across.knowing(_TAP_IS_INSIDE, let(f"({self._taps_inside} >> {tap}) & 1 != 0"))
         left, *right = map(self._within_step, self._loads)
-        # Any other fill than zero takes the tile through the registers.
-        fill = 0 if kernel.left.load.guard is ex.TRUE else kernel.fill
         return [
-            across.load(left, (tile.rows, tile.depth), kernel.rows, fill),
+            self._padded(across, across.load(left, (tile.rows, tile.depth), kernel.rows)),
             *(down.load(load, (tile.depth, tile.columns)) for load in right),
         ]
+
+    def _padded(self, scope: Scope, codes: str) -> str:
+        """The left tile, with the kernel's `fill` for the zeros that lie outside the image.
+
+        A masked load cannot do that. Its copy would not be asynchronous, and Triton 3.6 spreads the
+        sign bit of a constant `other` over the neighbouring bytes of a vector. Triton would fold a
+        `where` over the tile into such a load.
+        """
+        guard, fill = self._loads[0].guard, self._kernel.fill
+        if guard is ex.TRUE or not fill:
+            return codes
+        inside = scope.value(substitute(guard, {self._kernel.depth: self._position}))
+        return scope.writer.let(f"{codes} | tl.where({inside}, 0, {fill}).to(tl.int8)", "padded")
 
     def _within_step(self, load: Load) -> Load:
         depth, position = self._kernel.depth, self._position

@@ -69,7 +69,7 @@ def _dot_with_halves(writer: Writer, left: str, upper: str, lower: str, addend: 
 
 def _dot_of_bytes(writer: Writer, left: str, right: str, addend: str) -> str:
     """Triton takes only signed bytes, so `worker.py` tells the instruction that `left` has none."""
-    return f"tl.dot({left}.to(tl.int8, bitcast=True), {right}, {addend}, out_dtype=tl.int32)"
+    return f"tl.dot({left}, {right}, {addend}, out_dtype=tl.int32)"
 
 
 def _promoted_dot(writer: Writer, left: str, right: str, addend: str) -> str:

@@ -194,7 +194,7 @@ class Scope:
                 return f"{self.size(node.size)}.to({type_name(node.dtype)})"
             case ex.Load():
                 raw = self._loaded.get(node) or self.load(node)
-                if node.tensor in self.writer.in_e4m3:
+                if node.tensor in self.writer.retyped:
                     return f"{raw}.to(tl.uint8, bitcast=True)"
                 return (
                     f"{raw} != 0"
@@ -232,19 +232,15 @@ class Scope:
         return not atom.indices.isdisjoint(self._masks)
 
     def load(
-        self,
-        load: ex.Load,
-        shape: Sequence[int] | None = None,
-        summed: Sequence[Index] = (),
-        fill: int = 0,
+        self, load: ex.Load, shape: Sequence[int] | None = None, summed: Sequence[Index] = ()
     ) -> str:
         """The elements in the type that they are stored in.
 
-        Past the end of a `summed` variable they are `fill`, even if the address does not depend on
+        Past the end of a `summed` variable they are zero, even if the address does not depend on
         it, as with an axis of one element.
         """
         address, mask = self._access(load, shape, summed)
-        other = float(fill) if load.tensor in self.writer.in_e4m3 else fill
+        other = 0.0 if load.tensor in self.writer.retyped else 0
         return self.writer.let(
             f"tl.load({address}{f', mask={mask}, other={other}' if mask else ''})", "loaded"
         )

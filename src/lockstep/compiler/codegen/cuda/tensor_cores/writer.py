@@ -11,7 +11,7 @@ from lockstep.compiler.codegen.cuda.geometry import WARP
 from lockstep.compiler.codegen.cuda.request import LINE_BYTES, Request
 from lockstep.compiler.ir.expressions import Tensor
 from lockstep.compiler.ir.sizes import Size
-from lockstep.compiler.schedule.formats import E4M3
+from lockstep.compiler.schedule.formats import E4M3, UINT8
 from lockstep.compiler.schedule.kernels import ProductKernel
 from lockstep.dtypes import DType
 
@@ -27,6 +27,11 @@ def type_name(dtype: DType) -> str:
 
 def stored(dtype: DType) -> DType:
     return DType.UINT8 if dtype is DType.BOOL else dtype
+
+
+# Unsigned bytes are declared in the type that `tl.dot` takes, as a later bitcast would take each
+# tile through the registers.
+_MULTIPLIED_AS = {E4M3: "fp8e4nv", UINT8: "i8"}
 
 
 def _signature_name(dtype: DType) -> str:
@@ -54,8 +59,11 @@ class Writer:
         kernel = request.template.kernel
         assert isinstance(kernel, ProductKernel)
         self.accumulator = kernel.product.accumulator
-        # Bits that are declared as E4M3, as a later bitcast would take them through the registers.
-        self.in_e4m3 = {x.load.tensor for x in kernel.operands if x.format is E4M3}
+        self.retyped = {
+            x.load.tensor: _MULTIPLIED_AS[x.format]
+            for x in kernel.operands
+            if x.format in _MULTIPLIED_AS
+        }
         self._lines: list[str] = []
         self._depth = 1
         self._numbers = itertools.count()
@@ -126,7 +134,7 @@ class Writer:
         return Built(source, blocks, scratch=scratch, matrices=matrices)
 
     def _element_name(self, buffer: Tensor) -> str:
-        return "fp8e4nv" if buffer in self.in_e4m3 else _signature_name(stored(buffer.dtype))
+        return self.retyped.get(buffer) or _signature_name(stored(buffer.dtype))
 
     def _text(self) -> str:
         """A module with the function, its signature, and the arguments that are aligned."""
