@@ -8,6 +8,7 @@ from support.sessions import LAYERS, calls_to, layers_of, session_on
 
 import lockstep
 from lockstep.runtime.execution import Execution
+from lockstep.runtime.replay import Replay
 
 
 @pytest.fixture(params=["cpu", "cuda"])
@@ -59,7 +60,7 @@ def test_a_repeated_short_loop_follows_new_data_and_trips(place, monkeypatch):
             a, b = b + np.float32(i), a - step
         expected.append([a, a + b])
     np.testing.assert_array_equal(results, expected)
-    assert len(stepped) == (10 if place == "cpu" else 18)
+    assert len(stepped) == 10
 
 
 def test_a_repeated_scan_keeps_earlier_results_and_reports_a_bad_index(place):
@@ -134,3 +135,46 @@ def test_a_size_that_a_host_function_finds_may_change_between_repeated_runs(plac
         for text in ["a b"] * 4 + ["c", "d e f"]:
             y, n = session.run(None, {"x": np.array([text], object)})
             assert (y.tolist(), n.tolist()) == ([text.split() * copies], [len(text.split())])
+
+
+def test_repeated_strings_pass_through_kernels_to_a_host_function(place, monkeypatch):
+    model = parse("""(string[N] x, int64[N] at) => (string y, bool same, string z) {
+        y = Gather(x, at)
+        same = Equal(x, y)
+        z = StringConcat(y, x)
+    }""")
+    session, stepped = session_on(place, model), calls_to(monkeypatch, Execution, "run")
+    for turn in range(6):
+        x, at = np.array([f"a{turn}", "!", f"b{turn}"], object), np.array([turn % 3, 1, 0])
+        y, same, z = session.run(None, {"x": x, "at": at})
+        np.testing.assert_array_equal([y, z], [x[at], x[at] + x])
+        np.testing.assert_array_equal(same, x == x[at])
+    assert len(stepped) == 2
+    with pytest.raises(lockstep.errors.InvalidArgument, match="Gather"):
+        session.run(None, {"x": x, "at": np.array([0, 1, 3])})
+
+
+def test_repeated_runs_draw_the_samples_that_stepping_would(place, monkeypatch):
+    model = parse("""(float[N, 4] x) => (float y) {
+        noise = RandomUniformLike<seed = 3.0>(x) total = ReduceSum(noise) y = Mul(noise, total)
+    }""")
+    session, feed = session_on(place, model), {"x": random(5, 4)}
+    with monkeypatch.context() as patched:
+        patched.setattr(Replay, "can_follow", lambda execution: False)
+        expected = [session.run(None, feed)[0] for _ in range(8)]
+    session, stepped = session_on(place, model), calls_to(monkeypatch, Execution, "run")
+    np.testing.assert_array_equal([session.run(None, feed)[0] for _ in range(8)], expected)
+    assert (len(stepped), len({x.tobytes() for x in expected})) == (2, 8)
+
+
+def test_a_fed_position_picks_from_a_sequence_of_equal_shapes(place):
+    model = parse("""(float[N] x, int64 at) => (float y) {
+        negated = Neg(x) clamped = Relu(x)
+        three = SequenceConstruct(x, negated, clamped) y = SequenceAt(three, at)
+    }""")
+    session, x = session_on(place, model), random(6)
+    for at in range(-3, 3):
+        expected = [x, -x, np.maximum(x, 0)][at]
+        np.testing.assert_array_equal(session.run(None, {"x": x, "at": np.array(at)})[0], expected)
+    with pytest.raises(lockstep.InvalidArgument, match=r"SequenceAt.*3 is out of range"):
+        session.run(None, {"x": x, "at": np.array(3)})

@@ -16,7 +16,7 @@ from lockstep.runtime.loaded import LoadedProgram
 def is_replayable(variant: LoadedProgram) -> bool:
     signature = variant.program.signature
     return (
-        variant.can_replay
+        variant.replayable.natively
         and variant.device.name == "cpu"
         and not any(is_packed(port.type.stored) for port in (*signature.inputs, *signature.outputs))
     )

@@ -128,6 +128,8 @@ class HostedSession:
         variant = self._variants.recent[0]
         # A plan for all sizes would keep runs from a faster variant for some.
         may_plan = only_segment(variant.program) is not None and variant is self._variants.leader
-        if variant.can_replay and (loan := lend(variant, for_any_size=for_any_size and may_plan)):
+        if variant.replayable.natively and (
+            loan := lend(variant, for_any_size=for_any_size and may_plan)
+        ):
             lent = LentRecording(self._host, loan, self._input_order)
             request.recording = ctypes.addressof(lent.recording)

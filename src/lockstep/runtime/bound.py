@@ -78,7 +78,7 @@ class BoundRun:
         self._entangled: set[int] = set()
         self._written = _Extents([])
         self._recorded: tuple[Device, Replay, list[Any]] | None = None
-        self._has_run = self._inputs_change = False
+        self._has_run = self._inputs_change = self._has_diverged = False
 
     def _find_entangled(self, program: Program, feeds: Sequence[Any]) -> set[int]:
         """The destinations that may share memory with an input or with each other."""
@@ -118,7 +118,23 @@ class BoundRun:
             if any(not isinstance(x, _TENSORS) or self._is_written(x) for x in both):
                 return False
             feeds[position] = feed
-        return device.run(functools.partial(_replay_in, replay, changed), feeds, control)
+        return device.run(functools.partial(self._replay_in, replay, changed), feeds, control)
+
+    def _replay_in(
+        self,
+        replay: Replay,
+        changed: Mapping[int, Any],
+        lane: Lane,
+        feeds: Sequence[Any],
+        control: Control | None,
+    ) -> bool:
+        lane.workspace.follow_caller()
+        if lane.workspace is not replay.workspace:
+            return False
+        if (changed and not replay.change_inputs(changed)) or replay.run(feeds) is None:
+            self._has_diverged = True
+            return False
+        return True
 
     def _is_written(self, tensor: Tensor) -> bool:
         return self._written.overlapping(bounds_of(tensor)) > 0
@@ -132,7 +148,9 @@ class BoundRun:
         self._tensors = {position: x for position, x in enumerate(buffers) if x is not None}
         self._entangled = self._find_entangled(variant.program, feeds)
         # Many programs bind anew for each run, so only a second one is worth recording.
-        work = functools.partial(self._run, variant, is_stable and self._has_run)
+        records = is_stable and self._has_run and variant.replayable.bound
+        records &= not (self._has_diverged and variant.replayable.speculates)
+        work = functools.partial(self._run, variant, records)
         self._has_run = True
         return variant.device.run(work, feeds, control)
 
@@ -159,13 +177,35 @@ class BoundRun:
             and numbers[position] not in numbers[:position]
         }
         results = self._deliver(execution, objects, values, written)
-        is_direct = all(to is None or i in written for i, (_, to) in enumerate(pairs))
-        if records and is_direct and _can_replay(variant, execution, feeds):
+        copied = {i: x for i, x in enumerate(results) if x is not None and i not in written}
+        if records and self._can_replay(execution, feeds, values, copied):
             replay = Replay(
-                execution, feeds, inputs, values, is_bound=True, expects_changes=self._inputs_change
+                execution,
+                feeds,
+                inputs,
+                values,
+                deliveries=copied,
+                expects_changes=self._inputs_change,
+                draw=variant.draw,
             )
             self._recorded = variant.device, replay, list(feeds)
         return results
+
+    def _can_replay(
+        self,
+        execution: Execution,
+        feeds: Sequence[Any],
+        values: Sequence[Value],
+        copied: Mapping[int, Tensor],
+    ) -> bool:
+        """Each of the results that are `copied` must have gone to a buffer of its own."""
+        workspace = execution.workspace
+        return (
+            all(x is self._tensors.get(i) and i not in self._entangled for i, x in copied.items())
+            and all(workspace.copier(x, values[i]) for i, x in copied.items())
+            and all(not isinstance(x, GpuTensor) or workspace.in_place(x) for x in feeds)
+            and Replay.can_follow(execution)
+        )
 
     def _targets(self, variant: LoadedProgram, execution: Execution) -> dict[int, Value]:
         """The memory that kernels may write. Of outputs that are one tensor, the first counts."""
@@ -229,22 +269,3 @@ def _goes_to_host(value: Value, to: Destination) -> bool:
     if to is None:
         return False
     return value.dtype.is_handle or (to.gpu if isinstance(to, NewMemory) else gpu_of(to)) is None
-
-
-def _can_replay(variant: LoadedProgram, execution: Execution, feeds: Sequence[Any]) -> bool:
-    in_place = execution.workspace.in_place
-    are_direct = (not isinstance(x, GpuTensor) or in_place(x) for x in feeds)
-    return variant.can_replay_bound and all(are_direct) and Replay.can_follow(execution)
-
-
-def _replay_in(
-    replay: Replay,
-    changed: Mapping[int, Any],
-    lane: Lane,
-    feeds: Sequence[Any],
-    control: Control | None,
-) -> bool:
-    lane.workspace.follow_caller()
-    if lane.workspace is not replay.workspace or (changed and not replay.change_inputs(changed)):
-        return False
-    return replay.run(feeds) is not None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -59,7 +59,7 @@ class Execution:
         self.objects = objects_of_model
         self.control: Control | None = None
         self._observer: Observer | None = None
-        self._targets: Mapping[int, Value] | None = None
+        self._targets: dict[int, Value] | None = None
         self._stacks: dict[int, GrowingStack] = {}
         self.outcomes: dict[int, bool] = {}
         # The trips of each loop that last ran in one native call, which a Replay can repeat.
@@ -71,7 +71,7 @@ class Execution:
         inputs: dict[int, Value],
         objects: ObjectTable,
         control: Control | None = None,
-        targets: Mapping[int, Value] | None = None,
+        targets: dict[int, Value] | None = None,
     ) -> list[Value]:
         """Launches everything. The results are ready once `fetch` has returned.
 
@@ -176,7 +176,11 @@ class Execution:
 
     def _branch(self, step: steps.Branch) -> None:
         holds = self.outcomes[id(step)] = bool(self._read(step.condition).item())
-        self._bind(step.results, self.run_block(step.blocks[0 if holds else 1]))
+        block = step.blocks[0 if holds else 1]
+        if targets := self._targets:
+            pairs = zip(block.outputs, step.results, strict=True)
+            self._targets = {x: targets[y.value] for x, y in pairs if y.value in targets} | targets
+        self._bind(step.results, self.run_block(block))
 
     def _bind(self, results: Sequence[steps.Result], values: Sequence[Value]) -> None:
         for position, result in enumerate(results):

@@ -6,13 +6,12 @@ form that their maker gave them. If a reader needs the other form, that has a ke
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 from lockstep.dtypes import DType
 from lockstep.host import ObjectTable
 from lockstep.program import steps
-from lockstep.program.program import Program
 from lockstep.runtime.execution import Execution
 from lockstep.runtime.host_calls import HostCaller
 
@@ -20,20 +19,6 @@ HostStage: TypeAlias = Callable[[dict[int, Any]], None]
 
 # The key of the run's table of objects. Those of the other forms count down from it.
 _OBJECTS = -2
-
-
-def is_straight(program: Program) -> bool:
-    """Whether the inputs' shapes settle all launches, so that no Replay stops half way.
-
-    It would have to start again, and call a user's function twice.
-    """
-    from_data: set[str] = set()
-    for step in program.body.steps:
-        if isinstance(step, steps.HostCall):
-            from_data.update(symbol for x in step.results for _, symbol in x.bound_axes)
-        elif not isinstance(step, steps.Segment) or from_data & dict(step.symbols).keys():
-            return False
-    return True
 
 
 class HostStages:
@@ -72,8 +57,8 @@ class HostStages:
         is_handle = number in self._types and self._types[number].is_handle
         return is_handle and (number in self._contents) == as_content
 
-    def before_launch(self, segment: steps.Segment) -> Iterator[HostStage]:
-        for number, _ in segment.inputs:
+    def before_kernels(self, numbers: Iterable[int]) -> Iterator[HostStage]:
+        for number in numbers:
             yield from self._conversion(
                 number, self.key_for_kernels(number), ObjectTable.handles_of
             )

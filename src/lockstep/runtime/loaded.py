@@ -12,16 +12,16 @@ from lockstep.dtypes import DType
 from lockstep.errors import GuardFailed
 from lockstep.host import ObjectTable
 from lockstep.host.objects import as_content
-from lockstep.host.randomness import RANDOM_SYMBOLS, RandomStream
+from lockstep.host.randomness import RandomStream
 from lockstep.program.program import Program
 from lockstep.program.signature import feed_shapes, input_symbols
-from lockstep.program.steps import Branch, HostCall, Repeat, Segment
-from lockstep.program.updates import reads_lengths_first
+from lockstep.program.steps import HostCall, Segment
 from lockstep.runtime.control import Control
 from lockstep.runtime.device import Device, Lane
 from lockstep.runtime.execution import Execution
-from lockstep.runtime.host_stages import is_straight
 from lockstep.runtime.replay import Replay
+from lockstep.runtime.replayable import replayable
+from lockstep.runtime.segments import draws_samples
 from lockstep.runtime.tensors import GpuTensor
 from lockstep.runtime.values import HostObject, Value
 
@@ -35,23 +35,20 @@ class LoadedProgram:
         self._inputs = [(i, given) for i, given in enumerate(program.inputs) if given is not None]
         self._last_shapes: tuple[object, dict[str, int]] = (None, {})
         segments = [step for step in program.body.all_steps() if isinstance(step, Segment)]
-        self.is_random = any(name in RANDOM_SYMBOLS for x in segments for name, _ in x.symbols)
+        self.is_random = any(map(draws_samples, segments))
         self.random_stream = RandomStream()
-        ports = (*program.signature.inputs, *program.signature.outputs)
-        is_plain = not (self.is_random or any(port.type.stored.is_handle for port in ports))
-        # The host must have nothing to do but launch and branch.
-        only_launches = all(isinstance(x, Segment | Branch) for x in program.body.all_steps())
-        self.can_replay = is_plain and only_launches
-        has_loops_at_most = all(
-            isinstance(x, Segment | Branch | Repeat) for x in program.body.all_steps()
+        self.replayable = replayable(
+            program, is_random=self.is_random, uses_host_memory=device.name == "cpu"
         )
-        is_straight_line = is_straight(program) and not self.is_random
-        self._can_replay_on_host = (is_plain and has_loops_at_most) or is_straight_line
         calls = [x for x in program.body.steps if isinstance(x, HostCall)]
-        # A Replay on the host copies these, if they are outputs.
+        # A Replay copies these, if they are outputs.
         self._copied = {result.value for x in calls for result in x.results}
         self._copied |= {constant.value for constant in program.constants}
-        self.can_replay_bound = is_plain and (only_launches or reads_lengths_first(program))
+
+    @property
+    def draw(self) -> Callable[[], dict[str, int]] | None:
+        """What gives each run its random symbols, if it needs any."""
+        return self.random_stream.take if self.is_random else None
 
     def run(self, feeds: Sequence[Any], control: Control | None = None) -> list[Any]:
         """`feeds` has an entry for each input of the model, None where it is not fed."""
@@ -69,7 +66,7 @@ class LoadedProgram:
         contents = execution.contents(values, objects)
         is_repeated = may_replay and self._last_shapes is last_shapes
         if is_repeated and self._is_repeatable(execution, feeds, values):
-            lane.replays[self] = Replay(execution, feeds, inputs, values, is_bound=False)
+            lane.replays[self] = Replay(execution, feeds, inputs, values, draw=self.draw)
         for position, value in enumerate(values):
             # The caller owns each result: none may be an input, a weight or another result.
             if not (value.is_fresh or value.dtype is DType.OBJECT):
@@ -81,13 +78,10 @@ class LoadedProgram:
         self, execution: Execution, feeds: Sequence[Any], values: list[Value]
     ) -> bool:
         """The caller owns each result, so each must be an array of its own."""
-        on_host = self._can_replay_on_host and execution.workspace.uses_host_memory
-        if not (self.can_replay or on_host):
+        if not self.replayable.with_feeds:
             return False
         pairs = zip(self.program.body.outputs, values, strict=True)
-        owned = {
-            id(value) for x, value in pairs if value.is_fresh or (on_host and x in self._copied)
-        }
+        owned = {id(value) for x, value in pairs if value.is_fresh or x in self._copied}
         return (
             len(owned) == len(values)
             and all(feed is None or type(feed) is np.ndarray for feed in feeds)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,6 +19,8 @@ from lockstep.runtime.values import Value
 # Python gets a turn this often, so that Ctrl-C and `terminate` stop an endless loop.
 _MOST_ITERATIONS_IN_A_CALL = 1024
 _MOST_CYCLES_IN_A_CALL = 100_000_000
+# Reading a member of an enumeration takes longer than storing a word.
+_ITERATION, _STOP, _LAUNCHER = map(int, (Repeater.ITERATION, Repeater.STOP, Repeater.LAUNCHER))
 
 
 def repeat_natively(
@@ -29,42 +32,17 @@ def repeat_natively(
     fetch: Callable[[list[Value]], list[Array]],
 ) -> list[Value]:
     """`state` is prepared for the first iteration. `fetch` reports faults."""
-    segment, workspace, library = state.segment, state.workspace, state.installed.library
-    buffers = _Buffers(state, loop, trips)
-    record, iteration_slot = buffers.repeater(), dict(segment.symbols).get(loop.iteration)
-    state.forget_plan()
-    repeat, no_launches = library.function(abi.REPEAT), state.calls.launcher(0, 0)
-
-    def advance(stop: int, launcher: Any) -> None:
-        record[Repeater.STOP], record[Repeater.LAUNCHER] = stop, word_address(launcher)
-        status = workspace.call(repeat, record, launcher)
-        if status > 0:
-            symbols[loop.iteration] = record[Repeater.ITERATION]
-            raise state.failure(status, symbols)
-        workspace.check(-status)
-
-    def planned(stop: int) -> Iterator[None]:
-        for iteration in range(record[Repeater.ITERATION], stop):
-            if iteration_slot is not None:
-                state.table[iteration_slot] = iteration
-            # A check that fails here does so again in `advance`, which reports it.
-            if library.function(segment.plan)(state.table) == 0:
-                yield
-            advance(iteration + 1, no_launches)
-
-    at_once = iterations_in_a_call(state)
-    while record[Repeater.ITERATION] < trips:
+    native, at_once = _NativeLoop(state, loop, trips), iterations_in_a_call(state)
+    record, condition = native.record, native.buffers.condition
+    while record[_ITERATION] < trips:
         if control is not None:
             control.stop_if_asked()
-        first = record[Repeater.ITERATION]
-        stop = min(trips, first + at_once)
-        # The table and the records hold every size and address that the iterations will use.
-        key = first, stop, bytes(state.table), bytes(buffers.carried_records)
-        is_launched = workspace.launch_unrolled(state.calls, key, stop - first, planned(stop))
-        advance(stop, no_launches if is_launched else state.calls.all)
-        if buffers.condition and not fetch([buffers.condition])[0].item():
+        if failed := native.run_until(min(trips, record[_ITERATION] + at_once)):
+            symbols[loop.iteration] = record[_ITERATION]
+            raise state.failure(failed, symbols)
+        if condition and not fetch([condition])[0].item():
             break
-    return buffers.results(record[Repeater.ITERATION])
+    return native.buffers.results(record[_ITERATION])
 
 
 def iterations_in_a_call(state: SegmentState) -> int:
@@ -72,27 +50,73 @@ def iterations_in_a_call(state: SegmentState) -> int:
     return int(min(_MOST_CYCLES_IN_A_CALL // cycles + 1, _MOST_ITERATIONS_IN_A_CALL))
 
 
-class RecordedLoop:
-    """A short loop in the host's memory, which runs again and again in one native call each.
+class _NativeLoop:
+    """The native function that repeats a segment, with its `Repeater` record and its buffers."""
+
+    def __init__(self, state: SegmentState, loop: steps.Repeat, trips: int) -> None:
+        self._state, self.buffers = state, _Buffers(state, loop, trips)
+        self.record = self.buffers.repeater()
+        self._iteration_slot = dict(state.segment.symbols).get(loop.iteration)
+        self._repeat = state.installed.library.function(abi.REPEAT)
+        self._no_launches = state.calls.launcher(0, 0)
+        state.forget_plan()
+
+    def run_until(self, stop: int) -> int:
+        """Returns 0, or the number of the check that failed."""
+        state, first = self._state, self.record[_ITERATION]
+        if not state.workspace.uses_host_memory:
+            # The table and the records hold every size and address that the iterations will use.
+            key = first, stop, bytes(state.table), bytes(self.buffers.carried_records)
+            iterations = self._planned(stop)
+            try:
+                if state.workspace.launch_unrolled(state.calls, key, stop - first, iterations):
+                    return self._advance(stop, self._no_launches)
+            except _CheckFailed as failure:
+                return failure.number
+        return self._advance(stop, state.calls.all)
+
+    def _advance(self, stop: int, launcher: Any) -> int:
+        record, workspace = self.record, self._state.workspace
+        record[_STOP], record[_LAUNCHER] = stop, ctypes.addressof(launcher)
+        if (status := workspace.call(self._repeat, record, launcher)) < 0:
+            workspace.check(-status)
+        return status
+
+    def _planned(self, stop: int) -> Iterator[None]:
+        """Yields with the table planned for each iteration in turn."""
+        state = self._state
+        for iteration in range(self.record[_ITERATION], stop):
+            if self._iteration_slot is not None:
+                state.table[self._iteration_slot] = iteration
+            if failed := state.plan(state.table):
+                raise _CheckFailed(failed)
+            yield
+            self._advance(iteration + 1, self._no_launches)
+
+
+class RecordedLoop(_NativeLoop):
+    """A short loop, which runs again and again in one native call or one CUDA graph each.
 
     `state` is planned for the first iteration. Each run overwrites the `results`.
     """
 
     def __init__(self, state: SegmentState, loop: steps.Repeat, trips: int) -> None:
-        self._state, self._buffers = state, _Buffers(state, loop, trips)
-        self.results = self._buffers.results(trips)
-        self._record = record = self._buffers.repeater()
-        record[Repeater.STOP], record[Repeater.LAUNCHER] = trips, word_address(state.calls.all)
-        self._first_carried = list(self._buffers.carried_records)
-        self._repeat = state.installed.library.function(abi.REPEAT)
-        state.forget_plan()
+        super().__init__(state, loop, trips)
+        self._trips, self.results = trips, self.buffers.results(trips)
+        self._first_carried = list(self.buffers.carried_records)
 
     def run(self) -> bool:
         """The table is as the first iteration needs it. False if a check fails."""
-        state, record = self._state, self._record
-        self._buffers.carried_records[:] = self._first_carried
-        record[Repeater.ITERATION], state.restored = 0, None
-        return state.workspace.call(self._repeat, record, state.calls.all) == 0
+        self.buffers.carried_records[:] = self._first_carried
+        self.record[_ITERATION], self._state.restored = 0, None
+        return self.run_until(self._trips) == 0
+
+
+class _CheckFailed(Exception):
+    """Ends the building of a graph at an iteration that cannot run."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
 
 
 class _Buffers:

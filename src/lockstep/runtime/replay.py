@@ -22,6 +22,7 @@ from lockstep.runtime.host_stages import HostStage, HostStages
 from lockstep.runtime.native import word_address, words
 from lockstep.runtime.repeating import RecordedLoop
 from lockstep.runtime.segments import SegmentState
+from lockstep.runtime.tensors import Tensor
 from lockstep.runtime.values import Value
 
 
@@ -113,9 +114,10 @@ class Replay:
     """Made just after a run of `execution`, from its feeds and the values of inputs and outputs.
 
     Where kernels use the host's memory, they read the caller's arrays and write new ones. On
-    another device, arrays are copied to and from buffers that the replay keeps. A run that
-    `is_bound` has written into the caller's tensors, does so again, and returns nothing. One that
-    `expects_changes` to its inputs records nothing that each change would make stale.
+    another device, arrays are copied to and from buffers that the replay keeps. A bound run has
+    written into the caller's tensors, does so again, and returns nothing. Its `deliveries` are
+    those tensors that get a copy of an output, by its position. One that `expects_changes` to its
+    inputs records nothing that each change would make stale. `draw` gives a run's random symbols.
     """
 
     def __init__(
@@ -125,31 +127,45 @@ class Replay:
         inputs: Mapping[int, Value],
         outputs: Sequence[Value],
         *,
-        is_bound: bool,
+        deliveries: Mapping[int, Tensor] | None = None,
         expects_changes: bool = False,
+        draw: Callable[[], Mapping[str, int]] | None = None,
     ) -> None:
+        is_bound = deliveries is not None
         self.workspace = workspace = execution.workspace
         self._generation, self.demand = workspace.generation, workspace.demand
         self._faults = execution.faults
         self._output_types = [(value.shape, value.dtype) for value in outputs]
         self._expects_changes = expects_changes
+        self._drawn = drawn = dict[str, int]()
         self._aliases = aliases = dict[int, int]()
         path = list(_follow(execution, execution.program.body, aliases))
         results = [aliases.get(number, number) for number in execution.program.body.outputs]
         # The tensors whose addresses stay the same.
         self._kept = dict(execution.constants)
-        if is_bound or not workspace.uses_host_memory:
-            self._kept.update(zip(results, map(_without_array, outputs), strict=True))
+        for number, value in zip(results, outputs, strict=True):
+            if is_bound or value.owner is not None:
+                self._kept[number] = _without_array(value)
+        self._passed_on = {*aliases.values(), *results}
         self._results = dict.fromkeys(() if is_bound else results)
         self._host = host = HostStages(execution)
         self._result_keys = list(map(host.key_for_host, self._results))
         self._inputs: list[tuple[int, Any]] = []
         self._uploads: dict[int, int] = {}
+        # What kernels write into a device's own memory, and the host has yet to ask for.
+        self._on_device: set[int] = set()
+        self._must_wait = is_bound and not workspace.uses_host_memory
         for given, feed in zip(execution.program.inputs, feeds, strict=True):
             self._add_input(-1 if given is None else given.value, feed, inputs)
         # Checks alone need no stage, unless a bound input changes its shape.
         needed = [x for x in path if is_bound or not _only_checks(x)]
-        self._stages = [stage for x in needed for stage in self._stages_of(x, execution)]
+        self._stages: list[_Stage] = list(self._uploading())
+        if draw is not None:
+            self._stages.append(lambda _: drawn.update(draw()))
+        self._stages += [stage for x in needed for stage in self._stages_of(x, execution)]
+        for position, tensor in (deliveries or {}).items():
+            self._stages.append(self._delivery(results[position], tensor))
+        self._stages += self._downloading(())
         self._stages += host.before_returning(tuple(self._results))
 
     @staticmethod
@@ -170,12 +186,43 @@ class Replay:
             self._kept[number] = _without_array(inputs[number])
             self._uploads |= {number: address} if is_array else {}
 
+    def _uploading(self) -> Iterator[HostStage]:
+        addresses, upload = self._uploads, self.workspace.upload
+        keys = {number: self._host.key_for_kernels(number) for number in addresses}
+
+        def stage(arrays: dict[int, Any]) -> None:
+            for number, key in keys.items():
+                upload(addresses[number], arrays[key])
+
+        if keys:
+            yield from self._host.before_kernels(keys)
+            yield stage
+
+    def _downloading(self, arguments: Sequence[int]) -> Iterator[HostStage]:
+        """Waits for a device, and takes from it a host function's arguments and the results."""
+        numbers = sorted(self._on_device.intersection([*arguments, *self._results]))
+        values, workspace = [self._kept[number] for number in numbers], self.workspace
+        if numbers:
+            yield lambda arrays: arrays.update(
+                zip(numbers, workspace.download(values), strict=True)
+            )
+        elif self._must_wait:
+            yield lambda _: workspace.wait()
+        self._on_device.difference_update(numbers)
+        self._must_wait = False
+
+    def _delivery(self, number: int, tensor: Tensor) -> HostStage:
+        copy = self.workspace.copier(tensor, self._kept[number])
+        assert copy is not None
+        return lambda _: copy()
+
     def _stages_of(self, step: _Followed | None, execution: Execution) -> Iterator[_Stage]:
         assert step is not None
         if isinstance(step, SegmentState):
-            yield from self._host.before_launch(step.segment)
+            yield from self._host.before_kernels(number for number, _ in step.segment.inputs)
             yield self._launch_of(step)
         elif isinstance(step, steps.HostCall):
+            yield from self._downloading(step.arguments)
             yield from self._host.call(step)
         else:
             yield self._repetition_of(step, execution) if isinstance(step, steps.Repeat) else step
@@ -196,30 +243,33 @@ class Replay:
         inputs, copies = self._moving_inputs(state), []
         loop = RecordedLoop(state, step, execution.short_trips[id(step)])
         for result, value in zip(step.results, loop.results, strict=True):
-            if result.value in self._results:
-                assert value.host is not None
+            if value.host is not None and result.value in self._results:
                 copies.append((result.value, value.host))
             else:
-                self._kept[result.value] = value
+                self._keep(result.value, value)
         return _Repetition(state, bytes(state.table), inputs, copies, loop)
 
     def _launch_of(self, state: SegmentState) -> _Launch:
-        workspace, kept, inputs, outputs = (
-            self.workspace,
-            self._kept,
-            self._moving_inputs(state),
-            [],
-        )
+        workspace, kept = self.workspace, self._kept
+        inputs, outputs = self._moving_inputs(state), []
         for x, shape in zip(state.segment.outputs, state.output_shapes, strict=True):
             is_read_on_host = x.value in self._results or x.value in self._host.arguments
-            if is_read_on_host and x.value not in kept:
+            if is_read_on_host and workspace.uses_host_memory and x.value not in kept:
                 outputs.append((x.address, x.value, workspace.recycler.maker(shape, x.dtype.numpy)))
             else:
-                kept[x.value] = kept.get(x.value) or workspace.empty(shape, x.dtype)
+                self._keep(x.value, kept.get(x.value) or workspace.empty(shape, x.dtype))
                 state.table[x.address] = kept[x.value].address
         return _Launch(state, bytes(state.table), inputs, outputs, self._launcher_of(state))
 
+    def _keep(self, number: int, value: Value) -> None:
+        self._kept[number] = value
+        if not self.workspace.uses_host_memory:
+            self._on_device.add(number)
+            self._must_wait = True
+
     def _launcher_of(self, state: SegmentState) -> Callable[[], object]:
+        if state.is_random:
+            return functools.partial(state.launch_with, self._drawn)
         if self._expects_changes:
             return functools.partial(self.workspace.launch, state.calls)
         return self.workspace.record(state.calls)
@@ -242,6 +292,8 @@ class Replay:
         """Plans the stages from `first` on anew. The tensors with these `numbers` have moved."""
         self._expects_changes = True
         for place, stage in enumerate(self._stages[first:], first):
+            if isinstance(stage, _Repetition):
+                return False
             if not isinstance(stage, _Launch):
                 continue
             state = stage.state
@@ -259,7 +311,7 @@ class Replay:
     def _change_input(self, position: int, feed: Any) -> bool:
         (number, before), workspace = self._inputs[position], self.workspace
         is_array, was_array = type(feed) is np.ndarray, isinstance(before, tuple)
-        if before is None or is_array != was_array or number in self._aliases.values():
+        if before is None or is_array != was_array or number in self._passed_on:
             return False
         if len(feed.shape) != len(before if was_array else before.shape):
             return False
@@ -286,9 +338,6 @@ class Replay:
         workspace.demand = self.demand
         if faults is not None:
             faults.clear()
-        if self._uploads:
-            for number, address in self._uploads.items():
-                workspace.upload(address, arrays[number])
         for stage in self._stages:
             if type(stage) is _Launch:
                 state, table = stage.state, stage.state.table
@@ -304,13 +353,9 @@ class Replay:
                 stage(arrays)
             elif not self._goes_on(stage, arrays):
                 return None
-        if workspace.uses_host_memory:
-            results = [arrays[key] for key in self._result_keys]
-        else:
-            results = workspace.download([self._kept[number] for number in self._results])
         if faults is not None:
             faults.check()
-        return results
+        return [arrays[key] for key in self._result_keys]
 
     def _goes_on(self, stage: _Stage, arrays: dict[int, Any]) -> bool:
         if isinstance(stage, _Repetition):
@@ -358,7 +403,8 @@ class Replay:
     def _read(self, number: int, arrays: Mapping[int, Any]) -> Array:
         if isinstance(array := arrays.get(number), np.ndarray):
             return array
-        return self.workspace.download([self._kept[number]])[0]
+        value = self._kept[number]
+        return self.workspace.download([value])[0] if value.host is None else value.host
 
 
 def native_launch(state: SegmentState) -> NativeStage:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from lockstep.errors import GuardFailed, InvalidArgument, OutOfMemory
+from lockstep.host.randomness import RANDOM_SYMBOLS
 from lockstep.program.abi import MOST_ELEMENTS, Table
 from lockstep.program.steps import Segment, SizeCheck
 from lockstep.runtime.calls import Calls, Installed
@@ -21,6 +22,10 @@ from lockstep.runtime.workspace import Workspace
 
 def _getter_of(names: Sequence[str]) -> Callable[[Mapping[str, int]], object]:
     return operator.itemgetter(*names) if names else lambda _: None
+
+
+def draws_samples(segment: Segment) -> bool:
+    return any(name in RANDOM_SYMBOLS for name, _ in segment.symbols)
 
 
 class SegmentState:
@@ -41,7 +46,7 @@ class SegmentState:
         self._symbol_slots, self._words = dict(segment.symbols), np.frombuffer(self.table, np.int64)
         self._shape_slots = np.array([slot for x in segment.outputs for slot in x.shape], np.intp)
         self._planned_for: tuple[int, object] | None = None
-        self._nbytes = 0
+        self._nbytes, self.is_random = 0, draws_samples(segment)
         self.restored: bytes | None = None
 
     def prepare(self, symbols: dict[str, int], values: Mapping[int, Value]) -> None:
@@ -78,6 +83,13 @@ class SegmentState:
             return False
         self.calls.load_what_is_needed()
         return bool(table[Table.ARENA_BYTES] <= arena and table[Table.SCRATCH_BYTES] <= scratch)
+
+    def launch_with(self, drawn: Mapping[str, int]) -> None:
+        """Launches with other values for the random symbols, on which no size depends."""
+        for name in drawn.keys() & self._symbol_slots.keys():
+            self.table[self._symbol_slots[name]] = drawn[name]
+        self.plan(self.table)
+        self.workspace.launch(self.calls)
 
     def launch_alone(self, number: int) -> None:
         """One of the segment's launches."""

@@ -79,6 +79,14 @@ class Workspace(abc.ABC):
         """Only for a device with memory of its own."""
         raise NotImplementedError
 
+    def copier(self, target: Tensor, source: Value) -> Callable[[], None] | None:
+        """What queues a copy from a device's own memory to the caller's, if one call does."""
+        return None
+
+    def wait(self) -> None:
+        """Returns when all that is queued has finished."""
+        self.fetch([])
+
     def download(self, values: Sequence[Value]) -> list[Array]:
         """Like `fetch`, but what the device holds is copied anew each time."""
         return self.fetch(values)

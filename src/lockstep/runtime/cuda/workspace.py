@@ -11,6 +11,7 @@ from typing import Any
 from lockstep.dtypes import Array, DType
 from lockstep.errors import InvalidArgument, OutOfMemory
 from lockstep.program.abi import VECTOR_BYTES, Launcher, Node
+from lockstep.program.memory import address_of
 from lockstep.runtime.calls import Calls
 from lockstep.runtime.cuda.card import Card, Owned
 from lockstep.runtime.cuda.copying import queue_copy
@@ -23,7 +24,7 @@ from lockstep.runtime.cuda.transfers import Transfers
 from lockstep.runtime.native import word_address, words
 from lockstep.runtime.recycling import Recycler
 from lockstep.runtime.segments import SegmentState
-from lockstep.runtime.tensors import GpuTensor, Tensor
+from lockstep.runtime.tensors import GpuTensor, Tensor, is_dense
 from lockstep.runtime.values import Value
 from lockstep.runtime.workspace import Workspace
 
@@ -55,7 +56,8 @@ class CudaWorkspace(Workspace):
 
     def begin(self) -> None:
         self._callers_context = self._card.current_context()
-        self._card.enter()
+        if self._callers_context != self._card.context:
+            self._card.enter()
 
     def end(self) -> None:
         self._follows_caller = False
@@ -143,6 +145,23 @@ class CudaWorkspace(Workspace):
     def upload(self, address: int, array: Array) -> None:
         self._is_busy = True
         self._transfers.upload(address, array)
+
+    def copier(self, target: Tensor, source: Value) -> Callable[[], None] | None:
+        if source.address is None or not (target.nbytes and is_dense(target)):
+            return None
+        if not isinstance(target, GpuTensor):
+            function, address = "cuMemcpyDtoHAsync_v2", address_of(target)
+            is_direct = target.dtype.isnative
+        else:
+            function, address = "cuMemcpyDtoDAsync_v2", target.address
+            is_direct = target.gpu == self._card.ordinal
+        arguments = function, address, source.address, target.nbytes, self.stream
+        return functools.partial(self._driver.call, *arguments) if is_direct else None
+
+    def wait(self) -> None:
+        self._driver.call("cuStreamSynchronize", self.stream)
+        self._transfers.reset()
+        self._is_busy = False
 
     def download(self, values: Sequence[Value]) -> list[Array]:
         """Waits for all kernels, and gives new arrays."""

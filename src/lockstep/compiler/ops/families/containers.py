@@ -23,6 +23,7 @@ from lockstep.compiler.lowering.registry import operator
 from lockstep.compiler.ops.families import shaping
 from lockstep.compiler.ops.families.control_flow import require_arity
 from lockstep.compiler.ops.shared import views
+from lockstep.compiler.ops.shared.indexing import take
 from lockstep.dtypes import DType
 from lockstep.program.signature import ValueType
 
@@ -107,7 +108,15 @@ def sequence_at(b: Builder, sequence: Tensor, position: Tensor) -> Tensor:
         problem = "position {} is out of range for a sequence of length {}"
         b.require(ex.at_most(-length, place) & ex.less(place, length), problem, place, length)
         return step_slice(b, container.stack, 0, place + length * sizes.if_negative(place))
+    items = () if container.dtype.is_handle else container.items or ()
+    if position.data is None and position.size == 1 and len({x.shape for x in items}) == 1:
+        return take(b, _stacked(b, items, 0), views.reshape(b, position, ()), 0)
     return _take(b, container, "sequence_at", sequence, position)
+
+
+def _stacked(b: Builder, items: Sequence[Tensor], axis: int) -> Tensor:
+    pieces = [shaping.unsqueeze_by_attribute(b, item, axes=[axis]) for item in items]
+    return shaping.concat(b, *pieces, axis=axis)
 
 
 @operator("SequenceInsert")
@@ -186,8 +195,7 @@ def concat_from_sequence(b: Builder, sequence: Tensor, *, axis: int, new_axis: i
     if container.stack and container.stack.shape[0] != 0:
         return _joined(b, container.stack, axis, new_axis)
     if items := container.items:
-        pieces = [shaping.unsqueeze_by_attribute(b, x, axes=[axis] * new_axis) for x in items]
-        return shaping.concat(b, *pieces, axis=axis)
+        return _stacked(b, items, axis) if new_axis else shaping.concat(b, *items, axis=axis)
     options = {"axis": axis, "new_axis": bool(new_axis)}
     (first,) = b.host("sequence_at", [sequence, b.constant(0, DType.INT64)], [(DType.OBJECT, ())])
     shape = list(_element_shape(b, container, first))
