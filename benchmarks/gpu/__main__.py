@@ -1,8 +1,8 @@
 """Checks lockstep on the GPU against PyTorch in float64, then times it beside `torch.compile`.
 
 The peer has frozen weights, runs channels last, and is replayed as a CUDA graph. Both keep their
-inputs and outputs on the device; a time is the median of launch plus wait. onnxruntime-gpu is timed
-too where it is installed. The exit status is 1 for a wrong result.
+inputs and outputs on the device; a time is the median of launch plus wait. onnxruntime-gpu stands
+beside `fp32` with its own default, which is TF32. The exit status is 1 for a wrong result.
 """
 
 import argparse
@@ -26,6 +26,7 @@ CONTEXT = multiprocessing.get_context("spawn")
 MAIN_NETWORKS, MAIN_CASES = ("resnet50", "bert-base"), slice(2)
 COMMON_MODES, MAIN_MODES = ("fp16", "tf32"), ("fp16", "tf32", "fp32", "generic")
 COMPILES_AT_ONCE = 3
+PEERS = PEER, ONNXRUNTIME
 
 
 def list_trials(arguments, folder):
@@ -36,7 +37,8 @@ def list_trials(arguments, folder):
             for mode in arguments.modes or (MAIN_MODES if is_main else COMMON_MODES):
                 by_precision[MODES[mode][1]].append(mode)
             for precision, modes in by_precision.items():
-                yield Trial(network, case, precision, tuple(modes), folder / f"{network}.onnx")
+                model, peers = folder / f"{network}.onnx", tuple(arguments.peers)
+                yield Trial(network, case, precision, tuple(modes), model, peers)
 
 
 def fill_cache(chosen):
@@ -82,9 +84,9 @@ def report(trial, result, speeds):
         return False
     times = result.milliseconds
     for mode in trial.modes:
-        speed = times[PEER] / times[mode] if {PEER, mode} <= times.keys() else None
-        speeds[f"{trial.network} {trial.case}"][PEER, mode] = speed
-        errors = result.errors[mode], result.distances_from_cpu.get(mode), result.errors[PEER]
+        ratios = [times[x] / times[mode] if {x, mode} <= times.keys() else None for x in PEERS]
+        speeds[f"{trial.network} {trial.case}"][PEER, mode] = ratios[0]
+        errors = result.errors[mode], result.distances_from_cpu.get(mode), result.errors.get(PEER)
         print_row(
             trial.network,
             trial.case,
@@ -92,9 +94,9 @@ def report(trial, result, speeds):
             *["" if error is None else f"{error:.1e}" for error in errors],
             *[
                 f"{times[x]:.3f}" if x in times else "wrong" * (x in result.errors)
-                for x in (mode, PEER, ONNXRUNTIME)
+                for x in (mode, *PEERS)
             ],
-            f"{speed:.2f}" if speed else "",
+            *[f"{ratio:.2f}" if ratio else "" for ratio in ratios],
         )
     return times.keys() >= set(trial.modes)
 
@@ -115,6 +117,7 @@ def main():
     parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--models", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--modes", nargs="+", choices=MODES, help="by default, those of the docs")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, help="by default, both")
     parser.add_argument("--seconds", type=float, default=0.5, help="for each timing")
     parser.add_argument("--jobs", type=int, default=4, help="trials at once; each takes 3 GB")
     parser.add_argument("--folder", type=Path, help="keeps the exported models")
@@ -122,7 +125,8 @@ def main():
     arguments = parser.parse_args()
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = os.environ["OMP_NUM_THREADS"] = "1"
     errors = "error", "from the CPU", "peer's error"
-    print_header("model", "case", "mode", *errors, "lockstep, ms", PEER, ONNXRUNTIME, "speed")
+    ratios = [f"speed over {peer}" for peer in PEERS]
+    print_header("model", "case", "mode", *errors, "lockstep, ms", *PEERS, *ratios)
     speeds, passed = defaultdict(dict), []
     with tempfile.TemporaryDirectory() as temporary:
         os.environ.setdefault("LOCKSTEP_CACHE_DIR", temporary)

@@ -12,6 +12,11 @@ def images(batch, height=224, width=224):
     return {"images": rng.standard_normal((batch, 3, height, width), np.float32)}
 
 
+def spectrograms(batch):
+    """Of 30 seconds, as Whisper takes them."""
+    return {"features": np.random.default_rng(0).standard_normal((batch, 80, 3000), np.float32)}
+
+
 def tokens(batch, length):
     """The first row is full, and the others are padded."""
     rng = np.random.default_rng(length)
@@ -42,5 +47,6 @@ CASES = {
     "bert-base": _batches(tokens, (1, 32), 128) | _batches(tokens, (1, 32), 512),
     "vit-b16": _batches(images, (1, 32), 224, 224),
     "detr": _batches(images, (1, 4), 800, 1066),
+    "whisper-encoder": _batches(spectrograms, (1,)),
     "gpt2": {"1, after 128": functools.partial(decoding, 1, 128)},
 }

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from benchmarks.gpu.cases import GPT2_CACHE, decoding, images, tokens
+from benchmarks.gpu.cases import GPT2_CACHE, decoding, images, spectrograms, tokens
 
 IMAGE_AXES = {0: "batch", 2: "height", 3: "width"}
 TEXT_AXES = {0: "batch", 1: "sequence"}
@@ -104,6 +104,17 @@ def detr():
     return Network(module, images(2, 333, 500), {"images": IMAGE_AXES}, ["logits", "boxes"])
 
 
+def whisper_encoder():
+    """Of the size `base`."""
+    from transformers import WhisperConfig
+    from transformers.models.whisper.modeling_whisper import WhisperEncoder
+
+    sizes = {"d_model": 512, "encoder_layers": 6, "encoder_ffn_dim": 2048}
+    config = WhisperConfig(**sizes, encoder_attention_heads=8, attn_implementation="sdpa")
+    module = Call(WhisperEncoder(config), lambda model, x: model(x)[:1])
+    return Network(module, spectrograms(2), {"features": {0: "batch"}}, ["last_hidden_state"])
+
+
 def gpt2():
     """With a key-value cache, which goes in and comes out one token longer."""
     from transformers import DynamicCache, GPT2Config, GPT2LMHeadModel
@@ -124,5 +135,5 @@ def gpt2():
 
 def network_named(name):
     torch.manual_seed(0)
-    makers = resnet50, efficientnet_b0, vit_b16, bert_base, detr, gpt2
+    makers = resnet50, efficientnet_b0, vit_b16, bert_base, detr, whisper_encoder, gpt2
     return {maker.__name__: maker for maker in makers}[name.replace("-", "_")]()

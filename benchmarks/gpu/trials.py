@@ -7,7 +7,7 @@ from pathlib import Path
 import onnxruntime
 
 import lockstep
-from benchmarks.gpu.bound import CUDA, bound_run, open_session
+from benchmarks.gpu.bound import bound_run, open_peer, open_session
 from benchmarks.gpu.cases import CASES
 from lockstep.diagnosis.tolerances import TOLERANCES, relative_error
 from lockstep.tools.bench.timing import time_interleaved
@@ -24,6 +24,7 @@ class Trial:
     precision: str
     modes: tuple[str, ...]
     model: Path
+    peers: tuple[str, ...]
 
 
 @dataclass
@@ -57,7 +58,9 @@ def work(trial, seconds, gpu_lock, connection):
     network, feed = network_named(trial.network), CASES[trial.network][trial.case]()
     with gpu_lock:
         expected = exact_outputs(network, feed)
-    runs = {PEER: compiled_run(network, feed, trial.precision, gpu_lock)}
+    runs = {}
+    if PEER in trial.peers:
+        runs[PEER] = compiled_run(network, feed, trial.precision, gpu_lock)
     connection.send("compiled")
     connection.recv()
     runs |= _our_runs(trial, feed)
@@ -67,8 +70,8 @@ def work(trial, seconds, gpu_lock, connection):
         result.distances_from_cpu = {x: worst_error(runs[x][1], on_cpu) for x in trial.modes}
     connection.send("checked")
     connection.recv()
-    tolerance = TOLERANCES[trial.precision]
-    right = {name: run for name, (run, _) in runs.items() if result.errors[name] <= tolerance}
+    limits = dict.fromkeys(runs, TOLERANCES[trial.precision]) | {ONNXRUNTIME: TOLERANCES["tf32"]}
+    right = {name: run for name, (run, _) in runs.items() if result.errors[name] <= limits[name]}
     result.milliseconds = {
         name: x.median_ms for name, x in time_interleaved(right, seconds).items()
     }
@@ -80,9 +83,6 @@ def work(trial, seconds, gpu_lock, connection):
 
 def _our_runs(trial, feed):
     runs = {x: bound_run(lockstep, open_session(trial.model, x), feed) for x in trial.modes}
-    if CUDA in onnxruntime.get_available_providers() and trial.precision in ("fp32", "tf32"):
-        provider = CUDA, {"use_tf32": str(int(trial.precision == "tf32"))}
-        session = onnxruntime.InferenceSession(trial.model, providers=[provider])
-        if session.get_providers()[0] == CUDA:
-            runs[ONNXRUNTIME] = bound_run(onnxruntime, session, feed)
+    if ONNXRUNTIME in trial.peers and trial.precision == "fp32":
+        runs[ONNXRUNTIME] = bound_run(onnxruntime, open_peer(trial.model), feed)
     return runs
