@@ -103,6 +103,13 @@ def test_cuda_constant_weights_keep_infinities_and_nan(gpu, precision):
     )
 
 
+def test_cuda_split_weights_leave_nothing_where_products_cancel(gpu):
+    x, w = np.zeros((70, 64), np.float32), np.zeros((64, 48), np.float32)
+    x[:, :2], w[0], w[1] = [2, -1], 1, 2
+    model = parse("(float[N, 64] x) => (float y) { a = Neg(x) y = MatMul(a, w) }", w=w)
+    assert not run(model, {"x": x}, "cuda")[0].any()
+
+
 @pytest.mark.parametrize("spread", [0.1, 1], ids=["even", "with weights below float16's range"])
 def test_cuda_float16_attention_keeps_infinite_values(gpu, spread):
     graph = """(float16[40, 32] q, float16[32, 70] k, float16[70, 24] v) => (float16 y) {

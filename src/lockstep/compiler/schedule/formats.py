@@ -16,6 +16,7 @@ from lockstep.dtypes import Array, DType, integer_type
 # Half of the last place of TF32, and the bits that it keeps, in those of a float32.
 HALF_TF32_PLACE, TF32_BITS = 1 << 12, -(1 << 13)
 _TINY, _NEGLIGIBLE_BESIDE = np.float32(2.0**-126), np.float32(2.0**-100)
+_NEGLIGIBLE_SHARE = np.float32(2.0**-40)
 
 
 @dataclass(frozen=True)
@@ -133,6 +134,8 @@ def _halves(values: Array) -> list[Array]:
     """Both have the weight's sign, and the low one is not zero.
 
     So their products with an infinite input agree with each other, and do not add up to NaN.
+    Where nothing is left for the low half, it is a negligible share of the high one. Its products
+    then cancel wherever those of the weights do, and leave no trace in a sum of zero.
     """
     values = np.ascontiguousarray(values, np.float32)
     upper = (values.view(np.int32) & np.int32(TF32_BITS)).view(np.float32)
@@ -141,7 +144,9 @@ def _halves(values: Array) -> list[Array]:
     bits += np.int32(HALF_TF32_PLACE)
     bits &= np.int32(TF32_BITS)
     exact = np.nonzero(lower == 0)
-    lower[exact] = np.copysign(_TINY, upper[exact]) * (np.abs(upper[exact]) > _NEGLIGIBLE_BESIDE)
+    size = np.abs(upper[exact])
+    trace = np.maximum(size, _TINY / _NEGLIGIBLE_SHARE) * _NEGLIGIBLE_SHARE
+    lower[exact] = np.copysign(trace * (size > _NEGLIGIBLE_BESIDE), upper[exact])
     return [upper, lower]
 
 
