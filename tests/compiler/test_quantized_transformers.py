@@ -124,6 +124,7 @@ def test_cuda_gives_the_same_codes_where_triton_refuses_a_kernel(kind, monkeypat
     weights = n.node("DequantizeLinear", n.constant(whole(24, 16, 3, 3).astype(CODES[kind])), "one")
     n.constants["one"] = np.float32(1)
     y = n.node("Conv<pads = [1, 1, 1, 1]>", n.rounded("x", -1, zero=77), weights)
+    y = n.node("Add", n.rounded(y, -1, zero=100), n.constant(whole(24, 5, 7)))
     model = n.model("[1, 16, 5, 7]", n.rounded(y, 0))
     assert_exact(model, [{"x": whole(1, 16, 5, 7)}], "cuda", precision="fp16")
 

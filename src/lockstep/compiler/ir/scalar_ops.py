@@ -90,6 +90,7 @@ SCALAR_OPS: dict[str, ScalarOp] = {
     "rough_inverse": ScalarOp("f", np.reciprocal),
     # The GPU's conversions to codes, which saturate. Only its scheduler makes them.
     "nearest_byte": ScalarOp("f", lambda x: convert(np.rint(x), DType.UINT8), result=DType.UINT8),
+    "byte_range": ScalarOp("f", lambda x: np.fmin(np.fmax(x, 0), DType.UINT8.limits[1])),
     "nearest_e4m3": ScalarOp("f", _nearest_e4m3, result=DType.UINT8),
     "lt": ScalarOp("fi", np.less, compares=True),
     "le": ScalarOp("fi", np.less_equal, compares=True),

@@ -59,6 +59,9 @@ def emit_operation(function: Function, node: Apply, operands: Sequence[Value]) -
             return function.call(
                 byte, f"llvm.fptoui.sat.{byte.suffix}.{first.type.suffix}", nearest
             )
+        case "byte_range":
+            low, high = (function.constant(first.type, x) for x in DType.UINT8.limits)
+            return function.intrinsic("minnum", function.intrinsic("maxnum", first, low), high)
         case "nearest_e4m3":
             return _nearest_e4m3(function, first)
         case "bitcast":

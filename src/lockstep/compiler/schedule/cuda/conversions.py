@@ -43,9 +43,7 @@ def _as_float(node: Expr) -> Expr:
     match node:
         case Apply(name="cast", dtype=DType.FLOAT32, operands=(Apply(name="cast") as whole,)):
             if found := rounded_from(whole.operands[0] if whole.dtype is DType.INT32 else whole):
-                code, largest = _rounded(*found), DType.UINT8.limits[1]
-                raised = ex.select(code > 0, code, 0)
-                return ex.select(raised < largest, raised, largest)
+                return ex.apply("byte_range", _rounded(*found))
     return node
 
 

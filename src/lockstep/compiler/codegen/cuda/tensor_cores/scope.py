@@ -36,6 +36,7 @@ _FORMS = {
     "round_half": "{}.to(tl.float16).to(tl.float32)",
     "rough_exp2": instruction("ex2.approx.ftz.f32"),
     "rough_inverse": instruction("rcp.approx.ftz.f32"),
+    "byte_range": "tl.minimum(tl.maximum({}, 0.0), 255.0)",
     # The assembler makes two instructions of this.
     "nearest_byte": packing(
         ".reg .s32 whole<5>;",
