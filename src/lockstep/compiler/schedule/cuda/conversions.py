@@ -10,7 +10,13 @@ from lockstep.compiler.ir.byte_rounding import ROUNDER, rounded_from
 from lockstep.compiler.ir.expressions import Apply, Expr
 from lockstep.compiler.ir.traversal import transform
 from lockstep.compiler.schedule.context import Context
-from lockstep.compiler.schedule.kernels import Kernel, ProductKernel, map_expressions
+from lockstep.compiler.schedule.kernels import (
+    Kernel,
+    LoopKernel,
+    ProductKernel,
+    map_expressions,
+    volume,
+)
 from lockstep.dtypes import DType
 
 
@@ -22,6 +28,8 @@ def with_conversions(kernel: Kernel, context: Context) -> Kernel:
     # Other kernels wait for memory, and not for these instructions.
     if isinstance(kernel, ProductKernel) and kernel.product.unit == "tensor cores":
         native = replace(native, value=transform(transform(native.value, _as_float), _as_byte))
+    if isinstance(native, LoopKernel) and kernel.output.dtype is DType.UINT8:
+        native = replace(native, value=transform(native.value, _in_whole_registers))
     is_wanted = native != kernel and context.ledger.allow("native_codes", kernel.origins)
     return native if is_wanted else kernel
 
@@ -44,6 +52,14 @@ def _as_float(node: Expr) -> Expr:
         case Apply(name="cast", dtype=DType.FLOAT32, operands=(Apply(name="cast") as whole,)):
             if found := rounded_from(whole.operands[0] if whole.dtype is DType.INT32 else whole):
                 return ex.apply("byte_range", _rounded(*found))
+    return node
+
+
+def _in_whole_registers(node: Expr) -> Expr:
+    """A window's maximum of bytes would be packed and unpacked again at each step."""
+    match node:
+        case ex.Fold(operation="max", dtype=DType.UINT8) if isinstance(volume(node.over), int):
+            return ex.cast(ex.Fold("max", node.over, ex.cast(node.body, DType.UINT32)), node.dtype)
     return node
 
 
