@@ -146,7 +146,7 @@ class _Buffers:
             self.pairs.append(
                 (first, first if is_in_place else workspace.empty(shape, first.dtype))
             )
-            input_slot = dict(state.segment.inputs).get(given.value)
+            input_slot = state.input_slots.get(given.value)
             carried_fields.append(
                 {
                     Carried.INPUT_SLOT: self.slot_address(input_slot),

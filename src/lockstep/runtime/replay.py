@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,11 +22,11 @@ from lockstep.runtime.host_stages import HostStage, HostStages
 from lockstep.runtime.native import word_address, words
 from lockstep.runtime.repeating import RecordedLoop
 from lockstep.runtime.segments import SegmentState
-from lockstep.runtime.tensors import Tensor
+from lockstep.runtime.tensors import GpuTensor, Tensor
 from lockstep.runtime.values import Value
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Launch:
     """The slots of `inputs` and `outputs` get new addresses in each run. All else is in `table`.
 
@@ -157,6 +157,8 @@ class Replay:
         self._must_wait = is_bound and not workspace.uses_host_memory
         for given, feed in zip(execution.program.inputs, feeds, strict=True):
             self._add_input(-1 if given is None else given.value, feed, inputs)
+        # A bound tensor on a GPU changes only through `change_inputs`.
+        self._compared = [i for i, x in enumerate(feeds) if type(x) is not GpuTensor]
         # Checks alone need no stage, unless a bound input changes its shape.
         needed = [x for x in path if is_bound or not _only_checks(x)]
         self._stages: list[_Stage] = list(self._uploading())
@@ -291,7 +293,7 @@ class Replay:
     def _resize(self, first: int, symbols: Mapping[str, int], numbers: Collection[int]) -> bool:
         """Plans the stages from `first` on anew. The tensors with these `numbers` have moved."""
         self._expects_changes = True
-        for place, stage in enumerate(self._stages[first:], first):
+        for stage in self._stages[first:]:
             if isinstance(stage, _Repetition):
                 return False
             if not isinstance(stage, _Launch):
@@ -301,11 +303,11 @@ class Replay:
                 state.restore(stage.table)
             if not state.resize(symbols):
                 return False
-            for number, slot in state.segment.inputs:
-                if number in numbers and number in self._kept:
-                    state.table[slot] = self._kept[number].address
-            state.restored = table = bytes(state.table)
-            self._stages[place] = replace(stage, table=table, launch=self._launcher_of(state))
+            for number in numbers:
+                if number in state.input_slots and number in self._kept:
+                    state.table[state.input_slots[number]] = self._kept[number].address
+            state.restored = stage.table = bytes(state.table)
+            stage.launch = self._launcher_of(state)
         return True
 
     def _change_input(self, position: int, feed: Any) -> bool:
@@ -331,7 +333,8 @@ class Replay:
         workspace, faults, arrays = self.workspace, self._faults, self._host.constants.copy()
         if workspace.generation != self._generation:
             return None
-        for position, (number, shape) in enumerate(self._inputs):
+        for position in self._compared:
+            number, shape = self._inputs[position]
             arrays[number] = feed = feeds[position]
             if (feed.shape if type(feed) is np.ndarray else feed) != shape:
                 return None

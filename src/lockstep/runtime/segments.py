@@ -46,6 +46,7 @@ class SegmentState:
         self._symbol_slots, self._words = dict(segment.symbols), np.frombuffer(self.table, np.int64)
         self._shape_slots = np.array([slot for x in segment.outputs for slot in x.shape], np.intp)
         self._planned_for: tuple[int, object] | None = None
+        self.input_slots = dict(segment.inputs)
         self._nbytes, self.is_random = 0, draws_samples(segment)
         self.restored: bytes | None = None
 
@@ -75,11 +76,11 @@ class SegmentState:
         """
         table, slots = self.table, self._symbol_slots
         self._planned_for = self.restored = None
-        shapes = self._words[self._shape_slots]
+        shapes = self._words.take(self._shape_slots).tobytes()
         arena, scratch = table[Table.ARENA_BYTES], table[Table.SCRATCH_BYTES]
         for name in symbols.keys() & slots.keys():
             table[slots[name]] = symbols[name]
-        if self.plan(table) or (self._words[self._shape_slots] != shapes).any():
+        if self.plan(table) or self._words.take(self._shape_slots).tobytes() != shapes:
             return False
         self.calls.load_what_is_needed()
         return bool(table[Table.ARENA_BYTES] <= arena and table[Table.SCRATCH_BYTES] <= scratch)

@@ -202,7 +202,9 @@ class CudaWorkspace(Workspace):
     def launch(self, calls: Calls) -> None:
         """The table holds every size and address, so an equal table means equal launches."""
         graph = None
-        if len(calls.launches) >= _FEWEST_LAUNCHES_IN_A_GRAPH:
+        if calls.drift is not None and calls.drift.graph is not None:
+            graph = self._updated(calls)
+        elif len(calls.launches) >= _FEWEST_LAUNCHES_IN_A_GRAPH:
             graph = self._graph(calls, bytes(calls.table), runs_without=1) or self._updated(calls)
         if graph is None:
             self.check(self.call(calls.function, calls.all, calls.all))
@@ -211,7 +213,7 @@ class CudaWorkspace(Workspace):
 
     def _updated(self, calls: Calls) -> Graph | None:
         calls.drift = drift = calls.drift or Drift(self._card, calls)
-        return drift.graph(calls, lambda: self._described(calls, 0, len(calls.launches)))
+        return drift.follow(calls, lambda: self._described(calls, 0, len(calls.launches)))
 
     def launch_unrolled(
         self, calls: Calls, key: Hashable, count: int, iterations: Iterable[object]
