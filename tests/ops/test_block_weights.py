@@ -4,6 +4,7 @@ import functools
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 from support.compiling import compile_for, gpu_target
 from support.engines import (
@@ -14,6 +15,7 @@ from support.engines import (
     skip_unless_present,
 )
 from support.models import parse, random
+from support.prepacking import for_mixed_gemm
 
 from lockstep.compiler.schedule.cpu import block_products
 from lockstep.program.target import CPU_TARGETS
@@ -101,6 +103,22 @@ def test_many_rows_take_several_blocks():
     for level in (0, 4):
         model = nbits(level=level)
         assert_matches(model, "cpu", lambda x, m=model: run(m, x, "reference"), counts=(600,))
+
+
+def prepacked(model, bits, layout):
+    packed = onnx.ModelProto.FromString(model.SerializeToString())
+    codes = onnx.numpy_helper.to_array(packed.graph.initializer[0])
+    rows = codes.reshape(len(codes), -1)
+    packed.graph.initializer[0].raw_data = for_mixed_gemm(rows, bits, layout == 2).tobytes()
+    packed.graph.node[0].attribute.append(onnx.helper.make_attribute("weight_prepacked", layout))
+    return packed
+
+
+@pytest.mark.parametrize(("bits", "layout"), [(2, 1), (4, 1), (4, 2), (8, 2)])
+def test_weights_that_are_prepacked_for_cuda(bits, layout):
+    model, x = nbits(bits, 64, depth=192, columns=32), feed(3, 192, 32)
+    (y,) = run(prepacked(model, bits, layout), x, "reference")
+    assert relative_error(y, run_onnxruntime(model, x)[0]) < 2e-6
 
 
 def test_no_rows(device):

@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
@@ -16,13 +17,21 @@ from lockstep.compiler.lowering.registry import operator
 from lockstep.compiler.ops.families.ranking import top_k_by_attribute
 from lockstep.compiler.ops.shared import activations, views
 from lockstep.compiler.ops.shared.attributes import require_choice
-from lockstep.compiler.ops.shared.expert_layers import QuantizedLayer, chosen_product, with_bias
+from lockstep.compiler.ops.shared.expert_layers import (
+    FLOAT4_BLOCKS,
+    Float4Layer,
+    QuantizedLayer,
+    chosen_product,
+    with_bias,
+)
 from lockstep.compiler.ops.shared.operands import require_one_type
 from lockstep.compiler.ops.shared.requirements import require_rank, require_shape
 from lockstep.compiler.ops.shared.routing import into_tiles, position_in
 from lockstep.compiler.ops.shared.softmax import softmax_over
 
 _INT8_ACCURACY = 4
+# Twice the jitter with which Phi-3.5-MoE was trained, as onnxruntime fixes it.
+_NEARLY_A_TIE = 0.02
 _ACTIVATIONS: dict[str, Callable[[Expr], Expr]] = {
     "relu": activations.relu,
     "relu2": lambda x: activations.relu(x) * activations.relu(x),
@@ -37,47 +46,76 @@ _Layer = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Activation:
-    """`fusion` is 1 if a gate and its linear part alternate, and 2 if they are two halves."""
+class _Attributes:
+    """Those that `MoE` and `QMoE` share.
 
-    name: str
-    fusion: int
-    alpha: float
-    beta: float
-    limit: float
-    limits_afterwards: bool
+    `swiglu_fusion` is 1 if a gate and its linear part alternate, and 2 if they are two halves.
+    """
 
-    def of(self, b: Builder, first: Tensor, third: Tensor | None) -> Tensor:
-        require_choice(b, "activation_type", self.name, (*_ACTIVATIONS, "swiglu"))
-        require_choice(b, "swiglu_fusion", self.fusion, range(3))
-        if third is not None:
-            require_shape(b, third, first.shape, "the result of fc3")
-            return b.map(first.dtype, first.shape, lambda *at: self._gated(first[at], third[at]))
-        if self.name not in ("swiglu", "geglu"):
-            return b.map(first.dtype, first.shape, lambda *at: _ACTIVATIONS[self.name](first[at]))
-        width = first.shape[2]
-        b.require(ex.equal(width % 2, 0), "{} outputs of fc1 cannot be paired", width)
-        step, gap = (1, width // 2) if self.fusion == 2 else (2, 1)
-        return b.map(
-            first.dtype,
-            (*first.shape[:2], width // 2),
-            lambda tile, row, i: self._gated(*(first[tile, row, i * step + x] for x in (0, gap))),
-        )
+    k: int = 1
+    normalize_routing_weights: int = 0
+    use_sparse_mixer: int = 0
+    activation_type: str = "relu"
+    activation_alpha: float = 1.0
+    activation_beta: float = 0.0
+    swiglu_fusion: int = 0
+    swiglu_limit: float = math.inf
+    swiglu_limit_after_activation: int = 0
 
-    def _gated(self, gate: Expr, linear: Expr) -> Expr:
-        if self.name != "swiglu":
-            return _ACTIVATIONS[self.name](gate) * linear
-        linear = activations.clip(linear, -self.limit, self.limit) + self.beta
-        if self.limits_afterwards:
-            return ex.apply("min", activations.swish(gate, self.alpha), self.limit) * linear
-        return activations.swish(ex.apply("min", gate, self.limit), self.alpha) * linear
+
+def _activated(b: Builder, given: _Attributes, first: Tensor, third: Tensor | None) -> Tensor:
+    name, gated = given.activation_type, functools.partial(_gated, given)
+    require_choice(b, "activation_type", name, (*_ACTIVATIONS, "swiglu"))
+    require_choice(b, "swiglu_fusion", given.swiglu_fusion, range(3))
+    if third is not None:
+        require_shape(b, third, first.shape, "the result of fc3")
+        return b.map(first.dtype, first.shape, lambda *at: gated(first[at], third[at]))
+    if name not in ("swiglu", "geglu"):
+        return b.map(first.dtype, first.shape, lambda *at: _ACTIVATIONS[name](first[at]))
+    width = first.shape[2]
+    b.require(ex.equal(width % 2, 0), "{} outputs of fc1 cannot be paired", width)
+    step, gap = (1, width // 2) if given.swiglu_fusion == 2 else (2, 1)
+    return b.map(
+        first.dtype,
+        (*first.shape[:2], width // 2),
+        lambda tile, row, i: gated(*(first[tile, row, i * step + x] for x in (0, gap))),
+    )
+
+
+def _gated(given: _Attributes, gate: Expr, linear: Expr) -> Expr:
+    if given.activation_type != "swiglu":
+        return _ACTIVATIONS[given.activation_type](gate) * linear
+    alpha, limit = given.activation_alpha, given.swiglu_limit
+    linear = activations.clip(linear, -limit, limit) + given.activation_beta
+    if given.swiglu_limit_after_activation:
+        return ex.apply("min", activations.swish(gate, alpha), limit) * linear
+    return activations.swish(ex.apply("min", gate, limit), alpha) * linear
+
+
+def _sparse_shares(b: Builder, logits: Tensor, highest: Tensor, choices: Tensor) -> Tensor:
+    """SparseMixer, as in Phi-3.5-MoE: a softmax over the experts that nearly tie with a choice."""
+
+    def weight(at: Shape, over: Shape) -> Expr:
+        (token, rank), (expert,) = at, over
+        score, peak = logits[token, expert], highest[token, rank]
+        is_far = (peak - score) / ex.apply("max", abs(score), peak) > _NEARLY_A_TIE
+        is_taken = ex.less(0, rank) & ex.equal(choices[token, 0], expert)
+        return ex.select(is_far | is_taken, 0, ex.apply("exp", score - peak))
+
+    sums = b.reduce("add", logits.dtype.computed, choices.shape, logits.shape[1:], weight)
+    return b.map(sums.dtype, sums.shape, lambda *at: 1 / sums[at])
 
 
 def _routes(
-    b: Builder, logits: Tensor, given: Tensor | None, k: int, normalizes: bool
+    b: Builder, logits: Tensor, given: Tensor | None, attributes: _Attributes
 ) -> tuple[Tensor, Tensor]:
     """The experts of each token, and their shares in its result."""
+    k, normalizes = attributes.k, attributes.normalize_routing_weights
     highest, choices = top_k_by_attribute(b, logits, k=k)
+    if attributes.use_sparse_mixer:
+        if k != 2 or given is not None:
+            raise b.invalid(f"use_sparse_mixer needs no router_weights, and a k of 2, not {k}")
+        return choices, _sparse_shares(b, logits, highest, choices)
     if given is None and normalizes:
         return choices, softmax_over(b, highest, [1], logits.dtype.computed)
     every = given or softmax_over(b, logits, [1], logits.dtype.computed)
@@ -101,7 +139,7 @@ def _mixture(
     routes: tuple[Tensor, Tensor],
     experts: int,
     layers: tuple[_Layer, _Layer, _Layer | None],
-    activation: _Activation,
+    attributes: _Attributes,
 ) -> Tensor:
     require_rank(b, x, 2, "its input", or_more=True)
     (choices, shares), (first, second, third) = routes, layers
@@ -116,7 +154,7 @@ def _mixture(
         lambda tile, row, i: tokens[tiles.token_at(tile, row), i],
     )
     linear = third(inputs, tiles.experts) if third else None
-    hidden = activation.of(b, first(inputs, tiles.experts), linear)
+    hidden = _activated(b, attributes, first(inputs, tiles.experts), linear)
     results = second(views.converted(b, hidden, x.dtype), tiles.experts)
     b.require_equal(results.shape[2], width, "the widths of fc2's result and of the input")
 
@@ -128,11 +166,7 @@ def _mixture(
     )
 
 
-def _expert_count(
-    b: Builder, logits: Tensor, weights: Tensor, k: int, use_sparse_mixer: int
-) -> int:
-    if use_sparse_mixer:
-        raise b.unsupported("use_sparse_mixer")
+def _expert_count(b: Builder, logits: Tensor, weights: Tensor, k: int) -> int:
     if k < 1:
         raise b.invalid(f"k is {k}, but must be at least 1")
     require_rank(b, logits, 2, "router_probs")
@@ -152,18 +186,10 @@ def mixture_of_experts(
     bias2: Tensor | None = None,
     weights3: Tensor | None = None,
     bias3: Tensor | None = None,
-    *,
-    k: int = 1,
-    normalize_routing_weights: int = 0,
-    use_sparse_mixer: int = 0,
-    activation_type: str = "relu",
-    activation_alpha: float = 1.0,
-    activation_beta: float = 0.0,
-    swiglu_fusion: int = 0,
-    swiglu_limit: float = math.inf,
-    swiglu_limit_after_activation: int = 0,
+    **shared: Any,
 ) -> Tensor:
-    experts = _expert_count(b, logits, weights1, k, use_sparse_mixer)
+    attributes = _Attributes(**shared)
+    experts = _expert_count(b, logits, weights1, attributes.k)
 
     def layer(weights: Tensor, bias: Tensor | None, inputs: Tensor, chosen: Tensor) -> Tensor:
         require_one_type(x, weights)
@@ -173,16 +199,8 @@ def mixture_of_experts(
 
     first, second = (functools.partial(layer, *x) for x in ((weights1, bias1), (weights2, bias2)))
     third = functools.partial(layer, weights3, bias3) if weights3 else None
-    activation = _Activation(
-        name=activation_type,
-        fusion=swiglu_fusion,
-        alpha=activation_alpha,
-        beta=activation_beta,
-        limit=swiglu_limit,
-        limits_afterwards=bool(swiglu_limit_after_activation),
-    )
-    routes = _routes(b, logits, None, k, bool(normalize_routing_weights))
-    return _mixture(b, x, routes, experts, (first, second, third), activation)
+    routes = _routes(b, logits, None, attributes)
+    return _mixture(b, x, routes, experts, (first, second, third), attributes)
 
 
 @operator("QMoE", domain="com.microsoft")
@@ -203,8 +221,9 @@ def quantized_mixture_of_experts(
     zero_points2: Tensor | None = None,
     zero_points3: Tensor | None = None,
     router_weights: Tensor | None = None,
-    *float_scales: Tensor | None,
-    k: int = 1,
+    expert_scales1: Tensor | None = None,
+    expert_scales2: Tensor | None = None,
+    *activation_scales: Tensor | None,
     expert_weight_bits: int = 4,
     fc1_expert_weight_bits: int | None = None,
     fc2_expert_weight_bits: int | None = None,
@@ -213,41 +232,57 @@ def quantized_mixture_of_experts(
     quant_type: str = "int",
     weights_prepacked: int = -1,
     accuracy_level: int = 0,
-    normalize_routing_weights: int = 0,
-    use_sparse_mixer: int = 0,
-    activation_type: str = "relu",
-    activation_alpha: float = 1.0,
-    activation_beta: float = 0.0,
-    swiglu_fusion: int = 0,
-    swiglu_limit: float = math.inf,
-    swiglu_limit_after_activation: int = 0,
+    **shared: Any,
 ) -> Tensor:
-    """The shape of the scales gives the size of a block."""
-    if quant_type != "int" or weights_prepacked == 1:
-        raise b.unsupported("a weight in floats, or prepacked for onnxruntime's CUDA kernels,")
-    experts = _expert_count(b, logits, codes1, k, use_sparse_mixer)
+    """The shape of the scales gives the size of a block.
 
-    def layer(
-        bits: int | None, codes: Tensor, scales: Tensor | None, *more: Tensor | None
-    ) -> _Layer:
-        if scales is None:
-            raise b.invalid("integer weights need their scales")
-        may_quantize = accuracy_level == _INT8_ACCURACY
-        bits = bits or expert_weight_bits
-        return QuantizedLayer(b, experts, may_quantize, bits, codes, scales, *more)
+    onnxruntime's default layout of integers depends on its provider. Here the shapes tell.
+    """
+    if quant_type not in ("int", *FLOAT4_BLOCKS):
+        raise b.unsupported(f"the quant_type {quant_type!r}")
+    require_choice(b, "weights_prepacked", weights_prepacked, (-1, 0, 1))
+    attributes = _Attributes(**shared)
+    experts = _expert_count(b, logits, codes1, attributes.k)
+    is_transposed = any(
+        scales is not None and codes.shape[1:2] != scales.shape[1:2] and codes.data is not None
+        for codes, scales in ((codes1, scales1), (codes2, scales2))
+    )
+
+    def layer(bits: int | None, *tensors: Tensor | None) -> _Layer:
+        codes, scales, zero_points, bias, expert_scales = tensors
+        if codes is None or scales is None:
+            raise b.invalid("quantized weights need their scales")
+        if quant_type == "int":
+            return QuantizedLayer(
+                b=b,
+                experts=experts,
+                may_quantize=accuracy_level == _INT8_ACCURACY,
+                bits=bits or expert_weight_bits,
+                codes=codes,
+                scales=scales,
+                zero_points=zero_points,
+                bias=bias,
+                is_prepacked=is_transposed if weights_prepacked == -1 else weights_prepacked == 1,
+            )
+        if expert_scales is None or zero_points is not None:
+            raise b.invalid(f"{quant_type} needs global scales, and has no zero points or fc3")
+        return Float4Layer(
+            b=b,
+            experts=experts,
+            kind=quant_type,
+            codes=codes,
+            scales=scales,
+            expert_scales=expert_scales,
+            bias=bias,
+            are_in_rows=quant_type == "nvfp4" and weights_prepacked == 1,
+        )
 
     layers = (
-        layer(fc1_expert_weight_bits, codes1, scales1, zero_points1, bias1),
-        layer(fc2_expert_weight_bits, codes2, scales2, zero_points2, bias2),
-        layer(fc3_expert_weight_bits, codes3, scales3, zero_points3, bias3) if codes3 else None,
+        layer(fc1_expert_weight_bits, codes1, scales1, zero_points1, bias1, expert_scales1),
+        layer(fc2_expert_weight_bits, codes2, scales2, zero_points2, bias2, expert_scales2),
+        layer(fc3_expert_weight_bits, codes3, scales3, zero_points3, bias3, None)
+        if codes3
+        else None,
     )
-    activation = _Activation(
-        name=activation_type,
-        fusion=swiglu_fusion,
-        alpha=activation_alpha,
-        beta=activation_beta,
-        limit=swiglu_limit,
-        limits_afterwards=bool(swiglu_limit_after_activation),
-    )
-    routes = _routes(b, logits, router_weights, k, bool(normalize_routing_weights))
-    return _mixture(b, x, routes, experts, layers, activation)
+    routes = _routes(b, logits, router_weights, attributes)
+    return _mixture(b, x, routes, experts, layers, attributes)

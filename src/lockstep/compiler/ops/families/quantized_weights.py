@@ -19,6 +19,7 @@ from lockstep.compiler.ops.shared.attributes import require_choice
 from lockstep.compiler.ops.shared.block_weights import block_matrix, block_product, packed_field
 from lockstep.compiler.ops.shared.broadcasting import elementwise, require_stretchable
 from lockstep.compiler.ops.shared.indexing import index_reader
+from lockstep.compiler.ops.shared.prepacked import from_mixed_gemm
 from lockstep.compiler.ops.shared.products import matrix_product
 from lockstep.compiler.ops.shared.quantization import real_value
 from lockstep.compiler.ops.shared.requirements import require_rank, require_shape
@@ -26,6 +27,7 @@ from lockstep.compiler.ops.shared.views import replaced
 from lockstep.dtypes import Array, DType
 
 _INT8_ACCURACY = 4
+_FOR_AMPERE, _FOR_HOPPER = 1, 2
 _FLOAT4 = tuple(x / 12 for x in (0, 1 / 16, 8, 12, 4, 6, 2, 3))
 # bitsandbytes' FP4, and the quantiles of a normal distribution that it calls NF4.
 _BNB4_CODEBOOKS = {
@@ -63,12 +65,14 @@ def matmul_nbits(
 ) -> Tensor:
     """An `accuracy_level` of 4 permits 8-bit activations. The other levels stay exact."""
     require_choice(b, "bits", bits, (2, 4, 8))
-    if weight_prepacked:
-        raise b.unsupported("a weight that is prepacked for one of onnxruntime's own kernels")
+    require_choice(b, "weight_prepacked", weight_prepacked, (0, _FOR_AMPERE, _FOR_HOPPER))
     if block_size < 1 or block_size * bits % 8:
         raise b.invalid(f"a block of {block_size} codes of {bits} bits does not fill whole bytes")
     if x.dtype is not scales.dtype:
         raise ex.TypeMismatch("its input and its scales must have one type")
+    if weight_prepacked:
+        is_for_hopper = weight_prepacked == _FOR_HOPPER
+        packed = from_mixed_gemm(b, packed, (N, K), bits, is_for_hopper=is_for_hopper)
     if b.assume(ex.less(0, packed.size)):
         weights = _Weights.in_rows(b, packed, scales, zero_points, (N, K), block_size, bits)
         product = _product(b, x, weights, block_of, accuracy_level == _INT8_ACCURACY)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,10 +16,15 @@ from lockstep.compiler.ir.sizes import Size
 from lockstep.compiler.lowering.builder import Builder
 from lockstep.compiler.ops.shared.attributes import require_choice
 from lockstep.compiler.ops.shared.block_weights import block_matrix, packed_field
+from lockstep.compiler.ops.shared.prepacked import from_columns, from_mixed_gemm
 from lockstep.compiler.ops.shared.quantization import real_value
 from lockstep.compiler.ops.shared.requirements import require_rank, require_shape
 from lockstep.compiler.ops.shared.routing import position_in
 from lockstep.dtypes import Array, DType
+
+# The length of a block, and the type of its scale, by onnxruntime's names for MXFP4 and NVFP4.
+FLOAT4_BLOCKS = {"fp4": (32, DType.FLOAT8_E8M0FNU), "nvfp4": (16, DType.FLOAT8_E4M3FN)}
+_FLOAT4_LEVELS = tuple(sign * x for sign in (1.0, -1.0) for x in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
 
 
 def with_bias(b: Builder, x: Tensor, bias: Tensor | None, chosen: Tensor, experts: int) -> Tensor:
@@ -41,7 +46,7 @@ def chosen_product(b: Builder, x: Tensor, weights: Tensor, chosen: Tensor) -> Te
     return b.compute(prim.MatMul(b.tensor(x.dtype.computed, (*x.shape[:2], columns)), x, gathered))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class QuantizedLayer:
     """Scales of rank 2 are one for each row, and their zero points are packed along the rows."""
 
@@ -53,6 +58,7 @@ class QuantizedLayer:
     scales: Tensor
     zero_points: Tensor | None
     bias: Tensor | None
+    is_prepacked: bool
 
     def __call__(self, x: Tensor, chosen: Tensor) -> Tensor:
         b, depth = self.b, self.b.fixed(x.shape[2])
@@ -70,11 +76,11 @@ class QuantizedLayer:
         ):
             raise b.invalid(f"{depth} weights do not fill bytes of uint8 and {blocks} equal blocks")
         shape = (*rows, depth * self.bits // 8)
-        if shape != self.codes.shape == (self.experts, depth, rows[1] * self.bits // 8):
-            raise b.invalid(
-                "its codes are prepacked for onnxruntime's CUDA kernels. Export the model with "
-                "the builder's option qmoe_weights_prepacked=0"
-            )
+        if self.is_prepacked:
+            stored = self.experts, depth, rows[1] * self.bits // 8
+            require_shape(b, self.codes, stored, "the prepacked codes")
+            codes = from_mixed_gemm(b, self.codes, (b.fixed(rows[1]), depth), self.bits)
+            return replace(self, codes=codes, is_prepacked=False)(x, chosen)
         require_shape(b, self.codes, shape, "the codes")
         require_shape(b, self.scales, (*rows, blocks)[: self.scales.rank], "the scales")
         if self.zero_points:
@@ -111,3 +117,43 @@ class QuantizedLayer:
             return real_value(packed_field(self.codes, at, self.bits), self.scales[own], zero_point)
 
         return self.b.map(dtype, (*self.codes.shape[:2], depth), weight)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Float4Layer:
+    """Blocks of float4 with float8 scales, and one more scale for each expert.
+
+    The codes have the shape of the transposed matrices. They lie so too, unless `are_in_rows`.
+    """
+
+    b: Builder
+    experts: int
+    kind: str
+    codes: Tensor
+    scales: Tensor
+    expert_scales: Tensor
+    bias: Tensor | None
+    are_in_rows: bool
+
+    def __call__(self, x: Tensor, chosen: Tensor) -> Tensor:
+        b, depth, (block, scale_type) = self.b, self.b.fixed(x.shape[2]), FLOAT4_BLOCKS[self.kind]
+        require_rank(b, self.scales, 3, "an expert's scales")
+        rows = b.fixed(self.scales.shape[1])
+        if depth % block or rows % 2 or not rows * depth:
+            raise b.invalid(f"{rows} rows of {depth} weights are no pairs of blocks of {block}")
+        if (self.codes.dtype, self.scales.dtype) != (DType.UINT8, scale_type):
+            raise ex.TypeMismatch(f"{self.kind} needs codes of uint8 and scales of {scale_type}")
+        require_shape(b, self.codes, (self.experts, depth, rows // 2), "the codes")
+        require_shape(b, self.scales, (self.experts, rows, depth // block), "the scales")
+        require_shape(b, self.expert_scales, (self.experts,), "the global scales")
+        codes = self.codes if self.are_in_rows else from_columns(b, self.codes, (rows, depth), 4)
+        if codes.data is None or self.scales.data is None or self.expert_scales.data is None:
+            raise b.unsupported("a weight in float4 that is no constant")
+        factors = self.expert_scales.data.astype(np.float32)[:, None, None]
+        scales = (self.scales.data.astype(np.float32) * factors).reshape(-1, depth // block)
+        packed = codes.data.reshape(len(scales), -1)
+        if (matrix := block_matrix(packed, 4, block, scales, codebook=_FLOAT4_LEVELS)) is None:
+            raise b.invalid("the scales of its float4 weights are not all finite")
+        output = b.tensor(DType.FLOAT32, (*x.shape[:2], rows))
+        product = b.compute(prim.BlockMatMul(output, x, matrix, False, chosen))
+        return with_bias(b, product, self.bias, chosen, self.experts)
