@@ -9,6 +9,7 @@ import numpy as np
 _TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
 # More than a session remembers graphs for.
 _GROWING_STEPS = 32
+_GRAPHS = itertools.count(1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,9 +46,18 @@ def feed_for(session, model, step):
     return feed | {port.name: cache.copy() for port in ports}
 
 
+def run_options(package, graph=-1):
+    """onnxruntime records a CUDA graph for each number, and none for -1."""
+    if package.__name__ != "onnxruntime":
+        return None
+    options = package.RunOptions()
+    options.add_run_config_entry("gpu_graph_id", str(graph))
+    return options
+
+
 def repeater(package, session, feed, step, device):
     """A function that takes the step, and its logits. The GPU's tensors all stay on the GPU."""
-    results = session.run(None, feed)
+    results = session.run(None, feed, run_options(package))
     if device == "cpu" and step.capacity is None:
         return lambda: session.run(None, feed), results[0]
     binding, placed = session.io_binding(), package.OrtValue.ortvalue_from_numpy
@@ -59,13 +69,16 @@ def repeater(package, session, feed, step, device):
         values[port.name] = past or placed(np.full_like(result, np.nan), device, 0)
         binding.bind_ortvalue_output(port.name, values[port.name])
 
+    options = run_options(package, next(_GRAPHS))
+
     def run():
-        session.run_with_iobinding(binding)
+        session.run_with_iobinding(binding, options)
 
     for _ in range(3):
         run()
     logits = values["logits"].numpy().copy()
-    if not step.grows:
+    # Under its graph, onnxruntime keeps one mask of the whole capacity.
+    if not step.grows or (options is not None and device == "cuda"):
         return run, logits
     lengths = range(step.past + step.new, step.past + step.new + _GROWING_STEPS)
     masks = itertools.cycle([placed(np.ones((1, n), np.int64), device, 0) for n in lengths])
