@@ -59,6 +59,7 @@ _FOR_THE_HOST = {
     r"llvm\.nvvm\.mma\.m8n8k16\.row\.col\.u8\.s8": "emulated_integer_mma",
     r"llvm\.nvvm\.read\.ptx\.sreg\.(\w+)\.x": r"emulated_\1",
     r"llvm\.nvvm\.(\w+)[\w.]+": r"emulated_\1",
+    r"call (\{.*\}) asm sideeffect .ld\.global.*\((ptr %\w+)\)": r"load \1, \2",
     r" addrspace\(3\)|ptx_kernel |.*asm sideeffect.*": "",
     r"(?m)^(  (?:%\w+ = load|store) <\d+ x \w{3,6}>.*)ptr (%\w+), align (\d+)$": (
         r"  call void @require_alignment(ptr \2, i64 \3)\n\1ptr \2, align 1"

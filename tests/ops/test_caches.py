@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import onnx.reference
 import pytest
+from support.compiling import compile_for, gpu_target
 from support.engines import (
     assert_matches_onnxruntime,
     assert_same,
@@ -142,6 +143,37 @@ def test_a_shared_buffer_is_touched_only_where_it_is_in_use(device, monkeypatch)
     with pytest.raises(InvalidArgument, match="Output 'keys'"):
         run(growing | {"total": np.array(91, np.int32)})
     assert_same([x.numpy() for x in caches], before, 0, 0)
+
+
+@pytest.mark.parametrize(("heads", "depth"), [((6, 2), 16), ((10, 1), 144)])
+def test_cuda_attention_rotates_and_stores_a_float16_token(heads, depth):
+    rotations = {name: np.float16(x) for name, x in ANGLES.items()}
+    feed = step(1, 200, [199, 0, 64], heads, depth, np.float16)
+    outputs, inputs = OUTPUTS.replace("float", "float16"), INPUTS + ", cosines, sines"
+    model = grouped(feed, ", do_rotary = 1", inputs, heads, outputs, **rotations)
+    run_in_place, caches = bound_in_place("cuda", model, feed, PAIRS)
+    runner = open_model(model, "cuda")
+    expected = open_model(model, "reference").run(feed)
+    assert_same(runner.run(feed), expected, rtol=2e-3, atol=2e-3)
+    assert_same(run_in_place(feed), expected[0], rtol=2e-3, atol=2e-3)
+    for cache, past, present in zip(caches, PAIRS, expected[1:], strict=True):
+        wanted, new = feed[past].copy(), (range(3), slice(None), feed["lasts"])
+        wanted[new] = present[new]
+        assert_same(cache.numpy(), wanted, rtol=2e-3, atol=0)
+    before = [x.numpy().copy() for x in caches]
+    with pytest.raises(InvalidArgument, match="seqlens_k"):
+        run_in_place(feed | {"k": -feed["k"], "lasts": np.int32([200, -1, 200])})
+    assert_same([x.numpy() for x in caches], before, 0, 0)
+
+
+def test_attention_for_one_token_needs_no_scatter_and_keeps_its_cache_in_place():
+    feed = step(1, 200, [199], dtype=np.float16)
+    model = grouped(feed, outputs=OUTPUTS.replace("float", "float16"))
+    for given in model.graph.input[:3]:
+        given.type.tensor_type.shape.dim[1].dim_value = 1
+    segment = compile_for(model, gpu_target(90)).schedule.steps[-1]
+    assert "scatter" not in [x.template.kernel.kind for x in segment.kernels]
+    assert len(segment.overwritable()) == 2
 
 
 def test_layers_may_have_pasts_of_different_lengths(device):

@@ -78,7 +78,7 @@ class Launches:
                 tuple(sorted(kernel.origins)),
                 way.source.name,
                 (*own, *more_arguments, *self._pass_number(way)),
-                slot_of(self.plan.size_in(kernel, way.count)),
+                slot_of(self.plan.size_in(kernel, way.count) * kernel.chosen),
                 slot_of(self.plan.size_in(kernel, way.work)),
                 effort,
                 matrices=tuple(self._matrix(kernel, matrix) for matrix in way.matrices),

@@ -26,10 +26,14 @@ Axes = tuple[Index, ...]
 
 @dataclass(frozen=True)
 class Kernel:
-    """Writes `value` to the element that `place` would load, wherever its guard holds."""
+    """Writes `value` to the element that `place` would load, wherever its guard holds.
+
+    It runs at the sizes for which `chosen` is 1. Where that is 0, another kernel does its work.
+    """
 
     place: Expr
     value: Expr
+    chosen: Size = field(default=1, kw_only=True)
     origins: frozenset[int] = field(default=frozenset(), kw_only=True, compare=False)
 
     @property
@@ -196,10 +200,20 @@ class MatVecKernel(ContractionKernel):
     """A contraction that is a matrix-vector product over `streamed` for at most `few_rows`.
 
     Only more rows read `right`. If a kernel prepares that, it is empty and costs nothing otherwise.
+    On the GPU, a `right` that is still in blocks leaves more rows to other kernels.
+
+    If a single row `is_staged` in shared memory, it may do the work of other kernels too. `norm`
+    is the element of `left`, from the norm's input. The load `gate` in `value` is `gate_value`,
+    whose accumulator is the sum of `left * gate_weights`.
     """
 
     streamed: Operand
     few_rows: int
+    is_staged: bool = False
+    norm: Expr | None = None
+    gate: Expr | None = None
+    gate_value: Expr | None = None
+    gate_weights: Operand | None = None
 
     @property
     def operands(self) -> list[Operand]:
@@ -239,6 +253,9 @@ class AttentionKernel(ProductKernel):
     That in `value` is the mean of `values` over `position`, weighted by the scores' softmax.
     `padded` has the value of `position`, in tensors whose rows go on past the last one.
     With a `first_key` and an `end_key`, a row needs only the keys from one up to the other.
+
+    For a single query it may do the work of other kernels. `rotated` is the element of `query`,
+    from that kernel's inputs. It first stores `new_key` and `new_value` at their places in a cache.
     """
 
     batch: Axes
@@ -256,6 +273,11 @@ class AttentionKernel(ProductKernel):
     first_key: Expr | None = None
     end_key: Expr | None = None
     padded: Index | None = None
+    rotated: Expr | None = None
+    new_key: Expr | None = None
+    new_key_place: Expr | None = None
+    new_value: Expr | None = None
+    new_value_place: Expr | None = None
 
     @property
     def axes(self) -> Axes:
@@ -400,6 +422,14 @@ def volume(axes: Axes) -> Size:
 def has_many_rows(kernel: ContractionKernel, few: int) -> Size:
     """1 where it has more rows than `few`, otherwise 0."""
     return sizes.clamp(volume(kernel.rows) - few, 0, 1)
+
+
+def is_decoding(kernel: AttentionKernel) -> Size:
+    """1 for a single query, and else 0. With a key for each query, one is too rare to matter."""
+    rows = kernel.row.extent
+    if rows == kernel.position.extent:
+        return 0
+    return sizes.minimum(rows, 1) - sizes.clamp(rows - 1, 0, 1)
 
 
 _TYPICAL_EXTENT = 384

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
@@ -46,6 +46,7 @@ class Instance:
     sizes: tuple[Size, ...]
     origins: frozenset[int]
     copies: Tensor | None = None
+    chosen: Size = 1
 
     @property
     def output(self) -> Tensor:
@@ -68,7 +69,7 @@ def parameterize(
     Of the `constants`, tables that data picks a few rows from are no `weights`.
     """
     names = _Parameters()
-    general = map_expressions(map_axes(kernel, names.index), names.expression)
+    general = map_expressions(map_axes(replace(kernel, chosen=1), names.index), names.expression)
     streamed = {x.tensor for x in kernel.reads() if not x.computed} if constants else set()
     weights = tuple(
         (parameter, constants[buffer])
@@ -83,7 +84,8 @@ def parameterize(
         weights=weights,
         unaligned=tuple(x for buffer, x in names.buffers.items() if buffer in unaligned),
     )
-    return Instance(template, tuple(names.buffers), tuple(names.sizes), kernel.origins)
+    arguments = tuple(names.buffers), tuple(names.sizes)
+    return Instance(template, *arguments, kernel.origins, chosen=kernel.chosen)
 
 
 class _Parameters:

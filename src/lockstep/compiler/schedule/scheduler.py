@@ -15,11 +15,13 @@ from lockstep.compiler.schedule.arena import assign_bins
 from lockstep.compiler.schedule.context import Context
 from lockstep.compiler.schedule.cpu.conversions import with_float_codes
 from lockstep.compiler.schedule.cpu.staged_stores import thin_sums, with_staged_store
+from lockstep.compiler.schedule.cuda.block_products import unpack_in_panels
 from lockstep.compiler.schedule.cuda.conversions import with_conversions
 from lockstep.compiler.schedule.cuda.overlap import group_kernels
 from lockstep.compiler.schedule.cuda.products import kept_wide
 from lockstep.compiler.schedule.cuda.score_operands import store_score_operands
 from lockstep.compiler.schedule.cuda.side_codes import with_side_codes
+from lockstep.compiler.schedule.cuda.single_rows import fuse_single_rows
 from lockstep.compiler.schedule.cuda.storage import rounded_tensors
 from lockstep.compiler.schedule.drafting import draft
 from lockstep.compiler.schedule.epilogues import fuse_epilogues
@@ -115,6 +117,7 @@ def _segment(segment: prim.Graph, context: Context, stacked: Collection[Tensor])
     kernels = fuse_epilogues(kernels, stored | unfused, ledger)
     if isinstance(target, CudaTarget):
         kernels = store_score_operands([kept_wide(x, context) for x in kernels], drafts)
+        kernels = unpack_in_panels(fuse_single_rows(kernels, boundary, drafts), drafts)
     verify_kernels(kernels, segment)
     kernels = [order_loops(kernel, drafts.layouts) for kernel in kernels]
     if isinstance(target, CudaTarget):
@@ -136,6 +139,7 @@ def _segment(segment: prim.Graph, context: Context, stacked: Collection[Tensor])
     ]
     tensor_of = {buffer: tensor for tensor, buffer in tensors.items()}
     instances = update_in_place(instances, tensor_of, segment, unaligned, ledger)
+    instances = [instance for instance in instances if instance.chosen != 0]
     groups = group_kernels(instances, ledger) if overlaps else [[x] for x in instances]
     nbytes = {
         buffer: tensor.size * buffer.dtype.itemsize

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from lockstep.compiler.ir.text import format_expression
-from lockstep.compiler.schedule.kernels import ProductKernel, loops_of
+from lockstep.compiler.schedule.kernels import MatVecKernel, ProductKernel, loops_of
 from lockstep.compiler.schedule.parameters import Instance
 from lockstep.compiler.schedule.steps import Schedule, Segment
 
@@ -42,12 +42,18 @@ def _kernel(instance: Instance) -> Iterator[str]:
     sizes = zip(template.sizes, instance.sizes, strict=True)
     arguments = [f"{name}: {x.dtype} = {x}" for name, x in buffers]
     yield f"with {', '.join(arguments + [f'{name} = {x}' for name, x in sizes])}"
+    if instance.chosen != 1:
+        yield f"if {instance.chosen}"
     summed = sorted(loops_of(kernel) - set(kernel.axes), key=str)
     yield f"for {', '.join(f'{x} < {x.extent}' for x in (*kernel.axes, *summed))}"
     if isinstance(kernel, ProductKernel):
         for x in kernel.operands:
             yield f"operand in {x.format.name}: {', '.join(map(format_expression, x.loads))}"
         yield f"product {kernel.product.name}"
+    if isinstance(kernel, MatVecKernel) and kernel.norm is not None:
+        yield f"one row is {format_expression(kernel.norm)}"
+    if isinstance(kernel, MatVecKernel) and kernel.gate is not None:
+        yield f"one row also computes {format_expression(kernel.gate)}"
     yield f"{format_expression(kernel.place)} = {format_expression(kernel.value)}"
 
 

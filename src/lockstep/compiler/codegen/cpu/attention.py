@@ -20,7 +20,7 @@ from lockstep.compiler.codegen.cpu.vectors import for_each_vector, tail_mask
 from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm.blocked_sums import BLOCK_TERMS, carry, needs_compensation
 from lockstep.compiler.codegen.llvm.builder import FLOAT, POINTER, Value
-from lockstep.compiler.codegen.llvm.decoding import exponential, is_decoding, key_span, sink_weight
+from lockstep.compiler.codegen.llvm.decoding import exponential, key_span, sink_weight
 from lockstep.compiler.codegen.llvm.renderer import Lanes, Renderer
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.scalar_ops import lowest_finite
@@ -28,7 +28,7 @@ from lockstep.compiler.ir.sizes import Size
 from lockstep.compiler.ir.traversal import loads_in
 from lockstep.compiler.schedule.cpu.tiles import lanes_of, panel_width
 from lockstep.compiler.schedule.formats import FLOAT32
-from lockstep.compiler.schedule.kernels import AttentionKernel, volume
+from lockstep.compiler.schedule.kernels import AttentionKernel, is_decoding, volume
 from lockstep.compiler.schedule.parameters import Template
 from lockstep.dtypes import DType
 from lockstep.program.target import CpuTarget

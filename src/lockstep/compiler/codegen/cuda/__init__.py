@@ -26,6 +26,7 @@ from lockstep.compiler.codegen.cuda.walks import build_walk
 from lockstep.compiler.codegen.legalize import legalize
 from lockstep.compiler.codegen.llvm.machine import compile_ptx
 from lockstep.compiler.schedule import kernels
+from lockstep.compiler.schedule.block_formats import BlockFormat
 from lockstep.compiler.schedule.formats import FLOAT32
 from lockstep.program.program import GpuFunction
 from lockstep.program.target import CudaTarget
@@ -97,12 +98,8 @@ def _build_on_tensor_cores(request: Request, kernel: kernels.ContractionKernel) 
 def _build_by_rows(request: Request, kernel: kernels.MatVecKernel) -> list[Built]:
     is_many = kernels.has_many_rows(kernel, kernel.few_rows)
     built = [] if is_many == 1 else build_matvec(request, kernel, 1 - is_many)
-    if is_many != 0:
-        unread = {x.tensor for x in kernel.streamed.planes} - {
-            x.tensor for x in kernel.right.planes
-        }
-        weights = tuple(x for x in request.template.weights if x[0] not in unread)
-        request = replace(request, template=replace(request.template, weights=weights))
+    if is_many != 0 and not isinstance(kernel.right.format, BlockFormat):
+        request = request.fetching_for(kernel.value, *kernel.right.loads)
         built += [replace(x, count=x.count * is_many) for x in _build_contraction(request, kernel)]
     return built
 

@@ -17,7 +17,7 @@ class Frame:
     """A kernel with so many `threads` in a block. All its indices have 64 bits.
 
     One that `is_pass` works on what an earlier launch of the same kernel has left in `scratch`.
-    One that `waits_later` fetches its own weights, and touches nothing else before `take_over`.
+    One that `waits_later` fetches its own weights, and touches nothing else before its `wait`.
     """
 
     def __init__(
@@ -43,6 +43,10 @@ class Frame:
             self._fetch_weights()
             self.take_over()
 
+    @property
+    def block(self) -> Value:
+        return self._register("ctaid")
+
     def _fetch_weights(self) -> None:
         function = self.function
         for buffer, lines in self._request.lines_to_fetch:
@@ -53,9 +57,33 @@ class Frame:
 
     def take_over(self) -> None:
         """Waits for the kernel before this one, and lets the next one start."""
-        is_first = self._follows.equals(0)
-        self._wait_if(llvm.constant(llvm.I1, 1) if self._is_pass else is_first)
-        self.function.assembly("griddepcontrol.launch_dependents;", "")
+        self.wait()
+        self.start_the_next()
+
+    def wait(self) -> None:
+        """For the kernel before this one."""
+        if self._request.target.overlaps_kernels:
+            is_first = self._follows.equals(0)
+            self._wait_if(llvm.constant(llvm.I1, 1) if self._is_pass else is_first)
+
+    def start_the_next(self) -> None:
+        """Only after the `wait`, on which the other kernels of a group rely."""
+        if self._request.target.overlaps_kernels:
+            self.function.assembly("griddepcontrol.launch_dependents;", "")
+
+    def load_once(self, count: int, address: Value) -> Value:
+        """So many aligned words, which the caches drop before anything else."""
+        function, type = self.function, Type(f"{{{', '.join(['i32'] * count)}}}")
+        if count == 1:
+            return function.load(I32.times(count), address, aligned=count)
+        registers = ", ".join(f"${number}" for number in range(count))
+        text = f"ld.global.cs.v{count}.b32 {{{registers}}}, [${count}];"
+        words = function.emit(
+            type, f'call {type} asm sideeffect "{text}", "{"=r," * count}l"({address})'
+        )
+        return function.joined(
+            [function.emit(I32, f"extractvalue {words}, {x}") for x in range(count)]
+        )
 
     def _wait_if(self, condition: Value) -> None:
         with self.function.when(condition):

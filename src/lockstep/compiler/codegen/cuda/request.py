@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from lockstep.compiler.ir.expressions import Tensor
+from lockstep.compiler.ir.expressions import Expr, Tensor
+from lockstep.compiler.ir.traversal import tensors_in
 from lockstep.compiler.schedule.parameters import Template
 from lockstep.program.target import CudaTarget
 
@@ -37,3 +38,8 @@ class Request:
             for buffer, count in self.template.weights
             if count
         ]
+
+    def fetching_for(self, *roots: Expr) -> Request:
+        """For a way to run the kernel that reads only the weights in these expressions."""
+        weights = tuple(x for x in self.template.weights if x[0] in tensors_in(*roots))
+        return replace(self, template=replace(self.template, weights=weights))

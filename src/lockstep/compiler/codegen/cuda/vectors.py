@@ -32,7 +32,11 @@ def lanes_for(request: Request, kernel: LoopKernel, axes: Sequence[Index]) -> in
         return 1
     if any(map(_needs_scalars, moving)):
         return 1
-    lanes = VECTOR_BYTES // max(x.tensor.dtype.itemsize for x in streams)
+    # Lanes share the words of packed codes, in a row that data picks.
+    packed = [x for x in streams if x.computed and sizes.stride_along(x.at[0], axes[-1]) is None]
+    lanes = VECTOR_BYTES // max(
+        x.tensor.dtype.itemsize for x in streams if x not in packed or len(axes) > 1
+    )
     lanes = min(lanes, _FOLDING_LANES) if kernel.folds else lanes
     cost = _cost_of_a_lane(kernel.value, axes)
     while lanes > 1 and (

@@ -36,16 +36,6 @@ class Partial(NamedTuple):
     sums: Value
 
 
-def is_decoding(kernel: AttentionKernel) -> Size:
-    """1 for a single query, and else 0. With a key for each query, one is too rare to matter."""
-    rows = kernel.row.extent
-    return 0 if rows == kernel.position.extent else sizes.minimum(rows, 1) - _is_many(rows)
-
-
-def _is_many(rows: Size) -> Size:
-    return sizes.clamp(rows - 1, 0, 1)
-
-
 def key_span(scope: Renderer, kernel: AttentionKernel) -> tuple[Value, Value]:
     """The first key that the scope's query may see, and the end of them."""
     if kernel.first_key is None or kernel.end_key is None:

@@ -17,6 +17,8 @@ MMA_ROWS, MMA_THREADS_IN_A_COLUMN = 8, 4
 # Each pass decodes the weights anew. For more passes, unpacking them once takes less time.
 _MOST_FMA_PASSES, _MOST_MMA_PASSES = 8, 3
 _SHORTEST_DEPTH, _FEWEST_WEIGHTS = 128, 1 << 18
+# A generic kernel has 48 KiB of shared memory.
+_MOST_STAGED_BYTES = 46 << 10
 
 
 def run_of(format: Format) -> int:
@@ -26,14 +28,37 @@ def run_of(format: Format) -> int:
     return VECTOR_BYTES // format.planes[0].itemsize
 
 
-def suits_mma(kernel: ContractionKernel, streamed: Operand, target: Target) -> bool:
-    """Whether the rows are float16, and the weights are codes that decode to float16."""
-    format = streamed.format
+def _decodes_to_halves(format: Format) -> bool:
     if not isinstance(format, BlockFormat) or format.codebook is not None or format.has_offsets:
         return False
-    is_half = all(plane is DType.FLOAT16 for plane in format.planes[1:])
-    is_whole = sizes.modulo(kernel.depth.extent, MMA_THREADS_IN_A_COLUMN * run_of(format)) == 0
-    return is_half and is_whole and kernel.left.format is FLOAT16 and target.has("mma")
+    return all(plane is DType.FLOAT16 for plane in format.planes[1:])
+
+
+def _fills_instructions(kernel: ContractionKernel, format: Format) -> bool:
+    return sizes.modulo(kernel.depth.extent, MMA_THREADS_IN_A_COLUMN * run_of(format)) == 0
+
+
+def suits_mma(kernel: ContractionKernel, streamed: Operand, target: Target) -> bool:
+    """Whether the rows are float16, and the weights are codes that decode to float16."""
+    fits = _decodes_to_halves(streamed.format) and _fills_instructions(kernel, streamed.format)
+    return fits and kernel.left.format is FLOAT16 and target.has("mma")
+
+
+def stages_a_row(kernel: MatVecKernel, target: Target) -> bool:
+    """Whether a single row of float16 meets one constant matrix on tensor cores."""
+    format, depth = kernel.streamed.format, kernel.depth.extent
+    if any(x.tensor.data is None or x.computed for x in kernel.streamed.planes):
+        return False
+    if kernel.batch or not isinstance(kernel.column.extent, int) or not isinstance(depth, int):
+        return False
+    fits = _decodes_to_halves(format) or (format is FLOAT16 and _fills_instructions(kernel, format))
+    is_short = depth // run_of(format) * staged_run_bytes(format) <= _MOST_STAGED_BYTES
+    return fits and is_short and kernel.left.format is FLOAT16 and target.has("mma")
+
+
+def staged_run_bytes(format: Format) -> int:
+    """An odd number of vectors for the activations of a run avoids bank conflicts."""
+    return (run_of(format) * DType.FLOAT16.itemsize // VECTOR_BYTES | 1) * VECTOR_BYTES
 
 
 def few_rows(kernel: ContractionKernel, streamed: Operand, target: Target) -> int:

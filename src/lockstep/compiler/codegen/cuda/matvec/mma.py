@@ -8,15 +8,13 @@ activations that belong to them. The warps of a block share the depth.
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-
-import numpy as np
 
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cuda.frame import Frame
 from lockstep.compiler.codegen.cuda.geometry import WARP
+from lockstep.compiler.codegen.cuda.matvec.pairs import paired_levels, paired_positions
 from lockstep.compiler.codegen.cuda.mma import mma
 from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.llvm.builder import FLOAT, HALF, I32, Value
@@ -36,9 +34,7 @@ from lockstep.compiler.schedule.kernels import MatVecKernel, estimate, volume
 from lockstep.program.abi import VECTOR_BYTES
 
 _COLUMNS = 16
-_PAIR = HALF.times(2)
 _HALVES_IN_A_VECTOR = VECTOR_BYTES // 2
-_MANTISSA_BITS = 10
 # A block has a thread for each result of its tile, at least.
 _WARPS = (16, 8, 4)
 # With more warps on a multiprocessor, the next kernel could not start and fetch its weights.
@@ -178,29 +174,11 @@ class _Product:
         )
 
     def _in_order(self, halves: Value) -> Iterator[Value]:
-        """In pairs. The two halves of a word of codes give one weight each."""
-        apart = self._format.codes_in_a_word // 2
-        for first in (x for x in range(self._run) if x // apart % 2 == 0):
-            yield self._function.shuffle(halves, halves, [first, first + apart])
+        for pair in paired_positions(self._format, self._run):
+            yield self._function.shuffle(halves, halves, pair)
 
     def _pairs(self, run: _Run) -> Iterator[Value]:
-        """The weights, rounded as the unpacked ones are. `Decoder` explains how a code is read."""
-        function, format = self._function, self._format
-        scale, mask = function.splat(run.scale, 2), (1 << format.bits) - 1
-        fields = []
-        for shift in range(0, 8, format.bits):
-            base = math.ldexp(1, _MANTISSA_BITS - shift)
-            origin = function.constant(_PAIR, base + (format.zero_point or 0))
-            if run.zero_point is not None:
-                origin += function.splat(run.zero_point, 2)
-            exponents = self._frame.in_a_register(_twice(int(np.float16(base).view(np.uint16))))
-            fields.append((_twice(mask << shift), exponents, origin))
-        for number in range(run.words.type.lanes):
-            word = function.lane(run.words, number)
-            for part in (word, word >> 8):
-                for field, exponents, origin in fields:
-                    yield (function.reinterpret(part & field | exponents, _PAIR) - origin) * scale
-
-
-def _twice(half_word: int) -> int:
-    return half_word << 16 | half_word
+        """The weights, rounded as the unpacked ones are."""
+        scale = self._function.splat(run.scale, 2)
+        for levels in paired_levels(self._frame, self._format, run.words, run.zero_point):
+            yield levels * scale

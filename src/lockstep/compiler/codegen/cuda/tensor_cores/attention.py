@@ -13,14 +13,14 @@ from lockstep.compiler.codegen.cuda.tensor_cores.products import accurate_dot, c
 from lockstep.compiler.codegen.cuda.tensor_cores.scope import ACROSS, DOWN, Scope
 from lockstep.compiler.codegen.cuda.tensor_cores.tiles import SMALLEST_SIDE, side_for
 from lockstep.compiler.codegen.cuda.tensor_cores.writer import BLOCK, Writer
-from lockstep.compiler.codegen.llvm.decoding import LOWEST_PEAK, is_decoding
+from lockstep.compiler.codegen.llvm.decoding import LOWEST_PEAK
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr
 from lockstep.compiler.ir.sizes import Index, Size
 from lockstep.compiler.schedule.cuda.score_operands import MOST_KEYS_AT_ONCE, values_of_a_key
 from lockstep.compiler.schedule.formats import FLOAT16, TF32, Operand
-from lockstep.compiler.schedule.kernels import AttentionKernel, volume
+from lockstep.compiler.schedule.kernels import AttentionKernel, is_decoding, volume
 from lockstep.dtypes import DType
 
 _WHOLE_AXIS = 1 << 30
