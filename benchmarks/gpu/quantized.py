@@ -71,17 +71,26 @@ def model_file(network, kind, folder):
     return path
 
 
-def measure(network, kind, folder, lock, seconds):
-    """The result of each case."""
-    path, results = model_file(network, kind, folder), {}
+def prepare(network, kind, folder, lock):
+    """For each case, the session bound to its feed, and the CPU's output."""
+    path, cases = model_file(network, kind, folder), {}
     on_gpu, on_cpu = open_session(path, "fp16"), open_lockstep(path, threads=_CPU_THREADS)
     for case, feed in feeds_of(network).items():
         (expected,) = on_cpu.run(None, {name: x[-_CHECKED_SAMPLES:] for name, x in feed.items()})
         with shared(lock):
-            bound = Bound(lockstep, on_gpu, feed, on_gpu.run(None, feed))
-        with alone(lock):
+            cases[case] = Bound(lockstep, on_gpu, feed, on_gpu.run(None, feed)), expected
+    return cases
+
+
+def measure(network, kind, folder, lock, cores, seconds):
+    """The result of each case. By the lock `cores`, timings wait until all have compiled."""
+    with shared(cores):
+        cases, results = prepare(network, kind, folder, lock), {}
+    with alone(cores), alone(lock):
+        for case, (bound, expected) in cases.items():
             timing = time_interleaved({kind: bound.run}, seconds, rounds=1)[kind]
-        results[case] = Result(timing.median_ms, bound.outputs()[0][-_CHECKED_SAMPLES:], expected)
+            actual = bound.outputs()[0][-_CHECKED_SAMPLES:]
+            results[case] = Result(timing.median_ms, actual, expected)
     return results
 
 
@@ -110,8 +119,9 @@ def main():
         tempfile.TemporaryDirectory() as scratch,
         ProcessPoolExecutor(len(trials), context) as pool,
     ):
-        places = arguments.folder or Path(scratch), arguments.lock or Path(scratch, "lock")
-        jobs = {x: pool.submit(measure, *x, *places, arguments.seconds) for x in trials}
+        folder = arguments.folder or Path(scratch)
+        locks = arguments.lock or Path(scratch, "card"), Path(scratch, "cores")
+        jobs = {x: pool.submit(measure, *x, folder, *locks, arguments.seconds) for x in trials}
         for (network, kind), job in jobs.items():
             for case, result in job.result().items():
                 original = jobs[network, ORIGINAL].result()[case]
