@@ -9,6 +9,7 @@ import math
 
 from lockstep.compiler.codegen.elementary.floats import polynomial
 from lockstep.compiler.ir import expressions as ex
+from lockstep.compiler.ir.byte_rounding import ROUNDER
 from lockstep.compiler.ir.expressions import Apply, Const, Expr
 from lockstep.compiler.ir.traversal import postorder, transform
 from lockstep.dtypes import DType
@@ -23,7 +24,7 @@ def rough_exp(x: Expr, factor: float = 1.0) -> Expr:
 
 
 def with_rough_activations(root: Expr) -> Expr:
-    return transform(root, _rough)
+    return transform(transform(root, _rough), _rough_code)
 
 
 def with_fused_products(root: Expr) -> Expr:
@@ -38,7 +39,7 @@ def _fused(node: Expr) -> Expr:
     if isinstance(node, Apply) and node.name == "add" and node.dtype is DType.FLOAT32:
         for product, addend in (node.operands, node.operands[::-1]):
             is_product = isinstance(product, Apply) and product.name == "mul"
-            if is_product and ex.Accumulator(node.dtype) in postorder([product]):
+            if is_product and any(isinstance(x, ex.Accumulator) for x in postorder([product])):
                 return ex.apply("fma", *product.operands, addend)
     return node
 
@@ -62,6 +63,39 @@ def _rough(node: Expr) -> Expr:
     return node
 
 
+def _rough_code(node: Expr) -> Expr:
+    """The code of a rough activation takes one multiply-add, as its ties are blurred already."""
+    if not (isinstance(node, Apply) and node.name in ("nearest_byte", "nearest_e4m3")):
+        return node
+    if not any(isinstance(x, Apply) and x.name == "rough_exp2" for x in postorder([node])):
+        return node
+    (steps,), zero = node.operands, None
+    match steps:
+        case Apply(name="sub", operands=(Apply(name="add", operands=(exact, rounder)), shifted)):
+            if rounder is ex.const(ROUNDER, steps.dtype):
+                steps, zero = exact, rounder - shifted
+    real, factor = _factored(steps)
+    real = with_fused_products(real)
+    return ex.apply(
+        node.name, real * factor if zero is None else ex.apply("fma", real, factor, zero)
+    )
+
+
+def _factored(value: Expr) -> tuple[Expr, Expr]:
+    """The value as a product, whose second factor gathers a scale's inverse and a GELU's half."""
+    match value:
+        # A quotient, by the two parts of the divisor's inverse.
+        case Apply(name="fma", operands=(real, high, Apply(name="mul", operands=(same, low)))):
+            if same is real and not (high + low).indices:
+                rest, factor = _factored(real)
+                return rest, factor * (high + low)
+        case Apply(name="mul", operands=(first, second)):
+            rest, factor = _factored(first)
+            is_half = second is ex.const(0.5, value.dtype)
+            return (rest, factor * second) if is_half else (rest * second, factor)
+    return value, ex.const(1, value.dtype)
+
+
 def _under_one_plus(function: str, node: Expr) -> Expr | None:
     """`x`, if the node is `1 + function(x)`."""
     if isinstance(node, Apply) and node.name == "add":
@@ -76,9 +110,11 @@ def _under_one_plus(function: str, node: Expr) -> Expr | None:
 
 
 def _one_plus_erf(x: Expr) -> Expr:
+    scale = 1.0
     match x:
         # An exported GELU divides by the root of two, which would take as long as all the rest.
         case Apply(name="div", operands=(dividend, Const(value=divisor))) if 1 < divisor < 2:
-            x = dividend * (1 / divisor)
-    tail = ex.apply("rough_exp2", abs(x) * polynomial(abs(x), _LOG_ERFC))
+            x, scale = dividend, 1 / divisor
+    coefficients = [value * scale**power for power, value in enumerate(_LOG_ERFC, 1)]
+    tail = ex.apply("rough_exp2", abs(x) * polynomial(abs(x), coefficients))
     return ex.select(x < 0, tail, 2 - tail)
