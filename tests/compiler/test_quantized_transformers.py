@@ -93,16 +93,39 @@ def test_fp8_compiles_for_each_card(card):
     assert products_of(compilation) == ["fp8"] and not compilation.ledger.warnings
 
 
-@pytest.mark.parametrize(("precision", "limit"), [("fp32", 1e-5), ("fp16", 5e-4)])
-def test_cuda_loses_no_more_in_a_long_sum_of_fp8(precision, limit):
-    """Terms of one sign show a truncating accumulator at its worst."""
+@pytest.mark.parametrize(("rows", "depth"), [(70, 4096), (2048, 768)])
+@pytest.mark.parametrize(("precision", "limit"), [("fp32", 1e-5), ("fp16", 6.5e-4)])
+def test_cuda_loses_no_more_in_a_long_sum_of_fp8(precision, limit, rows, depth):
+    """Terms of one sign show a truncating accumulator at its worst.
+
+    An H200 loses 5.9e-4 in steps of 128 terms, and would lose 1e-2 in one sum of 768. Only its
+    tiles of 64 rows or more use that accumulator.
+    """
     skip_unless_present("cuda")
-    x, w = (np.abs(40 * random(*shape)).astype(E4M3) for shape in ((70, 4096), (4096, 72)))
-    graph = """(float8e4m3fn[70, 4096] x) => (float y) {
+    x, w = (np.abs(40 * random(*shape)).astype(E4M3) for shape in ((rows, depth), (depth, 72)))
+    graph = f"""(float8e4m3fn[{rows}, {depth}] x) => (float y) {{
         a = DequantizeLinear(x, one) b = DequantizeLinear(w, one) y = MatMul(a, b)
-    }"""
+    }}"""
     (y,) = run(parse(graph, w=w, one=np.float32(1)), {"x": x}, "cuda", precision=precision)
     assert relative_error(y, x.astype(np.float64) @ w.astype(np.float64)) < limit
+
+
+@pytest.mark.parametrize("code", [np.uint8(21), np.zeros((), E4M3)], ids=NETWORKS)
+def test_cuda_rounds_a_rough_gelu_to_the_exact_ones_codes_except_at_a_tie(code):
+    skip_unless_present("cuda")
+    graph = f"""(uint8[70, 64] x) => ({"uint8" if code else "float8e4m3fn"} y) {{
+        sums = MatMulInteger(x, w) real = Cast<to = 1>(sums) scaled = Mul(real, units)
+        v = Add(scaled, bias) z = Div(v, root) erf = Erf(z) ramp = Add(erf, one)
+        twice = Mul(v, ramp) gelu = Mul(twice, half) y = QuantizeLinear(gelu, scale, zero)
+    }}"""
+    numbers = {"root": 2**0.5, "one": 1, "half": 0.5, "scale": 0.0123, "bias": random(72) + 1}
+    numbers["units"] = random(72, seed=1) / 9000
+    constants = {name: np.float32(x) for name, x in numbers.items()}
+    model = parse(graph, w=np.int8(20 * random(64, 72)), zero=code, **constants)
+    feed = {"x": np.uint8(np.abs(50 * random(70, 64)))}
+    (actual,), (exact,) = run(model, feed, "cuda", precision="fp16"), run(model, feed, "reference")
+    steps = np.abs(actual.view(np.uint8).astype(int) - exact.view(np.uint8))
+    assert steps.max() <= 1 and steps.mean() < 0.005 and len(np.unique(exact.view(np.uint8))) > 100
 
 
 def test_cuda_pads_an_image_of_fp8_and_adds_it_as_a_residual():
