@@ -13,6 +13,7 @@ import types
 import ml_dtypes
 import numpy as np
 
+from emulation.warps import gluon_names
 from lockstep.compiler.ir.scalar_ops import evaluate_op
 from lockstep.dtypes import DType
 
@@ -40,7 +41,7 @@ def _type_named(short_name):
 
 def boxes_in(text):
     """The type and the tile's shape of each matrix that the copy engine reads."""
-    found = re.findall(r"tensordesc<(\w+)\[(\d+), (\d+)\]>", text)
+    found = re.findall(r"tensordesc<(\w+)\[(\d+), (\d+)\]", text)
     return [(_type_named(kind), (int(rows), int(columns))) for kind, rows, columns in found]
 
 
@@ -92,11 +93,20 @@ class Descriptor:
     matrix: np.ndarray
     box: tuple[int, int]
 
+    @property
+    def dtype(self):
+        return self.matrix.dtype
+
     def load(self, corner):
         (top, left), whole = map(int, corner), np.zeros(self.box, self.matrix.dtype)
         part = self.matrix[top : top + self.box[0], left : left + self.box[1]]
         whole[: len(part), : part.shape[1]] = part
         return tile(whole)
+
+    def store(self, corner, whole):
+        top, left = map(int, corner)
+        part = self.matrix[top : top + self.box[0], left : left + self.box[1]]
+        part[...] = whole[: len(part), : part.shape[1]]
 
 
 def _store(pointer, values, mask=None):
@@ -195,9 +205,11 @@ class Kernel:
             pointer_type=lambda kind: lambda at: Pointer(memory_at(at, kind), may_race=True),
         )
         names = {"tl": language, "libdevice": np}
+        if "@gluon.jit" in text:
+            names |= gluon_names(language, tile)
         exec(re.sub(r"(?m)^(import|from|@).*", "", text), names)
         self._signature, self._aligned = names["SIGNATURE"], names["ALIGNED"]
-        self._function, self._memory_at = names[re.search(r"def (\w+)", text)[1]], memory_at
+        self._function, self._memory_at = names[re.findall(r"def (\w+)", text)[-1]], memory_at
         self._has_barrier = "barrier.cluster" in text
 
     def prepare(self, blocks, threads, read_argument):

@@ -8,8 +8,18 @@ from typing import Literal, NamedTuple
 # before the one before it has ended. "fast tf32" means that TF32 outruns plain float32.
 # "mma" is the one instruction for tensor cores that the generic kernels use, and "dp4a" is a
 # dot product of four bytes. "int8" and "fp8" are operands that the tensor cores take from Triton.
+# "warp specialization" takes Hopper's `wgmma`, which no later generation has.
 Feature = Literal[
-    "dp4a", "mma", "tensor cores", "int8", "fp8", "fast tf32", "tma", "clusters", "dependent launch"
+    "dp4a",
+    "mma",
+    "tensor cores",
+    "int8",
+    "fp8",
+    "fast tf32",
+    "tma",
+    "clusters",
+    "dependent launch",
+    "warp specialization",
 ]
 
 
@@ -48,6 +58,13 @@ class Costs(NamedTuple):
     # Large clusters leave multiprocessors unused. A last wave that is not full runs a bit faster.
     share_used_by_clusters: float = 0.64
     thin_wave_gain: float = 0.14
+    # Warp-specialized kernels.
+    team_start_wait: float = 2.0
+    team_products: float = 3.4e6
+    team_cache_bytes: float = 12e6
+    team_stored_bytes: float = 40e3
+    team_instructions: float = 200e3
+    slowdown_of_a_lone_warpgroup: float = 1.5
 
 
 class CardSpec(NamedTuple):
@@ -74,7 +91,7 @@ class CardSpec(NamedTuple):
 
 _AMPERE: tuple[Feature, ...] = ("dp4a", "mma", "tensor cores", "int8")
 _ADA: tuple[Feature, ...] = (*_AMPERE, "fp8")
-_HOPPER: tuple[Feature, ...] = (*_ADA, "tma", "dependent launch", "clusters")
+_HOPPER: tuple[Feature, ...] = (*_ADA, "tma", "dependent launch", "clusters", "warp specialization")
 # No clusters: their blocks wait for each other, and a block may have to wait for tensor memory.
 _BLACKWELL: tuple[Feature, ...] = (*_ADA, "tma", "dependent launch")
 

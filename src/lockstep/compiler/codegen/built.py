@@ -25,6 +25,7 @@ class Settings:
     registers: int | None = None
     cluster: int = 1
     is_rare: bool = False
+    multiplies_bytes: bool = False
 
 
 @dataclass(frozen=True)

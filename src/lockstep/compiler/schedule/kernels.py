@@ -161,7 +161,7 @@ class ContractionKernel(ProductKernel):
     The accumulator in `value` is the sum of `left * right` over `taps` and `depth`. `left` does not
     depend on `column` and is contiguous along `depth`; `right` does not depend on `rows`. On the
     CPU, `right` is packed in zero-padded panels of `panel` columns. `left` is `fill` where its
-    guard fails.
+    guard fails. On the GPU, one that `may_specialize` can give its warps different jobs.
     """
 
     batch: Axes
@@ -174,6 +174,7 @@ class ContractionKernel(ProductKernel):
     panel: int
     name: str
     fill: int = field(default=0, kw_only=True)
+    may_specialize: bool = field(default=False, kw_only=True)
 
     @property
     def axes(self) -> Axes:

@@ -22,6 +22,7 @@ from lockstep.compiler.schedule.cuda.products import kept_wide
 from lockstep.compiler.schedule.cuda.score_operands import store_score_operands
 from lockstep.compiler.schedule.cuda.side_codes import with_side_codes
 from lockstep.compiler.schedule.cuda.single_rows import fuse_single_rows
+from lockstep.compiler.schedule.cuda.specialization import with_specialized_warps
 from lockstep.compiler.schedule.cuda.storage import rounded_tensors
 from lockstep.compiler.schedule.drafting import draft
 from lockstep.compiler.schedule.epilogues import fuse_epilogues
@@ -118,6 +119,7 @@ def _segment(segment: prim.Graph, context: Context, stacked: Collection[Tensor])
     if isinstance(target, CudaTarget):
         kernels = store_score_operands([kept_wide(x, context) for x in kernels], drafts)
         kernels = unpack_in_panels(fuse_single_rows(kernels, boundary, drafts), drafts)
+        kernels = [with_specialized_warps(kernel, context) for kernel in kernels]
     verify_kernels(kernels, segment)
     kernels = [order_loops(kernel, drafts.layouts) for kernel in kernels]
     if isinstance(target, CudaTarget):

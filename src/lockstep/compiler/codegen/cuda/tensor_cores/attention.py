@@ -10,9 +10,9 @@ from lockstep.compiler.codegen.cuda.decoding import build_decoding
 from lockstep.compiler.codegen.cuda.geometry import choose_by, exceeds
 from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.cuda.tensor_cores.products import accurate_dot, converted, dot
-from lockstep.compiler.codegen.cuda.tensor_cores.scope import ACROSS, DOWN, Scope
+from lockstep.compiler.codegen.cuda.tensor_cores.scope import Scope
 from lockstep.compiler.codegen.cuda.tensor_cores.tiles import SMALLEST_SIDE, side_for
-from lockstep.compiler.codegen.cuda.tensor_cores.writer import BLOCK, Writer
+from lockstep.compiler.codegen.cuda.tensor_cores.writer import ACROSS, BLOCK, DOWN, Writer
 from lockstep.compiler.codegen.llvm.decoding import LOWEST_PEAK
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes

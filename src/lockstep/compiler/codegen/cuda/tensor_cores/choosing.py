@@ -7,6 +7,7 @@ import numpy as np
 from lockstep.compiler.codegen.cuda.geometry import choose_by
 from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.cuda.tensor_cores.estimates import microseconds
+from lockstep.compiler.codegen.cuda.tensor_cores.products import reads_as_stored, terms_of_a_block
 from lockstep.compiler.codegen.cuda.tensor_cores.tiles import Problem, Tile, tiles_for
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.sizes import Size
@@ -72,6 +73,9 @@ def problem_of(kernel: ContractionKernel, are_matrices: bool) -> Problem:
         is_fixed=all(isinstance(extent, int) for extent in extents),
         are_matrices=are_matrices,
         has_rough_sums=kernel.product.has_rough_sums,
+        may_specialize=(
+            kernel.may_specialize and reads_as_stored(kernel) and not terms_of_a_block(kernel)
+        ),
     )
 
 

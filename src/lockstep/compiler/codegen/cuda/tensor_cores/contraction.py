@@ -9,8 +9,10 @@ from lockstep.compiler.codegen.cuda.geometry import MOST_32_BIT_ITEMS, exceeds
 from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.cuda.tensor_cores import loading
 from lockstep.compiler.codegen.cuda.tensor_cores.choosing import choose_tiles
-from lockstep.compiler.codegen.cuda.tensor_cores.products import converted, dot
-from lockstep.compiler.codegen.cuda.tensor_cores.scope import ACROSS, DOWN, Scope
+from lockstep.compiler.codegen.cuda.tensor_cores.grid import Grid, slices_of
+from lockstep.compiler.codegen.cuda.tensor_cores.products import converted, dot, terms_of_a_block
+from lockstep.compiler.codegen.cuda.tensor_cores.scope import Scope
+from lockstep.compiler.codegen.cuda.tensor_cores.specialized import SpecializedContraction
 from lockstep.compiler.codegen.cuda.tensor_cores.tiles import Tile
 from lockstep.compiler.codegen.cuda.tensor_cores.writer import BLOCK, SCRATCH, Writer, type_name
 from lockstep.compiler.ir import sizes
@@ -18,11 +20,6 @@ from lockstep.compiler.ir.sizes import Index, Size
 from lockstep.compiler.schedule.kernels import ContractionKernel, volume
 from lockstep.dtypes import DType
 
-# With so many tiles across, some rows of tiles run together, and share the weights in the cache.
-_MANY_TILES_ACROSS, _BAND = 32, 8
-# Each block of a long sum drains the pipeline, and their total takes registers. So blocks are as
-# long as the operands' precision allows, and a sum of a few is taken whole.
-_BLOCK_TERMS, _BLOCK_TERMS_OF_ROUNDED_OPERANDS, _MOST_MERGED_BLOCKS = 1024, 4096, 8
 _CLUSTER_BARRIER = "barrier.cluster.arrive.release.aligned; barrier.cluster.wait.acquire.aligned;"
 
 
@@ -42,7 +39,9 @@ def build_contraction(request: Request, kernel: ContractionKernel) -> list[Built
         x.buffer in request.aligned_buffers for x in matrices
     )
     return [
-        _Contraction(request, kernel, tile).build(chosen * (1 - is_oversized(kernel)))
+        (SpecializedContraction if tile.teams else _Contraction)(request, kernel, tile).build(
+            chosen * (1 - is_oversized(kernel))
+        )
         for chosen, tile in choose_tiles(request, kernel, are_matrices)
     ]
 
@@ -57,14 +56,10 @@ class _Contraction:
             ),
         )
         self._outer, self._let = Scope(self._writer), self._writer.let
-        self._grid = [
-            volume(kernel.batch),
-            sizes.ceil_divide(volume(kernel.rows), tile.rows),
-            sizes.ceil_divide(kernel.column.extent, tile.columns),
-        ]
+        self._grid = Grid(self._writer, kernel, tile)
 
     def build(self, chosen: Size) -> Built:
-        tile, tiles = self._tile, sizes.product(self._grid)
+        tile, tiles = self._tile, self._grid.count
         if tile.parts == 1:
             self._emit_one()
             return self._writer.built(tiles * chosen)
@@ -80,7 +75,7 @@ class _Contraction:
         )
 
     def _emit_one(self) -> None:
-        scope, row, column = self._corner(BLOCK)
+        scope, row, column = self._grid.corner(BLOCK)
         loader, shape = self._loader(scope, row, column), (self._tile.rows, self._tile.slice_width)
         self._writer.take_over()
         first_slice = None if self._tile.registers else self._epilogue(scope, row, column, shape)
@@ -90,7 +85,7 @@ class _Contraction:
         """The blocks of a cluster share a tile's sum. Each then adds up and finishes some rows."""
         tile, let = self._tile, self._let
         part, share = let(f"{BLOCK} % {tile.parts}", "part"), tile.rows // tile.parts
-        scope, row, column = self._corner(f"({BLOCK} // {tile.parts})")
+        scope, row, column = self._grid.corner(f"({BLOCK} // {tile.parts})")
         bounds = [f"{self._steps()} * {x} // {tile.parts}" for x in (part, f"({part} + 1)")]
         loader, rows = self._loader(scope, row, column), scope.narrow(volume(self._kernel.rows))
         self._writer.take_over()
@@ -112,30 +107,11 @@ class _Contraction:
         parts = [let(f'tl.load({x}, {exists}, 0, cache_modifier=".cg")', "partial") for x in others]
         self._store(epilogue, let(" + ".join(parts), "sums"), (share, tile.columns))
 
-    def _corner(self, number: str) -> tuple[Scope, str, str]:
-        """The scope of a tile's batch, and the tile's first row and column."""
-        scope, (_, down, across) = self._outer.at((), number), self._grid
-        batch, row, column = scope.unflatten(number, self._grid)
-        if isinstance(across, int) and across >= _MANY_TILES_ACROSS and down != 1:
-            top = self._let(f"{row} // {_BAND} * {_BAND}", "top")
-            height = self._let(f"tl.minimum({scope.narrow(down)} - {top}, {_BAND})", "height")
-            within = self._let(f"({row} - {top}) * {across} + {column}", "within")
-            row, column = f"({top} + {within} % {height})", f"({within} // {height})"
-        return (
-            scope.at(self._kernel.batch, batch),
-            self._let(f"{row} * {self._tile.rows}", "row"),
-            self._let(f"{column} * {self._tile.columns}", "column"),
-        )
-
-    def _over(self, scope: Scope, row: str, column: str, shape: tuple[int, int]) -> Scope:
-        scope = scope.over(self._kernel.rows, row, shape[0], DOWN, self._tile.rows)
-        return scope.over([self._kernel.column], column, shape[1], ACROSS, self._tile.columns)
-
     def _loader(self, scope: Scope, row: str, column: str) -> loading.Loader:
         kernel, tile = self._kernel, self._tile
         if tile.loads_in_bulk:
             return loading.BulkLoader(scope, kernel, tile, (row, column))
-        scope = self._over(scope, row, column, (tile.rows, tile.columns))
+        scope = self._grid.over(scope, row, column, (tile.rows, tile.columns))
         return loading.ThreadLoader(scope, kernel, tile)
 
     def _sum(self, loader: loading.Loader, start: str | int, stop: str) -> str:
@@ -144,11 +120,7 @@ class _Contraction:
         dtype = kernel.product.accumulator
         zeros = f"tl.zeros({(self._tile.rows, self._tile.columns)}, {type_name(dtype)})"
         sums = let(zeros, "sums")
-        block = (
-            _BLOCK_TERMS if kernel.product.precision is None else _BLOCK_TERMS_OF_ROUNDED_OPERANDS
-        )
-        is_short = sizes.high(volume((*kernel.taps, kernel.depth))) <= _MOST_MERGED_BLOCKS * block
-        if is_short or dtype.is_integer:
+        if (block := terms_of_a_block(kernel)) is None:
             self._add_products(loader, sums, start, stop)
             return sums
         totals, steps = let(zeros, "totals"), block // self._tile.depth
@@ -171,7 +143,7 @@ class _Contraction:
 
     def _epilogue(self, scope: Scope, row: str, column: str, shape: tuple[int, int]) -> Scope:
         """A scope for some of the results, in which what they need besides the sums is loading."""
-        scope = self._over(scope, row, column, shape)
+        scope = self._grid.over(scope, row, column, shape)
         # A bias is in the cache. Only a small tile has registers to spare for it.
         is_small = self._tile.slice_width == self._tile.columns
         scope.load_ahead(self._kernel.value, self._kernel.axes if is_small else self._kernel.rows)
@@ -181,21 +153,14 @@ class _Contraction:
         self, scope: Scope, row: str, column: str, sums: str, first: Scope | None = None
     ) -> None:
         """Slice by slice, each with the loads of the next under way."""
-        slices, width, shape = [sums], self._tile.columns, (self._tile.rows, self._tile.slice_width)
-        while width > self._tile.slice_width:
-            width //= 2
-            slices = [half for whole in slices for half in self._halves(whole, width)]
+        rows, width = shape = self._tile.rows, self._tile.slice_width
+        slices = slices_of(self._writer, sums, (rows, self._tile.columns), width)
         following = first or self._epilogue(scope, row, column, shape)
         for number, piece in enumerate(slices, 1):
             current = following
             if number < len(slices):
                 following = self._epilogue(scope, row, f"{column} + {number * width}", shape)
             self._store(current, piece, shape)
-
-    def _halves(self, sums: str, width: int) -> list[str]:
-        pairs = f"tl.permute(tl.reshape({sums}, {(self._tile.rows, 2, width)}), (0, 2, 1))"
-        halves = self._let(f"tl.split({pairs})", "halves")
-        return [self._let(f"{halves}[{side}]", "sums") for side in range(2)]
 
     def _store(self, epilogue: Scope, sums: str, shape: tuple[int, int]) -> None:
         kernel = self._kernel

@@ -6,13 +6,17 @@ import math
 
 import numpy as np
 
-from lockstep.compiler.codegen.cuda.tensor_cores.tiles import Problem, Tile, blocks_at_once
+from lockstep.compiler.codegen.cuda.tensor_cores.tiles import (
+    GROUP_ROWS,
+    GROUP_WARPS,
+    Problem,
+    Tile,
+    blocks_at_once,
+)
 from lockstep.dtypes import Array
 from lockstep.program.cards import Costs
 from lockstep.program.target import CudaTarget
 
-# A tile of fewer rows cannot use the instructions for a whole warp group.
-_WARP_GROUP_ROWS, _WARPS_IN_A_GROUP = 64, 4
 _LARGE_CLUSTER = 4
 
 
@@ -21,6 +25,33 @@ def microseconds(
 ) -> Array:
     """For so many matrices as `batch`, each with so many `rows`."""
     tiles = batch * np.ceil(rows / tile.rows) * math.ceil(problem.columns / tile.columns)
+    moving = _traffic(problem, batch * rows) / costs.memory_bytes
+    computing = (
+        _persistent(tile, problem, target, costs, tiles)
+        if tile.teams
+        else _in_waves(tile, problem, target, costs, tiles, rows)
+    )
+    return np.asarray(np.cbrt(computing**3 + moving**3))
+
+
+def _persistent(
+    tile: Tile, problem: Problem, target: CudaTarget, costs: Costs, tiles: Array
+) -> Array:
+    """With two teams, each epilogue but the last hides behind the next tile's products."""
+    rounds, results = np.ceil(tiles / target.multiprocessors), tile.rows * tile.columns
+    loading = problem.stage_bytes(tile) * (tiles / rounds) / costs.team_cache_bytes
+    products = results * tile.depth * problem.effort / costs.team_products
+    loop = problem.steps(tile) * np.cbrt(loading**3 + products**3)
+    each = problem.result_bytes / costs.team_stored_bytes
+    each += problem.epilogue / costs.team_instructions
+    epilogue = results * each * (costs.slowdown_of_a_lone_warpgroup if tile.groups == 1 else 1)
+    period = np.maximum(loop, (loop + epilogue) / tile.teams)
+    return np.asarray(costs.team_start_wait + (rounds - 1) * period + loop + epilogue)
+
+
+def _in_waves(
+    tile: Tile, problem: Problem, target: CudaTarget, costs: Costs, tiles: Array, rows: Array
+) -> Array:
     blocks, used_rows = tiles * tile.parts, np.minimum(rows, tile.rows)
     active = np.minimum(blocks, target.multiprocessors)
     loop = problem.steps(tile) * _step(tile, problem, costs, used_rows, active)
@@ -38,9 +69,7 @@ def microseconds(
     at_once = blocks_at_once(tile, problem, target)
     full_waves = np.ceil(load / at_once) - 1
     rest = load - full_waves * at_once
-    computing = full_waves * wave(at_once) + wave(rest) * np.minimum(rest, 1)
-    moving = _traffic(problem, batch * rows) / costs.memory_bytes
-    return np.asarray(np.cbrt(computing**3 + moving**3))
+    return np.asarray(full_waves * wave(at_once) + wave(rest) * np.minimum(rest, 1))
 
 
 def _step(tile: Tile, problem: Problem, costs: Costs, rows: Array, active: Array) -> Array:
@@ -50,7 +79,8 @@ def _step(tile: Tile, problem: Problem, costs: Costs, rows: Array, active: Array
     loading = nbytes * (1 / costs.loaded_bytes + active / costs.cache_bytes)
     products = tile.rows * tile.columns * tile.depth * problem.effort / costs.float16_products
     speedup = costs.tma_speedup if tile.loads_in_bulk else 1
-    slowdown = costs.slowdown_without_warp_groups if tile.rows < _WARP_GROUP_ROWS else 1
+    # A tile of fewer rows cannot use the instructions for a whole warp group.
+    slowdown = costs.slowdown_without_warp_groups if tile.rows < GROUP_ROWS else 1
     return np.asarray(np.hypot(loading / speedup, products * slowdown))
 
 
@@ -63,7 +93,7 @@ def _epilogue(tile: Tile, problem: Problem, costs: Costs, rows: Array) -> Array:
 def _waits(tile: Tile, problem: Problem, costs: Costs) -> float:
     step = costs.step_wait + costs.load_wait / max(tile.stages - 2, 1)
     if problem.has_partial_sums:
-        slowdown = costs.slowdown_of_two_warp_groups if tile.warps > _WARPS_IN_A_GROUP else 1
+        slowdown = costs.slowdown_of_two_warp_groups if tile.warps > GROUP_WARPS else 1
         step += costs.partial_sum_wait * tile.depth * slowdown
     has_residual = problem.result_bytes > problem.left_bytes
     slices = tile.columns // tile.slice_width * has_residual

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 from lockstep.compiler.codegen.built import Matrix
 from lockstep.compiler.codegen.cuda.padding import taps_inside
-from lockstep.compiler.codegen.cuda.tensor_cores.scope import ACROSS, DOWN, Scope
+from lockstep.compiler.codegen.cuda.tensor_cores.scope import Scope
 from lockstep.compiler.codegen.cuda.tensor_cores.tiles import Tile
+from lockstep.compiler.codegen.cuda.tensor_cores.writer import ACROSS, DOWN
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Load
@@ -120,7 +121,7 @@ def matrices_of(kernel: ContractionKernel) -> list[Matrix] | None:
         return None
     lines = [kernel.rows, *[(kernel.column,)] * len(kernel.right.loads)]
     matrices = [
-        _matrix(x, axes, kernel.depth) for x, axes in zip(_planes(kernel), lines, strict=True)
+        matrix_of(x, axes, kernel.depth) for x, axes in zip(_planes(kernel), lines, strict=True)
     ]
     return None if None in matrices else [x for x in matrices if x is not None]
 
@@ -128,10 +129,11 @@ def matrices_of(kernel: ContractionKernel) -> list[Matrix] | None:
 def rows_in_memory_order(kernel: ContractionKernel, left: Load) -> Axes:
     """The order of the rows that makes the left operand a matrix, if one does."""
     orders = itertools.permutations(kernel.rows) if len(kernel.rows) <= _MOST_REORDERED_AXES else ()
-    return next((x for x in orders if _matrix(left, x, kernel.depth) is not None), kernel.rows)
+    return next((x for x in orders if matrix_of(left, x, kernel.depth) is not None), kernel.rows)
 
 
-def _matrix(load: Load, axes: Axes, depth: Index) -> Matrix | None:
+def matrix_of(load: Load, axes: Axes, depth: Index) -> Matrix | None:
+    """With a row for each position of the `axes`, if TMA can address the elements so."""
     stride = sizes.stride_along(load.at[0], axes[-1]) if axes else None
     if (
         load.guard is not ex.TRUE

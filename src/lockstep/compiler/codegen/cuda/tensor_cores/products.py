@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 from lockstep.compiler.codegen.cuda.tensor_cores.writer import Writer, instruction, type_name
+from lockstep.compiler.ir import sizes
 from lockstep.compiler.schedule.formats import (
     FLOAT32,
     HALF_TF32_PLACE,
@@ -13,11 +14,30 @@ from lockstep.compiler.schedule.formats import (
     TF32_BITS,
     Format,
 )
+from lockstep.compiler.schedule.kernels import ContractionKernel, volume
 from lockstep.compiler.schedule.products import Product
 
 # From here on, rounding to TF32 could overflow.
 _HUGE = 2.0**127
 _LEAST_FLOAT16 = 2.0**-24
+# Each block of a long sum drains the pipeline, and their total takes registers. So blocks are as
+# long as the operands' precision allows, and a sum of a few is taken whole.
+_BLOCK_TERMS, _BLOCK_TERMS_OF_ROUNDED_OPERANDS, _MOST_MERGED_BLOCKS = 1024, 4096, 8
+
+
+def terms_of_a_block(kernel: ContractionKernel) -> int | None:
+    """Those that a long sum of floats adds up apart, or None for a sum that is taken whole."""
+    product = kernel.product
+    block = _BLOCK_TERMS if product.precision is None else _BLOCK_TERMS_OF_ROUNDED_OPERANDS
+    is_short = sizes.high(volume((*kernel.taps, kernel.depth))) <= _MOST_MERGED_BLOCKS * block
+    return None if is_short or product.accumulator.is_integer else block
+
+
+def reads_as_stored(kernel: ContractionKernel) -> bool:
+    """Whether the operands need no conversion, besides the split of a float32 on the left."""
+    product = kernel.product
+    pairs = (kernel.left.format, product.left), (kernel.right.format, product.right)
+    return product.right is not FLOAT32 and all(stored is taken for stored, taken in pairs)
 
 
 def converted(writer: Writer, product: Product, tile: str, stored: Format = FLOAT32) -> str:
@@ -54,13 +74,19 @@ def _dot(writer: Writer, left: str, right: str, addend: str | None = None, mode:
     return f"tl.dot({left}, {right}, {addend}{precision})"
 
 
+def tf32_halves(writer: Writer, tile: str) -> tuple[str, str]:
+    """The nearest TF32 numbers, and what they leave of the float32 ones."""
+    let = writer.let
+    bits, size = let(f"{tile}.to(tl.int32, bitcast=True)", "bits"), let(f"tl.abs({tile})", "size")
+    rounded = f"tl.where({size} < {_HUGE}, {bits} + {HALF_TF32_PLACE}, {bits})"
+    high = let(f"({rounded} & {TF32_BITS}).to(tl.float32, bitcast=True)", "high")
+    return high, let(f'tl.where({size} == float("inf"), 0.0, {tile} - {high})', "low")
+
+
 def _dot_with_halves(writer: Writer, left: str, upper: str, lower: str, addend: str) -> str:
     """`tf32x3` with a right operand that is split already."""
     let, single = writer.let, functools.partial(_dot, writer, mode="tf32")
-    bits, size = let(f"{left}.to(tl.int32, bitcast=True)", "bits"), let(f"tl.abs({left})", "size")
-    rounded = f"tl.where({size} < {_HUGE}, {bits} + {HALF_TF32_PLACE}, {bits})"
-    high = let(f"({rounded} & {TF32_BITS}).to(tl.float32, bitcast=True)", "high")
-    low = let(f'tl.where({size} == float("inf"), 0.0, {left} - {high})', "low")
+    high, low = tf32_halves(writer, left)
     step = single(high, upper, single(low, upper, single(high, lower)))
     # Tensor cores round their sums towards zero, which would add up over a long sum. Triton would
     # move a plain addition back into them.

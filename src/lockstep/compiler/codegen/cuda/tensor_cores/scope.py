@@ -21,8 +21,6 @@ from lockstep.compiler.ir.traversal import postorder
 from lockstep.dtypes import DType
 from lockstep.program.abi import Fault
 
-DOWN, ACROSS = "[:, None]", "[None, :]"
-
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "//", "rem": "%", "shl": "<<", "shr": ">>"}
 _INFIX |= {"and": "&", "or": "|", "xor": "^", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _FORMS = {
@@ -93,7 +91,8 @@ class Scope:
 
         If they are only part of a longer `side`, they may all lie past the end.
         """
-        positions = self.writer.let(f"({first} + tl.arange(0, {count})){shaping}", "positions")
+        places = self.writer.arange(count, shaping)
+        positions = self.writer.let(f"({first} + {places}){shaping}", "positions")
         # This may be inside a loop, whose variables an outer scope must not remember.
         inner, extent, mask = self._inner(), sizes.product(axis.extent for axis in axes), None
         if sizes.modulo(extent, side or count) != 0:
@@ -224,7 +223,7 @@ class Scope:
         parts = [self.size(x) for x in (spread, load.at[0] - spread) if x != 0]
         address = " + ".join([load.tensor.name, *parts])
         if shape is not None:
-            address = f"tl.broadcast_to({address}, {tuple(shape)})"
+            address = self.writer.broadcast(address, shape)
         elif mask and not load.guard.indices <= sizes.indices_of(load.at[0]):
             address += f" + tl.where({mask}, 0, 0)"  # Gives the addresses the mask's shape.
         return address, mask

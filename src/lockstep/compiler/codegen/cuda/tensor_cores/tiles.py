@@ -19,6 +19,13 @@ _FEWEST_STAGES, _MOST_BLOCKS_AT_ONCE = 3, 8
 # With more sums in a thread's share of the epilogue, its loads would not fit into the registers.
 _MOST_SUMS_AT_ONCE = 32
 _LARGE_ROWS, _LARGE_COLUMNS, _WARPS_OF_A_SMALL_TILE = 128, 64, 4
+# A warpgroup, and the rows of its products.
+GROUP_WARPS, GROUP_ROWS = 4, 64
+# In a warp-specialized kernel: a producer's registers, the multiple in which all are dealt out, the
+# shared memory through which each consumer stores, and that for barriers.
+PRODUCER_REGISTERS, _REGISTER_GRAIN, SLICE_BYTES, _BARRIER_BYTES = 24, 8, 8 << 10, 1 << 10
+# What a consumer needs for addresses and one slice of the epilogue, or for one half of an operand.
+SPARE_CONSUMER_REGISTERS = 32
 
 
 @dataclass(frozen=True)
@@ -26,6 +33,7 @@ class Tile:
     """`stages` steps of `depth` are in flight at once. So many blocks as `parts` share the sum.
 
     One that `is_alone` takes a multiprocessor's whole shared memory for its stages.
+    One with `teams` is warp-specialized, and each team has so many `warps` and a tile of its own.
     """
 
     rows: int
@@ -37,11 +45,39 @@ class Tile:
     loads_in_bulk: bool = False
     is_alone: bool = False
     registers: int | None = None
+    teams: int = 0
 
     @property
     def slice_width(self) -> int:
         """The columns that the epilogue takes at a time."""
         return min(self.columns, _MOST_SUMS_AT_ONCE * self.warps * WARP // self.rows)
+
+    @property
+    def groups(self) -> int:
+        """The warpgroups that share the rows."""
+        return self.warps // GROUP_WARPS
+
+    @property
+    def strips(self) -> int:
+        """The products, one below the other, into which a warpgroup's rows are cut."""
+        return self.rows // (self.groups * GROUP_ROWS)
+
+    @property
+    def panels(self) -> dict[int, int]:
+        """The width of each by its first column. Triton multiplies only powers of two."""
+        first = 1 << (self.columns.bit_length() - 1)
+        return {0: first} | ({first: self.columns - first} if first < self.columns else {})
+
+    @property
+    def sums_of_a_thread(self) -> int:
+        return self.rows * self.columns // (self.warps * WARP)
+
+    @property
+    def consumer_registers(self) -> int:
+        """Those of a thread, once the producer's warpgroup has given up most of its own."""
+        assert self.registers is not None
+        share = self.registers + (self.registers - PRODUCER_REGISTERS) // (self.teams * self.groups)
+        return share - share % _REGISTER_GRAIN
 
 
 @dataclass(frozen=True)
@@ -68,6 +104,7 @@ class Problem:
     is_fixed: bool
     are_matrices: bool
     has_rough_sums: bool = False
+    may_specialize: bool = False
 
     def steps(self, tile: Tile) -> int:
         return math.ceil(self.taps * math.ceil(self.depth / tile.depth) / tile.parts)
@@ -114,6 +151,12 @@ TILES = (
     Tile(rows=128, columns=128, depth=128, warps=8, stages=3, loads_in_bulk=True),
     Tile(rows=128, columns=128, depth=128, warps=8, stages=6, loads_in_bulk=True, is_alone=True),
     Tile(rows=128, columns=256, depth=128, warps=8, stages=4, loads_in_bulk=True),
+    Tile(rows=192, columns=128, depth=128, warps=12, stages=5, teams=1),
+    Tile(rows=192, columns=192, depth=128, warps=12, stages=4, teams=1),
+    Tile(rows=128, columns=128, depth=128, warps=8, stages=6, teams=1),
+    Tile(rows=128, columns=256, depth=128, warps=8, stages=4, teams=1),
+    Tile(rows=128, columns=128, depth=128, warps=4, stages=6, teams=2),
+    Tile(rows=192, columns=128, depth=128, warps=4, stages=5, teams=2),
 )
 
 
@@ -123,7 +166,9 @@ def side_for(extent: Size, most: int) -> int:
 
 
 def tiles_for(problem: Problem, target: CudaTarget) -> list[Tile]:
-    fitted = dict.fromkeys(_fitted(tile, problem, target) for tile in TILES)
+    fitted = dict.fromkeys(
+        (_fitted_to_teams if tile.teams else _fitted)(tile, problem, target) for tile in TILES
+    )
     return [tile for tile in fitted if _is_possible(tile, problem, target.spec)]
 
 
@@ -138,7 +183,7 @@ def blocks_at_once(tile: Tile, problem: Problem, target: CudaTarget) -> int:
 
 
 def _registers_needed(tile: Tile, problem: Problem) -> int:
-    sums = tile.rows * tile.columns // (tile.warps * WARP)
+    sums = tile.sums_of_a_thread
     if problem.has_rough_sums:
         sums *= 2
     if problem.has_partial_sums:
@@ -165,7 +210,33 @@ def _fitted(tile: Tile, problem: Problem, target: CudaTarget) -> Tile:
     return dataclasses.replace(tile, stages=stages, registers=registers, is_alone=False)
 
 
+def _fitted_to_teams(tile: Tile, problem: Problem, target: CudaTarget) -> Tile:
+    consumers = tile.teams * tile.groups
+    tile = dataclasses.replace(tile, depth=tile.depth // problem.itemsize)
+    slices = 0 if problem.has_partial_sums else consumers * SLICE_BYTES
+    most = (target.shared_memory - slices - _BARRIER_BYTES) // problem.stage_bytes(tile)
+    registers = _REGISTERS // ((consumers + 1) * GROUP_WARPS * WARP)
+    registers -= registers % _REGISTER_GRAIN
+    return dataclasses.replace(tile, stages=min(tile.stages, most), registers=registers)
+
+
+def _suits_teams(tile: Tile, problem: Problem) -> bool:
+    sums = tile.sums_of_a_thread
+    if problem.has_partial_sums or problem.has_rough_sums:
+        # While one warpgroup adds up a step, another must have products under way.
+        sums *= 2
+        if tile.groups == 1:
+            return False
+    is_filled = all(
+        x >= y for x, y in zip(problem.bounds, (tile.rows, tile.columns, tile.depth), strict=True)
+    )
+    fits = sums + SPARE_CONSUMER_REGISTERS <= tile.consumer_registers
+    return is_filled and fits and tile.stages >= _FEWEST_STAGES
+
+
 def _is_possible(tile: Tile, problem: Problem, spec: CardSpec) -> bool:
+    if tile.teams:
+        return problem.may_specialize and problem.are_matrices and _suits_teams(tile, problem)
     if tile.stages < 2 or _registers_needed(tile, problem) > _MOST_REGISTERS_OF_A_THREAD:
         return False
     may_split = spec.has("clusters") and problem.is_fixed and problem.steps(tile) > 1

@@ -42,6 +42,7 @@ def _compile(job: dict[str, Any], source: Path) -> Any:
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
+    from triton.experimental.gluon._runtime import GluonASTSource
     from triton.runtime import cache
 
     # Triton would hash all its own files, for the key of a cache that is thrown away.
@@ -55,9 +56,11 @@ def _compile(job: dict[str, Any], source: Path) -> Any:
     # Rounding must be as on the CPU: no products fused on their own, no subnormals flushed.
     options = {"num_warps": job["warps"], "enable_fp_fusion": False, "enable_reflect_ftz": False}
     options["maxnreg"] = job["registers"]
+    function = getattr(module, job["name"])
+    dialect = GluonASTSource if function.is_gluon() else ASTSource
     for stages in range(job["stages"], 0, -1):
         kernel = triton.compile(
-            ASTSource(getattr(module, job["name"]), module.SIGNATURE, {}, hints),
+            dialect(function, module.SIGNATURE, {}, hints),
             target=GPUTarget("cuda", job["capability"], 32),
             options=options | {"num_stages": stages},
         )
@@ -85,7 +88,7 @@ def _assembled(ptx: str, capability: int, folder: Path) -> bytes:
 
 
 def compile_kernel(report: object, job: dict[str, Any]) -> dict[str, Any]:
-    edit = _with_unsigned_left if "out_dtype=tl.int32" in job["text"] else str
+    edit = _with_unsigned_left if job["multiplies_bytes"] else str
     try:
         with tempfile.TemporaryDirectory() as folder, _editing_ptx(edit):
             os.environ["TRITON_CACHE_DIR"] = folder

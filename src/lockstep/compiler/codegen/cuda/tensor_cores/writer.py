@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from lockstep.compiler.codegen.built import PLACEHOLDER, Built, Matrix, Settings, named_source
 from lockstep.compiler.codegen.cuda.geometry import WARP
@@ -16,9 +17,8 @@ from lockstep.compiler.schedule.kernels import ProductKernel
 from lockstep.dtypes import DType
 
 BLOCK, BLOCKS, SCRATCH = "tl.program_id(0)", "tl.num_programs(0)", "scratch"
-_PREAMBLE = (
-    "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
-)
+# The subscripts that lay a vector along one side of a tile.
+DOWN, ACROSS = "[:, None]", "[None, :]"
 
 
 def type_name(dtype: DType) -> str:
@@ -54,8 +54,12 @@ def packing(*lines: str) -> str:
 class Writer:
     """A value is the name of a variable, or a literal."""
 
+    _PREAMBLE = (
+        "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
+    )
+    _DECORATOR, _RANGE = "@triton.jit", "tl.range"
+
     def __init__(self, request: Request, settings: Settings) -> None:
-        self._request, self._settings = request, settings
         kernel = request.template.kernel
         assert isinstance(kernel, ProductKernel)
         self.accumulator = kernel.product.accumulator
@@ -64,6 +68,8 @@ class Writer:
             for x in kernel.operands
             if x.format in _MULTIPLIED_AS
         }
+        self._request = request
+        self._settings = replace(settings, multiplies_bytes=self.accumulator.is_integer)
         self._lines: list[str] = []
         self._depth = 1
         self._numbers = itertools.count()
@@ -87,11 +93,18 @@ class Writer:
     @contextlib.contextmanager
     def loop(self, *bounds: str | int) -> Iterator[str]:
         name = f"step{next(self._numbers)}"
-        with self._nested(f"for {name} in tl.range({', '.join(map(str, bounds))})"):
+        with self._nested(f"for {name} in {self._RANGE}({', '.join(map(str, bounds))})"):
             yield name
 
     def when(self, condition: str) -> contextlib.AbstractContextManager[None]:
         return self._nested(f"if {condition}")
+
+    def arange(self, count: int, shaping: str = "") -> str:
+        """A vector of the numbers below `count`, which is to take the subscript `shaping`."""
+        return f"tl.arange(0, {count})"
+
+    def broadcast(self, addresses: str, shape: Sequence[int]) -> str:
+        return f"tl.broadcast_to({addresses}, {tuple(shape)})"
 
     def effect(self, assembly: str, *addresses: str) -> None:
         """PTX without a result. Triton wants one all the same, and a comment takes it."""
@@ -114,7 +127,7 @@ class Writer:
         threads = self._settings.warps * WARP
         for buffer, lines in self._request.lines_to_fetch:
             with self.loop(BLOCK, -(-lines // threads), BLOCKS) as piece:
-                line = f"tl.minimum({piece} * {threads} + tl.arange(0, {threads}), {lines - 1})"
+                line = f"tl.minimum({piece} * {threads} + {self.arange(threads)}, {lines - 1})"
                 address = f"{buffer.name}.to(tl.int64) + {line} * {LINE_BYTES}"
                 self.effect("prefetch.global.L2 [$1];", address)
         self._wait_if("follows == 0")
@@ -138,14 +151,24 @@ class Writer:
 
     def _text(self) -> str:
         """A module with the function, its signature, and the arguments that are aligned."""
+        signature = self._signature()
+        names = [SCRATCH, *(buffer.name for buffer in self._request.aligned_buffers)]
+        aligned = [position for position, name in enumerate(signature) if name in names]
+        described = f"SIGNATURE = {signature}\nALIGNED = {aligned}\n"
+        return "\n".join([self._PREAMBLE, described, *self._definitions(), ""])
+
+    def _definitions(self) -> list[str]:
+        header = f"def {PLACEHOLDER}({', '.join(self._signature())}):"
+        return [self._DECORATOR, header, *self._lines]
+
+    def _signature(self) -> dict[str, str]:
         template = self._request.template
         signature = {x.name: f"*{self._element_name(x)}" for x in template.buffers}
         signature |= {size.name: "i64" for size in template.sizes}
         signature |= {SCRATCH: f"*{_signature_name(self.accumulator)}", "follows": "i64"}
         for name, (matrix, box) in self._descriptors.items():
-            signature[name] = f"tensordesc<{self._element_name(matrix.buffer)}{box}>"
-        names = [SCRATCH, *(buffer.name for buffer in self._request.aligned_buffers)]
-        aligned = [position for position, name in enumerate(signature) if name in names]
-        header = f"@triton.jit\ndef {PLACEHOLDER}({', '.join(signature)}):"
-        described = f"SIGNATURE = {signature}\nALIGNED = {aligned}\n"
-        return "\n".join([_PREAMBLE, described, header, *self._lines, ""])
+            signature[name] = f"tensordesc<{self._descriptor_type(matrix, box)}>"
+        return signature
+
+    def _descriptor_type(self, matrix: Matrix, box: list[int]) -> str:
+        return f"{self._element_name(matrix.buffer)}{box}"
