@@ -74,9 +74,10 @@ class SpecializedContraction:
             earlier = writer.let(f"{number} // {BLOCKS}", "earlier")
             loading = self._epilogue.load_ahead(scope, row, column)
             warpgroup = Warpgroup(writer, ring, tile, self._kernel.product, self._hand_over)
-            self._wait_for_turn(earlier)
             # Two laps bring the ring back to its start, and the count stays small.
-            warpgroup.multiply(ring.cursor(f"{earlier} % {2 * tile.stages} * {ring.steps}"))
+            cursor = ring.cursor(f"{earlier} % {2 * tile.stages} * {ring.steps}")
+            self._wait_for_turn(earlier)
+            warpgroup.multiply(cursor)
             self._epilogue.finish(scope, row, column, warpgroup.sums, loading)
         self._epilogue.drain()
 
