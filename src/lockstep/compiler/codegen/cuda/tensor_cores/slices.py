@@ -26,7 +26,7 @@ from lockstep.program.abi import VECTOR_BYTES
 _WIDEST_SLICE = 64
 # An epilogue of more instructions for a thread is a loop over its slices, which compiles faster and
 # fits the instruction cache.
-_MOST_UNROLLED_COST = 1800
+_MOST_UNROLLED_COST = 1300
 _REGISTER_BYTES = 4
 
 
