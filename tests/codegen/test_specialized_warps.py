@@ -19,7 +19,7 @@ from lockstep.runtime.cuda.device import CudaDevice
 E4M3 = DType.FLOAT8_E4M3FN.numpy
 # By their teams, rows and columns.
 SHAPES = [(x.teams, x.rows, x.columns) for x in tiles.TILES if x.teams]
-WITH_PARTIAL_SUMS = [x for x in SHAPES if x[0] == 1 and x[2] == 128]
+WITH_PARTIAL_SUMS = [(1, 192, 128)]
 # Neither is a whole number of steps or tiles.
 DEPTH, COLUMNS = 208, 272
 

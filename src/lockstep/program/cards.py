@@ -58,13 +58,14 @@ class Costs(NamedTuple):
     # Large clusters leave multiprocessors unused. A last wave that is not full runs a bit faster.
     share_used_by_clusters: float = 0.64
     thin_wave_gain: float = 0.14
-    # Warp-specialized kernels.
-    team_start_wait: float = 2.0
-    team_products: float = 3.4e6
-    team_cache_bytes: float = 12e6
-    team_stored_bytes: float = 40e3
-    team_instructions: float = 200e3
-    slowdown_of_a_lone_warpgroup: float = 1.5
+    # The same for the teams of a warp-specialized kernel. The wait for a residual is per result.
+    team_start_wait: float = 0.87
+    team_products: float = 3.98e6
+    team_stored_bytes: float = 52e3
+    team_instructions: float = 49.5e3
+    team_residual_wait: float = 0.06e-3
+    slowdown_of_a_busy_card: float = 0.24
+    slowdown_of_a_lone_warpgroup: float = 1.49
 
 
 class CardSpec(NamedTuple):

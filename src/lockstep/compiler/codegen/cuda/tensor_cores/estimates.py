@@ -39,11 +39,13 @@ def _persistent(
 ) -> Array:
     """With two teams, each epilogue but the last hides behind the next tile's products."""
     rounds, results = np.ceil(tiles / target.multiprocessors), tile.rows * tile.columns
-    loading = problem.stage_bytes(tile) * (tiles / rounds) / costs.team_cache_bytes
+    use = tiles / (rounds * target.multiprocessors)
     products = results * tile.depth * problem.effort / costs.team_products
-    loop = problem.steps(tile) * np.cbrt(loading**3 + products**3)
+    loop = problem.steps(tile) * products * (1 + costs.slowdown_of_a_busy_card * use)
     each = problem.result_bytes / costs.team_stored_bytes
-    each += problem.epilogue / costs.team_instructions
+    each += (
+        problem.epilogue / costs.team_instructions + costs.team_residual_wait * problem.has_residual
+    )
     epilogue = results * each * (costs.slowdown_of_a_lone_warpgroup if tile.groups == 1 else 1)
     period = np.maximum(loop, (loop + epilogue) / tile.teams)
     return np.asarray(costs.team_start_wait + (rounds - 1) * period + loop + epilogue)
@@ -95,8 +97,7 @@ def _waits(tile: Tile, problem: Problem, costs: Costs) -> float:
     if problem.has_partial_sums:
         slowdown = costs.slowdown_of_two_warp_groups if tile.warps > GROUP_WARPS else 1
         step += costs.partial_sum_wait * tile.depth * slowdown
-    has_residual = problem.result_bytes > problem.left_bytes
-    slices = tile.columns // tile.slice_width * has_residual
+    slices = tile.columns // tile.slice_width * problem.has_residual
     start = costs.start_wait + costs.tma_start_wait * tile.loads_in_bulk
     joining = costs.cluster_wait * (tile.parts > 1)
     return start + problem.steps(tile) * step + slices * costs.slice_wait + joining

@@ -106,6 +106,10 @@ class Problem:
     has_rough_sums: bool = False
     may_specialize: bool = False
 
+    @property
+    def has_residual(self) -> bool:
+        return self.result_bytes > self.left_bytes
+
     def steps(self, tile: Tile) -> int:
         return math.ceil(self.taps * math.ceil(self.depth / tile.depth) / tile.parts)
 
@@ -153,8 +157,6 @@ TILES = (
     Tile(rows=128, columns=256, depth=128, warps=8, stages=4, loads_in_bulk=True),
     Tile(rows=192, columns=128, depth=128, warps=12, stages=5, teams=1),
     Tile(rows=192, columns=192, depth=128, warps=12, stages=4, teams=1),
-    Tile(rows=128, columns=128, depth=128, warps=8, stages=6, teams=1),
-    Tile(rows=128, columns=256, depth=128, warps=8, stages=4, teams=1),
     Tile(rows=128, columns=128, depth=128, warps=4, stages=6, teams=2),
     Tile(rows=192, columns=128, depth=128, warps=4, stages=5, teams=2),
 )
