@@ -68,6 +68,34 @@ class Costs(NamedTuple):
     slowdown_of_a_lone_warpgroup: float = 1.49
 
 
+# For int8 and fp8 products, fitted on an H200 to the layers of ResNet-50 and BERT-base.
+_BYTE_COSTS = Costs(
+    loaded_bytes=395e3,
+    stored_bytes=153e3,
+    float16_products=2.97e6,
+    instructions=177e3,
+    cache_bytes=15.9e6,
+    memory_bytes=3.93e6,
+    window_surcharge=0.227,
+    tma_speedup=2.34,
+    slowdown_without_warp_groups=1.85,
+    start_wait=1.23,
+    tma_start_wait=0.537,
+    load_wait=0.0321,
+    slice_wait=0.256,
+    block_time=0.143,
+    exchanged_sum_time=0.137e-3,
+    slowdown_of_a_lone_epilogue=1.32,
+    share_used_by_clusters=0.703,
+    team_start_wait=1.04,
+    team_stored_bytes=67.4e3,
+    team_instructions=73.3e3,
+    team_residual_wait=0.0389e-3,
+    slowdown_of_a_busy_card=0.199,
+    slowdown_of_a_lone_warpgroup=1.7,
+)
+
+
 class CardSpec(NamedTuple):
     """A typical card of one compute capability. `shared_memory` is the most bytes for a block.
 
@@ -85,6 +113,7 @@ class CardSpec(NamedTuple):
     takes_cubins_of: tuple[int, ...] = ()
     shares_a_chip_with_arm: bool = False
     costs: Costs = Costs()
+    byte_costs: Costs = _BYTE_COSTS
 
     def has(self, feature: Feature) -> bool:
         return feature in self.features

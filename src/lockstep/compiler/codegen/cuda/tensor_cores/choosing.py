@@ -37,7 +37,8 @@ def choose_tiles(
         # Many short matrices would need far more scratch memory than their rows tell.
         tiles = [tile for tile in tiles if tile.parts == 1]
     batches, lengths = _typical_sizes(batch, rows, problem)
-    target, costs = request.target, request.target.spec.costs
+    target = request.target
+    costs = target.spec.byte_costs if problem.itemsize == 1 else target.spec.costs
     times = np.array([microseconds(x, problem, target, costs, batches, lengths) for x in tiles])
     if len(lengths) == 1:
         ranking = np.argsort(times[:, 0], kind="stable")
@@ -53,7 +54,8 @@ def choose_tiles(
 def problem_of(kernel: ContractionKernel, are_matrices: bool) -> Problem:
     extents = kernel.column.extent, volume(kernel.taps), kernel.depth.extent
     columns, taps, depth = (max(estimate(extent), 1) for extent in extents)
-    results = [x for x in (kernel.target, *kernel.reads()) if kernel.column in x.indices]
+    across = [x for x in (kernel.target, *kernel.reads()) if kernel.column in x.indices]
+    results = [x for x in across if not x.indices.isdisjoint(kernel.rows)]
     return Problem(
         bounds=tuple(
             sizes.high(volume(x)) for x in (kernel.rows, (kernel.column,), (kernel.depth,))
@@ -66,12 +68,11 @@ def problem_of(kernel: ContractionKernel, are_matrices: bool) -> Problem:
         itemsize=kernel.product.left.itemsize,
         effort=kernel.product.effort,
         has_partial_sums=kernel.product.has_partial_sums,
-        result_bytes=sum(
-            x.tensor.dtype.itemsize for x in results if not x.indices.isdisjoint(kernel.rows)
-        ),
+        result_bytes=sum(x.tensor.dtype.itemsize for x in results),
         epilogue=cost_of(kernel.value),
         is_fixed=all(isinstance(extent, int) for extent in extents),
         are_matrices=are_matrices,
+        has_residual=len(results) > 1,
         has_rough_sums=kernel.product.has_rough_sums,
         may_specialize=(
             kernel.may_specialize and reads_as_stored(kernel) and not terms_of_a_block(kernel)

@@ -18,6 +18,8 @@ _REGISTERS, _MOST_REGISTERS_OF_A_THREAD, _REGISTERS_BESIDE_SUMS = 1 << 16, 256, 
 _FEWEST_STAGES, _MOST_BLOCKS_AT_ONCE = 3, 8
 # With more sums in a thread's share of the epilogue, its loads would not fit into the registers.
 _MOST_SUMS_AT_ONCE = 32
+# The error of a rough sum grows faster than the length of a step.
+_MOST_ROUGH_TERMS = 128
 _LARGE_ROWS, _LARGE_COLUMNS, _WARPS_OF_A_SMALL_TILE = 128, 64, 4
 # A warpgroup, and the rows of its products.
 GROUP_WARPS, GROUP_ROWS = 4, 64
@@ -103,12 +105,9 @@ class Problem:
     epilogue: int
     is_fixed: bool
     are_matrices: bool
+    has_residual: bool = False
     has_rough_sums: bool = False
     may_specialize: bool = False
-
-    @property
-    def has_residual(self) -> bool:
-        return self.result_bytes > self.left_bytes
 
     def steps(self, tile: Tile) -> int:
         return math.ceil(self.taps * math.ceil(self.depth / tile.depth) / tile.parts)
@@ -197,6 +196,7 @@ def _fitted(tile: Tile, problem: Problem, target: CudaTarget) -> Tile:
     sides = tile.rows, tile.columns, tile.depth // problem.itemsize
     rows, columns, depth = map(side_for, problem.bounds, sides)
     depth = max(depth, _SHORTEST_STEP_BYTES // problem.itemsize)
+    depth = min(depth, _MOST_ROUGH_TERMS) if problem.has_rough_sums else depth
     is_large = rows >= _LARGE_ROWS and columns >= _LARGE_COLUMNS
     warps = tile.warps if is_large else min(tile.warps, _WARPS_OF_A_SMALL_TILE)
     tile = dataclasses.replace(tile, rows=rows, columns=columns, depth=depth, warps=warps)
