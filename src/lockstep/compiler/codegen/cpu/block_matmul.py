@@ -38,8 +38,9 @@ def build_block_matmul(frame: Frame, kernel: ContractionKernel) -> Built:
     format = kernel.right.format
     assert isinstance(format, BlockFormat)
     panel = Panel(format, frame.target, kernel.panel // frame.lanes)
-    kind = _OfIntegers if kernel.product in INTEGER_PRODUCTS else _OfFloats
-    return kind(frame, kernel, panel).build()
+    if kernel.product in INTEGER_PRODUCTS:
+        return _OfIntegers(frame, kernel, panel).build()
+    return _OfFloats(frame, kernel, panel).build()
 
 
 class _BlockMatMul(BlockedContraction):
@@ -61,9 +62,6 @@ class _BlockMatMul(BlockedContraction):
             frame.scratch + frame.scope.size(own_at),
             own_at + own_bytes,
         )
-
-    def build(self) -> Built:
-        raise NotImplementedError
 
     def multiply_block(self, scope: Renderer, count: Value, first_column: Value) -> None:
         function, kernel = self.function, self.kernel

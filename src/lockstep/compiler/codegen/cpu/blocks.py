@@ -93,10 +93,7 @@ class BlockedContraction(abc.ABC):
         frame, kernel, panels = self.frame, self.kernel, panels_of(self.kernel)
         fill_padding(frame, kernel, self._zeros)
         with frame.tasks_over(kernel.batch, self._blocks, panels) as (scope, [block, panel]):
-            start, stop = (
-                frame.share_start(block + x, self._blocks, self._rows, self._tile_rows)
-                for x in (0, 1)
-            )
+            start, stop = frame.share(block, self._blocks, self._rows, self._tile_rows)
             with frame.when_new(panel, panels):
                 self.prepare_block(scope.at([]), start, stop)
             self.multiply_block(scope, stop - start, panel * kernel.panel)

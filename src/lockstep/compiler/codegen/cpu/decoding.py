@@ -64,7 +64,7 @@ class _Pieces:
     def __init__(self, template: Template, split: Split, target: CpuTarget) -> None:
         self._frame = frame = Frame(template, target)
         self._function, self._split, self._kernel = frame.function, split, split.kernel
-        self._lanes = frame.lanes
+        self._lanes, self._columns = frame.lanes, sizes.high(split.kernel.column.extent)
         self._vector = FLOAT.times(self._lanes)
         self._depth = sizes.high(sizes.round_up(split.kernel.depth.extent, self._lanes))
         self._memory = _shared_memory(frame, template)
@@ -115,8 +115,8 @@ class _Pieces:
         with function.loop(start, stop, lanes) as first:
             keys = [function.minimum(first + lane, stop - 1) for lane in range(lanes)]
             with function.loop(first, first + lanes) as key:
-                row, width = scope.at([(kernel.position, key)]), sizes.high(kernel.column.extent)
-                prefetch_runs(row, loads_in(kernel.values.element), kernel.column, 0, width)
+                row = scope.at([(kernel.position, key)])
+                prefetch_runs(row, loads_in(kernel.values.element), kernel.column, 0, self._columns)
             exists = tail_mask(scope, first, stop, lanes)
             with function.loop(0, split.group) as member:
                 query = split.at_query(scope, member)
@@ -171,10 +171,6 @@ class _Pieces:
                 earlier = function.load(self._vector, record, at_column)
                 sums = function.multiply_add(earlier, function.splat(decay, lanes), sums)
                 function.store(sums, record, at_column)
-
-    @property
-    def _columns(self) -> int:
-        return sizes.high(self._kernel.column.extent)
 
     def _mix(
         self, scope: Renderer, start: Value, stop: Value, weights: Value, columns: range

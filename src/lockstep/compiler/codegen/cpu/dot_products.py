@@ -17,20 +17,12 @@ _I16 = Type("i16")
 Step = Callable[[Function, Value, Value, Value], Value]
 
 
-def _sign_extended(function: Function, weights: Value, element: Type) -> Value:
-    return function.convert("sext", weights, element)
-
-
-def _widened_halves(function: Function, weights: Value, element: Type) -> Value:
-    return function.convert("fpext", weights, element)
-
-
 @dataclass(frozen=True)
 class Emitter:
-    """The code of a product. Once for all rows, `widen` gives weights the left operand's type."""
+    """The code of a product. The opcode `widen` gives weights the left operand's type, once."""
 
     add: Step
-    widen: Callable[[Function, Value, Type], Value] = _sign_extended
+    widen: str = "sext"
     # The registers that it takes beside its operands.
     temporaries: int = 0
 
@@ -43,10 +35,6 @@ class DotProduct:
     target: CpuTarget
 
     @property
-    def sums(self) -> DType:
-        return self.row.accumulator
-
-    @property
     def right(self) -> DType:
         return self.row.right.planes[0]
 
@@ -55,23 +43,20 @@ class DotProduct:
         return group_of(self.row)
 
     @property
-    def temporaries(self) -> int:
-        return EMITTERS[self.row.instruction].temporaries
+    def emitter(self) -> Emitter:
+        return EMITTERS[self.row.instruction]
 
     @property
     def lane(self) -> Type:
         """The type of one group of the left operand."""
-        return llvm.type_of(self.sums) if self.group == 1 else I32
+        return llvm.type_of(self.row.accumulator) if self.group == 1 else I32
 
     def load_weights(self, function: Function, panel: Value, vector: int, lanes: int) -> Value:
         stored = llvm.type_of(self.right).times(lanes * self.group)
         weights = function.load(stored, panel, vector * stored.lanes)
         element = llvm.type_of(self.row.left.planes[0])
-        widened = EMITTERS[self.row.instruction].widen(function, weights, element)
+        widened = function.convert(self.emitter.widen, weights, element)
         return function.reinterpret(widened, self.lane.times(lanes))
-
-    def add_to(self, function: Function, left: Value, right: Value, total: Value) -> Value:
-        return EMITTERS[self.row.instruction].add(function, left, right, total)
 
 
 def _split(function: Function, element: Type, group: int, *vectors: Value) -> list[Value]:
@@ -83,19 +68,12 @@ def _bits(total: Value) -> int:
 
 
 def _accumulating(intrinsic: str, element: Type, group: int) -> Step:
+    """A step that is one intrinsic, whose name may hold the vector's `{bits}`."""
+
     def add(function: Function, left: Value, right: Value, total: Value) -> Value:
-        name = f"llvm.x86.{intrinsic}.{_bits(total)}"
-        return function.call(
-            total.type, name, total, *_split(function, element, group, left, right)
-        )
-
-    return add
-
-
-def _on_arm(intrinsic: str, element: Type, group: int) -> Step:
-    def add(function: Function, left: Value, right: Value, total: Value) -> Value:
+        name = f"llvm.{intrinsic.format(bits=_bits(total))}"
         operands = _split(function, element, group, left, right)
-        return function.call(total.type, f"llvm.aarch64.neon.{intrinsic}", total, *operands)
+        return function.call(total.type, name, total, *operands)
 
     return add
 
@@ -133,15 +111,15 @@ def _bfloat_pairs(function: Function, left: Value, right: Value, total: Value) -
 
 EMITTERS = {
     "fma": Emitter(Function.multiply_add),
-    "vcvtph2ps": Emitter(Function.multiply_add, widen=_widened_halves),
-    "fcvtl": Emitter(Function.multiply_add, widen=_widened_halves),
-    "bfdot": Emitter(_on_arm("bfdot.v4f32.v8bf16", Type("bfloat"), group=2)),
-    "usdot": Emitter(_on_arm("usdot.v4i32.v16i8", I8, group=4)),
-    "sdot": Emitter(_on_arm("sdot.v4i32.v16i8", I8, group=4)),
+    "vcvtph2ps": Emitter(Function.multiply_add, widen="fpext"),
+    "fcvtl": Emitter(Function.multiply_add, widen="fpext"),
+    "bfdot": Emitter(_accumulating("aarch64.neon.bfdot.v4f32.v8bf16", Type("bfloat"), group=2)),
+    "usdot": Emitter(_accumulating("aarch64.neon.usdot.v4i32.v16i8", I8, group=4)),
+    "sdot": Emitter(_accumulating("aarch64.neon.sdot.v4i32.v16i8", I8, group=4)),
     "two fmas": Emitter(_bfloat_pairs),
-    "vdpbf16ps": Emitter(_accumulating("avx512bf16.dpbf16ps", Type("bfloat"), group=2)),
-    "vpdpbusd": Emitter(_accumulating("avx512.vpdpbusd", I8, group=4)),
-    "vpdpwssd": Emitter(_accumulating("avx512.vpdpwssd", _I16, group=2)),
+    "vdpbf16ps": Emitter(_accumulating("x86.avx512bf16.dpbf16ps.{bits}", Type("bfloat"), group=2)),
+    "vpdpbusd": Emitter(_accumulating("x86.avx512.vpdpbusd.{bits}", I8, group=4)),
+    "vpdpwssd": Emitter(_accumulating("x86.avx512.vpdpwssd.{bits}", _I16, group=2)),
     "vpmaddubsw": Emitter(_byte_quads, temporaries=2),
     "vpmaddwd": Emitter(_word_pairs, temporaries=2),
 }

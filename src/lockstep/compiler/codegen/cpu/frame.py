@@ -71,11 +71,13 @@ class Frame:
             yield
         self._is_first_task.set(llvm.constant(llvm.I1, 0))
 
-    def share_start(self, share: Value, shares: Size, items: Size, multiple: int) -> Value:
-        """Where a share begins, when items are spread evenly in whole multiples."""
-        function, size = self.function, self.scope.size
-        groups = share * size(sizes.ceil_divide(items, multiple))
-        return function.minimum(groups // size(shares) * multiple, size(items))
+    def share(self, number: Value, shares: Size, items: Size, multiple: int) -> tuple[Value, Value]:
+        """The start and the end of one share, when items are spread evenly in whole multiples."""
+        function, size, ends = self.function, self.scope.size, []
+        for step in (0, 1):
+            groups = (number + step) * size(sizes.ceil_divide(items, multiple))
+            ends.append(function.minimum(groups // size(shares) * multiple, size(items)))
+        return ends[0], ends[1]
 
     def span(self, number: Value, length: int, axis: Index) -> tuple[Value, Value]:
         """The start and the end of one of the stretches of `length` that cover an axis."""

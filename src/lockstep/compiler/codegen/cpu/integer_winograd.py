@@ -87,7 +87,7 @@ class IntegerWinograd:
         blocks = sizes.ceil_divide(tiles, self._room)
         fill_padding(frame, kernel, frame.scratch + self._padding_at)
         with frame.tasks([blocks, panels]) as (block, panel):
-            start, stop = (frame.share_start(block + x, blocks, tiles, micro.rows) for x in (0, 1))
+            start, stop = frame.share(block, blocks, tiles, micro.rows)
             with frame.when_new(panel, panels):
                 self._each_tile(start, stop, self._transform_patch)
             first_column = panel * kernel.panel

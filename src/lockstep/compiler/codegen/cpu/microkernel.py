@@ -48,7 +48,7 @@ class Microkernel:
 
     @property
     def dtype(self) -> DType:
-        return self.product.sums
+        return self.product.row.accumulator
 
     @property
     def lanes(self) -> int:
@@ -56,7 +56,7 @@ class Microkernel:
 
     @property
     def rows(self) -> int:
-        return tile_rows(self.product.target, self.vectors, self.product.temporaries)
+        return tile_rows(self.product.target, self.vectors, self.product.emitter.temporaries)
 
     @property
     def width(self) -> int:
@@ -89,7 +89,7 @@ class Microkernel:
         for row, totals in zip(rows, sums, strict=True):
             element = function.splat(function.load(product.lane, row, offset), lanes)
             for weight, total in zip(weights, totals, strict=True):
-                total.set(product.add_to(function, element, weight, total.get()))
+                total.set(product.emitter.add(function, element, weight, total.get()))
 
     def add_lists(
         self,

@@ -27,14 +27,11 @@ def transform(
     down, across = matrices
     halfway = function.stack(vector, len(down) * across.shape[1])
 
-    def address(position: Value) -> Value:
-        return function.offset(halfway, vector, position * vector.lanes)
-
     def keep(position: Value, value: Value) -> None:
-        function.store(value, address(position))
+        function.store(value, halfway, position * vector.lanes)
 
     def recall(position: Value) -> Value:
-        return function.load(vector, address(position))
+        return function.load(vector, halfway, position * vector.lanes)
 
     _transform_lines(function, down, across.shape[1], load, keep, is_down=True)
     _transform_lines(function, across, len(down), recall, store, is_down=False)

@@ -91,9 +91,7 @@ class _Winograd:
         tiles = sizes.product(self._grid)
         with frame.tasks([self._blocks, panels]) as (block, panel):
             # Blocks are whole tiles of the microkernel, spread evenly.
-            start, stop = (
-                frame.share_start(block + x, self._blocks, tiles, self._micro.rows) for x in (0, 1)
-            )
+            start, stop = frame.share(block, self._blocks, tiles, self._micro.rows)
             with frame.when_new(panel, panels):
                 self._transform_patches(start, stop)
             first_column = panel * kernel.panel

@@ -9,16 +9,8 @@ from lockstep.program.target import CpuTarget
 # Each row needs a general register for its pointer.
 _MOST_ROWS = 8
 # The vectors in a panel, by the number of registers. Dot products need a spare register.
-_VECTORS: dict[int, dict[str, tuple[int, ...]]] = {
-    16: {"matmul": (2, 3, 1), "conv": (2, 3, 1), "dot product": (2, 1), "integers": (2, 3, 1)},
-    32: {
-        "matmul": (3, 4, 2, 1),
-        "conv": (4, 3, 2, 1),
-        "dot product": (4, 3, 2, 1),
-        "integers": (4, 3, 2, 1),
-    },
-}
-
+_VECTORS = {16: (2, 3, 1), 32: (4, 3, 2, 1)}
+_VECTORS_FOR = {(16, "dot product"): (2, 1), (32, "matmul"): (3, 4, 2, 1)}
 LANE_BYTES = 4
 # An AMX register has so many rows, of as many lanes.
 AMX_SIDE = 16
@@ -40,7 +32,9 @@ def amx_panel_width(columns: Size) -> int:
 def panel_width(target: CpuTarget, dtype: DType, columns: Size, purpose: str = "matmul") -> int:
     """The columns of a tile: the first choice that wastes the least on padding."""
     lanes = lanes_of(target, dtype)
-    choices = _VECTORS[target.vector_registers][purpose]
+    choices = _VECTORS_FOR.get(
+        (target.vector_registers, purpose), _VECTORS[target.vector_registers]
+    )
     if not isinstance(columns, int):
         return 2 * lanes
 
