@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 import onnx
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from lockstep.compiler.frontend.protos import all_graphs
+from lockstep.compiler.frontend.protos import subgraphs
 from lockstep.dtypes import Array, DType
 from lockstep.host.definitions import LiveDefinition
 from lockstep.store.folder import replacing
@@ -35,13 +35,6 @@ def kind_of(node: NodeProto) -> str:
 
 def attribute(node: NodeProto, name: str, default: Any) -> Any:
     return next((helper.get_attribute_value(x) for x in node.attribute if x.name == name), default)
-
-
-def subgraphs(node: NodeProto) -> Iterator[onnx.GraphProto]:
-    """A node's graphs, at any depth."""
-    for holder in node.attribute:
-        for graph in [holder.g] if holder.HasField("g") else holder.graphs:
-            yield from all_graphs(graph)
 
 
 def names_read(node: NodeProto) -> list[str]:

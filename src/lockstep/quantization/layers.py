@@ -8,9 +8,10 @@ import numpy as np
 from onnx import NodeProto
 
 from lockstep.compiler.frontend.model import Model
+from lockstep.compiler.frontend.protos import subgraphs
 from lockstep.dtypes import Array
 from lockstep.errors import InvalidArgument
-from lockstep.quantization.graph import Graph, attribute, kind_of, subgraphs
+from lockstep.quantization.graph import Graph, attribute, kind_of
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")
 PRODUCTS = (*CONVOLUTIONS, "Gemm", "MatMul")

@@ -14,6 +14,7 @@ from lockstep.compiler.frontend.functions import check_functions
 from lockstep.compiler.frontend.lookalikes import HEAD_BYTES, describe_file, known_format
 from lockstep.compiler.frontend.model import DEFAULT_DOMAIN, Body, Model
 from lockstep.compiler.frontend.names import printable, text_of
+from lockstep.compiler.frontend.protos import all_graphs
 from lockstep.compiler.frontend.tensors import TensorReader
 from lockstep.compiler.frontend.wire import parse_in_place
 from lockstep.errors import InvalidGraph, InvalidProtobuf, UnsupportedModel
@@ -34,7 +35,7 @@ def load_model(given: Source | Path | bytes) -> Model:
         raise InvalidProtobuf(f"{source.subject}, with {source.size} bytes, is {kind}.")
     reader = TensorReader(source)
     proto = _parse(reader.own_bytes.data, source.subject)
-    reader.override(proto.graph)
+    reader.override(all_graphs(proto.graph))
     opsets = opsets_of(proto.opset_import)
     labels: list[str] = []
     body = Converter(reader, labels).graph(proto.graph)

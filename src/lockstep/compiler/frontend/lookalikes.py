@@ -7,7 +7,7 @@ import re
 HEAD_BYTES = 512
 
 # What a failed download leaves in the place of any file.
-_PLACEHOLDERS = {
+PLACEHOLDERS = {
     rb"\s*version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to fetch the real file",
     rb"/annex/objects/": "a git-annex pointer. Run `git annex get` to fetch the real file",
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head)": (
@@ -15,7 +15,7 @@ _PLACEHOLDERS = {
     ),
 }
 
-_OTHER_FORMATS = {
+_FORMATS = PLACEHOLDERS | {
     rb"PK\x03\x04.*data\.pkl": "a PyTorch checkpoint. Export it with `torch.onnx.export`",
     rb"PK\x03\x04": "a zip archive. Unpack it, and pass the .onnx file",
     rb"\x80[\x02-\x05]": "a Python pickle, such as a PyTorch checkpoint. Export it to ONNX",
@@ -34,12 +34,8 @@ _OTHER_FORMATS = {
 }
 
 
-def describe_placeholder(head: bytes) -> str | None:
-    return _first_match(_PLACEHOLDERS, head)
-
-
-def known_format(head: bytes) -> str | None:
-    return _first_match(_PLACEHOLDERS | _OTHER_FORMATS, head)
+def known_format(head: bytes, formats: dict[bytes, str] = _FORMATS) -> str | None:
+    return next((text for start, text in formats.items() if re.match(start, head, re.S)), None)
 
 
 def describe_file(content: bytes) -> str:
@@ -56,7 +52,3 @@ def describe_file(content: bytes) -> str:
     if re.fullmatch(rb"[\s -~]+", head):
         return f"a text file that starts with {head[:60].decode()!r}. Pass an .onnx file"
     return "not an ONNX model. If it holds a model's external data, pass the .onnx file beside it"
-
-
-def _first_match(descriptions: dict[bytes, str], head: bytes) -> str | None:
-    return next((text for start, text in descriptions.items() if re.match(start, head, re.S)), None)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from lockstep.compiler.frontend.lookalikes import HEAD_BYTES, describe_placeholder
+from lockstep.compiler.frontend.lookalikes import HEAD_BYTES, PLACEHOLDERS, known_format
 from lockstep.compiler.frontend.names import printable, text_of
 from lockstep.dtypes import Array, DType
 from lockstep.errors import Fail, InvalidGraph, UnsupportedModel
@@ -35,7 +35,7 @@ class TensorReader:
         self._source, self.own_bytes = source, source.read()
         self.data: dict[str, Array] = {}
 
-    def override(self, graph: onnx.GraphProto) -> None:
+    def override(self, graphs: Iterable[onnx.GraphProto]) -> None:
         """Points the initializers that the options replace at their replacements.
 
         As in onnxruntime, a name that the model lacks is an error only for external data, since
@@ -43,7 +43,7 @@ class TensorReader:
         """
         given = self._source.overrides.initializers
         missing = {name for name, x in given.items() if x.is_external}
-        for proto in _initializers(graph) if given else ():
+        for proto in (x for graph in graphs for x in graph.initializer) if given else ():
             if (name := text_of(proto.name)) in given:
                 _require_fit(proto, given[name])
                 missing.discard(name)
@@ -113,7 +113,7 @@ class TensorReader:
         if location not in self.data:
             content = self._source.read(location, owner)
             # A small tensor would fit inside the pointer's text, and take it for its weights.
-            if placeholder := describe_placeholder(bytes(content[:HEAD_BYTES])):
+            if placeholder := known_format(bytes(content[:HEAD_BYTES]), PLACEHOLDERS):
                 place = printable(self._source.place_of(location))
                 raise InvalidGraph(f"{owner} is stored in {place}, which is {placeholder}.")
             self.data[location] = content
@@ -124,12 +124,6 @@ def _location(proto: onnx.TensorProto) -> str | None:
     """The file that holds a tensor's data, or None if it holds its own."""
     entries = {x.key: text_of(x.value) for x in proto.external_data}
     return entries.get("location", "") if proto.data_location == proto.EXTERNAL else None
-
-
-def _initializers(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
-    yield from graph.initializer
-    for attribute in (x for node in graph.node for x in node.attribute if x.HasField("g")):
-        yield from _initializers(attribute.g)
 
 
 def _require_fit(proto: onnx.TensorProto, given: Initializer) -> None:
