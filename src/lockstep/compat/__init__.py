@@ -33,7 +33,7 @@ def install() -> None:
             "onnxruntime is already imported, and whatever imported it would go on using it. "
             "Call lockstep.compat.install() before other imports, or use `lockstep exec`."
         )
-    sys.path[:] = [str(_SHADOW), *_ordinary_path()]
+    sys.path[:] = [str(_SHADOW), *ordinary_path()]
 
 
 def child_environment(environment: Mapping[str, str]) -> dict[str, str]:
@@ -44,13 +44,13 @@ def child_environment(environment: Mapping[str, str]) -> dict[str, str]:
 
 def real_folders() -> list[str]:
     """Where the real package is installed, if it is."""
-    spec = importlib.machinery.PathFinder.find_spec(_NAME, _ordinary_path())
+    spec = importlib.machinery.PathFinder.find_spec(_NAME, ordinary_path())
     return list(spec.submodule_search_locations or ()) if spec and spec.origin else []
 
 
 def import_real() -> ModuleType:
     """The real onnxruntime, whatever `import onnxruntime` gives. It may raise `ImportError`."""
-    if _is_stand_in(sys.modules.get(_NAME)) or _ordinary_path() != sys.path:
+    if _is_stand_in(sys.modules.get(_NAME)) or ordinary_path() != sys.path:
         return _import_behind_stand_in()
     return importlib.import_module(_NAME)
 
@@ -59,7 +59,7 @@ def import_real() -> ModuleType:
 def _import_behind_stand_in() -> ModuleType:
     """Imports the real package, which has its name to itself for a moment, as its modules need."""
     path, stand_ins = list(sys.path), _take_modules()
-    sys.path[:] = _ordinary_path()
+    sys.path[:] = ordinary_path()
     try:
         return importlib.import_module(_NAME)
     finally:
@@ -73,12 +73,9 @@ def _take_modules() -> dict[str, ModuleType]:
     return {name: sys.modules.pop(name) for name in names}
 
 
-def without_stand_in(path: list[str]) -> list[str]:
-    return [folder for folder in path if folder != str(_SHADOW)]
-
-
-def _ordinary_path() -> list[str]:
-    return without_stand_in(sys.path)
+def ordinary_path() -> list[str]:
+    """The module path without the stand-in's folder."""
+    return [folder for folder in sys.path if folder != str(_SHADOW)]
 
 
 def _is_stand_in(module: ModuleType | None) -> bool:

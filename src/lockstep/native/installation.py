@@ -11,7 +11,7 @@ import sysconfig
 from pathlib import Path
 
 import lockstep
-from lockstep.compat import without_stand_in
+from lockstep.compat import ordinary_path
 
 COMPILER_ADVICE = "Install a C compiler as `cc`, or lockstep's extra [native], which brings one."
 LIBPYTHON_ADVICE = (
@@ -42,6 +42,6 @@ def libpython() -> Path:
 
 def package_folders() -> list[str]:
     """Where this process finds lockstep and the packages that are installed."""
-    installed = [x for x in without_stand_in(sys.path) if any(Path(x).glob("*.dist-info"))]
+    installed = [x for x in ordinary_path() if any(Path(x).glob("*.dist-info"))]
     folders = [str(Path(lockstep.__file__).parents[1]), *installed]
     return list(dict.fromkeys(map(os.path.abspath, folders)))

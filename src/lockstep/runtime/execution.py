@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from lockstep.dtypes import Array
-from lockstep.host import HostFunction, ObjectTable
+from lockstep.host import ObjectTable
 from lockstep.program import steps
 from lockstep.program.placement import host_placement, kernel_placement
 from lockstep.program.program import Program
@@ -209,12 +209,13 @@ class Execution:
 
     def _host_call(self, step: steps.HostCall) -> None:
         if (caller := self._callers.get(id(step))) is None:
-            caller = self._callers[id(step)] = HostCaller.of(step, self.program.labels)
+            caller = self._callers[id(step)] = HostCaller(step, self.program.labels)
         contents = self._on_host(step, caller, [self.values[x] for x in step.arguments])
         self._bind(step.results, self._values_of(step.results, contents))
 
     def _stack(self, loop: steps.Repeat, column: Sequence[Value], result: steps.Result) -> Value:
-        caller = HostCaller(HostFunction("stack", {}, self.program.labels[loop.origin]), [result])
+        step = steps.HostCall(loop.origin, "stack", arguments=(), attributes={}, results=(result,))
+        caller = HostCaller(step, self.program.labels)
         return self._values_of([result], self._on_host(loop, caller, column))[0]
 
     def _loop(self, loop: steps.Repeat) -> None:

@@ -19,20 +19,13 @@ class HostCaller:
     """
 
     def __init__(
-        self, function: HostFunction, results: Sequence[steps.Result], copied: Collection[int] = ()
+        self, step: steps.HostCall, labels: Sequence[str], copied: Collection[int] = ()
     ) -> None:
-        self._apply = function.apply
+        self._apply = HostFunction(step.function, step.attributes, labels[step.origin]).apply
         self._results = [
             (position, x.value, _array_type(x.dtype), np.array if x.value in copied else np.asarray)
-            for position, x in enumerate(results)
+            for position, x in enumerate(step.results)
         ]
-
-    @classmethod
-    def of(
-        cls, step: steps.HostCall, labels: Sequence[str], copied: Collection[int] = ()
-    ) -> HostCaller:
-        function = HostFunction(step.function, step.attributes, labels[step.origin])
-        return cls(function, step.results, copied)
 
     def call(self, arguments: Iterable[Any], contents: dict[int, Any]) -> None:
         """The results go into `contents`, under their numbers."""

@@ -102,7 +102,7 @@ class HostStages:
     def call(self, step: steps.HostCall) -> Iterator[HostStage]:
         yield from self._before_reading(step.arguments)
         program = self._execution.program
-        caller = HostCaller.of(step, program.labels, copied=program.body.outputs)
+        caller = HostCaller(step, program.labels, copied=program.body.outputs)
         keys = list(map(self.key_for_host, step.arguments))
 
         def stage(tensors: dict[int, Any]) -> None:

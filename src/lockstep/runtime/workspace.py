@@ -20,7 +20,7 @@ class Workspace(abc.ABC):
 
     `arena` is the arena's address. `generation` counts its changes, as a smaller arena may come
     to lie where a larger one was. `demand` is the most bytes that a step of the current run has
-    needed, and `peak` is the same for all runs since the last `trim`.
+    needed, and `peak` is the same for all runs since the last `trim`. Defaults suit the CPU.
     """
 
     arena = generation = demand = peak = 0
@@ -30,11 +30,10 @@ class Workspace(abc.ABC):
     # Whether kernels work in the host's memory, and have finished when their launch returns.
     uses_host_memory = True
 
-    @abc.abstractmethod
-    def begin(self) -> None: ...
+    def begin(self) -> None:  # noqa: B027
+        """Prepares the device for a run."""
 
-    @abc.abstractmethod
-    def end(self) -> None:
+    def end(self) -> None:  # noqa: B027
         """Waits for what a failed run has queued. It may come twice, or without `begin`."""
 
     def need(self, nbytes: int) -> None:
@@ -54,8 +53,7 @@ class Workspace(abc.ABC):
     @abc.abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Value: ...
 
-    @abc.abstractmethod
-    def follow_caller(self) -> None:
+    def follow_caller(self) -> None:  # noqa: B027
         """Makes this run wait for the work that the caller has queued on the default stream."""
 
     @abc.abstractmethod
@@ -124,6 +122,5 @@ class Workspace(abc.ABC):
     def timed(self, launches: Sequence[Callable[[], None]]) -> list[tuple[int, int]]:
         """Calls each, and tells when its kernel began and ended by `time.perf_counter_ns`."""
 
-    @abc.abstractmethod
-    def check(self, status: int) -> None:
+    def check(self, status: int) -> None:  # noqa: B027
         """Raise the error that a launch function's status stands for."""

@@ -26,12 +26,6 @@ def _position(sequence: list[Any], position: Array | None, *, spare: int = 0) ->
     return index + length if index < 0 else index
 
 
-def _present(optional: Any) -> Any:
-    if optional is None:
-        raise ValueError("the optional is empty. Test it with OptionalHasElement first.")
-    return optional
-
-
 @host_function
 def make_sequence(*values: Any) -> list[Any]:
     return [_kept(value) for value in values]
@@ -39,7 +33,7 @@ def make_sequence(*values: Any) -> list[Any]:
 
 @host_function
 def sequence_length(sequence: list[Any]) -> int:
-    return len(_present(sequence))
+    return len(optional_element(sequence))
 
 
 @host_function
@@ -96,7 +90,9 @@ def optional_has_element(optional: Any) -> bool:
 
 @host_function
 def optional_element(optional: Any) -> Any:
-    return _present(optional)
+    if optional is None:
+        raise ValueError("the optional is empty. Test it with OptionalHasElement first.")
+    return optional
 
 
 @host_function

@@ -23,10 +23,6 @@ _LITERAL = re.compile(r"[^][\\^$.|?*+(){}]+")
 _FEWEST_FOR_AN_AUTOMATON = 128
 
 
-def _bytes_of(text: str) -> bytes:
-    return text.encode(errors="surrogateescape")
-
-
 @functools.lru_cache(maxsize=256)
 def compile_pattern(pattern: str, *, longest: bool = False) -> Any:
     """Of the matches at one position it finds the `longest`, or else the one that Perl would."""
@@ -35,7 +31,7 @@ def compile_pattern(pattern: str, *, longest: bool = False) -> Any:
     options = re2.Options()
     options.longest_match, options.never_capture, options.log_errors = longest, True, False
     try:
-        return re2.compile(_bytes_of(pattern), options)
+        return re2.compile(pattern.encode(errors="surrogateescape"), options)
     except re2.error as error:
         reason = error.args[0].decode(errors="replace")
         raise ValueError(f"the pattern {pattern!r} is not valid: {reason}") from None

@@ -59,12 +59,6 @@ class CpuWorkspace(Workspace):
         self.recycler = Recycler()
         self.trim()
 
-    def begin(self) -> None:
-        """The CPU needs no preparation."""
-
-    def end(self) -> None:
-        """Nothing is still running."""
-
     def trim(self) -> None:
         super().trim()
         self._arena = self._scratch = aligned_bytes(0)
@@ -88,9 +82,6 @@ class CpuWorkspace(Workspace):
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Value:
         array = self.recycler.empty(shape, dtype.numpy)
         return Value(shape, dtype, array, address_of(array), None, True)
-
-    def follow_caller(self) -> None:
-        """Copies from and to a GPU are on the default stream themselves."""
 
     def in_place(self, tensor: Tensor) -> Value | None:
         if isinstance(tensor, GpuTensor) or tensor.dtype.kind in "OSU":
@@ -136,6 +127,3 @@ class CpuWorkspace(Workspace):
             launch()
             times.append((began, time.perf_counter_ns()))
         return times
-
-    def check(self, status: int) -> None:
-        """Launching on the CPU cannot fail."""
