@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from lockstep.diagnosis.branches import with_taken_branches
 from lockstep.diagnosis.network import Network, Piece
 from lockstep.diagnosis.rounding import is_rounding
 from lockstep.diagnosis.running import Execute, RunFailed, Values, stored
-from lockstep.diagnosis.searching import first_true, gallop
+from lockstep.diagnosis.searching import first_true, gallop, least_true
 from lockstep.diagnosis.tolerances import Difference, differences, flatten
 from lockstep.dtypes import Array, DType
 from lockstep.errors import LockstepError
@@ -45,16 +45,37 @@ class Divergence:
 
 
 @dataclass(frozen=True)
-class Probe:
-    """How a piece ran. `spoiled` names the outputs with a NaN or an infinity that is wrong."""
+class Outcome:
+    """A run beside the trusted one. `spoiled` names the outputs with a wrong NaN or infinity."""
 
+    outputs: Values
     differences: list[Difference]
     spoiled: list[str]
     failure: RunFailed | None = None
 
+    @staticmethod
+    def of(
+        outputs: Values | RunFailed, expected: Values, precision: str, tolerance: float | None
+    ) -> Outcome:
+        if isinstance(outputs, RunFailed):
+            return Outcome({}, [], [], outputs)
+        ours, theirs = flatten(outputs), flatten(expected)
+        spoiled = [x for x in ours if x in theirs and _not_finite(ours[x]) > _not_finite(theirs[x])]
+        return Outcome(outputs, differences(outputs, expected, precision, tolerance), spoiled)
+
     @property
     def wrong(self) -> list[Difference]:
         return [x for x in self.differences if not x.is_acceptable]
+
+    @property
+    def is_good(self) -> bool:
+        return self.failure is None and not self.wrong
+
+    def shows(self, failure: RunFailed | None) -> bool:
+        """Whether it fails that way, or for None is wrong. Another failure tells nothing."""
+        if failure is None:
+            return bool(self.wrong)
+        return self.failure is not None and self.failure.resembles(failure)
 
 
 class Search:
@@ -79,7 +100,7 @@ class Search:
         if isinstance(traced, RunFailed):
             raise traced
         self.values: Values = network.feed | traced
-        self.probes: dict[tuple[int, int], Probe] = {}
+        self.probes: dict[tuple[int, int], Outcome] = {}
 
     def first_divergence(self) -> Divergence | None:
         """The first fault, or else the first node that amplifies rounding, or else None.
@@ -98,9 +119,9 @@ class Search:
             start = end
         return amplified
 
-    def probe(self, start: int, end: int) -> Probe:
+    def probe(self, start: int, end: int) -> Outcome:
         if (start, end) not in self.probes:
-            self.probes[start, end] = self.examine(self.piece(start, end))
+            self.probes[start, end] = replace(self.examine(self.piece(start, end)), outputs={})
         return self.probes[start, end]
 
     def piece(self, start: int, end: int) -> Piece:
@@ -109,24 +130,13 @@ class Search:
         kept = {at for at in range(start, end) if not (compares and steps[at].is_random)}
         return self.network.cut(kept, self.network.leaving(kept), self.values)
 
-    def examine(self, piece: Piece, tested: Execute | None = None) -> Probe:
+    def examine(self, piece: Piece, tested: Execute | None = None) -> Outcome:
         outputs = piece.run(tested or self._tested) if piece.outputs else {}
-        if isinstance(outputs, RunFailed):
-            return Probe([], [], outputs)
-        expected = {name: self.values[name] for name in outputs}
-        found = differences(outputs, expected, self._precision, self._tolerance)
-        ours, theirs = flatten(outputs), flatten(expected)
-        spoiled = [x for x in ours if x in theirs and _not_finite(ours[x]) > _not_finite(theirs[x])]
-        return Probe(found, spoiled)
-
-    def shows_fault(self, probe: Probe) -> bool:
-        """Whether a probe shows the model's own fault. Another kind of failure tells nothing."""
-        if self._failure is None:
-            return bool(probe.wrong)
-        return probe.failure is not None and probe.failure.resembles(self._failure)
+        expected = {name: self.values[name] for name in piece.outputs}
+        return Outcome.of(outputs, expected, self._precision, self._tolerance)
 
     def _is_bad(self, start: int, end: int) -> bool:
-        return self.shows_fault(self.probe(start, end))
+        return self.probe(start, end).shows(self._failure)
 
     def _bad_stretch(self, start: int) -> tuple[int, int] | None:
         """The ends of two windows from `start`: a good one, and a longer bad one."""
@@ -135,10 +145,7 @@ class Search:
         return counts and (start + counts[0], start + counts[1])
 
     def _latest_start(self, start: int, end: int) -> int:
-        def is_bad(count: int) -> bool:
-            return self._is_bad(end - count, end)
-
-        return end - first_true(is_bad, *(gallop(is_bad, end - start) or (0, end - start)))
+        return end - least_true(lambda count: self._is_bad(end - count, end), end - start)
 
     def _is_rounding(self, start: int, end: int) -> bool:
         probe = self.probe(start, end)

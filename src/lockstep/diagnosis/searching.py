@@ -24,6 +24,11 @@ def gallop(holds: Callable[[int], bool], most: int, first: int = 1) -> tuple[int
     return None
 
 
+def least_true(holds: Callable[[int], bool], true_at: int) -> int:
+    """Exponential search: as `first_true` from 0, but with few probes if the number is small."""
+    return first_true(holds, *(gallop(holds, true_at - 1) or (true_at - 1, true_at)))
+
+
 def minimize(items: Sequence[Item], suffices: Callable[[list[Item]], bool]) -> list[Item]:
     """A part of `items` that suffices, and no longer does without any one of its own.
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-from onnx import TensorProto, helper
+import onnx.parser
 
 from lockstep.diagnosis.network import Piece
 from lockstep.diagnosis.running import RunFailed, Values, stored
@@ -143,9 +143,8 @@ def _scopes(examination: Examination) -> Iterator[Examination]:
 
 
 def _runs_a_single_relu(runner: ChildRunner) -> bool:
-    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [2]) for name in "xy")
-    graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "relu", [x], [y])
-    model = helper.make_model(graph, ir_version=4, opset_imports=[helper.make_opsetid("", 9)])
+    text = '<ir_version: 4, opset_import: ["": 9]> relu (float[2] x) => (float[2] y) {y = Relu(x)}'
+    model = onnx.parser.parse_model(text)
     outputs = Piece(model, {"x": np.array([-1, 1], np.float32)}).run(runner)
     return not isinstance(outputs, RunFailed) and outputs["y"].tolist() == [0, 1]
 
@@ -159,8 +158,7 @@ def _is_cured_by_exposing(examination: Examination) -> bool:
     if divergence is None or len(divergence.window) == 1:
         return False
     written = [name for at in divergence.window for name in search.network.steps[at].writes]
-    probe = search.examine(search.network.cut(divergence.window, written, search.values))
-    return probe.failure is None and not probe.wrong
+    return search.examine(search.network.cut(divergence.window, written, search.values)).is_good
 
 
 def _guilty_annotation(examination: Examination) -> str | None:

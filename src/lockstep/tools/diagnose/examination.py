@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.compiler.frontend.load import load_model
-from lockstep.diagnosis.divergence import Divergence, Search
+from lockstep.diagnosis.divergence import Divergence, Outcome, Search
 from lockstep.diagnosis.network import Network
 from lockstep.diagnosis.running import RunFailed, Values, attempt
-from lockstep.diagnosis.tolerances import Difference, differences
+from lockstep.diagnosis.tolerances import differences
 from lockstep.errors import InvalidArgument
 from lockstep.models.feeds import arrange_feed
 from lockstep.program.signature import Signature
@@ -119,24 +119,6 @@ def describe_failure(failure: RunFailed) -> str:
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """The result of one run on the tested side: `outputs`, or a `failure`."""
-
-    outputs: dict[str, Any]
-    differences: list[Difference]
-    failure: RunFailed | None
-
-    @property
-    def is_good(self) -> bool:
-        return self.failure is None and all(x.is_acceptable for x in self.differences)
-
-    def is_bad_like(self, other: Outcome) -> bool:
-        if self.failure is None or other.failure is None:
-            return self.failure is other.failure and not self.is_good
-        return self.failure.resembles(other.failure)
-
-
-@dataclass(frozen=True)
 class Verdict:
     """The finding on a case. `kind` is one of `HEALTHY`, or a cause of `Divergence`."""
 
@@ -165,10 +147,7 @@ class Examination:
         """Runs the tested side, with other settings or an equivalent model."""
         execute = functools.partial(self.pair.tested, **settings)
         outputs = attempt(execute, source or self.case.source, self.case.outputs, self.case.feed)
-        if isinstance(outputs, RunFailed):
-            return Outcome({}, [], outputs)
-        found = differences(outputs, self.expected, self.pair.precision, self.pair.tolerance)
-        return Outcome(outputs, found, None)
+        return Outcome.of(outputs, self.expected, self.pair.precision, self.pair.tolerance)
 
     @functools.cached_property
     def outcome(self) -> Outcome:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import dataclasses
 from dataclasses import dataclass
 
+from lockstep.diagnosis.divergence import Outcome
 from lockstep.errors import DeviceError, InvalidArgument
-from lockstep.tools.diagnose.examination import Examination, Outcome
+from lockstep.tools.diagnose.examination import Examination
 from lockstep.tools.runners.runner import ChildRunner
 
 
@@ -58,7 +59,7 @@ def _state_of(base: Examination, release: str, fault: Outcome) -> str:
         found = _fault_in(base, release)
     except (DeviceError, InvalidArgument):
         return "untestable"
-    return "good" if found is None else "bad" if found.is_bad_like(fault) else "untestable"
+    return "good" if found is None else "bad" if found.shows(fault.failure) else "untestable"
 
 
 def _fault_in(base: Examination, release: str) -> Outcome | None:

@@ -16,7 +16,6 @@ from onnx import numpy_helper
 from lockstep.diagnosis.branches import with_taken_branches
 from lockstep.diagnosis.divergence import Search
 from lockstep.diagnosis.network import HasFault, Piece
-from lockstep.diagnosis.rounding import is_rounding
 from lockstep.diagnosis.running import Values, save_model, stored
 from lockstep.diagnosis.searching import minimize
 from lockstep.errors import InvalidArgument, LockstepError
@@ -117,7 +116,7 @@ def _has_fault(original: Examination, is_optimizer: bool, piece: Piece) -> bool:
     with stored(piece.model) as source:
         try:
             trial = Examination(original.pair, open_case(source, piece.feed))
-            if not trial.outcome.is_bad_like(original.outcome):
+            if not trial.outcome.shows(original.outcome.failure):
                 return False
             if is_optimizer and not trial.run(optimize=False).is_good:
                 return False
@@ -127,14 +126,10 @@ def _has_fault(original: Examination, is_optimizer: bool, piece: Piece) -> bool:
 
 
 def _is_harmless(trial: Examination) -> bool:
-    network, values, pair = trial.search.network, trial.search.values, trial.pair
-    if any(step.is_random for step in network.steps):
+    search, steps = trial.search, trial.search.network.steps
+    if any(step.is_random for step in steps):
         return True
-    piece = network.cut(range(len(network.steps)), network.outputs, values)
-    wrong = [x for x in trial.outcome.differences if not x.is_acceptable]
-    return is_rounding(
-        network, piece, wrong, {**trial.expected, **values}, pair.trusted, pair.precision
-    )
+    return search.rounding_explains(search.piece(0, len(steps)), trial.outcome.wrong)
 
 
 def _fewest_nodes(original: Examination, has_fault: HasFault) -> Piece:

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from lockstep.diagnosis.tolerances import default_tolerance, flatten
+from lockstep.diagnosis.tolerances import differences, flatten
 from lockstep.dtypes import DType
 from lockstep.tools.archives import write_arrays
 from lockstep.tools.diagnose.bisection import Bisection
@@ -102,18 +102,13 @@ def _script(reduced: Examination) -> str:
                 "import ml_dtypes",
                 f"feed[{name!a}] = feed[{name!a}].astype('{dtype}')",
             ]
-    tolerances = {
-        name: default_tolerance(DType.of(x.dtype), pair.precision)
-        if pair.tolerance is None
-        else pair.tolerance
-        for name, x in flatten(reduced.expected).items()
-    }
+    judged = differences(reduced.expected, reduced.expected, pair.precision, pair.tolerance)
     return _SCRIPT.format(
         seconds=pair.tested.seconds,
         inputs=list(reduced.case.feed),
         opening="\n".join(conversions + pair.tested.opening_lines()),
         provider=pair.tested.providers[0],
-        tolerances=ascii({name: min(x, 1e300) for name, x in tolerances.items()}),
+        tolerances=ascii({x.name: min(x.tolerance, 1e300) for x in judged}),
     )
 
 
@@ -133,7 +128,7 @@ def _report(reduced: Examination, cause: Bisection, unscrubbed: list[str] | None
         parts.append(_fenced(_as_text(model)))
     actual = flatten(reduced.outcome.outputs)
     for name, expected in flatten(reduced.expected).items():
-        if any(x.name == name and not x.is_acceptable for x in reduced.outcome.differences):
+        if any(x.name == name for x in reduced.outcome.wrong):
             with np.printoptions(threshold=4 * _MOST_PRINTED_ELEMENTS):
                 parts.append(
                     _fenced(f"{name!r}, expected:\n{expected}\nactual:\n{actual.get(name)}")

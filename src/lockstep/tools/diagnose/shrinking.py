@@ -11,7 +11,7 @@ from onnx import numpy_helper
 
 from lockstep.compiler.frontend.protos import stored_tensors
 from lockstep.diagnosis.network import HasFault, Piece
-from lockstep.diagnosis.searching import first_true, gallop
+from lockstep.diagnosis.searching import least_true
 from lockstep.dtypes import Array
 
 # Gives a piece in which some axes of one extent have the given, smaller one.
@@ -35,11 +35,7 @@ def shrink_shapes(piece: Piece, has_fault: HasFault) -> Piece:
 
 
 def _smallest(resize: _Resize, extent: int, has_fault: HasFault) -> int:
-    def holds(size: int) -> bool:
-        return has_fault(resize(size))
-
-    bounds = gallop(holds, extent - 1)
-    return extent if bounds is None else first_true(holds, *bounds)
+    return least_true(lambda size: has_fault(resize(size)), extent)
 
 
 def _moves(piece: Piece) -> Iterator[tuple[tuple[object, ...], int, _Resize]]:
