@@ -18,10 +18,10 @@ import lockstep
 from lockstep.cli import main
 from lockstep.compiler.rewrite.driver import RULES
 from lockstep.diagnosis.tolerances import relative_error
+from lockstep.program.shapes import parse_shapes
 from lockstep.tools import demo
 from lockstep.tools.bench import timing
 from lockstep.tools.engines import open_onnxruntime
-from lockstep.tools.shapes import parse_shapes
 
 W = random(8, 5)
 LAYER = parse("(float[batch, 8] x) => (float y) { p = MatMul(x, w)  y = Relu(p) }", w=W)

@@ -16,6 +16,7 @@ from lockstep.cli.options import Device, Peer
 from lockstep.cli.terminal import compile_progress, complain, note, print_json
 from lockstep.dtypes import Array
 from lockstep.errors import InvalidArgument
+from lockstep.program.shapes import parse_shapes
 from lockstep.program.signature import Signature
 from lockstep.store.engine import is_engine
 from lockstep.tools.archives import write_arrays
@@ -26,7 +27,6 @@ from lockstep.tools.feeds import make_feed
 from lockstep.tools.hub import locate_model
 from lockstep.tools.inputs.images import ImageSettings
 from lockstep.tools.outputs import named_arrays, summarize
-from lockstep.tools.shapes import parse_shapes
 
 FAULT_FOUND, BAD_INPUT = 1, 2
 

@@ -12,11 +12,11 @@ from lockstep.cli import options
 from lockstep.cli.commands import FAULT_FOUND
 from lockstep.cli.terminal import print_json, print_table, say
 from lockstep.errors import InvalidArgument
+from lockstep.program.shapes import parse_shapes
 from lockstep.runtime.cuda.card import spell_capability
 from lockstep.runtime.cuda.driver import spell_version
 from lockstep.tools.hub import locate_model
 from lockstep.tools.inputs.reading import read_saved
-from lockstep.tools.shapes import parse_shapes
 from lockstep.tools.trtexec.plans import refuse_tensorrt_plan
 
 if TYPE_CHECKING:

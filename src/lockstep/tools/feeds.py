@@ -11,10 +11,11 @@ import numpy as np
 
 from lockstep.dtypes import Array, DType
 from lockstep.errors import InvalidArgument
+from lockstep.program.shapes import Shape
 from lockstep.program.signature import Port, Signature
 from lockstep.tools.inputs.images import ImageSettings
 from lockstep.tools.inputs.reading import read_feed
-from lockstep.tools.shapes import Shape, complete_shapes
+from lockstep.tools.shapes import complete_shapes
 
 # Smaller than any vocabulary in use, so that every id is valid.
 _TOKEN_IDS = 100

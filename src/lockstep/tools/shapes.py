@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from lockstep.errors import InvalidArgument
-from lockstep.program.shapes import Shape as Shape
-from lockstep.program.shapes import parse_shapes as parse_shapes
+from lockstep.program.shapes import Shape
 from lockstep.program.signature import Port
 
 _TOKENS, _SAMPLES, _PIXELS = 128, 512, 224

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from lockstep.api.providers import CPU, CUDA
 from lockstep.diagnosis.tolerances import TOLERANCES
@@ -19,8 +19,8 @@ from lockstep.tools.doctor.environment import (
     Onnxruntime,
     ProviderTrial,
     TensorRT,
-    Wheel,
 )
+from lockstep.tools.runners.releases import numbers_of
 
 # From which version on a library needs which compute capability.
 _MINIMUMS: dict[str, dict[tuple[int, ...], int]] = {
@@ -72,11 +72,8 @@ def _describe_clash(peer: Onnxruntime) -> str:
     has_one_folder = len({wheel.folder for wheel in peer.wheels}) == 1
     how = "over each other" if has_one_folder else "in different folders, and one hides the other"
     outcome = f" What loads offers {', '.join(peer.providers)}." if peer.providers else ""
-    return f"{_spell_wheels(peer.wheels)} are installed {how}.{outcome}"
-
-
-def _spell_wheels(wheels: Sequence[Wheel]) -> str:
-    return " and ".join(f"{wheel.name} {wheel.version}" for wheel in wheels)
+    wheels = " and ".join(f"{wheel.name} {wheel.version}" for wheel in peer.wheels)
+    return f"{wheels} are installed {how}.{outcome}"
 
 
 def _provider_findings(trial: ProviderTrial, peer: Onnxruntime, cuda: Cuda) -> Iterator[Finding]:
@@ -106,7 +103,7 @@ def _provider_findings(trial: ProviderTrial, peer: Onnxruntime, cuda: Cuda) -> I
 def _library_finding(
     what: str, missing: MissingLibrary, built_for: str | None, level: str = PROBLEM
 ) -> Finding:
-    name, major = missing.name, (_numbers(built_for) or (12,))[0]
+    name, major = missing.name, (numbers_of(built_for) or (12,))[0]
     if missing.folder:
         fix = f"It is in {missing.folder}. Add that folder to LD_LIBRARY_PATH."
     elif name.startswith(("libcuda.so", "libnvidia-")):
@@ -151,7 +148,7 @@ def _tensorrt_findings(peer: TensorRT, cuda: Cuda) -> Iterator[Finding]:
 
 def _driver_findings(user: str, built_for: str | None, cuda: Cuda, older: str) -> Iterator[Finding]:
     """Finds a driver that is too old. Within a major version of CUDA, any will do."""
-    needed = _numbers(built_for)
+    needed = numbers_of(built_for)
     if needed and cuda.version and cuda.version // 1000 < needed[0]:
         first = _FIRST_DRIVERS.get(needed[0])
         fix = f"Install driver {first} or newer" if first else "Install a newer driver"
@@ -170,7 +167,7 @@ def _minimum_findings(
     owner: str, library: str, version: str | None, gpu: Gpu, older: str
 ) -> Iterator[Finding]:
     steps = _MINIMUMS[library].items()
-    needed = max([capability for first, capability in steps if _numbers(version) >= first] or [0])
+    needed = max([capability for first, capability in steps if numbers_of(version) >= first] or [0])
     if gpu.capability >= needed:
         return
     message = (
@@ -184,7 +181,3 @@ def _minimum_findings(
     if gpu.capability >= OLDEST_CAPABILITY:
         fix = f"Run `pip install {older}`, or use lockstep, whose generic kernels suit this card."
     yield Finding(PROBLEM, "card-below-minimum", message, fix)
-
-
-def _numbers(version: str | None) -> tuple[int, ...]:
-    return tuple(map(int, re.findall("[0-9]+", version or "")))

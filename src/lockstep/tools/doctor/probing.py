@@ -11,6 +11,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from lockstep.diagnosis.tolerances import relative_error
+from lockstep.program.shapes import Shape
 from lockstep.runtime.cuda.card import Gpu
 from lockstep.runtime.cuda.presence import triton_version
 from lockstep.runtime.processor import TARGET_VARIABLE, default_threads, features, runnable_targets
@@ -19,7 +20,6 @@ from lockstep.tools.doctor.environment import TENSOR_CORES, Cuda, Environment, P
 from lockstep.tools.doctor.native_probing import probe_native
 from lockstep.tools.doctor.peer_probing import probe_onnxruntime, probe_tensorrt
 from lockstep.tools.doctor.specimen import make_specimen
-from lockstep.tools.shapes import Shape
 
 _VECTOR_FEATURES = (
     *("sse4.2", "avx", "avx2", "fma", "f16c", "avxvnni", "avx512f", "avx512vl", "avx512bw"),

@@ -27,8 +27,8 @@ _INTERPRETER = "python.txt"
 _log = logging.getLogger("lockstep")
 
 
-def numbers_of(release: str) -> tuple[int, ...]:
-    return tuple(map(int, release.split(".")))
+def numbers_of(version: str | None) -> tuple[int, ...]:
+    return tuple(map(int, re.findall("[0-9]+", version or "")))
 
 
 def python_for(release: str) -> Python:

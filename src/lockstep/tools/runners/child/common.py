@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lockstep.children.serving import Report as Report
+else:
+    Report = Any  # This Python may not have lockstep.
 
 
 class Failure(Exception):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lockstep.errors import InvalidArgument, UnsupportedModel
 from lockstep.models.runner import open_compiled
@@ -20,10 +20,7 @@ from lockstep.store.engine import EngineFile, is_engine
 from lockstep.tools.engines import Engine
 from lockstep.tools.feeds import make_feed
 
-from .common import Failure
-
-if TYPE_CHECKING:
-    from .common import Report
+from .common import Failure, Report
 
 
 class _Warnings(logging.Handler):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import lockstep
 from lockstep.compiler.frontend.load import load_model
@@ -18,10 +18,7 @@ from lockstep.runtime.loaded import LoadedProgram
 from lockstep.runtime.variants import Variants
 from lockstep.tools.engines import Engine
 
-from .common import open_by_lines
-
-if TYPE_CHECKING:
-    from .common import Report
+from .common import Report, open_by_lines
 
 
 @dataclass(kw_only=True)

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import onnxruntime
 
-from .common import Failure, open_by_lines
-
-if TYPE_CHECKING:
-    from .common import Report
+from .common import Failure, Report, open_by_lines
 
 _INFORMATION, _ERRORS = 1, 3
 

@@ -5,10 +5,9 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from .common import Report
+from .common import Report
 
 
 def _import_onnxruntime() -> Any:
