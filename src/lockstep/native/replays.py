@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import dataclasses
 from collections.abc import Sequence
 
 from lockstep.dtypes import DType
@@ -32,10 +33,7 @@ class LentRecording:
         ports = loan.variant.program.signature.inputs
         inputs = [(replay.input_shapes[i], ports[i].type.stored) for i in input_order]
         patches = [c.Patch(word=word, tensor=self._number(x)) for word, x in replay.patches]
-        stages = [
-            c.Stage(launch=x.launch, launcher=x.launcher, condition=x.condition, outcome=x.outcome)
-            for x in replay.stages
-        ]
+        stages = [c.Stage(**dataclasses.asdict(x)) for x in replay.stages]
         self.recording = c.Recording(
             layouts=c.array_of(c.Layout, [_layout(*x) for x in (*inputs, *replay.outputs)]),
             patches=c.array_of(c.Patch, patches),

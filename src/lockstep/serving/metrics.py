@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from http import HTTPStatus
 
 from prometheus_client import (
@@ -16,8 +16,15 @@ from prometheus_client import (
     generate_latest,
 )
 
-_SECONDS = (*(step * 10.0**power for power in range(-4, 2) for step in (1, 2.5, 5)), 100.0)
+_SECONDS = (*(round(x * 10.0**power, 6) for power in range(-4, 2) for x in (1, 2.5, 5)), 100.0)
 _ROWS = tuple(2**power for power in range(11))
+# By the field of `Meters`, which is also the metric's name.
+_HISTOGRAMS = {
+    "request_seconds": ("From a request's arrival to its answer.", _SECONDS),
+    "queue_seconds": ("The wait until a worker takes a request.", _SECONDS),
+    "run_seconds": ("One run of the model.", _SECONDS),
+    "batch_rows": ("The rows in one run.", _ROWS),
+}
 _OF_A_MODEL = ("model", "version")
 _SAMPLES_AT_ONCE = 64
 _OK = int(HTTPStatus.OK)
@@ -45,10 +52,8 @@ class Meters:
     queue_seconds: Samples
     run_seconds: Samples
     batch_rows: Samples
-    queued: int = 0
-    answers: dict[tuple[str, int], int] = field(
-        default_factory=lambda: collections.defaultdict(int)
-    )
+    queued: int
+    answers: dict[tuple[str, int], int]
 
     def count_success(self, protocol: str, arrival: float) -> None:
         self.request_seconds.pending.append(time.perf_counter() - arrival)
@@ -65,38 +70,24 @@ class Meters:
             self.flush()
 
     def flush(self) -> None:
-        for samples in (
-            self.request_seconds,
-            self.queue_seconds,
-            self.run_seconds,
-            self.batch_rows,
-        ):
-            samples.flush()
+        for name in _HISTOGRAMS:
+            getattr(self, name).flush()
 
 
 class Metrics:
     def __init__(self) -> None:
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-
-        def histogram(name: str, text: str, buckets: tuple[float, ...]) -> Histogram:
-            rounded = [round(bound, 6) for bound in buckets]
-            return Histogram(name, text, _OF_A_MODEL, registry=registry, buckets=rounded)
-
         self._requests = Counter(
             "lockstep_requests",
             "Inference requests, by their HTTP status or its like in gRPC.",
             (*_OF_A_MODEL, "protocol", "status"),
             registry=registry,
         )
-        self._request_seconds = histogram(
-            "lockstep_request_seconds", "From a request's arrival to its answer.", _SECONDS
-        )
-        self._queue_seconds = histogram(
-            "lockstep_queue_seconds", "The wait until a worker takes a request.", _SECONDS
-        )
-        self._run_seconds = histogram("lockstep_run_seconds", "One run of the model.", _SECONDS)
-        self._batch_rows = histogram("lockstep_batch_rows", "The rows in one run.", _ROWS)
+        self._histograms = {
+            name: Histogram(f"lockstep_{name}", text, _OF_A_MODEL, registry=registry, buckets=ends)
+            for name, (text, ends) in _HISTOGRAMS.items()
+        }
         self._queued = Gauge(
             "lockstep_queued_requests", "Requests that wait or run.", _OF_A_MODEL, registry=registry
         )
@@ -105,12 +96,9 @@ class Metrics:
     def meters(self, model: str, version: str) -> Meters:
         """The same ones after a reload."""
         if (model, version) not in self._meters:
-            self._meters[model, version] = Meters(
-                request_seconds=Samples(self._request_seconds.labels(model, version)),
-                queue_seconds=Samples(self._queue_seconds.labels(model, version)),
-                run_seconds=Samples(self._run_seconds.labels(model, version)),
-                batch_rows=Samples(self._batch_rows.labels(model, version)),
-            )
+            own = {name: Samples(x.labels(model, version)) for name, x in self._histograms.items()}
+            answers = collections.defaultdict[tuple[str, int], int](int)
+            self._meters[model, version] = Meters(**own, queued=0, answers=answers)
         return self._meters[model, version]
 
     def has_queued(self) -> bool:

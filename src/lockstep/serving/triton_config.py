@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 from google.protobuf import text_format
 
@@ -31,18 +29,14 @@ _MESSAGES = {
 # Protobuf skips an unknown list only after a colon, which configs leave out. The group takes
 # strings and comments, which stay as they are.
 _BARE_LIST = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|#.*)|(?<=\w)(?=\s*\[)""")
-
-
-@functools.cache
-def _config_class() -> Any:
-    return message_classes(_MESSAGES)["Config"]
+_Config = message_classes(_MESSAGES)["Config"]
 
 
 class TritonConfig:
     def __init__(self, path: Path) -> None:
         try:
             text = _BARE_LIST.sub(lambda found: found[1] or ":", path.read_text("utf-8-sig"))
-            config = text_format.Parse(text, _config_class()(), allow_unknown_field=True)
+            config = text_format.Parse(text, _Config(), allow_unknown_field=True)
         except (text_format.ParseError, UnicodeError) as error:
             raise InvalidArgument(f"{str(path)!r} cannot be read: {error}") from None
         used = [name for name in _UNSUPPORTED if getattr(config, name)]
