@@ -124,8 +124,7 @@ class VectorRenderer(Renderer):
         if lanes > 1 and has_shuffles(self.target):
             entries = looked_up(function, self.target, table, codes)
         else:
-            positions = function.convert("zext", codes, I64)
-            each = [function.lane(positions, lane) for lane in range(lanes)]
+            each = function.scalars(function.convert("zext", codes, I64))
             entries = function.joined([function.load(llvm.I8, table, x) for x in each])
         if load.guard is ex.TRUE:
             return entries

@@ -7,12 +7,7 @@ from __future__ import annotations
 
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cpu import amx
-from lockstep.compiler.codegen.cpu.blocks import (
-    BlockedContraction,
-    Blocking,
-    panel_address,
-    panels_of,
-)
+from lockstep.compiler.codegen.cpu.blocks import BlockedContraction, panel_address, panels_of
 from lockstep.compiler.codegen.cpu.epilogues import prefetch_epilogue
 from lockstep.compiler.codegen.cpu.frame import Frame
 from lockstep.compiler.codegen.cpu.prefetching import CACHE_LINE
@@ -45,10 +40,8 @@ class AmxContraction(BlockedContraction):
         fitting = _MOST_BLOCK_BYTES // (self._stride * amx.TILE_ROWS)
         tiles = max(min(weight_bytes // _WEIGHT_BYTES_FOR_A_TILE, _MOST_TILES, fitting), 1)
         self._microkernel = amx.microkernel(kernel.product.instruction, kernel.panel)
-        blocking = Blocking(
-            tile_rows=amx.TILE_ROWS, longest=tiles * amx.TILE_ROWS, row_bytes=self._stride
-        )
-        super().__init__(frame, kernel, blocking)
+        longest = tiles * amx.TILE_ROWS
+        super().__init__(frame, kernel, amx.TILE_ROWS, longest, row_bytes=self._stride)
 
     def build(self) -> Built:
         with amx.Registers(self.function).configured():

@@ -12,7 +12,7 @@ from lockstep.compiler.codegen.cpu.block_microkernels import (
     multiplier,
     unpacker,
 )
-from lockstep.compiler.codegen.cpu.blocks import BlockedContraction, Blocking, panel_address
+from lockstep.compiler.codegen.cpu.blocks import BlockedContraction, panel_address
 from lockstep.compiler.codegen.cpu.contraction import microkernel_for
 from lockstep.compiler.codegen.cpu.epilogues import prefetch_epilogue
 from lockstep.compiler.codegen.cpu.frame import Frame
@@ -51,10 +51,11 @@ class _BlockMatMul(BlockedContraction):
         frame: Frame,
         kernel: ContractionKernel,
         panel: Panel,
-        tiles: Blocking,
+        tile_rows: int,
+        longest: Size,
         own_bytes: Size,
     ) -> None:
-        super().__init__(frame, kernel, tiles)
+        super().__init__(frame, kernel, tile_rows, longest, row_bytes=_POINTER_BYTES)
         self._panel, self._multiplier = panel, multiplier(panel, kernel.product)
         self._length = kernel.depth.extent // panel.format.block
         own_at = sizes.round_up(self._scratch_bytes, ALIGNMENT)
@@ -92,8 +93,9 @@ class _OfFloats(_BlockMatMul):
 
     def __init__(self, frame: Frame, kernel: ContractionKernel, panel: Panel) -> None:
         self._micro = micro = microkernel_for(kernel, panel.target)
-        tiles = Blocking(micro.rows, sizes.round_up(_LONGEST_BLOCK, micro.rows), _POINTER_BYTES)
-        super().__init__(frame, kernel, panel, tiles, kernel.depth.extent * micro.step_bytes)
+        panel_bytes = kernel.depth.extent * micro.step_bytes
+        longest = sizes.round_up(_LONGEST_BLOCK, micro.rows)
+        super().__init__(frame, kernel, panel, micro.rows, longest, panel_bytes)
 
     def build(self) -> Built:
         self.emit_tasks()
@@ -135,8 +137,7 @@ class _OfIntegers(_BlockMatMul):
         longest = (
             max(min(_CACHED_ROW_BYTES // self._row_bytes, _LONGEST_BLOCK) // height, 1) * height
         )
-        tiles = Blocking(height, longest, _POINTER_BYTES)
-        super().__init__(frame, kernel, panel, tiles, longest * self._row_bytes)
+        super().__init__(frame, kernel, panel, height, longest, longest * self._row_bytes)
 
     def build(self) -> Built:
         self.emit_tasks()

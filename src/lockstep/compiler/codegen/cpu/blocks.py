@@ -5,7 +5,6 @@ from __future__ import annotations
 import abc
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from lockstep.compiler.codegen.built import Built, Source
 from lockstep.compiler.codegen.cpu.epilogues import Row, store_tile
@@ -21,15 +20,6 @@ from lockstep.compiler.schedule.kernels import ContractionKernel, volume
 
 # Reading a panel of weights takes about as long as multiplying it with so many rows.
 ROWS_FOR_A_PANEL = 8
-
-
-@dataclass(frozen=True)
-class Blocking:
-    """A block has up to `longest` rows, in whole tiles. A row takes `row_bytes` of scratch."""
-
-    tile_rows: int
-    longest: Size
-    row_bytes: Size
 
 
 def as_load(operand: Expr) -> ex.Load:
@@ -63,23 +53,31 @@ def fill_padding(frame: Frame, kernel: ContractionKernel, pixel: Value) -> None:
 class BlockedContraction(abc.ABC):
     """A task is one panel of columns for one block of rows.
 
-    Scratch memory holds the prepared block, each row's indices, and the pixel that padding reads.
+    A block has up to `longest` rows, in whole tiles. Scratch memory holds the prepared block, with
+    `row_bytes` for a row, then each row's indices, and the pixel that padding reads.
     """
 
-    def __init__(self, frame: Frame, kernel: ContractionKernel, blocking: Blocking) -> None:
+    def __init__(
+        self,
+        frame: Frame,
+        kernel: ContractionKernel,
+        tile_rows: int,
+        longest: Size,
+        row_bytes: Size,
+    ) -> None:
         self.frame, self.function, self.kernel = frame, frame.function, kernel
-        self._tile_rows = blocking.tile_rows
+        self._tile_rows = tile_rows
         self._rows = volume(kernel.rows)
-        self._blocks = sizes.ceil_divide(self._rows, blocking.longest)
+        self._blocks = sizes.ceil_divide(self._rows, longest)
 
-        indices_at = blocking.longest * blocking.row_bytes
-        zeros_at = indices_at + 8 * blocking.longest * len(kernel.rows)
+        indices_at = longest * row_bytes
+        zeros_at = indices_at + 8 * longest * len(kernel.rows)
         self._scratch_bytes = zeros_at + 4 * _padding_words(kernel)
         self._indices, self._zeros = (
             frame.scratch + frame.scope.size(at) for at in (indices_at, zeros_at)
         )
         self._sum = llvm.type_of(kernel.product.accumulator)
-        self.sums = frame.function.stack(self._sum, blocking.tile_rows * kernel.panel)
+        self.sums = frame.function.stack(self._sum, tile_rows * kernel.panel)
 
     @abc.abstractmethod
     def prepare_block(self, scope: Renderer, start: Value, stop: Value) -> None:

@@ -3,12 +3,7 @@
 from __future__ import annotations
 
 from lockstep.compiler.codegen.built import Built
-from lockstep.compiler.codegen.cpu.blocks import (
-    BlockedContraction,
-    Blocking,
-    panel_address,
-    panels_of,
-)
+from lockstep.compiler.codegen.cpu.blocks import BlockedContraction, panel_address, panels_of
 from lockstep.compiler.codegen.cpu.dot_products import DotProduct
 from lockstep.compiler.codegen.cpu.epilogues import prefetch_epilogue
 from lockstep.compiler.codegen.cpu.frame import Frame
@@ -44,7 +39,7 @@ class Contraction(BlockedContraction):
         self._panel_bytes = self._taps * self._depth * micro.step_bytes
         is_cached = estimate(self._panel_bytes * panels_of(kernel)) <= _CACHED_WEIGHT_BYTES
         longest = sizes.round_up(_SHORT_BLOCK if is_cached else _LONG_BLOCK, micro.rows)
-        super().__init__(frame, kernel, Blocking(micro.rows, longest, 8 * self._taps))
+        super().__init__(frame, kernel, micro.rows, longest, row_bytes=8 * self._taps)
 
     def build(self) -> Built:
         self.emit_tasks()

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cpu.frame import Frame
 from lockstep.compiler.codegen.cpu.prefetching import prefetch_runs
 from lockstep.compiler.codegen.cpu.vectors import FEWEST_LANES, for_each_vector, lanes_for
-from lockstep.compiler.codegen.llvm.builder import Function, Type, Value
+from lockstep.compiler.codegen.llvm.builder import Value, Variable
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.codegen.llvm.scans import CELLS, CHUNK, Prefix, running_scan, scan_row
 from lockstep.compiler.ir import sizes
@@ -30,19 +29,6 @@ def build_scan(frame: Frame, kernel: ScanKernel) -> Built:
     return frame.built(2 * elements, chosen=has_steps)
 
 
-@dataclass(frozen=True)
-class _StoredCell:
-    function: Function
-    type: Type
-    address: Value
-
-    def get(self) -> Value:
-        return self.function.load(self.type, self.address)
-
-    def set(self, value: Value) -> None:
-        self.function.store(value, self.address)
-
-
 def _scan_strips(frame: Frame, kernel: ScanKernel) -> None:
     """Each step goes across the whole strip, so that memory is read in order."""
     function, (*outer, last) = frame.function, kernel.rows
@@ -54,7 +40,7 @@ def _scan_strips(frame: Frame, kernel: ScanKernel) -> None:
         def emit_vector(vector: Renderer, first: Value) -> None:
             own = function.offset(frame.scratch, type, first - span[0])
             places = [own + cell * _STRIP * _WIDEST_SUM for cell in range(CELLS)]
-            act(vector, Prefix(kernel, running, [_StoredCell(function, type, x) for x in places]))
+            act(vector, Prefix(kernel, running, [Variable(function, type, x) for x in places]))
 
         for_each_vector(scope, last, lanes, emit_vector, span, streams=True)
 

@@ -172,19 +172,19 @@ class Module:
         return "\n".join([*self.declarations.values(), *map(str, self._functions)])
 
 
+@dataclass(frozen=True, eq=False)
 class Variable:
-    """A mutable local, which becomes a register before code is generated."""
+    """A mutable value in memory. One on the stack becomes a register before code is generated."""
 
-    def __init__(self, function: Function, initial: Value) -> None:
-        self._function, self._type = function, initial.type
-        self._address = function.stack(initial.type)
-        self.set(initial)
+    function: Function
+    type: Type
+    address: Value
 
     def get(self) -> Value:
-        return self._function.load(self._type, self._address)
+        return self.function.load(self.type, self.address)
 
     def set(self, value: Value) -> None:
-        self._function.store(value, self._address)
+        self.function.store(value, self.address)
 
 
 class Function:
@@ -341,7 +341,9 @@ class Function:
         return Value(POINTER, name, self)
 
     def variable(self, initial: Operand) -> Variable:
-        return Variable(self, _typed(initial)[0])
+        (initial,) = _typed(initial)
+        self.store(initial, address := self.stack(initial.type))
+        return Variable(self, initial.type, address)
 
     def offset(self, pointer: Value, element: Type, count: Operand) -> Value:
         (count,) = _typed(count)

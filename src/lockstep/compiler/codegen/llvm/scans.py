@@ -8,9 +8,8 @@ the ones before it. One thread can follow that order, and so can a block that sh
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Protocol
 
-from lockstep.compiler.codegen.llvm.builder import Value
+from lockstep.compiler.codegen.llvm.builder import Value, Variable
 from lockstep.compiler.codegen.llvm.folds import Running
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import sizes
@@ -20,12 +19,6 @@ CHUNK = 16
 TILE = CHUNK**3
 # The sums of terms, chunks, groups and tiles, and that of the last three.
 CELLS = 5
-
-
-class Cell(Protocol):
-    def get(self) -> Value: ...
-
-    def set(self, value: Value) -> None: ...
 
 
 def running_scan(scope: Renderer, kernel: ScanKernel, lanes: int = 1) -> Running:
@@ -41,7 +34,7 @@ def is_strictly_serial(kernel: ScanKernel) -> bool:
 class Prefix:
     """The state of one thread's scan, in `cells`. Integers need only the first."""
 
-    def __init__(self, kernel: ScanKernel, running: Running, cells: Sequence[Cell]) -> None:
+    def __init__(self, kernel: ScanKernel, running: Running, cells: Sequence[Variable]) -> None:
         is_blocked = kernel.value.dtype.is_float and not is_strictly_serial(kernel)
         self._running = running
         self._cells = cells if is_blocked and sizes.high(kernel.step.extent) > CHUNK else cells[:1]
@@ -72,7 +65,7 @@ class Prefix:
         merge = self._running.merge
         base.set(merge(merge(tiles.get(), groups.get()), chunks.get()))
 
-    def _carry(self, lower: Cell, upper: Cell) -> None:
+    def _carry(self, lower: Variable, upper: Variable) -> None:
         upper.set(self._running.merge(upper.get(), lower.get()))
         lower.set(self._running.neutral)
 

@@ -31,17 +31,15 @@ def amx_panel_width(columns: Size) -> int:
 
 def panel_width(target: CpuTarget, dtype: DType, columns: Size, purpose: str = "matmul") -> int:
     """The columns of a tile: the first choice that wastes the least on padding."""
-    lanes = lanes_of(target, dtype)
-    choices = _VECTORS_FOR.get(
-        (target.vector_registers, purpose), _VECTORS[target.vector_registers]
-    )
+    lanes, registers = lanes_of(target, dtype), target.vector_registers
+    choices = _VECTORS_FOR.get((registers, purpose), _VECTORS[registers])
     if not isinstance(columns, int):
         return 2 * lanes
 
     def time(vectors: int) -> float:
         rows = tile_rows(target, vectors)
         loads_per_product = (rows + vectors) / (rows * vectors)
-        free_loads = 0.5 if target.vector_registers == 32 else 0.67
+        free_loads = 0.5 if registers == 32 else 0.67
         panels = -(-columns // (vectors * lanes))
         return panels * vectors * (1 + max(loads_per_product - free_loads, 0))
 
