@@ -2,8 +2,9 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
@@ -53,11 +54,7 @@ def compare(
     with _examining(model, inputs, images, shapes) as (path, feed, tell):
         setup = diagnose.Setup(on or "cpu", against, precision.value, tolerance, timeout, tell)
         result = diagnose.compare(path, feed, setup, sweep=sweep, dump=dump, html=html)
-    if as_json:
-        print_json(result)
-    else:
-        findings.print_comparison(feed, result)
-    raise typer.Exit(FAULT_FOUND * result.is_fault)
+    _conclude(result, print_json if as_json else partial(findings.print_comparison, feed))
 
 
 def bisect(
@@ -84,11 +81,7 @@ def bisect(
     with _examining(model, inputs, images, shapes) as (path, feed, tell):
         setup = diagnose.Setup(tested, against, precision.value, tolerance, timeout, tell)
         result = diagnose.bisect(path, feed, setup, releases=releases)
-    if as_json:
-        print_json(result)
-    else:
-        findings.print_bisection(path, result)
-    raise typer.Exit(FAULT_FOUND * result.is_fault)
+    _conclude(result, print_json if as_json else partial(findings.print_bisection, path))
 
 
 def reduce(
@@ -112,10 +105,11 @@ def reduce(
     with _examining(model, inputs, images, shapes) as (path, feed, tell):
         setup = diagnose.Setup(on or "cpu", against, precision.value, tolerance, timeout, tell)
         result = diagnose.reduce(path, feed, setup, output=output, scrub=scrub)
-    if as_json:
-        print_json(result)
-    else:
-        findings.print_reduction(result)
+    _conclude(result, print_json if as_json else findings.print_reduction)
+
+
+def _conclude(result: Any, show: Callable[[Any], None]) -> None:
+    show(result)
     raise typer.Exit(FAULT_FOUND * result.is_fault)
 
 

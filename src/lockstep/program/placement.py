@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -27,10 +28,8 @@ def placement_of(program: Program, device: str) -> list[Placement]:
         if not isinstance(step, steps.Segment):
             placements.append(host_placement(program, step))
             continue
-        tilings: dict[int, list[steps.Launch]] = {}
-        for launch in step.launches:
-            tilings.setdefault(launch.kernel, []).append(launch)
-        placements += [kernel_placement(program, device, x) for x in tilings.values()]
+        for _, tilings in itertools.groupby(step.launches, lambda launch: launch.kernel):
+            placements.append(kernel_placement(program, device, list(tilings)))
     return placements
 
 

@@ -190,33 +190,29 @@ class Execution:
 
     def _on_host(
         self, step: steps.HostCall | steps.Repeat, caller: HostCaller, arguments: Sequence[Value]
-    ) -> dict[int, Any]:
+    ) -> list[Value]:
         began = time.perf_counter_ns()
         contents: dict[int, Any] = {}
         caller.call(self.contents(arguments, self.objects), contents)
         if self._observer is not None:
             ended = time.perf_counter_ns()
             self._observer(host_placement(self.program, step), began, ended, Effort())
-        return contents
-
-    def _values_of(self, results: Sequence[steps.Result], contents: dict[int, Any]) -> list[Value]:
         return [
             HostObject(contents[x.value], x.dtype, self.objects)
             if x.dtype.is_handle
             else Value(contents[x.value].shape, x.dtype, contents[x.value])
-            for x in results
+            for x in caller.step.results
         ]
 
     def _host_call(self, step: steps.HostCall) -> None:
         if (caller := self._callers.get(id(step))) is None:
             caller = self._callers[id(step)] = HostCaller(step, self.program.labels)
-        contents = self._on_host(step, caller, [self.values[x] for x in step.arguments])
-        self._bind(step.results, self._values_of(step.results, contents))
+        arguments = [self.values[x] for x in step.arguments]
+        self._bind(step.results, self._on_host(step, caller, arguments))
 
     def _stack(self, loop: steps.Repeat, column: Sequence[Value], result: steps.Result) -> Value:
         step = steps.HostCall(loop.origin, "stack", arguments=(), attributes={}, results=(result,))
-        caller = HostCaller(step, self.program.labels)
-        return self._values_of([result], self._on_host(loop, caller, column))[0]
+        return self._on_host(loop, HostCaller(step, self.program.labels), column)[0]
 
     def _loop(self, loop: steps.Repeat) -> None:
         self._bind(loop.results, self._repeat(loop))

@@ -21,6 +21,7 @@ class HostCaller:
     def __init__(
         self, step: steps.HostCall, labels: Sequence[str], copied: Collection[int] = ()
     ) -> None:
+        self.step = step
         self._apply = HostFunction(step.function, step.attributes, labels[step.origin]).apply
         self._results = [
             (position, x.value, _array_type(x.dtype), np.array if x.value in copied else np.asarray)

@@ -36,7 +36,6 @@ class Plan:
         self._scope = Renderer(self._function, {})
         self._slots: dict[Hashable, int] = {}
         self._kernel_scopes: dict[Hashable, Renderer] = {}
-        self._derived: set[Symbol] = set()
         self._arena_bytes = self._scratch_bytes = self._function.constant(I64, 0)
         self.slot_count = int(Table.FIRST_FREE)
         self.symbols: dict[Symbol, int] = {}
@@ -75,7 +74,7 @@ class Plan:
         value = self._kernel_scopes[parameters].size(size)
         symbol = Symbol(f"(plan) {value.text}", sizes.INT64_MIN, sizes.INT64_MAX)
         self._scope.define(symbol, value)
-        self._derived.add(symbol)
+        self._defined.add(symbol)
         return symbol
 
     def slots_in_a_row(self, values: Sequence[Size]) -> int:
@@ -182,7 +181,7 @@ class Plan:
         return self._scope.size(size)
 
     def _define_symbol(self, symbol: Symbol) -> None:
-        if symbol not in self.symbols and symbol not in self._derived:
+        if symbol not in self.symbols and symbol not in self._defined:
             self.symbols[symbol] = self.new_slot()
             self._scope.define(symbol, self._read(self.symbols[symbol]))
 
