@@ -18,7 +18,7 @@ _PLAIN_TYPES = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean)
 
 
 def read_cell(name: str, cell: Any) -> Array:
-    """`cell` is an Arrow scalar: a number, a string, nested lists or a tensor."""
+    """An array from an Arrow scalar: a number, a string, nested lists or a tensor."""
     try:
         return _read_cell(name, cell)
     except (UnicodeDecodeError, pa.ArrowException, OverflowError) as error:
@@ -53,14 +53,14 @@ def read_block(name: str, column: Any) -> Array | None:
 
 
 def lengths_of(column: Any) -> Array:
-    """Those of each cell's outermost list, or zeros."""
+    """The length of each cell's outermost list, or zeros."""
     if not (pa.types.is_list(column.type) or pa.types.is_large_list(column.type)):
         return np.zeros(len(column), np.int64)
     return np.concatenate([np.diff(chunk.offsets.to_numpy()) for chunk in column.chunks])
 
 
 def as_samples(declared: Sequence[int | None], cells: Array) -> Array:
-    """A flat list may stand for a sample of a fixed shape, and a number for a list of one."""
+    """Cells as samples. A flat list may stand for a fixed shape, a number for a list of one."""
     extents = [extent for extent in declared[1:] if extent is not None]
     is_fixed = len(extents) == len(declared) - 1
     if is_fixed and cells.ndim <= 2 and math.prod(cells.shape[1:]) == math.prod(extents):
@@ -120,7 +120,7 @@ def _flat_column(values: Array) -> Any:
 
 
 def as_table(batch: Any) -> Any:
-    """`batch` is an Arrow table, a dict of NumPy arrays or a pandas data frame."""
+    """An Arrow table from such a table, a dict of NumPy arrays or a pandas data frame."""
     if isinstance(batch, pa.Table):
         return batch
     return pa.table({name: _as_column(name, batch[name]) for name in batch})

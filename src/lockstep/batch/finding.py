@@ -21,7 +21,7 @@ _TAIL_BYTES = 16 << 10
 
 @dataclass(frozen=True)
 class Failure:
-    """`row` counts from 0 within the file. It is None if the whole file failed."""
+    """A failed `row`, counted from 0 within the file, or with None a whole failed file."""
 
     file: str
     row: int | None
@@ -39,7 +39,7 @@ class Feed:
 
 @dataclass
 class Inventory:
-    """Paths are relative to `root`. A file's stamp changes with its content.
+    """A job's input files, by paths relative to `root`. A stamp changes with a file's content.
 
     `hidden` are the files and folders in which writers of data keep their own records.
     """
@@ -56,7 +56,7 @@ class Inventory:
 
 
 def take_inventory(source: Place, output: Place, *, takes_images: bool = False) -> Inventory:
-    """The `output` may lie inside the `source`, and is left out."""
+    """Lists the files in a `source`. The `output` may lie inside it, and is left out."""
     if (status := source.status()).kind == "absent":
         raise NoSuchFile(f"{str(source)!r} does not exist. Give a Parquet file or a folder.")
     is_searched = status.kind == "folder" and not any(map(is_test_input, source.entries()))

@@ -31,7 +31,7 @@ class Job:
 
 @dataclass
 class Summary:
-    """`rows` includes the `failed` ones, but not those of the `failed_files`.
+    """A job's report. `rows` includes the `failed` ones, but not those of the `failed_files`.
 
     It also includes the `resumed` ones, which a stopped job had done. `hidden` are the files and
     folders that were passed over for their names. `interruptions` counts the losses of workers.
@@ -48,7 +48,7 @@ class Summary:
 
 
 def run_job(job: Job, crew: Crew, progress: Callable[[int, int], None] | None = None) -> Summary:
-    """`progress` is told how many of how many rows are done."""
+    """Runs or resumes a job. `progress` is told how many of how many rows are done."""
     results = Results(job.output)
     stopped = results.stopped_job()
     found = take_inventory(job.source, job.output, takes_images=job.layout.images is not None)

@@ -51,7 +51,7 @@ class _Cursor:
 
 
 class PartWriter:
-    """Threads may share it. They take turns at the model, and read and write meanwhile."""
+    """Scores pieces into files. Threads take turns at the model, and read and write meanwhile."""
 
     def __init__(self, scorer: Scorer, root: Place, results: Results) -> None:
         self.scorer, self._root, self._results = scorer, root, results

@@ -58,7 +58,7 @@ class Footer:
 
 
 def read_footers(found: Inventory) -> dict[str, Footer]:
-    """A table whose footer is damaged is added to the failures instead."""
+    """Each table's footer. A table whose footer is damaged goes to the failures instead."""
     footers, read = {}, found.root.map(functools.partial(_read_footer, found.root), found.tables)
     for path, footer in zip(found.tables, read, strict=True):
         if isinstance(footer, Footer):

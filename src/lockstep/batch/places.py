@@ -39,7 +39,7 @@ class Status:
 
 
 class Place(abc.ABC):
-    """Failures are OSErrors. As text, it holds no credentials."""
+    """A path in some file system. Failures are OSErrors. As text, it holds no credentials."""
 
     @abc.abstractmethod
     def __truediv__(self, relative: str) -> Place: ...
@@ -50,7 +50,7 @@ class Place(abc.ABC):
 
     @abc.abstractmethod
     def identity(self) -> str:
-        """Equal for all ways to reach it."""
+        """A text that is equal for all ways to reach it."""
 
     @abc.abstractmethod
     def status(self) -> Status: ...
@@ -79,7 +79,7 @@ class Place(abc.ABC):
 
 @dataclass(frozen=True)
 class DiskPlace(Place):
-    """Python opens these, since Arrow takes only paths that are UTF-8, and hides broken links."""
+    """A local path. Python opens it, as Arrow takes only UTF-8 paths, and hides broken links."""
 
     path: Path
 
@@ -191,7 +191,7 @@ def _status_of(info: Any) -> Status:
 
 
 def place_of(text: str) -> Place:
-    """`text` is a path, or a URI such as `s3://bucket/folder`."""
+    """The place of a path, or of a URI such as `s3://bucket/folder`."""
     if not (found := re.match(r"([a-z][a-z0-9]*)://", text)):
         return DiskPlace(Path(text).absolute())
     if (scheme := found[1]) == "file":

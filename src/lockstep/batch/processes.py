@@ -48,7 +48,7 @@ class _Child:
         return answer
 
     def stop(self) -> None:
-        """Only an idle one gets the time to finish its writes to the cache."""
+        """Ends it. Only an idle one gets the time to finish its writes to the cache."""
         if self.is_ready and not self.unanswered:
             with contextlib.suppress(OSError):
                 self.connection.send(None)
@@ -69,7 +69,7 @@ def _noticing_a_loss() -> Iterator[None]:
 
 
 class Processes:
-    """0 `workers` is as many as fit. They end with this process, however that ends."""
+    """A crew of local processes, which end with this one. 0 `workers` is as many as fit."""
 
     def __init__(self, workers: int = 0) -> None:
         self._wanted = workers

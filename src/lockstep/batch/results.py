@@ -48,7 +48,7 @@ class Manifest:
 
 @dataclass(frozen=True)
 class Receipt:
-    """For one piece. `sizes` has those of its result files, by path."""
+    """The record of a finished piece. `sizes` has those of its result files, by path."""
 
     sizes: dict[str, int]
     failures: list[Failure]
@@ -71,7 +71,7 @@ class Results:
             return file.write(content)
 
     def stopped_job(self) -> Manifest | None:
-        """None for a new or empty folder. One that holds anything else is refused."""
+        """A stopped job's manifest, or None for an empty folder. Any other one is refused."""
         status, place = self.folder.status(), repr(str(self.folder))
         names = self.folder.entries() if status.kind == "folder" else {}
         if _FINISHED in names:
@@ -96,7 +96,7 @@ class Results:
         self.write(f"{_RECORDS}/{piece.number}.json", json.dumps(asdict(receipt)).encode())
 
     def receipts(self, pieces: Sequence[Piece]) -> Iterator[tuple[Piece, Receipt]]:
-        """Of those pieces whose results are all there. A power cut may have shortened a file."""
+        """The receipts whose results are all there. A power cut may have shortened a file."""
         names = self.records.entries()
         noted = [piece for piece in pieces if f"{piece.number}.json" in names]
 

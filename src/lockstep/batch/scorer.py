@@ -21,7 +21,7 @@ from lockstep.tools.inputs.images import ImageSettings
 
 @dataclass(frozen=True)
 class Layout:
-    """`prefix` starts the name of each new column. `whole_feeds` have their batch axis already."""
+    """A job's data layout. `prefix` starts new columns' names. `whole_feeds` have batch axes."""
 
     prefix: str = ""
     whole_feeds: bool = False
@@ -34,7 +34,7 @@ class Scorer:
         self._merger = Merger(self.model, recipe.batch_size)
 
     def passed_through(self, names: Collection[str], extra: Sequence[str] = ()) -> list[str]:
-        """Those that are no input. Refuses names with which nothing could be scored."""
+        """The names that are no input. Refuses names with which nothing could be scored."""
         if repeated := _repeated(list(names)):
             raise InvalidArgument(f"There are several columns named {repeated}. Rename them.")
         inputs = [port.name for port in self.model.inputs_among(names)]
@@ -49,7 +49,7 @@ class Scorer:
         return others
 
     def score_feeds(self, feeds: Sequence[Outcome]) -> list[Outcome]:
-        """An error in the place of a feed stays there."""
+        """The outcome of each feed. An error in the place of a feed stays there."""
         results = iter(self._merger.run([x for x in feeds if not isinstance(x, LockstepError)]))
         outcomes = [x if isinstance(x, LockstepError) else next(results) for x in feeds]
         prefix = self.layout.prefix

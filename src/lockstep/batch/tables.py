@@ -17,7 +17,7 @@ _BUFFER_BYTES = 1 << 20
 
 @contextlib.contextmanager
 def opened(place: Place, int96_unit: str = "us") -> Iterator[Any]:
-    """Arrow's default unit for INT96 timestamps silently wraps outside the years 1677 to 2262."""
+    """Opens a Parquet file. Arrow's default INT96 unit silently wraps outside 1677 to 2262."""
     with place.open() as file:
         yield parquet.ParquetFile(
             file,

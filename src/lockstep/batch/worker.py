@@ -23,7 +23,7 @@ _USUAL_THREADS = 4
 
 @dataclass(frozen=True)
 class Assignment:
-    """The paths in pieces are relative to `root`."""
+    """All that a worker needs for a job. The paths in pieces are relative to `root`."""
 
     recipe: Recipe
     layout: Layout
@@ -69,7 +69,7 @@ class WorkersLost(Exception):
 
 
 class Crew(Protocol):
-    """Workers somewhere."""
+    """A job's pool of workers, local or on Ray."""
 
     def check(self, assignment: Assignment, tables: set[Columns]) -> Check:
         """Has a worker do so, which also compiles the model for the others."""
@@ -79,7 +79,7 @@ class Crew(Protocol):
 
 
 class Worker:
-    """Several threads may `score` at once."""
+    """Holds the model, and scores pieces. Several threads may `score` at once."""
 
     def __init__(self, assignment: Assignment, gpu: int = 0) -> None:
         self._warnings: list[str] = []

@@ -216,7 +216,7 @@ def open_feed(
     shapes: str | None,
     rejection: type[InvalidArgument] = InvalidArgument,
 ) -> Iterator[dict[str, Array]]:
-    """If the model rejects data that was made up, the message says what that data was."""
+    """Yields a model's feed. If the model rejects made-up data, the error describes that data."""
     feed = make_feed(signature, file, None if shapes is None else parse_shapes(shapes), images)
     try:
         yield feed

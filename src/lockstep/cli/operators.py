@@ -12,7 +12,7 @@ from lockstep.host.definitions import FILE_VARIABLE, read_file
 
 
 def use_operators(context: Context, path: Path | None) -> None:
-    """Through the environment, the file reaches every model, in child processes too."""
+    """Names the file in the environment, where every model finds it, in child processes too."""
     if path is not None:
         read_file(path)
         os.environ[FILE_VARIABLE] = str(path.absolute())

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def spell_feed(feed: Mapping[str, Array]) -> str:
-    """As `--shapes` takes it."""
+    """A feed's shapes, as `--shapes` takes them."""
     return spell_shapes({name: x.shape for name, x in feed.items()}) or "none"
 
 

@@ -26,7 +26,7 @@ def say(*lines: str) -> None:
 
 
 def note(line: str) -> None:
-    """For someone who waits at a terminal."""
+    """Prints a remark to stderr, if someone waits at a terminal."""
     if sys.stderr.isatty():
         print(harmless(line), file=sys.stderr, flush=True)
 
@@ -37,7 +37,7 @@ def complain(message: str) -> None:
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """Nothing is wrapped or cut, so that each row can be found with grep."""
+    """Prints aligned columns. Nothing is wrapped or cut, so that grep finds each row."""
     table = [list(map(harmless, row)) for row in (header, *rows)]
     widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
     for row in table:

@@ -21,7 +21,7 @@ _MARKS = {logging.DEBUG: "V", logging.INFO: "I", logging.WARNING: "W"}
 
 
 class _Log(logging.Handler):
-    """Warnings and errors go to stderr."""
+    """A log handler in trtexec's format. Warnings and errors go to stderr."""
 
     def emit(self, record: logging.LogRecord) -> None:
         mark = _MARKS.get(record.levelno, "E")

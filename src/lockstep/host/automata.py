@@ -144,7 +144,7 @@ def _counts(token: re.Match[str]) -> tuple[int, int | None]:
 
 
 class Automaton:
-    """For full matches. `matches(pattern, character)` is RE2's word on one literal or class."""
+    """A DFA for full matches. `matches(pattern, character)` asks RE2 about a literal or class."""
 
     def __init__(self, pattern: str, matches: Callable[[str, str], bool]) -> None:
         flags = _FLAGS.match(pattern)[0]  # type: ignore[index]

@@ -69,7 +69,7 @@ class Operators:
 
 
 def definitions_in_effect(added: Operators | None) -> dict[tuple[str, str], LiveDefinition]:
-    """Those of the file that `FILE_VARIABLE` names, and the ones that were `added`."""
+    """The definitions in the file that `FILE_VARIABLE` names, and those that were `added`."""
     name = os.environ.get(FILE_VARIABLE)
     definitions = (read_file(Path(name)) if name else Operators()).definitions
     definitions = definitions | (added.definitions if added else {})

@@ -20,7 +20,7 @@ _SLOTS_FOR_A_STRING = 8
 
 @dataclass(frozen=True)
 class PackedTexts:
-    """Each string's `units` go from its start to its end, where a zero is. More zeros follow."""
+    """Strings in one buffer of `units`. Each has a zero at its end, and more zeros follow."""
 
     units: Array
     starts: Array
@@ -28,7 +28,7 @@ class PackedTexts:
 
 
 def pack_texts(texts: Sequence[str], *, as_characters: bool = False) -> PackedTexts | None:
-    """In UTF-8, or else with a unit for each character. None if one has a zero or a surrogate."""
+    """Packs strings as UTF-8, or by character. None if one has a zero or a surrogate."""
     joined, padding = "\0".join(texts), "\0" * _WORD_BYTES * _MOST_WORDS
     is_wide = as_characters and not joined.isascii()
     try:

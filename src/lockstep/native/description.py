@@ -13,7 +13,7 @@ _KINDS = {"tensor": c.TENSOR, "seq": c.SEQUENCE, "map": c.MAP, "optional": c.OPT
 
 
 def inputs_in_order(signature: Signature) -> list[Port]:
-    """In C, the initializers come last."""
+    """The inputs in the C API's order, where the initializers come last."""
     return sorted(signature.inputs, key=lambda port: port.has_default)
 
 

@@ -25,7 +25,7 @@ def is_supported() -> bool:
 
 
 def find_compiler() -> list[str] | None:
-    """Its command line."""
+    """The command line of a C compiler, if there is one."""
     command = shlex.split(os.environ.get("CC", "")) or ["cc"]
     if shutil.which(command[0]):
         return command

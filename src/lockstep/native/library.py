@@ -37,7 +37,7 @@ class StandIn(NamedTuple):
 
 
 def write_stand_in(folder: Path) -> StandIn:
-    """Under the names that clients look for. A process that uses an earlier one is not harmed."""
+    """Builds it under the names that clients look for. Users of an earlier one are not harmed."""
     folder = folder.absolute()
     folder.mkdir(parents=True, exist_ok=True)
     stand_in = StandIn(library=folder / NAME, redirect=folder / REDIRECT)
@@ -48,7 +48,7 @@ def write_stand_in(folder: Path) -> StandIn:
 
 
 def cached_stand_in(spare_folder: Path) -> StandIn:
-    """It goes into the spare folder if the cache is off or cannot be written."""
+    """The library in the cache, or in the spare folder if that is off or cannot be written."""
     key = short_digest(_installation(), os.environ.get("CC"), _FLAGS, _LIBRARY_FLAGS, _RELEASES)
     with contextlib.suppress(OSError):
         stem = usable_folder().absolute() / f"{key}.{short_digest(usable_folder().absolute())}"

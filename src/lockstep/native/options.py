@@ -83,7 +83,7 @@ def check_provider(name: str, settings: c.Settings) -> None:
 
 
 class HostRunOptions(RunOptions):
-    """`terminate` is the flag in C, which another thread of the host may set during the run."""
+    """Run options in C's memory, where another thread may set `terminate` during the run."""
 
     def __init__(self, address: int) -> None:
         self._options = c.RunOptions.from_address(address)

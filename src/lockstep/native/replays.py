@@ -24,7 +24,7 @@ def is_replayable(variant: LoadedProgram) -> bool:
 
 
 class LentRecording:
-    """`input_order` has the position in the model of each of the library's inputs."""
+    """A loan as C's record. `input_order` has the model's position of each of C's inputs."""
 
     def __init__(self, host: c.Host, loan: Loan, input_order: Sequence[int]) -> None:
         self.loan, replay = loan, loan.replay

@@ -26,7 +26,7 @@ def _serial_of(address: int) -> int:
 
 @dataclass(frozen=True, slots=True)
 class _Bound:
-    """The outputs at the positions of `pending` are not written straight into a caller's buffer.
+    """A kept binding. The `pending` outputs are not written straight into a caller's buffer.
 
     `serials` are those of the values that are bound as inputs, or 0 where it took a copy.
     """
@@ -37,7 +37,7 @@ class _Bound:
 
 
 class HostedSession:
-    """Many threads may call `run` at once."""
+    """A session that the C library holds. Many threads may call `run` at once."""
 
     def __init__(self, host: c.Host, session: InferenceSession) -> None:
         self._host, self.session, signature = host, session, session._runner.signature

@@ -11,7 +11,7 @@ PROGRAMS = FOLDER / "programs"
 
 
 def source_digest() -> str:
-    """A library from other source may lay its structures out differently."""
+    """The digest of the C source. A library from other source may have other structures."""
     digest = hashlib.sha256()
     for path in sorted(FOLDER.rglob("*.[ch]")):
         digest.update(path.read_bytes())

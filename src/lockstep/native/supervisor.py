@@ -31,7 +31,7 @@ _CANNOT_EXECUTE = 126
 
 
 def supervise(scratch: str, log: str, complaint: str, *command: str) -> NoReturn:
-    """`log` grows with each model that is loaded. The folder `scratch` is removed at the end."""
+    """Runs a command, then removes `scratch`. `log` grows with each model that is loaded."""
     size = _size_of(log)
     # Python ignores the first two, and a program would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGCHLD):

@@ -20,7 +20,7 @@ _Result = TypeVar("_Result")
 
 @contextlib.contextmanager
 def connected(address: str) -> Iterator[None]:
-    """Ray reads its variables when it is imported, so this comes first."""
+    """Joins a cluster. It must come before Ray's import, which reads Ray's variables."""
     if address != "auto":
         _require_listening(address)
     # Under `uv run`, Ray would upload the working folder and build the environment again.
@@ -70,7 +70,7 @@ def capacities(device: str) -> list[int]:
 
 
 def call_on_a_node(function: Callable[..., _Result], *arguments: Any, **resources: int) -> _Result:
-    """In a process of its own, on hardware that this machine may lack."""
+    """Calls a function in a process of its own, on hardware that this machine may lack."""
     import ray
 
     try:

@@ -18,7 +18,7 @@ from lockstep.ray.cluster import call_on_a_node, capacities
 
 
 class Actors:
-    """0 `workers` is as many as fit."""
+    """A crew of Ray actors. 0 `workers` is as many as fit."""
 
     def __init__(self, workers: int = 0) -> None:
         self._wanted = workers

@@ -40,7 +40,7 @@ _log = logging.getLogger("lockstep")
 
 @dataclass(frozen=True)
 class Deployment:
-    """0 `workers` is a replica for each node, or for each GPU. 0 `threads` is an equal share."""
+    """What to serve. 0 `workers` is a replica per node or GPU, and 0 `threads` an equal share."""
 
     repository: Repository
     policy: Policy
@@ -181,7 +181,7 @@ class _Replica:
         _Replica.catalog = _loaded(dict(recipes), policy, threads)
 
     def check_health(self) -> None:
-        """Ray replaces a replica that raises."""
+        """Raises after a GPU's fault, so that Ray replaces the replica."""
         if (fault := self.catalog.device_fault) is not None:
             raise DeviceError(fault)
 

@@ -25,7 +25,7 @@ _DESCRIPTION = (
 
 @dataclass(frozen=True)
 class KernelCode:
-    """If it has `load`, that gives the address once the kernel is needed."""
+    """A kernel's entry point. If it has `load`, that gives the address once it is needed."""
 
     address: int
     on_gpu: GpuFunction | None = None
@@ -44,7 +44,7 @@ class Installed:
 
 
 class Calls:
-    """A kernel's arguments are pointers into the `table`, so a new shape changes no record.
+    """A segment's launch records. Arguments point into the `table`, so no shape changes them.
 
     The native `function` takes the `Launcher` record `all`, or its `address`. `graphs` and `drift`
     are the workspace's to use.
@@ -69,7 +69,7 @@ class Calls:
         self.address = word_address(self.all)
 
     def load_what_is_needed(self) -> None:
-        """For the sizes that the table is planned for."""
+        """Loads the deferred kernels that the table's planned sizes launch."""
         for number, count, load in self._unloaded:
             if self.table[count] > 0:
                 self._records[number * Call.WORDS + Call.FUNCTION] = load()

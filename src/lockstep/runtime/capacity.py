@@ -14,7 +14,7 @@ _ADDRESSABLE = 1 << 47
 
 @dataclass(frozen=True)
 class Capacity:
-    """`source` completes the sentence "... 4 GiB", as in "this machine has"."""
+    """A device's memory. `source` completes "... 4 GiB", as in "this machine has"."""
 
     nbytes: int
     source: str

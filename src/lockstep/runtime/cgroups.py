@@ -11,13 +11,13 @@ _PROCESS = Path("/proc/self")
 
 
 def processor_quotas() -> list[float]:
-    """In cores, for the process's group and each one above it that has a quota."""
+    """The CPU quotas, in cores, of the process's group and each one above it that has one."""
     limits = [*_limits("cpu", "cpu.max"), *_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
     return [quota / period for quota, period in limits if quota > 0]
 
 
 def memory_limits() -> list[int]:
-    """In bytes, for the process's group and each one above it that has a limit."""
+    """The memory limits, in bytes, of the process's group and each one above it that has one."""
     names = ("memory.max", "memory.limit_in_bytes")
     return [nbytes for name in names for (nbytes,) in _limits("memory", name)]
 

@@ -28,7 +28,7 @@ class Switch(Protocol):
 
 @dataclass(slots=True)
 class Control:
-    """With an `observer`, kernels are launched one by one, and loops step from the host."""
+    """A run's controls. An `observer` has kernels launched singly, and loops step on the host."""
 
     switch: Switch | None = None
     observer: Observer | None = None
@@ -40,5 +40,5 @@ class Control:
             raise Fail("The run was stopped, because `terminate` is set in its RunOptions.")
 
     def allows_replay(self) -> bool:
-        """A run that is to stop or to be observed goes step by step."""
+        """Whether a run may replay. One that is to stop or be observed goes step by step."""
         return self.observer is None and (self.switch is None or not self.switch.terminate)

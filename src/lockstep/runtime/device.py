@@ -40,7 +40,7 @@ class Lane:
 
 
 class Device(abc.ABC):
-    """`idle` holds the lanes that no run is using. Unless it `keeps_memory`, each run frees its."""
+    """A CPU or GPU, with its `idle` lanes. Unless it `keeps_memory`, each run frees its own."""
 
     name: str
     target: Target

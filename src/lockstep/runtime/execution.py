@@ -93,7 +93,7 @@ class Execution:
         return [state for state in self.states.values() if state.is_planned_for_arena()]
 
     def fetch(self, values: Sequence[Value]) -> list[Array]:
-        """Nothing reaches the host without passing here, so no fault goes unreported."""
+        """The values on the host. All pass through here, so no fault goes unreported."""
         arrays = self.workspace.fetch(values)
         if self.faults is not None:
             self.faults.check()

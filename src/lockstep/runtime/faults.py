@@ -11,7 +11,7 @@ from lockstep.runtime.workspace import Workspace
 
 
 class Faults:
-    """`addresses` are the values of the symbols that the fault sites are named by."""
+    """A workspace's fault records. `addresses` are the values of the sites' symbols."""
 
     def __init__(self, sites: Sequence[str], workspace: Workspace) -> None:
         self.words, first = workspace.shared_words(len(sites) * Fault.WORDS)

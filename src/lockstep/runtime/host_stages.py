@@ -22,7 +22,7 @@ _OBJECTS = -2
 
 
 class HostStages:
-    """Makes them as a Replay meets the steps, and knows which forms each tensor has by then.
+    """Makes a Replay's host stages in order, and knows which forms each tensor has by then.
 
     `constants` are what each run starts with. `arguments` are the tensors that host functions read.
     """

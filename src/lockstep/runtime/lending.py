@@ -50,7 +50,7 @@ class Loan:
     plan: NativePlan | None = None
 
     def raise_fault(self) -> None:
-        """For a run that has left one in the fault words."""
+        """Raises the fault that a run has left in the fault words."""
         self.lane.executions[self.variant].fetch([])
 
     def give_back(self) -> None:
@@ -81,7 +81,7 @@ def _with_replay(variant: LoadedProgram, lane: Lane) -> Loan | None:
 
 
 def only_segment(program: Program) -> Segment | None:
-    """That of a Program which has no other step, and whose outputs are just the segment's."""
+    """The segment of a Program that has no other step, and no other outputs."""
     match program.body.steps:
         case [Segment() as segment]:
             is_whole = sorted(x.value for x in segment.outputs) == sorted(program.body.outputs)

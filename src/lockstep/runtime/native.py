@@ -19,7 +19,7 @@ _LARGEST_IMAGE = ctypes.c_char * (1 << 31)
 
 
 class Library:
-    """The code stays mapped for as long as this object lives. It must define the `names`."""
+    """Linked code that must define the `names`. It stays mapped while this object lives."""
 
     def __init__(self, objects: Iterable[bytes], names: Iterable[str]) -> None:
         try:
@@ -46,7 +46,7 @@ class Library:
         return self._pages.address + self._offsets[name]
 
     def function(self, name: str) -> Callable[[Any], int]:
-        """One that takes a record and returns a status."""
+        """A native function that takes a record and returns a status."""
         return _RECORD_FUNCTION(self.address(name))
 
 

@@ -19,7 +19,7 @@ TARGET_VARIABLE = "LOCKSTEP_CPU_TARGET"
 
 @functools.cache
 def runnable_targets() -> dict[str, CpuTarget]:
-    """Those that this processor can run, the best first."""
+    """The targets that this processor can run, the best first."""
     present = features()
     needs = {name: target.features.split(",") for name, target in CPU_TARGETS.items()}
     names = [name for name in needs if all(feature[1:] in present for feature in needs[name])]
@@ -28,14 +28,14 @@ def runnable_targets() -> dict[str, CpuTarget]:
 
 
 def for_this_system(target: CpuTarget) -> CpuTarget:
-    """A target of another architecture than this machine's stays one for Linux."""
+    """A target with this system's triple. One of another architecture stays one for Linux."""
     triple = code_triple(llvm.get_process_triple())
     is_own = triple.partition("-")[0] == target.triple.partition("-")[0]
     return dataclasses.replace(target, triple=triple) if is_own else target
 
 
 def features() -> set[str]:
-    """By LLVM's names."""
+    """This processor's features, by LLVM's names."""
     triple = llvm.get_process_triple()
     if triple.startswith("x86_64"):
         return {name for name, is_present in llvm.get_host_cpu_features().items() if is_present}
@@ -67,5 +67,5 @@ def host_target() -> CpuTarget:
 
 
 def default_threads() -> int:
-    """One for each physical core that the affinity mask and the control groups' quotas allow."""
+    """A thread for each physical core that the affinity mask and the cgroups' quotas allow."""
     return math.ceil(min([system.allowed_cores(), *processor_quotas()]))

@@ -30,7 +30,7 @@ def _holder_type(nbytes: int) -> type[ctypes.Array[ctypes.c_char]]:
 
 
 def size_class(nbytes: int, smallest_step: int = 1) -> int:
-    """Four sizes for each power of two bound both the waste and the number of sizes."""
+    """A size rounded up to one of four in each power of two, which bounds waste and variety."""
     return nbytes + -nbytes % max(1 << max(nbytes.bit_length() - 3, 0), smallest_step)
 
 

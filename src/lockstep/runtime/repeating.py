@@ -31,7 +31,7 @@ def repeat_natively(
     control: Control | None,
     fetch: Callable[[list[Value]], list[Array]],
 ) -> list[Value]:
-    """`state` is prepared for the first iteration. `fetch` reports faults."""
+    """Runs a loop whose `state` is prepared for the first iteration. `fetch` reports faults."""
     native, at_once = _NativeLoop(state, loop, trips), iterations_in_a_call(state)
     record, condition = native.record, native.buffers.condition
     while record[_ITERATION] < trips:
@@ -195,7 +195,7 @@ class _Buffers:
         return [pair[(iterations - 1) % 2] for pair in self.pairs] + self.stacks
 
     def slot_address(self, slot: int | None) -> int:
-        """What the body does not read has no slot, and is written to a word of no consequence."""
+        """A slot's address. What the body does not read has none, and goes to a spare word."""
         return word_address(self._unused) if slot is None else word_address(self._state.table, slot)
 
 

@@ -27,7 +27,7 @@ class Retention:
         self._deadline = time.monotonic() + _MOST_SECONDS
 
     def note(self, demand: int) -> None:
-        """Told of each run that has ended."""
+        """Records the bytes that a finished run has needed."""
         if self.peak <= _with_room(demand):
             self.peak = max(self.peak, demand)
             self._begin_streak()

@@ -29,7 +29,7 @@ def draws_samples(segment: Segment) -> bool:
 
 
 class SegmentState:
-    """The table is planned for a generation of the arena and some sizes, or was `restored`."""
+    """A segment's table, which is planned for an arena's generation and sizes, or `restored`."""
 
     def __init__(
         self, segment: Segment, installed: Installed, workspace: Workspace, labels: Sequence[str]
@@ -93,12 +93,12 @@ class SegmentState:
         self.workspace.launch(self.calls)
 
     def launch_alone(self, number: int) -> None:
-        """One of the segment's launches."""
+        """Runs one of the segment's launches."""
         launcher = self.calls.launcher(number, 1)
         self.workspace.check(self.workspace.call(self.calls.function, launcher, launcher))
 
     def is_planned_for_arena(self) -> bool:
-        """A later segment may have moved the arena."""
+        """Whether the table points into the arena, which a later segment may have moved."""
         return self._planned_for is not None and self._planned_for[0] == self.workspace.generation
 
     def forget_plan(self) -> None:

@@ -19,7 +19,7 @@ class GrowingStack:
         self._asked = self._given = 0
 
     def next_row(self, shape: tuple[int, ...], dtype: DType) -> Value | None:
-        """None for a row that has to lie elsewhere."""
+        """The memory of the next row, or None if that has to lie elsewhere."""
         workspace, number = self._workspace, self._asked
         self._asked, stride = number + 1, math.prod(shape) * dtype.itemsize
         is_aligned = workspace.uses_host_memory or stride % VECTOR_BYTES == 0

@@ -13,7 +13,7 @@ from lockstep.dtypes import Array, DType
 
 @dataclass(frozen=True, slots=True, eq=False)
 class GpuTensor:
-    """`gpu` is the card's number, `strides` are in bytes, and `owner` keeps the memory alive.
+    """A strided tensor on the card `gpu`. `strides` are in bytes, and `owner` keeps it alive.
 
     Its contents are ready once the work that is queued on the default stream has run.
     """

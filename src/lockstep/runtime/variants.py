@@ -25,7 +25,7 @@ Variant = TypeVar("Variant", bound=Runnable)
 
 
 class Variants(Generic[Variant]):
-    """`build` makes the variant for the symbols of a run that no other variant covered.
+    """A model's variants. `build` makes one for the symbols of a run that no other covered.
 
     Before that, the `stored` ones are tried, each loaded only when its turn comes. A `first`
     that `is_preferred` is faster than others that cover its runs too, so every run starts with it.
@@ -59,7 +59,7 @@ class Variants(Generic[Variant]):
         return self._preferred or self.recent[0]
 
     def run(self, feeds: Sequence[Any], *control: Any) -> list[Any]:
-        """Only compiled variants take a `Control`."""
+        """Runs the variant that covers the feeds. Only compiled ones take a `Control`."""
         latest = self.recent[0]
         if self._preferred is None or self._preferred is latest:
             try:

@@ -74,7 +74,7 @@ class Workspace(abc.ABC):
         """Where kernels read the value, which is brought there first if need be."""
 
     def upload(self, address: int, array: Array) -> None:
-        """Only for a device with memory of its own."""
+        """Copies an array to the device, which must have memory of its own."""
         raise NotImplementedError
 
     def copier(self, target: Tensor, source: Value) -> Callable[[], None] | None:

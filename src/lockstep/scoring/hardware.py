@@ -25,7 +25,7 @@ def local_capacity(device: str) -> int:
 
 
 def serving_workers(device: str, workers: int, capacity: int) -> int:
-    """0 `workers` is one on the CPU, or one for each GPU."""
+    """The number of a server's workers. 0 means one on the CPU, or one for each GPU."""
     if device == "cpu":
         return workers or 1
     if workers > capacity:

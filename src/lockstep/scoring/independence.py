@@ -21,7 +21,7 @@ _MOST_REMEMBERED_SHAPES = 4096
 
 
 class Independence:
-    """The proofs are about the bytes that `source` keeps, whatever becomes of its files."""
+    """Cached proofs about the bytes that `source` keeps, whatever becomes of its files."""
 
     def __init__(self, source: Source, outputs: Sequence[str]) -> None:
         self._source, self._outputs = source, tuple(outputs)

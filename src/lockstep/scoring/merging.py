@@ -143,7 +143,7 @@ class Merger:
 
 
 def as_outcome(error: Exception) -> LockstepError:
-    """Whatever one row raises is that row's result, and no reason to fail the others."""
+    """An exception as the result of the row that raised it, so that it fails no others."""
     if isinstance(error, LockstepError):
         return error
     return Fail(f"lockstep failed with {type(error).__name__}: {error}")

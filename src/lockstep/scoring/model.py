@@ -53,7 +53,7 @@ class Recipe:
 
 @dataclass(frozen=True)
 class TensorPort:
-    """An extent that the model leaves open is None."""
+    """A tensor input or output. An extent that the model leaves open is None."""
 
     name: str
     dtype: DType

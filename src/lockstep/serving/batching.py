@@ -30,7 +30,7 @@ _Answers = Sequence[tuple[asyncio.Future[Tensors], Tensors | Exception]]
 
 
 class Batcher:
-    """Each of the `mergers` has a thread, which ends when nothing refers to the batcher."""
+    """A dynamic batcher. Each merger has a thread, which ends once nothing refers to this."""
 
     def __init__(self, mergers: Sequence[Merger], most_queued: int, meters: Meters) -> None:
         self._mergers, self._most_queued, self._meters = mergers, most_queued, meters

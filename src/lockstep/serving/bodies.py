@@ -25,7 +25,7 @@ class Budget:
 
 
 class Body:
-    """Holds its share of the budget until the context ends."""
+    """A request's body, which holds its share of the budget until the context ends."""
 
     def __init__(self, policy: Policy, budget: Budget) -> None:
         self._policy, self._budget, self._held = policy, budget, 0
@@ -45,7 +45,7 @@ class Body:
     async def receive(
         self, headers: dict[bytes, bytes], receive: Receive, *, has_arrived: bool = False
     ) -> bytes:
-        """Decompressed. One that `has_arrived` needs no timer."""
+        """The body, decompressed. One that `has_arrived` needs no timer."""
         if has_arrived and b"content-encoding" not in headers:
             return await self._gather(receive)
         if (declared := headers.get(b"content-length", b"")).isdigit():

@@ -60,7 +60,7 @@ class Served:
 
 
 class Catalog:
-    """`workers` and `threads` are for each model, and 0 chooses by the hardware."""
+    """The served models. `workers` and `threads` are for each, and 0 chooses by the hardware."""
 
     def __init__(
         self, read: Callable[[], Listing], policy: Policy, workers: int = 0, threads: int = 0
@@ -129,7 +129,7 @@ class Catalog:
             raise unavailable(f"The GPU fails until the server is restarted: {self.device_fault}")
 
     def find(self, name: str, version: str | None) -> Served:
-        """Without a version, the latest."""
+        """A model's version, by default the latest."""
         self._require_device()
         if (versions := self.models.get(name)) is None:
             if not self._has_loaded:

@@ -14,7 +14,7 @@ ARRIVED_ON = "lockstep.connection"
 
 
 class Connection(HttpToolsProtocol):
-    """A client that is idle, stalls in a header or takes no answer has one to two times `seconds`.
+    """An HTTP connection that drops an idle or stalled client after one to two times `seconds`.
 
     Load balancers keep idle connections for a minute, and must be the ones to close them.
     """

@@ -18,7 +18,7 @@ _BACKLOG = 2048
 
 @dataclass(frozen=True)
 class Listener:
-    """Without a `grpc_port`, there is no gRPC. `key` may be left out if `certificate` has it."""
+    """Where to listen. gRPC needs a `grpc_port`. `key` may be part of the `certificate`."""
 
     host: str = "127.0.0.1"
     port: int = 8000
@@ -63,7 +63,7 @@ class Listener:
 
 
 def is_loopback(host: str) -> bool:
-    """No other name counts, as it might resolve to another address the next time."""
+    """Whether it is a loopback address or localhost. Other names may resolve anew each time."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -71,7 +71,7 @@ def is_loopback(host: str) -> bool:
 
 
 def read_token(file: Path | None) -> str | None:
-    """Never from the command line, which every user of the machine can see."""
+    """The token from a file or the environment: every user can see a command line."""
     given = (
         os.environ.get(TOKEN_VARIABLE) if file is None else file.read_text("utf-8-sig", "replace")
     )

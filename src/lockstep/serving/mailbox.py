@@ -20,7 +20,7 @@ _MOST_SIGNALS_READ = 256
 
 
 class _Mailbox:
-    """It lives as long as its loop."""
+    """A queue of calls with a pipe that wakes the loop. It lives as long as its loop."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._calls: collections.deque[tuple[Callable[[Any], None], Any]] = collections.deque()

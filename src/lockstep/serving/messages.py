@@ -11,7 +11,7 @@ _Field = descriptor_pb2.FieldDescriptorProto
 
 
 def message_classes(table: Mapping[str, Sequence[str]]) -> dict[str, Any]:
-    """A message's fields are numbered from 1, and each is `TYPE NAME` or `TYPE[] NAME`."""
+    """The classes by name. Fields count from 1, and each is `TYPE NAME` or `TYPE[] NAME`."""
     file = descriptor_pb2.FileDescriptorProto(name="table.proto", syntax="proto3")
     for name, fields in table.items():
         message = file.message_type.add(name=name)

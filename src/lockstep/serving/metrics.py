@@ -46,7 +46,7 @@ class Samples:
 
 @dataclass
 class Meters:
-    """Those of one version of a model. `answers` counts by protocol and status."""
+    """The metrics of one version of a model. `answers` counts by protocol and status."""
 
     request_seconds: Samples
     queue_seconds: Samples

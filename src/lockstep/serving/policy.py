@@ -11,7 +11,7 @@ from lockstep.serving.refusals import Refusal
 
 @dataclass(frozen=True)
 class Policy:
-    """`most_queued` bounds the unanswered requests for each version of a model.
+    """A server's limits. `most_queued` bounds the unanswered requests for a model's version.
 
     `seconds` is the time that a client has for sending a request, and for taking its answer.
     """
@@ -22,7 +22,7 @@ class Policy:
     seconds: float = 60.0
 
     def authorize(self, header: str | None) -> None:
-        """`header` is the value of `Authorization`."""
+        """Refuses a request whose `Authorization` header lacks the token."""
         if self.token is None:
             return
         scheme, _, given = (header or "").partition(" ")

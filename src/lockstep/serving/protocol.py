@@ -33,7 +33,7 @@ _Result = TypeVar("_Result")
 
 
 class Inference(NamedTuple):
-    """`outputs` says for each output that is wanted whether it is wanted as raw bytes."""
+    """A parsed request. `outputs` says of each wanted output whether it is wanted raw."""
 
     id: str | None
     feed: Tensors
@@ -59,7 +59,7 @@ class _Form(NamedTuple):
 
 
 class RequestReader:
-    """Clients send the same JSON before their raw tensors again and again, so it is parsed once.
+    """Parses requests. Clients repeat the JSON before their raw tensors, so that is cached.
 
     `json_length` is the value of that header, if there is one.
     """
@@ -225,7 +225,7 @@ def writing_effort(inference: Inference, results: Tensors) -> int:
 
 
 async def by_effort(effort: int, function: Callable[..., _Result], *arguments: Any) -> _Result:
-    """Long work goes to a thread, so that it does not hold up other requests."""
+    """Calls a function, in a thread if it is long, so that it holds up no other request."""
     if effort <= MOST_EFFORT_ON_THE_LOOP:
         return function(*arguments)
     return await asyncio.to_thread(function, *arguments)

@@ -23,7 +23,7 @@ def unavailable(cause: str) -> Refusal:
 
 
 def refusal_for(error: Exception) -> Refusal:
-    """What is no fault of the client's is logged too."""
+    """The refusal for an error, which is logged too if it is no fault of the client's."""
     if isinstance(error, Refusal):
         return error
     if isinstance(error, InvalidArgument | UnsupportedModel):

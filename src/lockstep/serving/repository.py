@@ -24,7 +24,7 @@ _log = logging.getLogger("lockstep")
 
 @dataclass(frozen=True)
 class Repository:
-    """`location` is one model, which may have a `name`, or a folder of them."""
+    """A model repository. `location` is one model, which may have a `name`, or a folder."""
 
     location: str
     name: str | None = None

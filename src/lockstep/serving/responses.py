@@ -28,7 +28,7 @@ class _Envelope(NamedTuple):
 
 
 class ResponseWriter:
-    """Answers of raw numbers differ only in those while their shapes agree, so the rest is kept."""
+    """Writes answers. Those of raw numbers differ only in them, so the rest is kept by shape."""
 
     def __init__(self, name: str, version: str) -> None:
         self._start = _compact({"model_name": name, "model_version": version})[:-1]

@@ -28,7 +28,7 @@ _Handler = Callable[[Request], Awaitable[Response]]
 
 
 class Application:
-    """`cannot_load` is the answer to a request for a reload, where one would not reach all."""
+    """The ASGI application. `cannot_load` answers a reload that would not reach all replicas."""
 
     def __init__(self, catalog: Catalog, cannot_load: str | None = None) -> None:
         self._catalog, self._cannot_load = catalog, cannot_load

@@ -44,7 +44,7 @@ def serve_here(catalog: Catalog, listener: Listener, announce: Callable[[Serving
 
 
 class _Http(uvicorn.Server):
-    """Without uvicorn's signal handlers, or its ten wake-ups a second."""
+    """uvicorn's server, without its signal handlers or its ten wake-ups a second."""
 
     def __init__(self, config: uvicorn.Config, stopping: asyncio.Event) -> None:
         super().__init__(config)

@@ -55,7 +55,7 @@ def sequence_at(sequence: list[Any], position: Array) -> Any:
 
 @host_function
 def split_to_sequence(x: Array, lengths: Array, *, axis: int, squeeze: bool) -> list[Array]:
-    """A scalar is the length of all parts but the last."""
+    """Splits along an axis. A scalar is the length of all parts but the last."""
     extent = x.shape[axis]
     if lengths.ndim == 0 and lengths > 0:
         ends = [min(start + int(lengths), extent) for start in range(0, extent, int(lengths))]

@@ -17,7 +17,7 @@ _FORMATS = ("BMP", "JPEG", "JPEG2000", "TIFF", "PNG", "WEBP", "PPM")
 
 @host_function
 def decode_image(encoded: Array, *, pixel_format: str) -> Array:
-    """`[height, width, channels]`. As the standard asks, it is empty if the file is not valid."""
+    """Decodes to `[height, width, channels]`, which the standard has empty for a bad file."""
     try:
         pillow = importlib.import_module("PIL.Image")
     except ImportError as error:

@@ -27,7 +27,7 @@ def call_numpy_operator(
     tensor_attributes: Mapping[str, int],
     declared: Sequence[tuple[int, int]],
 ) -> tuple[Array, ...]:
-    """`inputs` and `tensor_attributes` are positions in `arrays`.
+    """Calls a user's function. `inputs` and `tensor_attributes` are positions in `arrays`.
 
     Each result is `declared` by a type's number and a rank. `extents` has their shapes in a row.
     """

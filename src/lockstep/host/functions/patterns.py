@@ -25,7 +25,7 @@ _FEWEST_FOR_AN_AUTOMATON = 128
 
 @functools.lru_cache(maxsize=256)
 def compile_pattern(pattern: str, *, longest: bool = False) -> Any:
-    """Of the matches at one position it finds the `longest`, or else the one that Perl would."""
+    """An RE2 pattern. At one position it finds the `longest` match, or else Perl's."""
     import re2
 
     options = re2.Options()

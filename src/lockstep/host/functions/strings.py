@@ -19,7 +19,7 @@ def _texts(values: Sequence[object], shape: tuple[int, ...]) -> Array:
 def padded_rows(
     rows: Iterable[list[str]], shape: tuple[int, ...], pad: str
 ) -> tuple[Array, list[int]]:
-    """With one more axis than `shape`, as long as the longest row; and the length of each row.
+    """Rows as one array, with an axis after `shape` that fits the longest; and their lengths.
 
     No row is kept, as the collector would visit thousands of lists again and again.
     """

@@ -58,7 +58,7 @@ _starting, _caller = threading.Lock(), _Caller()
 
 
 def use_pools_of(worker: int) -> None:
-    """A pool serves one run at a time. So each of a server's workers has pools of its own."""
+    """Gives this thread the pools of a server's worker, as a pool serves one run at a time."""
     _caller.worker = worker
 
 

@@ -35,7 +35,7 @@ class Section(NamedTuple):
 
     @property
     def is_loaded(self) -> bool:
-        """No exception passes through generated code, so nothing needs to unwind it."""
+        """Whether it goes into memory. No exception crosses our code, so no unwind table does."""
         return bool(self.flags & _ALLOCATED) and self.type != _UNWIND_TABLE
 
     @property
@@ -44,7 +44,7 @@ class Section(NamedTuple):
 
 
 class ObjectFile:
-    """`symbols` have their section and offset. `names` has the global ones, by their number."""
+    """A parsed object. `symbols` have a section and offset. `names` has the global ones."""
 
     def __init__(self, image: bytes) -> None:
         self._image = memoryview(image)
@@ -62,7 +62,7 @@ class ObjectFile:
             self.names[number] = image[first : image.index(0, first)].decode()
 
     def content(self, section: Section) -> memoryview:
-        """Empty for one that is all zeros."""
+        """A section's bytes, which are empty for one that is all zeros."""
         size = 0 if section.type == _ZEROS else section.size
         return self._image[section.offset : section.offset + size]
 

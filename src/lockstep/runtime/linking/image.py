@@ -55,7 +55,7 @@ class Image:
         return offsets
 
     def write(self, memory: memoryview, base: int, find: Callable[[str], int]) -> None:
-        """Into zeros at the address `base`. `find` gives the address of what no object defines."""
+        """Links into zeroed memory at `base`. `find` gives the address of undefined symbols."""
         filled: set[str] = set()
 
         def slot_of(name: str) -> int:

@@ -16,7 +16,7 @@ _INSTRUCTION, _DISTANCE, _ADDRESS = (struct.Struct(f"<{code}") for code in "IiQ"
 
 @dataclass(frozen=True)
 class Architecture:
-    """`stub` has 8 bytes, and jumps to the address in the 8 after it.
+    """A processor's relocations. Its `stub` has 8 bytes, and jumps to the address in the next 8.
 
     The `indirect` relocations refer to a word that holds the symbol's address, as in a GOT.
     """

@@ -19,7 +19,7 @@ class Accuracy:
     rtol: float
 
     def loss(self, actual: Array, reference: Array) -> float:
-        """0 for a perfect match. NaN, which passes no threshold, if one side alone has a NaN."""
+        """The loss: 0 for a match. A NaN on one side alone gives NaN, which never passes."""
         ours, theirs = (x.astype(np.float64).ravel() for x in (actual, reference))
         is_equal = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))
         if is_equal.all():

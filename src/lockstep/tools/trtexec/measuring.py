@@ -14,7 +14,7 @@ _FEWEST_WARM_UPS = 2
 
 @dataclass(frozen=True)
 class Pace:
-    """Times are in seconds. Both `duration` and the `iterations` of each stream are minimums."""
+    """How to measure, in seconds. `duration` and each stream's `iterations` are minimums."""
 
     warm_up: float
     duration: float

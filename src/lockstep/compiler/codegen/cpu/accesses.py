@@ -94,7 +94,7 @@ class VectorRenderer(Renderer):
     target: CpuTarget
 
     def hoist(self, root: ex.Expr, *, only_folds: bool = False) -> None:
-        """LLVM moves sums and products of indices out of a loop, but no division or choice."""
+        """Hoists divisions and choices of indices too. LLVM moves only sums and products."""
         super().hoist(root, only_folds=only_folds)
         for node in () if only_folds else postorder([root], self._values.__contains__):
             for operation in (x for size in node.sizes for x in _operations(size, self._bound)):

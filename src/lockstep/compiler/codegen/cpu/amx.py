@@ -24,14 +24,14 @@ _REGISTER_COUNT, _CONFIGURED_REGISTERS = 8, 16
 
 
 class Registers:
-    """The instructions, on registers by their numbers. Strides are in bytes."""
+    """Emits AMX's instructions, on tile registers by their numbers. Strides are in bytes."""
 
     def __init__(self, function: Function) -> None:
         self._function = function
 
     @contextlib.contextmanager
     def configured(self) -> Iterator[None]:
-        """Other code may have shaped them differently. Released, they cost a thread switch less."""
+        """Configures the tiles anew, then releases them, which makes thread switches cheaper."""
         function, unused = self._function, [0] * (_CONFIGURED_REGISTERS - _REGISTER_COUNT)
         palette = [1] + [0] * 15
         widths = [ROW_BYTES, 0] * _REGISTER_COUNT + 2 * unused

@@ -108,7 +108,7 @@ class AmxContraction(BlockedContraction):
         return function.ceil_divide(lines, tiles) * CACHE_LINE
 
     def before_storing(self, row: Renderer, first_column: Value) -> None:
-        """A tile is multiplied too soon to hide a wait, so the next one's residual is fetched.
+        """Prefetches the next tile's residual, as a tile is multiplied too soon to hide a wait.
 
         Past the end of the last axis, a dense tensor goes on with its next line.
         """

@@ -42,7 +42,7 @@ _Keys = tuple[Value, Value]
 def build_attention(
     template: Template, kernel: AttentionKernel, target: CpuTarget
 ) -> tuple[Built, ...]:
-    """Few queries take blocks of one vector, and more take blocks of two."""
+    """Flash attention's kernels: blocks of one vector for few queries, and of two for more."""
     is_long = sizes.clamp(kernel.row.extent - lanes_of(target, _FLOAT32), 0, 1)
     is_single = is_decoding(kernel)
     in_blocks = tuple(

@@ -44,7 +44,7 @@ def build_block_matmul(frame: Frame, kernel: ContractionKernel) -> Built:
 
 
 class _BlockMatMul(BlockedContraction):
-    """Scratch memory has a pointer for each row, and then `own_bytes` for the subclass."""
+    """A matmul with packed blocks. Scratch has a pointer for each row, then `own_bytes`."""
 
     def __init__(
         self,
@@ -89,7 +89,7 @@ class _BlockMatMul(BlockedContraction):
 
 
 class _OfFloats(_BlockMatMul):
-    """One tile of rows decodes in registers. For more, each panel is unpacked into scratch."""
+    """For float rows. One tile decodes in registers; for more, panels are unpacked to scratch."""
 
     def __init__(self, frame: Frame, kernel: ContractionKernel, panel: Panel) -> None:
         self._micro = micro = microkernel_for(kernel, panel.target)
@@ -129,7 +129,7 @@ class _OfFloats(_BlockMatMul):
 
 
 class _OfIntegers(_BlockMatMul):
-    """Each thread quantizes the rows that it multiplies."""
+    """For int8 products. Each thread quantizes the rows that it multiplies."""
 
     def __init__(self, frame: Frame, kernel: ContractionKernel, panel: Panel) -> None:
         block, height = panel.format.block, panel.tile_rows

@@ -43,7 +43,7 @@ _BYTES_IN_A_LANE = 4
 
 @dataclass(frozen=True)
 class Panel:
-    """`vectors` vectors of columns. Each plane has `[words or blocks][columns]`."""
+    """A strip of weights, `vectors` wide. Each plane has `[words or blocks][columns]`."""
 
     format: BlockFormat
     target: CpuTarget
@@ -67,7 +67,7 @@ class Panel:
 
     @property
     def field_bits(self) -> int:
-        """An integer product takes a code in fields. Without VNNI, whole bytes would saturate."""
+        """The bits of a code that one product takes. Without VNNI, bytes would saturate."""
         has_vnni = self.target.has("avx512vnni") or self.target.has("avxvnni")
         return self.format.bits if has_vnni else min(self.format.bits, 4)
 
@@ -81,7 +81,7 @@ def activation_order(format: BlockFormat) -> list[int]:
 
 @functools.cache
 def multiplier(panel: Panel, product: Product) -> Source:
-    """`(height, pointers to rows, blocks, sums, *planes)`, with `sums` as `[height][width]`.
+    """A microkernel `(height, row pointers, blocks, sums, *planes)`. Sums are `[height][width]`.
 
     There are pointers for whole tiles. Rows are floats, or blocks of codes for an integer product.
     """
@@ -102,7 +102,7 @@ def multiplier(panel: Panel, product: Product) -> Source:
 
 @functools.cache
 def unpacker(panel: Panel) -> Source:
-    """`(blocks, floats, *planes)` writes the panel that the ordinary microkernel reads."""
+    """A function `(blocks, floats, *planes)` that unpacks a panel for the ordinary microkernel."""
     module = llvm.Module()
     parameters = [I64, POINTER, *[POINTER] * len(panel.format.planes)]
     function = module.function(PLACEHOLDER, llvm.VOID, parameters)
@@ -164,7 +164,7 @@ class _Reader:
 
 
 class _Tile(abc.ABC):
-    """Each block's sums are scaled into the totals."""
+    """A register tile, which scales each block's sums into its totals."""
 
     def __init__(self, reader: _Reader, product: Product, rows: Sequence[Value]) -> None:
         self._reader, self._function, self._panel = reader, reader.function, reader.panel
@@ -216,7 +216,7 @@ class _FloatTile(_Tile):
 
 
 class _IntegerTile(_Tile):
-    """The codes of the weights stay unsigned. Their zero point times the row's sum is taken off."""
+    """A tile over unsigned weight codes. Their zero point times the row's sum is taken off."""
 
     def _add_block(self, block: Value) -> None:
         function, reader, panel = self._function, self._reader, self._panel

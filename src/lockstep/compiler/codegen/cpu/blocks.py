@@ -51,7 +51,7 @@ def fill_padding(frame: Frame, kernel: ContractionKernel, pixel: Value) -> None:
 
 
 class BlockedContraction(abc.ABC):
-    """A task is one panel of columns for one block of rows.
+    """A cache-blocked contraction. A task is one panel of columns for one block of rows.
 
     A block has up to `longest` rows, in whole tiles. Scratch memory holds the prepared block, with
     `row_bytes` for a row, then each row's indices, and the pixel that padding reads.
@@ -117,7 +117,7 @@ class BlockedContraction(abc.ABC):
         return self.function.select(tap.value(left.guard), tap.address(left), self._zeros)
 
     def row(self, scope: Renderer, number: Value) -> Renderer:
-        """By its number in the block."""
+        """A scope at a row, by its number in the block."""
         function, axes = self.function, self.kernel.rows
         indices = function.offset(self._indices, I64, number * len(axes))
         return scope.at((axis, function.load(I64, indices, i)) for i, axis in enumerate(axes))

@@ -61,7 +61,7 @@ def build_bulk(frame: Frame, kernel: LoopKernel) -> Built:
 
 
 def copy_elements(first: Renderer, kernel: LoopKernel, count: Value) -> None:
-    """So many neighbours, from where a verbatim kernel reads and writes in the scope `first`."""
+    """Emits a `memmove` of `count` elements, from a verbatim kernel's accesses at `first`."""
     assert isinstance(kernel.value, ex.Load)
     addresses = map(first.address, (kernel.target, kernel.value))
     first.function.call(POINTER, "memmove", *addresses, count * kernel.output.dtype.itemsize)

@@ -42,7 +42,7 @@ def _weight_of(window: Window) -> ex.Load | None:
 
 
 class ByteWindowKernel(WindowKernel):
-    """A lane takes four lines as bytes with VNNI, and two as words without."""
+    """A window in dot products. A lane takes four lines as bytes with VNNI, or two as words."""
 
     def __init__(self, frame: Frame, kernel: LoopKernel, window: Window) -> None:
         super().__init__(frame, kernel, window)

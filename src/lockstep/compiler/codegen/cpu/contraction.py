@@ -31,7 +31,7 @@ def microkernel_for(kernel: ContractionKernel, target: CpuTarget) -> Microkernel
 
 
 class Contraction(BlockedContraction):
-    """Scratch memory holds the row pointers, as `[tile][tap][row]`."""
+    """An indirect GEMM. Scratch memory holds the row pointers, as `[tile][tap][row]`."""
 
     def __init__(self, frame: Frame, kernel: ContractionKernel) -> None:
         self._micro = micro = microkernel_for(kernel, frame.target)

@@ -59,7 +59,7 @@ def _sums_of_lanes(function: Function, vectors: list[Value]) -> Value:
 
 
 class _Pieces:
-    """A task takes one piece of a head's keys, for all the queries that share it."""
+    """Flash decoding's first pass. A task is a piece of a head's keys, for all its queries."""
 
     def __init__(self, template: Template, split: Split, target: CpuTarget) -> None:
         self._frame = frame = Frame(template, target)

@@ -74,7 +74,7 @@ def _phases(kernel: ContractionKernel) -> tuple[Index, Index]:
 
 
 class DirectContraction:
-    """A task is a span of one line, with all its columns. Scratch memory holds the padding."""
+    """A direct convolution. A task is all columns of a span of a line. Scratch holds padding."""
 
     def __init__(self, frame: Frame, kernel: ContractionKernel) -> None:
         self._frame, self._function = frame, frame.function

@@ -22,7 +22,7 @@ _MOST_UNROLLED_PRODUCTS = 48
 
 @dataclass(frozen=True)
 class DirectMicrokernel:
-    """Takes its rows, a panel, the sums, their row length, and the bytes to each axis's next tap.
+    """A function of rows, a panel, the sums, their row length, and each axis's bytes per tap.
 
     Rows are `pitch` bytes apart. Without one, they come as a table of pointers `[taps][rows]`.
     """

@@ -25,7 +25,7 @@ from lockstep.compiler.schedule.kernels import AttentionKernel, ContractionKerne
 
 @dataclass(frozen=True)
 class Row:
-    """`sums` points to those of the panel's first column. They are first scaled by `factor`."""
+    """A row of a tile, whose `sums` start at the panel's first column. `factor` scales them."""
 
     scope: Renderer
     sums: Value
@@ -33,7 +33,7 @@ class Row:
 
 
 def prefetch_epilogue(row: Renderer, kernel: ContractionKernel, first_column: Value) -> None:
-    """A residual and the output arrive while the tile multiplies, rather than after it."""
+    """Prefetches a row's residual and output, so that they arrive while the tile multiplies."""
     accesses = (*loads_in(kernel.value), kernel.target)
     moving = [access for access in accesses if not access.indices.isdisjoint(kernel.rows)]
     prefetch_runs(row, moving, kernel.column, first_column, kernel.panel)
@@ -47,7 +47,7 @@ def store_tile(
     height: Value,
     row_at: Callable[[Renderer, Value], Row],
 ) -> None:
-    """`row_at` is told a scope for the columns, and a number below `height`."""
+    """Emits a tile's epilogue. `row_at` gets a scope for the columns, and a row's number."""
     function, column, roots = scope.function, kernel.column, [kernel.place, kernel.value]
     target, dtype = target_of(scope), kernel.product.accumulator
     native = lanes_of(target, dtype)

@@ -59,7 +59,7 @@ class Frame:
 
     @contextlib.contextmanager
     def when_new(self, last_index: Value, length: Size) -> Iterator[None]:
-        """For what a run of `length` tasks shares in scratch memory, unless it is there already.
+        """Emits what a run of `length` tasks shares in scratch memory, unless that is there.
 
         A run often spans several calls, as the pool deals out small chunks.
         """

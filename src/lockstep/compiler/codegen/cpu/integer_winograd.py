@@ -55,7 +55,7 @@ def _on_both_axes(
 
 
 class IntegerWinograd:
-    """A task is one panel of columns for one block of tiles.
+    """Winograd's F(2x2, 3x3) in integers. A task is one panel of columns for a block of tiles.
 
     Scratch memory holds the patches `[point][tile][channel]`, the products `[point][tile][column]`,
     and the pixel that padding reads. A line between the points keeps them out of each other's sets.

@@ -60,7 +60,7 @@ def _is_interval(test: Expr, line: Index) -> bool:
 def emit_blocks(
     frame: Frame, kernel: LoopKernel, stretches: Arms, emit_line: Callable[[Renderer], None]
 ) -> None:
-    """A block of lines within one stretch is a single copy."""
+    """Emits a join in blocks of lines. A block within one stretch is a single copy."""
     function, (*outer, line, last) = frame.function, kernel.rows
     length = _lines_in_a_block(kernel)
     with frame.tasks_over(outer, sizes.ceil_divide(line.extent, length)) as (scope, [block]):

@@ -47,7 +47,7 @@ def _as_reduction(kernel: MatVecKernel) -> LoopKernel:
 
 
 class _AcrossColumns:
-    """Vectors lie along the columns. The sums of a few lines are added to totals in float64."""
+    """A GEMV with vectors along the columns. The sums of a few lines go to float64 totals."""
 
     def __init__(self, frame: Frame, kernel: MatVecKernel) -> None:
         self._frame, self._function, self._kernel = frame, frame.function, kernel

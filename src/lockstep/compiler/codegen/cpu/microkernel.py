@@ -64,7 +64,7 @@ class Microkernel:
 
     @property
     def step_bytes(self) -> int:
-        """Of the weights for one element of the depth."""
+        """The bytes of a panel's weights for one element of the depth."""
         return self.width * self.product.group * self.product.right.itemsize
 
     def prefetch_step(self, function: Function, rows: Value) -> Value:
@@ -121,7 +121,7 @@ class Microkernel:
         sums: Value,
         prefetch: tuple[Value, Operand] | None = None,
     ) -> None:
-        """`pointers` is `[taps][rows]`, `panel` is `[taps][depth][width]`, `sums` `[rows][width]`.
+        """Emits a call: `pointers[taps][rows]`, `panel[taps][depth][width]`, `sums[rows][width]`.
 
         `prefetch` is an address, and the bytes by which it advances with each step of the depth.
         """
@@ -143,7 +143,7 @@ def source_of(kernel: Microkernel) -> Source:
 
 
 class _Tile:
-    """The sums of one block are in registers, and those of the blocks before it in the output."""
+    """A register tile. It holds one block's sums, and the output those of earlier blocks."""
 
     def __init__(self, function: Function, kernel: Microkernel, rows: int) -> None:
         self._function, self._kernel = function, kernel

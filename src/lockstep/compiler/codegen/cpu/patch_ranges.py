@@ -23,7 +23,7 @@ _MOST_CHAINS = 2
 
 
 class PatchRange:
-    """`importance` points to a factor for each channel, as the filters weigh them unequally."""
+    """Measures a patch. `importance` has a factor for each channel, as filters weigh them."""
 
     def __init__(
         self,
@@ -63,7 +63,7 @@ class PatchRange:
             self._squares.set(self._squares.get() + squares.get())
 
     def is_uneven(self, lines: Operand, length: Value) -> Value:
-        """Of the measured patch, whose tile has so many lines of `length` outputs in the image."""
+        """Whether the measured patch is uneven, for a tile of `lines` by `length` outputs."""
         function, lanes = self._function, self._line.lanes
         squares = function.reduce_lanes(self._squares.get(), operator.add)
         least = function.intrinsic("sqrt", squares) * llvm.constant(FLOAT, _LEAST_WINDOW)

@@ -42,7 +42,7 @@ _END = sizes.extent_symbol("end of the line")
 
 @dataclass(frozen=True)
 class PlanarWindow:
-    """It slides `across` the last of a kernel's rows, and `down` the one before that."""
+    """A window that slides `across` the last of a kernel's rows, and `down` the one before."""
 
     window: Window
     across: Slide
@@ -50,7 +50,7 @@ class PlanarWindow:
 
 
 def planar_window_of(kernel: LoopKernel) -> PlanarWindow | None:
-    """If neighbouring windows overlap along the axis that is contiguous in the image."""
+    """A kernel's window, if its neighbours overlap along the image's contiguous axis."""
     if len(kernel.rows) < 2 or sizes.high(kernel.rows[-1].extent) < FEWEST_LANES:
         return None
     line, column = kernel.rows[-2:]
@@ -87,7 +87,7 @@ def _line_of_pixels(planar: PlanarWindow, distance: Index) -> tuple[Expr, Expr]:
 
 
 class PlanarKernel:
-    """A task is a band of lines. Scratch memory is `[other taps][line][phase][column]`."""
+    """A channels-first window, by bands. Scratch is `[other taps][line][phase][column]`."""
 
     def __init__(self, frame: Frame, kernel: LoopKernel, planar: PlanarWindow) -> None:
         self._frame, self._function, self._kernel = frame, frame.function, kernel

@@ -25,7 +25,7 @@ def prefetch_runs(
     *,
     is_soon: bool = False,
 ) -> None:
-    """So many elements of each access that is contiguous along the axis. They need not exist."""
+    """Prefetches `length` elements, existing or not, of each access contiguous along the axis."""
     function, start = scope.function, scope.at([(axis, first)])
     start.lanes = None
     for access in accesses:
@@ -36,7 +36,7 @@ def prefetch_runs(
 
 
 def prefetch_streams(vector: Renderer, loads: Sequence[ex.Load], line: Index | None = None) -> None:
-    """Further along the loads that depend on the most loops, which are no broadcasts.
+    """Prefetches further along the loads that depend on the most loops, so are no broadcasts.
 
     Masked loads do not train every processor's prefetcher, which halves their bandwidth. `line` is
     the loop around that of the vectors.

@@ -34,7 +34,7 @@ def quicksort(type: Type) -> Source:
 
 
 class _Quicksort:
-    """No branch depends on a comparison of entries, as it would be mispredicted half the time."""
+    """A branchless quicksort: a branch on a comparison would be mispredicted half the time."""
 
     def __init__(self, function: Function, type: Type) -> None:
         self._function, self._type = function, type

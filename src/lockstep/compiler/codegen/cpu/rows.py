@@ -31,7 +31,7 @@ def registers_for_terms(*terms: Expr) -> int:
 
 
 def emit_along_rows(frame: Frame, kernel: LoopKernel) -> None:
-    """Each task is one row."""
+    """Emits a kernel whose vectors run along a row. Each task is one row."""
     kernel, keeper = _with_kept_terms(kernel)
 
     def fold(scope: Renderer, node: ex.Fold) -> Value:

@@ -147,7 +147,7 @@ class _Candidates:
         return function.maximum(worst, self._kernel.value.dtype.limits[0] + 1) - 1
 
     def sort(self, first: Value, end: Value) -> None:
-        """Those before `first` are sorted already."""
+        """Sorts the ranks up to `end`. Those before `first` are sorted already."""
         function, type = self._frame.function, self._entries.type
         rest = function.offset(self._frame.scratch, type, first)
         sort_ranks(function, type, rest, self.count.get() - first, 0, end - first)
@@ -164,7 +164,7 @@ class _Candidates:
 
 
 class _KeptBoxes:
-    """Each measure of a group of boxes is a vector. Unused lanes are zeros, and overlap nothing."""
+    """The boxes kept so far, a vector for each measure. Unused lanes are 0, and overlap none."""
 
     def __init__(self, frame: Frame, kernel: SuppressKernel, memory: Value) -> None:
         dtype = kernel.box.dtype

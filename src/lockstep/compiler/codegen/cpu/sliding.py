@@ -41,7 +41,7 @@ class Window:
 
 @dataclass(frozen=True)
 class Slide:
-    """Along one axis, a window reads the pixel at `position * stride + tap * dilation`."""
+    """A window's motion along one axis: it reads at `position * stride + tap * dilation`."""
 
     position: Index
     tap: Index
@@ -54,7 +54,7 @@ class Slide:
 
 
 def window_moving_with(kernel: LoopKernel, position: Index) -> Window | None:
-    """If the kernel has one fold of a fixed length, in which one load depends on the position."""
+    """A kernel's one fold of a fixed length, if just one load in it depends on the position."""
     if len(kernel.folds) != 1 or kernel.inner:
         return None
     (fold,) = kernel.folds
@@ -68,7 +68,7 @@ def window_moving_with(kernel: LoopKernel, position: Index) -> Window | None:
 
 
 def slide_along(window: Window, position: Index, taps: Sequence[Index]) -> Slide | None:
-    """If the pixel's address and guard see the position and one of the taps only as their sum.
+    """The slide, if the pixel's address and guard see the position and a tap only as a sum.
 
     The stride or the dilation is then 1, the windows leave no gap, and the guard is an interval.
     """

@@ -37,7 +37,7 @@ _USUAL_STRIDES = (1, 2)
 
 
 def window_of(kernel: LoopKernel, native: int) -> Window | None:
-    """If the kernel slides a window along its last row but one, and the last is the channels."""
+    """A kernel's window, if it slides along the last row but one, and the last is channels."""
     if len(kernel.rows) < 2 or not kernel.across_rows:
         return None
     position, channel = kernel.rows[-2:]
@@ -67,7 +67,7 @@ def _channel_shift(window: Window, channel: Index) -> Size:
 
 
 class WindowKernel:
-    """A task is one block of pixels. Scratch memory holds the row of padding."""
+    """A channels-last window. A task is a block of pixels. Scratch holds the row of padding."""
 
     def __init__(self, frame: Frame, kernel: LoopKernel, window: Window) -> None:
         self._frame, self._function = frame, frame.function

@@ -42,7 +42,7 @@ def build_winograd(
 
 
 class _Winograd:
-    """A task is one panel of columns for one block of tiles.
+    """Winograd's convolution. A task is one panel of columns for one block of tiles.
 
     Scratch memory holds the patches `[point][tile][channel]`, the products `[point][tile][column]`,
     the zeros that padding points to, and a word for each tile that says if its patch is uneven.

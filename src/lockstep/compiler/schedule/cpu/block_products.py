@@ -37,7 +37,7 @@ def integer_product(target: Target) -> Product | None:
 def with_weights(
     kernel: ContractionKernel, stack: BlockMatrix, matrix: Size, drafts: Drafts
 ) -> ContractionKernel:
-    """Each plane is cut into panels, in which the columns lie side by side.
+    """The kernel with its weights packed: each plane in panels, with columns side by side.
 
     `matrix` is the number of the kernel's weights in the stack.
     """

@@ -13,7 +13,7 @@ from lockstep.dtypes import DType
 
 
 def with_float_codes(kernel: Kernel, ledger: Ledger) -> Kernel:
-    """A rounding in the middle of an epilogue gives the same bits in three instructions less."""
+    """Keeps a code within an epilogue a float: the same bits, in three instructions less."""
     if not any(x.dtype is DType.UINT8 for x in postorder([kernel.value])):
         return kernel
     shorter = replace(kernel, value=transform(kernel.value, _as_float))

@@ -40,7 +40,7 @@ def copied_into(format: Format, load: Load, drafts: Drafts, origins: frozenset[i
 
 
 def without_zero_point(step: prim.Conv | prim.MatMul, drafts: Drafts) -> list[prim.Compute] | None:
-    """`(codes - zero) @ w` is `codes @ w - zero * sum(w)`, also where the sums wrap around.
+    """Hoists a zero point: `(codes - zero) @ w` is `codes @ w - zero * sum(w)`, wrapped or not.
 
     That leaves operands of one byte, which products with the same codes share. An image is then
     padded with its zero point.

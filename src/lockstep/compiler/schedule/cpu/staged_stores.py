@@ -28,7 +28,7 @@ _THIN_COLUMNS, _CHEAP_EPILOGUE = 4, 8
 
 
 def thin_sums(kernels: Sequence[Kernel]) -> set[Tensor]:
-    """Those of contractions with few columns, whose epilogue is faster as a pass of its own."""
+    """The results of contractions with few columns, whose epilogue is faster as its own pass."""
     thin = {
         kernel.output
         for kernel in kernels
@@ -41,7 +41,7 @@ def thin_sums(kernels: Sequence[Kernel]) -> set[Tensor]:
 
 
 def with_staged_store(kernel: Kernel, drafts: Drafts) -> list[Kernel]:
-    """If its lanes would scatter, the kernel stores whole vectors, and a second one transposes."""
+    """Splits a kernel whose lanes would scatter: one stores vectors, and a second transposes."""
     match kernel:
         case ContractionKernel():
             lanes = kernel.column

@@ -16,7 +16,7 @@ _DEEPEST_IN_ANY_LAYOUT = 4
 
 
 def as_window(step: prim.Conv, drafts: Drafts) -> list[prim.Compute] | None:
-    """As a depthwise convolution with the group's channels as more taps, whose lanes are all used.
+    """Rewrites it as a depthwise convolution, with a group's channels as taps, to fill all lanes.
 
     Block-diagonal weights would fill them too, but carry an infinity from one group to the next.
     """

@@ -32,7 +32,7 @@ _LEAST_IMPORTANCE = 2.0**-60
 
 
 def sliding_axes(step: prim.Conv) -> list[int]:
-    """Among the spatial ones."""
+    """The spatial axes on which the window is longer than 1."""
     return [axis for axis, window in enumerate(step.weights.shape[2:]) if window != 1]
 
 

@@ -50,7 +50,7 @@ def _open_device(report: Report, gpu: int | None, tensor_cores: bool) -> Device:
 
 
 def kernels(report: Report, model: bytes, x: Any, gpu: int | None, tensor_cores: bool) -> None:
-    """Past the disk cache, so that the compilers are tried too."""
+    """Compiles and runs a network past the disk cache, so that the compilers are tried too."""
     from lockstep.compiler.frontend.load import load_model
     from lockstep.compiler.pipeline import compile_model
 

@@ -26,7 +26,7 @@ def onnxruntime_build(report: Report) -> None:
 
 
 def provider(report: Report, name: str, model: bytes, x: Any) -> None:
-    """As a plain program would: nothing is preloaded, and onnxruntime may fall back."""
+    """Runs a provider as a plain program would: with nothing preloaded, and free to fall back."""
     try:
         session = _import_onnxruntime().InferenceSession(model, providers=[name])
         report({"y": session.run(None, {"x": x})[0], "used": session.get_providers()[0]})
@@ -36,7 +36,7 @@ def provider(report: Report, name: str, model: bytes, x: Any) -> None:
 
 
 def tensorrt_library(report: Report) -> None:
-    """One that was installed without its Python package."""
+    """Reports the version of a TensorRT that was installed without its Python package."""
     if version := _library_version("nvinfer", "getInferLibVersion", 10):
         report({"version": version})
 
