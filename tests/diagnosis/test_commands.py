@@ -4,7 +4,6 @@ Tests marked `diagnosis` wait for many hangs or install releases. `make diagnosi
 """
 
 import json
-import os
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -281,12 +280,13 @@ def test_an_optimizer_that_always_runs_is_told_from_a_kernel():
 
 
 @slow
-def test_the_release_with_a_fix_is_found_and_installs_are_announced(caplog):
+def test_the_release_with_a_fix_is_found_and_installs_are_announced(caplog, tmp_path, monkeypatch):
+    monkeypatch.setenv("LOCKSTEP_CACHE_DIR", str(tmp_path))
     result = bisect(*case("identity_transpose_then_gemm"), releases="1.16.3..1.32.0")
     assert (result.releases.bad, result.releases.first_fixed) == ("1.29.0", "1.30.0")
     assert result.culprits == ["GemmTransposeFusion"]
     assert "Installing onnxruntime==1.16.3 and numpy<2" in caplog.text
-    assert Path(os.environ["LOCKSTEP_CACHE_DIR"], "onnxruntime", "1.16.3").is_dir()
+    assert (tmp_path / "onnxruntime" / "1.16.3").is_dir()
 
 
 def test_an_optimizer_of_the_installed_onnxruntime_is_named_and_its_script_fails(tmp_path):
