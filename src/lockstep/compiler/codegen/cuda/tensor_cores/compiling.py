@@ -101,6 +101,8 @@ def _environment(folder: Path, target: CudaTarget) -> dict[str, str]:
         if not name.startswith("TRITON_") or name in _ASSEMBLER_VARIABLES
     }
     variables["TMPDIR"] = str(folder)
+    # The lines of a source that is thrown away would be two thirds of a cubin.
+    variables["TRITON_DISABLE_LINE_INFO"] = "1"
     spec = importlib.util.find_spec("triton")
     if spec and spec.origin and target.spec.assembler == 12:
         # Triton's wheel has a CUDA 13 assembler too, whose cubins need driver 580. The version of
