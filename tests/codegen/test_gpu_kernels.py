@@ -123,6 +123,22 @@ def test_cuda_float16_attention_keeps_infinite_values(gpu, spread):
     assert_same(run(parse(graph), feed, "cuda"), [expected], rtol=1e-3, atol=1e-6)
 
 
+@pytest.mark.parametrize("weights", ["plain", "cleared"])
+def test_cuda_unfused_float16_attention_keeps_its_weights_in_float32(gpu, weights):
+    graph = f"""(float16[2, N, 32] q, float16[2, 32, 70] k, float16[2, 70, 24] v, float16[70] mask)
+        => (float16 y) {{
+        products = MatMul(q, k) scores = Add(products, mask) plain = Softmax(scores)
+        is_nan = IsNaN(plain) cleared = Where(is_nan, zero, plain) y = MatMul({weights}, v)
+    }}"""
+    feed = {"q": random(2, 9, 32), "k": random(2, 32, 70, seed=1), "v": random(2, 70, 24, seed=2)}
+    feed["v"][:, 3, 0], feed["mask"] = np.inf, random(70, seed=3)
+    model = parse(graph, zero=np.float16(0))
+    feed = {name: x.astype(np.float16) for name, x in feed.items()}
+    (expected,) = run(model, feed, "cpu")
+    assert np.isinf(expected[..., 0]).all()
+    assert_same(run(model, feed, "cuda-generic"), [expected], rtol=1e-3, atol=1e-6)
+
+
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_cuda_attention_gives_no_weight_to_keys_past_the_end(gpu, precision):
     """They would score 0, which is far above every real key here."""

@@ -109,9 +109,9 @@ def _compile(
     has_attention = isinstance(target, CpuTarget) or target.triton is not None
     # The generic form of attention is its spelled-out products and softmax.
     has_attention &= not any(name.startswith("attention") for name in options.generic_kernels)
-    graph = rewrite(
-        lowered.graph, ledger, [] if has_attention else ["attention", "masked_attention"]
-    )
+    unwanted = [] if has_attention else ["attention", "masked_attention"]
+    unwanted += ["wide_scores"] if has_attention or options.precision != "fp32" else []
+    graph = rewrite(lowered.graph, ledger, unwanted)
     wide = frozenset(i for i, label in enumerate(lowered.labels) if label in options.wide_nodes)
     context = Context(target=target, precision=options.precision, wide=wide, ledger=ledger)
     schedule = share_templates(schedule_graph(graph, context, {}))

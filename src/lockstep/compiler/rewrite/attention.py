@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Mapping
+
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import primitives as prim
 from lockstep.compiler.ir.expressions import Apply, Expr, Load, Tensor
 from lockstep.compiler.ir.scalar_ops import lowest_finite
 from lockstep.compiler.ir.sizes import loop_indices
-from lockstep.compiler.ir.traversal import inline, loads_in, replace, tensors_in
+from lockstep.compiler.ir.traversal import inline, inline_all, loads_in, replace, tensors_in
 from lockstep.compiler.rewrite.neighbourhood import Decline, Neighbourhood, whole
 from lockstep.dtypes import DType
 
@@ -17,19 +20,51 @@ _LONGEST_SCORE_CHAIN = 12
 
 
 def fuse_attention(graph: Neighbourhood, step: prim.Primitive) -> list[prim.Primitive] | None:
-    if not isinstance(step, prim.MatMul):
-        return None
-    inner: list[Tensor] = []
-    return _fused(graph, step, graph.through_views(whole(step.left), inner), inner, False)
+    return _fused_plain(graph, step, []) if isinstance(step, prim.MatMul) else None
 
 
 def fuse_masked_attention(
     graph: Neighbourhood, step: prim.Primitive
 ) -> list[prim.Primitive] | None:
     """Fuses PyTorch's attention, in which a query with all keys masked gets zeros, not NaN."""
-    if not isinstance(step, prim.MatMul):
+    return _fused_masked(graph, step, []) if isinstance(step, prim.MatMul) else None
+
+
+def widen_scores(graph: Neighbourhood, step: prim.Primitive) -> list[prim.Primitive] | None:
+    """Keeps an unfused attention in float32 between its two products, as a fused one is.
+
+    In float16 a small weight would become zero, and its product with an infinite value NaN.
+    """
+    if not isinstance(step, prim.MatMul) or step.left.dtype is step.left.dtype.computed:
         return None
-    inner: list[Tensor] = []
+    for fuse in (_fused_plain, _fused_masked):
+        inner: list[Tensor] = []
+        if fuse(graph, step, inner) is not None:
+            wide = {x: Tensor(f"{x}.wide", x.dtype.computed, x.shape) for x in inner}
+            steps = [producer for x, producer in graph.producers.items() if x in wide]
+            return [_with_tensors(x, wide) for x in (*steps, step)]
+    return None
+
+
+def _with_tensors(step: prim.Primitive, others: Mapping[Tensor, Tensor]) -> prim.Primitive:
+    """The step, reading and defining the `others` in the place of their keys."""
+    if isinstance(step, prim.MatMul):
+        output, left = (others.get(x, x) for x in (step.output, step.left))
+        return dataclasses.replace(step, output=output, left=left)
+    assert isinstance(step, prim.Map | prim.Reduce)
+    body = inline_all(step.body, {old: whole(new) for old, new in others.items()})
+    return dataclasses.replace(step, output=others[step.output], body=body)
+
+
+def _fused_plain(
+    graph: Neighbourhood, step: prim.MatMul, inner: list[Tensor]
+) -> list[prim.Primitive] | None:
+    return _fused(graph, step, graph.through_views(whole(step.left), inner), inner, False)
+
+
+def _fused_masked(
+    graph: Neighbourhood, step: prim.MatMul, inner: list[Tensor]
+) -> list[prim.Primitive] | None:
     cleared = graph.through_views(whole(step.left), inner)
     if not isinstance(cleared, Load) or (body := graph.body_of(cleared.tensor)) is None:
         return None

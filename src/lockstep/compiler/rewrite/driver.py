@@ -9,7 +9,7 @@ from lockstep.compiler.ir import primitives as prim
 from lockstep.compiler.ir.expressions import Tensor
 from lockstep.compiler.ir.ledger import Decision, Ledger
 from lockstep.compiler.ir.verify import verify_primitives
-from lockstep.compiler.rewrite.attention import fuse_attention, fuse_masked_attention
+from lockstep.compiler.rewrite.attention import fuse_attention, fuse_masked_attention, widen_scores
 from lockstep.compiler.rewrite.block_weights import keep_packed
 from lockstep.compiler.rewrite.key_spans import bound_keys
 from lockstep.compiler.rewrite.neighbourhood import Decline, Neighbourhood
@@ -51,6 +51,7 @@ RULES: dict[str, Rule] = {
     "block_weights": keep_packed,
     "attention": fuse_attention,
     "masked_attention": fuse_masked_attention,
+    "wide_scores": widen_scores,
     "key_spans": bound_keys,
     **_ON_CODES,
     "sibling_matmuls": merge_siblings,
