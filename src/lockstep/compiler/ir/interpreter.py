@@ -15,6 +15,7 @@ import numpy as np
 
 from lockstep.compiler.ir import primitives as prim
 from lockstep.compiler.ir.block_matrix import with_quantized_blocks
+from lockstep.compiler.ir.elimination import determinants, inverses
 from lockstep.compiler.ir.evaluation import Grid, evaluate_scalar, evaluate_size
 from lockstep.compiler.ir.expressions import Expr, Tensor, to_size
 from lockstep.compiler.ir.scalar_ops import SCALAR_OPS, neutral_element
@@ -176,6 +177,9 @@ class Interpreter:
             results.append(query[:, :, token] @ state)
         return np.concatenate([state, *results], 2)
 
+    def _eliminate(self, step: prim.Eliminate) -> Array:
+        return (inverses if step.inverts else determinants)(self._wide(step.matrices))
+
     def _walk(self, step: prim.Walk) -> Array:
         at, earlier = (
             loop_indices(step.output.shape),
@@ -264,6 +268,7 @@ _MEANINGS: dict[type, Any] = {
     prim.Conv: Interpreter._conv,
     prim.Attention: Interpreter._attention,
     prim.Recurrence: Interpreter._recurrence,
+    prim.Eliminate: Interpreter._eliminate,
     prim.Walk: Interpreter._walk,
     prim.Scan: Interpreter._scan,
     prim.Sort: Interpreter._sort,

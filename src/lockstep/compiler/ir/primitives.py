@@ -21,6 +21,8 @@ MOST_SORTED = (1 << 31) - 1
 COMPACTED_CHUNK = 1024
 # The rows of the state of a `Recurrence`, which a warp holds in its registers.
 DEEPEST_STATE = 1024
+# The order of the matrices of an `Eliminate`. Two copies of one fit any card's shared memory.
+LARGEST_ORDER = 48
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,6 +171,17 @@ class Recurrence(Compute):
     value: Tensor
     decay: Tensor | None
     rate: Tensor | None
+
+
+@dataclass(frozen=True, eq=False)
+class Eliminate(Compute):
+    """Gaussian elimination with partial pivoting, of float64 `matrices` `[N, order, order]`.
+
+    The output is their inverses if it `inverts`, and else their determinants. The order is fixed.
+    """
+
+    matrices: Tensor
+    inverts: bool
 
 
 @dataclass(frozen=True, eq=False)

@@ -61,6 +61,11 @@ def _verify_compute(step: prim.Compute) -> None:
         case prim.Recurrence():
             _expect(output.dtype is DType.FLOAT32, step, "is not in float32")
             _verify_types(step, *step.inputs)
+        case prim.Eliminate():
+            shape = step.matrices.shape
+            fits = output.shape == (shape if step.inverts else shape[:1])
+            _expect(fits and shape[1:] == (shape[-1],) * 2, step, "has a wrong shape")
+            _expect(output.dtype is step.matrices.dtype is DType.FLOAT64, step, "is not in float64")
         case prim.Walk():
             _expect(output.dtype.is_signed, step, f"has states of type {output.dtype}")
             _verify_body(step, step.start, loop_indices(output.shape))

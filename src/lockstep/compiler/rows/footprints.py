@@ -49,6 +49,10 @@ def footprint_of(step: prim.Compute) -> Footprint | None:
             inner = [loop_indices(x.shape[2:], f"r{i}_") for i, x in enumerate(step.inputs)]
             whole = [x[*at[:2], *own] for x, own in zip(step.inputs, inner, strict=True)]
             return Footprint(at=at, reads=(*whole, *values_in(at[2:])), over=sum(inner, ()))
+        case prim.Eliminate():
+            entry = loop_indices(step.matrices.shape[1:], "r")
+            used = step.matrices[at[0], *entry], *values_in(at[1:])
+            return Footprint(at=at, reads=used, over=entry)
         case prim.Walk():
             return Footprint(at=at, reads=(step.start, step.step), over=(step.state,))
         case prim.Scan():

@@ -23,6 +23,8 @@ def operations_of(kernel: kernels.Kernel) -> Size:
         case kernels.RecurrenceKernel():
             elements = volume((*kernel.heads, kernel.token, kernel.depth, kernel.column))
             return elements * (5 + 2 * kernel.reader.extent)
+        case kernels.EliminationKernel():
+            return volume(kernel.axes) * kernel.order * (2 if kernel.inverts else 1)
         case kernels.LoopKernel() if kernel.folds:
             passes = (volume(fold.over) * (cost_of(fold.body) + 1) for fold in kernel.folds)
             return volume(kernel.rows) * sizes.total(passes)

@@ -58,6 +58,8 @@ def draft(step: prim.Compute, drafts: Drafts) -> None:
             )
         case prim.Recurrence():
             kernel = _recurrence(step, drafts)
+        case prim.Eliminate():
+            kernel = serial.eliminate(step, drafts)
         case prim.Walk():
             drafts.operands.update(x for x in step.inputs if x.data is None)
             kernel = kernels.WalkKernel(place, step.step, variables(at), step.start, step.state)

@@ -131,6 +131,27 @@ class RecurrenceKernel(Kernel):
 
 
 @dataclass(frozen=True)
+class EliminationKernel(Kernel):
+    """Gaussian elimination. `value` is a matrix's element at `row` and `column`.
+
+    It stores the inverse's element there if it `inverts`, and else one determinant.
+    """
+
+    batch: Axes
+    row: Index
+    column: Index
+    inverts: bool
+
+    @property
+    def axes(self) -> Axes:
+        return (*self.batch, self.row, self.column)
+
+    @property
+    def order(self) -> int:
+        return sizes.high(self.row.extent)
+
+
+@dataclass(frozen=True)
 class WalkKernel(Kernel):
     """A fixed-point iteration from `start` on, in which `value` is the state after `state`."""
 

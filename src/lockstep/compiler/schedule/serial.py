@@ -25,6 +25,20 @@ def scan(step: prim.Scan, drafts: Drafts) -> kernels.Kernel:
     )
 
 
+def eliminate(step: prim.Eliminate, drafts: Drafts) -> kernels.Kernel:
+    at = loop_indices(step.matrices.shape)
+    row, column = variables(at[1:])
+    drafts.layouts.fix_row_major(step.output)
+    return kernels.EliminationKernel(
+        place=step.output[at[: step.output.rank]],
+        value=step.matrices[at],
+        batch=variables(at[:1]),
+        row=row,
+        column=column,
+        inverts=step.inverts,
+    )
+
+
 def sort(step: prim.Sort) -> kernels.Kernel:
     rows = loop_indices(step.output.shape[:-1])
     rank, position = Index("rank", step.output.shape[-1]), Index("r0", step.keys.shape[-1])

@@ -11,6 +11,7 @@ from lockstep.compiler.codegen.cpu.block_matmul import build_block_matmul
 from lockstep.compiler.codegen.cpu.bulk import build_bulk, is_bulk
 from lockstep.compiler.codegen.cpu.contraction import Contraction
 from lockstep.compiler.codegen.cpu.direct_contraction import DirectContraction, is_direct
+from lockstep.compiler.codegen.cpu.elimination import build_elimination
 from lockstep.compiler.codegen.cpu.frame import Frame
 from lockstep.compiler.codegen.cpu.integer_winograd import IntegerWinograd
 from lockstep.compiler.codegen.cpu.loops import build_loops
@@ -55,6 +56,8 @@ def _build_in_one_way(frame: Frame, kernel: kernels.Kernel) -> Built:
             return Contraction(frame, kernel).build()
         case kernels.RecurrenceKernel():
             return build_recurrence(frame, kernel)
+        case kernels.EliminationKernel():
+            return build_elimination(frame, kernel)
         case kernels.WalkKernel():
             return build_walk(frame, kernel)
         case kernels.ScanKernel():

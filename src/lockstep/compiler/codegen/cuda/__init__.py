@@ -10,12 +10,14 @@ from lockstep.compiler.codegen.built import Built, Source
 from lockstep.compiler.codegen.cuda import contraction as generic
 from lockstep.compiler.codegen.cuda.approximations import with_rough_activations
 from lockstep.compiler.codegen.cuda.dp4a import build_dp4a
+from lockstep.compiler.codegen.cuda.elimination import build_elimination
 from lockstep.compiler.codegen.cuda.geometry import WARP
 from lockstep.compiler.codegen.cuda.loops import build_loops, build_plain_sums
 from lockstep.compiler.codegen.cuda.matvec import build_matvec
 from lockstep.compiler.codegen.cuda.mma import build_mma
 from lockstep.compiler.codegen.cuda.recurrence import build_recurrence
 from lockstep.compiler.codegen.cuda.request import Request
+from lockstep.compiler.codegen.cuda.row_products import build_row_product, is_row_product
 from lockstep.compiler.codegen.cuda.scans import build_scan
 from lockstep.compiler.codegen.cuda.scatters import build_scatter
 from lockstep.compiler.codegen.cuda.selection import build_compact, build_sort
@@ -52,11 +54,13 @@ def _build(request: Request) -> list[Built]:
         case kernels.ContractionKernel() if kernel.product.instruction == "dp4a":
             return build_dp4a(request, kernel)
         case kernels.ContractionKernel():
-            return _build_contraction(request, kernel)
+            return _build_for_any_rows(request, kernel)
         case kernels.AttentionKernel():
             return build_attention(request, kernel)
         case kernels.RecurrenceKernel():
             return [build_recurrence(request, kernel)]
+        case kernels.EliminationKernel():
+            return [build_elimination(request, kernel)]
         case kernels.WalkKernel():
             return [build_walk(request, kernel)]
         case kernels.ScanKernel():
@@ -71,6 +75,13 @@ def _build(request: Request) -> list[Built]:
             return [build_compact(request, kernel)]
     assert isinstance(kernel, kernels.LoopKernel)
     return build_loops(request, kernel)
+
+
+def _build_for_any_rows(request: Request, kernel: kernels.ContractionKernel) -> list[Built]:
+    is_row = is_row_product(kernel)
+    single = [] if is_row == 0 else build_row_product(request, kernel, is_row)
+    tiles = [] if is_row == 1 else _build_contraction(request, kernel)
+    return [*single, *(replace(x, count=x.count * (1 - is_row)) for x in tiles)]
 
 
 def _build_contraction(request: Request, kernel: kernels.ContractionKernel) -> list[Built]:

@@ -336,7 +336,7 @@ class Function:
 
     def stack(self, type: Type, count: int = 1) -> Value:
         name = f"%v{next(self._numbers)}"
-        alignment = 64 if count > 1 else max(type.bits * type.lanes // 8, 1)
+        alignment = 64 if count > 1 else 1 << (max(type.bits * type.lanes // 8, 1) - 1).bit_length()
         self._stack.append(f"  {name} = alloca {type}, i32 {count}, align {alignment}")
         return Value(POINTER, name, self)
 

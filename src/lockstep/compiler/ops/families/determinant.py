@@ -1,10 +1,14 @@
-"""Determinants and inverses, by Gaussian elimination with partial pivoting."""
+"""Determinants and inverses, by Gaussian elimination with partial pivoting.
+
+Small matrices of a fixed order take one kernel. All others take a loop over their columns.
+"""
 
 from __future__ import annotations
 
 import functools
 
 from lockstep.compiler.ir import expressions as ex
+from lockstep.compiler.ir import primitives as prim
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Size
@@ -25,6 +29,11 @@ def _square_matrices(b: Builder, x: Tensor) -> Tensor:
     return views.converted(b, views.reshape(b, x, shape), DType.FLOAT64)
 
 
+def _are_small(matrices: Tensor) -> bool:
+    order = matrices.shape[-1]
+    return isinstance(order, int) and 1 < order <= prim.LARGEST_ORDER
+
+
 def _pivots(b: Builder, k: Size, matrices: Tensor) -> Tensor:
     """The row, from `k` on, with the largest entry in column `k`, in the shape `[count, 1]`."""
 
@@ -39,12 +48,18 @@ def _pivots(b: Builder, k: Size, matrices: Tensor) -> Tensor:
 def determinant(b: Builder, x: Tensor) -> Tensor:
     """In float64, as a running product of pivots leaves float32's range sooner than the result."""
     matrices = _square_matrices(b, x)
+    return views.reshape(b, views.converted(b, _determinants(b, matrices), x.dtype), x.shape[:-2])
+
+
+def _determinants(b: Builder, matrices: Tensor) -> Tensor:
     count, order, _ = matrices.shape
+    if _are_small(matrices):
+        return b.compute(prim.Eliminate(b.tensor(DType.FLOAT64, [count]), matrices, inverts=False))
     start = [matrices, b.map(DType.FLOAT64, [count], lambda _: 1)]
     (_, products), _ = loop(
         b, order, start, lambda k, carried: _eliminate(b, k, *carried), stack_types=[]
     )
-    return views.reshape(b, views.converted(b, products, x.dtype), x.shape[:-2])
+    return products
 
 
 def _eliminate(b: Builder, k: Size, matrices: Tensor, products: Tensor) -> Step:
@@ -72,16 +87,22 @@ def inverse(b: Builder, x: Tensor) -> Tensor:
     """Gauss-Jordan elimination. As in onnxruntime, a pivot of zero gives infinities or NaN."""
     if not x.dtype.is_float:
         raise ex.TypeMismatch("it takes floats")
-    matrices = _square_matrices(b, x)
+    inverses = _inverses(b, _square_matrices(b, x))
+    return views.reshape(b, views.converted(b, inverses, x.dtype), x.shape)
+
+
+def _inverses(b: Builder, matrices: Tensor) -> Tensor:
+    if _are_small(matrices):
+        output = b.tensor(matrices.dtype, matrices.shape)
+        return b.compute(prim.Eliminate(output, matrices, inverts=True))
     unmoved = b.map(DType.INT64, matrices.shape[:2], lambda _, row: row)
     step = functools.partial(_clear_column, b)
-    (inverses, places), _ = loop(b, x.shape[-1], [matrices, unmoved], step, stack_types=[])
+    (inverses, places), _ = loop(b, matrices.shape[-1], [matrices, unmoved], step, stack_types=[])
 
     def element(n: Size, row: Size, column: Size) -> Expr:
         return inverses[n, row, ex.to_size(places[n, column])]
 
-    unscrambled = b.map(matrices.dtype, matrices.shape, element)
-    return views.reshape(b, views.converted(b, unscrambled, x.dtype), x.shape)
+    return b.map(matrices.dtype, matrices.shape, element)
 
 
 def _clear_column(b: Builder, k: Size, carried: list[Tensor]) -> Step:
