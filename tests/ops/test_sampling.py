@@ -2,7 +2,13 @@ import sys
 
 import numpy as np
 import pytest
-from support.engines import assert_matches_onnxruntime, assert_same, run
+from support.engines import (
+    assert_matches_onnxruntime,
+    assert_same,
+    open_model,
+    run,
+    run_onnxruntime,
+)
 from support.models import parse, random
 
 from lockstep.errors import InvalidArgument, UnsupportedModel
@@ -83,6 +89,24 @@ def test_roi_align_takes_as_many_samples_as_each_box_needs(device, mode):
     boxes = np.float32([[0, 0, 39, 29], [3, 4, 5, 5], [1, 2, 30, 4], [20, -4, 22, 35]])
     feed = {"x": random(2, 20, 30, 40), "boxes": boxes, "n": np.array([1, 0, 1, 0])}
     assert_matches_onnxruntime(parse(graph), feed, device)
+
+
+@pytest.mark.parametrize("transform", ["half_pixel", "output_half_pixel"])
+def test_roi_align_averages_only_the_pixels_that_it_samples(device, transform):
+    graph = f"""(float[1, 4, H, W] x, float[R, 4] boxes, int64[R] n) => (float y) {{
+        y = RoiAlign <output_height = 3, output_width = 2,
+            coordinate_transformation_mode = "{transform}"> (x, boxes, n)
+    }}"""
+    runner, corners = open_model(parse(graph), device), 8 * random(60, 2) + 5
+    boxes = np.hstack([corners, corners + abs(12 * random(60, 2, seed=1))])
+    for shape in [(13, 17), (1, 2)]:
+        feed = {"x": random(1, 4, *shape), "boxes": boxes, "n": np.zeros(60, np.int64)}
+        assert_same(runner.run(feed), run_onnxruntime(parse(graph), feed))
+    x = np.ones((1, 4, 13, 17), np.float32)
+    x[..., 0], x[..., -1] = np.nan, np.inf
+    boxes = np.float32([[3, 1, 12, 9], [30, 2, 40, 8], [-20, 2, -9, 8]])
+    (y,) = runner.run({"x": x, "boxes": boxes, "n": np.zeros(3, np.int64)})
+    assert_same(y, np.broadcast_to(np.float32([1, 0, 0])[:, None, None, None], y.shape))
 
 
 def test_grid_sample_of_many_channels(device):

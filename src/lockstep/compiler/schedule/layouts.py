@@ -14,7 +14,14 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Load, Tensor
 from lockstep.compiler.ir.sizes import Index, Size
 from lockstep.compiler.ir.traversal import loads_in, transform
-from lockstep.compiler.schedule.kernels import AttentionKernel, Axes, Kernel, LoopKernel, estimate
+from lockstep.compiler.schedule.kernels import (
+    AttentionKernel,
+    Axes,
+    Kernel,
+    LoopKernel,
+    estimate,
+    volume,
+)
 
 Order = tuple[int, ...]
 
@@ -123,7 +130,8 @@ _SAMPLED_PIXELS = 4
 def _looked_up_run(kernel: LoopKernel, layouts: Layouts) -> Index | None:
     """The row along which computed indices pick whole runs, as of a channels-last image."""
     loads = [x for x in kernel.reads() if x.computed and x.tensor.data is None]
-    if not loads or kernel.inner or (kernel.output in layouts and len(loads) < _SAMPLED_PIXELS):
+    count = len(loads) * max((estimate(volume(x.over)) for x in kernel.folds), default=1)
+    if not loads or kernel.inner or (kernel.output in layouts and count < _SAMPLED_PIXELS):
         return None
     image = max(loads, key=lambda load: estimate(load.tensor.size))
     offset = layouts.offset(image)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
@@ -19,6 +20,53 @@ from lockstep.compiler.ops.shared.resampling import Real, sum_of
 from lockstep.dtypes import DType
 
 _MOST_SAMPLES = 1 << 12
+# Adaptive samples are over half a pixel apart, so these cover a pixel's reach to either side.
+_SAMPLES_NEAR_A_PIXEL = 6
+
+
+@dataclass(frozen=True)
+class _SampledAxis:
+    """Where RoiAlign samples along one axis. A `ratio` below 1 adapts to each box."""
+
+    boxes: Tensor
+    column: int
+    bins: int
+    extent: Size
+    scale: float
+    shift: float
+    ratio: int
+
+    def _start_and_bin(self, box: Size) -> tuple[Expr, Expr]:
+        start, end = (self.boxes[box, self.column + x] * self.scale - self.shift for x in (0, 2))
+        return start, (end - start if self.shift else ex.apply("max", end - start, 1)) / self.bins
+
+    def samples(self, box: Size) -> Size:
+        if self.ratio > 0:
+            return self.ratio
+        return sizes.maximum(Real(self._start_and_bin(box)[1]).rounded("ceil"), 0)
+
+    def sample_before(self, box: Size, cell: Size, pixel: Size) -> Size:
+        """The last sample of a bin that is not past this pixel, or else the first."""
+        start, length = self._start_and_bin(box)
+        distance = ex.scalar(pixel, length.dtype) - (start + length * cell)
+        return sizes.maximum(Real(distance * self.samples(box) / length - 0.5).rounded("floor"), 0)
+
+    def locate(self, box: Size, cell: Size, sample: Size) -> tuple[list[Tap], Expr]:
+        """A sample's two pixels, and whether it is near enough to the image to count."""
+        (start, length), extent = self._start_and_bin(box), self.extent
+        offset = (ex.scalar(sample, length.dtype) + 0.5) * length / self.samples(box)
+        position = start + length * cell + offset
+        taps = linear_taps(ex.apply("min", ex.apply("max", position, 0), extent - 1))
+        return taps, (position >= -1) & (position <= extent)
+
+
+@dataclass(frozen=True)
+class _Footprints:
+    """The run of pixels that each bin of each box covers along an axis, and their weights."""
+
+    firsts: Tensor
+    counts: Tensor
+    weights: Tensor
 
 
 @operator("RoiAlign")
@@ -42,47 +90,101 @@ def roi_align(
     bins, averages = (output_height, output_width), mode.lower() == "avg"
     shape = _pooled_shape(b, image, boxes, 4, bins)
     require_shape(b, batches, shape[:1], "batch_indices")
-    shift = 0.5 if transform == "half_pixel" else 0.0
+    axes = [
+        _SampledAxis(
+            boxes=boxes,
+            column=1 - axis,
+            bins=bins[axis],
+            extent=image.shape[2 + axis],
+            scale=spatial_scale,
+            shift=0.5 if transform == "half_pixel" else 0.0,
+            ratio=sampling_ratio,
+        )
+        for axis in (0, 1)
+    ]
 
-    def start_and_bin(box: Size, axis: int) -> tuple[Expr, Expr]:
-        start, end = (boxes[box, column - axis] * spatial_scale - shift for column in (1, 3))
-        return start, (end - start if shift else ex.apply("max", end - start, 1)) / bins[axis]
-
-    def samples(box: Size, axis: int) -> Size:
-        if sampling_ratio > 0:
-            return sampling_ratio
-        return sizes.maximum(Real(start_and_bin(box, axis)[1]).rounded("ceil"), 0)
-
-    def locate(box: Size, axis: int, cell: Size, sample: Size) -> tuple[list[Tap], Expr]:
-        (start, length), extent = start_and_bin(box, axis), image.shape[2 + axis]
-        offset = (ex.scalar(sample, length.dtype) + 0.5) * length / samples(box, axis)
-        position = start + length * cell + offset
-        first, second = linear_taps(ex.apply("min", ex.apply("max", position, 0), extent - 1))
-        return [first, second], (position >= -1) & (position <= extent)
+    def plane_of(at: Shape) -> Shape:
+        return b.checked_position(batches[at[0]], image.shape[0], "the batch index"), at[1]
 
     def term(at: Shape, sample: Shape) -> Expr:
-        taps, near = zip(*[locate(at[0], i, at[2 + i], sample[i]) for i in (0, 1)], strict=True)
-        taken = ex.all_of(ex.less(sample[axis], samples(at[0], axis)) for axis in (0, 1))
-        plane = b.checked_position(batches[at[0]], image.shape[0], "the batch index"), at[1]
+        located = [axes[i].locate(at[0], at[2 + i], sample[i]) for i in (0, 1)]
+        taps, near = zip(*located, strict=True)
+        taken = ex.all_of(ex.less(sample[i], axes[i].samples(at[0])) for i in (0, 1))
         counts = taken & ex.all_of(near)
-        terms = weighted_pixels(image, plane, taps, counts)
+        terms = weighted_pixels(image, plane_of(at), taps, counts)
         if averages:
             return ex.select(counts, sum_of(terms), 0)
         # The standard takes the largest weighted corner, not the largest interpolated value.
         peak = functools.reduce(functools.partial(ex.apply, "max"), terms)
         return ex.select(taken, ex.select(counts, peak, 0), -math.inf)
 
-    most = (sampling_ratio,) * 2 if sampling_ratio > 0 else _largest(b, shape[0], samples)
+    most: Shape = (sampling_ratio,) * 2
+    if sampling_ratio <= 0:
+        most = _largest(b, shape[0], lambda box, axis: axes[axis].samples(box))
     problem = "a box is so large that each of its bins would take {} samples"
     b.require(ex.all_of(ex.at_most(count, _MOST_SAMPLES) for count in most), problem, most)
-    pooled = b.reduce("add" if averages else "max", image.dtype.computed, shape, most, term)
+    if averages and sampling_ratio <= 0:
+        footprints = [_footprints(b, *pair) for pair in zip(axes, most, strict=True)]
+        pooled = _weighted_sums(b, image, plane_of, shape, footprints)
+    else:
+        pooled = b.reduce("add" if averages else "max", image.dtype.computed, shape, most, term)
 
     def finished(*at: Size) -> Expr:
-        count = ex.scalar(samples(at[0], 0)) * ex.scalar(samples(at[0], 1))
+        count = ex.scalar(axes[0].samples(at[0])) * ex.scalar(axes[1].samples(at[0]))
         value = pooled[at] / ex.cast(count, pooled.dtype) if averages else pooled[at]
         return ex.select(count > 0, value, 0)
 
     return b.map(image.dtype, shape, finished)
+
+
+def _footprints(b: Builder, axis: _SampledAxis, most: Size) -> _Footprints:
+    """For at `most` so many samples in a bin, which are no more than a pixel apart."""
+    shape, dtype = (axis.boxes.shape[0], axis.bins), axis.boxes.dtype.computed
+
+    def first(box: Size, cell: Size) -> Size:
+        (tap, _), _ = axis.locate(box, cell, 0)
+        return tap.index
+
+    def count(box: Size, cell: Size) -> Size:
+        (_, last), _ = axis.locate(box, cell, axis.samples(box) - 1)
+        return sizes.minimum(last.index + 1, axis.extent) - ex.to_size(firsts[box, cell])
+
+    def share(at: Shape, later: Shape) -> Expr:
+        box, cell, offset = at
+        pixel = ex.to_size(firsts[box, cell]) + offset
+        number = axis.sample_before(box, cell, pixel - 1) + later[0]
+        taps, is_near = axis.locate(box, cell, number)
+        hits = sum_of([ex.select(ex.equal(tap.index, pixel), tap.weight, 0) for tap in taps])
+        return ex.select(ex.less(number, axis.samples(box)) & is_near, hits, 0)
+
+    firsts = b.map(DType.INT64, shape, first)
+    widest = sizes.minimum(most + 2, axis.extent)
+    weights = b.reduce("add", dtype, (*shape, widest), [_SAMPLES_NEAR_A_PIXEL], share)
+    return _Footprints(firsts=firsts, counts=b.map(DType.INT64, shape, count), weights=weights)
+
+
+def _weighted_sums(
+    b: Builder,
+    image: Tensor,
+    plane_of: Callable[[Shape], Shape],
+    shape: Shape,
+    footprints: Sequence[_Footprints],
+) -> Tensor:
+    """Bilinear samples on a grid are separable, so a bin reads each of its pixels only once."""
+
+    def term(at: Shape, offsets: Shape) -> Expr:
+        pixel, tests, weights = list(plane_of(at)), [], []
+        for axis, cell, offset in zip(footprints, at[2:], offsets, strict=True):
+            first, last = ex.to_size(axis.firsts[at[0], cell]), image.shape[len(pixel)] - 1
+            pixel.append(sizes.clamp(first + offset, 0, last))
+            tests.append(ex.less(offset, axis.counts[at[0], cell]))
+            weights.append(axis.weights[at[0], cell, offset])
+        weight = weights[0] * weights[1]
+        # A pixel that no sample takes may be infinite.
+        return ex.select(ex.all_of(tests) & (weight > 0), image[tuple(pixel)] * weight, 0)
+
+    widths = [axis.weights.shape[-1] for axis in footprints]
+    return b.reduce("add", image.dtype.computed, shape, widths, term)
 
 
 @operator("MaxRoiPool")
