@@ -130,6 +130,18 @@ def test_scattered_elements_apply_in_order(device, reduction, axis):
         assert_equal(runner.run({"x": x, "at": at, "new": random(*at.shape)}), [expected])
 
 
+@pytest.mark.parametrize("pattern", [[0] * 8, range(8), [0, 1, 0, 1, 2, 3, 3, 2]])
+def test_neighbouring_columns_that_share_their_indices_apply_in_order(device, pattern):
+    graph = """(float[N, 8] x, int64[K, 8] at, float[K, 8] new) => (float y) {
+        y = ScatterElements<reduction = "add">(x, at, new)
+    }"""
+    runner = open_model(parse(graph), device)
+    for rows, count in [(40, 25), (20, 90), (4, 380)]:
+        x, new, at = random(rows, 8), random(count, 8), integers(rows, count, 8)[:, list(pattern)]
+        expected = scattered_in_order(x, (at, np.indices(at.shape)[1]), new, "add")
+        assert_equal(runner.run({"x": x, "at": at, "new": new}), [expected])
+
+
 @pytest.mark.parametrize("rows", [[*range(20)], [*range(19), 3], [*range(19), -37]])
 def test_constant_indices_may_repeat_too(device, rows):
     graph = "(float[N, 9] x, float[20, 9] new) => (float y) { y = ScatterND(x, at, new) }"

@@ -2,11 +2,16 @@
 
 An atomic exchange threads each update onto its target's linked list, in any order. A thread then
 sorts one short list, and combines it. Only if there are longer lists does a merge sort take those.
+
+Adjacent rows often have equal indices, as a graph's features do, so a bundle of them shares its
+lists. An entry is a step, above a bit for each lane of the bundle that hits the list's slot.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cuda.frame import Frame
@@ -15,21 +20,35 @@ from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.cuda.spreading import busy_grid, loads_at_once, thread_for_each
 from lockstep.compiler.codegen.cuda.targets import NOBODY, Targets, in_memory_order, number_of
 from lockstep.compiler.codegen.llvm import builder as llvm
-from lockstep.compiler.codegen.llvm.builder import I32, I64, Function, Value
+from lockstep.compiler.codegen.llvm.builder import I32, I64, Function, Operand, Value
 from lockstep.compiler.codegen.llvm.entries import Entries
 from lockstep.compiler.codegen.llvm.folds import at_position
-from lockstep.compiler.codegen.llvm.memory import atomic
+from lockstep.compiler.codegen.llvm.memory import atomic, read, write
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import expressions as ex
+from lockstep.compiler.ir import sizes
+from lockstep.compiler.ir.primitives import MOST_SORTED
 from lockstep.compiler.ir.sizes import Index, Size
 from lockstep.compiler.schedule.kernels import ScatterKernel, volume
 from lockstep.dtypes import DType
 
-_LONGEST_LIST = 48
+_LONGEST_LIST = 96
+_LANES = 4
 # Takes the place of the head of a longer one.
 _CROWDED = -2
 _UPDATES_AT_ONCE = 4
 _HEADER_BYTES = 16
+# A block lasts as long as its longest list.
+_COMBINING_THREADS = 64
+
+
+@dataclass(frozen=True)
+class _Turn:
+    """One of a target's updates, with whether it `hits` in each lane. `step` is always valid."""
+
+    exists: Value
+    step: Value
+    hits: Sequence[Value]
 
 
 class Grouping:
@@ -47,7 +66,10 @@ class Grouping:
             chosen=chosen,
             sieve=Sieve(passes=self._is_crowded, may_pass=self._is_any_crowded),
         )
-        self._heads = Targets(kernel, start=self._sort.nbytes + _HEADER_BYTES)
+        has_own_indices = kernel.has_adjacent_rows and kernel.rows[-1] in kernel.owners
+        are_whole = has_own_indices and sizes.modulo(kernel.rows[-1].extent, _LANES) == 0
+        self._lanes = _LANES if are_whole else 1
+        self._heads = Targets(kernel, start=self._sort.nbytes + _HEADER_BYTES, lanes=self._lanes)
 
     def passes(self) -> list[Built]:
         lists = [self._clear(), self._link(), self._combine_lists()]
@@ -65,11 +87,20 @@ class Grouping:
             head.set(function.load(I32, self._heads.word_of(frame, update)))
         return head.get().equals(_CROWDED)
 
-    def _link_of(self, frame: Frame, row: Renderer, step: Value) -> Value:
+    def _origin_of(self, function: Function, entry: Value) -> tuple[Value, Value]:
+        """An entry's step, and the first of its lanes."""
+        entry = function.convert("zext", entry, I64)
+        if self._lanes == 1:
+            return entry >> 1, function.constant(I64, 0)
+        return entry >> self._lanes, function.intrinsic("cttz", entry, llvm.constant(llvm.I1, 0))
+
+    def _link_of(self, frame: Frame, bundle: Renderer, step: Value, lane: Operand) -> Value:
+        """Each lane's links lie together, as often only the first one has any."""
         turn = Index("link", self._steps)
         order = in_memory_order(self._kernel, self._kernel.owners, (turn,))
-        links = frame.scratch + frame.scope.size(self._heads.end)
-        return frame.function.offset(links, I32, number_of(row.at([(turn, step)]), order))
+        place = number_of(bundle.at([(turn, step)]), order) // self._lanes
+        place += bundle.size(volume(order) // self._lanes) * lane
+        return frame.function.offset(frame.scratch + bundle.size(self._heads.end), I32, place)
 
     def _clear(self) -> Built:
         frame = Frame(self._request, is_pass=True)
@@ -79,51 +110,71 @@ class Grouping:
         return frame.built(self._heads.clear(frame) * self._chosen, scratch=nbytes * self._chosen)
 
     def _link(self) -> Built:
-        frame, kernel = Frame(self._request, is_pass=True), self._kernel
-        function = frame.function
+        frame, kernel, heads = Frame(self._request, is_pass=True), self._kernel, self._heads
+        function, lanes = frame.function, range(self._lanes)
+        fit_entries = frame.scope.size(self._steps) <= MOST_SORTED >> self._lanes
 
-        def emit(update: Renderer) -> None:
-            with function.when(update.value(kernel.target.guard)):
-                step, head = number_of(update, kernel.steps), self._heads.word_of(frame, update)
-                earlier = atomic(function, "xchg", head, function.convert("trunc", step, I32))
-                function.store(earlier, self._link_of(frame, update, step))
+        def emit(bundle: Renderer) -> None:
+            step = number_of(bundle, kernel.steps)
+            slots = [heads.slot_of(heads.in_lane(bundle, lane)) for lane in lanes]
+            for lane, slot in enumerate(slots):
+                bits = [function.select(slots[x].equals(slot), 1 << x, 0) for x in lanes]
+                entry = functools.reduce(Value.__or__, bits, step << self._lanes)
+                with function.when((slot >= 0) & (entry & (1 << lane) - 1).equals(0)):
+                    head = heads.word_at(frame, bundle, slot)
+                    with function.when(fit_entries):
+                        earlier = atomic(
+                            function, "xchg", head, function.convert("trunc", entry, I32)
+                        )
+                        function.store(earlier, self._link_of(frame, bundle, step, lane))
+                    with function.when(~fit_entries):
+                        self._leave_to_the_sort(frame, head)
 
-        pieces = thread_for_each(frame, in_memory_order(kernel, kernel.owners, kernel.steps), emit)
-        return frame.built(pieces * self._chosen)
+        axes = in_memory_order(kernel, kernel.owners, kernel.steps)
+        return frame.built(heads.for_each_bundle(frame, axes, emit) * self._chosen)
+
+    def _leave_to_the_sort(self, frame: Frame, head: Value) -> None:
+        frame.function.store(llvm.constant(I32, _CROWDED), head)
+        frame.function.store(llvm.constant(I32, 1), self._flag(frame))
 
     def _combine_lists(self) -> Built:
-        frame, kernel = Frame(self._request, is_pass=True), self._kernel
-        function, steps = frame.function, frame.function.stack(I32, _LONGEST_LIST)
+        frame, kernel = Frame(self._request, _COMBINING_THREADS, is_pass=True), self._kernel
+        function, entries = frame.function, frame.function.stack(I32, _LONGEST_LIST)
 
-        def emit(row: Renderer, word: Value, voter: Value) -> None:
+        def emit(bundle: Renderer, word: Value, voter: Value) -> None:
             head = function.load(I32, word)
-            with function.when((head >= 0) & (voter.equals(NOBODY) | head.equals(voter))):
-                length = self._sort_list(frame, row, head, steps)
+            step, lane = self._origin_of(function, head)
+            is_own = voter.equals(NOBODY) | voter.equals(step * self._lanes + lane)
+            with function.when((head >= 0) & is_own):
+                update = at_position(self._heads.in_lane(bundle, lane), kernel.steps, step)
+                address = update.address(kernel.target) + lane * -kernel.output.dtype.itemsize
+                length = self._sort_list(frame, bundle, head, entries)
                 with function.when(length > _LONGEST_LIST):
-                    function.store(llvm.constant(I32, _CROWDED), word)
-                    function.store(llvm.constant(I32, 1), self._flag(frame))
+                    self._leave_to_the_sort(frame, word)
                 with function.when(length <= _LONGEST_LIST):
-
-                    def step_at(turn: Value) -> tuple[Value, Value]:
-                        step = function.load(I32, steps, function.maximum(length - 1 - turn, 0))
-                        return turn < length, function.convert("zext", step, I64)
-
-                    _combine(row, kernel, step_at)
+                    rows = [self._heads.in_lane(bundle, x) for x in range(self._lanes)]
+                    step_at = functools.partial(self._listed_step, function, entries, length)
+                    _combine(rows, kernel, address, step_at)
 
         return frame.built(self._heads.for_each(frame, kernel.rows, emit) * self._chosen)
 
-    def _sort_list(self, frame: Frame, row: Renderer, head: Value, steps: Value) -> Value:
-        """Into `steps`, descending, as it nearly is. Returns its length, or one too many."""
+    def _listed_step(self, function: Function, entries: Value, length: Value, turn: Value) -> _Turn:
+        entry = function.load(I32, entries, function.maximum(length - 1 - turn, 0))
+        hits = [(entry & 1 << lane).differs_from(0) for lane in range(self._lanes)]
+        return _Turn(exists=turn < length, step=self._origin_of(function, entry)[0], hits=hits)
+
+    def _sort_list(self, frame: Frame, bundle: Renderer, head: Value, entries: Value) -> Value:
+        """Into `entries`, descending, as it nearly is. Returns its length, or one too many."""
         function = frame.function
-        step, length = function.variable(head), function.variable(0)
+        entry, length = function.variable(head), function.variable(0)
         with function.forever() as done:
-            function.leave_if(step.get().equals(NOBODY), done)
+            function.leave_if(entry.get().equals(NOBODY), done)
             length.set(length.get() + 1)
             function.leave_if(length.get() > _LONGEST_LIST, done)
-            link = self._link_of(frame, row, function.convert("zext", step.get(), I64))
+            link = self._link_of(frame, bundle, *self._origin_of(function, entry.get()))
             following = function.load(I32, link)
-            _insert(function, steps, length.get() - 1, step.get())
-            step.set(following)
+            _insert(function, entries, length.get() - 1, entry.get())
+            entry.set(following)
         return length.get()
 
     def _combine_runs(self) -> Built:
@@ -137,16 +188,20 @@ class Grouping:
             def entry_at(rank: Value) -> Value:
                 return function.load(entries.type, ordered, function.minimum(rank, count - 1))
 
-            def step_at(turn: Value) -> tuple[Value, Value]:
+            def step_at(turn: Value) -> _Turn:
                 entry = entry_at(start + turn)
                 belongs = (start + turn < count) & entries.key(entry).equals(entries.key(head))
-                return belongs, entries.position(function.select(belongs, entry, head))
+                step = entries.position(function.select(belongs, entry, head))
+                return _Turn(exists=belongs, step=step, hits=[belongs])
 
             with function.when((start := row.size(first)) < count):
                 before, head = entry_at(function.maximum(start - 1, 0)), entry_at(start)
                 is_new = entries.key(before).differs_from(entries.key(head))
                 with function.when(start.equals(0) | is_new):
-                    _combine(row, kernel, step_at, at_once=4 * _UPDATES_AT_ONCE)
+                    address = at_position(row, kernel.steps, entries.position(head)).address(
+                        kernel.target
+                    )
+                    _combine([row], kernel, address, step_at, at_once=4 * _UPDATES_AT_ONCE)
 
         sharing = tuple(axis for axis in kernel.rows if axis not in kernel.owners)
         with function.when(self._is_any_crowded(frame)):
@@ -154,35 +209,45 @@ class Grouping:
         return frame.built(busy_grid(self._request, pieces, frame.threads) * self._chosen)
 
 
-def _insert(function: Function, descending: Value, length: Value, step: Value) -> None:
+def _insert(function: Function, descending: Value, length: Value, entry: Value) -> None:
     hole = function.variable(length)
     with function.forever() as found:
         function.leave_if(hole.get().equals(0), found)
         before = function.load(I32, descending, hole.get() - 1)
-        function.leave_if(before > step, found)
+        function.leave_if(before > entry, found)
         function.store(before, descending, hole.get())
         hole.set(hole.get() - 1)
-    function.store(step, descending, hole.get())
+    function.store(entry, descending, hole.get())
 
 
 def _combine(
-    row: Renderer,
+    rows: Sequence[Renderer],
     kernel: ScatterKernel,
-    step_at: Callable[[Value], tuple[Value, Value]],
+    address: Value,
+    step_at: Callable[[Value], _Turn],
     at_once: int = _UPDATES_AT_ONCE,
 ) -> None:
-    """The updates of one target. `step_at(turn)` is whether there is one, and some valid step."""
-    function, operation = row.function, kernel.operation
+    """The updates of one target in each of some adjacent rows, which lie from `address` on."""
+    function, operation, dtype = rows[0].function, kernel.operation, kernel.output.dtype
     assert operation is not None
-    target = at_position(row, kernel.steps, step_at(function.constant(I64, 0))[1])
-    total, first = function.variable(target.value(kernel.place)), function.variable(0)
-    at_once = loads_at_once(kernel.value, volume(kernel.steps), at_once)
+    addresses = [address + lane * dtype.itemsize for lane in range(len(rows))]
+    totals = [function.variable(read(function, dtype, x, 1, None)) for x in addresses]
+    first, at_once = (
+        function.variable(0),
+        loads_at_once(kernel.value, volume(kernel.steps), at_once),
+    )
     with function.forever() as done:
-        steps = [step_at(first.get() + turn) for turn in range(at_once)]
-        updates = [at_position(row, kernel.steps, step).value(kernel.value) for _, step in steps]
-        for (exists, _), update in zip(steps, updates, strict=True):
-            combined = row.combine(operation, total.get(), update, kernel.value.dtype)
-            total.set(function.select(exists, combined, total.get()))
-        function.leave_if(~steps[-1][0], done)
+        turns = [step_at(first.get() + turn) for turn in range(at_once)]
+        updates = [
+            (turn, lane, at_position(row, kernel.steps, turn.step).value(kernel.value))
+            for turn in turns
+            for lane, row in enumerate(rows)
+        ]
+        for turn, lane, update in updates:
+            total = totals[lane].get()
+            combined = rows[lane].combine(operation, total, update, kernel.value.dtype)
+            totals[lane].set(function.select(turn.exists & turn.hits[lane], combined, total))
+        function.leave_if(~turns[-1].exists, done)
         first.set(first.get() + at_once)
-    target.store(kernel.target, total.get())
+    for place, result in zip(addresses, totals, strict=True):
+        write(function, dtype, place, result.get(), None)
