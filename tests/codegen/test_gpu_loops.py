@@ -53,7 +53,14 @@ def test_cuda_splits_a_few_long_rows_among_blocks(gpu, name, is_free):
 def test_cuda_rows_of_unknown_length_get_a_team_that_suits_them(gpu):
     model = model_of("y = Softmax(x)", (0, 0), free=(0, 1))
     runner = open_model(model, "cuda")
-    for shape, blocks in {(40, 64): 3, (40, 65): 10, (5, 257): 5, (33, 9): 3}.items():
+    in_registers = {(5, 260): 2, (5, 512): 2}
+    for shape, blocks in {
+        (40, 64): 3,
+        (40, 65): 10,
+        (5, 257): 5,
+        (33, 9): 3,
+        **in_registers,
+    }.items():
         feed = {"x": random(*shape)}
         assert launches_of(model, shape) == [blocks]
         assert_same(runner.run(feed), run(model, feed, "reference"), rtol=1e-5, atol=0)
@@ -136,3 +143,40 @@ def test_cuda_large_windows_go_to_single_threads_where_there_are_many(gpu):
     for side in (9, 206):
         feed = {"x": whole(1, 2, side, side)}
         assert_same(runner.run(feed), run(model, feed, "cpu"))
+
+
+def test_cuda_one_row_times_a_large_fed_matrix(gpu):
+    graph = """(float[M, 300] x, float[300, N] w, float[N] bias) => (float y) {
+        product = MatMul(x, w) shifted = Add(product, bias) y = Relu(shifted)
+    }"""
+    runner = open_model(parse(graph), "cuda-generic")
+    for rows, columns in [(1, 3601), (0, 3601), (2, 3601), (1, 70)]:
+        x, w, bias = whole(rows, 300), whole(300, columns, seed=1), whole(columns, seed=2)
+        expected = np.maximum(x @ w + bias, 0)
+        assert_same(runner.run({"x": x, "w": w, "bias": bias}), [expected], rtol=0, atol=0)
+
+
+def test_cuda_short_products_with_rows_of_any_alignment(gpu):
+    graph = "(float[B, M, 40] x, float[B, 40, N] w) => (float y) { y = MatMul(x, w) }"
+    runner = open_model(parse(graph), "cuda")
+    for columns in (33, 64):
+        x, w = whole(3, 37, 40), whole(3, 40, columns, seed=1)
+        assert_same(runner.run({"x": x, "w": w}), [x @ w], rtol=0, atol=0)
+
+
+def test_cuda_a_map_takes_vectors_where_its_free_length_allows(gpu):
+    model = model_of("z = Neg(x) y = Concat<axis = 1>(x, z)", (0, 3, 0), free=(0, 2))
+    runner = open_model(model, "cuda")
+    for shape in [(2, 3, 400), (2, 3, 402), (1, 3, 0), (5, 3, 1)]:
+        x = random(*shape)
+        assert_same(runner.run({"x": x}), [np.concatenate([x, -x], 1)], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_cuda_convolves_a_signal_in_aligned_frames(gpu, precision):
+    body = "y = Conv<strides = [8], pads = [3, 5]>(x, w)"
+    model = model_of(body, (0, 1, 0), free=(0, 2), w=whole(20, 1, 24, seed=1))
+    runner = open_model(model, "cuda", precision=precision)
+    for shape in [(3, 1, 101), (1, 1, 16)]:
+        feed = {"x": whole(*shape)}
+        assert_same(runner.run(feed), run(model, feed, "reference"), rtol=0, atol=1e-30)

@@ -14,7 +14,6 @@ from lockstep.compiler.schedule.addressing import Buffers, merge_loops
 from lockstep.compiler.schedule.arena import assign_bins
 from lockstep.compiler.schedule.context import Context
 from lockstep.compiler.schedule.cpu.conversions import with_float_codes
-from lockstep.compiler.schedule.cpu.staged_stores import thin_sums, with_staged_store
 from lockstep.compiler.schedule.cuda.block_products import unpack_in_panels
 from lockstep.compiler.schedule.cuda.conversions import with_conversions
 from lockstep.compiler.schedule.cuda.overlap import group_kernels
@@ -33,6 +32,7 @@ from lockstep.compiler.schedule.layouts import Layouts, order_loops
 from lockstep.compiler.schedule.operands import Drafts
 from lockstep.compiler.schedule.parameters import parameterize
 from lockstep.compiler.schedule.segments import Cut, Floating
+from lockstep.compiler.schedule.staged_stores import thin_sums, with_staged_store
 from lockstep.compiler.schedule.steps import HostStep, Schedule, Segment
 from lockstep.compiler.schedule.verify import verify_kernels
 from lockstep.errors import UnsupportedModel
@@ -122,10 +122,10 @@ def _segment(segment: prim.Graph, context: Context, stacked: Collection[Tensor])
         kernels = [with_specialized_warps(kernel, context) for kernel in kernels]
     verify_kernels(kernels, segment)
     kernels = [order_loops(kernel, drafts.layouts) for kernel in kernels]
+    kernels = [x for kernel in kernels for x in with_staged_store(kernel, drafts)]
     if isinstance(target, CudaTarget):
         kernels = with_side_codes(kernels, ledger)
     else:
-        kernels = [x for kernel in kernels for x in with_staged_store(kernel, drafts)]
         kernels = [with_float_codes(kernel, ledger) for kernel in kernels]
     rounded = rounded_tensors(kernels, drafts, boundary)
     buffers = Buffers(drafts.layouts, dict.fromkeys(rounded, ROUNDED[context.precision]))

@@ -9,6 +9,7 @@ from lockstep.compiler.ir.expressions import Expr
 from lockstep.compiler.ir.sizes import Index, Shape, Size
 from lockstep.compiler.schedule.operands import Drafts
 from lockstep.dtypes import DType
+from lockstep.program.abi import VECTOR_BYTES
 from lockstep.program.target import CpuTarget
 
 _FEW_CHANNELS, _COPIED_BYTES = 4, 8
@@ -21,6 +22,15 @@ def has_short_taps(step: prim.Conv) -> bool:
     return is_plain and has_pixels and last_window != 1 and sizes.high(channels) <= _FEW_CHANNELS
 
 
+def _has_aligned_frames(step: prim.Conv) -> bool:
+    """Whether each window of a signal is whole vectors even without padding, as in an STFT."""
+    if step.image.rank != 3 or not step.image.dtype.is_float:
+        return False
+    channels, window = step.weights.shape[1:]
+    lanes = VECTOR_BYTES // DType.FLOAT16.itemsize
+    return all(sizes.modulo(x * channels, lanes) == 0 for x in (window, *step.strides))
+
+
 def with_merged_taps(
     step: prim.Conv, sample: Size, padded: Shape, column: Index, taps: Shape, drafts: Drafts
 ) -> tuple[Expr, Expr, Index]:
@@ -30,7 +40,7 @@ def with_merged_taps(
     """
     channels, *window = step.weights.shape[1:]
     on_cpu = isinstance(drafts.target, CpuTarget)
-    width = channels if on_cpu else _FEW_CHANNELS
+    width = channels if on_cpu or _has_aligned_frames(step) else _FEW_CHANNELS
     axes = zip(step.output.shape[2:], window, step.strides, step.dilations, strict=True)
     reach = [(count - 1) * stride + (size - 1) * gap + 1 for count, size, stride, gap in axes]
     run = window[-1] * width

@@ -89,6 +89,8 @@ def _build_contraction(request: Request, kernel: kernels.ContractionKernel) -> l
         return build_mma(request, kernel)
     if kernel.product.unit != "tensor cores" or not request.target.triton:
         return generic.build_contraction(request, kernel)
+    if kernel.product.left is FLOAT32 and generic.has_short_unaligned_sums(kernel):
+        return generic.build_contraction(request, kernel)
     if kernel.product.left is not FLOAT32 or request.target.has("fast tf32"):
         return _build_on_tensor_cores(request, kernel)
     # Three slow TF32 products lose to one in float32. A small layer waits for its loads instead,

@@ -21,7 +21,7 @@ from lockstep.compiler.codegen.llvm.builder import Value, Variable
 from lockstep.compiler.codegen.llvm.folds import at_position, unflatten
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import sizes
-from lockstep.compiler.ir.expressions import Expr
+from lockstep.compiler.ir.expressions import Expr, Load
 from lockstep.compiler.ir.sizes import Size
 from lockstep.compiler.schedule.kernels import Axes, ContractionKernel, volume
 from lockstep.program.abi import VECTOR_BYTES
@@ -33,6 +33,7 @@ _FEW_SUMS, _MANY_SUMS = 2, 4
 _LOADS = 4
 # So many blocks on a multiprocessor hide each other's loads.
 _BLOCKS_AT_ONCE = 4
+_SHORT_SUM = 64
 
 
 def build_contraction(request: Request, kernel: ContractionKernel) -> list[Built]:
@@ -46,6 +47,18 @@ def saturates(request: Request, kernel: ContractionKernel) -> Size:
     """1 where there are enough large tiles for the multiply-adds to set the pace, and else 0."""
     large_tiles = sizes.product(_grid(kernel, _SIDE * _MANY_SUMS))
     return exceeds(large_tiles, _BLOCKS_AT_ONCE * request.target.multiprocessors)
+
+
+def has_short_unaligned_sums(kernel: ContractionKernel) -> bool:
+    """Whether tensor cores would mostly wait for single elements of the right operand's rows."""
+    right = kernel.right.loads[0]
+    if not isinstance(right, Load) or sizes.stride_along(right.at[0], kernel.column) != 1:
+        return False
+    pitch = sizes.stride_along(right.at[0], kernel.depth)
+    is_aligned = (
+        pitch is None or sizes.modulo(pitch * right.tensor.dtype.itemsize, VECTOR_BYTES) == 0
+    )
+    return not is_aligned and sizes.high(volume((*kernel.taps, kernel.depth))) <= _SHORT_SUM
 
 
 def build_in_large_tiles(request: Request, kernel: ContractionKernel, chosen: Size) -> Built:

@@ -12,7 +12,13 @@ from lockstep.compiler.codegen.cuda.spreading import thread_for_each
 from lockstep.compiler.codegen.cuda.teams import build_teams, longest_loop
 from lockstep.compiler.codegen.cuda.transposes import Transposition, build_tiles, find_transposition
 from lockstep.compiler.codegen.cuda.unrolling import Unrolled, is_worth_unrolling
-from lockstep.compiler.codegen.cuda.vectors import in_vectors, lanes_for, over_lanes, store_result
+from lockstep.compiler.codegen.cuda.vectors import (
+    in_vectors,
+    lanes_for,
+    over_lanes,
+    store_result,
+    with_whole_vectors,
+)
 from lockstep.compiler.codegen.cuda.windows import PIXELS, Strips, is_window
 from lockstep.compiler.codegen.legalize import legalize
 from lockstep.compiler.codegen.llvm.folds import (
@@ -50,7 +56,7 @@ def build_loops(request: Request, kernel: LoopKernel) -> list[Built]:
     for chosen, is_short in choose_by(shared, [(short, True)], False):
         chosen = sizes.if_nonempty(chosen, volume(kernel.inner))
         if is_short:
-            built.append(_build_for_single_threads(request, kernel, chosen))
+            built += _build_in_vectors_if_whole(request, kernel, chosen)
         else:
             built += build_teams(request, kernel, chosen)
     return built
@@ -84,6 +90,15 @@ def _with_rows_in_vectors(request: Request, kernel: LoopKernel) -> tuple[LoopKer
     axes = kernel.rows[-1:]
     lane = Index("lane", lanes_for(request, kernel, axes) if kernel.across_rows else 1)
     return in_vectors(kernel, axes, lane), lane
+
+
+def _build_in_vectors_if_whole(request: Request, kernel: LoopKernel, chosen: Size) -> list[Built]:
+    """A cheap map spends most of its instructions on indices, which a vector shares."""
+    if not is_worth_unrolling(kernel):
+        return [_build_for_single_threads(request, kernel, chosen)]
+    is_whole, aligned = with_whole_vectors(request, kernel, kernel.rows[-1])
+    ways = [(is_whole, aligned), (1 - is_whole, kernel)]
+    return [_build_for_single_threads(request, x, chosen * fits) for fits, x in ways if fits != 0]
 
 
 def _build_for_single_threads(request: Request, kernel: LoopKernel, chosen: Size) -> Built:

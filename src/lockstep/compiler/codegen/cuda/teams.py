@@ -11,7 +11,12 @@ from lockstep.compiler.codegen.cuda.geometry import WARP, choose_by, exceeds, po
 from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.cuda.split_reductions import build_split, is_worth_splitting
 from lockstep.compiler.codegen.cuda.teamwork import MOST_STEPS, Reduction, Team, Teamwork
-from lockstep.compiler.codegen.cuda.vectors import in_vectors, lanes_for
+from lockstep.compiler.codegen.cuda.vectors import (
+    FREE_LANES,
+    in_vectors,
+    lanes_for,
+    with_whole_vectors,
+)
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.sizes import Index, Leaf, Size
 from lockstep.compiler.schedule.addressing import run_as_one
@@ -25,6 +30,9 @@ _WARPS = 16
 _QUARTER_WARP = Team(members=WARP // 4, threads=_SMALL_BLOCK, most_steps=4)
 _ONE_WARP = Team(members=WARP, threads=_SMALL_BLOCK, most_steps=4)
 _WHOLE_BLOCK = Team(members=_BLOCK, threads=_BLOCK)
+_HOLDING_WARP = Team(members=WARP, threads=_SMALL_BLOCK, most_steps=4, holds_row=True)
+# A row that fills less of its registers is sooner read in each pass.
+_LEAST_EIGHTHS = 3
 _ACROSS_WARPS = Team(members=_BLOCK // WARP, threads=_BLOCK, spacing=WARP)
 
 
@@ -43,21 +51,45 @@ def _common_loops(kernel: LoopKernel) -> Axes | None:
 
 def build_teams(request: Request, kernel: LoopKernel, chosen: Size) -> list[Built]:
     kernel = _with_common_loops(kernel)
+    is_held, aligned = _fills_registers(request, kernel)
+    built = _build_for_any_length(request, kernel, chosen * (1 - is_held))
+    if is_held != 0:
+        frame = Frame(request, _HOLDING_WARP.threads)
+        pieces = Teamwork(frame, _reduction_of(request, aligned), _HOLDING_WARP).emit()
+        built.append(frame.built(pieces * is_held * chosen))
+    return built
+
+
+def _fills_registers(request: Request, kernel: LoopKernel) -> tuple[Size, LoopKernel]:
+    """1 where a row of a free length is whole vectors that a warp holds, and the kernel for it."""
+    if kernel.across_rows or len(kernel.inner) != 1 or _common_loops(kernel) is None:
+        return 0, kernel
+    (column,), most = kernel.inner, WARP * _HOLDING_WARP.most_steps * FREE_LANES
+    is_whole, aligned = with_whole_vectors(request, kernel, column)
+    fits = exceeds(column.extent, most * _LEAST_EIGHTHS // 8) - exceeds(column.extent, most)
+    return is_whole * fits, aligned
+
+
+def _reduction_of(request: Request, kernel: LoopKernel) -> Reduction:
     is_across = kernel.across_rows and bool(kernel.rows)
     axes = kernel.rows[-1:] if is_across else (_common_loops(kernel) or ())[-1:]
     lane = Index("lane", lanes_for(request, kernel, axes))
-    reduction = Reduction(
+    return Reduction(
         kernel=in_vectors(kernel, axes, lane),
         lane=lane,
         is_across=is_across,
         is_uniform=_common_loops(kernel) is not None,
     )
-    steps = longest_loop(kernel) // (1 if is_across else reduction.lanes)
+
+
+def _build_for_any_length(request: Request, kernel: LoopKernel, chosen: Size) -> list[Built]:
+    reduction = _reduction_of(request, kernel)
+    steps = longest_loop(kernel) // (1 if reduction.is_across else reduction.lanes)
     is_split, built = is_worth_splitting(request, reduction, steps), []
     if is_split != 0:
         built += build_split(request, reduction, steps, is_split * chosen)
     if is_split != 1:
-        choose = _teams_across_rows if is_across else _teams_along_rows
+        choose = _teams_across_rows if reduction.is_across else _teams_along_rows
         teams = choose(request, reduction, steps)
         for is_best, team in teams:
             frame = Frame(request, team.threads)

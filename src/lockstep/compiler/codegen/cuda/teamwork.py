@@ -29,12 +29,16 @@ _MOST_UNROLLED_INSTRUCTIONS = 1024
 
 @dataclass(frozen=True)
 class Team:
-    """The numbers of its `members` within a block of `threads` are `spacing` apart."""
+    """The numbers of its `members` within a block of `threads` are `spacing` apart.
+
+    One that `holds_row` is launched only for rows that its `most_steps` cover.
+    """
 
     members: int
     threads: int
     spacing: int = 1
     most_steps: int = MOST_STEPS
+    holds_row: bool = False
 
     @property
     def rows_in_a_block(self) -> int:
@@ -119,9 +123,12 @@ class Teamwork:
         """A row that fits into the team's registers is read once, before any sum holds it up."""
         kernel, members = self._kernel, self._team.members
         count = volume(kernel.inner)
-        if not (kernel.inner and isinstance(count, int) and 0 < count <= members * self._steps):
+        if self._team.holds_row:
+            steps, all_exist = self._team.most_steps, False
+        elif kernel.inner and isinstance(count, int) and 0 < count <= members * self._steps:
+            steps, all_exist = math.ceil(count / members), count % members == 0
+        else:
             return
-        steps, all_exist = math.ceil(count / members), count % members == 0
         self._kept = self._points(row, kernel.inner, self._member, steps, all_exist)
         for load in loads_in(kernel.value):
             if not any(isinstance(node, ex.Fold) for node in postorder([load])):

@@ -20,12 +20,12 @@ from lockstep.compiler.ir.sizes import Index, Size
 from lockstep.compiler.ir.traversal import cost_of, loads_in
 from lockstep.compiler.schedule.kernels import LoopKernel, volume
 
-_THREADS, _STEPS = 256, 4
+_THREADS, _STEPS = 128, 8
 # Below these, the caches make up for the strides: a thread's neighbours use the rest of a sector.
 _SHORTEST_SIDE, _FEWEST_ELEMENTS = 16, 1 << 17
 # The tiles of so many loads of 64 bits fit the 48 KB that every card has.
 _MOST_STAGED = 4
-_MOST_UNROLLED_COST = 128
+_MOST_UNROLLED_COST = 64
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,14 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr
 from lockstep.compiler.ir.sizes import Index, Leaf, Size
 from lockstep.compiler.ir.traversal import cost_of, loads_in, postorder, transform
-from lockstep.compiler.schedule.kernels import Axes, LoopKernel, QuantizingKernel, map_expressions
+from lockstep.compiler.schedule.kernels import (
+    Axes,
+    LoopKernel,
+    QuantizingKernel,
+    map_axes,
+    map_expressions,
+    substitute_in,
+)
 from lockstep.dtypes import DType
 from lockstep.program.abi import VECTOR_BYTES
 
@@ -21,6 +28,8 @@ from lockstep.program.abi import VECTOR_BYTES
 _MOST_INSTRUCTIONS = 512
 # A kernel with a fold gains more from many threads than from long vectors.
 _FOLDING_LANES = 4
+# A free length that is a multiple of this gets a kernel of its own.
+FREE_LANES = 4
 
 
 def lanes_for(request: Request, kernel: LoopKernel, axes: Sequence[Index]) -> int:
@@ -45,6 +54,20 @@ def lanes_for(request: Request, kernel: LoopKernel, axes: Sequence[Index]) -> in
     ):
         lanes //= 2
     return lanes
+
+
+def with_whole_vectors(
+    request: Request, kernel: LoopKernel, axis: Index
+) -> tuple[Size, LoopKernel]:
+    """1 where an axis of a free length is whole vectors, and the kernel that knows it."""
+    if not isinstance(length := axis.extent, sizes.Symbol):
+        return 0, kernel
+    whole = Index(axis.name, length // FREE_LANES * FREE_LANES)
+    aligned = substitute_in(kernel, {length: whole.extent, axis: whole})
+    aligned = map_axes(aligned, lambda x: whole if x is axis else x)
+    if lanes_for(request, aligned, [whole]) != FREE_LANES:
+        return 0, kernel
+    return 1 - sizes.minimum(length % FREE_LANES, 1), aligned
 
 
 def _cost_of_a_lane(value: Expr, axes: Sequence[Index]) -> int:

@@ -9,7 +9,7 @@ from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Tensor
 from lockstep.compiler.ir.sizes import Index, Size
-from lockstep.compiler.ir.traversal import cost_of
+from lockstep.compiler.ir.traversal import cost_of, loads_in
 from lockstep.compiler.schedule.kernels import (
     ContractionKernel,
     Kernel,
@@ -19,6 +19,7 @@ from lockstep.compiler.schedule.kernels import (
 )
 from lockstep.compiler.schedule.layouts import order_loops
 from lockstep.compiler.schedule.operands import Drafts
+from lockstep.program.target import CpuTarget
 
 # Smaller results stay in the cache, where storing one element at a time costs less than a pass.
 _FEWEST_ELEMENTS = 1 << 15
@@ -41,11 +42,15 @@ def thin_sums(kernels: Sequence[Kernel]) -> set[Tensor]:
 
 
 def with_staged_store(kernel: Kernel, drafts: Drafts) -> list[Kernel]:
-    """Splits a kernel whose lanes would scatter: one stores vectors, and a second transposes."""
+    """Splits a kernel whose lanes would scatter: one stores vectors, and a second transposes.
+
+    On the GPU, that is for windows of looked-up pixels. Other kernels transpose in their tiles.
+    """
+    on_cpu = isinstance(drafts.target, CpuTarget)
     match kernel:
-        case ContractionKernel():
+        case ContractionKernel() if on_cpu:
             lanes = kernel.column
-        case LoopKernel(across_rows=True, inner=(), rows=(*_, lanes)):
+        case LoopKernel(across_rows=True, inner=(), rows=(*_, lanes)) if on_cpu or _pools(kernel):
             pass
         case _:
             return [kernel]
@@ -66,6 +71,10 @@ def with_staged_store(kernel: Kernel, drafts: Drafts) -> list[Kernel]:
     layouts.fix_for(ex.Load(staged.tensor, at, ex.TRUE), variables((*order, *runs)))
     copy = LoopKernel(output[at], staged.tensor[at], variables(at), origins=kernel.origins)
     return [dataclasses.replace(kernel, place=staged), order_loops(copy, layouts)]
+
+
+def _pools(kernel: LoopKernel) -> bool:
+    return any(load.computed for load in loads_in(*kernel.folds))
 
 
 def _steps_with(index: Size, lanes: Index) -> bool:
