@@ -132,7 +132,7 @@ def test_the_corners_of_a_sample_share_the_loads_of_their_box():
     graph = """(float[1, 32, 8, 8] x, float[50, 4] boxes, int64[50] at) => (float y) {
         y = RoiAlign<output_height = 7, output_width = 7, sampling_ratio = 2>(x, boxes, at) }"""
     (segment,) = compile_for(parse(graph), gpu_target(61)).schedule.steps
-    _copy, pooling = segment.kernels
+    _copy, pooling, _transposition = segment.kernels
     assert len(pooling.template.kernel.reads()) == 4 + 4 + 1
 
 

@@ -119,7 +119,7 @@ class Grouping:
             slots = [heads.slot_of(heads.in_lane(bundle, lane)) for lane in lanes]
             for lane, slot in enumerate(slots):
                 bits = [function.select(slots[x].equals(slot), 1 << x, 0) for x in lanes]
-                entry = functools.reduce(Value.__or__, bits, step << self._lanes)
+                entry = sum(bits, step << self._lanes)
                 with function.when((slot >= 0) & (entry & (1 << lane) - 1).equals(0)):
                     head = heads.word_at(frame, bundle, slot)
                     with function.when(fit_entries):
