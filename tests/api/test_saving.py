@@ -1,9 +1,10 @@
 """`optimized_model_filepath` writes a model that gives the session's answers."""
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
-from support.external_data import adding, write
+from support.external_data import adding, stored_outside, write
 from support.models import parse
 
 from lockstep import InferenceSession, InvalidArgument, OrtValue, SessionOptions
@@ -63,3 +64,12 @@ def test_it_overwrites_none_of_the_models_own_files(model):
 def test_a_missing_folder_is_named(model, tmp_path):
     with pytest.raises(InvalidArgument, match=r"absent.*Create the folder"):
         InferenceSession(model, saving(tmp_path / "absent" / "saved.onnx"))
+
+
+def test_the_values_of_a_sparse_constant_are_written_too(model, tmp_path):
+    proto = parse("(float[2, 3] x) => (float y) { w = Constant<value_int = 0>() y = Add(x, w) }")
+    indices = onnx.numpy_helper.from_array(np.array([0, 2]))
+    sparse = onnx.helper.make_sparse_tensor(stored_outside("v", [2], "weights"), indices, [3])
+    proto.graph.node[0].attribute[0].CopyFrom(onnx.helper.make_attribute("sparse_value", sparse))
+    InferenceSession(write(model, proto.SerializeToString()), saving(tmp_path / "saved.onnx"))
+    assert InferenceSession(tmp_path / "saved.onnx").run(None, FEED)[0][0].tolist() == [1, 0, 2]

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import TypeAlias
 
 import onnx
 from onnx import numpy_helper
 
 from lockstep.compiler.frontend.model import Model
+
+_Owner: TypeAlias = onnx.GraphProto | onnx.FunctionProto
 
 
 def whole_proto(model: Model, *, with_initializers: bool = True) -> onnx.ModelProto:
@@ -19,8 +22,9 @@ def whole_proto(model: Model, *, with_initializers: bool = True) -> onnx.ModelPr
     model.reader.override(all_graphs(proto.graph))
     if not with_initializers:
         del proto.graph.initializer[:], proto.graph.sparse_initializer[:]
-    stored = (x for owner in (proto.graph, *proto.functions) for x in stored_tensors(owner))
-    sparse = (x for graph in all_graphs(proto.graph) for x in graph.sparse_initializer)
+    owners = proto.graph, *proto.functions
+    stored = (x for owner in owners for x in stored_tensors(owner))
+    sparse = (x for owner in owners for x in _sparse_tensors(owner))
     sparse_parts = (part for x in sparse for part in (x.values, x.indices))
     for tensor in (*stored, *sparse_parts):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
@@ -41,8 +45,19 @@ def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
             yield from all_graphs(graph)
 
 
-def stored_tensors(owner: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.TensorProto]:
+def stored_tensors(owner: _Owner) -> Iterator[onnx.TensorProto]:
     """The initializers and the tensors in attributes, of subgraphs too."""
-    for graph in (owner, *(inner for node in owner.node for inner in subgraphs(node))):
+    for graph in _with_subgraphs(owner):
         yield from getattr(graph, "initializer", ())
         yield from (x.t for node in graph.node for x in node.attribute if x.HasField("t"))
+
+
+def _sparse_tensors(owner: _Owner) -> Iterator[onnx.SparseTensorProto]:
+    for graph in _with_subgraphs(owner):
+        yield from getattr(graph, "sparse_initializer", ())
+        attributes = (x for node in graph.node for x in node.attribute)
+        yield from (x.sparse_tensor for x in attributes if x.HasField("sparse_tensor"))
+
+
+def _with_subgraphs(owner: _Owner) -> list[_Owner]:
+    return [owner, *(inner for node in owner.node for inner in subgraphs(node))]
