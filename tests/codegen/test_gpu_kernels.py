@@ -170,6 +170,17 @@ def test_cuda_split_weights_keep_the_whole_range(gpu):
     assert relative_error(run(model, {"x": x}, "cuda")[0], x.astype(float) @ w) < 1e-6
 
 
+def test_cuda_fed_operands_keep_the_largest_and_infinite_values(gpu):
+    a, b = random(50, 64) / 1000, random(64, 32, seed=1) / 1000
+    a[3, 5], b[7, 9], a[8, 2] = np.finfo("f").max, np.finfo("f").min, np.inf
+    model = parse("(float[N, 64] a, float[64, 32] b) => (float y) { y = MatMul(a, b) }")
+    (y,), expected = run(model, {"a": a, "b": b}, "cuda"), a.astype(float) @ b
+    bound = 1e-6 * (abs(a).astype(float) @ abs(b))
+    np.testing.assert_array_equal(y[8], expected[8])
+    finite = np.arange(50) != 8
+    assert (abs(y[finite] - expected[finite]) <= bound[finite]).all()
+
+
 def test_cuda_tf32_rounds_nothing_but_products(gpu):
     graph = """(float[N, 32] x) => (float y, float same) {
         a = Softmax(x) y = MatMul(a, w) same = Pad(a, pads)

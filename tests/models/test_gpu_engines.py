@@ -216,7 +216,7 @@ def test_a_wide_node_multiplies_in_fp32_and_stays_wide_on_another_card(
     for launch in program.body.steps[0].launches:
         if (source := compilation.sources[launch.function]).language == "triton":
             is_wide = wide[0] in [program.labels[origin] for origin in launch.origins]
-            assert ("tf32x3" in source.text) == is_wide
+            assert (source.text.count('input_precision="tf32"') >= 3) == is_wide
             assert not (is_wide and "fp16" in source.text)
     monkeypatch.setattr("lockstep.store.engine.RUNTIME_INTERFACE", 0)
     functions = InferenceSession(path)._runner.variants.recent[0].program.gpu_functions

@@ -74,17 +74,32 @@ def _dot(writer: Writer, left: str, right: str, addend: str | None = None, mode:
     return f"tl.dot({left}, {right}, {addend}{precision})"
 
 
+def _high_half(writer: Writer, tile: str) -> str:
+    """The nearest TF32 numbers, which are finite wherever the float32 ones are."""
+    bits = writer.let(f"{tile}.to(tl.int32, bitcast=True)", "bits")
+    rounded = f"tl.where(tl.abs({tile}) < {_HUGE}, {bits} + {HALF_TF32_PLACE}, {bits})"
+    return writer.let(f"({rounded} & {TF32_BITS}).to(tl.float32, bitcast=True)", "high")
+
+
 def tf32_halves(writer: Writer, tile: str) -> tuple[str, str]:
     """The nearest TF32 numbers, and what they leave of the float32 ones."""
-    let = writer.let
-    bits, size = let(f"{tile}.to(tl.int32, bitcast=True)", "bits"), let(f"tl.abs({tile})", "size")
-    rounded = f"tl.where({size} < {_HUGE}, {bits} + {HALF_TF32_PLACE}, {bits})"
-    high = let(f"({rounded} & {TF32_BITS}).to(tl.float32, bitcast=True)", "high")
-    return high, let(f'tl.where({size} == float("inf"), 0.0, {tile} - {high})', "low")
+    high = _high_half(writer, tile)
+    low = f'tl.where(tl.abs({tile}) == float("inf"), 0.0, {tile} - {high})'
+    return high, writer.let(low, "low")
+
+
+def _three_dots(writer: Writer, left: str, right: str, addend: str | None) -> str:
+    """3xTF32. Triton's own `tf32x3` rounds the largest float32 numbers up to infinity."""
+    let, single = writer.let, functools.partial(_dot, writer, mode="tf32")
+    high, upper = _high_half(writer, left), _high_half(writer, right)
+    rest = let(single(high, f"{right} - {upper}", single(f"{left} - {high}", upper)), "rest")
+    # The low half of an infinity is NaN, and the high halves alone give such a product.
+    step = let(single(high, upper, f"tl.where({rest} == {rest}, {rest}, 0.0)"), "products")
+    return step if addend is None else f"tl.fma({step}, 1.0, {addend})"
 
 
 def _dot_with_halves(writer: Writer, left: str, upper: str, lower: str, addend: str) -> str:
-    """`tf32x3` with a right operand that is split already."""
+    """3xTF32 with a right operand that is split already."""
     let, single = writer.let, functools.partial(_dot, writer, mode="tf32")
     high, low = tf32_halves(writer, left)
     step = single(high, upper, single(low, upper, single(high, lower)))
@@ -108,6 +123,6 @@ EMITTERS: dict[str, Callable[..., str]] = {
     "bytes": _dot_of_bytes,
     "16 bits": _dot,
     "tf32": functools.partial(_dot, mode="tf32"),
-    "tf32x3": functools.partial(_dot, mode="tf32x3"),
+    "tf32x3": _three_dots,
     "split": _dot_with_halves,
 }
