@@ -7,7 +7,7 @@ from pathlib import Path
 import onnxruntime
 
 import lockstep
-from benchmarks.gpu.bound import bound_run, open_peer, open_session
+from benchmarks.gpu.bound import Bound, bound_run, open_peer, open_session
 from benchmarks.gpu.cases import CASES
 from lockstep.diagnosis.tolerances import TOLERANCES, relative_error
 from lockstep.tools.bench.timing import time_interleaved
@@ -84,5 +84,9 @@ def work(trial, seconds, gpu_lock, connection):
 def _our_runs(trial, feed):
     runs = {x: bound_run(lockstep, open_session(trial.model, x), feed) for x in trial.modes}
     if ONNXRUNTIME in trial.peers and trial.precision == "fp32":
-        runs[ONNXRUNTIME] = bound_run(onnxruntime, open_peer(trial.model), feed)
+        runs[ONNXRUNTIME] = _, examples = bound_run(onnxruntime, open_peer(trial.model), feed)
+        # It refuses a graph for some models, with errors that share no narrower class.
+        with contextlib.suppress(Exception):
+            bound = Bound(onnxruntime, open_peer(trial.model, enable_cuda_graph=1), feed, examples)
+            runs[ONNXRUNTIME] = bound.run, bound.outputs()
     return runs
