@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib.util
 import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,16 +24,12 @@ def _with_unsigned_left(ptx: str) -> str:
     return ptx
 
 
-@contextlib.contextmanager
-def _editing_ptx(edit: Callable[[str], str]) -> Iterator[None]:
-    from triton.backends.nvidia.compiler import CUDABackend
-
-    make_ptx = CUDABackend.make_ptx
-    CUDABackend.make_ptx = lambda *arguments: edit(make_ptx(*arguments))
-    try:
-        yield
-    finally:
-        CUDABackend.make_ptx = make_ptx
+def _edit_ptx_stage(backend: object = None, stages: Any = None, *_: object) -> tuple[str, str]:
+    """Triton's hook for its pipeline. Newer releases also call it bare, for a key and a hash."""
+    if stages is not None:
+        make_ptx = stages["ptx"]
+        stages["ptx"] = lambda *arguments: _with_unsigned_left(make_ptx(*arguments))
+    return "unsigned", "unsigned"
 
 
 def _compile(job: dict[str, Any], source: Path) -> Any:
@@ -47,6 +41,8 @@ def _compile(job: dict[str, Any], source: Path) -> Any:
 
     # Triton would hash all its own files, for the key of a cache that is thrown away.
     cache.triton_key = str
+    hook = _edit_ptx_stage if job["multiplies_bytes"] else None
+    triton.knobs.runtime.add_stages_inspection_hook = hook
     source.write_text(job["text"])
     spec = importlib.util.spec_from_file_location(job["name"], source)
     assert spec is not None and spec.loader is not None
@@ -88,9 +84,8 @@ def _assembled(ptx: str, capability: int, folder: Path) -> bytes:
 
 
 def compile_kernel(report: object, job: dict[str, Any]) -> dict[str, Any]:
-    edit = _with_unsigned_left if job["multiplies_bytes"] else str
     try:
-        with tempfile.TemporaryDirectory() as folder, _editing_ptx(edit):
+        with tempfile.TemporaryDirectory() as folder:
             os.environ["TRITON_CACHE_DIR"] = folder
             kernel, own_arguments = _compile(job, Path(folder, f"{job['name']}.py"))
             image, newer = kernel.asm["cubin"], job["assembled_for"]
