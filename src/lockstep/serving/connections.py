@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable
 from typing import Any
 
-from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-# The key of the `Connection` in a request's scope, from when its last byte has been read.
-ARRIVED_ON = "lockstep.connection"
+# The key that a request's scope has from when its last byte has been read.
+HAS_ARRIVED = "lockstep.has_arrived"
 
 
 class Connection(HttpToolsProtocol):
@@ -32,7 +30,7 @@ class Connection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def on_message_complete(self) -> None:
-        self.scope[ARRIVED_ON] = self  # type: ignore[literal-required]
+        self.scope[HAS_ARRIVED] = True  # type: ignore[literal-required]
         super().on_message_complete()
 
     def on_response_complete(self) -> None:
@@ -41,21 +39,6 @@ class Connection(HttpToolsProtocol):
         elif not self.transport.is_closing():
             # uvicorn would also start a timer after each answer, whose work `_look` does.
             self.flow.resume_reading()
-
-    def try_answer(self, scope: Scope, headers: Iterable[tuple[bytes, bytes]], body: bytes) -> bool:
-        """Sends a whole 200 in one write, where ASGI takes two and checks each header.
-
-        It declines unless the connection stays open, has room and holds no other request.
-        """
-        cycle = self.cycle
-        is_usual = cycle.scope is scope and cycle.keep_alive and not self.flow.write_paused
-        if not is_usual or self.transport.is_closing():
-            return False
-        cycle.response_started = cycle.response_complete = True
-        lines = b"\r\n".join(map(b": ".join, headers))
-        self.transport.writelines((b"HTTP/1.1 200 OK\r\n" + lines + b"\r\n\r\n", body))
-        self.on_response_complete()
-        return True
 
     def _awaited(self) -> object:
         """Identifies the present wait for the client. None while it is the server's turn."""

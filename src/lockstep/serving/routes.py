@@ -18,7 +18,7 @@ from starlette.types import Receive, Scope, Send
 from lockstep.errors import InvalidArgument, LockstepError
 from lockstep.serving.bodies import Body, Budget
 from lockstep.serving.catalog import SERVER, Catalog, first_failure
-from lockstep.serving.connections import ARRIVED_ON
+from lockstep.serving.connections import HAS_ARRIVED
 from lockstep.serving.protocol import JSON_LENGTH_KEY, by_effort, writing_effort
 from lockstep.serving.refusals import Refusal, refusal_for
 
@@ -84,7 +84,7 @@ class Application:
             served = catalog.find(name, version)
             reader, writer = served.reader, served.writer
             with Body(catalog.policy, self.budget) as held:
-                body = await held.receive(headers, receive, has_arrived=ARRIVED_ON in scope)
+                body = await held.receive(headers, receive, has_arrived=HAS_ARRIVED in scope)
                 inference = reader.recall(body, length) or await by_effort(
                     reader.effort(len(body), is_raw=length is not None), reader.read, body, length
                 )
@@ -95,8 +95,6 @@ class Application:
         except Exception as error:
             raise catalog.refuse("http", served, error) from None
         served.meters.count_success("http", start)
-        if ARRIVED_ON in scope and scope[ARRIVED_ON].try_answer(scope, fields, body):
-            return
         await send({"type": "http.response.start", "status": 200, "headers": [*fields]})
         await send({"type": "http.response.body", "body": body})
 
