@@ -15,14 +15,22 @@ from lockstep.program.target import CpuTarget
 _I16 = Type("i16")
 # Adds the products of two vectors to a vector of sums.
 Step = Callable[[Function, Value, Value, Value], Value]
+Conversion = Callable[[Function, Value, Type], Value]
+
+
+def _converting(opcode: str) -> Conversion:
+    return lambda function, weights, element: function.convert(opcode, weights, element)
+
+
+_SIGN_EXTEND, _EXTEND_FLOATS = _converting("sext"), _converting("fpext")
 
 
 @dataclass(frozen=True)
 class Emitter:
-    """The code of a product. The opcode `widen` gives weights the left operand's type, once."""
+    """The code of a product. `widen` gives weights the left operand's type, once."""
 
     add: Step
-    widen: str = "sext"
+    widen: Conversion = _SIGN_EXTEND
     # The registers that it takes beside its operands.
     temporaries: int = 0
 
@@ -55,7 +63,7 @@ class DotProduct:
         stored = llvm.type_of(self.right).times(lanes * self.group)
         weights = function.load(stored, panel, vector * stored.lanes)
         element = llvm.type_of(self.row.left.planes[0])
-        widened = function.convert(self.emitter.widen, weights, element)
+        widened = self.emitter.widen(function, weights, element)
         return function.reinterpret(widened, self.lane.times(lanes))
 
 
@@ -111,8 +119,8 @@ def _bfloat_pairs(function: Function, left: Value, right: Value, total: Value) -
 
 EMITTERS = {
     "fma": Emitter(Function.multiply_add),
-    "vcvtph2ps": Emitter(Function.multiply_add, widen="fpext"),
-    "fcvtl": Emitter(Function.multiply_add, widen="fpext"),
+    "vcvtph2ps": Emitter(Function.multiply_add, widen=_EXTEND_FLOATS),
+    "fcvtl": Emitter(Function.multiply_add, widen=_EXTEND_FLOATS),
     "bfdot": Emitter(_accumulating("aarch64.neon.bfdot.v4f32.v8bf16", Type("bfloat"), group=2)),
     "usdot": Emitter(_accumulating("aarch64.neon.usdot.v4i32.v16i8", I8, group=4)),
     "sdot": Emitter(_accumulating("aarch64.neon.sdot.v4i32.v16i8", I8, group=4)),
