@@ -7,13 +7,13 @@ output's axes, and `loop_indices(extents, "r")` for further ones.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lockstep.compiler.ir.block_matrix import BlockMatrix
 from lockstep.compiler.ir.expressions import Expr, Tensor
-from lockstep.compiler.ir.sizes import Index, Shape, Size, Symbol, loop_indices
+from lockstep.compiler.ir.sizes import Index, Shape, Size, Symbol, Symbolic, loop_indices
 from lockstep.compiler.ir.traversal import tensors_in, values_in
 
 # The keys in a row of a `Sort` or a `Suppress`, whose kernels count positions in 32 bits.
@@ -45,6 +45,15 @@ class Primitive:
     @property
     def outputs(self) -> list[Tensor]:
         return []
+
+    @functools.cached_property
+    def expressions(self) -> list[Expr]:
+        """All that it and its subgraphs evaluate, with the sizes as expressions."""
+        own = [x.extent if isinstance(x, Index) else x for x in self._members()]
+        extents = [x for x in own if isinstance(x, Symbolic)]
+        extents += [n for x in self.outputs for n in x.shape if isinstance(n, Symbolic)]
+        inner = [x for graph in subgraphs(self) for y in graph.primitives for x in y.expressions]
+        return [*(x for x in own if isinstance(x, Expr)), *values_in(extents), *inner]
 
     def _members(self) -> Iterator[object]:
         for name in self.__dataclass_fields__:
@@ -354,6 +363,15 @@ def subgraphs(primitive: Primitive) -> tuple[Graph, ...]:
     if isinstance(primitive, If):
         return primitive.branches
     return (primitive.body,) if isinstance(primitive, Loop) else ()
+
+
+def with_subgraphs(primitive: Primitive, change: Callable[[Graph], Graph]) -> Primitive:
+    if isinstance(primitive, If):
+        first, second = map(change, primitive.branches)
+        return replace(primitive, branches=(first, second))
+    if isinstance(primitive, Loop):
+        return replace(primitive, body=change(primitive.body))
+    return primitive
 
 
 def all_primitives(graph: Graph) -> Iterator[Primitive]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Collection
 
 from lockstep.compiler.ir import primitives as prim
@@ -24,7 +25,9 @@ from lockstep.compiler.rewrite.quantized import (
     tables,
 )
 from lockstep.compiler.rewrite.quantized.codes import has_codes
+from lockstep.compiler.rewrite.read_backs import merge_read_backs
 from lockstep.compiler.rewrite.siblings import merge_siblings
+from lockstep.compiler.rewrite.suppression import limit_suppressions
 from lockstep.errors import CompilerError
 
 # A rule gives the primitives that take a step's place, or None if its pattern is not there. They
@@ -60,22 +63,19 @@ RULES: dict[str, Rule] = {
 
 def rewrite(graph: prim.Graph, ledger: Ledger, unwanted: Collection[str] = ()) -> prim.Graph:
     """Applies all rules but the `unwanted`, for whose results the target has no kernel."""
-    steps = tuple(_with_rewritten_subgraphs(step, ledger, unwanted) for step in graph.primitives)
+    graph = _apply_rules(limit_suppressions(graph, ledger), ledger, unwanted)
+    return merge_read_backs(graph, ledger)
+
+
+def _apply_rules(graph: prim.Graph, ledger: Ledger, unwanted: Collection[str]) -> prim.Graph:
+    inside = functools.partial(_apply_rules, ledger=ledger, unwanted=unwanted)
+    steps = tuple(prim.with_subgraphs(step, inside) for step in graph.primitives)
     graph = dataclasses.replace(graph, primitives=steps)
     unwanted = unwanted if has_codes(graph) else [*unwanted, *_ON_CODES]
     for name in RULES:
         if name not in unwanted and ledger.is_enabled(name):
             graph = _apply_everywhere(graph, name, ledger)
     return graph
-
-
-def _with_rewritten_subgraphs(
-    step: prim.Primitive, ledger: Ledger, unwanted: Collection[str]
-) -> prim.Primitive:
-    inner = [rewrite(graph, ledger, unwanted) for graph in prim.subgraphs(step)]
-    if isinstance(step, prim.If):
-        return dataclasses.replace(step, branches=(inner[0], inner[1]))
-    return dataclasses.replace(step, body=inner[0]) if isinstance(step, prim.Loop) else step
 
 
 def _apply_everywhere(graph: prim.Graph, name: str, ledger: Ledger) -> prim.Graph:
