@@ -3,6 +3,8 @@
 import json
 import pickle
 import runpy
+import signal
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,12 +12,15 @@ import onnx
 import pytest
 from support.engines import skip_unless_present
 from support.models import parse, random
-from support.serving import call, server
+from support.serving import await_line, call, server
 from support.sessions import session_on
 
 import lockstep
 from lockstep import InferenceSession, InvalidArgument, OperatorError, SessionOptions
 from lockstep.cli import main
+from lockstep.host.operator_file import forget_file
+from lockstep.scoring.model import Model, Recipe
+from lockstep.tools.engines import Engine
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "own_operators.py"
 X = random(3, 5)
@@ -73,7 +78,7 @@ def test_a_lowering_uses_standard_operators_constants_and_data_as_indices():
     def lowering(b, x, *, table):
         _, best = b.call("TopK", x, b.constant([1]), outputs=2)
         weights, mish = b.constant(table), b.call("Mish", x)
-        b.require(b.less(0, x.shape[1]), "it needs {columns}")
+        b.require(x.shape[1] > 0, "it needs {columns}")
 
         def element(i, j):
             return b.where(x[i, j] > 0, b.apply("exp", weights[best[i, 0]]), mish[i, j])
@@ -85,6 +90,39 @@ def test_a_lowering_uses_standard_operators_constants_and_data_as_indices():
     mish = X * np.tanh(np.log1p(np.exp(X)))
     expected = np.where(X > 0, np.exp(table[X.argmax(1)])[:, None], mish)
     np.testing.assert_allclose(result, expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("element", "expected"),
+    [
+        (lambda b, x, i, j: b.where(x[i, j] != x[0, 2], x[i, j], 0), X * (X[0, 2] != X)),
+        (lambda b, x, i, j: b.cast(x[i, j] == x[0, 2], x.dtype), X[0, 2] == X),
+        (lambda b, x, i, j: b.cast(i == j, x.dtype), np.eye(3, 5)),
+        (
+            lambda b, x, i, j: b.cast((i < j) & (j != x.shape[0]), "f"),
+            np.triu([1, 1, 1, 0, 1], 1)[:3],
+        ),
+        (lambda b, x, i, j: np.float32(2) - x[i, x.shape[1] - 1 - j], 2 - X[:, ::-1]),
+    ],
+)
+def test_comparisons_in_a_lowering_are_of_values(element, expected):
+    def lowering(b, x):
+        assert x.shape == b.call("Relu", x).shape
+        return b.map(x.shape, x.dtype, lambda i, j: element(b, x, i, j))
+
+    np.testing.assert_array_equal(run(with_lowering(lowering)), expected)
+
+
+@pytest.mark.parametrize("test", [lambda x: x[0, 0] > 0, lambda x: x.shape[0] == 3])
+def test_a_lowering_cannot_branch_on_what_only_a_run_gives(test):
+    with pytest.raises(OperatorError, match=r"no truth value; use b\.where"):
+        run(with_lowering(lambda b, x: x if test(x) else b.call("Neg", x)))
+
+
+def test_an_operator_that_exits_is_reported():
+    for options in (with_function(sys.exit), with_lowering(lambda b, x: sys.exit("no licence"))):
+        with pytest.raises(OperatorError, match="raised SystemExit"):
+            run(options)
 
 
 def test_a_numpy_function_gets_attributes_and_may_choose_an_extent():
@@ -217,3 +255,44 @@ def test_a_faulty_file_is_named(path, tmp_path, monkeypatch, text, problem):
     monkeypatch.setenv("LOCKSTEP_OPERATORS", str(file))
     with pytest.raises(OperatorError, match=problem):
         InferenceSession(path)
+
+
+def save_file_with_a_module(folder, factor):
+    (folder / "acme_factor.py").write_text(f"print('importing')\nFACTOR = {factor}")
+    (file := folder / "operators.py").write_text(
+        "from acme_factor import FACTOR\n"
+        "def register(options): options.add_numpy_operator('acme', 'Own', lambda x: x * FACTOR)"
+    )
+    return file
+
+
+def test_a_reload_takes_up_a_change_in_a_module_beside_the_file(path, tmp_path):
+    ask = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 1], "data": [1]}]}
+    with server(path, "--operators", save_file_with_a_module(tmp_path, 2)) as (process, port):
+        assert call(port, "/v2/models/model/infer", ask)[1]["outputs"][0]["data"] == [2]
+        save_file_with_a_module(tmp_path, 30)
+        process.send_signal(signal.SIGHUP)
+        await_line(process, "Serving")
+        assert call(port, "/v2/models/model/infer", ask)[1]["outputs"][0]["data"] == [30]
+
+
+def test_what_a_file_prints_stays_out_of_json(path, tmp_path, capsys):
+    file = save_file_with_a_module(tmp_path, 2)
+    assert main(["inspect", str(path), "--json", "--operators", str(file)]) == 0
+    assert json.loads(capsys.readouterr().out)
+
+
+def test_a_job_knows_its_operators_by_their_modules_and_lowerings(path, tmp_path, monkeypatch):
+    def digest(file):
+        monkeypatch.setenv("LOCKSTEP_OPERATORS", str(file))
+        forget_file()
+        return Model(Recipe(str(path), Engine())).recipe.digest
+
+    first, again, other = (digest(save_file_with_a_module(tmp_path, x)) for x in (2, 2, 30))
+    assert first == again != other
+    (file := tmp_path / "weighted.py").write_text(
+        f"import numpy\nw = numpy.load({str(tmp_path / 'w.npy')!r})\ndef register(options):\n"
+        "    options.add_operator('acme', 'Own', lambda b, x: b.call('Mul', x, b.constant(w)))"
+    )
+    digests = [np.save(tmp_path / "w.npy", np.float32(x)) or digest(file) for x in (2, 2, 30)]
+    assert digests[0] == digests[1] != digests[2]

@@ -5,12 +5,17 @@ import http.client
 import json
 import signal
 import socket
+import ssl
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from queue import Queue
 
 import numpy as np
+import onnx
 import pytest
 from numpy.testing import assert_array_equal
+from support.models import parse
 from support.processes import PRINT_COMPILER_IMPORTS, run_script
 from support.scoring import sample, save
 from support.serving import (
@@ -207,6 +212,70 @@ def check_kinds_of_connection(stack, port):
         assert [next_answer(stream) for _ in range(3)] == [2, 4, 6]
         client.sendall(last)
         assert (next_answer(stream), stream.read()) == (8, b"")
+
+
+def check_an_offered_upgrade(stack, port):
+    """Java's client sends these headers by default."""
+    offer = b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAEA\r\n"
+    last = numbered(4, header=offer)
+    client = connect(stack, port, numbered(1, header=offer) + numbered(2) + last[:-5])
+    stream = stack.enter_context(client.makefile("rb"))
+    assert [next_answer(stream) for _ in range(2)] == [2, 4]
+    client.sendall(last[-5:])
+    assert next_answer(stream) == 8
+
+
+def test_endless_headers_are_refused(tmp_path):
+    with server(save_scale(tmp_path / "m.onnx", 2)) as (_, port), contextlib.ExitStack() as stack:
+        client = connect(stack, port, b"GET /v2 HTTP/1.1\r\nLong: " + b"a" * (65 << 10))
+        assert b"Headers may have up to 65536 bytes" in client.recv(1000)
+        assert connect(stack, port, b"CONNECT a:1 HTTP/1.1\r\n\r\n").recv(12) == b"HTTP/1.1 400"
+        check_an_offered_upgrade(stack, port)
+
+
+def test_an_idle_https_client_does_not_hold_up_the_stop(tmp_path):
+    certificate, key = save_certificate(tmp_path)
+    words = save_scale(tmp_path / "m.onnx", 2), "--tls-cert", certificate, "--tls-key", key
+    with server(*words) as (process, port):
+        context = ssl.create_default_context(cafile=certificate)
+        client = http.client.HTTPSConnection("127.0.0.1", port, context=context)
+        with contextlib.closing(client):
+            client.request("GET", "/v2/health/ready")
+            assert client.getresponse().read() == b'{"ready": true}'
+            process.terminate()
+            # TLS would wait for 30 seconds.
+            assert process.wait(25) == 0
+
+
+def test_a_grpc_client_that_takes_no_answer_does_not_hold_up_the_stop(tmp_path):
+    import grpc
+    from tritonclient.grpc.service_pb2 import ModelInferRequest
+
+    wide = parse("(float[N] x) => (float y) { y = Tile(x, count) }", count=[1 << 22])
+    onnx.save(wide, tmp_path / "m.onnx")
+    tensor = {"name": "x", "datatype": "FP32", "shape": [1]}
+    request = ModelInferRequest(model_name="m", inputs=[tensor], raw_input_contents=[bytes(4)])
+    with (
+        server(tmp_path / "m.onnx", "--grpc-port", 0, "--client-timeout", 1) as (process, _),
+        grpc.insecure_channel(f"127.0.0.1:{await_line(process, 'gRPC')}") as channel,
+    ):
+        infer = channel.unary_stream("/inference.GRPCInferenceService/ModelInfer")
+        (unread := infer(request.SerializeToString())).initial_metadata()
+        process.terminate()
+        assert process.wait(60) == 0
+        unread.cancel()
+
+
+def test_grpc_asks_for_the_token_before_it_reads_a_request(secured):
+    import grpc
+
+    _, port, certificate, _ = secured
+    credentials = grpc.ssl_channel_credentials(Path(certificate).read_bytes())
+    with grpc.secure_channel(f"127.0.0.1:{port}", credentials) as channel:
+        infer, ended = channel.stream_unary("/inference.GRPCInferenceService/ModelInfer"), Queue()
+        with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
+            infer(iter(ended.get, None), timeout=30)
+        ended.put(None)
 
 
 def test_slow_clients_are_cut_off_and_hold_up_nobody(tmp_path):

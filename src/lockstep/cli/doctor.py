@@ -10,6 +10,7 @@ from typer import Argument, Option
 import lockstep
 from lockstep.cli import options
 from lockstep.cli.commands import FAULT_FOUND
+from lockstep.cli.operators import OperatorFile
 from lockstep.cli.terminal import print_json, print_table, say
 from lockstep.errors import InvalidArgument
 from lockstep.program.shapes import parse_shapes
@@ -32,6 +33,7 @@ def doctor(
     seconds: Annotated[
         float, Option(min=1, max=86_400, help="How long each probe may take.")
     ] = 120.0,
+    operators: OperatorFile = None,
     as_json: options.Json = False,
 ) -> None:
     """Check the CPU, GPUs, onnxruntime and TensorRT, and give fixes."""

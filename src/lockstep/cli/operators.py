@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import Context, Option
 
-from lockstep.host.definitions import FILE_VARIABLE, read_file
+from lockstep.host.operator_file import FILE_VARIABLE, read_file
 
 
 def use_operators(context: Context, path: Path | None) -> None:

@@ -71,7 +71,7 @@ def compile_model(
     lowered = lower_variant(model, options, hints)
     verify_primitives(lowered.graph.primitives, lowered.graph.inputs)
     signature = functools.cache(lambda: inferred_signature(model, lowered, hints))
-    recipe = Recipe(tuple(sorted(hints.items())), options.fixed_extents, lowered.user_trace)
+    recipe = Recipe(tuple(sorted(hints.items())), options.fixed_extents, lowered.user_needs)
     while True:
         try:
             return _compile(signature, recipe, lowered, target, options, progress, ledger)

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
-import os
-import runpy
 import threading
 import traceback
 from collections.abc import Callable
@@ -14,12 +11,12 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
-from lockstep.errors import InvalidArgument, NoSuchFile, OperatorError
+from lockstep.errors import InvalidArgument, OperatorError
 from lockstep.text import harmless
 
-# Names a file of definitions. Child processes and workers inherit it.
-FILE_VARIABLE = "LOCKSTEP_OPERATORS"
 Function = Callable[..., Any]
+# What a user's code may end in. `sys.exit` would silently end a worker's thread.
+USER_ERRORS = Exception, SystemExit
 
 
 @dataclass(frozen=True)
@@ -31,9 +28,9 @@ class Definition:
     is_numpy: bool = False
     outputs: Function | None = None
 
-    def failure(self, label: str, problem: Exception | str) -> OperatorError:
+    def failure(self, label: str, problem: BaseException | str) -> OperatorError:
         kind = "NumPy function" if self.is_numpy else "lowering"
-        text = problem if isinstance(problem, str) else f"raised {_describe(problem)}"
+        text = problem if isinstance(problem, str) else f"raised {describe_error(problem)}"
         return OperatorError(
             f"{label}: the {kind} that was added for {self.name} {harmless(text).rstrip('.')}. "
             "Correct that definition; the model is not to blame."
@@ -68,40 +65,7 @@ class Operators:
         self.definitions[domain, name] = Definition(full_name, function, is_numpy, outputs)
 
 
-def definitions_in_effect(added: Operators | None) -> dict[tuple[str, str], LiveDefinition]:
-    """The definitions in the file that `FILE_VARIABLE` names, and those that were `added`."""
-    name = os.environ.get(FILE_VARIABLE)
-    definitions = (read_file(Path(name)) if name else Operators()).definitions
-    definitions = definitions | (added.definitions if added else {})
-    return {key: _make_live(definition) for key, definition in definitions.items()}
-
-
-def read_file(path: Path) -> Operators:
-    try:
-        return _run_file(path.absolute(), path.read_bytes())
-    except OSError as error:
-        raise NoSuchFile(f"Cannot read the operators in {str(path)!r}: {error.strerror}.") from None
-
-
-@functools.lru_cache(maxsize=1)
-def _run_file(path: Path, content: bytes) -> Operators:
-    """It runs again only once its `content` has changed."""
-    operators = Operators()
-    try:
-        if (register := runpy.run_path(str(path)).get("register")) is not None:
-            register(operators)
-    except Exception as error:
-        problem = harmless(_describe(error))
-        raise OperatorError(f"{str(path)!r} raised {problem}. Correct that file.") from error
-    if not operators.definitions:
-        raise OperatorError(
-            f"{str(path)!r} adds no operator. It needs a function `register(options)` that calls "
-            "`options.add_operator` or `options.add_numpy_operator`."
-        )
-    return operators
-
-
-def _describe(error: Exception) -> str:
+def describe_error(error: BaseException) -> str:
     """With the line of the user's own code that led to it."""
     package = str(Path(__file__).parents[1])
     frames = traceback.extract_tb(error.__traceback__)
@@ -126,7 +90,7 @@ def live_definition(key: str) -> Definition:
     return _live[key].definition
 
 
-def _make_live(definition: Definition) -> LiveDefinition:
+def make_live(definition: Definition) -> LiveDefinition:
     """Sessions may define one name differently, so a key is numbered."""
     with _choosing_a_key:
         for number in itertools.count():

@@ -83,7 +83,7 @@ def has_same_operators(program: Program, source: Source, options: Options) -> bo
 
     model = load_model(source).with_fixed_dimensions(options)
     options = replace(options, fixed_extents=recipe.fixed_extents)
-    return lower_variant(model, options, dict(recipe.hints)).user_trace == recipe.user_trace
+    return lower_variant(model, options, dict(recipe.hints)).user_needs == recipe.user_trace
 
 
 def needs_child(source: Source) -> bool:

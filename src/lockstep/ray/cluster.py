@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from lockstep.errors import DeviceError, Fail, InvalidArgument, LockstepError
-from lockstep.host.definitions import FILE_VARIABLE
+from lockstep.host.operator_file import FILE_VARIABLE
 from lockstep.serving.listening import is_loopback
 
 _CONNECT_SECONDS = 10

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import os
+import logging
 import threading
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import filelock
 
 from lockstep.api.options import RunOptions
 from lockstep.dtypes import Array, DType
-from lockstep.errors import DeviceError, InvalidArgument, LockstepError
-from lockstep.host.definitions import FILE_VARIABLE
+from lockstep.errors import DeviceError, InvalidArgument, LockstepError, OperatorError
+from lockstep.host.operator_file import file_in_effect
 from lockstep.models.feeds import arrange_feed
-from lockstep.models.loading import model_digest
 from lockstep.models.runner import open_compiled
 from lockstep.program.signature import Port, has_rows
 from lockstep.program.target import Options
@@ -68,7 +66,7 @@ class Model:
         self._device, source = recipe.engine.new_device(gpu), Source(locate_model(recipe.model))
         with _turn_to_compile(recipe.model):
             self._runner = open_compiled(source, self._device, Options(recipe.engine.precision))
-        digest = _with_operators(source.digest)
+        digest = _with_operators(source)
         if recipe.digest not in (None, digest):
             raise InvalidArgument(
                 f"{source.subject} has changed since the first worker loaded it, or its data or "
@@ -134,6 +132,8 @@ class Model:
             self._runner.run(make_feed(self.signature), Control(switch))
         except DeviceError:
             raise
+        except OperatorError as error:
+            logging.getLogger("lockstep").warning("A first run on seeded data failed: %s", error)
         except LockstepError:
             pass
         finally:
@@ -145,15 +145,14 @@ class Model:
             card.synchronize()
 
 
-def present_digest(path: Path) -> str:
-    """What a model that is loaded from there now has in its recipe."""
-    return _with_operators(model_digest(path))
+def _with_operators(source: Source) -> str:
+    """The model's digest, with that of its operators' text and of what their lowerings do."""
+    if (file := file_in_effect()) is None:
+        return source.digest
+    from lockstep.compiler.frontend.load import load_model
+    from lockstep.compiler.lowering.walk import lower_model
 
-
-def _with_operators(digest: str) -> str:
-    if file := os.environ.get(FILE_VARIABLE):
-        return f"{digest}+{hashlib.sha256(Path(file).read_bytes()).hexdigest()}"
-    return digest
+    return f"{source.digest}+{file.digest}+{lower_model(load_model(source), {}).user_trace}"
 
 
 def _tensor_port(port: Port, advice: str) -> TensorPort:

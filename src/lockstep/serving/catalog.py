@@ -18,9 +18,11 @@ from lockstep.errors import (
     LockstepError,
     UnsupportedModel,
 )
+from lockstep.host.operator_file import forget_file
+from lockstep.models.loading import model_digest
 from lockstep.scoring.hardware import local_capacity, serving_workers
 from lockstep.scoring.merging import Merger
-from lockstep.scoring.model import Model, Recipe, present_digest
+from lockstep.scoring.model import Model, Recipe
 from lockstep.serving.batching import Batcher
 from lockstep.serving.metrics import Meters, Metrics
 from lockstep.serving.policy import Policy
@@ -77,6 +79,8 @@ class Catalog:
     def load(self, only: str | None = None) -> dict[str, Exception]:
         """Brings all models, or one, up to date. Returns failures, which change nothing."""
         with self._loading:
+            if self._has_loaded:
+                forget_file()
             listing, failures = self._read(), dict[str, Exception]()
             if only is not None and only not in listing:
                 raise InvalidArgument(f"There is no model {only!r:.100} among {list(listing)}.")
@@ -101,7 +105,8 @@ class Catalog:
 
     def _version(self, name: str, version: str, recipe: Recipe) -> Served:
         present = self.models.get(name, {}).get(version)
-        if present and present.model.recipe.digest == present_digest(Path(recipe.model)):
+        # A model with a user's operators has a longer digest, and so is always loaded anew.
+        if present and present.model.recipe.digest == model_digest(Path(recipe.model)):
             return present
         copies, meters = self._open(recipe), self.metrics.meters(name, version)
         return Served(name, version, copies, self.policy.most_queued, meters)

@@ -1,14 +1,18 @@
-"""uvicorn's HTTP connection, with timeouts for clients that stall outside the application."""
+"""uvicorn's HTTP connection, with the limits and timeouts that lie outside the application."""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import socket
 from typing import Any
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 # The key that a request's scope has from when its last byte has been read.
 HAS_ARRIVED = "lockstep.has_arrived"
+_MOST_HEADER_BYTES = 64 << 10
 
 
 class Connection(HttpToolsProtocol):
@@ -19,7 +23,7 @@ class Connection(HttpToolsProtocol):
 
     def __init__(self, seconds: float, **settings: Any) -> None:
         super().__init__(**settings)
-        self._seconds = seconds
+        self._seconds, self._header_bytes, self._is_declined = seconds, 0, False
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
@@ -29,9 +33,55 @@ class Connection(HttpToolsProtocol):
         self._alarm.cancel()
         super().connection_lost(exc)
 
+    def data_received(self, data: bytes) -> None:
+        self._header_bytes += len(data)
+        try:
+            while data:
+                data = self._parse(data)
+        except httptools.HttpParserError:
+            self.send_400_response("This is no valid HTTP/1.1 request.")
+        if self._header_bytes > _MOST_HEADER_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"Headers may have up to {_MOST_HEADER_BYTES} bytes.")
+
+    def _parse(self, data: bytes) -> bytes:
+        """Returns what has to be parsed again: a request that offers an upgrade, without that.
+
+        Java's client offers HTTP/2 by default, and the parser would skip the request's body.
+        """
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            if not self._is_declined:
+                raise httptools.HttpParserError from None
+            parser, self.parser = self.parser, httptools.HttpRequestParser(self)
+            version = parser.get_http_version().encode()
+            lines = [b"%b %b HTTP/%b" % (parser.get_method(), self.url, version)]
+            lines += [b"%b: %b" % pair for pair in self.headers if pair[0] != b"upgrade"]
+            return b"\r\n".join([*lines, b"", data[upgrade.args[0] :]])
+        return b""
+
+    def on_headers_complete(self) -> None:
+        self._header_bytes = 0
+        self._is_declined = self.parser.should_upgrade() and b"upgrade" in dict(self.headers)
+        if not self._is_declined:
+            super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._header_bytes = 0
+        super().on_body(body)
+
     def on_message_complete(self) -> None:
-        self.scope[HAS_ARRIVED] = True  # type: ignore[literal-required]
-        super().on_message_complete()
+        if not self._is_declined:
+            self.scope[HAS_ARRIVED] = True  # type: ignore[literal-required]
+            super().on_message_complete()
+
+    def shutdown(self) -> None:
+        own = self.transport.get_extra_info("socket")
+        super().shutdown()
+        # TLS would wait half a minute for the goodbye of a client that is not listening.
+        if self.scheme == "https" and self.transport.is_closing() and own is not None:
+            with contextlib.suppress(OSError), own.dup() as same:
+                same.shutdown(socket.SHUT_RD)
 
     def on_response_complete(self) -> None:
         if self.pipeline:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from http import HTTPStatus
 
-from lockstep.errors import InvalidArgument, OutOfMemory, UnsupportedModel
+from lockstep.errors import InvalidArgument, OperatorError, OutOfMemory, UnsupportedModel
 
 _log = logging.getLogger("lockstep")
 
@@ -31,5 +31,7 @@ def refusal_for(error: Exception) -> Refusal:
     if isinstance(error, OutOfMemory):
         return Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, str(error))
     _log.error("A request failed.", exc_info=error)
-    cause = f"lockstep failed with {type(error).__name__}: {error}"
-    return Refusal(HTTPStatus.INTERNAL_SERVER_ERROR, cause)
+    blame = (
+        "" if isinstance(error, OperatorError) else f"lockstep failed with {type(error).__name__}: "
+    )
+    return Refusal(HTTPStatus.INTERNAL_SERVER_ERROR, f"{blame}{error}")

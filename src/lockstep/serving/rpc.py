@@ -72,8 +72,10 @@ _CODES = {
 # Clients refuse trailers above 8 KiB, and a character may take nine bytes in them.
 _MOST_DETAILS = 800
 _LARGEST_MESSAGE_BYTES = 2**31 - 1
+# Their requests have no fields.
+_OPEN_TO_ALL = ("ServerLive", "ServerReady")
 
-_Method = Callable[[Any, str | None], Awaitable[dict[str, Any]]]
+_Method = Callable[[Any], Awaitable[dict[str, Any]]]
 
 
 def new_server(catalog: Catalog, budget: Budget) -> Any:
@@ -94,20 +96,19 @@ def new_server(catalog: Catalog, budget: Budget) -> Any:
         "ModelMetadata": service.model_metadata,
         "ModelInfer": service.infer,
     }
-    handlers = {name: _handler(name, x, policy.seconds) for name, x in methods.items()}
+    handlers = {name: _handler(name, x, catalog) for name, x in methods.items()}
     generic = grpc.method_handlers_generic_handler(_SERVICE, handlers)
     return grpc.aio.server(handlers=[generic], options=list(options.items()))
 
 
-def _handler(name: str, method: _Method, seconds: float) -> Any:
+def _handler(name: str, method: _Method, catalog: Catalog) -> Any:
     """The request is read as a stream, which is the same on the wire, to time a slow one out."""
     asked, answered = MESSAGES[f"{name}Request"], MESSAGES[f"{name}Response"]
 
     async def handle(_: Any, context: Any) -> bytes:
         try:
-            request = _parse(asked, await asyncio.wait_for(context.read(), seconds))
-            authorization = dict(context.invocation_metadata()).get("authorization")
-            return bytes(answered(**await method(request, authorization)).SerializeToString())
+            content = b"" if name in _OPEN_TO_ALL else await _receive(name, catalog, context)
+            return bytes(answered(**await method(_parse(asked, content))).SerializeToString())
         except TimeoutError:
             code, cause = grpc.StatusCode.DEADLINE_EXCEEDED, "The request did not arrive in time."
         except Exception as error:
@@ -117,6 +118,15 @@ def _handler(name: str, method: _Method, seconds: float) -> Any:
         raise AssertionError("`abort` raises")
 
     return grpc.stream_unary_rpc_method_handler(handle)
+
+
+async def _receive(name: str, catalog: Catalog, context: Any) -> Any:
+    """Only a client with the token has its request read, which takes memory."""
+    try:
+        catalog.policy.authorize(dict(context.invocation_metadata()).get("authorization"))
+    except Refusal as refusal:
+        raise catalog.refuse("grpc", None, refusal) if name == "ModelInfer" else refusal from None
+    return await asyncio.wait_for(context.read(), catalog.policy.seconds)
 
 
 def _parse(kind: Any, content: Any) -> Any:
@@ -130,34 +140,30 @@ class _Service:
     def __init__(self, catalog: Catalog, budget: Budget) -> None:
         self._catalog, self._budget, self._policy = catalog, budget, catalog.policy
 
-    async def live(self, request: Any, authorization: str | None) -> dict[str, Any]:
+    async def live(self, request: Any) -> dict[str, Any]:
         return {"live": True}
 
-    async def ready(self, request: Any, authorization: str | None) -> dict[str, Any]:
+    async def ready(self, request: Any) -> dict[str, Any]:
         with contextlib.suppress(Refusal):
             self._catalog.require_ready()
             return {"ready": True}
         return {"ready": False}
 
-    async def model_ready(self, request: Any, authorization: str | None) -> dict[str, Any]:
-        self._policy.authorize(authorization)
+    async def model_ready(self, request: Any) -> dict[str, Any]:
         with contextlib.suppress(Refusal):
             self._catalog.find(request.name, request.version)
             return {"ready": True}
         return {"ready": False}
 
-    async def server_metadata(self, request: Any, authorization: str | None) -> dict[str, Any]:
-        self._policy.authorize(authorization)
+    async def server_metadata(self, request: Any) -> dict[str, Any]:
         return SERVER
 
-    async def model_metadata(self, request: Any, authorization: str | None) -> dict[str, Any]:
-        self._policy.authorize(authorization)
+    async def model_metadata(self, request: Any) -> dict[str, Any]:
         return self._catalog.metadata(request.name, request.version)
 
-    async def infer(self, request: Any, authorization: str | None) -> dict[str, Any]:
+    async def infer(self, request: Any) -> dict[str, Any]:
         start, served = time.perf_counter(), None
         try:
-            self._policy.authorize(authorization)
             served = self._catalog.find(request.model_name, request.model_version)
             answer = await self._run(request, served)
         except Exception as error:

@@ -84,12 +84,21 @@ class _Lifetime:
         self._catalog.is_draining = True
         self._reloading.set()
         if rpc is not None:
-            await rpc.stop(MOST_DRAINING_SECONDS)
+            await self._drain(rpc)
         await http
         # A run goes on even if its client has left.
         while self._catalog.metrics.has_queued():
             await asyncio.sleep(_LAST_ARRIVALS_SECONDS)
         await loading
+
+    async def _drain(self, rpc: Any) -> None:
+        """After the last run, gRPC's clients have their timeout for taking the answers."""
+        stopped, quiet = asyncio.create_task(rpc.stop(MOST_DRAINING_SECONDS)), 0.0
+        while not stopped.done() and quiet <= self._catalog.policy.seconds:
+            await asyncio.wait([stopped], timeout=_LAST_ARRIVALS_SECONDS)
+            quiet = 0 if self._catalog.metrics.has_queued() else quiet + _LAST_ARRIVALS_SECONDS
+        await rpc.stop(0)
+        await stopped
 
     def _stop(self) -> None:
         self._stopping.set()

@@ -18,7 +18,8 @@ import numpy as np
 
 from lockstep.dtypes import Array, DType
 from lockstep.errors import Fail, InvalidGraph, LockstepError, NoSuchFile, unreadable
-from lockstep.host.definitions import Operators, definitions_in_effect
+from lockstep.host.definitions import Operators
+from lockstep.host.operator_file import definitions_in_effect
 from lockstep.program.program import Weight
 from lockstep.store.copies import copy_of
 from lockstep.store.engine import EngineFile, is_engine

@@ -28,6 +28,8 @@ from lockstep.dtypes import DType
 from lockstep.errors import InvalidGraph, UnsupportedModel
 from lockstep.text import harmless
 
+_CHECK_THE_INPUT = "Check the input that holds it"
+
 
 @dataclass
 class Scope:
@@ -221,14 +223,18 @@ class Emitter:
         site = self._fault_site("index {index} is out of range (valid: {valid})")
         return ex.to_size(ex.checked(index, extent, ex.TRUE, site))
 
-    def checked_position(self, value: Expr, extent: Size, name: str = "index") -> Size:
+    def checked_position(
+        self, value: Expr, extent: Size, name: str = "index", advice: str = _CHECK_THE_INPUT
+    ) -> Size:
         """Like `checked_index`, for a position or a length, which is never negative."""
         value = ex.cast(value, DType.INT64)
         if (known := _known_at_launch(value)) is not None:
             problem = f"{name} {{}} is out of range (valid: from 0 to {{}})"
             self.require(ex.within(known, extent), problem, known, extent - 1)
             return known
-        site = self._fault_site(name + " {position} is out of range (valid: from 0 to {last})")
+        site = self._fault_site(
+            name + " {position} is out of range (valid: from 0 to {last})", advice
+        )
         beyond_the_start = ex.select(value < 0, value - extent, value)
         return ex.to_size(ex.checked(beyond_the_start, extent, ex.TRUE, site))
 
@@ -241,9 +247,9 @@ class Emitter:
         zero = ex.checked(ex.const(0, DType.INT64), 0, is_bad, self._fault_site(problem))
         return ex.select(ex.equal(zero, 0), value, 0)
 
-    def _fault_site(self, problem: str) -> sizes.FaultSite:
+    def _fault_site(self, problem: str, advice: str = _CHECK_THE_INPUT) -> sizes.FaultSite:
         """Where kernels record a bad value. `problem` may have the fields of `describe_fault`."""
-        message = f"{_without_fields(self.label)}: {problem}. Check the input that holds it."
+        message = f"{_without_fields(self.label)}: {problem}. {advice}."
         return sizes.FaultSite(message, 0, sizes.INT64_MAX)
 
     def _settled(self, condition: Expr) -> bool | None:

@@ -12,12 +12,13 @@ import numpy as np
 
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
-from lockstep.compiler.ir.expressions import Expr, Operand, Tensor
+from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.scalar_ops import SCALAR_OPS
 from lockstep.compiler.ir.sizes import Shape, Size
 from lockstep.compiler.ir.text import format_expression
-from lockstep.compiler.ir.traversal import postorder
+from lockstep.compiler.ir.traversal import loads_in, postorder
 from lockstep.compiler.lowering.builder import Builder
+from lockstep.compiler.lowering.user_values import on_values, unwrapped, wrapped
 from lockstep.dtypes import DType
 
 # Lowers a standard operator, given its name, inputs, attributes and the number of its outputs.
@@ -39,24 +40,28 @@ class UserTensor:
 
     def __init__(self, tensor: Tensor, builder: Builder) -> None:
         self._tensor, self._builder = tensor, builder
-        self.shape, self.ndim, self.dtype = tensor.shape, tensor.rank, tensor.dtype.numpy
+        self.shape = tuple(map(wrapped, tensor.shape))
+        self.ndim, self.dtype = tensor.rank, tensor.dtype.numpy
 
-    def __getitem__(self, at: Any) -> Expr:
+    def __getitem__(self, at: Any) -> Any:
         """An element. An index outside the tensor fails the run."""
         pairs = self._positions(at)
-        checked = [
-            x if _is_inside(x, extent) else self._builder.checked_position(ex.scalar(x), extent)
-            for x, extent in pairs
-        ]
+        checked = tuple(x if _is_inside(x, n) else self._checked(x, n) for x, n in pairs)
         risky = [extent for x, extent in pairs if not _is_inside(x, extent)]
-        return ex.load(self._tensor, tuple(checked), ex.all_of(ex.less(0, x) for x in risky))
+        return wrapped(ex.load(self._tensor, checked, ex.all_of(ex.less(0, x) for x in risky)))
 
-    def get(self, at: Any, default: Operand = 0) -> Expr:
+    def _checked(self, index: Size, extent: Size) -> Size:
+        if loads_in(value := ex.scalar(index)):
+            return self._builder.checked_position(value, extent)
+        advice = "Correct the lowering that was added for it, or read with `get`"
+        return self._builder.checked_position(value, extent, "its lowering's index", advice)
+
+    def get(self, at: Any, default: Any = 0) -> Any:
         """An element, or `default` outside the tensor."""
         pairs = self._positions(at)
         is_inside = ex.all_of(ex.within(x, extent) for x, extent in pairs)
         element = ex.load(self._tensor, tuple(x for x, _ in pairs), is_inside)
-        return ex.select(is_inside, element, default)
+        return wrapped(ex.select(is_inside, element, unwrapped(default)))
 
     def __iter__(self) -> Any:
         raise TypeError("a tensor is not iterable")
@@ -67,7 +72,7 @@ class UserTensor:
             raise TypeError("only a NumPy function can read strings or containers")
         if len(indices) != self.ndim:
             raise TypeError(f"a tensor of rank {self.ndim} was given {len(indices)} indices")
-        return list(zip(map(as_size, indices), self.shape, strict=True))
+        return list(zip(map(as_size, indices), self._tensor.shape, strict=True))
 
 
 class UserBuilder:
@@ -76,19 +81,21 @@ class UserBuilder:
     def __init__(self, builder: Builder, standard: Standard, note: Callable[..., None]) -> None:
         self._builder, self._standard, self._note = builder, standard, note
 
-    def map(self, shape: Iterable[Size], dtype: Any, element: Callable[..., Operand]) -> UserTensor:
+    def map(self, shape: Iterable[Any], dtype: Any, element: Callable[..., Any]) -> UserTensor:
         """The tensor that has `element(i, j, ...)` at `i, j, ...`."""
         shape, dtype = self._shape(shape), as_dtype(dtype)
-        tensor = self._builder.map(dtype, shape, lambda *at: self._noted(element(*at), dtype))
+        tensor = self._builder.map(
+            dtype, shape, lambda *at: self._noted(element(*map(wrapped, at)), dtype)
+        )
         return self._wrapped(tensor)
 
     def reduce(
         self,
         operation: str,
-        shape: Iterable[Size],
-        over: Iterable[Size],
+        shape: Iterable[Any],
+        over: Iterable[Any],
         dtype: Any,
-        term: Callable[..., Operand],
+        term: Callable[..., Any],
     ) -> UserTensor:
         """The tensor that combines `term(i, j, ..., r, s, ...)` over all `r, s, ...` in `over`."""
         if operation not in _REDUCTIONS:
@@ -96,9 +103,11 @@ class UserBuilder:
         shape, over, dtype = self._shape(shape), self._shape(over), as_dtype(dtype)
         self._note(operation, over)
         wide = dtype.computed
-        total = self._builder.reduce(
-            _REDUCTIONS[operation], wide, shape, over, lambda i, r: self._noted(term(*i, *r), wide)
-        )
+
+        def body(at: Shape, along: Shape) -> Expr:
+            return self._noted(term(*map(wrapped, at + along)), wide)
+
+        total = self._builder.reduce(_REDUCTIONS[operation], wide, shape, over, body)
         return self._wrapped(self._builder.map(dtype, shape, lambda *at: total[at]))
 
     def constant(self, values: Any) -> UserTensor:
@@ -114,33 +123,33 @@ class UserBuilder:
         results = list(map(self._wrapped, self._standard(operator, tensors, attributes, outputs)))
         return results[0] if outputs == 1 else results[:outputs]
 
-    def require(self, condition: Expr | bool, problem: str) -> None:
+    def require(self, condition: Any, problem: str) -> None:
         """A condition on sizes. A run that breaks it fails with the node's name and `problem`."""
         holds = self._noted(condition, DType.BOOL)
         self._note(problem)
         self._builder.require(holds, problem.replace("{", "{{{{").replace("}", "}}}}"))
 
     @staticmethod
-    def apply(function: str, *values: Operand) -> Expr:
+    def apply(function: str, *values: Any) -> Any:
         if function not in _FUNCTIONS:
             raise ValueError(f"{function!r} is none of the functions {_FUNCTIONS}")
-        return ex.apply(function, *values)
+        return on_values(ex.apply)(function, *values)
 
     @staticmethod
-    def cast(value: Operand, dtype: Any) -> Expr:
-        return ex.cast(ex.scalar(value, as_dtype(dtype)), as_dtype(dtype))
+    def cast(value: Any, dtype: Any) -> Any:
+        return wrapped(ex.cast(ex.scalar(unwrapped(value), as_dtype(dtype)), as_dtype(dtype)))
 
-    where, equal, less = staticmethod(ex.select), staticmethod(ex.equal), staticmethod(ex.less)
+    where = staticmethod(on_values(ex.select))
 
-    def _shape(self, extents: Iterable[Size]) -> Shape:
+    def _shape(self, extents: Iterable[Any]) -> Shape:
         shape = tuple(map(as_size, extents))
         for extent in shape:
             self._builder.require(ex.at_most(0, extent), "its lowering gives the extent {}", extent)
         return tuple(sizes.maximum(extent, 0) for extent in shape)
 
-    def _noted(self, value: Operand, dtype: DType) -> Expr:
+    def _noted(self, value: Any, dtype: DType) -> Expr:
         """The value, with a check of each integer divisor in it."""
-        self._note(format_expression(expression := ex.scalar(value, dtype)))
+        self._note(format_expression(expression := ex.scalar(unwrapped(value), dtype)))
         for node in postorder([expression]):
             if isinstance(node, ex.Apply) and node.name in ("div", "rem") and node.dtype.is_integer:
                 is_zero = ex.equal(node.operands[1], 0)
@@ -163,6 +172,7 @@ def as_dtype(given: Any) -> DType:
 
 
 def as_size(given: Any) -> Size:
+    given = unwrapped(given)
     if isinstance(given, Expr) and given.dtype.is_integer:
         return ex.to_size(given)
     if not isinstance(given, int | np.integer | sizes.Symbolic):

@@ -21,18 +21,19 @@ from lockstep.compiler.lowering.user_builder import (
     tensor_of,
 )
 from lockstep.errors import LockstepError
-from lockstep.host.definitions import Function, LiveDefinition
+from lockstep.host.definitions import USER_ERRORS, Function, LiveDefinition
 from lockstep.host.functions.numpy_operators import ANY_EXTENT
 
 
 class Trace:
     """A digest of all that users' definitions have done in one lowering of a model.
 
-    Their source would not identify them, as a function may depend on any state or file.
+    Their source would not identify them, as a function may depend on any state or file. `keys`
+    are those of the NumPy functions, which differ with what else a process has defined.
     """
 
     def __init__(self) -> None:
-        self.digest = ""
+        self.digest = self.keys = ""
 
     def note(self, *facts: object) -> None:
         digest = hashlib.sha256(self.digest.encode())
@@ -70,7 +71,7 @@ def lower_user_operator(
             results = list(map(tensor_of, returned if is_list else [returned]))
     except (LockstepError, Undecided, Fork, RecursionError):
         raise
-    except Exception as error:
+    except USER_ERRORS as error:
         raise definition.failure(label, error) from error
     if len(results) < needed and any(b.node.outputs[len(results) :]):
         raise definition.failure(label, f"gives {len(results)} outputs, but the node has {needed}")
@@ -110,7 +111,8 @@ def _host_step(
         (as_dtype(dtype), [None if x is None else as_size(x) for x in shape])
         for shape, dtype in declare(*inputs, **attributes)
     ]
-    trace.note(live.key, declared)
+    trace.note(live.definition.name, declared)
+    trace.keys += live.key
     arrays = [tensor_of(x) for x in inputs if x is not None]
     positions = [None if x is None else arrays.index(tensor_of(x)) for x in inputs]
     tensors = {name: x for name, x in attributes.items() if isinstance(x, np.ndarray)}

@@ -50,6 +50,12 @@ class Lowered:
     labels: tuple[str, ...]
     # Identifies what users' own operators have added. It is empty if they have had no part.
     user_trace: str = ""
+    numpy_keys: str = ""
+
+    @property
+    def user_needs(self) -> str:
+        """What must be the same for a stored Program to run."""
+        return self.user_trace + self.numpy_keys
 
 
 def lower_model(model: Model, hints: Mapping[str, int]) -> Lowered:
@@ -150,6 +156,7 @@ class Walk:
             strings=builder.strings.strings,
             labels=self._model.labels,
             user_trace=self._trace.digest,
+            numpy_keys=self._trace.keys,
         )
 
     def _input(self, position: int, port: Port, solved: Mapping[Leaf, Size]) -> Tensor | None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from lockstep.dtypes import Array, DType
 from lockstep.host.calling import host_function
-from lockstep.host.definitions import live_definition
+from lockstep.host.definitions import USER_ERRORS, live_definition
 from lockstep.host.objects import as_strings
 
 ANY_EXTENT = -1
@@ -37,7 +37,7 @@ def call_numpy_operator(
     try:
         returned = definition.function(*arguments, **keywords)
         outputs = list(map(np.array, returned if isinstance(returned, tuple) else [returned]))
-    except Exception as error:
+    except USER_ERRORS as error:
         raise definition.failure(label, error) from error
     if len(outputs) != len(declared):
         problem = f"returned {len(outputs)} arrays, but `outputs` declares {len(declared)}"
