@@ -2,11 +2,14 @@
 
 import errno
 import io
+import itertools
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as parquet
 import pytest
@@ -14,6 +17,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support.models import random
 from support.scoring import expected, sample, save, write_rows
 
+from lockstep import Fail, InvalidArgument
+from lockstep.batch.columns import read_block, read_cell
 from lockstep.batch.finding import take_inventory
 from lockstep.batch.parts import PartWriter, unify_types
 from lockstep.batch.pieces import cut, read_footers
@@ -35,6 +40,61 @@ def writer(tmp_path, source):
 def pieces_of(source, output, size):
     found = take_inventory(DiskPlace(source), DiskPlace(output))
     return cut(read_footers(found), found.feeds, size)
+
+
+@pytest.mark.parametrize("change", [lambda x: write_rows(x, range(9, -1, -1)), Path.unlink])
+def test_an_input_that_changes_during_a_job_stops_it(tmp_path, source, writer, change):
+    write_rows(source / "a.parquet", range(10))
+    first, second, *_ = pieces_of(source, tmp_path / "out", 4)
+    writer.write(first)
+    change(source / "a.parquet")
+    with pytest.raises(Fail, match=r"a\.parquet' has changed since the job began"):
+        writer.write(second)
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        pd.RangeIndex(1000, 1020, 2, name="user"),
+        pd.RangeIndex(0, 10, name="big"),
+        pd.RangeIndex(0, 10),
+        pd.Index(list("abcdefghij"), name="letter"),
+    ],
+)
+def test_a_data_frame_keeps_its_index_and_types(tmp_path, source, writer, index):
+    big = pd.array([2**53 + 1, None] * 5, "Int64")
+    frame = pd.DataFrame({"ids": list(map(sample, range(10))), "big": big}, index)
+    frame[:6].to_parquet(source / "a.parquet")
+    frame[6:].to_parquet(source / "b.parquet")
+    for piece in pieces_of(source, tmp_path / "out", 4):
+        assert not writer.write(piece)
+    result = pd.read_parquet(tmp_path / "out")
+    assert list(result) == ["big", "y", "error"]
+    pd.testing.assert_series_equal(result["big"], frame["big"])
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_tensors_with_permuted_axes_are_read_rightly_or_refused(order):
+    stored = np.arange(48, dtype=np.float32).reshape(2, 2, 3, 4)
+    kind = pa.fixed_shape_tensor(pa.float32(), [2, 3, 4], permutation=order)
+    cells = pa.ExtensionArray.from_storage(
+        kind, pa.FixedSizeListArray.from_arrays(stored.ravel(), 24)
+    )
+    for read in (
+        lambda: read_block("x", pa.chunked_array([cells]))[1],
+        lambda: read_cell("x", cells[1]),
+    ):
+        if order in [(1, 2, 0), (2, 0, 1)]:
+            with pytest.raises(InvalidArgument, match="permutation"):
+                read()
+        else:
+            assert_array_equal(read(), stored[1].transpose(order), strict=True)
+
+
+def test_a_folder_that_names_a_new_column_is_refused(tmp_path, source, crew, capsys):
+    write_rows(source / "y=1" / "a.parquet", range(3))
+    assert main(["batch", str(save(tmp_path)), str(source), "--output", str(tmp_path / "o")]) == 2
+    assert "'y=1' names a column" in capsys.readouterr().err
 
 
 def test_each_row_comes_out_once_though_pieces_are_scored_twice(tmp_path, source, writer):

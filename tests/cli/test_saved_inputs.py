@@ -65,6 +65,7 @@ def test_several_inputs_go_by_name_and_test_data_also_by_order(run):
 
 def test_what_is_ambiguous_or_lossy_is_refused(run):
     np.save("a.npy", X)
+    Path("several.npy").write_bytes(Path("a.npy").read_bytes() * 2)
     np.savez("two.npz", X, [2])
     np.savez("half.npz", x=X, k=[2.5])
     np.savez("bytes.npz", x=np.uint8([[1, 2]]), k=[2])
@@ -81,6 +82,7 @@ def test_what_is_ambiguous_or_lossy_is_refused(run):
     for name, text in texts.items():
         Path(name).write_text(text)
     causes = {
+        "several.npy": "More follows its first array",
         "a.npy": "which of the model's inputs ['x', 'k']",
         "two.npz": "which of the model's inputs",
         "half.npz": "cannot hold 2.5",

@@ -67,6 +67,22 @@ def take_inventory(source: Place, output: Place, *, takes_images: bool = False) 
     return search.found
 
 
+def stamp_of(file: Place) -> str | None:
+    """None if the file is gone. The inventory's may differ, as a listing has finer times."""
+    status = file.status()
+    return _head_and_stamp(file, status)[1] if status.kind == "file" else None
+
+
+def _head_and_stamp(file: Place, status: Status) -> tuple[bytes, str]:
+    with file.open() as opened:
+        head = tail = opened.read(_TAIL_BYTES)
+        if status.size > _TAIL_BYTES:
+            opened.seek(status.size - _TAIL_BYTES)
+            tail = opened.read(_TAIL_BYTES)
+    digest = hashlib.sha256(head + tail).hexdigest()[:16]
+    return head[:HEAD_BYTES], f"{status.size}-{status.modified_ns}-{digest}"
+
+
 class _Search:
     def __init__(self, found: Inventory, output: str, given: str, takes_images: bool) -> None:
         self.found, self._output, self._given = found, output, given
@@ -124,15 +140,9 @@ class _Search:
         """The file's first bytes, and its stamp."""
         path, status = file
         try:
-            with (self.found.root / path).open() as opened:
-                head = tail = opened.read(_TAIL_BYTES)
-                if status.size > _TAIL_BYTES:
-                    opened.seek(status.size - _TAIL_BYTES)
-                    tail = opened.read(_TAIL_BYTES)
+            return _head_and_stamp(self.found.root / path, status)
         except OSError as error:
             return error
-        digest = hashlib.sha256(head + tail).hexdigest()[:16]
-        return head[:HEAD_BYTES], f"{status.size}-{status.modified_ns}-{digest}"
 
     def _sort_file(self, path: str, head: bytes) -> bool:
         """Returns whether it is to be scored."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from lockstep.batch.finding import Failure, Inventory, take_inventory
@@ -95,6 +95,7 @@ def _plan(
     for path in [path for path, footer in footers.items() if footer.columns in check.unfit]:
         found.fail(path, check.unfit[footers.pop(path).columns])
     _require_input(job, found, footers)
+    _require_own_names(footers, check.added)
     pinned = replace(assignment, recipe=replace(job.recipe, digest=check.digest))
     return pinned, cut(footers, found.feeds, job.recipe.batch_size)
 
@@ -109,6 +110,16 @@ def _require_input(job: Job, found: Inventory, footers: dict[str, Footer]) -> No
     first, count = found.failures[0], len(found.failures)
     others = f" None of the {count:,} files can be scored." if count > 1 else ""
     raise InvalidArgument(f"{first.file}: {first.error}{others}")
+
+
+def _require_own_names(paths: Iterable[str], added: list[str]) -> None:
+    """Readers take a folder such as year=2024 for a column."""
+    folders = {folder for path in paths for folder in path.split("/")[:-1] if "=" in folder}
+    if clashing := sorted(x for x in folders if x.partition("=")[0] in added):
+        raise InvalidArgument(
+            f"The folder {clashing[0]!r} names a column that the result would have twice. Tell "
+            "the new names apart with --prefix."
+        )
 
 
 def _manifest(assignment: Assignment, found: Inventory, pieces: list[Piece]) -> Manifest:

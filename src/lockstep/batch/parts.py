@@ -13,13 +13,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as parquet
 
-from lockstep.batch.finding import Failure, Feed
+from lockstep.batch.finding import Failure, Feed, stamp_of
+from lockstep.batch.frames import notes_on, with_index_column
 from lockstep.batch.pieces import Feeds, Piece, Rows
 from lockstep.batch.places import Place
 from lockstep.batch.results import Receipt, Results
 from lockstep.batch.scorer import Scorer
 from lockstep.batch.tables import opened, read_group
-from lockstep.errors import InvalidArgument, LockstepError
+from lockstep.errors import Fail, InvalidArgument, LockstepError
 from lockstep.scoring.merging import Outcome, as_outcome
 from lockstep.scoring.model import Tensors
 from lockstep.tools.archives import add_arrays
@@ -71,22 +72,33 @@ class PartWriter:
 
     def _write_rows(self, piece: Rows) -> Receipt:
         file, sizes = self._root / piece.file, {}
-        if isinstance(table := self._read_rows(piece), Exception):
-            # A store that is out of reach raises here, and stops the job, which can resume.
-            file.status()
+        table, first = self._read_rows(piece), piece.group_start + piece.start
+        # A store that is out of reach raises here too, and stops the job, which can resume.
+        if stamp_of(file) != piece.stamp:
+            raise Fail(
+                f"The input {str(file)!r} has changed since the job began, so rows could be lost "
+                "or repeated. Start anew, with a new output folder."
+            )
+        if isinstance(table, Exception):
             errors = [f"Row group {piece.group} cannot be read: {table}"] * piece.count
         else:
             try:
-                with self._scoring:
-                    result = self.scorer.score_table(table)
+                result = self._score(
+                    with_index_column(table, first) if piece.keeps_index else table
+                )
                 sizes[piece.result] = _write_table(self._results, piece.result, result)
             except (pa.ArrowException, InvalidArgument) as error:
                 errors = [f"The result cannot be written: {error}"] * piece.count
             else:
                 errors = result.columns[-1].to_pylist()
-        first = piece.group_start + piece.start
         failures = [Failure(str(file), row, x) for row, x in enumerate(errors, first) if x]
         return Receipt(sizes, failures)
+
+    def _score(self, table: Any) -> Any:
+        with self._scoring:
+            result = self.scorer.score_table(table)
+        kept = self.scorer.passed_through(table.column_names)
+        return result.replace_schema_metadata(notes_on(table.schema, kept) or None)
 
     def _write_feeds(self, piece: Feeds) -> Receipt:
         contents = list(self._root.map(self._read_feed, piece.feeds))

@@ -6,7 +6,8 @@ import functools
 import posixpath
 from dataclasses import dataclass
 
-from lockstep.batch.finding import Feed, Inventory
+from lockstep.batch.finding import Feed, Inventory, stamp_of
+from lockstep.batch.frames import has_keys_in_a_range
 from lockstep.batch.places import Place
 from lockstep.batch.tables import opened
 from lockstep.errors import InvalidArgument
@@ -19,7 +20,8 @@ _WANTED_PIECES, _MOST_BATCHES = 64, 32
 class Rows:
     """Rows from `start` on in a row group, whose own first row is `group_start` in the file.
 
-    The group is cut every `step` rows.
+    The group is cut every `step` rows. `stamp` is the file's as it was cut. With `keeps_index`, a
+    range index of pandas becomes a column.
     """
 
     number: int
@@ -29,6 +31,8 @@ class Rows:
     start: int
     count: int
     step: int
+    stamp: str | None
+    keeps_index: bool
 
     @property
     def result(self) -> str:
@@ -55,6 +59,8 @@ class Footer:
 
     columns: tuple[str, ...]
     groups: list[int]
+    stamp: str | None
+    has_keys_in_a_range: bool
 
 
 def read_footers(found: Inventory) -> dict[str, Footer]:
@@ -70,14 +76,20 @@ def read_footers(found: Inventory) -> dict[str, Footer]:
 
 def _read_footer(root: Place, path: str) -> Footer | Exception:
     try:
+        stamp = stamp_of(root / path)
         with opened(root / path) as file:
-            metadata, columns = file.metadata, tuple(file.schema_arrow.names)
+            metadata, schema = file.metadata, file.schema_arrow
             groups = [metadata.row_group(x).num_rows for x in range(metadata.num_row_groups)]
     except Exception as error:  # Arrow's errors for damaged files have no common base.
         return error
     if sum(groups) != metadata.num_rows or min(groups, default=0) < 0:
         return InvalidArgument(f"its row groups do not add up to its {metadata.num_rows} rows.")
-    return Footer(columns=columns, groups=groups)
+    return Footer(
+        columns=tuple(schema.names),
+        groups=groups,
+        stamp=stamp,
+        has_keys_in_a_range=has_keys_in_a_range(schema),
+    )
 
 
 def cut(footers: dict[str, Footer], feeds: list[Feed], batch_size: int) -> list[Piece]:
@@ -85,12 +97,26 @@ def cut(footers: dict[str, Footer], feeds: list[Feed], batch_size: int) -> list[
     batches = sum(sum(x.groups) for x in footers.values()) // (_WANTED_PIECES * batch_size)
     step = min(max(batches, 1), _MOST_BATCHES) * batch_size
     pieces: list[Piece] = []
+    # All parts of a folder need the same columns.
+    keeps_index = any(x.has_keys_in_a_range for x in footers.values())
     for file, footer in footers.items():
         first = 0
         for group, rows in enumerate(footer.groups):
             for start in range(0, rows, step):
                 count = min(step, rows - start)
-                pieces.append(Rows(len(pieces), file, group, first, start, count, step))
+                pieces.append(
+                    Rows(
+                        number=len(pieces),
+                        file=file,
+                        group=group,
+                        group_start=first,
+                        start=start,
+                        count=count,
+                        step=step,
+                        stamp=footer.stamp,
+                        keeps_index=keeps_index,
+                    )
+                )
             first += rows
     for start in range(0, len(feeds), batch_size):
         pieces.append(Feeds(len(pieces), tuple(feeds[start : start + batch_size])))

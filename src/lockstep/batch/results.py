@@ -35,7 +35,7 @@ class Manifest:
 
     def difference_from(self, old: Manifest) -> str | None:
         if self.model != old.model:
-            return "the model has changed"
+            return "the model has changed, or its operators have"
         for option, value in self.settings.items():
             if old.settings.get(option) != value:
                 return f"{option} was {old.settings.get(option)}, and is now {value}"

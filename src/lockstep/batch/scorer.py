@@ -39,14 +39,15 @@ class Scorer:
             raise InvalidArgument(f"There are several columns named {repeated}. Rename them.")
         inputs = [port.name for port in self.model.inputs_among(names)]
         others = [name for name in names if name not in inputs]
-        added = [*(port.name for port in self.model.outputs), *extra]
-        result = [*others, *(self.layout.prefix + name for name in added)]
-        if twice := _repeated(result):
+        if twice := _repeated([*others, *self.added(extra)]):
             raise InvalidArgument(
                 f"The result would have {twice} twice. Tell the new names apart with --prefix, "
                 "or `prefix` in Python."
             )
         return others
+
+    def added(self, extra: Sequence[str] = ()) -> list[str]:
+        return [self.layout.prefix + x for x in (*(x.name for x in self.model.outputs), *extra)]
 
     def score_feeds(self, feeds: Sequence[Outcome]) -> list[Outcome]:
         """The outcome of each feed. An error in the place of a feed stays there."""
@@ -69,8 +70,7 @@ class Scorer:
         if blocks is None:
             added = self._score_rows(columns, len(table))
         else:
-            names = [self.layout.prefix + port.name for port in self.model.outputs]
-            added = dict(zip(names, blocks, strict=True))
+            added = dict(zip(self.added(), blocks, strict=True))
             added[f"{self.layout.prefix}error"] = pa.nulls(len(table), pa.string())
         # The fields are kept too, since the metadata of one may say what its values mean.
         fields = [*kept.schema, *(pa.field(name, x.type) for name, x in added.items())]
@@ -82,7 +82,7 @@ class Scorer:
             outcomes = list(map(_one_sample, outcomes))
         outcomes = _of_one_rank(list(map(_with_valid_text, outcomes)))
         added = {}
-        for name in (self.layout.prefix + port.name for port in self.model.outputs):
+        for name in self.added():
             cells = [None if isinstance(x, LockstepError) else x[name] for x in outcomes]
             added[name] = make_column(cells)
         errors = [harmless(str(x)) if isinstance(x, LockstepError) else None for x in outcomes]

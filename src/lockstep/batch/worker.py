@@ -51,9 +51,10 @@ class Assignment:
 
 @dataclass(frozen=True)
 class Check:
-    """The model's digest, and why tables with certain columns would fail in every row."""
+    """The model's digest, the columns that it adds, and why certain tables would fail whole."""
 
     digest: str
+    added: list[str]
     unfit: dict[Columns, str]
 
 
@@ -95,7 +96,7 @@ class Worker:
             except InvalidArgument as error:
                 unfit[columns] = str(error)
         assert scorer.model.recipe.digest is not None
-        return Check(scorer.model.recipe.digest, unfit)
+        return Check(scorer.model.recipe.digest, scorer.added(["error"]), unfit)
 
     def score(self, piece: Piece) -> Report:
         with self._collecting_warnings():

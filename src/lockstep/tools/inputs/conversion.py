@@ -16,7 +16,7 @@ MOST_AXES = 32
 
 
 def convert(name: str, values: Array, dtype: DType) -> Array:
-    """Values in an input's type. Floats are rounded. Any other change of a value is an error."""
+    """Values in an input's type. They may be rounded to a float, and change in no other way."""
     if dtype is DType.STRING:
         texts = values.astype(object)
         if not all(isinstance(text, str | bytes) for text in texts.flat):

@@ -57,8 +57,7 @@ def parse_file(content: bytes, images: ImageSettings | None) -> Saved:
             arrays = _parse_npz(io.BytesIO(content))
             return Saved(arrays, _FIRST if _FIRST in arrays else None)
         case Format.NPY:
-            with _as_numpy_file(".npy"):
-                return _lone(np.lib.format.read_array(io.BytesIO(content)))
+            return _lone(_parse_npy(io.BytesIO(content)))
         case Format.JSON:
             return _parse_json(content)
         case Format.IMAGE:
@@ -89,6 +88,17 @@ def _as_numpy_file(suffix: str) -> Iterator[None]:
             f"It is not an {suffix} file of plain arrays ({error}). Write it with "
             "`numpy.savez(file, name=array)`, and strings with `.astype(str)`."
         ) from None
+
+
+def _parse_npy(file: IO[bytes]) -> Array:
+    with _as_numpy_file(".npy"):
+        array: Array = np.lib.format.read_array(file)
+    if file.read(1):
+        raise InvalidArgument(
+            "More follows its first array, as after several calls of `numpy.save` on one file. "
+            "Save one array to each file, or all with `numpy.savez(file, name=array)`."
+        )
+    return array
 
 
 def _parse_npz(file: IO[bytes]) -> dict[str, Array]:
