@@ -86,6 +86,8 @@ def main() -> int:
     for name in names:
         model, feeds = cache.path(name), cache.read_inputs(name).values()
         sample = min(feeds, key=lambda arrays: sum(x.size for x in arrays.values()))
+        if any(x.ndim == 0 or len(x) != 1 for x in sample.values()):
+            parser.error(f"not all inputs of {name} have a batch as their first axis")
         session = open_lockstep(model, arguments.on)
         for count in arguments.rows:
             rows = make_rows(sample, count)

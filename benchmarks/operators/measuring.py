@@ -49,7 +49,8 @@ class Result:
 
     def speed(self, form):
         times = self.milliseconds
-        return times[PEER] / times[form] if {PEER, form} <= times.keys() else None
+        # A thread's clock may be too coarse for the shortest runs.
+        return times[PEER] / times[form] if times.get(PEER) and times.get(form) else None
 
 
 class OnHost:

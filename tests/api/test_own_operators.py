@@ -1,5 +1,6 @@
 """Operators that users add, as lowerings and as NumPy functions."""
 
+import itertools
 import json
 import pickle
 import runpy
@@ -194,6 +195,19 @@ def test_the_cache_tells_definitions_apart_that_have_one_source(path, monkeypatc
         InferenceSession(path)
     monkeypatch.delattr("lockstep.compiler.pipeline.compile_model")
     assert np.array_equal(run(scaling(3), source=path), X * 3)
+
+
+def test_the_cache_tells_definitions_apart_by_each_computed_index(path):
+    def picking(row, column):
+        def lowering(b, x):
+            places = b.call("Cast", b.call("Abs", x), to=onnx.TensorProto.INT64)
+            return b.map([], x.dtype, lambda: x[places[row], places[column]])
+
+        return with_lowering(lowering)
+
+    places = np.abs(X).astype(int)
+    for row, column in itertools.product([(0, 0), (0, 1), (1, 2), (2, 4)], repeat=2):
+        assert run(picking(row, column), source=path) == X[places[row], places[column]]
 
 
 def test_live_sessions_keep_their_own_functions(path):

@@ -45,7 +45,7 @@ def _node(node: Expr, texts: dict[Expr, str]) -> str:
     operands = [texts[operand] for operand in node.operands]
     own = [str(size) for size in node.sizes]
     for leaf in node.computed:
-        own = [text.replace(str(leaf), texts[leaf.value], 1) for text in own]
+        own = [text.replace(str(leaf), texts[leaf.value]) for text in own]
     match node:
         case ex.Const():
             return str(node.array)

@@ -123,7 +123,7 @@ class Computed(Leaf):
         self.indices = value.indices
 
     def __repr__(self) -> str:
-        return f"<{self.value}>"
+        return f"<{self.value} {self.digest:x}>"
 
 
 class Operation(Atom):
