@@ -154,3 +154,46 @@ def test_a_guess_that_another_node_contradicts_does_not_stop_the_load(device):
     }"""
     feed = {"x": random(2, 1, 4, 4), "z": random(2, 6, 4, 4)}
     assert_matches_onnxruntime(parse(graph, w=random(3, 1, 3, 3)), feed, device)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "t = MatMul(x, w) a = ScatterND(t, first, row) b = ScatterND(t, last, row)",
+        "t = Softmax(x) a = ScatterND(t, first, row) b = ScatterND(t, last, row)",
+        "t = CumSum(x, axis) a = Reshape(t, flat) b = Unsqueeze(t, flat)",
+        "t = ScatterND(x, first, row) a = Reshape(t, flat) b = Unsqueeze(t, flat)",
+        "t = CumSum(x, axis) a = Reshape(t, flat) b = ScatterND(t, last, row)",
+    ],
+)
+def test_two_copies_of_one_tensor_are_both_made(nodes, device):
+    constants = {"first": [[0]], "last": [[2]], "axis": np.array(1), "flat": [-1]}
+    graph = f"(float[N, 4] x) => (float a, float b) {{ {nodes} }}"
+    model = parse(graph, w=random(4, 4), row=random(1, 4), **constants)
+    assert_matches_onnxruntime(model, {"x": random(3, 4)}, device)
+
+
+def test_a_view_that_branches_return_is_an_output_of_its_own_in_every_run(device):
+    choice = """If(c) <then_branch = a () => (float[3, 2] p) { p = Identity(t) },
+                       else_branch = b () => (float[3, 2] q) { q = Neg(t) }>"""
+    model = parse(
+        "(float[2, 3] x, bool c) => (float y, float t, float again, float z)"
+        f"{{ t = Transpose(x) y = {choice} again = {choice} z = Neg(x) }}"
+    )
+    feeds = [{"x": random(2, 3, seed=seed), "c": np.array(seed < 5)} for seed in range(8)]
+    assert_matches_onnxruntime(model, feeds, device)
+
+
+@pytest.mark.parametrize("start", ["t = Transpose(x)", "s = Shape(x) t = ConstantOfShape(s)"])
+def test_nested_loops_may_start_from_one_view(start, device):
+    inner = "(int64 j, bool d, float[N, N] b) => (bool d, float[N, N] b2) { b2 = Add(b, x) }"
+    outer = f"""(int64 i, bool c, float[N, N] a) => (bool c, float[N, N] a2) {{
+        r = Loop(trips, , t) <body = inner {inner}>
+        a2 = Add(a, r)
+    }}"""
+    model = parse(
+        "(float[N, N] x, int64 trips) => (float y)"
+        f"{{ {start} y = Loop(trips, , t) <body = o {outer}> }}"
+    )
+    feeds = [{"x": random(3, 3, seed=i), "trips": np.array(n)} for i, n in enumerate([2, 2, 2, 0])]
+    assert_matches_onnxruntime(model, feeds, device)

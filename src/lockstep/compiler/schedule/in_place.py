@@ -59,6 +59,7 @@ def update_in_place(
         ):
             if tensor_of[source] not in inputs:
                 merged[source] = kernel.output
+                used_later.add(source)
                 continue
             kernel = replace(kernel, copies=source)
         used_later.update(drafted.buffers)

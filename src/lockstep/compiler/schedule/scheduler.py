@@ -43,6 +43,7 @@ def schedule_graph(
     graph: prim.Graph, context: Context, outer: Floating, stacked: Collection[Tensor] = ()
 ) -> Schedule:
     """Schedules a graph. `stacked` outputs go into a loop's stack, at any alignment."""
+    graph = segments.with_own_views(graph, outer)
     parts = segments.split_at_barriers(graph, outer)
     made = [part.barrier.outputs if isinstance(part, Cut) else part.outputs for part in parts]
     last_use = {

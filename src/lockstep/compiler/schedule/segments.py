@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from typing import Any
 
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import primitives as prim
@@ -99,15 +100,42 @@ def _with_boundaries(
     return result[::-1]
 
 
+def with_own_views(graph: prim.Graph, outer: Floating) -> prim.Graph:
+    """Renames the `outer` views that a subgraph stores, as the graph around may store them too."""
+    copies: dict[Tensor, prim.Map] = {}
+
+    def own(member: Any) -> Any:
+        if isinstance(member, tuple):
+            return tuple(map(own, member))
+        if not (isinstance(member, Tensor) and member in outer):
+            return member
+        if member not in copies:
+            copies[member] = _copy_of(member, f"{member}.inner", outer[member].origins)
+        return copies[member].output
+
+    steps = [
+        replace(step, **{x.name: own(getattr(step, x.name)) for x in fields(step)})
+        if isinstance(step, prim.Barrier) and not outer.keys().isdisjoint(step.operands)
+        else step
+        for step in graph.primitives
+    ]
+    outputs = own(graph.outputs)
+    return replace(graph, primitives=(*copies.values(), *steps), outputs=outputs)
+
+
+def _copy_of(tensor: Tensor, name: str, origins: frozenset[int] = frozenset()) -> prim.Map:
+    element = tensor[sizes.loop_indices(tensor.shape)]
+    return prim.Map(Tensor(name, tensor.dtype, tensor.shape), element, origins=origins)
+
+
 def with_own_outputs(body: prim.Graph) -> prim.Graph:
     """Gives each output a buffer of its own, which the next iteration cannot overwrite."""
     copies, outputs = [], []
     computed = {step.output for step in body.primitives if isinstance(step, prim.Compute)}
     for position, tensor in enumerate(body.outputs):
         if tensor not in computed or tensor in outputs:
-            element = tensor[sizes.loop_indices(tensor.shape)]
-            tensor = Tensor(f"{tensor}.output{position}", tensor.dtype, tensor.shape)
-            copies.append(prim.Map(tensor, element))
+            copies.append(_copy_of(tensor, f"{tensor}.output{position}"))
+            tensor = copies[-1].output
         outputs.append(tensor)
     return replace(body, primitives=(*body.primitives, *copies), outputs=tuple(outputs))
 
