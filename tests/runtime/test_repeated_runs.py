@@ -63,6 +63,18 @@ def test_a_repeated_short_loop_follows_new_data_and_trips(place, monkeypatch):
     assert len(stepped) == 10
 
 
+def test_a_repeated_run_follows_sizes_that_are_fed(place, monkeypatch):
+    graph = "(float[N] x, int64[1] k) => (float y) { best, at = TopK(x, k) y = ReduceSum(best) }"
+    session, stepped = session_on(place, parse(graph)), calls_to(monkeypatch, Execution, "run")
+    for seed, k in enumerate([3] * 5 + [4] * 4):
+        (y,) = session.run(None, {"x": (x := random(9, seed=seed)), "k": np.int64([k])})
+        np.testing.assert_allclose(y, np.sort(x)[-k:].sum(), 1e-6)
+    assert len(stepped) == 3
+    for _ in range(2):
+        with pytest.raises(lockstep.InvalidArgument, match="k is 10"):
+            session.run(None, {"x": x, "k": np.int64([10])})
+
+
 def test_a_repeated_scan_keeps_earlier_results_and_reports_a_bad_index(place):
     text = """(float start, int64[N] places) => (float last, float sums) {
         last, sums = Scan(start, places) <num_scan_inputs = 1,

@@ -131,7 +131,7 @@ class Replay:
         expects_changes: bool = False,
         draw: Callable[[], Mapping[str, int]] | None = None,
     ) -> None:
-        is_bound = deliveries is not None
+        self._is_bound = is_bound = deliveries is not None
         self.workspace = workspace = execution.workspace
         self._generation, self.demand = workspace.generation, workspace.demand
         self._faults = execution.faults
@@ -367,8 +367,11 @@ class Replay:
             return bool(self._read(stage.condition, arrays).item() == stage.outcome)
         assert isinstance(stage, _Reading)
         before, stage.values = stage.values, self._read(stage.step.source, arrays).ravel().tolist()
+        if stage.values == before:
+            return True
         symbols = dict(zip(stage.step.symbols, stage.values, strict=True))
-        return stage.values == before or self._resize(self._stages.index(stage) + 1, symbols, ())
+        # Only a bound replay has the stages of checks, which other sizes must pass.
+        return self._is_bound and self._resize(self._stages.index(stage) + 1, symbols, ())
 
     def for_native_caller(self) -> NativeReplay | None:
         """It holds until Python uses the workspace again. None if it needs Python to run."""

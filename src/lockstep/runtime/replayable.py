@@ -33,9 +33,11 @@ def replayable(program: Program, *, is_random: bool, uses_host_memory: bool) -> 
     # Nor may it have overwritten an input by then.
     may_stop = {Segment, Branch, ReadBack} | (set() if uses_host_memory else {Repeat})
     speculates = not only_launches and kinds <= may_stop and not updatable_inputs(program)
+    # Sizes that are fed are compared like a loop's trips, and cost no launch to find.
+    may_differ = {Segment, Branch, Repeat} | ({ReadBack} if _reads_only_inputs(program) else set())
     return Replayable(
         natively=is_plain and only_launches and not is_random,
-        with_feeds=is_straight or (is_plain and kinds <= {Segment, Branch, Repeat}),
+        with_feeds=is_straight or (is_plain and kinds <= may_differ),
         bound=is_plain and (only_launches or speculates or reads_lengths_first(program)),
         speculates=speculates,
     )
@@ -53,6 +55,11 @@ def _is_straight(program: Program) -> bool:
         elif not isinstance(step, Segment) or from_data & dict(step.symbols).keys():
             return False
     return True
+
+
+def _reads_only_inputs(program: Program) -> bool:
+    inputs = {x.value for x in program.inputs if x is not None}
+    return all(x.source in inputs for x in program.body.all_steps() if isinstance(x, ReadBack))
 
 
 def _uploads_results(program: Program) -> bool:
