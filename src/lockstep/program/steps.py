@@ -92,7 +92,6 @@ class Segment:
     weights: tuple[tuple[int, int, int], ...]
     checks: tuple[Check | SizeCheck, ...]
     launches: tuple[Launch, ...]
-    may_fault: bool
     buffers: tuple[tuple[int, int], ...] = ()
 
 

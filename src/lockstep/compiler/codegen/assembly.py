@@ -107,7 +107,6 @@ class Assembler:
             weights=tuple(plan.weights),
             checks=tuple(plan.checks),
             launches=tuple(records),
-            may_fault=bool(sites),
             buffers=buffers,
         )
 
