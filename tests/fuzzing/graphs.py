@@ -97,6 +97,7 @@ def _weighted(*tables):
 
 _PLAIN_MOVES = _weighted(pointwise.MOVES, moving.MOVES, folding.MOVES, products.MOVES, layers.MOVES)
 _MOVES = _PLAIN_MOVES + _weighted({branch: 2, loop: 2})
+_SHARING_MOVES = _weighted(moving.MOVES, {branch: 4, loop: 2})
 
 
 def _first_input(s):
@@ -119,6 +120,12 @@ def _names_read(nodes):
             yield from _names_read(attribute.g.node)
 
 
+def _fan_out(s, x):
+    """Several readers of one value, of the kinds that may share its memory or repeat it."""
+    for _ in range(s.between(2, 4)):
+        s.attempt(s.choose(*_SHARING_MOVES), x)
+
+
 def generate(random):
     """A valid model with its feeds."""
     s = Sketch(random)
@@ -130,6 +137,8 @@ def generate(random):
             if (result := s.attempt(s.choose(*_MOVES), x)) is not None:
                 last = result
                 break
+    if s.chance(0.3):
+        _fan_out(s, last if last.shape is not None else s.values[0])
     read, extra = set(_names_read(s.nodes)), s.choose(0, 0, 0.1, 0.3)
     return s.case([x for x in s.values if x == last or x.name not in read or s.chance(extra)])
 

@@ -145,8 +145,8 @@ def _results(engine, case, expectations):
         device = engine if engine in GPU_ENGINES else "cpu"
         with mock.patch.dict(os.environ, variables):
             runner = open_model(case.model, device, optimize=engine != "unfused")
-        # The first feed comes again, to meet what the others have left in memory.
-        for turn, number in enumerate([*range(len(case.feeds)), 0]):
+        # The first feed comes again, to meet what the others left in memory, and to be replayed.
+        for turn, number in enumerate([*range(len(case.feeds)), 0, 0, 0]):
             feed = case.feeds[number]
             yield number, runner.run({name: fenced(x, turn < 3) for name, x in feed.items()})
 
