@@ -61,6 +61,11 @@ def test_it_overwrites_none_of_the_models_own_files(model):
     assert first_row(model) == [1, 2, 3]
 
 
+def test_the_data_cannot_have_the_name_of_the_saved_model(model):
+    with pytest.raises(InvalidArgument, match="names the saved model itself"):
+        InferenceSession(model, saving(model.with_name("new"), **{SAVED_DATA_FILE: "new"}))
+
+
 def test_a_missing_folder_is_named(model, tmp_path):
     with pytest.raises(InvalidArgument, match=r"absent.*Create the folder"):
         InferenceSession(model, saving(tmp_path / "absent" / "saved.onnx"))

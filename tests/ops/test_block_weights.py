@@ -224,6 +224,15 @@ def test_a_blocked_dequantization_before_a_matmul(dtype, has_zeros, axis, bits, 
     assert_product(model, device, 96)
 
 
+def test_a_last_block_that_is_not_full_stays_packed(device):
+    codes = np.random.default_rng(0).integers(-8, 8, (312, 64)).astype("int4")
+    graph = """(float[M, 312] x) => (float y) {
+        w = DequantizeLinear<axis=0, block_size=128>(codes, scale) y = MatMul(x, w) }"""
+    model = parse(graph, codes=codes, scale=random(3, 64))
+    assert stored_bits(model, 312 * 64) < 5
+    assert_product(model, device, 312)
+
+
 def test_a_cpu_without_integer_products_rounds_alike(monkeypatch):
     monkeypatch.setattr(block_products, "INTEGER_PRODUCTS", [])
     model = nbits(level=4, block=64)

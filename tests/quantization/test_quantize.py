@@ -15,7 +15,7 @@ from support.processes import run_script
 from support.quantizing import convolutions, feeds_for, products, save_feeds
 
 from lockstep.cli import main
-from lockstep.errors import InvalidArgument, NoSuchFile
+from lockstep.errors import InvalidArgument, NoSuchFile, UnsupportedModel
 from lockstep.quantization import graph
 from lockstep.tools.quantize import quantize_model
 
@@ -293,6 +293,67 @@ def test_feeds_in_any_saved_form_give_the_same_file():
         quantize(products(), "feeds", "feeds/3/test_data_set_0/input_0.pb")
     with pytest.raises(NoSuchFile, match="absent"):
         quantize(products(), "absent")
+
+
+OLD_MEANINGS = {
+    10: ('y = Resize<mode = "nearest">(a, s)', np.float32([1, 1, 0.7, 1.5])),
+    18: ("y = GroupNormalization<num_groups = 2>(a, s, s)", random(2)),
+}
+
+
+def convolved(nodes, opset, parameter):
+    graph = f"(float[1, 4, 8, 8] x) => (float y) {{ a = Conv(x, w) {nodes} }}"
+    return parse(graph, opset, w=random(4, 4, 1, 1), s=parameter, always=np.array(True))
+
+
+@pytest.mark.parametrize("opset", OLD_MEANINGS)
+def test_a_node_keeps_the_meaning_of_its_opset_or_is_refused(opset):
+    node, parameter = OLD_MEANINGS[opset]
+    assert quantize(convolved(node, opset, parameter), to="fp8").errors["y"] < 0.08
+    branch = f"inner () => (float[A, B, C, D] r) {{ {node.replace('y =', 'r =')} }}"
+    choice = f"y = If(always) <then_branch = {branch}, else_branch = {branch}>"
+    with pytest.raises(UnsupportedModel, match="for 'r' would change"):
+        quantize(convolved(choice, opset, parameter), to="fp8")
+
+
+def test_onnxruntime_keeps_the_bias_of_a_dead_filter_in_fp8():
+    w, bias = random(6, 4, 3, 3), np.float32([5, 1, 0, 0, 0, 0])
+    w[0] = 0
+    graph = "(float[1, 4, 8, 8] x) => (float y) { a = Conv(x, w, b) y = Conv(a, u) }"
+    quantize(model := parse(graph, 17, w=w, b=bias, u=random(3, 6, 1, 1)), to="fp8")
+    feed = feeds_for(model)[0]
+    (theirs,) = open_in_onnxruntime("out.onnx").run(None, feed)
+    assert relative_error(theirs, run_onnxruntime(model, feed)[0]) < 0.08
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "build model.onnx --output weights",
+        "run model.onnx --output model.onnx",
+        "run model.onnx --output weights",
+        "run model.onnx --inputs feeds/0.npz --output feeds/0.npz",
+        "compare model.onnx --html weights",
+        "trtexec --on=cpu --onnx=model.onnx --exportOutput=model.onnx",
+        "trtexec --on=cpu --onnx=model.onnx --int8 --calib=feeds --saveEngine=weights",
+        "trtexec --on=cpu --onnx=model.onnx --int8 --calib=feeds --saveEngine=feeds/0.npz",
+    ],
+)
+def test_no_other_command_overwrites_its_inputs(words, capsys):
+    save_feeds(feeds_for(products()))
+    onnx.save(products(), "model.onnx", save_as_external_data=True, location="weights")
+    before = {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+    assert main(words.split()) != 0
+    assert "Choose another path" in "".join(capsys.readouterr())
+    assert {path: path.read_bytes() for path in before} == before
+
+
+def test_an_output_that_links_away_from_its_data_is_refused():
+    onnx.save(products(), "model.onnx", save_as_external_data=True, location="weights")
+    Path("other").mkdir()
+    os.symlink("other/real.onnx", "out.onnx")
+    with pytest.raises(InvalidArgument, match="link into another folder"):
+        quantize(None, feeds_for(products()))
 
 
 def test_no_input_is_overwritten():

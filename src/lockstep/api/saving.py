@@ -33,6 +33,8 @@ def save_model(source: Source, path: Path, options: Options, entries: Mapping[st
                 dimension.dim_value = extent
     nbytes = source.size + sum(x.size for x in model.reader.data.values())
     data_name = entries.get(SAVED_DATA_FILE) or (f"{path.name}.data" if nbytes > MOST_BYTES else "")
+    if data_name and (path.parent / data_name).resolve() == path.resolve():
+        raise InvalidArgument(f"{SAVED_DATA_FILE} names the saved model itself. Choose another.")
     originals = [source.path, *(Path(source.place_of(x)) for x in model.reader.data)]
     for target in [path, *([path.parent / data_name] if data_name else [])]:
         if target.exists() and any(x and x.exists() and x.samefile(target) for x in originals):

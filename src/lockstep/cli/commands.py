@@ -22,6 +22,7 @@ from lockstep.store.engine import is_engine
 from lockstep.tools.archives import write_arrays
 from lockstep.tools.bench.comparison import benchmark
 from lockstep.tools.bench.kernel_times import profile
+from lockstep.tools.destinations import spare
 from lockstep.tools.engines import Engine
 from lockstep.tools.feeds import make_feed
 from lockstep.tools.hub import locate_model
@@ -62,7 +63,7 @@ def run(
     as_json: options.Json = False,
 ) -> None:
     """Run a model once, and describe its outputs."""
-    path = locate_model(model)
+    spare(output, path := locate_model(model), [inputs])
     engine = Engine.suiting(path, on, precision, threads)
     with compile_progress() as progress:
         start = time.perf_counter()

@@ -15,6 +15,7 @@ from lockstep.cli.operators import OperatorFile
 from lockstep.cli.options import Mode
 from lockstep.cli.terminal import print_json, progress_lines
 from lockstep.dtypes import Array
+from lockstep.tools.destinations import spare
 from lockstep.tools.hub import locate_model
 from lockstep.tools.inputs.images import ImageSettings
 
@@ -52,6 +53,7 @@ def compare(
     from lockstep.tools import diagnose
 
     with _examining(model, inputs, images, shapes) as (path, feed, tell):
+        spare(html, path, [inputs])
         setup = diagnose.Setup(on or "cpu", against, precision.value, tolerance, timeout, tell)
         result = diagnose.compare(path, feed, setup, sweep=sweep, dump=dump, html=html)
     _conclude(result, print_json if as_json else partial(findings.print_comparison, feed))

@@ -10,20 +10,13 @@ import onnx.inliner
 import onnx.version_converter
 from onnx import NodeProto, helper, numpy_helper
 
-from lockstep.compiler.frontend.load import load_model
 from lockstep.compiler.frontend.model import DEFAULT_DOMAIN, Model
 from lockstep.compiler.frontend.protos import whole_proto
-from lockstep.compiler.lowering.inference import inferred_signature
-from lockstep.compiler.lowering.walk import lower_model
 from lockstep.dtypes import Array
-from lockstep.errors import UnsupportedModel
-from lockstep.quantization.graph import LEAST_EXTERNAL_BYTES, Graph, attribute, kind_of, rewired
+from lockstep.quantization.graph import Graph, attribute, kind_of, rewired
 from lockstep.quantization.layers import PRODUCTS
-
-# Before it, every initializer had to be listed as an input.
-_IR_WITH_CONSTANTS = 4
-# Before it, a softmax ran over all axes from the given one on.
-_AXIS_OPSET = 13
+from lockstep.quantization.outlines import IR_WITH_CONSTANTS, following, outline_of
+from lockstep.quantization.upgrading import upgraded
 
 
 def prepare(model: Model, opset: int) -> Graph:
@@ -32,7 +25,7 @@ def prepare(model: Model, opset: int) -> Graph:
     if model.functions:
         graph = _inlined(graph)
     if (own := model.opsets.get(DEFAULT_DOMAIN, opset)) < opset:
-        graph = _upgraded(_with_last_axes(graph) if own < _AXIS_OPSET else graph, own, opset)
+        graph = upgraded(graph, own, opset)
     needed = helper.find_min_ir_version_for([helper.make_opsetid(DEFAULT_DOMAIN, opset)])
     graph.frame.ir_version = max(graph.frame.ir_version, needed)
     return _with_folded_channels(_with_folded_constants(graph)).pruned()
@@ -46,7 +39,7 @@ def _opened(model: Model) -> Graph:
     # Exporters have long listed weights as inputs, though nobody feeds them.
     layers = (x for x in nodes if kind_of(x) in (*PRODUCTS, "BatchNormalization"))
     frozen = set(model.body.initializers)
-    if whole.ir_version >= _IR_WITH_CONSTANTS:
+    if whole.ir_version >= IR_WITH_CONSTANTS:
         frozen &= {name for node in layers for name in node.input[1:]}
     inputs = [info for info in whole.graph.input if info.name not in frozen]
     for field in ("node", "value_info", "input"):
@@ -58,63 +51,14 @@ def _opened(model: Model) -> Graph:
     return _with_folded_constants(graph)
 
 
-def _outline(graph: Graph) -> onnx.ModelProto:
-    """The model for onnx's tools, which copy it whole, with its large weights as inputs."""
-    small = {name: x for name, x in graph.weights.items() if x.nbytes < LEAST_EXTERNAL_BYTES}
-    declared = [
-        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
-        for name, x in graph.weights.items()
-        if name not in small and name not in graph.inputs
-    ]
-    outline = replace(graph.with_ports(declared), weights=small).proto()
-    outline.ir_version = max(outline.ir_version, _IR_WITH_CONSTANTS)
-    return outline
-
-
-def _following(graph: Graph, outline: onnx.ModelProto) -> Graph:
-    """The graph with the nodes and opsets of an `outline` that one of onnx's tools changed."""
-    del graph.frame.opset_import[:]
-    graph.frame.opset_import.extend(outline.opset_import)
-    added = {x.name: numpy_helper.to_array(x) for x in outline.graph.initializer}
-    return replace(graph, nodes=list(outline.graph.node), weights={**added, **graph.weights})
-
-
 def _inlined(graph: Graph) -> Graph:
     """Functions that the user's own operators replace stay."""
     outline = onnx.inliner.inline_selected_functions(
-        _outline(graph), list(graph.operators), exclude=True
+        outline_of(graph), list(graph.operators), exclude=True
     )
     del graph.frame.functions[:]
     graph.frame.functions.extend(outline.functions)
-    return _following(graph, outline)
-
-
-def _with_last_axes(graph: Graph) -> Graph:
-    """A softmax over the last axis calls that -1.
-
-    Where onnx does not know the rank, it would flatten the input, which hides attention.
-    """
-    nodes = [x for x in graph.nodes if kind_of(x) == "Softmax" and attribute(x, "axis", 1) > 0]
-    if not nodes:
-        return graph
-    model = load_model(graph.with_ports(outputs=[x.input[0] for x in nodes]).source())
-    ports = inferred_signature(model, lower_model(model, {}), {}).outputs
-    ranks = {port.name: len(port.type.shape or ()) for port in ports}
-    for node in nodes:
-        if attribute(node, "axis", 1) == ranks[node.input[0]] - 1:
-            del node.attribute[:]
-            node.attribute.append(helper.make_attribute("axis", -1))
-    return graph
-
-
-def _upgraded(graph: Graph, own: int, opset: int) -> Graph:
-    try:
-        return _following(graph, onnx.version_converter.convert_version(_outline(graph), opset))
-    except Exception as error:  # Those of onnx's native code have no common base.
-        raise UnsupportedModel(
-            f"These quantized types need opset {opset}, and onnx cannot convert the model from "
-            f"opset {own}: {str(error).rstrip('.')}. Export it with opset {opset} or later."
-        ) from None
+    return following(graph, outline)
 
 
 def _with_folded_constants(graph: Graph) -> Graph:

@@ -125,10 +125,11 @@ class _Writer:
         input_scale = codes.activation_grid(span, self._to).scale
         bias, least = self._integer_bias(layer), np.zeros(1)
         if bias is not None:
+            # In fp8 too, as onnxruntime's optimizer makes an int32 of a float bias.
             least = codes.least_weight_scale(bias, input_scale, layer.weight.shape[axis])
         narrow, grid = codes.channel_codes(layer.weight / damping, axis, self._to, least)
         drift = _drift(layer, codes.decoded(narrow, grid, axis) * damping, span)
-        if bias is not None:
+        if bias is not None and self._to == "int8":
             name = rest[0] if any(rest) else f"{layer.node.output[0]}/bias"
             sums = codes.bias_codes(
                 bias if drift is None else bias - drift, input_scale, grid.scale
@@ -148,8 +149,6 @@ class _Writer:
     def _integer_bias(self, layer: Layer) -> Array | None:
         """The bias, if it can be added to the integer sums. A Conv without one gets zeros."""
         node, channels = layer.node, layer.weight.shape[layer.axis]
-        if self._to != "int8":
-            return None
         if not any(node.input[2:]):
             return np.zeros(channels, np.float32) if node.op_type == "Conv" else None
         bias = self._graph.constant(node.input[2])

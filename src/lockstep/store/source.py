@@ -125,6 +125,11 @@ class Source:
         except OSError as error:
             raise unreadable(extent.file.path, error) from None
 
+    @property
+    def data_locations(self) -> list[str]:
+        """Those of the external data that has been found."""
+        return [x for x in self._parts if x != OWN_BYTES]
+
     def place_of(self, location: str) -> str:
         """Where a file of external data is, for messages."""
         return str(self._folder / location) if self._folder else location
@@ -204,7 +209,7 @@ class Source:
     def remember_data(self) -> None:
         """Notes a parsed model's files of external data, for `recall_data`."""
         if not self.is_secret:
-            remember(("locations", self.file_digest), json.dumps(list(self._parts)[1:]))
+            remember(("locations", self.file_digest), json.dumps(self.data_locations))
 
     @property
     def may_be_stored(self) -> bool:

@@ -22,7 +22,7 @@ from lockstep.compiler.ir.block_matrix import (
 from lockstep.compiler.ir.evaluation import Grid
 from lockstep.compiler.ir.expressions import Expr, Load, Tensor
 from lockstep.compiler.ir.interpreter import fold_constant
-from lockstep.compiler.ir.sizes import Index, Symbol, loop_indices
+from lockstep.compiler.ir.sizes import Index, Symbol, ceil_divide, high, loop_indices, minimum
 from lockstep.compiler.ir.traversal import inline, substitute, tensors_in
 from lockstep.compiler.lowering.assumptions import symbols_in
 from lockstep.compiler.rewrite.neighbourhood import Neighbourhood, whole
@@ -31,6 +31,7 @@ from lockstep.dtypes import Array
 _BLOCKS = [1 << x for x in range(LONGEST_BLOCK.bit_length()) if 1 << x >= SHORTEST_BLOCK][::-1]
 # So many weights are decoded at a time, which keeps NumPy's temporaries in the cache.
 _STRETCH = 1 << 17
+_MOST_PADDING = 1 / 8
 _LARGEST_LEVEL, _CODEBOOK_ENTRIES = 255, 16
 
 
@@ -41,12 +42,32 @@ def keep_packed(graph: Neighbourhood, step: prim.Primitive) -> list[prim.Primiti
     *_, depth, column = loop_indices(step.right.shape)
     is_plain = step.left.shape[-1] == step.right.shape[-2] and step.left.dtype.bits <= 32
     if is_plain and isinstance(depth, Index) and isinstance(column, Index):
-        terms = next(filter(None, (_in_blocks(weight, column, depth, x) for x in _BLOCKS)), None)
+        blocks = _blocks_for(high(depth.extent))
+        terms = next(filter(None, (_in_blocks(weight, column, depth, x) for x in blocks)), None)
         if terms and (matrix := terms.packed()):
-            return [prim.BlockMatMul(step.output, step.left, matrix, origins=step.origins)]
+            return _product_with(step, matrix)
     decoded = Tensor(f"{step.right}.decoded", step.right.dtype, step.right.shape)
     decoded.data = fold_constant(prim.Map(decoded, weight))
     return [replace(step, right=decoded)]
+
+
+def _blocks_for(depth: int) -> list[int]:
+    """The lengths to try: those that divide the depth, then those that need little padding."""
+    fitting = [block for block in _BLOCKS if -depth % block <= _MOST_PADDING * depth]
+    return sorted(fitting, key=lambda block: depth % block != 0)
+
+
+def _product_with(step: prim.MatMul, matrix: BlockMatrix) -> list[prim.Primitive]:
+    """Zeros fill the left operand up to whole blocks."""
+    (*rows, depth), origins = step.left.shape, step.origins
+    if depth == matrix.shape[1]:
+        return [prim.BlockMatMul(step.output, step.left, matrix, origins=origins)]
+    padded = Tensor(f"{step.output}.padded", step.left.dtype, (*rows, matrix.shape[1]))
+    at = loop_indices(padded.shape)
+    return [
+        prim.Map(padded, ex.load(step.left, at, ex.less(at[-1], depth)), origins=origins),
+        prim.BlockMatMul(step.output, padded, matrix, origins=origins),
+    ]
 
 
 def _decoded_weight(graph: Neighbourhood, right: Tensor) -> Expr | None:
@@ -101,9 +122,7 @@ class _Terms:
 
 
 def _in_blocks(weight: Expr, column: Index, depth: Index, block: int) -> _Terms | None:
-    if depth.extent % block != 0:
-        return None
-    number, within = Index("block", depth.extent // block), Index("within", block)
+    number, within = Index("block", ceil_divide(depth.extent, block)), Index("within", block)
     weight = substitute(weight, {depth: number * block + within})
     offset = None
     match weight:
@@ -119,6 +138,8 @@ def _in_blocks(weight: Expr, column: Index, depth: Index, block: int) -> _Terms 
     scale, level = sorted(weight.operands, key=lambda x: within in x.indices)
     if within in scale.indices:
         return None
+    # A last block that is not full repeats its last weight.
+    level = substitute(level, {within: minimum(within, depth.extent - 1 - number * block)})
     return _Terms(axes=(column, number, within), level=level, scale=scale, offset=offset)
 
 

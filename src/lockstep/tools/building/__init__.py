@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -14,6 +13,7 @@ from lockstep.errors import InvalidArgument
 from lockstep.models.isolation import call_isolated
 from lockstep.program.shapes import Shape, ShapeRange
 from lockstep.tools.building.records import Build, Order
+from lockstep.tools.destinations import writable
 from lockstep.tools.engines import Engine, Progress
 from lockstep.tools.targets import named_target
 
@@ -46,7 +46,8 @@ def build_engine(
         )
     engine = Engine(devices.pop(), str(precision))
     shapes = ShapeRange.of(min_shapes, opt_shapes, max_shapes)
-    order = Order(model.absolute(), writable(output, model), engine, shapes, hardware, tune, inputs)
+    target = writable(output, model, [inputs])
+    order = Order(model.absolute(), target, engine, shapes, hardware, tune, inputs)
     build = call_isolated(functools.partial(_fulfil, order), progress)
     return replace(build, output=str(output), seconds=time.perf_counter() - start)
 
@@ -55,19 +56,3 @@ def _fulfil(order: Order, progress: Progress) -> Build:
     from lockstep.tools.building.compiling import fulfil
 
     return fulfil(order, progress)
-
-
-def writable(output: Path, model: Path) -> Path:
-    """The real path of an output, which is checked before the compile rather than after it."""
-    real = Path(os.path.realpath(output))
-    if real.exists() and not real.is_file():
-        problem = "is not a regular file"
-    elif real.exists() and model.exists() and real.samefile(model):
-        problem = "is the model itself"
-    elif not real.parent.is_dir():
-        problem = "is in a folder that does not exist"
-    elif not os.access(real.parent, os.W_OK):
-        problem = "is in a folder that cannot be written"
-    else:
-        return real
-    raise InvalidArgument(f"The output {str(output)!r} {problem}. Choose another path.")

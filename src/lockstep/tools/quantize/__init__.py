@@ -17,7 +17,7 @@ from lockstep.quantization.layers import find_layers, is_quantized
 from lockstep.quantization.preparing import prepare
 from lockstep.store.source import Source
 from lockstep.tools.bench.timing import Timing, time_interleaved
-from lockstep.tools.building import writable
+from lockstep.tools.destinations import writable
 from lockstep.tools.engines import Engine
 from lockstep.tools.hub import locate_model
 from lockstep.tools.inputs.images import ImageSettings
@@ -86,13 +86,17 @@ def quantize_model(
         raise InvalidArgument(f"{source.subject} is quantized already. Give its float32 original.")
     for name in only:
         require_known("output of the model", name, [port.name for port in loaded.body.outputs])
-    originals = [path, *(Path(source.place_of(x)) for x in loaded.reader.data if not source.engine)]
     feeds = feed_paths(Path(inputs)) if isinstance(inputs, str | os.PathLike) else []
-    target = _spare(Path(output), [*originals, *feeds])
+    target = writable(Path(output), path, feeds)
     graph = prepare(loaded, OPSETS[to])
     data = None
-    if graph.is_large or len(originals) > 1:
-        _spare(data := target.with_name(f"{target.name}.data"), [*originals, *feeds])
+    if graph.is_large or (source.data_locations and not source.engine):
+        if target.parent != Path(output).parent.resolve():
+            raise InvalidArgument(
+                f"The output {os.fspath(output)!r} is a link into another folder, so its external "
+                f"data would not be found. Give {str(target)!r} or another path."
+            )
+        writable(data := target.with_name(f"{target.name}.data"), path, feeds)
     layers, obstacles = find_layers(graph, to)
     samples = gather_samples(loaded.signature, inputs, images, steps)
 
@@ -128,17 +132,6 @@ def quantize_model(
         errors=chosen.errors,
         timings=_timings({"float32": original, to: chosen.runner}, samples.held_out[0], seconds),
     )
-
-
-def _spare(output: Path, inputs: Sequence[Path]) -> Path:
-    """The file to write, which must be none of the `inputs` under any name."""
-    real = writable(output, inputs[0])
-    files = (file for x in inputs for file in (x.iterdir() if x.is_dir() else [x]))
-    if real.exists() and (same := next((x for x in files if real.samefile(x)), None)):
-        raise InvalidArgument(
-            f"Writing {str(output)!r} would overwrite the input {str(same)!r}. Choose another path."
-        )
-    return real
 
 
 def _spread(samples: Sequence[Sample]) -> Sequence[Sample]:

@@ -20,7 +20,7 @@ from lockstep.runtime.cuda.card import spell_capability
 from lockstep.runtime.cuda.device import CudaDevice
 from lockstep.runtime.device import Device
 from lockstep.store.source import Source
-from lockstep.tools.building import writable
+from lockstep.tools.destinations import spare
 from lockstep.tools.engines import Engine, Progress
 from lockstep.tools.outputs import named_arrays
 from lockstep.tools.trtexec import exports, preparing, specs, summary
@@ -28,6 +28,8 @@ from lockstep.tools.trtexec.measuring import HostLane, Measurement, Pace, measur
 from lockstep.tools.trtexec.preparing import log
 from lockstep.tools.trtexec.settings import Settings
 from lockstep.tools.trtexec.streams import gpu_lanes
+
+_WRITTEN = ("saveEngine", "exportOutput", "exportTimes", "exportProfile", "exportLayerInfo")
 
 
 def run_trtexec(settings: Settings, progress: Progress | None = None) -> bool:
@@ -37,6 +39,8 @@ def run_trtexec(settings: Settings, progress: Progress | None = None) -> bool:
         log.warning("%s", warning)
     source, device = preparing.find_source(settings), preparing.open_device(settings)
     _describe_device(device)
+    for flag in _WRITTEN:
+        spare(settings.path(flag), source, [settings.path("calib")])
     with contextlib.ExitStack() as stack:
         if "loadEngine" not in settings.given:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -44,8 +48,6 @@ def run_trtexec(settings: Settings, progress: Progress | None = None) -> bool:
             if settings.quantized_types:
                 from lockstep.tools.trtexec.quantizing import quantized_model
 
-                # The build sees only the quantized copy, and could not spare the original.
-                writable(source, model)
                 model = quantized_model(settings, model, folder)
             preparing.build(settings, model, source, device, progress)
         began, loaded = time.perf_counter(), Source(source, is_trusted=True)
