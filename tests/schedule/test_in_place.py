@@ -110,3 +110,35 @@ def test_a_buffer_that_another_input_reads_is_updated_afterwards(place):
     binding.bind_ortvalue_input("new", x)
     session.run_with_iobinding(binding)
     assert_same(x.numpy(), feed["x"][::-1])
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("past = MatMul(keys, w) z = Identity(q)", ""),
+        ("t = Transpose<perm = [1, 0, 2, 3]>(keys) past = Tanh(t) z = ReduceMax(past)", ""),
+        ("past = Tanh(keys) found = NonZero(q)", "z = Transpose<perm = [0, 2, 1, 3]>(present)"),
+    ],
+)
+def test_a_cache_in_another_layout_than_its_past_is_copied(before, after, place):
+    attention = "com.microsoft.GroupQueryAttention<num_heads = 2, kv_num_heads = 2>"
+    graph = f"""(float[2, 1, 32] q, float[2, 2, 6, 16] keys) => (float y, float z) {{
+        {before} y, present, values = {attention}(q, q, q, past, keys, lengths, total) {after}
+    }}"""
+    constants = {"w": random(16, 16) / 4, "lengths": np.int32([5, 5]), "total": np.int32(6)}
+    model = parse(graph, 17, {"com.microsoft": 1}, **constants)
+    feed = {"q": random(2, 1, 32), "keys": random(2, 2, 6, 16)}
+    assert_matches_onnxruntime(model, feed, place)
+
+
+@pytest.mark.parametrize("has_buffer", [False, True])
+def test_an_output_that_is_listed_twice_can_be_bound(has_buffer, place):
+    session = session_on(place, parse("(float[3] x) => (float y, float y) { y = Relu(x) }"))
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", np.float32([1, -2, 3]))
+    binding.bind_output("y")
+    if has_buffer:
+        binding.bind_ortvalue_output("y", OrtValue.ortvalue_from_numpy(np.zeros(3, np.float32)))
+    for _ in range(4):
+        session.run_with_iobinding(binding)
+        assert_same(binding.copy_outputs_to_cpu(), [np.float32([1, 0, 3])])

@@ -165,7 +165,9 @@ class IOBinding:
             if session._settings.verify:
                 # The check needs the inputs and outputs on the host, and before any is overwritten.
                 runner.run(host_feed(self._inputs), control or Control())
-            destinations = [self._outputs.get(name) for name in names]
+            # A model may list an output twice. Its one binding serves the first.
+            unused = dict(self._outputs)
+            destinations = [unused.pop(name, None) for name in names]
             self._last = runner, BoundRun(names, destinations)
         given = [self._inputs.get(port.name) for port in runner.signature.inputs]
         is_stable = all(x is y for x, y in zip(feeds, given, strict=True))
@@ -173,7 +175,7 @@ class IOBinding:
             self._last[1].run, feeds=feeds, control=control, is_stable=is_stable
         )
         self._results, self._changed = {}, set()
-        results = zip(names, runner.variants.attempt(run), strict=True)
+        results = zip(names[::-1], runner.variants.attempt(run)[::-1], strict=True)
         self._results = {name: result for name, result in results if name in self._outputs}
 
     def _replay(self, run: BoundRun, control: Control | None) -> bool:

@@ -49,8 +49,10 @@ def update_in_place(
         kernel = replace(drafted, buffers=tuple(merged.get(x, x) for x in drafted.buffers))
         source = _source_of_copy(drafted)
         if source is None and isinstance(drafted.template.kernel, LoopKernel):
-            past = reused.get(tensor_of[drafted.output])
-            source = next((x for x in drafted.buffers if tensor_of[x] is past), None)
+            # Only on a segment's boundary do the past and the present surely have one layout.
+            present = tensor_of[drafted.output]
+            if (past := reused.get(present)) in inputs and present in outputs:
+                source = next((x for x in drafted.buffers if tensor_of[x] is past), None)
         if (
             source is not None
             and (drafted.output in scattered or source in unfused)
