@@ -98,6 +98,8 @@ def test_a_lowering_uses_standard_operators_constants_and_data_as_indices():
     [
         (lambda b, x, i, j: b.where(x[i, j] != x[0, 2], x[i, j], 0), X * (X[0, 2] != X)),
         (lambda b, x, i, j: b.cast(x[i, j] == x[0, 2], x.dtype), X[0, 2] == X),
+        (lambda b, x, i, j: b.where(x[i, j] > 0, 1.5, 0), 1.5 * (X > 0)),
+        (lambda b, x, i, j: b.where(x.ndim == 2, x[i, j], 0), X),
         (lambda b, x, i, j: b.cast(i == j, x.dtype), np.eye(3, 5)),
         (
             lambda b, x, i, j: b.cast((i < j) & (j != x.shape[0]), "f"),
@@ -118,6 +120,16 @@ def test_comparisons_in_a_lowering_are_of_values(element, expected):
 def test_a_lowering_cannot_branch_on_what_only_a_run_gives(test):
     with pytest.raises(OperatorError, match=r"no truth value; use b\.where"):
         run(with_lowering(lambda b, x: x if test(x) else b.call("Neg", x)))
+
+
+@pytest.mark.parametrize(
+    "value",
+    [lambda b, j: j < 1.5, lambda b, j: b.cast(j, "i4") * 0.5, lambda b, j: b.cast(j, "u1") > 300],
+)
+def test_a_number_that_an_integer_cannot_hold_is_refused(value):
+    options = with_lowering(lambda b, x: b.map(x.shape, "f", lambda i, j: b.cast(value(b, j), "f")))
+    with pytest.raises(OperatorError, match="cannot hold"):
+        run(options)
 
 
 def test_an_operator_that_exits_is_reported():
@@ -288,6 +300,20 @@ def test_a_reload_takes_up_a_change_in_a_module_beside_the_file(path, tmp_path):
         process.send_signal(signal.SIGHUP)
         await_line(process, "Serving")
         assert call(port, "/v2/models/model/infer", ask)[1]["outputs"][0]["data"] == [30]
+
+
+def test_a_file_that_runs_again_forgets_what_its_functions_have_imported(tmp_path, monkeypatch):
+    (tmp_path / "acme_package").mkdir()
+    (file := tmp_path / "operators.py").write_text(
+        "import acme_package\n"
+        "def own(x):\n    import acme_package.late\n    return x * acme_package.late.FACTOR\n"
+        "def register(options): options.add_numpy_operator('acme', 'Own', own)"
+    )
+    monkeypatch.setenv("LOCKSTEP_OPERATORS", str(file))
+    for factor in (2, 30):
+        (tmp_path / "acme_package/late.py").write_text(f"FACTOR = {factor}")
+        forget_file()
+        np.testing.assert_array_equal(run(SessionOptions()), X * factor)
 
 
 def test_what_a_file_prints_stays_out_of_json(path, tmp_path, capsys):

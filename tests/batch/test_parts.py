@@ -57,6 +57,7 @@ def test_an_input_that_changes_during_a_job_stops_it(tmp_path, source, writer, c
     [
         pd.RangeIndex(1000, 1020, 2, name="user"),
         pd.RangeIndex(0, 10, name="big"),
+        pd.RangeIndex(0, 10, name="y"),
         pd.RangeIndex(0, 10),
         pd.Index(list("abcdefghij"), name="letter"),
     ],
@@ -71,6 +72,16 @@ def test_a_data_frame_keeps_its_index_and_types(tmp_path, source, writer, index)
     result = pd.read_parquet(tmp_path / "out")
     assert list(result) == ["big", "y", "error"]
     pd.testing.assert_series_equal(result["big"], frame["big"])
+
+
+def test_rows_get_no_keys_from_a_stale_index_or_another_files(tmp_path, source, writer):
+    frame = pd.DataFrame({"ids": list(map(sample, range(6)))}, pd.RangeIndex(100, 106, name="key"))
+    frame.to_parquet(source / "a.parquet")
+    parquet.write_table(pa.Table.from_pandas(frame).take([4, 5]), source / "b.parquet")
+    for piece in pieces_of(source, tmp_path / "out", 8):
+        assert not writer.write(piece)
+    keys = [parquet.read_table(x)["key"].to_pylist() for x in sorted(tmp_path.glob("out/part*"))]
+    assert keys == [list(range(100, 106)), [None, None]]
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))

@@ -53,6 +53,14 @@ def test_each_form_of_one_input_gives_the_same_result(run):
         assert_array_equal(run(ONE, path), X.astype(np.float32), strict=True)
 
 
+def test_an_output_beside_test_data_can_be_written_again(run):
+    save_tensors("case/test_data_set_0", ("", X))
+    run(ONE, "case")
+    words = ["run", "m.onnx", "--inputs", "case", "--output"]
+    assert [main([*words, "case/out.npz"]) for _ in range(2)] == [0, 0]
+    assert main([*words, "case/test_data_set_0/input_0.pb"]) == 2
+
+
 def test_several_inputs_go_by_name_and_test_data_also_by_order(run):
     k = np.int32([2])
     save_tensors("named", ("k", k), ("x", X))

@@ -335,6 +335,7 @@ def test_onnxruntime_keeps_the_bias_of_a_dead_filter_in_fp8():
         "run model.onnx --inputs feeds/0.npz --output feeds/0.npz",
         "compare model.onnx --html weights",
         "trtexec --on=cpu --onnx=model.onnx --exportOutput=model.onnx",
+        "trtexec --on=cpu --onnx=model.onnx --loadInputs=x:feeds/0.npz --exportOutput=feeds/0.npz",
         "trtexec --on=cpu --onnx=model.onnx --int8 --calib=feeds --saveEngine=weights",
         "trtexec --on=cpu --onnx=model.onnx --int8 --calib=feeds --saveEngine=feeds/0.npz",
     ],

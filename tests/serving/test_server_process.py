@@ -233,15 +233,17 @@ def test_endless_headers_are_refused(tmp_path):
         check_an_offered_upgrade(stack, port)
 
 
-def test_an_idle_https_client_does_not_hold_up_the_stop(tmp_path):
+@pytest.mark.parametrize("header", [b"", b"Connection: close\r\n"])
+def test_an_idle_https_client_does_not_hold_up_the_stop(tmp_path, header):
     certificate, key = save_certificate(tmp_path)
     words = save_scale(tmp_path / "m.onnx", 2), "--tls-cert", certificate, "--tls-key", key
     with server(*words) as (process, port):
         context = ssl.create_default_context(cafile=certificate)
-        client = http.client.HTTPSConnection("127.0.0.1", port, context=context)
-        with contextlib.closing(client):
-            client.request("GET", "/v2/health/ready")
-            assert client.getresponse().read() == b'{"ready": true}'
+        plain = socket.create_connection(("127.0.0.1", port), 60)
+        with context.wrap_socket(plain, server_hostname="127.0.0.1") as client:
+            client.sendall(numbered(1, header=header))
+            with client.makefile("rb") as stream:
+                assert next_answer(stream) == 2
             process.terminate()
             # TLS would wait for 30 seconds.
             assert process.wait(25) == 0

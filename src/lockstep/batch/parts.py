@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as parquet
 
 from lockstep.batch.finding import Failure, Feed, stamp_of
-from lockstep.batch.frames import notes_on, with_index_column
+from lockstep.batch.frames import notes_on, with_index_columns
 from lockstep.batch.pieces import Feeds, Piece, Rows
 from lockstep.batch.places import Place
 from lockstep.batch.results import Receipt, Results
@@ -83,8 +83,9 @@ class PartWriter:
             errors = [f"Row group {piece.group} cannot be read: {table}"] * piece.count
         else:
             try:
+                added = self.scorer.added(["error"])
                 result = self._score(
-                    with_index_column(table, first) if piece.keeps_index else table
+                    with_index_columns(table, first, piece.index_columns, piece.range_column, added)
                 )
                 sizes[piece.result] = _write_table(self._results, piece.result, result)
             except (pa.ArrowException, InvalidArgument) as error:

@@ -7,7 +7,7 @@ import posixpath
 from dataclasses import dataclass
 
 from lockstep.batch.finding import Feed, Inventory, stamp_of
-from lockstep.batch.frames import has_keys_in_a_range
+from lockstep.batch.frames import has_keys_in_a_range, range_column
 from lockstep.batch.places import Place
 from lockstep.batch.tables import opened
 from lockstep.errors import InvalidArgument
@@ -20,8 +20,8 @@ _WANTED_PIECES, _MOST_BATCHES = 64, 32
 class Rows:
     """Rows from `start` on in a row group, whose own first row is `group_start` in the file.
 
-    The group is cut every `step` rows. `stamp` is the file's as it was cut. With `keeps_index`, a
-    range index of pandas becomes a column.
+    The group is cut every `step` rows. `stamp` is the file's as it was cut. Range indices of
+    pandas become the `index_columns`, and this file's is the `range_column`.
     """
 
     number: int
@@ -32,7 +32,8 @@ class Rows:
     count: int
     step: int
     stamp: str | None
-    keeps_index: bool
+    index_columns: tuple[str, ...]
+    range_column: str | None
 
     @property
     def result(self) -> str:
@@ -60,6 +61,7 @@ class Footer:
     columns: tuple[str, ...]
     groups: list[int]
     stamp: str | None
+    range_column: str | None
     has_keys_in_a_range: bool
 
 
@@ -88,6 +90,7 @@ def _read_footer(root: Place, path: str) -> Footer | Exception:
         columns=tuple(schema.names),
         groups=groups,
         stamp=stamp,
+        range_column=range_column(schema, metadata.num_rows),
         has_keys_in_a_range=has_keys_in_a_range(schema),
     )
 
@@ -98,7 +101,8 @@ def cut(footers: dict[str, Footer], feeds: list[Feed], batch_size: int) -> list[
     step = min(max(batches, 1), _MOST_BATCHES) * batch_size
     pieces: list[Piece] = []
     # All parts of a folder need the same columns.
-    keeps_index = any(x.has_keys_in_a_range for x in footers.values())
+    keyed = {x.range_column for x in footers.values() if x.has_keys_in_a_range}
+    index_columns = tuple(sorted(x for x in keyed if x is not None))
     for file, footer in footers.items():
         first = 0
         for group, rows in enumerate(footer.groups):
@@ -114,7 +118,8 @@ def cut(footers: dict[str, Footer], feeds: list[Feed], batch_size: int) -> list[
                         count=count,
                         step=step,
                         stamp=footer.stamp,
-                        keeps_index=keeps_index,
+                        index_columns=index_columns,
+                        range_column=footer.range_column,
                     )
                 )
             first += rows

@@ -70,14 +70,20 @@ def _run_file(path: Path, content: bytes) -> OperatorFile:
     _imports.callback(_stop_searching, str(path.parent))
     importlib.invalidate_caches()
     before = set(sys.modules)
-    try:
-        operators = _registered_by(path)
-    finally:
-        sources = {x: _source_in(path.parent, x) for x in sorted(sys.modules.keys() - before)}
-        for name in filter(sources.get, sources):
-            _imports.callback(sys.modules.pop, name, None)
-    texts = [content, *(source.read_bytes() for source in sources.values() if source)]
+    _imports.callback(_forget_modules, path.parent, before)
+    operators = _registered_by(path)
+    sources = [_source_in(path.parent, x) for x in sorted(sys.modules.keys() - before)]
+    texts = [content, *(source.read_bytes() for source in sources if source)]
     return OperatorFile(operators, hashlib.sha256(b"\0".join(texts)).hexdigest())
+
+
+def _forget_modules(folder: Path, before: set[str]) -> None:
+    """Also those that a function has imported since, and packages without an `__init__.py`."""
+    added = sys.modules.keys() - before
+    own = {x for x in added if _source_in(folder, x)}
+    packages = {x for x in added if any(name.startswith(f"{x}.") for name in own)}
+    for name in own | packages:
+        del sys.modules[name]
 
 
 def _stop_searching(folder: str) -> None:

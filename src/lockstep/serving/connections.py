@@ -27,6 +27,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
+        self._socket = transport.get_extra_info("socket")
         self._watch(self._awaited())
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -76,14 +77,19 @@ class Connection(HttpToolsProtocol):
             super().on_message_complete()
 
     def shutdown(self) -> None:
-        own = self.transport.get_extra_info("socket")
         super().shutdown()
-        # TLS would wait half a minute for the goodbye of a client that is not listening.
+        self._expect_no_goodbye()
+
+    def _expect_no_goodbye(self) -> None:
+        """TLS would wait half a minute for the client's, and then drop what is still unsent."""
+        own = self._socket
         if self.scheme == "https" and self.transport.is_closing() and own is not None:
             with contextlib.suppress(OSError), own.dup() as same:
                 same.shutdown(socket.SHUT_RD)
 
     def on_response_complete(self) -> None:
+        if HAS_ARRIVED in self.scope:
+            self._expect_no_goodbye()
         if self.pipeline:
             super().on_response_complete()
         elif not self.transport.is_closing():

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from lockstep.errors import InvalidArgument
 from lockstep.store.source import Source
+from lockstep.tools.inputs.reading import is_test_input
 
 
 def writable(output: Path, model: Path, inputs: Iterable[object] = ()) -> Path:
@@ -34,13 +35,21 @@ def spare(output: Path | None, model: Path, inputs: Iterable[object] = ()) -> No
             f"The output {str(output)!r} is the model itself. Choose another path."
         )
     paths = [x for x in inputs if isinstance(x, Path)]
-    files = [file for x in paths for file in (x.rglob("*") if x.is_dir() else [x])]
+    files = [file for x in paths for file in _files_read(x)]
     for file in (*files, *_data_files(model)):
         if file.exists() and output.samefile(file):
             raise InvalidArgument(
                 f"Writing {str(output)!r} would overwrite the input {str(file)!r}. Choose another "
                 "path."
             )
+
+
+def _files_read(path: Path) -> list[Path]:
+    """Other files may lie beside ONNX's test data, such as the output of the last run."""
+    if not path.is_dir():
+        return [path]
+    files = [*path.iterdir(), *path.glob("test_data_set*/*")]
+    return [x for x in files if is_test_input(x.name)] or files
 
 
 def _data_files(model: Path) -> Iterator[Path]:

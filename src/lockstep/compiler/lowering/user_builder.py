@@ -5,6 +5,7 @@ Unlike lockstep's own lowerings, theirs are not trusted to read within bounds.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -61,7 +62,7 @@ class UserTensor:
         pairs = self._positions(at)
         is_inside = ex.all_of(ex.within(x, extent) for x, extent in pairs)
         element = ex.load(self._tensor, tuple(x for x, _ in pairs), is_inside)
-        return wrapped(ex.select(is_inside, element, unwrapped(default)))
+        return on_values(functools.partial(ex.select, is_inside))(element, default)
 
     def __iter__(self) -> Any:
         raise TypeError("a tensor is not iterable")
@@ -139,7 +140,15 @@ class UserBuilder:
     def cast(value: Any, dtype: Any) -> Any:
         return wrapped(ex.cast(ex.scalar(unwrapped(value), as_dtype(dtype)), as_dtype(dtype)))
 
-    where = staticmethod(on_values(ex.select))
+    @staticmethod
+    def where(condition: Any, if_true: Any, if_false: Any) -> Any:
+        """Where neither side is an element, a float makes the result float32."""
+        sides = [unwrapped(if_true), unwrapped(if_false)]
+        has_float = any(isinstance(x, float | np.floating) for x in sides)
+        if has_float and not any(isinstance(x, Expr) for x in sides):
+            sides = [ex.scalar(x, DType.FLOAT32) for x in sides]
+        holds = ex.scalar(unwrapped(condition), DType.BOOL)
+        return on_values(functools.partial(ex.select, holds))(*sides)
 
     def _shape(self, extents: Iterable[Any]) -> Shape:
         shape = tuple(map(as_size, extents))

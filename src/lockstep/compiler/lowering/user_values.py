@@ -8,11 +8,13 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable
+from numbers import Real
 from typing import Any
 
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir.expressions import Expr
 from lockstep.compiler.ir.sizes import Symbolic
+from lockstep.dtypes import DType
 
 
 def wrapped(value: Any) -> Any:
@@ -25,7 +27,17 @@ def unwrapped(value: Any) -> Any:
 
 def on_values(function: Callable[..., Any]) -> Callable[..., Any]:
     """A function of expressions and sizes, as one of a user's values."""
-    return lambda *values: wrapped(function(*map(unwrapped, values)))
+    return lambda *values: wrapped(function(*_fitting(list(map(unwrapped, values)))))
+
+
+def _fitting(values: list[Any]) -> list[Any]:
+    """A number takes the type of the expression beside it, which must be able to hold it."""
+    is_typed = any(isinstance(x, Expr | Symbolic) for x in values)
+    dtype = next((x.dtype for x in values if isinstance(x, Expr)), DType.INT64)
+    for number in (x for x in values if isinstance(x, Real)):
+        if is_typed and not dtype.is_float and ex.const(number, dtype).value != number:
+            raise TypeError(f"{dtype} cannot hold {number}; convert the other value with b.cast")
+    return values
 
 
 def _reflected(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:

@@ -39,8 +39,9 @@ def run_trtexec(settings: Settings, progress: Progress | None = None) -> bool:
         log.warning("%s", warning)
     source, device = preparing.find_source(settings), preparing.open_device(settings)
     _describe_device(device)
+    read = [settings.path("calib"), *specs.possible_files(settings.given)]
     for flag in _WRITTEN:
-        spare(settings.path(flag), source, [settings.path("calib")])
+        spare(settings.path(flag), source, read)
     with contextlib.ExitStack() as stack:
         if "loadEngine" not in settings.given:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))

@@ -82,6 +82,14 @@ def files_of(flag: str, given: Mapping[str, str], names: Collection[str]) -> dic
     return _resolved(flag, entries, names)
 
 
+def possible_files(given: Mapping[str, str]) -> list[Path]:
+    """The raw files that may be meant, before the model's names settle where each one begins."""
+    entries = [
+        x for flag in ("loadInputs", "loadRefOutputs") for x in given.get(flag, "").split(",")
+    ]
+    return [Path(_unquoted(x[at.end() :])) for x in entries for at in re.finditer(":", x)]
+
+
 def read_raw(
     path: Path, name: str, dtype: DType, shape: Shape, warn: Callable[[str], None]
 ) -> Array:
