@@ -3,7 +3,13 @@
 import numpy as np
 import pytest
 from support.compiling import compile_for, gpu_target
-from support.engines import open_model, relative_error, run, skip_unless_present
+from support.engines import (
+    assert_matches_onnxruntime,
+    open_model,
+    relative_error,
+    run,
+    skip_unless_present,
+)
 from support.models import parse, random
 
 from lockstep.compiler.schedule.cuda import block_products
@@ -87,6 +93,21 @@ def test_cuda_what_others_read_is_still_stored(end, fused):
     model = layer(256, 12, end=end)
     assert rules(model) & {"fuse_norm", "fuse_gate"} <= fused
     assert_right(model, 256)
+
+
+def test_cuda_keeps_a_scatter_onto_a_product_in_panels(monkeypatch):
+    skip_unless_present("cuda")
+    monkeypatch.setattr(block_products, "PANEL_BYTES", 1)
+    graph = """(float[M, 64] x, int64[M, 2] at, float[M, 2] new) => (float y) {
+        logits = com.microsoft.MatMulNBits<K = 64, N = 600, bits = 4, block_size = 32>(x, w, scales)
+        y = ScatterElements<axis = 1>(logits, at, new)
+    }"""
+    codes = np.random.default_rng(0).integers(0, 256, (600, 2, 16), np.uint8)
+    model = parse(graph, 17, {"com.microsoft": 1}, w=codes, scales=random(1200) / 16)
+    feeds = [
+        {"x": random(n, 64), "at": np.array([[3, 77]] * n), "new": random(n, 2)} for n in (1, 9)
+    ]
+    assert_matches_onnxruntime(model, feeds, "cuda")
 
 
 def test_cuda_blocks_take_several_tiles_of_a_wide_matrix():

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 from support.compiling import compile_for, kinds
-from support.engines import assert_matches_onnxruntime, assert_same, run
-from support.models import parse, random
+from support.engines import assert_matches_onnxruntime, assert_same, run, skip_unless_present
+from support.models import parse, random, whole
 
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
@@ -197,3 +197,36 @@ def test_nested_loops_may_start_from_one_view(start, device):
     )
     feeds = [{"x": random(3, 3, seed=i), "trips": np.array(n)} for i, n in enumerate([2, 2, 2, 0])]
     assert_matches_onnxruntime(model, feeds, device)
+
+
+@pytest.mark.parametrize(
+    "source", ["MatMul(x, w)", "Conv(x, window)", "MaxPool<kernel_shape = [2, 2]>(x)"]
+)
+def test_a_gather_may_take_its_index_from_a_fused_sum(source, device):
+    model = parse(
+        "(float[N, 3, 5, 32] x) => (float y)"
+        f"{{ s = {source} i = Cast<to = 7>(s) y = Gather(t, i) }}",
+        w=whole(32, 32),
+        window=whole(32, 3, 1, 1),
+        t=random(99),
+    )
+    runner = assert_matches_onnxruntime(model, {"x": whole(2, 3, 5, 32)}, device)
+    with pytest.raises(InvalidArgument, match="Gather node"):
+        runner.run({"x": 500 * whole(2, 3, 5, 32)})
+
+
+def test_a_table_may_follow_the_codes_of_a_norm_that_is_kept(device):
+    graph = """(float[N, 32] x) => (float n, uint8 y) {
+        n = LayerNormalization(x, gain) q = QuantizeLinear(n, step, zero)
+        d = DequantizeLinear(q, step, zero) t = Tanh(d) y = QuantizeLinear(t, step, zero)
+    }"""
+    model = parse(graph, gain=random(32), step=np.float32(0.05), zero=np.uint8(128))
+    assert_matches_onnxruntime(model, {"x": random(5, 32)}, device)
+
+
+@pytest.mark.parametrize("precision", ["tf32", "fp16", "bf16"])
+def test_cuda_rounds_nothing_that_only_a_gather_reads(precision):
+    skip_unless_present("cuda")
+    model = parse("(float[1, 16, 40] x, int64[40] i) => (float y) { y = Gather<axis = 2>(x, i) }")
+    feed = {"x": 1e5 * random(1, 16, 40), "i": np.arange(40)[::-1].copy()}
+    assert_matches_onnxruntime(model, feed, "cuda", rtol=0, atol=0, precision=precision)

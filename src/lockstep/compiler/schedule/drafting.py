@@ -61,7 +61,7 @@ def draft(step: prim.Compute, drafts: Drafts) -> None:
         case prim.Eliminate():
             kernel = serial.eliminate(step, drafts)
         case prim.Walk():
-            drafts.operands.update(x for x in step.inputs if x.data is None)
+            drafts.kept.update(x for x in step.inputs if x.data is None)
             kernel = kernels.WalkKernel(place, step.step, variables(at), step.start, step.state)
         case prim.MatMul():
             kernel = _matmul(step, drafts)

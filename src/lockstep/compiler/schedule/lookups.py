@@ -21,7 +21,7 @@ def with_rearranged_reads(step: prim.Map | prim.Reduce, drafts: Drafts) -> Expr:
     if isinstance(step, prim.Reduce) and (columns := _shared_columns(step)) is not None:
         loops = variables((*step.over, loop_indices(step.output.shape)[-1]))
         if drafts.ledger.allow("pairs_across_lanes", step.origins):
-            return replace(step.body, {columns: drafts.strided(columns, loops, step.origins)})
+            return replace(step.body, {columns: drafts.laid_out(columns, loops, step.origins)})
     return _with_channels_last(step, drafts)
 
 
@@ -59,7 +59,7 @@ def inline_channels_last(
 ) -> Expr:
     """`body`, reading the image where its second axis is contiguous: in place, or in a copy."""
     at = loop_indices(image.shape)
-    pixel = drafts.strided(image[at], variables((at[0], *at[2:], at[1])), origins)
+    pixel = drafts.laid_out(image[at], variables((at[0], *at[2:], at[1])), origins)
     return inline_all(body, {image: pixel})
 
 

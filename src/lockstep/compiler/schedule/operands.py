@@ -32,7 +32,8 @@ from lockstep.program.target import CudaTarget, Target
 class Drafts:
     """A segment's kernels before fusion. What contractions read stays stored, as `operands`.
 
-    No precision may round the `exact` tensors, which hold integers.
+    No precision may round the `exact` tensors, which hold integers. The `kept` ones stay
+    stored for other kernels, which is no reason to round them.
     """
 
     context: Context
@@ -40,6 +41,7 @@ class Drafts:
     kernels: list[Kernel] = dataclasses.field(default_factory=list)
     definitions: dict[Tensor, LoopKernel] = dataclasses.field(default_factory=dict)
     operands: set[Tensor] = dataclasses.field(default_factory=set)
+    kept: set[Tensor] = dataclasses.field(default_factory=set)
     copies: dict[tuple[Tensor, DType], Tensor] = dataclasses.field(default_factory=dict)
     exact: set[Tensor] = dataclasses.field(default_factory=set)
     absorbed: frozenset[int] = frozenset()
@@ -98,11 +100,29 @@ class Drafts:
         """
         if not isinstance(read, Load):
             return read
+        return self._pin(self._stored(read, loops, origins, contiguous, dtype), loops)
+
+    def laid_out(self, read: Expr, loops: Axes, origins: frozenset[int]) -> Expr:
+        """Like `strided`, for a kernel that is no product."""
+        if isinstance(read, Load):
+            read = self._stored(read, loops, origins, contiguous=True, dtype=None)
+            self.layouts.fix_for(read, loops)
+            self.kept.add(read.tensor)
+        return read
+
+    def _stored(
+        self,
+        read: Load,
+        loops: Axes,
+        origins: frozenset[int],
+        contiguous: bool,
+        dtype: DType | None,
+    ) -> Load:
         for candidate, passed in reversed(self._views_behind(read)):
             fits = self._is_readable(candidate, loops, contiguous, dtype)
             if fits and (candidate is read or self.ledger.allow("read_view_in_place", passed)):
                 self.absorbed |= passed
-                return self._pin(candidate, loops)
+                return candidate
         source, order = read.tensor, walking_order(read, loops)
         copy = self.define(
             source.name,
@@ -113,7 +133,7 @@ class Drafts:
             ),
             origins,
         )
-        return self._pin(Load(copy, tuple(read.at[axis] for axis in order), read.guard), loops)
+        return Load(copy, tuple(read.at[axis] for axis in order), read.guard)
 
     def as_encoded(self, read: Expr, loops: Axes, origins: frozenset[int]) -> Operand:
         """Like `strided`, for a kernel that decodes narrow floats and bytes by itself."""

@@ -113,7 +113,7 @@ def _segment(segment: prim.Graph, context: Context, stacked: Collection[Tensor])
     for step in segment.primitives:
         if isinstance(step, prim.Compute):
             draft(step, drafts)
-    stored = boundary | drafts.operands
+    stored = boundary | drafts.operands | drafts.kept
     kernels = fuse(drafts.kernels, stored, boundary, ledger)
     unfused = set() if isinstance(target, CudaTarget) else thin_sums(kernels)
     kernels = fuse_epilogues(kernels, stored | unfused, ledger)

@@ -89,7 +89,7 @@ def _operations(size: Size, bound: Sequence[Index]) -> Iterator[sizes.Operation]
 
 
 class VectorRenderer(Renderer):
-    """A renderer for the CPU, which emits no gather and no scatter instruction."""
+    """A renderer for the CPU, which emits no scatter, and gathers only by a contraction's sums."""
 
     target: CpuTarget
 
@@ -104,7 +104,7 @@ class VectorRenderer(Renderer):
         if (code := code_looked_up(load)) is not None:
             return self._look_up(load, self.value(code))
         function, dtype, count = self.function, load.tensor.dtype, self.width_of(load)
-        if count == 1 or self._is_contiguous(load):
+        if count == 1 or self._follows_sums(load) or self._is_contiguous(load):
             return super().load(load)
         assert self.lanes is not None
         pattern = lane_pattern(load.at[0], self.lanes.index, count)

@@ -240,9 +240,19 @@ class Renderer:
             return first_lane.address(load)
         return self.address(load, self.function.splat(self.size(offset), lanes))
 
+    def _follows_sums(self, node: ex.Load | ex.Checked) -> bool:
+        """Whether it needs an accumulator, which has no indices and yet differs between lanes."""
+        inside = postorder(node.children) if self.width() > 1 else ()
+        return any(isinstance(x, ex.Accumulator) for x in inside)
+
     def load(self, load: ex.Load) -> Value:
-        lanes = self.width_of(load)
-        address, mask = self._addresses(load, lanes), self._mask(load.guard, lanes)
+        if self._follows_sums(load):
+            lanes = self.width()
+            address = self.address(load, self.function.splat(self.size(load.at[0]), lanes))
+        else:
+            lanes = self.width_of(load)
+            address = self._addresses(load, lanes)
+        mask = self._mask(load.guard, lanes)
         aligned = self._alignment(load)
         return memory.read(self.function, load.tensor.dtype, address, lanes, mask, aligned)
 
@@ -262,7 +272,8 @@ class Renderer:
         return math.gcd(sizes.content(load.at[0] - index), self.lanes.count, most)
 
     def _checked(self, node: ex.Checked) -> Value:
-        function, lanes = self.function, self.width_of(node)
+        function = self.function
+        lanes = self.width() if self._follows_sums(node) else self.width_of(node)
         given, length = function.splat(self._values[node.value], lanes), self.size(node.extent)
         extent = function.splat(length, lanes)
         index = function.select(given < 0, given + extent, given)

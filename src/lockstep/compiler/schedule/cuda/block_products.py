@@ -85,7 +85,9 @@ def unpack_in_panels(kernels: Sequence[Kernel], drafts: Drafts) -> list[Kernel]:
     planes = {plane.tensor for x in products for plane in x.streamed.planes}
     packed = sum(x.data.nbytes for x in planes if x.data is not None)
     most_bytes = max(packed // _PANELS_IN_THE_MODEL, PANEL_BYTES)
-    replacements: dict[Tensor, list[Kernel]] = {}
+    # A product may share its output with a scatter that follows, so kernels go by their identity.
+    replacements: dict[int, list[Kernel]] = {}
+    unneeded: set[Tensor] = set()
     for kernel in products:
         if kernel.right.format is kernel.streamed.format or kernel.streamed.load.computed:
             continue
@@ -93,9 +95,10 @@ def unpack_in_panels(kernels: Sequence[Kernel], drafts: Drafts) -> list[Kernel]:
         most = max(most_bytes // column_bytes // _PANEL_MULTIPLE, 1) * _PANEL_MULTIPLE
         is_large = sizes.high(kernel.column.extent) > most and not kernel.batch
         if is_large and drafts.ledger.allow("unpack_in_panels", kernel.origins):
-            replacements[kernel.right.load.tensor] = []
-            replacements[kernel.output] = _in_panels(kernel, most, drafts)
-    return [x for kernel in kernels for x in replacements.get(kernel.output, [kernel])]
+            unneeded.add(kernel.right.load.tensor)
+            replacements[id(kernel)] = _in_panels(kernel, most, drafts)
+    needed = [kernel for kernel in kernels if kernel.output not in unneeded]
+    return [x for kernel in needed for x in replacements.get(id(kernel), [kernel])]
 
 
 def _in_panels(kernel: MatVecKernel, most_columns: int, drafts: Drafts) -> list[Kernel]:
