@@ -117,6 +117,15 @@ def test_the_counts_of_all_classes_are_read_back_together(device):
     assert_matches_onnxruntime(model, [*feeds, {"x": -np.ones((7, 5), np.float32)}], device)
 
 
+def test_a_pass_that_crashes_is_undone(monkeypatch, undoes_an_optimization):
+    monkeypatch.setattr("lockstep.compiler.rewrite.read_backs._merged", lambda _: 1 // 0)
+    compilation = compile_for(model := selections(3))
+    assert kinds(compilation).count("read back") == 3
+    assert "'merge_read_backs' was undone" in compilation.ledger.warnings[0]
+    assert "merge_read_backs" not in {x.rule for x in compilation.ledger.applied}
+    assert_matches_onnxruntime(model, {"x": random(9, 3)}, "cpu")
+
+
 def test_counts_of_a_fixed_length_are_merged_in_groups(device):
     model = selections(35, "2100, 35")
     assert read_backs(model) == 2

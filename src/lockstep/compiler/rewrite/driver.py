@@ -10,6 +10,7 @@ from lockstep.compiler.ir import primitives as prim
 from lockstep.compiler.ir.expressions import Tensor
 from lockstep.compiler.ir.ledger import Decision, Ledger
 from lockstep.compiler.ir.verify import verify_primitives
+from lockstep.compiler.rewrite import read_backs, suppression
 from lockstep.compiler.rewrite.attention import fuse_attention, fuse_masked_attention, widen_scores
 from lockstep.compiler.rewrite.block_weights import keep_packed
 from lockstep.compiler.rewrite.key_spans import bound_keys
@@ -25,9 +26,7 @@ from lockstep.compiler.rewrite.quantized import (
     tables,
 )
 from lockstep.compiler.rewrite.quantized.codes import has_codes
-from lockstep.compiler.rewrite.read_backs import merge_read_backs
 from lockstep.compiler.rewrite.siblings import merge_siblings
-from lockstep.compiler.rewrite.suppression import limit_suppressions
 from lockstep.errors import CompilerError
 
 # A rule gives the primitives that take a step's place, or None if its pattern is not there. They
@@ -63,8 +62,26 @@ RULES: dict[str, Rule] = {
 
 def rewrite(graph: prim.Graph, ledger: Ledger, unwanted: Collection[str] = ()) -> prim.Graph:
     """Applies all rules but the `unwanted`, for whose results the target has no kernel."""
-    graph = _apply_rules(limit_suppressions(graph, ledger), ledger, unwanted)
-    return merge_read_backs(graph, ledger)
+    graph = _try_pass(suppression.RULE, suppression.limit_suppressions, graph, ledger)
+    graph = _apply_rules(graph, ledger, unwanted)
+    return _try_pass(read_backs.RULE, read_backs.merge_read_backs, graph, ledger)
+
+
+def _try_pass(
+    name: str, change: Callable[[prim.Graph, Ledger], prim.Graph], graph: prim.Graph, ledger: Ledger
+) -> prim.Graph:
+    """Applies a rule that takes a whole graph. Like any other, it is undone if it crashes."""
+    start = len(ledger.applied)
+    try:
+        changed = change(graph, ledger)
+        if len(ledger.applied) > start:
+            verify_primitives(changed.primitives, changed.inputs)
+    except Exception as error:
+        origins = frozenset().union(*(x.origins for x in ledger.applied[start:]))
+        del ledger.applied[start:]
+        ledger.report_undone(name, origins, error)
+        return graph
+    return changed
 
 
 def _apply_rules(graph: prim.Graph, ledger: Ledger, unwanted: Collection[str]) -> prim.Graph:

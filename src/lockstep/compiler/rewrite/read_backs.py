@@ -23,7 +23,7 @@ from lockstep.compiler.lowering.assumptions import symbols_in
 from lockstep.compiler.rewrite.neighbourhood import Neighbourhood
 from lockstep.dtypes import DType
 
-_RULE = "merge_read_backs"
+RULE = "merge_read_backs"
 # What the merged steps pass on is alive all at once, so their number and its size are bounded.
 _MOST_MERGED = 32
 _MOST_ELEMENTS = 1 << 18
@@ -71,7 +71,7 @@ class _Group:
 
     def add_read_back(self, step: prim.ReadBack) -> None:
         ahead = self._needed_for(step) if 0 < len(self._reads) < _MOST_MERGED else None
-        if ahead is not None and self._ledger.allow(_RULE, self._reads[-1].origins | step.origins):
+        if ahead is not None and self._ledger.allow(RULE, self._reads[-1].origins | step.origins):
             self.placed += [x for x in self._held if x in ahead]
             self._held = [x for x in self._held if x not in ahead]
         else:

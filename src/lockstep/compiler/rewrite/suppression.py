@@ -22,7 +22,7 @@ from lockstep.compiler.ir.traversal import loads_in, postorder, values_in
 from lockstep.compiler.lowering.assumptions import symbols_in
 from lockstep.compiler.rewrite.neighbourhood import Neighbourhood
 
-_RULE = "limit_suppression"
+RULE = "limit_suppression"
 _ALL = math.inf
 
 # For a position among a graph's outputs, the number of leading rows that are read of it.
@@ -45,7 +45,7 @@ def limit_suppressions(
     for step in graph.primitives:
         if isinstance(step, prim.Suppress) and (listing := demand.listing_of(step)):
             most = demand.rows(listing)
-            if most < sizes.high(step.output.shape[2]) and ledger.allow(_RULE, step.origins):
+            if most < sizes.high(step.output.shape[2]) and ledger.allow(RULE, step.origins):
                 steps += _limited(step, int(most))
                 continue
         steps.append(prim.with_subgraphs(step, functools.partial(of_subgraph, step)))
