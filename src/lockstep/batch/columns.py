@@ -29,7 +29,7 @@ def _read_cell(name: str, cell: Any) -> Array:
     if not cell.is_valid:
         raise InvalidArgument(f"Column {name!r} is null.")
     if isinstance(cell, pa.FixedShapeTensorScalar):
-        return np.asarray(_tensors(name, cell.type, cell.value.values)[0])
+        return np.asarray(_tensors(name, cell.type, cell.value.values, count=1)[0])
     if not isinstance(cell, pa.ListScalar):
         value = cell.as_py()
         # NumPy's own string types drop trailing zeros.
@@ -42,14 +42,14 @@ def read_block(name: str, column: Any) -> Array | None:
     """All cells of a chunked column, which have one shape. None unless they are plain numbers."""
     cells = column.combine_chunks()
     if isinstance(cells, pa.FixedShapeTensorArray):
-        return _tensors(name, cells.type, cells.storage)
+        return _tensors(name, cells.type, cells.storage, len(cells))
     values, shape = _flattened(name, cells)
     if not any(test(values.type) for test in _PLAIN_TYPES):
         return None
     return np.asarray(values.to_numpy(zero_copy_only=False)).reshape(shape)
 
 
-def _tensors(name: str, kind: Any, stored: Any) -> Array:
+def _tensors(name: str, kind: Any, stored: Any, count: int) -> Array:
     """Tensors from their elements. pyarrow's conversion has wrong strides for permuted axes."""
     order = np.array(kind.permutation or range(len(kind.shape)), np.int64)
     if (order[order] != np.arange(len(order))).any():
@@ -58,7 +58,7 @@ def _tensors(name: str, kind: Any, stored: Any) -> Array:
             "disagree about. Make the arrays contiguous before they go into the column."
         )
     values = _flattened(name, stored)[0].to_numpy(zero_copy_only=False)
-    return np.asarray(values).reshape(-1, *kind.shape).transpose(0, *order + 1)
+    return np.asarray(values).reshape(count, *kind.shape).transpose(0, *order + 1)
 
 
 def lengths_of(column: Any) -> Array:

@@ -18,7 +18,7 @@ from lockstep.errors import (
     LockstepError,
     UnsupportedModel,
 )
-from lockstep.host.operator_file import forget_file
+from lockstep.host.operator_file import file_in_effect, forget_file
 from lockstep.models.loading import model_digest
 from lockstep.scoring.hardware import local_capacity, serving_workers
 from lockstep.scoring.merging import Merger
@@ -105,7 +105,8 @@ class Catalog:
 
     def _version(self, name: str, version: str, recipe: Recipe) -> Served:
         present = self.models.get(name, {}).get(version)
-        # A model with a user's operators has a longer digest, and so is always loaded anew.
+        # No digest tells whether a user's operators still do the same.
+        present = present if file_in_effect() is None else None
         if present and present.model.recipe.digest == model_digest(Path(recipe.model)):
             return present
         copies, meters = self._open(recipe), self.metrics.meters(name, version)

@@ -44,6 +44,10 @@ def loads_in(*roots: Expr) -> list[Load]:
     return [node for node in postorder(roots) if isinstance(node, Load)]
 
 
+def has_accumulator(*roots: Expr) -> bool:
+    return any(isinstance(node, ex.Accumulator) for node in postorder(roots))
+
+
 def tensors_in(*roots: Expr) -> list[Tensor]:
     return list(dict.fromkeys(load.tensor for load in loads_in(*roots)))
 

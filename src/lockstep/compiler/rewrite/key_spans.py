@@ -12,7 +12,7 @@ from lockstep.compiler.ir import primitives as prim
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Apply, Expr, Load, Tensor
 from lockstep.compiler.ir.sizes import Index, loop_indices
-from lockstep.compiler.ir.traversal import inline, postorder, substitute
+from lockstep.compiler.ir.traversal import has_accumulator, inline, substitute
 from lockstep.compiler.rewrite.neighbourhood import Neighbourhood, whole
 from lockstep.dtypes import DType
 
@@ -77,7 +77,7 @@ def _bound(condition: Expr, position: Index, side: int) -> Expr | None:
     size, other = ex.exact_size(condition.operands[side]), condition.operands[1 - side]
     if size is None or position in other.indices or position in sizes.indices_of(size - position):
         return None
-    if any(isinstance(node, ex.Accumulator) for node in postorder([other])):
+    if has_accumulator(other):
         return None
     is_past = (condition.name == "le") == (side == 0)
     return ex.cast(other, DType.INT64) + (position - size + is_past)

@@ -69,25 +69,31 @@ def range_of(profiles: Sequence[Mapping[str, str]], names: Collection[str]) -> S
 def files_of(flag: str, given: Mapping[str, str], names: Collection[str]) -> dict[str, Path]:
     """A flag's files by tensor name. Both may hold colons: the model's longest name wins."""
     entries = {}
-    for entry in given[flag].removesuffix(",").split(",") if flag in given else ():
-        colons = [found.start() for found in re.finditer(":", entry)]
-        splits = [(_unquoted(entry[:at]), entry[at + 1 :]) for at in reversed(colons)]
-        if not splits:
+    for entry in _entries(flag, given):
+        if not (splits := _splits(entry)):
             raise InvalidArgument(f"--{flag} takes NAME:FILE, not {entry!r}. Names: {list(names)}.")
         known = (x for x in splits if any(_matches(x[0], name) for name in names))
         name, file = next(known, splits[0])
         if name in entries:
             raise InvalidArgument(f"--{flag} gives {name!r} twice. Keep one.")
-        entries[name] = Path(_unquoted(file))
+        entries[name] = file
     return _resolved(flag, entries, names)
 
 
 def possible_files(given: Mapping[str, str]) -> list[Path]:
     """The raw files that may be meant, before the model's names settle where each one begins."""
-    entries = [
-        x for flag in ("loadInputs", "loadRefOutputs") for x in given.get(flag, "").split(",")
-    ]
-    return [Path(_unquoted(x[at.end() :])) for x in entries for at in re.finditer(":", x)]
+    entries = [*_entries("loadInputs", given), *_entries("loadRefOutputs", given)]
+    return [file for entry in entries for _, file in _splits(entry)]
+
+
+def _entries(flag: str, given: Mapping[str, str]) -> list[str]:
+    return given[flag].removesuffix(",").split(",") if flag in given else []
+
+
+def _splits(entry: str) -> list[tuple[str, Path]]:
+    """Each way to read NAME:FILE, from the longest name on."""
+    colons = [found.start() for found in re.finditer(":", entry)]
+    return [(_unquoted(entry[:at]), Path(_unquoted(entry[at + 1 :]))) for at in reversed(colons)]
 
 
 def read_raw(

@@ -11,7 +11,7 @@ from lockstep.compiler.codegen.elementary.floats import polynomial
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir.byte_rounding import ROUNDER
 from lockstep.compiler.ir.expressions import Apply, Const, Expr
-from lockstep.compiler.ir.traversal import postorder, transform
+from lockstep.compiler.ir.traversal import has_accumulator, postorder, transform
 from lockstep.dtypes import DType
 
 # log2(erfc(x)) / x for positive x, with the least absolute error in erfc (6e-7). It keeps falling.
@@ -39,7 +39,7 @@ def _fused(node: Expr) -> Expr:
     if isinstance(node, Apply) and node.name == "add" and node.dtype is DType.FLOAT32:
         for product, addend in (node.operands, node.operands[::-1]):
             is_product = isinstance(product, Apply) and product.name == "mul"
-            if is_product and any(isinstance(x, ex.Accumulator) for x in postorder([product])):
+            if is_product and has_accumulator(product):
                 return ex.apply("fma", *product.operands, addend)
     return node
 

@@ -19,7 +19,7 @@ from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Index, Size, Symbolic
-from lockstep.compiler.ir.traversal import postorder
+from lockstep.compiler.ir.traversal import has_accumulator, postorder
 from lockstep.compiler.schedule.parameters import Template
 from lockstep.dtypes import DType
 from lockstep.program.abi import VECTOR_BYTES, Fault
@@ -242,8 +242,7 @@ class Renderer:
 
     def _follows_sums(self, node: ex.Load | ex.Checked) -> bool:
         """Whether it needs an accumulator, which has no indices and yet differs between lanes."""
-        inside = postorder(node.children) if self.width() > 1 else ()
-        return any(isinstance(x, ex.Accumulator) for x in inside)
+        return self.width() > 1 and has_accumulator(node)
 
     def load(self, load: ex.Load) -> Value:
         if self._follows_sums(load):
