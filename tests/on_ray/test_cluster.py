@@ -14,7 +14,8 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from support.scoring import assert_scored, save, write_rows
+from support.processes import python
+from support.scoring import assert_scored, own_job, own_results, save, save_operators, write_rows
 from support.serving import (
     ONE,
     await_line,
@@ -156,6 +157,24 @@ def test_replicas_keep_their_model_until_a_reload_and_drain(cluster, tmp_path):
             client.sendall(body[5:])
             assert client.makefile("rb").readline().startswith(b"HTTP/1.1 200")
         process.wait(120)
+
+
+def test_a_job_resumes_only_with_the_data_that_its_operators_read(cluster, tmp_path):
+    (data := tmp_path / "factor.txt").write_text("2")
+    factor, crash = "float((HERE / 'factor.txt').read_text())", tmp_path / "crash"
+    operators = save_operators(tmp_path, factor, crashes_while=crash)
+    words = [*own_job(tmp_path), "--operators", operators, "--address", cluster.address]
+
+    def job():
+        return python("-m", "lockstep", *words)
+
+    crash.touch()
+    assert "lost 3 times" in job().stderr
+    crash.unlink()
+    data.write_text("30")
+    assert "factor.txt', which its operators read, has changed" in job().stderr
+    data.write_text("2")
+    assert job().returncode == 0 and own_results(tmp_path) == [2] * 4
 
 
 def test_every_row_comes_out_once_when_a_node_is_lost(cluster, tmp_path):

@@ -61,6 +61,41 @@ def assert_scored(output, count, bad):
     assert others == {"_failures.jsonl", "_SUCCESS"}
 
 
+def own_job(folder):
+    """The words of a job with four pieces, whose model is the operator of `save_operators`."""
+    model = parse("(float[N] x) => (float[N] y) { y = acme.Own(x) }", domains={"acme": 1})
+    onnx.save(model, path := folder / "own.onnx")
+    parquet.write_table(pa.table({"x": [1.0, 2.0, 3.0, 4.0]}), source := folder / "own.parquet")
+    return ["batch", path, source, "--output", folder / "out", "--batch-size", 1, "--workers", 1]
+
+
+def save_operators(folder, factor, top="", crashes_while=""):
+    """It multiplies by the expression `factor`. While that file exists, the last row crashes it."""
+    (file := folder / "operators.py").write_text(
+        f"""
+import functools, os, tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+import numpy as np
+HERE = Path(__file__).parent
+{top}
+def own(x):
+    if 4 in x and os.path.exists({str(crashes_while)!r}):
+        os._exit(1)
+    return x * {factor}
+def register(options):
+    options.add_numpy_operator('acme', 'Own', own)
+"""
+    )
+    return file
+
+
+def own_results(folder):
+    """The factor in each row that `own_job` has scored so far."""
+    rows = parquet.read_table(folder / "out")["y"].to_pylist()
+    return [y / x for x, y in enumerate(rows, 1)]
+
+
 class InProcess:
     """A crew with a new worker for each call. `scored` has the numbers of all its pieces."""
 

@@ -13,7 +13,7 @@ from lockstep.batch.pieces import Footer, Piece, cut, read_footers
 from lockstep.batch.places import Place
 from lockstep.batch.results import Manifest, Results
 from lockstep.batch.scorer import Layout
-from lockstep.batch.worker import Assignment, Crew, Report, WorkersLost
+from lockstep.batch.worker import Assignment, Check, Crew, Report, WorkersLost
 from lockstep.errors import Fail, InvalidArgument
 from lockstep.scoring.model import Recipe
 
@@ -52,11 +52,11 @@ def run_job(job: Job, crew: Crew, progress: Callable[[int, int], None] | None = 
     results = Results(job.output)
     stopped = results.stopped_job()
     found = take_inventory(job.source, job.output, takes_images=job.layout.images is not None)
-    assignment, pieces = _plan(job, crew, found, results)
+    assignment, pieces, check = _plan(job, crew, found, results)
     manifest = _manifest(assignment, found, pieces)
     if stopped is None:
         results.begin(manifest)
-    elif difference := manifest.difference_from(stopped):
+    elif difference := manifest.difference_from(stopped) or check.changed_file:
         raise InvalidArgument(
             f"{str(job.output)!r} holds a stopped job that cannot be resumed, as {difference}. "
             "Restore that, or choose a new folder."
@@ -80,7 +80,7 @@ def run_job(job: Job, crew: Crew, progress: Callable[[int, int], None] | None = 
 
 def _plan(
     job: Job, crew: Crew, found: Inventory, results: Results
-) -> tuple[Assignment, list[Piece]]:
+) -> tuple[Assignment, list[Piece], Check]:
     """From here on, every worker is held to the model that the first one has loaded."""
     footers = read_footers(found)
     _require_input(job, found, footers)
@@ -97,7 +97,7 @@ def _plan(
     _require_input(job, found, footers)
     _require_own_names(footers, check.added)
     pinned = replace(assignment, recipe=replace(job.recipe, digest=check.digest))
-    return pinned, cut(footers, found.feeds, job.recipe.batch_size)
+    return pinned, cut(footers, found.feeds, job.recipe.batch_size), check
 
 
 def _require_input(job: Job, found: Inventory, footers: dict[str, Footer]) -> None:

@@ -6,7 +6,7 @@ import contextlib
 import io
 import threading
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ import pyarrow.parquet as parquet
 
 from lockstep.batch.finding import Failure, Feed, stamp_of
 from lockstep.batch.frames import notes_on, with_index_columns
+from lockstep.batch.operator_data import OperatorData
 from lockstep.batch.pieces import Feeds, Piece, Rows
 from lockstep.batch.places import Place
 from lockstep.batch.results import Receipt, Results
@@ -54,8 +55,15 @@ class _Cursor:
 class PartWriter:
     """Scores pieces into files. Threads take turns at the model, and read and write meanwhile."""
 
-    def __init__(self, scorer: Scorer, root: Place, results: Results) -> None:
+    def __init__(
+        self,
+        scorer: Scorer,
+        root: Place,
+        results: Results,
+        operator_data: OperatorData | None = None,
+    ) -> None:
         self.scorer, self._root, self._results = scorer, root, results
+        self._operator_data = operator_data
         self._cursor: _Cursor | None = None
         self._reading, self._scoring = threading.Lock(), threading.Lock()
 
@@ -63,6 +71,13 @@ class PartWriter:
         receipt = self._write_feeds(piece) if isinstance(piece, Feeds) else self._write_rows(piece)
         self._results.acknowledge(piece, receipt)
         return receipt.failures
+
+    @contextlib.contextmanager
+    def _turn_at_the_model(self) -> Iterator[None]:
+        with self._scoring:
+            yield
+            if self._operator_data is not None:
+                self._operator_data.record()
 
     def _read_rows(self, piece: Rows) -> Any:
         with self._reading:
@@ -96,14 +111,14 @@ class PartWriter:
         return Receipt(sizes, failures)
 
     def _score(self, table: Any) -> Any:
-        with self._scoring:
+        with self._turn_at_the_model():
             result = self.scorer.score_table(table)
         kept = self.scorer.passed_through(table.column_names)
         return result.replace_schema_metadata(notes_on(table.schema, kept) or None)
 
     def _write_feeds(self, piece: Feeds) -> Receipt:
         contents = list(self._root.map(self._read_feed, piece.feeds))
-        with self._scoring:
+        with self._turn_at_the_model():
             outcomes = self.scorer.score_feeds([feed for feed, _ in contents])
         failures, archives = [], {}
         for feed, (_, others), outcome in zip(piece.feeds, contents, outcomes, strict=True):

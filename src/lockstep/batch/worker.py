@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+from lockstep.batch.operator_data import OperatorData
 from lockstep.batch.parts import PartWriter
 from lockstep.batch.pieces import Piece
 from lockstep.batch.places import Place
@@ -51,11 +52,16 @@ class Assignment:
 
 @dataclass(frozen=True)
 class Check:
-    """The model's digest, the columns that it adds, and why certain tables would fail whole."""
+    """The model's digest, the columns that it adds, and why certain tables would fail whole.
+
+    `changed_file` tells of one that the operators of a stopped job have read. A worker looks, as
+    the job's own machine may lack those files.
+    """
 
     digest: str
     added: list[str]
     unfit: dict[Columns, str]
+    changed_file: str | None
 
 
 @dataclass(frozen=True)
@@ -84,9 +90,10 @@ class Worker:
 
     def __init__(self, assignment: Assignment, gpu: int = 0) -> None:
         self._warnings: list[str] = []
+        self._operator_data = OperatorData.watch(assignment.results)
         with self._collecting_warnings():
             scorer = Scorer(assignment.recipe, assignment.layout, gpu)
-        self._writer = PartWriter(scorer, assignment.root, assignment.results)
+        self._writer = PartWriter(scorer, assignment.root, assignment.results, self._operator_data)
 
     def check(self, tables: set[Columns]) -> Check:
         scorer, unfit = self._writer.scorer, {}
@@ -96,7 +103,8 @@ class Worker:
             except InvalidArgument as error:
                 unfit[columns] = str(error)
         assert scorer.model.recipe.digest is not None
-        return Check(scorer.model.recipe.digest, scorer.added(["error"]), unfit)
+        changed_file = self._operator_data.difference() if self._operator_data else None
+        return Check(scorer.model.recipe.digest, scorer.added(["error"]), unfit, changed_file)
 
     def score(self, piece: Piece) -> Report:
         with self._collecting_warnings():
