@@ -73,6 +73,20 @@ def test_seeded_data_repeats_and_follows_the_shapes(command):
     assert (first["inputs"], first["outputs"][0]["shape"]) == ({"x": [6, 8]}, [6, 5])
 
 
+PROJECTION = parse("(float[batch, 2, rows, size] x) => (float y) { y = MatMul(x, w) }", w=W)
+
+
+@pytest.mark.parametrize("words", ["run", "run --on reference", "bench --seconds 0 --profile"])
+def test_a_rejected_guess_gives_way_to_the_extent_that_the_nodes_need(command, words):
+    report, _ = command(f"{words} model.onnx --json", PROJECTION)
+    assert report["inputs"] == {"x": [1, 2, 224, 8]}
+
+
+def test_a_given_extent_is_never_corrected(command):
+    _, complaint = command("run model.onnx --shapes x:1x2x3x7", PROJECTION, status=2)
+    assert "MatMul" in complaint and "x:1x2x3x7" in complaint
+
+
 def test_seeded_data_is_valid_for_a_language_model(command):
     tokens = "int64[batch, sequence]"
     model = echo(

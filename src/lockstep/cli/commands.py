@@ -1,10 +1,10 @@
-"""The commands. Those that need the compiler import it when they start, so `run` never does."""
+"""The commands. Each imports the compiler only when it needs it, so a warm `run` does not."""
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, TypeVar
 
 import typer
 from typer import Option
@@ -15,12 +15,13 @@ from lockstep.cli.operators import OperatorFile
 from lockstep.cli.options import Device, Peer
 from lockstep.cli.terminal import compile_progress, complain, note, print_json
 from lockstep.dtypes import Array
-from lockstep.errors import InvalidArgument
+from lockstep.errors import InvalidArgument, LockstepError
+from lockstep.models.runner import Runner
 from lockstep.program.shapes import parse_shapes
 from lockstep.program.signature import Signature
 from lockstep.store.engine import is_engine
 from lockstep.tools.archives import write_arrays
-from lockstep.tools.bench.comparison import benchmark
+from lockstep.tools.bench.comparison import Benchmark, benchmark
 from lockstep.tools.bench.kernel_times import profile
 from lockstep.tools.destinations import spare
 from lockstep.tools.engines import Engine
@@ -30,6 +31,8 @@ from lockstep.tools.inputs.images import ImageSettings
 from lockstep.tools.outputs import named_arrays, summarize
 
 FAULT_FOUND, BAD_INPUT = 1, 2
+
+_Result = TypeVar("_Result")
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -69,10 +72,9 @@ def run(
         start = time.perf_counter()
         runner = engine.open(path, progress)
         load_seconds = time.perf_counter() - start
-        with open_feed(runner.signature, inputs, images, shapes) as feed:
-            start = time.perf_counter()
-            results = runner.run(feed)
-            run_seconds = time.perf_counter() - start
+        feed, (results, run_seconds) = _use_fitting_feed(
+            lambda feed: _timed_run(runner, feed), runner.signature, path, inputs, images, shapes
+        )
     arrays = named_arrays(runner.signature, results)
     if output is not None:
         write_arrays(output, arrays)
@@ -107,8 +109,9 @@ def bench(
     engine = Engine.suiting(path, on, precision, threads)
     with compile_progress() as progress:
         runner = engine.open(path, progress)
-        with open_feed(runner.signature, inputs, images, shapes) as feed:
-            result = benchmark(
+
+        def measure(feed: dict[str, Array]) -> Benchmark:
+            return benchmark(
                 runner,
                 engine,
                 feed,
@@ -117,7 +120,9 @@ def bench(
                 tolerance=tolerance,
                 on_difference=lambda: note("The results differ. Asking the reference..."),
             )
-            kernels = profile(runner, engine, feed, seconds) if with_profile else None
+
+        feed, result = _use_fitting_feed(measure, runner.signature, path, inputs, images, shapes)
+        kernels = profile(runner, engine, feed, seconds) if with_profile else None
     if as_json:
         print_json(_setting(engine), {"inputs": _shapes(feed)}, result, {"profile": kernels})
     else:
@@ -228,6 +233,46 @@ def open_feed(
             f"{str(error).rstrip('.')}. The inputs were seeded data of the shapes "
             f"{reports.spell_feed(feed)}; choose others with --shapes or --inputs."
         ) from error
+
+
+def _use_fitting_feed(
+    use: Callable[[dict[str, Array]], _Result],
+    signature: Signature,
+    model: Path,
+    file: Path | None,
+    images: ImageSettings | None,
+    shapes: str | None,
+) -> tuple[dict[str, Array], _Result]:
+    """A feed, and what `use` gives for it. Rejected guesses give way to proved extents.
+
+    The guesses come first, since a proof needs the compiler and takes as long as lowering does.
+    """
+    try:
+        with open_feed(signature, file, images, shapes) as feed:
+            return feed, use(feed)
+    except InvalidArgument:
+        is_seeded = file is None or shapes is not None
+        if not is_seeded or (proved := _proved_signature(model)) is None:
+            raise
+        if proved.inputs == signature.inputs:
+            raise
+    with open_feed(proved, file, images, shapes) as feed:
+        return feed, use(feed)
+
+
+def _proved_signature(model: Path) -> Signature | None:
+    """None if the model cannot be lowered, which must not hide why its feed was rejected."""
+    from lockstep.tools.proved_extents import with_proved_extents
+
+    try:
+        return with_proved_extents(model)
+    except LockstepError:
+        return None
+
+
+def _timed_run(runner: Runner, feed: dict[str, Array]) -> tuple[list[Any], float]:
+    start = time.perf_counter()
+    return runner.run(feed), time.perf_counter() - start
 
 
 def _setting(engine: Engine) -> dict[str, object]:
