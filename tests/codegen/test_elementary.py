@@ -5,7 +5,7 @@ import math
 import numpy as np
 import onnx
 import pytest
-from support.engines import run
+from support.engines import run, skip_unless_present
 from support.models import parse
 
 from lockstep.compiler.codegen.elementary import ELEMENTARY, expand_elementary
@@ -114,6 +114,48 @@ def test_the_floats_nearest_to_a_right_angle(angle, cosine):
     """The cosines are from 2000-bit arithmetic: the C library's float64 one is 8 ulp off."""
     actual, _ = evaluate_expansion("cos", np.array([angle, -angle]))
     assert abs(float(actual) - cosine) <= USUAL_ULPS * np.spacing(abs(actual))
+
+
+@pytest.mark.parametrize("name", ["sin", "cos", "tan"])
+def test_float32_angles_near_each_right_angle_up_to_the_large_ones(name, device):
+    x = np.float32(np.arange(1, 170_000) * (math.pi / 2))
+    model = parse(f"(float[N] x) => (float y) {{ y = {name.capitalize()}(x) }}")
+    assert_accurate(name, [x], run(model, {"x": x}, device)[0])
+
+
+def test_large_angles_from_sums_and_beside_small_ones(device):
+    graph = """(float[M, 16] x) => (float y, float z) {
+        p = MatMul(x, w) y = Sin(p)
+        total = ReduceSum(x, axes) c = Cos(total) z = Mul(x, c)
+    }"""
+    w = np.eye(16, 40, dtype=np.float32)
+    x = np.zeros((33, 16), np.float32)
+    x[range(33), np.arange(33) % 16] = 4.0 ** np.arange(-8, 25)
+    y, z = run(parse(graph, w=w, axes=np.int64([1])), {"x": x}, device)
+    assert_accurate("sin", [x @ w], y)
+    np.testing.assert_allclose(z, x * np.cos(x.sum(1, float, keepdims=True)), rtol=4e-7)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = Sigmoid(x)",
+        "y = Tanh(x)",
+        "y = Erf(x)",
+        "y = Gelu(x)",
+        "q = Div(x, root) e = Erf(q) y = Add(e, one)",
+    ],
+)
+def test_cuda_activations_have_the_bits_of_the_cpu(nodes):
+    skip_unless_present("cuda")
+    any_bits = np.arange(0, 1 << 32, 4099).astype(np.uint32).view(np.float32)
+    subnormal_sigmoids = np.arange(-89, -87, 2.0**-17, np.float32)
+    feed = {"x": np.concatenate([special_values(np.float32), any_bits, subnormal_sigmoids])}
+    constants = {"root": np.float32(math.sqrt(2)), "one": np.float32(1)}
+    model = parse(f"(float[N] x) => (float y) {{ {nodes} }}", 20, **constants)
+    (actual,), (expected,) = (run(model, feed, device) for device in ("cuda", "cpu"))
+    np.testing.assert_array_equal(actual, expected)
+    assert (np.signbit(actual) == np.signbit(expected))[~np.isnan(expected)].all()
 
 
 @each_type

@@ -83,6 +83,9 @@ SCALAR_OPS: dict[str, ScalarOp] = {
     "ceil": ScalarOp("f", np.ceil),
     "trunc": ScalarOp("f", np.trunc),
     "rint": ScalarOp("f", np.rint),
+    # The first operand, or the second where that is NaN. Code may branch around the second, which
+    # must read nothing that the first does not.
+    "unless_nan": ScalarOp("f", lambda usual, rare: np.where(np.isnan(usual), rare, usual)),
     # A float32 rounded to the nearest float16.
     "round_half": ScalarOp("f", lambda x: x.astype(np.float16)),
     # One instruction each on the GPU, in float32: two units in the last place off, no subnormals.

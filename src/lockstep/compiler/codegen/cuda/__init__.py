@@ -9,6 +9,7 @@ from dataclasses import replace
 from lockstep.compiler.codegen.built import Built, Source
 from lockstep.compiler.codegen.cuda import contraction as generic
 from lockstep.compiler.codegen.cuda.approximations import with_rough_activations
+from lockstep.compiler.codegen.cuda.divisions import without_division_tests
 from lockstep.compiler.codegen.cuda.dp4a import build_dp4a
 from lockstep.compiler.codegen.cuda.elimination import build_elimination
 from lockstep.compiler.codegen.cuda.geometry import WARP
@@ -47,6 +48,7 @@ def _build(request: Request) -> list[Built]:
     kernel = request.template.kernel
     if request.precision != "fp32":
         kernel = kernels.map_expressions(kernel, with_rough_activations)
+    kernel = kernels.map_expressions(kernel, without_division_tests)
     kernel = kernels.map_expressions(kernel, legalize)
     match kernel:
         case kernels.MatVecKernel():

@@ -49,16 +49,16 @@ def _rough(node: Expr) -> Expr:
         return node
     match node:
         case Apply(name="div", operands=(top, low)) if (
-            x := _under_one_plus("exp", low)
+            x := under_one_plus("exp", low)
         ) is not None:
             return top * ex.apply("rough_inverse", 1 + rough_exp(x))
         case Apply(
             name="fma", operands=(Apply(name="erf") as erf, Const(value=0.5), Const(value=0.5))
         ):
             return _one_plus_erf(erf.operands[0]) * 0.5
-    if (x := _under_one_plus("erf", node)) is not None:
+    if (x := under_one_plus("erf", node)) is not None:
         return _one_plus_erf(x)
-    if (x := _under_one_plus("tanh", node)) is not None:
+    if (x := under_one_plus("tanh", node)) is not None:
         return 2 * ex.apply("rough_inverse", 1 + rough_exp(x, -2))
     return node
 
@@ -96,7 +96,7 @@ def _factored(value: Expr) -> tuple[Expr, Expr]:
     return value, ex.const(1, value.dtype)
 
 
-def _under_one_plus(function: str, node: Expr) -> Expr | None:
+def under_one_plus(function: str, node: Expr) -> Expr | None:
     """`x`, if the node is `1 + function(x)`."""
     if isinstance(node, Apply) and node.name == "add":
         for one, other in (node.operands, node.operands[::-1]):

@@ -1,6 +1,6 @@
 """The elementary functions, written once in the scalar operations that every device has.
 
-They are free of branches, loads and loops. None relies on `fma` rounding only once in float64, or
+They are free of loads and loops. None relies on `fma` rounding only once in float64, or
 on a product and a sum staying apart, but sums must not be reordered.
 """
 

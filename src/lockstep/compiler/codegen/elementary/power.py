@@ -22,6 +22,8 @@ from lockstep.dtypes import DType
 
 # Every base but one overflows or vanishes under this exponent, which is even like all above it.
 _LARGEST_EXPONENT = 2.0**64
+# Two to this power, or to its negative, is infinity or zero in float32.
+_BEYOND_SINGLES = 160
 _TWO_THIRDS = (2 / 3, 2.0**-53 / 3)
 
 
@@ -86,11 +88,28 @@ def _precise_exp(x: _Pair) -> Expr:
     return exponential.scale((curved + _Pair.of(reduced.coarse)).value, reduced)
 
 
+def _log2_of_single(x: Expr) -> Expr:
+    """In float64, to 39 bits."""
+    significand, count = (ex.cast(n, DType.FLOAT64) for n in logarithm.split_exponent(x))
+    ratio = (significand - 1) / (significand + 1)
+    series = polynomial(ratio * ratio, [2 / (n * math.log(2)) for n in range(1, 15, 2)])
+    return fma(ratio, series, count)
+
+
+def _exp2_as_single(x: Expr) -> Expr:
+    """Of a float64. It has 32 bits before it is rounded, so an exact result stays exact."""
+    layout, x = layout_of(x), clamp(x, -_BEYOND_SINGLES, _BEYOND_SINGLES)
+    # The last place of this number is worth one, so adding it rounds to a whole number.
+    anchor = 1.5 * 2**layout.mantissa + layout.bias
+    rest = x - (x + anchor - anchor)
+    series = polynomial(rest, [math.log(2) ** n / math.factorial(n) for n in range(9)])
+    return ex.cast(series * as_float(as_bits(x + anchor) << layout.mantissa), DType.FLOAT32)
+
+
 def _positive_power(x: Expr, y: Expr) -> Expr:
-    if not is_single(x):
-        return _precise_exp(_precise_log(x) * _Pair.of(y))
-    wide = ex.cast(y, DType.FLOAT64) * logarithm.log(ex.cast(x, DType.FLOAT64))
-    return ex.cast(exponential.exp(wide), x.dtype)
+    if is_single(x):
+        return _exp2_as_single(ex.cast(y, DType.FLOAT64) * _log2_of_single(x))
+    return _precise_exp(_precise_log(x) * _Pair.of(y))
 
 
 def _is_whole(x: Expr) -> Expr:

@@ -30,17 +30,22 @@ class _OddRational:
     numerator: tuple[float, ...]
     denominator: tuple[float, ...]
 
-    def __call__(self, x: Expr) -> Expr:
+    def fraction(self, x: Expr) -> tuple[Expr, Expr]:
+        """The divisor is exactly one for a tiny `x`, and never less."""
         x = clamp(x, -self.limit, self.limit)
-        return x * polynomial(x * x, self.numerator) / polynomial(x * x, self.denominator)
+        return x * polynomial(x * x, self.numerator), polynomial(x * x, self.denominator)
+
+    def __call__(self, x: Expr) -> Expr:
+        dividend, divisor = self.fraction(x)
+        return dividend / divisor
 
 
-_SINGLE_TANH = _OddRational(
+SINGLE_TANH = _OddRational(
     8.0940485,
     (1.0, 0.13428353, 0.0035520834, 2.1555277e-05, 1.4711388e-08),
     (1.0, 0.4676168, 0.026091123, 0.00033786628, 8.321274e-07),
 )
-_SINGLE_ERF = _OddRational(
+SINGLE_ERF = _OddRational(
     3.6251433,
     (1.1283792, 0.18052886, 0.05137948, 0.0033313108, 0.00027325246, 2.0968837e-06),
     (1.0, 0.49332407, 0.109970845, 0.014092584, 0.0010542832, 3.7979273e-05),
@@ -61,14 +66,14 @@ _ERF_SERIES = [
 
 def tanh(x: Expr) -> Expr:
     if is_single(x):
-        return _SINGLE_TANH(x)
+        return SINGLE_TANH(x)
     grown = expm1(2 * ex.apply("min", abs(x), 20))
     return with_sign_of(grown / (grown + 2), x)
 
 
 def erf(x: Expr) -> Expr:
     if is_single(x):
-        return _SINGLE_ERF(x)
+        return SINGLE_ERF(x)
     size = ex.apply("min", abs(x), 6)
     small = size * polynomial(size * size, _ERF_SERIES)
     large = fma(-exp(-size * size), polynomial((size - 3) / (size + 3), _SCALED_ERFC), 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from lockstep.compiler.codegen.elementary.floats import (
     as_bits,
@@ -11,7 +12,7 @@ from lockstep.compiler.codegen.elementary.floats import (
     polynomial,
     with_sign_of,
 )
-from lockstep.compiler.codegen.elementary.turns import quarter_turns
+from lockstep.compiler.codegen.elementary.turns import few_quarter_turns, quarter_turns
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir.expressions import Expr
 
@@ -25,17 +26,31 @@ def _sine_after(count: Expr, rest: Expr) -> Expr:
     return ex.select(ex.equal(count & 2, 0), value, -value)
 
 
-def sin(x: Expr) -> Expr:
-    return with_sign_of(_sine_after(*quarter_turns(x)), x)
-
-
-def cos(x: Expr) -> Expr:
-    count, rest = quarter_turns(x)
+def _cosine_after(count: Expr, rest: Expr) -> Expr:
     return _sine_after(count + 1, rest)
 
 
+def _tangent_after(count: Expr, rest: Expr) -> Expr:
+    return _sine_after(count, rest) / _cosine_after(count, rest)
+
+
+def _of_magnitude(function: Callable[[Expr, Expr], Expr], x: Expr) -> Expr:
+    for_any_angle = function(*quarter_turns(x))
+    if not is_single(x):
+        return for_any_angle
+    return ex.apply("unless_nan", function(*few_quarter_turns(x)), for_any_angle)
+
+
+def sin(x: Expr) -> Expr:
+    return with_sign_of(_of_magnitude(_sine_after, x), x)
+
+
+def cos(x: Expr) -> Expr:
+    return _of_magnitude(_cosine_after, x)
+
+
 def tan(x: Expr) -> Expr:
-    return sin(x) / cos(x)
+    return with_sign_of(_of_magnitude(_tangent_after, x), x)
 
 
 def _angle(rise: Expr, run: Expr) -> Expr:

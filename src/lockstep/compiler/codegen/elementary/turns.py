@@ -1,6 +1,7 @@
-"""Takes whole quarter turns out of an angle of any size, by the method of Payne and Hanek.
+"""Takes whole quarter turns out of an angle.
 
-The angle's significand is multiplied by the three words of 1/(2 pi) that matter at its exponent.
+Cody and Waite's method does that for a moderate one, and Payne and Hanek's for any. In the latter,
+the angle's significand is multiplied by the three words of 1/(2 pi) that matter at its exponent.
 Earlier words give whole turns, and later ones are too small to count.
 """
 
@@ -9,13 +10,24 @@ from __future__ import annotations
 import functools
 import math
 
-from lockstep.compiler.codegen.elementary.floats import decompose, fma, is_single, layout_of
+from lockstep.compiler.codegen.elementary.floats import (
+    as_bits,
+    decompose,
+    fma,
+    is_single,
+    layout_of,
+)
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir.expressions import Expr
 from lockstep.dtypes import DType, integer_type
 
 _PRECISION = 1400
 _WINDOW = 3
+# Three float32 numbers whose sum is pi/2, closely enough for all angles up to a moderate one.
+_QUARTER_TURN = (1.5707963705062866, -4.371138828673793e-08, -1.7151245100058819e-15)
+_MODERATE = 2.0**17
+# The last place of this float32 is worth one, so adding it rounds to a whole number.
+_ANCHOR = 1.5 * 2**23
 
 
 def _scaled_arccot(x: int) -> int:
@@ -82,3 +94,12 @@ def quarter_turns(x: Expr) -> tuple[Expr, Expr]:
     is_large = (abs(x) > math.pi / 4) & (abs(x) < math.inf)
     unreduced = ex.select(abs(x) < math.inf, abs(x), math.nan)
     return ex.select(is_large, count, 0), ex.select(is_large, rest, unreduced)
+
+
+def few_quarter_turns(x: Expr) -> tuple[Expr, Expr]:
+    """Like `quarter_turns`, for float32. The rest is NaN for an angle that is too large."""
+    rest = ex.select(abs(x) <= _MODERATE, abs(x), math.nan)
+    anchored = fma(rest, 2 / math.pi, _ANCHOR)
+    for part in _QUARTER_TURN:
+        rest = fma(anchored - _ANCHOR, -part, rest)
+    return as_bits(anchored, signed=False), rest

@@ -102,8 +102,11 @@ class Renderer:
     def hoist(self, root: Expr, *, only_folds: bool = False) -> None:
         """Render here all that `root` needs and that no inner loop changes."""
         waiting: set[Expr] = set()
-        for node in postorder([root], self._values.__contains__, _is_fold):
+        for node in postorder([root], self._values.__contains__, _branches):
             ready = self.binds(node) and not isinstance(node, ex.Accumulator)
+            if _is_lazy(node):
+                self.hoist(node.children[0], only_folds=only_folds)
+                ready = ready and (node.children[0] in self._values or not has_accumulator(node))
             # A fold binds its own variables, even where its body also occurs outside it.
             if not ready or not (_is_fold(node) or waiting.isdisjoint(node.children)):
                 waiting.add(node)
@@ -181,7 +184,7 @@ class Renderer:
 
     def value(self, root: Expr) -> Value:
         scope = self._here()
-        for node in postorder([root], scope._values.__contains__, _is_fold):
+        for node in postorder([root], scope._values.__contains__, _branches):
             if node not in scope._values:
                 scope._values[node] = scope._node(node)
         return scope._values[root]
@@ -211,9 +214,18 @@ class Renderer:
             case ex.Fold() if self.fold is not None:
                 assert set(node.over).isdisjoint(self._bound), "a fold was not hoisted"
                 return self.fold(self, node)
+            case ex.Apply(name="unless_nan"):
+                return self._unless_nan(*node.operands)
         assert isinstance(node, ex.Apply), f"{node} is not bound"
         operands = self._alike(*[self._values[operand] for operand in node.operands])
         return emit_operation(self.function, node, operands)
+
+    def _unless_nan(self, usual: Expr, rare: Expr) -> Value:
+        function, is_nan = self.function, self.value(ex.is_nan(usual))
+        result = function.variable(self.value(usual))
+        with function.when(function.any_lane(is_nan), is_rare=True):
+            result.set(function.select(*self._alike(is_nan, self.value(rare), result.get())))
+        return result.get()
 
     def _mask(self, guard: Expr, lanes: int) -> Value | None:
         masks = [] if guard is ex.TRUE else [self.value(guard)]
@@ -300,3 +312,12 @@ def is_contiguous(offset: Size, index: Index, lanes: int) -> bool:
 
 def _is_fold(node: Expr) -> bool:
     return isinstance(node, ex.Fold)
+
+
+def _is_lazy(node: Expr) -> bool:
+    return isinstance(node, ex.Apply) and node.name == "unless_nan"
+
+
+def _branches(node: Expr) -> bool:
+    """Whether it renders its children itself, in a loop or a branch."""
+    return _is_fold(node) or _is_lazy(node)

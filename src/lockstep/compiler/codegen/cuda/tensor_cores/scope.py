@@ -31,6 +31,7 @@ _FORMS = {
     **{name: f"libdevice.{name}({{}})" for name in ("rint", "trunc")},
     "fma": "tl.fma({}, {}, {})",
     "select": "tl.where({}, {}, {})",
+    "unless_nan": "tl.where({0} == {0}, {0}, {1})",
     "round_half": "{}.to(tl.float16).to(tl.float32)",
     "rough_exp2": instruction("ex2.approx.ftz.f32"),
     "rough_inverse": instruction("rcp.approx.ftz.f32"),
