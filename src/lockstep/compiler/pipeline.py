@@ -25,6 +25,7 @@ from lockstep.compiler.schedule.cuda.scales import share_scales
 from lockstep.compiler.schedule.scheduler import schedule_graph
 from lockstep.compiler.schedule.steps import Schedule
 from lockstep.compiler.schedule.unrolled import share_templates
+from lockstep.compiler.text_models import stays_on_the_host
 from lockstep.errors import TensorCoresFailed
 from lockstep.program.program import Program, ProgramInput, Recipe
 from lockstep.program.signature import Signature, dimension_symbol
@@ -70,6 +71,8 @@ def compile_model(
     ledger = ledger or Ledger(options.disabled, options.limit if options.optimize else 0)
     lowered = lower_variant(model, options, hints)
     verify_primitives(lowered.graph.primitives, lowered.graph.inputs)
+    if not isinstance(target, CpuTarget) and stays_on_the_host(lowered.graph, ledger):
+        target, options = target.host, replace(options, precision="fp32")
     signature = functools.cache(lambda: inferred_signature(model, lowered, hints))
     recipe = Recipe(tuple(sorted(hints.items())), options.fixed_extents, lowered.user_needs)
     while True:
@@ -144,6 +147,7 @@ def _compile(
         weights=weights,
         recipe=recipe,
         warnings=tuple(dict.fromkeys(ledger.warnings)),
+        is_for_cpu=isinstance(target, CpuTarget),
     )
     return Compilation(
         program=program, graph=graph, schedule=schedule, sources=code.sources, ledger=ledger

@@ -23,7 +23,7 @@ class Placement:
 
 
 def placement_of(program: Program, device: str) -> list[Placement]:
-    placements = []
+    placements, device = [], "cpu" if program.is_for_cpu else device
     for step in program.body.all_steps():
         if not isinstance(step, steps.Segment):
             placements.append(host_placement(program, step))

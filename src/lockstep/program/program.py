@@ -99,6 +99,7 @@ class Program:
     `objects` is native code for the host. `fault_sites` are the symbols that hold the addresses
     where kernels report bad indices. `labels` name the original nodes, which steps call origins.
     `warnings` tell where it is slower than it should be, and are logged whenever it is loaded.
+    Even one for a GPU `is_for_cpu` if its model only handles text.
     """
 
     signature: Signature
@@ -113,6 +114,7 @@ class Program:
     weights: tuple[Weight, ...]
     recipe: Recipe
     warnings: tuple[str, ...] = ()
+    is_for_cpu: bool = False
 
     @property
     def weight_bytes(self) -> int:

@@ -23,11 +23,13 @@ from lockstep.runtime.replay import Replay
 from lockstep.runtime.replayable import replayable
 from lockstep.runtime.segments import draws_samples
 from lockstep.runtime.tensors import GpuTensor
+from lockstep.runtime.text_models import device_for
 from lockstep.runtime.values import HostObject, Value
 
 
 class LoadedProgram:
     def __init__(self, program: Program, device: Device) -> None:
+        device = device_for(program, device)
         self.program, self.device = program, device
         self._installed = device.install(program)
         self._objects = ObjectTable(program.strings)

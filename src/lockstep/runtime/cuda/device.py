@@ -58,7 +58,7 @@ class CudaDevice(Device):
     ) -> None:
         super().__init__()
         self.card = card = open_card(ordinal)
-        self._budget, self._stream = Budget(card, memory_limit), stream
+        self._budget, self.stream = Budget(card, memory_limit), stream
         self.allows_tensor_cores = tensor_cores
         self._uploaded: WeakValueDictionary[str, _Uploaded] = WeakValueDictionary()
 
@@ -125,7 +125,7 @@ class CudaDevice(Device):
 
     def new_workspace(self) -> Workspace:
         with self.card.entered():
-            return CudaWorkspace(self.card, self._budget, self._stream)
+            return CudaWorkspace(self.card, self._budget, self.stream)
 
 
 def _load_function(card: Card, function: GpuFunction, owners: list[Owned]) -> int:

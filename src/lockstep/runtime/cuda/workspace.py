@@ -53,6 +53,15 @@ class CudaWorkspace(Workspace):
         self._arena_bytes = 0
         self._callers_context: int | None = card.context
         self._is_busy = False
+        fields = {
+            Launcher.DRIVER_LAUNCH: card.driver.launch_address,
+            Launcher.DRIVER_ENCODE: card.driver.encode_address,
+            Launcher.STREAM: self.stream,
+            Launcher.MULTIPROCESSORS: card.multiprocessors,
+            Launcher.SHARED_MEMORY: card.shared_memory,
+        }
+        # Reading a member of an enumeration takes longer than storing a word.
+        self._launcher_fields = [(int(field), value) for field, value in fields.items()]
 
     def begin(self) -> None:
         self._callers_context = self._card.current_context()
@@ -184,11 +193,8 @@ class CudaWorkspace(Workspace):
         )
 
     def call(self, function: Callable[[Any], int], record: Any, launcher: Any) -> int:
-        launcher[Launcher.DRIVER_LAUNCH] = self._driver.launch_address
-        launcher[Launcher.DRIVER_ENCODE] = self._driver.encode_address
-        launcher[Launcher.STREAM] = self.stream
-        launcher[Launcher.MULTIPROCESSORS] = self._card.multiprocessors
-        launcher[Launcher.SHARED_MEMORY] = self._card.shared_memory
+        for field, value in self._launcher_fields:
+            launcher[field] = value
         self._is_busy = True
         return function(record)
 

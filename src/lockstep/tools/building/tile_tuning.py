@@ -40,7 +40,9 @@ def kernel_times(
     program: Program, device: Device, feeds: Sequence[Any], known: dict[str, float]
 ) -> dict[int, float]:
     """Each kernel's time. Equal ones are timed once, so they choose alike and share their code."""
-    tiled, times = {x.name for x in program.gpu_functions if x.is_cubin}, {}
+    tiled, times = {x.name for x in program.gpu_functions if x.is_cubin}, dict[int, float]()
+    if not tiled:
+        return times
     with LoadedProgram(program, device).after_a_run(feeds) as execution:
         workspace = execution.workspace
         assert isinstance(workspace, CudaWorkspace)

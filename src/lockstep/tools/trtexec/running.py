@@ -96,7 +96,7 @@ def _infer(settings: Settings, runner: Runner, device: Device, feed: Mapping[str
     _report_layers(settings, runner, device)
     is_accurate = _check_accuracy(settings, outputs)
     log.info("Starting inference")
-    measurement = _measure(runner, device, feed, settings.pace)
+    measurement = _measure(runner, feed, settings.pace)
     _log_all(summary.trace_lines(measurement, 1000 * settings.pace.warm_up, settings.averaged_runs))
     _log_all(["", *summary.summary_lines(measurement, settings.percentiles)])
     for warning in summary.summary_warnings(measurement, isinstance(device, CudaDevice)):
@@ -127,9 +127,9 @@ def _first_run(runner: Runner, feed: Mapping[str, Array]) -> dict[str, Array]:
         ) from error
 
 
-def _measure(runner: Runner, device: Device, feed: Mapping[str, Array], pace: Pace) -> Measurement:
+def _measure(runner: Runner, feed: Mapping[str, Array], pace: Pace) -> Measurement:
     variant, feeds = runner.variants.recent[0], arrange_feed(runner.signature, feed)
-    if not isinstance(device, CudaDevice):
+    if not isinstance(device := variant.device, CudaDevice):
         return measure([HostLane(functools.partial(variant.run, feeds))], pace)
     with gpu_lanes(device.card, variant, feeds, pace) as lanes:
         return measure(lanes, pace)
