@@ -14,8 +14,14 @@ import numpy as np
 import onnx
 
 from lockstep.compiler.codegen.cuda.tensor_cores import choosing, contraction
-from lockstep.compiler.codegen.cuda.tensor_cores.estimates import microseconds
-from lockstep.compiler.codegen.cuda.tensor_cores.tiles import TILES, Problem, Tile, tiles_for
+from lockstep.compiler.codegen.cuda.tensor_cores.estimates import costs_of, microseconds
+from lockstep.compiler.codegen.cuda.tensor_cores.tiles import (
+    DECODING_TILES,
+    TILES,
+    Problem,
+    Tile,
+    tiles_for,
+)
 from lockstep.compiler.frontend.load import load_model
 from lockstep.compiler.pipeline import compile_model
 from lockstep.program.cards import Costs
@@ -32,13 +38,17 @@ _ROUNDS, _NUDGE, _LONGEST_STEP = 8, 1e-3, 0.5
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
-    """A convolution of an image of `side` by `side` pixels, or with no `window` a matmul."""
+    """A convolution of an image of `side` by `side` pixels, or with no `window` a matmul.
+
+    One with a `block` has 4-bit weights, and a scale for so many of them.
+    """
 
     side: int
     depth: int
     columns: int
     window: int = 0
     has_residual: bool = False
+    block: int = 0
 
     def shape(self, channels):
         return (channels, self.side, self.side) if self.window else (self.side**2, channels)
@@ -53,6 +63,16 @@ LAYERS = (
     Layer(side=56, depth=64, columns=64, window=3),
     Layer(side=7, depth=512, columns=512, window=3),
 )
+BLOCK_LAYERS = (
+    Layer(side=1, depth=2560, columns=960, block=32),
+    Layer(side=1, depth=2048, columns=3072, block=32),
+    Layer(side=1, depth=8192, columns=2048, block=32),
+    Layer(side=1, depth=2048, columns=8192, block=32, has_residual=True),
+    Layer(side=1, depth=4096, columns=4096, block=128),
+    Layer(side=1, depth=14336, columns=4096, block=32),
+    Layer(side=1, depth=4096, columns=14336, block=32),
+)
+TOKENS = (16, 32, 64, 128, 256, 512, 1024, 2048)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,28 +85,43 @@ class Timing:
     times: np.ndarray
 
 
+def _product(number, layer, dtype):
+    """The text of the layer's node, and its constants by name."""
+    generator, depth, columns = np.random.default_rng(number), layer.depth, layer.columns
+    name, shape = "MatMul", (depth, columns)
+    if layer.window:
+        name = f"Conv<pads = {[layer.window // 2] * 4}>"
+        shape = (columns, depth, layer.window, layer.window)
+    constants = {}
+    if layer.block:
+        name = f"com.microsoft.MatMulNBits<K={depth}, N={columns}, block_size={layer.block}>"
+        shape = (columns, depth // layer.block)
+        constants[f"c{number}"] = generator.integers(0, 256, (*shape, layer.block // 2), np.uint8)
+    constants[f"w{number}"] = generator.normal(0, 0.02, shape).astype(dtype)
+    return f"{name}(a{number}, {', '.join(constants)})", constants
+
+
 def _model(layers, dtype):
     """Each layer once for each tile, on one input. Returns the inputs' shapes too."""
     kind = "float16" if dtype is np.float16 else "float"
     shapes, lines, outputs, weights = {}, [], [], []
     for i, layer in enumerate(layers):
         shapes |= {f"x{i}": layer.shape(layer.depth), f"z{i}": layer.shape(layer.columns)}
-        product, shape = "MatMul", (layer.depth, layer.columns)
-        if layer.window:
-            product = f"Conv<pads = {[layer.window // 2] * 4}>"
-            shape = (layer.columns, layer.depth, layer.window, layer.window)
-        values = np.random.default_rng(i).normal(0, 0.02, shape).astype(dtype)
-        weights.append(onnx.numpy_helper.from_array(values, f"w{i}"))
+        product, constants = _product(i, layer, dtype)
+        weights += [onnx.numpy_helper.from_array(x, name) for name, x in constants.items()]
         # What a kernel wrote has the layout that the next one reads fastest.
         lines.append(f"a{i} = Relu(x{i}) r{i} = Softmax<axis = 1>(z{i})")
-        for name in (f"{i}_{copy}" for copy in range(len(TILES))):
+        for name in (
+            f"{i}_{copy}" for copy in range(len(DECODING_TILES if layer.block else TILES))
+        ):
             addend = f"r{i}" if layer.has_residual else "one"
-            lines.append(f"p{name} = {product}(a{i}, w{i}) s{name} = Add(p{name}, {addend})")
+            lines.append(f"p{name} = {product} s{name} = Add(p{name}, {addend})")
             # With two readers the result is stored, and only two numbers leave the card.
             lines.append(f"low{name} = ReduceMin(s{name}) high{name} = ReduceMax(s{name})")
             outputs += [f"{kind} low{name}", f"{kind} high{name}"]
     inputs = [f"{kind}[N, {', '.join(map(str, shape))}] {name}" for name, shape in shapes.items()]
-    model = onnx.parser.parse_model(f"""<ir_version: 8, opset_import: ["" : 17]>
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 8, opset_import: ["" : 17, "com.microsoft" : 1]>
         layers ({", ".join(inputs)}) => ({", ".join(outputs)}) {{ {" ".join(lines)} }}""")
     model.graph.initializer.extend([*weights, onnx.numpy_helper.from_array(dtype(1), "one")])
     return model.SerializeToString(), shapes.values()
@@ -148,13 +183,13 @@ def regret(timings, target, costs):
     return float(np.mean(losses)) - 1
 
 
-def fit(timings, target):
-    """Gauss-Newton on the constants' logarithms, starting from the card's present ones.
+def fit(timings, target, present):
+    """Gauss-Newton on the constants' logarithms, starting from the `present` ones.
 
     Only the ranking of tiles matters. So an error that all tiles of a layer share counts for
     nothing, and that of a slow tile for little.
     """
-    start = np.array(target.spec.costs)
+    start = np.array(present)
 
     def errors(shifts):
         parts = [_PULL * shifts]
@@ -165,9 +200,9 @@ def fit(timings, target):
 
     shifts = np.zeros(len(start))
     for _ in range(_ROUNDS):
-        present = errors(shifts)
-        slopes = [(errors(shifts + x) - present) / _NUDGE for x in _NUDGE * np.eye(len(start))]
-        step = np.linalg.lstsq(np.transpose(slopes), -present)[0]
+        now = errors(shifts)
+        slopes = [(errors(shifts + x) - now) / _NUDGE for x in _NUDGE * np.eye(len(start))]
+        step = np.linalg.lstsq(np.transpose(slopes), -now)[0]
         step = step.clip(-_LONGEST_STEP, _LONGEST_STEP)
         candidates = [shifts + share * step for share in (1, 0.5, 0.25, 0)]
         shifts = min(candidates, key=lambda x: np.square(errors(x)).sum())
@@ -185,15 +220,18 @@ def main():
         if (target := device.target).triton is None:
             parser.error("it needs Triton, and a card with tensor cores")
         timings = [timing for precision in MODES for timing in measure(device, precision)]
+        timings += measure(device, "fp16", BLOCK_LAYERS, TOKENS)
         if path:
             path.write_bytes(pickle.dumps((target, timings)))
-    costs = fit(timings, target)
-    before, after = (regret(timings, target, x) for x in (target.spec.costs, costs))
-    print(f"sm_{target.capability}: {costs}")
-    print(
-        f"In the fitted layers, the chosen tile is {after:.1%} slower than the best one, and "
-        f"{before:.1%} with the present constants."
-    )
+    for field in dict.fromkeys(costs_of(x.problem) for x in timings):
+        own = [x for x in timings if costs_of(x.problem) == field]
+        costs = fit(own, target, present := getattr(target.spec, field))
+        before, after = (regret(own, target, x) for x in (present, costs))
+        print(f"sm_{target.capability}: {field}={costs}")
+        print(
+            f"In the fitted layers, the chosen tile is {after:.1%} slower than the best one, and "
+            f"{before:.1%} with the present constants."
+        )
 
 
 if __name__ == "__main__":

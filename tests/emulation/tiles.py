@@ -158,6 +158,29 @@ def _packed(text, values):
     return tile(evaluate_op(name, DType.UINT8, [np.asarray(values)]))
 
 
+def _decoded_pair(text, word, selector, mask, origin, scale):
+    high_bytes = int(re.search(r"0x\w+", text).group(), 16)
+    eight_bytes = word.view(np.uint32).astype(np.int64) | high_bytes << 32
+    halves = []
+    for half in range(2):
+        low, high = (eight_bytes >> 8 * (selector >> 8 * half + x & 7) & 0xFF for x in (0, 4))
+        codes, zero = (
+            x.astype(np.uint16).view(np.float16)
+            for x in ((low | high << 8) & mask >> 16 * half, origin >> 16 * half)
+        )
+        halves.append((codes - zero) * scale)
+    return halves
+
+
+def _added_to_both_halves(pairs, addend):
+    sums = pairs[..., None].view(np.float16) + addend[..., None]
+    return sums.view(np.int32)[..., 0]
+
+
+def _broadcast(x, shape):
+    return x.spread(shape) if isinstance(x, Pointer) else tile(np.broadcast_to(x, shape))
+
+
 _INSTRUCTIONS = {
     "cvt": _rounded_to_tf32,
     "ex2": lambda x: _flushed(np.exp2(x)),
@@ -178,7 +201,8 @@ _FUNCTIONS = {
     "zeros": lambda shape, kind: tile(np.zeros(shape, kind)),
     "full": lambda shape, value, kind: tile(np.full(shape, value, kind)),
     "split": lambda x: (x[..., 0], x[..., 1]),
-    "broadcast_to": Pointer.spread,
+    "join": lambda x, y: tile(np.stack([x, y], axis=-1)),
+    "broadcast_to": _broadcast,
     "load": _load,
     "store": _store,
     "dot": _dot,
@@ -243,6 +267,10 @@ class Kernel:
     def _instruction(self, text, constraints, operands, *_):
         if text.startswith("barrier") and self._stops:
             raise _AtTheBarrier
+        if "prmt" in text:
+            return _decoded_pair(text, *operands)
+        if "add.rn.f16x2" in text:
+            return _added_to_both_halves(*operands)
         if text.startswith("{"):
             return _packed(text, *operands)
         function = _INSTRUCTIONS.get(text.partition(".")[0])

@@ -58,6 +58,9 @@ class Costs(NamedTuple):
     # Large clusters leave multiprocessors unused. A last wave that is not full runs a bit faster.
     share_used_by_clusters: float = 0.64
     thin_wave_gain: float = 0.14
+    # A multiprocessor's rate of decoding block-quantized weights, and the wait for each term.
+    decoded_weights: float = 75.8e3
+    decoding_wait: float = 0.395e-3
     # The same for the teams of a warp-specialized kernel. The wait for a residual is per result.
     team_start_wait: float = 0.87
     team_products: float = 3.98e6
@@ -95,6 +98,26 @@ _BYTE_COSTS = Costs(
     slowdown_of_a_lone_warpgroup=1.7,
 )
 
+# For block-quantized weights, fitted on an H200 to the layers of decoders.
+_BLOCK_COSTS = Costs(
+    loaded_bytes=543e3,
+    float16_products=5.9e6,
+    cache_bytes=19.8e6,
+    memory_bytes=2.42e6,
+    tma_speedup=2.23,
+    slowdown_without_warp_groups=1.08,
+    start_wait=0.966,
+    tma_start_wait=0.507,
+    step_wait=0.00806,
+    load_wait=0.0398,
+    cluster_wait=0.766,
+    block_time=0.44,
+    exchanged_sum_time=0.138e-3,
+    slowdown_of_a_lone_epilogue=1.38,
+    share_used_by_clusters=0.956,
+    thin_wave_gain=0.0935,
+)
+
 
 class CardSpec(NamedTuple):
     """A typical card of one compute capability. `shared_memory` is the most bytes for a block.
@@ -114,6 +137,7 @@ class CardSpec(NamedTuple):
     shares_a_chip_with_arm: bool = False
     costs: Costs = Costs()
     byte_costs: Costs = _BYTE_COSTS
+    block_costs: Costs = _BLOCK_COSTS
 
     def has(self, feature: Feature) -> bool:
         return feature in self.features

@@ -47,6 +47,11 @@ class BlockFormat(Format):
     def codes_in_a_word(self) -> int:
         return WORD_BITS // self.bits
 
+    @property
+    def bytes_of_a_weight(self) -> float:
+        """With its share of its block's scale and zero point."""
+        return self.bits / 8 + sum(plane.itemsize for plane in self.planes[1:]) / self.block
+
     def named(self, planes: Sequence[_Plane]) -> Planes[_Plane]:
         zero_points = planes[2] if self.zero_point is None else None
         return Planes(planes[0], planes[1], zero_points, planes[-1] if self.has_offsets else None)

@@ -222,7 +222,8 @@ class MatVecKernel(ContractionKernel):
     """A contraction that is a matrix-vector product over `streamed` for at most `few_rows`.
 
     Only more rows read `right`. If a kernel prepares that, it is empty and costs nothing otherwise.
-    On the GPU, a `right` that is still in blocks leaves more rows to other kernels.
+    On the GPU, a `right` that is still in blocks leaves more rows to other kernels, unless this one
+    `decodes_tiles` of it for the tensor cores.
 
     If a single row `is_staged` in shared memory, it may do the work of other kernels too. `norm`
     is the element of `left`, from the norm's input. The load `gate` in `value` is `gate_value`,
@@ -231,6 +232,7 @@ class MatVecKernel(ContractionKernel):
 
     streamed: Operand
     few_rows: int
+    decodes_tiles: bool = False
     is_staged: bool = False
     norm: Expr | None = None
     gate: Expr | None = None

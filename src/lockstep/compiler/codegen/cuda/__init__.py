@@ -112,10 +112,15 @@ def _build_on_tensor_cores(request: Request, kernel: kernels.ContractionKernel) 
 
 def _build_by_rows(request: Request, kernel: kernels.MatVecKernel) -> list[Built]:
     is_many = kernels.has_many_rows(kernel, kernel.few_rows)
+    build_tiles = _build_contraction
+    if kernel.decodes_tiles:
+        # Streaming takes any number of rows, so it stands in where Triton's kernels cannot run.
+        is_many *= 1 - tiled.is_oversized(kernel) if request.target.triton else 0
+        build_tiles = tiled.build_contraction
     built = [] if is_many == 1 else build_matvec(request, kernel, 1 - is_many)
-    if is_many != 0 and not isinstance(kernel.right.format, BlockFormat):
+    if is_many != 0 and (kernel.decodes_tiles or not isinstance(kernel.right.format, BlockFormat)):
         request = request.fetching_for(kernel.value, *kernel.right.loads)
-        built += [replace(x, count=x.count * is_many) for x in _build_contraction(request, kernel)]
+        built += [replace(x, count=x.count * is_many) for x in build_tiles(request, kernel)]
     return built
 
 

@@ -14,7 +14,7 @@ from lockstep.compiler.ir.block_matrix import BlockMatrix
 from lockstep.compiler.ir.expressions import Expr, Load, Tensor
 from lockstep.compiler.ir.sizes import Index, Size
 from lockstep.compiler.schedule.block_formats import BlockFormat, Planes, planes_of
-from lockstep.compiler.schedule.cuda.matvec import few_rows
+from lockstep.compiler.schedule.cuda.matvec import MMA_ROWS, few_rows, suits_tiles
 from lockstep.compiler.schedule.cuda.products import with_product_as_stored
 from lockstep.compiler.schedule.formats import Operand
 from lockstep.compiler.schedule.kernels import (
@@ -36,9 +36,9 @@ _PANEL_MULTIPLE = 256
 def with_weights(
     kernel: ContractionKernel, stack: BlockMatrix, matrix: Size, drafts: Drafts
 ) -> MatVecKernel:
-    """Few rows read the codes as the file has them. Many read floats that a kernel unpacks.
+    """Few rows read the codes as the file has them, and so do many of float16 on tensor cores.
 
-    `matrix` is the number of the kernel's weights in the stack.
+    Others read floats that a kernel unpacks. `matrix` numbers the kernel's weights in the stack.
     """
     format, planes = planes_of(stack)
     tensors, origins = [drafts.weights(plane) for plane in planes], kernel.origins
@@ -48,6 +48,12 @@ def with_weights(
     streamed = Operand(format, tuple(Load(x, (row, at), ex.TRUE) for x, at in positions))
     left = Operand.of(drafts.strided(kernel.left.element, kernel.walk, origins))
     kernel = replace(kernel, left=left, right=streamed)
+    may_tile = suits_tiles(kernel, streamed, drafts.target) and has_many_rows(kernel, MMA_ROWS) != 0
+    if may_tile and drafts.ledger.allow("decode_tiles", origins):
+        tiled = MatVecKernel(
+            **vars(kernel), streamed=streamed, few_rows=MMA_ROWS, decodes_tiles=True
+        )
+        return with_product_as_stored(tiled, drafts.context)
     few = few_rows(kernel, streamed, drafts.target)
     product = MatVecKernel(**vars(kernel), streamed=streamed, few_rows=few)
     if has_many_rows(product, few) == 0:

@@ -44,6 +44,12 @@ def suits_mma(kernel: ContractionKernel, streamed: Operand, target: Target) -> b
     return fits and kernel.left.format is FLOAT16 and target.has("mma")
 
 
+def suits_tiles(kernel: ContractionKernel, streamed: Operand, target: Target) -> bool:
+    """Likewise for any number of rows, in Triton's tiles."""
+    are_halves = _decodes_to_halves(streamed.format) and kernel.left.format is FLOAT16
+    return are_halves and target.has("tensor cores")
+
+
 def stages_a_row(kernel: MatVecKernel, target: Target) -> bool:
     """Whether a single row of float16 meets one constant matrix on tensor cores."""
     format, depth = kernel.streamed.format, kernel.depth.extent

@@ -9,6 +9,7 @@ from typing import TypeVar
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Load
 from lockstep.compiler.schedule import formats
+from lockstep.compiler.schedule.block_formats import BlockFormat
 from lockstep.compiler.schedule.context import Context
 from lockstep.compiler.schedule.cpu.integers import copied_into
 from lockstep.compiler.schedule.cuda.matvec import with_matvec
@@ -178,7 +179,10 @@ def kept_wide(kernel: Kernel, context: Context) -> Kernel:
 
 
 def _site(kernel: ProductKernel, context: Context) -> Site:
-    types = [operand.format.planes[0] for operand in kernel.operands]
+    types = [
+        DType.FLOAT16 if isinstance(x.format, BlockFormat) else x.format.planes[0]
+        for x in kernel.operands
+    ]
     if isinstance(kernel, AttentionKernel):
         # It decodes a cache that is stored in integers.
         types = [x if x.is_float else DType.FLOAT32 for x in types]

@@ -6,12 +6,13 @@ import numpy as np
 
 from lockstep.compiler.codegen.cuda.geometry import choose_by
 from lockstep.compiler.codegen.cuda.request import Request
-from lockstep.compiler.codegen.cuda.tensor_cores.estimates import microseconds
+from lockstep.compiler.codegen.cuda.tensor_cores.estimates import costs_of, microseconds
 from lockstep.compiler.codegen.cuda.tensor_cores.products import reads_as_stored, terms_of_a_block
 from lockstep.compiler.codegen.cuda.tensor_cores.tiles import Problem, Tile, tiles_for
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.sizes import Size
 from lockstep.compiler.ir.traversal import cost_of
+from lockstep.compiler.schedule.block_formats import BlockFormat
 from lockstep.compiler.schedule.kernels import ContractionKernel, estimate, volume
 from lockstep.dtypes import Array
 
@@ -38,7 +39,7 @@ def choose_tiles(
         tiles = [tile for tile in tiles if tile.parts == 1]
     batches, lengths = _typical_sizes(batch, rows, problem)
     target = request.target
-    costs = target.spec.byte_costs if problem.itemsize == 1 else target.spec.costs
+    costs = getattr(target.spec, costs_of(problem))
     times = np.array([microseconds(x, problem, target, costs, batches, lengths) for x in tiles])
     if len(lengths) == 1:
         ranking = np.argsort(times[:, 0], kind="stable")
@@ -56,6 +57,7 @@ def problem_of(kernel: ContractionKernel, are_matrices: bool) -> Problem:
     columns, taps, depth = (max(estimate(extent), 1) for extent in extents)
     across = [x for x in (kernel.target, *kernel.reads()) if kernel.column in x.indices]
     results = [x for x in across if not x.indices.isdisjoint(kernel.rows)]
+    right = kernel.right.format
     return Problem(
         bounds=tuple(
             sizes.high(volume(x)) for x in (kernel.rows, (kernel.column,), (kernel.depth,))
@@ -64,7 +66,7 @@ def problem_of(kernel: ContractionKernel, are_matrices: bool) -> Problem:
         taps=taps,
         depth=depth,
         left_bytes=kernel.left.format.itemsize,
-        right_bytes=kernel.right.format.itemsize,
+        right_bytes=right.bytes_of_a_weight if isinstance(right, BlockFormat) else right.itemsize,
         itemsize=kernel.product.left.itemsize,
         effort=kernel.product.effort,
         has_partial_sums=kernel.product.has_partial_sums,
@@ -77,6 +79,7 @@ def problem_of(kernel: ContractionKernel, are_matrices: bool) -> Problem:
         may_specialize=(
             kernel.may_specialize and reads_as_stored(kernel) and not terms_of_a_block(kernel)
         ),
+        decodes=isinstance(right, BlockFormat),
     )
 
 

@@ -8,6 +8,7 @@ from lockstep.compiler.codegen.built import Built, Settings
 from lockstep.compiler.codegen.cuda.geometry import MOST_32_BIT_ITEMS, exceeds
 from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.cuda.tensor_cores import loading
+from lockstep.compiler.codegen.cuda.tensor_cores.block_weights import TileDecoder
 from lockstep.compiler.codegen.cuda.tensor_cores.choosing import choose_tiles
 from lockstep.compiler.codegen.cuda.tensor_cores.grid import Grid, slices_of
 from lockstep.compiler.codegen.cuda.tensor_cores.products import converted, dot, terms_of_a_block
@@ -17,6 +18,7 @@ from lockstep.compiler.codegen.cuda.tensor_cores.tiles import Tile
 from lockstep.compiler.codegen.cuda.tensor_cores.writer import BLOCK, SCRATCH, Writer, type_name
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.sizes import Index, Size
+from lockstep.compiler.schedule.block_formats import BlockFormat
 from lockstep.compiler.schedule.kernels import ContractionKernel, volume
 from lockstep.dtypes import DType
 
@@ -39,11 +41,15 @@ def build_contraction(request: Request, kernel: ContractionKernel) -> list[Built
         x.buffer in request.aligned_buffers for x in matrices
     )
     return [
-        (SpecializedContraction if tile.teams else _Contraction)(request, kernel, tile).build(
-            chosen * (1 - is_oversized(kernel))
-        )
+        _kind_for(kernel, tile)(request, kernel, tile).build(chosen * (1 - is_oversized(kernel)))
         for chosen, tile in choose_tiles(request, kernel, are_matrices)
     ]
+
+
+def _kind_for(kernel: ContractionKernel, tile: Tile) -> type[_Contraction | SpecializedContraction]:
+    if isinstance(kernel.right.format, BlockFormat):
+        return _DecodingContraction
+    return SpecializedContraction if tile.teams else _Contraction
 
 
 class _Contraction:
@@ -57,6 +63,10 @@ class _Contraction:
         )
         self._outer, self._let = Scope(self._writer), self._writer.let
         self._grid = Grid(self._writer, kernel, tile)
+
+    @property
+    def _shape_of_sums(self) -> tuple[int, int]:
+        return self._tile.rows, self._tile.columns
 
     def build(self, chosen: Size) -> Built:
         tile, tiles = self._tile, self._grid.count
@@ -117,8 +127,7 @@ class _Contraction:
     def _sum(self, loader: loading.Loader, start: str | int, stop: str) -> str:
         """A long one is taken in blocks with Kahan's compensation, or its error would grow."""
         kernel, writer, let = self._kernel, self._writer, self._let
-        dtype = kernel.product.accumulator
-        zeros = f"tl.zeros({(self._tile.rows, self._tile.columns)}, {type_name(dtype)})"
+        zeros = f"tl.zeros({self._shape_of_sums}, {type_name(kernel.product.accumulator)})"
         sums = let(zeros, "sums")
         if (block := terms_of_a_block(kernel)) is None:
             self._add_products(loader, sums, start, stop)
@@ -165,3 +174,28 @@ class _Contraction:
     def _store(self, epilogue: Scope, sums: str, shape: tuple[int, int]) -> None:
         kernel = self._kernel
         epilogue.given(sums).store(kernel.target, kernel.value, shape)
+
+
+class _DecodingContraction(_Contraction):
+    """A product with block-quantized weights. Its main loop keeps the sums transposed."""
+
+    _decoder: TileDecoder
+
+    @property
+    def _shape_of_sums(self) -> tuple[int, int]:
+        return self._tile.columns, self._tile.rows
+
+    def _loader(self, scope: Scope, row: str, column: str) -> loading.Loader:
+        self._decoder = TileDecoder(scope, self._kernel, self._tile, column)
+        return super()._loader(scope, row, column)
+
+    def _sum(self, loader: loading.Loader, start: str | int, stop: str) -> str:
+        return self._let(f"{super()._sum(loader, start, stop)}.T", "sums")
+
+    def _add_products(self, loader: loading.Loader, sums: str, start: str | int, stop: str) -> None:
+        writer = self._writer
+        with writer.loop(start, stop) as step:
+            (left,), weights = loader.tiles(step), self._decoder.weights(step)
+            writer.line(
+                f"{sums} = {dot(writer, self._kernel.product, weights, [f'{left}.T'], sums)}"
+            )

@@ -20,6 +20,13 @@ from lockstep.program.target import CudaTarget
 _LARGE_CLUSTER = 4
 
 
+def costs_of(problem: Problem) -> str:
+    """The field of a card's record that has the constants for this kind of product."""
+    if problem.decodes:
+        return "block_costs"
+    return "byte_costs" if problem.itemsize == 1 else "costs"
+
+
 def microseconds(
     tile: Tile, problem: Problem, target: CudaTarget, costs: Costs, batch: Array, rows: Array
 ) -> Array:
@@ -83,7 +90,8 @@ def _step(tile: Tile, problem: Problem, costs: Costs, rows: Array, active: Array
     speedup = costs.tma_speedup if tile.loads_in_bulk else 1
     # A tile of fewer rows cannot use the instructions for a whole warp group.
     slowdown = costs.slowdown_without_warp_groups if tile.rows < GROUP_ROWS else 1
-    return np.asarray(np.hypot(loading / speedup, products * slowdown))
+    decoding = problem.decodes * tile.columns * tile.depth / costs.decoded_weights
+    return np.asarray(np.hypot(loading / speedup, products * slowdown + decoding))
 
 
 def _epilogue(tile: Tile, problem: Problem, costs: Costs, rows: Array) -> Array:
@@ -94,6 +102,7 @@ def _epilogue(tile: Tile, problem: Problem, costs: Costs, rows: Array) -> Array:
 
 def _waits(tile: Tile, problem: Problem, costs: Costs) -> float:
     step = costs.step_wait + costs.load_wait / max(tile.stages - 2, 1)
+    step += problem.decodes * costs.decoding_wait * tile.depth
     if problem.has_partial_sums:
         slowdown = costs.slowdown_of_two_warp_groups if tile.warps > GROUP_WARPS else 1
         step += costs.partial_sum_wait * tile.depth * slowdown

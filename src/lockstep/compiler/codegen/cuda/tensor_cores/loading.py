@@ -15,6 +15,7 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Load
 from lockstep.compiler.ir.sizes import Index, Size
 from lockstep.compiler.ir.traversal import substitute
+from lockstep.compiler.schedule.block_formats import BlockFormat
 from lockstep.compiler.schedule.kernels import Axes, ContractionKernel, volume
 from lockstep.dtypes import DType
 from lockstep.program.abi import VECTOR_BYTES
@@ -56,7 +57,9 @@ class ThreadLoader:
         )
         if self._taps_inside is not None:
             across = across.knowing(_TAP_IS_INSIDE, let(f"({self._taps_inside} >> {tap}) & 1 != 0"))
-        left, *right = map(self._within_step, self._loads)
+        left, *right = (
+            within_step(x, kernel.depth, self._position, tile.depth) for x in self._loads
+        )
         return [
             self._padded(across, across.load(left, (tile.rows, tile.depth), kernel.rows)),
             *(down.load(load, (tile.depth, tile.columns)) for load in right),
@@ -75,14 +78,15 @@ class ThreadLoader:
         inside = scope.value(substitute(guard, {self._kernel.depth: self._position}))
         return scope.writer.let(f"{codes} | tl.where({inside}, 0, {fill}).to(tl.int8)", "padded")
 
-    def _within_step(self, load: Load) -> Load:
-        depth, position = self._kernel.depth, self._position
-        guard = substitute(load.guard, {depth: position})
-        if sizes.modulo(depth.extent, self._tile.depth) != 0:
-            guard &= ex.less(position, depth.extent)
-        moved = substitute(Load(load.tensor, load.at, ex.TRUE), {depth: position})
-        assert isinstance(moved, Load)
-        return Load(load.tensor, moved.at, guard)
+
+def within_step(load: Load, depth: Index, position: Size, step: int) -> Load:
+    """The load at a `position` along the depth, which the last `step` may take past its end."""
+    guard = substitute(load.guard, {depth: position})
+    if sizes.modulo(depth.extent, step) != 0:
+        guard &= ex.less(position, depth.extent)
+    moved = substitute(Load(load.tensor, load.at, ex.TRUE), {depth: position})
+    assert isinstance(moved, Load)
+    return Load(load.tensor, moved.at, guard)
 
 
 class BulkLoader:
@@ -112,17 +116,18 @@ Loader = ThreadLoader | BulkLoader
 
 
 def _planes(kernel: ContractionKernel) -> list[Load]:
-    return [kernel.left.load, *kernel.right.planes]
+    """Those that go to the tensor cores as they are loaded. A `TileDecoder` loads its own."""
+    is_decoded = isinstance(kernel.right.format, BlockFormat)
+    return [kernel.left.load, *(() if is_decoded else kernel.right.planes)]
 
 
 def matrices_of(kernel: ContractionKernel) -> list[Matrix] | None:
     """The operands, if all are matrices that the copy engine can read."""
     if kernel.batch or kernel.taps or not isinstance(kernel.depth.extent, int):
         return None
-    lines = [kernel.rows, *[(kernel.column,)] * len(kernel.right.loads)]
-    matrices = [
-        matrix_of(x, axes, kernel.depth) for x, axes in zip(_planes(kernel), lines, strict=True)
-    ]
+    left, *right = _planes(kernel)
+    matrices = [matrix_of(left, kernel.rows, kernel.depth)]
+    matrices += [matrix_of(x, (kernel.column,), kernel.depth) for x in right]
     return None if None in matrices else [x for x in matrices if x is not None]
 
 

@@ -90,6 +90,7 @@ class Problem:
     `left_bytes` and `right_bytes` are those of an element in memory, and `itemsize` in a product.
     Partial sums, and rough ones, take twice the registers.
     For each result, the epilogue moves `result_bytes` and takes so many instructions.
+    One that `decodes` has block-quantized weights.
     """
 
     bounds: tuple[int, ...]
@@ -97,7 +98,7 @@ class Problem:
     taps: int
     depth: int
     left_bytes: int
-    right_bytes: int
+    right_bytes: float
     itemsize: int
     effort: float
     has_partial_sums: bool
@@ -108,12 +109,14 @@ class Problem:
     has_residual: bool = False
     has_rough_sums: bool = False
     may_specialize: bool = False
+    decodes: bool = False
 
     def steps(self, tile: Tile) -> int:
         return math.ceil(self.taps * math.ceil(self.depth / tile.depth) / tile.parts)
 
     def stage_bytes(self, tile: Tile) -> int:
-        return (tile.rows * self.left_bytes + tile.columns * self.right_bytes) * tile.depth
+        line = tile.rows * self.left_bytes + tile.columns * self.right_bytes
+        return math.ceil(line * tile.depth)
 
 
 # Depths are in bytes here.
@@ -171,6 +174,22 @@ TILES = (
     Tile(rows=192, columns=128, depth=128, warps=4, stages=5, teams=2),
 )
 
+# Each warp decodes 16 columns, for all rows.
+DECODING_TILES = (
+    Tile(rows=16, columns=64, depth=256, warps=4, stages=4),
+    Tile(rows=16, columns=64, depth=256, warps=4, stages=4, parts=4),
+    Tile(rows=32, columns=64, depth=256, warps=4, stages=4),
+    Tile(rows=32, columns=64, depth=256, warps=4, stages=4, parts=2),
+    Tile(rows=32, columns=64, depth=256, warps=4, stages=4, parts=4),
+    Tile(rows=64, columns=64, depth=256, warps=4, stages=4),
+    Tile(rows=128, columns=128, depth=128, warps=8, stages=4),
+    Tile(rows=64, columns=64, depth=256, warps=4, stages=4, loads_in_bulk=True),
+    Tile(rows=64, columns=64, depth=256, warps=4, stages=4, parts=2, loads_in_bulk=True),
+    Tile(rows=128, columns=64, depth=256, warps=4, stages=3, loads_in_bulk=True),
+    Tile(rows=256, columns=64, depth=128, warps=4, stages=3, loads_in_bulk=True),
+    Tile(rows=256, columns=128, depth=128, warps=8, stages=5, loads_in_bulk=True, is_alone=True),
+)
+
 
 def side_for(extent: Size, most: int) -> int:
     """The smallest side of a tile that covers an extent, up to `most`."""
@@ -179,7 +198,8 @@ def side_for(extent: Size, most: int) -> int:
 
 def tiles_for(problem: Problem, target: CudaTarget) -> list[Tile]:
     fitted = dict.fromkeys(
-        (_fitted_to_teams if tile.teams else _fitted)(tile, problem, target) for tile in TILES
+        (_fitted_to_teams if tile.teams else _fitted)(tile, problem, target)
+        for tile in (DECODING_TILES if problem.decodes else TILES)
     )
     return [tile for tile in fitted if _is_possible(tile, problem, target.spec)]
 
@@ -209,6 +229,7 @@ def _fitted(tile: Tile, problem: Problem, target: CudaTarget) -> Tile:
     depth = max(depth, _SHORTEST_STEP_BYTES // problem.itemsize)
     depth = min(depth, _MOST_ROUGH_TERMS) if problem.has_rough_sums else depth
     is_large = rows >= _LARGE_ROWS and columns >= _LARGE_COLUMNS
+    is_large = columns == tile.columns if problem.decodes else is_large
     warps = tile.warps if is_large else min(tile.warps, _WARPS_OF_A_SMALL_TILE)
     tile = dataclasses.replace(tile, rows=rows, columns=columns, depth=depth, warps=warps)
     # Two blocks share a multiprocessor where they can, so that one's end overlaps another's start.
