@@ -142,6 +142,39 @@ def test_neighbouring_columns_that_share_their_indices_apply_in_order(device, pa
         assert_equal(runner.run({"x": x, "at": at, "new": new}), [expected])
 
 
+@pytest.mark.parametrize(
+    ("shape", "count", "reduction"),
+    [((900, 64), 4200, "add"), ((17_001, 63), 4400, "add"), ((3001, 1), 270_001, "max")],
+)
+def test_many_elements_with_indices_of_their_own_apply_in_order(device, shape, count, reduction):
+    graph = f"""(float[N, M] x, int64[K, M] at, float[K, M] new) => (float y) {{
+        y = ScatterElements<reduction = "{reduction}">(x, at, new)
+    }}"""
+    runner, (rows, width) = open_model(parse(graph), device), shape
+    x, new, at = random(*shape), random(count, width), integers(2 * rows, count, width) - rows
+    # A target that has a whole chunk of updates to itself, and many rounds in later ones.
+    at[: 4100 // width], at[-100:] = 5, -1
+    expected = scattered_in_order(x, (at, np.indices(at.shape)[1]), new, reduction)
+    assert_equal(runner.run({"x": x, "at": at, "new": new}), [expected])
+    # Most rows now have one index each, which takes another method on the GPU.
+    at[: -count // 4] = at[: -count // 4, :1]
+    expected = scattered_in_order(x, (at, np.indices(at.shape)[1]), new, reduction)
+    assert_equal(runner.run({"x": x, "at": at, "new": new}), [expected])
+    at[count // 2, -1] = rows
+    with pytest.raises(InvalidArgument, match=f"index {rows} is out of range"):
+        runner.run({"x": x, "at": at, "new": new})
+
+
+def test_many_points_are_added_to_an_image_in_order(device):
+    graph = """(float[H, W] x, int64[K, 2] at, float[K] new) => (float y) {
+        flipped = Transpose(x) y = ScatterND<reduction = "add">(flipped, at, new)
+    }"""
+    x, new = random(70, 300), random(263_000)
+    at = np.stack([integers(300, len(new)), integers(70, len(new))], axis=1)
+    expected = scattered_in_order(x.T, tuple(at.T), new, "add")
+    assert_equal(run(parse(graph), {"x": x, "at": at, "new": new}, device), [expected])
+
+
 @pytest.mark.parametrize("rows", [[*range(20)], [*range(19), 3], [*range(19), -37]])
 def test_constant_indices_may_repeat_too(device, rows):
     graph = "(float[N, 9] x, float[20, 9] new) => (float y) { y = ScatterND(x, at, new) }"

@@ -36,8 +36,10 @@ def _sorts():
 
 def _scatters():
     nodes, messages = normal(10000, 64), normal(50000, 64)
-    targets = integers(50000, 64, below=10000).mapped(lambda x: x[:, :1].repeat(64, 1))
-    yield single("ScatterElements", nodes, targets, messages, reduction="add", about="add")
+    anywhere = integers(50000, 64, below=10000)
+    whole_rows = anywhere.mapped(lambda x: x[:, :1].repeat(64, 1))
+    for about, targets in {"add": whole_rows, "add, by column": anywhere}.items():
+        yield single("ScatterElements", nodes, targets, messages, reduction="add", about=about)
     for rows, length, count in ((1, 151936, 512), (4096, 64, 8)):
         places = Operand((rows, count), _distinct_in_rows(length), np.int64)
         inputs = normal(rows, length), places, normal(rows, count)

@@ -137,4 +137,5 @@ def _open_device(
             tensor_cores=options["use_tensor_cores"] == "1",
             memory_limit=min(filter(None, limits), default=None),
             stream=int(options["user_compute_stream"]) or None,
+            host_threads=threads,
         )

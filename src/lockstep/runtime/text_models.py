@@ -17,16 +17,16 @@ def device_for(program: Program, chosen: Device) -> Device:
 
 class _HostBeside(CpuDevice):
     def __init__(self, gpu: CudaDevice) -> None:
-        super().__init__(threads=1)
+        super().__init__(gpu.host_threads)
         self._gpu = gpu
 
     def new_workspace(self) -> Workspace:
-        return _WorkspaceBeside(self._gpu, self._worker_code)
+        return _WorkspaceBeside(self._gpu, self.threads, self._worker_code)
 
 
 class _WorkspaceBeside(CpuWorkspace):
-    def __init__(self, gpu: CudaDevice, worker_code: bytes) -> None:
-        super().__init__(1, worker_code)
+    def __init__(self, gpu: CudaDevice, threads: int, worker_code: bytes) -> None:
+        super().__init__(threads, worker_code)
         self._gpu = gpu
 
     def follow_caller(self) -> None:

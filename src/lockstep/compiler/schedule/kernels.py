@@ -342,11 +342,13 @@ class ScatterKernel(SerialKernel):
     """A scatter: it combines each value with the element that is there, or replaces it.
 
     The updates of a row that have the same `slot`, out of the `slots`, hit the same element.
+    One that combines knows the number of its output's `elements`.
     """
 
     operation: str | None
     slot: Expr
     slots: Index
+    elements: Index
 
     @property
     def owners(self) -> Axes:

@@ -105,4 +105,5 @@ def scatter(step: prim.Scatter, drafts: Drafts) -> kernels.Kernel:
         operation=step.operation,
         slot=ex.scalar(sizes.flatten_index([step.at[axis] for axis in indirect], extents)),
         slots=Index("slot", sizes.product(extents)),
+        elements=Index("element", step.output.size if step.operation else 0),
     )

@@ -44,6 +44,7 @@ class CudaDevice(Device):
     """Raises `DeviceError` with the reason if the GPU cannot be used.
 
     `memory_limit` is in bytes. With a `stream`, which the caller owns, all runs are queued on it.
+    `host_threads` are for a model that only handles text.
     """
 
     name = "cuda"
@@ -55,11 +56,12 @@ class CudaDevice(Device):
         tensor_cores: bool = True,
         memory_limit: int | None = None,
         stream: int | None = None,
+        host_threads: int = 0,
     ) -> None:
         super().__init__()
         self.card = card = open_card(ordinal)
         self._budget, self.stream = Budget(card, memory_limit), stream
-        self.allows_tensor_cores = tensor_cores
+        self.allows_tensor_cores, self.host_threads = tensor_cores, host_threads
         self._uploaded: WeakValueDictionary[str, _Uploaded] = WeakValueDictionary()
 
     @functools.cached_property

@@ -12,6 +12,8 @@ from lockstep.compiler.codegen.llvm.builder import I32, I64, POINTER, Type, Valu
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir.sizes import Size
 
+CHOICE_BYTES = LINE_BYTES
+
 
 class Frame:
     """A kernel with so many `threads` in a block. All its indices have 64 bits.
@@ -42,6 +44,15 @@ class Frame:
         if request.target.overlaps_kernels and not waits_later:
             self._fetch_weights()
             self.take_over()
+        if request.method is not None:
+            self._leave_unless_chosen(request.method)
+
+    def _leave_unless_chosen(self, method: int) -> None:
+        """An earlier pass has left its choice at the start of scratch memory."""
+        assert self._is_pass
+        with self.function.when(self.function.load(I32, self.scratch).differs_from(method)):
+            self.function.finish()
+        self.scratch += CHOICE_BYTES
 
     @property
     def block(self) -> Value:
@@ -147,6 +158,6 @@ class Frame:
         return Built(
             named_source("ptx", kind, str(self._module), settings),
             grid_for(pieces),
-            scratch=scratch,
+            scratch=scratch if self._request.method is None else scratch + CHOICE_BYTES,
             pass_number=0 if self._is_pass else None,
         )

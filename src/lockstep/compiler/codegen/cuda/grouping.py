@@ -40,6 +40,8 @@ _UPDATES_AT_ONCE = 4
 _HEADER_BYTES = 16
 # A block lasts as long as its longest list.
 _COMBINING_THREADS = 64
+# For each multiprocessor.
+_SORTING_BLOCKS = 4
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,8 @@ class Grouping:
             wanted=self._steps,
             chosen=chosen,
             sieve=Sieve(passes=self._is_crowded, may_pass=self._is_any_crowded),
+            # It mostly has nothing to do, and then takes as long as its blocks need to start.
+            most_blocks=_SORTING_BLOCKS * request.target.multiprocessors,
         )
         has_own_indices = kernel.has_adjacent_rows and kernel.rows[-1] in kernel.owners
         are_whole = has_own_indices and sizes.modulo(kernel.rows[-1].extent, _LANES) == 0

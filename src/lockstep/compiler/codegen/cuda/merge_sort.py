@@ -70,6 +70,7 @@ class MergeSort:
     chosen: Size
     sieve: Sieve | None = None
     deliver: Callable[[Renderer, Value, Value], None] | None = None
+    most_blocks: int = _MERGING_BLOCKS
 
     @property
     def _tiles(self) -> Size:
@@ -103,7 +104,7 @@ class MergeSort:
             for number in range(-(-(most_tiles - 1).bit_length() // _FAN_IN_BITS)):
                 span = _FAN_IN**number
                 pieces = sizes.product(self._pieces_of_merge(span))
-                blocks = sizes.minimum(pieces, _MERGING_BLOCKS) * exceeds(self._tiles, span)
+                blocks = sizes.minimum(pieces, self.most_blocks) * exceeds(self._tiles, span)
                 built.append(replace(merge, count=blocks * self.chosen, pass_number=number))
         return built
 

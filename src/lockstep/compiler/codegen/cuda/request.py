@@ -16,11 +16,15 @@ _MOST_FETCHED_BYTES = 16 << 20
 
 @dataclass(frozen=True)
 class Request:
-    """`rank` picks a tile for fixed sizes."""
+    """`rank` picks a tile for fixed sizes.
+
+    Where data decides between a kernel's methods, passes run only for the number in `method`.
+    """
 
     template: Template
     target: CudaTarget
     rank: int = 0
+    method: int | None = None
 
     @property
     def precision(self) -> str:

@@ -1,0 +1,297 @@
+"""Scatters that combine many float32 updates in order, by a radix partition of their targets.
+
+Linked lists cost three scattered accesses to global memory for each update, and this costs none.
+A block sorts a chunk of updates by bucket in shared memory. Then a block for each bucket keeps its
+targets there, and applies its share of all chunks in rounds: of the updates that wait for one
+target, the earliest wins.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from dataclasses import dataclass
+
+from lockstep.compiler.codegen.built import Built
+from lockstep.compiler.codegen.cuda.frame import Frame
+from lockstep.compiler.codegen.cuda.geometry import WARP, exceeds
+from lockstep.compiler.codegen.cuda.request import Request
+from lockstep.compiler.codegen.cuda.targets import in_memory_order
+from lockstep.compiler.codegen.llvm.builder import FLOAT, I1, I32, I64, Value, Variable
+from lockstep.compiler.codegen.llvm.folds import at_position
+from lockstep.compiler.codegen.llvm.memory import atomic
+from lockstep.compiler.ir import sizes
+from lockstep.compiler.ir.sizes import Size
+from lockstep.compiler.schedule.kernels import ScatterKernel, volume
+from lockstep.dtypes import DType
+
+# Two blocks share a multiprocessor, and fill each other's waits.
+_THREADS, _REGISTERS = 1024, 32
+# A chunk's updates, a batch's entries and the targets that a block keeps are equally many.
+_CHUNK_BITS, _BUCKET_BITS = 12, 8
+_CHUNK, _BUCKETS = 1 << _CHUNK_BITS, 1 << _BUCKET_BITS
+# Targets are dealt to the buckets by sectors of 32 bytes.
+_SECTOR_BITS = 3
+# A record has the start of a bucket's segment in its chunk, above the segment's length.
+_LENGTH_BITS = 16
+_ENTRY_BYTES, _RECORD_BYTES = 8, 4
+_CHUNK_BYTES = _CHUNK * _ENTRY_BYTES + _BUCKETS * _RECORD_BYTES
+# Lists are faster for fewer updates, or sparser ones. A sort is faster for more crowded targets.
+_FEWEST_UPDATES, _MOST_TARGETS_FOR_AN_UPDATE, _MOST_UPDATES_FOR_A_TARGET = 1 << 18, 4, 1024
+# A bucket with more targets than a block keeps is swept by several, and each reads all its entries.
+_MOST_SWEEPS = 8
+
+
+def suits_partitioning(kernel: ScatterKernel) -> Size:
+    """1 where there are many updates, each with an index of its own, and otherwise 0."""
+    if kernel.output.dtype is not DType.FLOAT32 or kernel.owners != kernel.rows:
+        return 0
+    updates, targets = volume(kernel.axes), kernel.elements.extent
+    excesses = (
+        _FEWEST_UPDATES - updates,
+        targets - _MOST_TARGETS_FOR_AN_UPDATE * updates,
+        updates - _MOST_UPDATES_FOR_A_TARGET * targets,
+        targets - _MOST_SWEEPS * _BUCKETS * _CHUNK,
+    )
+    return sizes.product(1 - exceeds(excess, 0) for excess in excesses)
+
+
+def build_partitioning(request: Request, kernel: ScatterKernel, chosen: Size) -> list[Built]:
+    return [_Partition(request, kernel).build(chosen), _Application(request, kernel).build(chosen)]
+
+
+class _Pass:
+    """Scratch memory has each chunk's entries, and behind them a record for each bucket.
+
+    An entry is its target's number within the bucket, its position in the chunk, and its value.
+    """
+
+    def __init__(self, request: Request, kernel: ScatterKernel) -> None:
+        self._frame = frame = Frame(request, _THREADS, is_pass=True)
+        self._kernel, self._function = kernel, frame.function
+        frame.function.allow_registers(_REGISTERS)
+        self._chunks = sizes.ceil_divide(volume(kernel.axes), _CHUNK)
+        self._thread = frame.function.convert("trunc", frame.thread, I32)
+        self._places = [self._thread + first for first in range(0, _CHUNK, _THREADS)]
+        self._warp_totals = frame.shared(I32, WARP)
+
+    def _entries_of(self, chunk: Value) -> Value:
+        return self._frame.scratch + chunk * _CHUNK_BYTES
+
+    def _records_of(self, chunk: Value) -> Value:
+        return self._entries_of(chunk) + _CHUNK * _ENTRY_BYTES
+
+    def _wide(self, number: Value) -> Value:
+        return self._function.convert("zext", number, I64)
+
+    def _sum_before(self, count: Value) -> Value:
+        """An exclusive prefix sum over the block's threads. It has one barrier."""
+        frame, function = self._frame, self._function
+        lane, warp = self._thread % WARP, self._thread // WARP
+        before = function.constant(I32, 0)
+        for distance in (1, 2, 4, 8, 16):
+            other = frame.exchange(count, distance)
+            before += function.select((lane & distance).differs_from(0), other, 0)
+            count += other
+        with function.when(lane.equals(0)):
+            function.store(count, self._warp_totals, warp)
+        frame.barrier()
+        earlier = function.select(lane < warp, function.load(I32, self._warp_totals, lane), 0)
+        for distance in (1, 2, 4, 8, 16):
+            earlier += frame.exchange(earlier, distance)
+        return before + earlier
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Update:
+    is_applied: Value
+    bucket: Value
+    entry: Value
+
+
+class _Partition(_Pass):
+    """A counting sort of each chunk, which need not be stable."""
+
+    def build(self, chosen: Size) -> Built:
+        frame, function = self._frame, self._function
+        counts, staged = frame.shared(I32, _BUCKETS), frame.shared(I64, _CHUNK)
+        with frame.pieces(self._chunks) as chunk:
+            updates = [self._update(chunk, place) for place in self._places]
+            with function.when(self._thread < _BUCKETS):
+                function.store(function.constant(I32, 0), counts, self._thread)
+            frame.barrier()
+            ranks = [self._rank(update, counts) for update in updates]
+            frame.barrier()
+            self._turn_into_starts(counts, chunk)
+            frame.barrier()
+            for update, rank in zip(updates, ranks, strict=True):
+                with function.when(update.is_applied):
+                    start = function.load(I32, counts, update.bucket)
+                    function.store(update.entry, staged, start + rank)
+            frame.barrier()
+            for place in self._places:
+                function.store(function.load(I64, staged, place), self._entries_of(chunk), place)
+        return frame.built(self._chunks * chosen, scratch=self._chunks * _CHUNK_BYTES * chosen)
+
+    def _update(self, chunk: Value, place: Value) -> _Update:
+        """One past the end repeats the last, so that no branch keeps loads from overlapping."""
+        function, kernel = self._function, self._kernel
+        position = chunk * _CHUNK + self._wide(place)
+        count = self._frame.scope.size(volume(kernel.axes))
+        axes = in_memory_order(kernel, kernel.rows, kernel.steps)
+        point = at_position(self._frame.scope, axes, function.minimum(position, count - 1))
+        target = function.convert("trunc", point.size(kernel.target.at[0]), I32)
+        sector, within = target >> _SECTOR_BITS, target % (1 << _SECTOR_BITS)
+        number = (sector >> _BUCKET_BITS) << _SECTOR_BITS | within
+        bits = function.convert("bitcast", point.value(kernel.value), I32)
+        return _Update(
+            is_applied=point.value(kernel.target.guard) & (position < count),
+            bucket=sector % _BUCKETS,
+            entry=self._wide(number << _CHUNK_BITS | place) << 32 | self._wide(bits),
+        )
+
+    def _rank(self, update: _Update, counts: Value) -> Value:
+        function = self._function
+        counter = function.offset(counts, I32, update.bucket)
+        return atomic(function, "add", counter, function.convert("zext", update.is_applied, I32))
+
+    def _turn_into_starts(self, counts: Value, chunk: Value) -> None:
+        function, thread = self._function, self._thread
+        count = function.variable(function.constant(I32, 0))
+        with function.when(thread < _BUCKETS):
+            count.set(function.load(I32, counts, thread))
+        start = self._sum_before(count.get())
+        with function.when(thread < _BUCKETS):
+            function.store(start, counts, thread)
+            function.store(start << _LENGTH_BITS | count.get(), self._records_of(chunk), thread)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Entry:
+    """Of those that wait for a `target`, the one with the largest `priority` comes first."""
+
+    waits: Variable
+    target: Value
+    priority: Value
+    value: Value
+
+
+class _Application(_Pass):
+    """A batch is a bucket's segments of as many successive chunks as fit into the registers."""
+
+    def __init__(self, request: Request, kernel: ScatterKernel) -> None:
+        super().__init__(request, kernel)
+        shared = self._frame.shared
+        self._totals, self._bids = shared(FLOAT, _CHUNK), shared(I32, _CHUNK)
+        # For each chunk of a window: where its segment ends in the batch, and lies beside that.
+        self._ends, self._shifts = shared(I32, _BUCKETS), shared(I32, _BUCKETS)
+        self._rounds_needed = shared(I32, 1)
+
+    def build(self, chosen: Size) -> Built:
+        frame, function, elements = self._frame, self._function, self._kernel.elements.extent
+        pieces = sizes.ceil_divide(elements, _BUCKETS * _CHUNK) * _BUCKETS
+        output = frame.scope.buffers[self._kernel.output]
+        with frame.pieces(pieces) as piece:
+            bucket, sweep = piece % _BUCKETS, piece // _BUCKETS
+            for place in self._places:
+                with function.when((at := self._offset(piece, place)) < frame.scope.size(elements)):
+                    function.store(function.load(FLOAT, output, at), self._totals, place)
+            first = function.variable(0)
+            with function.forever() as done:
+                taken = self._apply_batch(
+                    bucket, function.convert("trunc", sweep, I32), first.get()
+                )
+                first.set(first.get() + self._wide(taken))
+                function.leave_if(first.get() >= frame.scope.size(self._chunks), done)
+            for place in self._places:
+                with function.when((at := self._offset(piece, place)) < frame.scope.size(elements)):
+                    function.store(function.load(FLOAT, self._totals, place), output, at)
+        return frame.built(pieces * chosen)
+
+    def _offset(self, piece: Value, place: Value) -> Value:
+        """That in the output of a target that the block keeps."""
+        number = piece // _BUCKETS * _CHUNK + self._wide(place)
+        sector = (number >> _SECTOR_BITS) * _BUCKETS + piece % _BUCKETS
+        return sector << _SECTOR_BITS | number % (1 << _SECTOR_BITS)
+
+    def _apply_batch(self, bucket: Value, sweep: Value, first: Value) -> Value:
+        """Returns the number of chunks that it has taken."""
+        function, zero = self._function, self._function.constant(I32, 0)
+        self._open_window(bucket, first)
+        for place in self._places:
+            function.store(zero, self._bids, place)
+        with function.when(self._thread.equals(0)):
+            function.store(zero, self._rounds_needed)
+        self._frame.barrier()
+        taken = self._segments_ending_by(function.constant(I32, _CHUNK))
+        count = function.load(I32, self._ends, taken - 1)
+        entries = [self._entry(first, sweep, place, count) for place in self._places]
+        turn = function.variable(zero)
+        with function.forever() as done:
+            self._round(entries, turn.get())
+            turn.set(turn.get() + 1)
+            function.leave_if(function.load(I32, self._rounds_needed) < turn.get(), done)
+        return taken
+
+    def _open_window(self, bucket: Value, first: Value) -> None:
+        function, thread = self._function, self._thread
+        chunk, record = first + self._wide(thread), function.variable(function.constant(I32, 0))
+        with function.when((thread < _BUCKETS) & (chunk < self._frame.scope.size(self._chunks))):
+            record.set(function.load(I32, self._records_of(chunk), bucket))
+        length = record.get() % (1 << _LENGTH_BITS)
+        before = self._sum_before(length)
+        with function.when(thread < _BUCKETS):
+            function.store(before + length, self._ends, thread)
+            function.store((record.get() >> _LENGTH_BITS) - before, self._shifts, thread)
+
+    def _segments_ending_by(self, place: Value) -> Value:
+        """A binary search, which never counts the window's last segment."""
+        function, count = self._function, self._function.constant(I32, 0)
+        for step in (1 << bit for bit in reversed(range(_BUCKET_BITS))):
+            has_ended = function.load(I32, self._ends, count + (step - 1)) <= place
+            count = function.select(has_ended, count + step, count)
+        return count
+
+    def _entry(self, first: Value, sweep: Value, place: Value, count: Value) -> _Entry:
+        """One past the `count` reads the window's first, so that no branch separates the loads."""
+        function, segment = self._function, self._segments_ending_by(place)
+        at = place + function.load(I32, self._shifts, segment)
+        segment, at = (function.select(place < count, x, 0) for x in (segment, at))
+        entry = function.load(I64, self._entries_of(first + self._wide(segment)), at)
+        high, low = (function.convert("trunc", x, I32) for x in (entry >> 32, entry))
+        number, position = high >> _CHUNK_BITS, high % _CHUNK
+        return _Entry(
+            waits=function.variable((place < count) & (number >> _CHUNK_BITS).equals(sweep)),
+            target=number % _CHUNK,
+            priority=(segment << _CHUNK_BITS | position) ^ (_BUCKETS * _CHUNK - 1),
+            value=function.convert("bitcast", low, FLOAT),
+        )
+
+    def _round(self, entries: list[_Entry], turn: Value) -> None:
+        """A bid has the `turn` in its high bits, and so beats all of earlier rounds."""
+        frame, function = self._frame, self._function
+        bids = [turn << (_BUCKET_BITS + _CHUNK_BITS) | entry.priority for entry in entries]
+        for entry, bid in zip(entries, bids, strict=True):
+            with function.when(entry.waits.get()):
+                atomic(function, "umax", function.offset(self._bids, I32, entry.target), bid)
+        frame.barrier()
+        for entry, bid in zip(entries, bids, strict=True):
+            with (
+                function.when(entry.waits.get()),
+                function.when(function.load(I32, self._bids, entry.target).equals(bid)),
+            ):
+                self._apply(entry)
+        any_waits = functools.reduce(operator.or_, (entry.waits.get() for entry in entries))
+        with function.when(
+            frame.ballot(any_waits).differs_from(0) & (self._thread % WARP).equals(0)
+        ):
+            atomic(function, "max", self._rounds_needed, turn + 1)
+        frame.barrier()
+
+    def _apply(self, entry: _Entry) -> None:
+        function, operation = self._function, self._kernel.operation
+        assert operation is not None
+        total = function.load(FLOAT, self._totals, entry.target)
+        total = self._frame.scope.combine(operation, total, entry.value, DType.FLOAT32)
+        function.store(total, self._totals, entry.target)
+        entry.waits.set(function.constant(I1, 0))
