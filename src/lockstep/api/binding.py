@@ -188,7 +188,8 @@ class IOBinding:
         results, self._results = self._results, {}
         if not run.replay(control, changed):
             return False
-        self._results, self._changed = results, set()
+        self._results = results
+        self._changed.clear()
         return True
 
 

@@ -100,7 +100,7 @@ class Device(abc.ABC):
         limit = self._retention.limit
         if not self.keeps_memory or (control is not None and control.shrinks_arena):
             limit = _NEGLIGIBLE_BYTES
-        for other in self.idle.copy():
+        for other in self.idle.copy() if self.idle else ():
             if other.workspace.peak > limit:
                 # Another thread may have taken it meanwhile.
                 with contextlib.suppress(ValueError):

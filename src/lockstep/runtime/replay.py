@@ -358,7 +358,7 @@ class Replay:
                 return None
         if faults is not None:
             faults.check()
-        return [arrays[key] for key in self._result_keys]
+        return [arrays[key] for key in self._result_keys] if self._result_keys else []
 
     def _goes_on(self, stage: _Stage, arrays: dict[int, Any]) -> bool:
         if isinstance(stage, _Repetition):

@@ -105,13 +105,15 @@ class Card:
         device = driver.integer("cuDeviceGet", ordinal)
         self._process = os.getpid()
         self.context = driver.handle("cuDevicePrimaryCtxRetain", device)
+        self._get_context, self._query = map(driver.function, ("cuCtxGetCurrent", "cuStreamQuery"))
 
-    def current_context(self) -> int | None:
-        """The calling thread's, which may be another library's."""
-        context = ctypes.c_void_p()
-        if status := self.driver.attempt("cuCtxGetCurrent", ctypes.byref(context)):
+    def current_context(self, cell: ctypes.Array[ctypes.c_void_p] | None = None) -> int | None:
+        """The calling thread's, which may be another library's. The driver writes it to `cell`."""
+        cell = (ctypes.c_void_p * 1)() if cell is None else cell
+        if status := self._get_context(cell):
             raise self._refusal("cuCtxGetCurrent", status)
-        return context.value
+        context: int | None = cell[0]
+        return context
 
     def enter(self) -> None:
         if status := self.driver.attempt("cuCtxSetCurrent", self.context):
@@ -151,7 +153,7 @@ class Card:
     def order(self, first: int, then: int, event: Owned) -> None:
         """Makes the stream `then` wait for all that is queued on the stream `first`."""
         # A wait between streams gives the GPU away to other processes, even if it is for nothing.
-        if self.driver.attempt("cuStreamQuery", first) == 0:
+        if self._query(first) == 0:
             return
         self.driver.call("cuEventRecord", event.handle, first)
         self.driver.call("cuStreamWaitEvent", then, event.handle, 0)

@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from typing import Any
 
@@ -101,6 +101,10 @@ class Driver:
     def call(self, name: str, *arguments: Any) -> None:
         if status := self._functions[name](*arguments):
             raise self.error(name, status)
+
+    def function(self, name: str) -> Callable[..., int]:
+        """The bare function, which returns its status."""
+        return self._functions[name]
 
     def attempt(self, name: str, *arguments: Any) -> int:
         """For where a failure is no error, such as freeing memory while the process ends."""

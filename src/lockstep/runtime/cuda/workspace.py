@@ -52,7 +52,11 @@ class CudaWorkspace(Workspace):
         self._arena: Owned | None = None
         self._arena_bytes = 0
         self._callers_context: int | None = card.context
-        self._is_busy = False
+        self._is_busy, self._context_cell = False, (ctypes.c_void_p * 1)()
+        # Each layer of Python around these adds a percent to a small model's run.
+        self._synchronize, self._start_graph = map(
+            card.driver.function, ("cuStreamSynchronize", "cuGraphLaunch")
+        )
         fields = {
             Launcher.DRIVER_LAUNCH: card.driver.launch_address,
             Launcher.DRIVER_ENCODE: card.driver.encode_address,
@@ -64,7 +68,7 @@ class CudaWorkspace(Workspace):
         self._launcher_fields = [(int(field), value) for field, value in fields.items()]
 
     def begin(self) -> None:
-        self._callers_context = self._card.current_context()
+        self._callers_context = self._card.current_context(self._context_cell)
         if self._callers_context != self._card.context:
             self._card.enter()
 
@@ -75,8 +79,9 @@ class CudaWorkspace(Workspace):
             self._driver.attempt("cuStreamSynchronize", self.stream)
             self._transfers.reset()
             self._is_busy = False
-        self._card.return_to(self._callers_context)
-        self._callers_context = self._card.context
+        if self._callers_context != self._card.context:
+            self._card.return_to(self._callers_context)
+            self._callers_context = self._card.context
 
     def trim(self) -> None:
         super().trim()
@@ -168,7 +173,8 @@ class CudaWorkspace(Workspace):
         return functools.partial(self._driver.call, *arguments) if is_direct else None
 
     def wait(self) -> None:
-        self._driver.call("cuStreamSynchronize", self.stream)
+        if status := self._synchronize(self.stream):
+            raise self._driver.error("cuStreamSynchronize", status)
         self._transfers.reset()
         self._is_busy = False
 
@@ -252,7 +258,8 @@ class CudaWorkspace(Workspace):
 
     def _launch_graph(self, graph: Graph) -> None:
         self._is_busy = True
-        self._driver.call("cuGraphLaunch", graph.handle, self.stream)
+        if status := self._start_graph(graph.handle, self.stream):
+            raise self._driver.error("cuGraphLaunch", status)
 
     def milliseconds_of(self, segment: SegmentState, number: int) -> float:
         """One launch's time among repeats in a graph, where the host's delays do not count."""

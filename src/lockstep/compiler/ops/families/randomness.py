@@ -49,14 +49,22 @@ def _key(b: Builder, seed: float | None) -> Expr:
 
 def _uniform(key: Expr, position: Size, dtype: DType) -> Expr:
     """A uniform sample from 0 up to but excluding 1, in steps that `dtype` holds exactly."""
+    return _fraction(_hash(key, position), dtype)
+
+
+def _fraction(word: Expr, dtype: DType) -> Expr:
+    """The leading bits of a word, behind the point."""
     bits = _SIGNIFICANT_BITS[dtype]
-    whole = ex.cast(_hash(key, position) >> 64 - bits, DType.INT32 if bits < 32 else DType.INT64)
+    whole = ex.cast(word >> 64 - bits, DType.INT32 if bits < 32 else DType.INT64)
     return ex.cast(whole, dtype) * 2.0**-bits
 
 
 def _normal(key: Expr, position: Size, dtype: DType) -> Expr:
     """A standard normal sample, by the transform of Box and Muller."""
-    first, second = (_uniform(key, 2 * position + draw, dtype.computed) for draw in (0, 1))
+    word = _hash(key, 2 * position)
+    # One word has bits enough for two float32 numbers.
+    other = _hash(key, 2 * position + 1) if dtype is DType.FLOAT64 else word << 32
+    first, second = (_fraction(x, dtype.computed) for x in (word, other))
     return ex.apply("sqrt", -2 * ex.apply("log", 1 - first)) * ex.apply("cos", second * math.tau)
 
 
