@@ -20,6 +20,7 @@ EMULATED ?= cuda and not every_tile and not long_sums and not pooled_blocks and 
 emulate: .venv/dev.stamp
 	EMULATE_GPU=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 -k "$(EMULATED)" \
 		tests/codegen/test_kernels.py tests/codegen/test_gpu_kernels.py tests/codegen/test_single_rows.py \
+		tests/codegen/test_decoded_tiles.py tests/codegen/test_elementary.py tests/ops/test_text_models.py \
 		tests/compiler/test_regressions.py tests/compiler/test_selections.py tests/schedule/test_in_place.py
 
 conformance: .venv/dev.stamp

@@ -43,9 +43,9 @@ def rules(model):
     return {decision.rule for decision in compile_for(model, gpu_target(75)).ledger.applied}
 
 
-def assert_right(model, depth, counts=(1,)):
+def assert_right(model, depth, counts=(1,), **settings):
     skip_unless_present("cuda")
-    runner = open_model(model, "cuda")
+    runner = open_model(model, "cuda", **settings)
     for feed in ({"x": 3 * random(rows, depth, dtype=np.float16) + 1} for rows in counts):
         assert relative_error(runner.run(feed)[0], run(model, feed, "reference")[0]) < 1e-3
 
@@ -122,4 +122,6 @@ def test_cuda_prompts_unpack_a_panel_at_a_time(rows, monkeypatch):
     (segment,) = compilation.schedule.steps
     panels = [x for x in segment.kernels if x.output.name.startswith("unpacked")]
     assert len(panels) == 6 and (rows == 40 or len({x.template for x in panels}) == 1)
-    assert_right(model, 128, counts=(1, 5, 40) if rows == "M" else (40,))
+    counts = (1, 5, 40) if rows == "M" else (40,)
+    assert_right(model, 128, counts, disabled=("decode_tiles",))
+    assert_right(model, 128, counts)

@@ -49,7 +49,7 @@ def build_scatter(request: Request, kernel: ScatterKernel) -> list[Built]:
 
 
 def _combine_floats(request: Request, kernel: ScatterKernel, chosen: Size) -> list[Built]:
-    """Lists are faster than a partition where whole rows share their indices, as only data tells."""
+    """Lists beat a partition where whole rows share their indices, which only the data tells."""
     may_partition = chosen * suits_partitioning(kernel)
     if may_partition == 0:
         return Grouping(request, kernel, chosen).passes()
