@@ -136,6 +136,15 @@ def test_large_angles_from_sums_and_beside_small_ones(device):
     np.testing.assert_allclose(z, x * np.cos(x.sum(1, float, keepdims=True)), rtol=4e-7)
 
 
+def test_a_long_chain_of_sines_compiles(device):
+    """Each step reads the one before it twice, which must not double the compiler's work."""
+    steps = " ".join(f"s{i} = Sin(x{i}) x{i + 1} = Add(x{i}, s{i})" for i in range(22))
+    graph = f"(float[N, M] x0) => (float y) {{ {steps} y = ReduceSum(x22) }}"
+    x = np.linspace(0.1, 6, 35, dtype=np.float32).reshape(5, 7)
+    # The iteration converges to pi.
+    np.testing.assert_allclose(run(parse(graph), {"x0": x}, device)[0], 35 * math.pi, rtol=1e-6)
+
+
 @pytest.mark.parametrize(
     "nodes",
     [

@@ -101,11 +101,17 @@ class Renderer:
 
     def hoist(self, root: Expr, *, only_folds: bool = False) -> None:
         """Render here all that `root` needs and that no inner loop changes."""
+        self._hoist(root, only_folds, set())
+
+    def _hoist(self, root: Expr, only_folds: bool, entered: set[Expr]) -> None:
+        """It has `entered` the usual operand of these lazy nodes, which once is enough."""
         waiting: set[Expr] = set()
         for node in postorder([root], self._values.__contains__, _branches):
             ready = self.binds(node) and not isinstance(node, ex.Accumulator)
             if _is_lazy(node):
-                self.hoist(node.children[0], only_folds=only_folds)
+                if node not in entered:
+                    entered.add(node)
+                    self._hoist(node.children[0], only_folds, entered)
                 ready = ready and (node.children[0] in self._values or not has_accumulator(node))
             # A fold binds its own variables, even where its body also occurs outside it.
             if not ready or not (_is_fold(node) or waiting.isdisjoint(node.children)):
