@@ -158,7 +158,7 @@ def test_a_shape_that_rounding_decides_excuses_the_run():
     assert "shape" in expect(graph, np.float32([[0.1, 0.2, 0.3]]), w=w).fault_in(other)
 
 
-_ARITIES = dict.fromkeys(["add", "sub", "mul", "div", "rem", "min", "max", "pow"], 2)
+_ARITIES = dict.fromkeys(["add", "sub", "mul", "div", "rem", "min", "max", "pow", "unless_nan"], 2)
 _ARITIES |= dict.fromkeys(["lt", "le", "eq", "ne", "and", "or", "xor", "shl", "shr"], 2)
 _POINTS = {
     DType.FLOAT32: [-np.inf, -3e38, -7, -2, -1.5, -1, -0.3, -0.0, 0.0, 0.3, 1, 2, 7, 3e38, np.inf],

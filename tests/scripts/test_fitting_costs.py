@@ -42,7 +42,7 @@ def test_the_fit_finds_the_best_tiles_of_a_card_with_other_constants(costs):
         for tile in tiles_for(problem, target):
             blank = costs.Timing(problem=problem, tile=tile, rows=rows, times=None)
             timings.append(dataclasses.replace(blank, times=costs.estimate(blank, target, other)))
-    fitted = costs.fit(timings, target)
+    fitted = costs.fit(timings, target, target.spec.costs)
     assert costs.regret(timings, target, Costs()) > 0.05
     assert costs.regret(timings, target, fitted) < 0.01
 
