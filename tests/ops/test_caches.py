@@ -77,6 +77,12 @@ def test_prompts_and_tokens_after_pasts_of_any_length(device, heads, depth, attr
     assert runner.variants.built == 1
 
 
+@pytest.mark.parametrize("attributes", ["", ", local_window_size = 200"])
+def test_long_prompts_have_blocks_of_keys_that_all_queries_see(device, attributes):
+    feeds = [step(330, 0, [329, 329]), step(450, 77, [526])]
+    assert_matches_onnxruntime(grouped(feeds[0], attributes), feeds, device)
+
+
 def test_a_prompt_with_wide_heads(device):
     feed = step(20, 50, [69], (2, 1), 512)
     assert_matches_onnxruntime(grouped(feed, heads=(2, 1)), feed, device)

@@ -72,7 +72,7 @@ def _choose_by_sample(
     function, size = frame.function, frame.scope.size
     others = (*kernel.rows[:-1], *kernel.steps)
     line = at_position(frame.scope, others, frame.thread * size(volume(others)) // WARP)
-    ends = [line.at([(last, x)]) for x in (0, sizes.minimum(last.extent - 1, 1))]
+    ends = [line.at([(last, size(x))]) for x in (0, sizes.minimum(last.extent - 1, 1))]
     first, second = map(Targets(kernel).slot_of, ends)
     is_alone = first.differs_from(second) | size(last.extent).equals(1)
     partitions = (function.intrinsic("ctpop", frame.ballot(is_alone)) > WARP // 2) & (

@@ -13,11 +13,13 @@ from lockstep.compiler.codegen.cuda.tensor_cores.products import accurate_dot, c
 from lockstep.compiler.codegen.cuda.tensor_cores.scope import Scope
 from lockstep.compiler.codegen.cuda.tensor_cores.tiles import SMALLEST_SIDE, side_for
 from lockstep.compiler.codegen.cuda.tensor_cores.writer import ACROSS, BLOCK, DOWN, Writer
+from lockstep.compiler.codegen.legalize import legalize
 from lockstep.compiler.codegen.llvm.decoding import LOWEST_PEAK
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr
 from lockstep.compiler.ir.sizes import Index, Size
+from lockstep.compiler.ir.visibility import within_span
 from lockstep.compiler.schedule.cuda.score_operands import MOST_KEYS_AT_ONCE, values_of_a_key
 from lockstep.compiler.schedule.formats import FLOAT16, TF32, Operand
 from lockstep.compiler.schedule.kernels import AttentionKernel, is_decoding, volume
@@ -77,6 +79,16 @@ def _choose(request: Request, kernel: AttentionKernel) -> list[tuple[Size, _Bloc
     return [(factor, x) for factor, x in ways if factor != 0]
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Span:
+    """The keys that each query of a block sees, and those that all of them see."""
+
+    first: str
+    end: str
+    shared_first: str
+    shared_end: str
+
+
 class _Attention:
     def __init__(self, request: Request, kernel: AttentionKernel, blocks: _Blocks) -> None:
         self._kernel, self._rows, self._keys = kernel, blocks.queries, blocks.keys
@@ -84,15 +96,22 @@ class _Attention:
             side_for(x.extent, _WHOLE_AXIS) for x in (kernel.depth, kernel.column)
         )
         self._rounds = rounds = request.precision != "fp32"
-        self._score = with_fused_products(kernel.score) if rounds else kernel.score
+        score, self._bounds = kernel.score, None
+        if kernel.end_key is not None:
+            score, self._bounds = within_span(score, kernel.position)
+        self._score = with_fused_products(score) if rounds else score
         self._writer = Writer(request, Settings(_WARPS, blocks.stages))
         self._outer, self._let = Scope(self._writer), self._writer.let
         self._end: str | None = None
+        self._span: _Span | None = None
 
     def build(self, chosen: Size) -> Built:
         kernel, writer, let, rows = self._kernel, self._writer, self._let, self._rows
         extents = [volume(kernel.batch), sizes.ceil_divide(kernel.row.extent, rows)]
         batch, row_tile = self._outer.unflatten(let(BLOCK, "block"), extents)
+        if kernel.end_key is not None:
+            # Later queries see more keys, so they start first.
+            row_tile = f"({self._outer.narrow(extents[1])} - 1 - {row_tile})"
         scope = self._outer.at(kernel.batch, batch).over(
             [kernel.row], f"{row_tile} * {rows}", rows, DOWN
         )
@@ -104,6 +123,7 @@ class _Attention:
         sums = let(f"tl.zeros({(rows, self._columns)}, tl.float32)", "sums")
         length = self._outer.narrow(kernel.position.extent)
         start, self._end = self._keys_seen(scope)
+        self._span = self._bounds and self._span_in(scope, *self._bounds)
         with writer.loop(start, self._end or length, self._keys) as first:
             self._include(scope, first, self._scores(scope, first, query), peak, total, sums)
         if kernel.sink is not None:
@@ -126,6 +146,19 @@ class _Attention:
             value = f"tl.{extreme}({value})" if kernel.row in bound.indices else value
             bounds.append(self._let(f"tl.minimum({value}, {_WHOLE_AXIS}).to(tl.int32)", "bound"))
         return self._let(f"{bounds[0]} // {self._keys} * {self._keys}", "start"), bounds[1]
+
+    def _span_in(self, scope: Scope, first: Expr, end: Expr) -> _Span:
+        def for_each_query(bound: Expr) -> str:
+            key = f"tl.minimum({scope.value(legalize(bound))}, {self._end}).to(tl.int32)"
+            return self._let(f"{key} + tl.zeros(({self._rows}, 1), tl.int32)", "keys")
+
+        firsts, ends = for_each_query(first), for_each_query(end)
+        return _Span(
+            first=firsts,
+            end=ends,
+            shared_first=self._let(f"tl.max({firsts})", "shared"),
+            shared_end=self._let(f"tl.min({ends})", "shared"),
+        )
 
     def _keys_from(self, scope: Scope, first: str, shaping: str) -> Scope:
         """Rows of a cache that are not in use are never read."""
@@ -153,14 +186,25 @@ class _Attention:
         scores = across.given(
             let(dot(self._writer, kernel.product, query, [key], None), "products")
         ).value(self._score)
-        if across.existing(frozenset([kernel.position])):
+        if self._span is not None:
+            self._mask_the_edges(self._span, first, scores)
+        elif across.existing(frozenset([kernel.position])):
             self._mask_the_last_block(scope, first, scores)
         return scores
+
+    def _mask_the_edges(self, span: _Span, first: str, scores: str) -> None:
+        """Most blocks of a long prompt lie below the diagonal, and need no mask."""
+        writer, keys = self._writer, self._keys
+        is_at_an_edge = f"({first} < {span.shared_first}) | ({first} + {keys} > {span.shared_end})"
+        with writer.when(is_at_an_edge):
+            positions = f"({first} + tl.arange(0, {keys})){ACROSS}"
+            is_seen = f"({positions} >= {span.first}) & ({positions} < {span.end})"
+            writer.line(f"{scores} = tl.where({is_seen}, {scores}, {_NEGATIVE_INFINITY})")
 
     def _mask_the_last_block(self, scope: Scope, first: str, scores: str) -> None:
         """The loop is bound by its instructions, of which the mask would be an eighth."""
         position, writer = self._kernel.position, self._writer
-        length = self._end or scope.at((), "").narrow(position.extent)
+        length = scope.at((), "").narrow(position.extent)
         with writer.when(f"{first} + {self._keys} > {length}"):
             exists = f"({first} + tl.arange(0, {self._keys})){ACROSS} < {length}"
             writer.line(f"{scores} = tl.where({exists}, {scores}, {_NEGATIVE_INFINITY})")

@@ -19,7 +19,7 @@ from lockstep.compiler.schedule.products import Product
 
 # From here on, rounding to TF32 could overflow.
 _HUGE = 2.0**127
-_LEAST_FLOAT16 = 2.0**-24
+_LEAST_FLOAT16, _BEYOND_ANY_REST = 2.0**-24, 2.0**64
 # Each block of a long sum drains the pipeline, and their total takes registers. So blocks are as
 # long as the operands' precision allows, and a sum of a few is taken whole.
 _BLOCK_TERMS, _BLOCK_TERMS_OF_ROUNDED_OPERANDS, _MOST_MERGED_BLOCKS = 1024, 4096, 8
@@ -65,7 +65,8 @@ def accurate_dot(writer: Writer, product: Product, left: str, right: str, addend
     high = converted(writer, product, lifted)
     low = converted(writer, product, f"({left} - {high})")
     rest = writer.let(dot(writer, product, low, [right], None), "rest")
-    finite_rest = f'tl.where(tl.abs({rest}) < float("inf"), {rest}, 0.0)'
+    # These drop NaN too, and take fewer instructions than a test does.
+    finite_rest = f"tl.minimum(tl.maximum({rest}, {-_BEYOND_ANY_REST}), {_BEYOND_ANY_REST})"
     return dot(writer, product, high, [right], f"{addend} + {finite_rest}")
 
 
