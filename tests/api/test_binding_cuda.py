@@ -10,6 +10,7 @@ from support.sessions import LAYERS, calls_to, layers_of, session_on
 
 from lockstep import InvalidArgument, OrtValue
 from lockstep.runtime.cuda.driver import Driver
+from lockstep.runtime.cuda.workspace import CudaWorkspace
 
 ROWS = random(64, 64)
 # Long enough that a run which does not wait would certainly come first.
@@ -79,10 +80,11 @@ def test_cuda_refuses_a_pointer_to_the_host():
 def test_cuda_replays_one_graph_straight_into_the_output(monkeypatch):
     session, y = session_on("cuda", LAYERS), on_gpu(ROWS * 0)
     binding, calls = bound(session, on_gpu(ROWS), y), calls_to(monkeypatch, Driver, "call")
+    launches = calls_to(monkeypatch, CudaWorkspace, "_launch_graph")
     for _ in range(6):
         session.run_with_iobinding(binding)
     names = names_in(calls)
-    assert (names.count("cuGraphInstantiateWithFlags"), names.count("cuGraphLaunch")) == (1, 5)
+    assert (names.count("cuGraphInstantiateWithFlags"), len(launches)) == (1, 5)
     assert not [name for name in names if name.startswith("cuMemcpy")]
     assert_same(y.numpy(), layers_of(ROWS))
 

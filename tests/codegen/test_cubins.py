@@ -1,17 +1,15 @@
 """A driver loads the cubins of its own major version of CUDA, and 525 is the first for CUDA 12."""
 
 import dataclasses
-import importlib.util
 import re
 import struct
 import subprocess
-from pathlib import Path
 
 import pytest
 from support.compiling import compile_for, gpu_target
+from support.machine_code import TOOLS, disassembled
 from support.models import parse, random
 
-TOOLS = Path(importlib.util.find_spec("triton").origin).parent / "backends" / "nvidia" / "bin"
 ABI_VERSION_AT, ELF_VERSION_AT = 8, 20
 
 
@@ -43,5 +41,5 @@ def test_the_low_byte_of_a_float_is_stored_without_a_conversion(tmp_path):
     (source := tmp_path / "kernel.ptx").write_bytes(ptx)
     cubin = tmp_path / "kernel.cubin"
     subprocess.run([TOOLS / "ptxas", "-arch=sm_90", source, "-o", cubin], check=True)
-    instructions = subprocess.check_output([TOOLS / "nvdisasm", cubin], text=True)
+    instructions = disassembled(cubin.read_bytes())
     assert "STG.E.U8" in instructions and "F2I" not in instructions

@@ -2,14 +2,14 @@
 
 import dataclasses
 import re
-import subprocess
 
 import numpy as np
 import pytest
 from support.compiling import compile_for, gpu_target
 from support.engines import assert_same, open_model, run, skip_unless_present
+from support.machine_code import disassembled
 from support.models import parse
-from test_gpu_code import TOOLS, assemble
+from test_gpu_code import assemble
 
 from lockstep.runtime.cuda.device import CudaDevice
 
@@ -86,12 +86,10 @@ def test_turing_assembles_its_instruction(tmp_path):
 
 
 @pytest.mark.parametrize(("card", "instruction"), [(80, "IMMA.16832"), (90, "IGMMA.64x")])
-def test_tritons_instruction_takes_unsigned_codes(card, instruction, tmp_path):
+def test_tritons_instruction_takes_unsigned_codes(card, instruction):
     graph = "(uint8[4096, 256] x) => (int32 y) { y = MatMulInteger(x, w) }"
     program = compile_for(parse(graph, w=codes(np.int8, 256, 256)), gpu_target(card)).program
-    (cubin := tmp_path / "kernel.cubin").write_bytes(program.gpu_functions[0].image)
-    tool = TOOLS / "nvdisasm"
-    code = subprocess.run([tool, cubin], capture_output=True, text=True, check=True).stdout
+    code = disassembled(program.gpu_functions[0].image)
     (found,) = set(re.findall(r"\w+MMA\.\d\S+", code))
     assert found.startswith(instruction) and found.endswith(".U8.S8")
 

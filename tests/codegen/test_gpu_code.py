@@ -1,21 +1,19 @@
 """Generates and assembles GPU kernels, and checks their launch geometry. It needs no GPU."""
 
-import importlib.util
 import re
 import subprocess
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import pytest
 from support import networks
 from support.compiling import compile_for, gpu_target, kinds
+from support.machine_code import TOOLS
 from support.models import parse
 
 from lockstep.program.signature import input_symbols
 from lockstep.runtime.native import Library, words
 
-TOOLS = Path(importlib.util.find_spec("triton").origin).parent / "backends" / "nvidia" / "bin"
 LARGEST_GRID = 2**31 - 1
 IN_PASSES = ("scan", "sort", "scatter")
 

@@ -1,15 +1,14 @@
 """Persistent, warp-specialized matmuls: where they are taken, and that they give right sums."""
 
 import dataclasses
-import subprocess
 
 import numpy as np
 import pytest
 from support.compiling import compile_for, gpu_target
 from support.engines import assert_same, open_model, relative_error, run, skip_unless_present
+from support.machine_code import disassembled, overwritten_operands
 from support.models import parse, random, whole
 from test_gpu_bytes import codes
-from test_gpu_code import TOOLS
 
 from lockstep.compiler.codegen import cuda, toolchain
 from lockstep.compiler.codegen.cuda.tensor_cores import choosing, tiles
@@ -57,7 +56,7 @@ def gpu(monkeypatch):
     """It seems so small that each block takes many tiles, and its ring goes round many times."""
     skip_unless_present("cuda")
     target = dataclasses.replace(CudaDevice().target, multiprocessors=2)
-    if not (target.has("warp specialization") and target.triton):
+    if not (target.has("wgmma") and target.triton):
         pytest.skip("the card has no warp specialization")
     monkeypatch.setattr(CudaDevice, "target", target)
 
@@ -167,14 +166,14 @@ def test_cuda_multiplies_8_bit_codes_exactly(gpu, force, case, shape):
 @pytest.mark.parametrize(
     ("precision", "shape"), [("fp32", SHAPES[0]), ("fp16", SHAPES[-1])], ids=str
 )
-def test_the_assembler_lets_products_overlap(force, precision, shape, tmp_path):
+def test_the_assembler_lets_products_overlap(force, precision, shape):
     """Where it is short of registers, it waits after each one, and only warns."""
     force(shape)
     program = compile_for(gated(), gpu_target(90), precision=precision).program
     (function,) = [x for x in program.gpu_functions if x.is_cubin]
-    (cubin := tmp_path / "kernel.cubin").write_bytes(function.image)
-    code = subprocess.check_output([TOOLS / "nvdisasm", "-c", cubin], text=True)
+    code = disassembled(function.image)
     assert 0 < 4 * code.count("WARPGROUP.DEPBAR") <= code.count("HGMMA")
+    assert not overwritten_operands(code)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])

@@ -183,6 +183,7 @@ def _broadcast(x, shape):
 
 _INSTRUCTIONS = {
     "cvt": _rounded_to_tf32,
+    "mov": lambda x: x,
     "ex2": lambda x: _flushed(np.exp2(x)),
     "rcp": lambda x: _flushed(1 / _flushed(x)),
 }

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 # before the one before it has ended. "fast tf32" means that TF32 outruns plain float32.
 # "mma" is the one instruction for tensor cores that the generic kernels use, and "dp4a" is a
 # dot product of four bytes. "int8" and "fp8" are operands that the tensor cores take from Triton.
-# "warp specialization" takes Hopper's `wgmma`, which no later generation has.
+# "wgmma" is Hopper's asynchronous product of a warpgroup, which no later generation has.
 Feature = Literal[
     "dp4a",
     "mma",
@@ -19,7 +19,7 @@ Feature = Literal[
     "tma",
     "clusters",
     "dependent launch",
-    "warp specialization",
+    "wgmma",
 ]
 
 
@@ -145,7 +145,7 @@ class CardSpec(NamedTuple):
 
 _AMPERE: tuple[Feature, ...] = ("dp4a", "mma", "tensor cores", "int8")
 _ADA: tuple[Feature, ...] = (*_AMPERE, "fp8")
-_HOPPER: tuple[Feature, ...] = (*_ADA, "tma", "dependent launch", "clusters", "warp specialization")
+_HOPPER: tuple[Feature, ...] = (*_ADA, "tma", "dependent launch", "clusters", "wgmma")
 # No clusters: their blocks wait for each other, and a block may have to wait for tensor memory.
 _BLACKWELL: tuple[Feature, ...] = (*_ADA, "tma", "dependent launch")
 

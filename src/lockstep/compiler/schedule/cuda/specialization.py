@@ -9,7 +9,7 @@ from lockstep.compiler.schedule.kernels import ContractionKernel, Kernel
 
 
 def with_specialized_warps(kernel: Kernel, context: Context) -> Kernel:
-    if not (isinstance(kernel, ContractionKernel) and context.target.has("warp specialization")):
+    if not (isinstance(kernel, ContractionKernel) and context.target.has("wgmma")):
         return kernel
     is_plain = kernel.product.unit == "tensor cores" and not (kernel.batch or kernel.taps)
     if is_plain and context.ledger.allow("specialize_warps", kernel.origins):

@@ -11,7 +11,12 @@ from lockstep.compiler.codegen.cuda.tensor_cores import loading
 from lockstep.compiler.codegen.cuda.tensor_cores.block_weights import TileDecoder
 from lockstep.compiler.codegen.cuda.tensor_cores.choosing import choose_tiles
 from lockstep.compiler.codegen.cuda.tensor_cores.grid import Grid, slices_of
-from lockstep.compiler.codegen.cuda.tensor_cores.products import converted, dot, terms_of_a_block
+from lockstep.compiler.codegen.cuda.tensor_cores.products import (
+    converted,
+    dot,
+    terms_of_a_block,
+    wait_for,
+)
 from lockstep.compiler.codegen.cuda.tensor_cores.scope import Scope
 from lockstep.compiler.codegen.cuda.tensor_cores.specialized import SpecializedContraction
 from lockstep.compiler.codegen.cuda.tensor_cores.tiles import Tile
@@ -67,6 +72,12 @@ class _Contraction:
     @property
     def _shape_of_sums(self) -> tuple[int, int]:
         return self._tile.rows, self._tile.columns
+
+    @property
+    def _computes_left(self) -> bool:
+        """Whether the tensor cores get the left operand from registers, not as it was loaded."""
+        kernel = self._kernel
+        return kernel.left.format is not kernel.product.left or loading.is_padded(kernel)
 
     def build(self, chosen: Size) -> Built:
         tile, tiles = self._tile, self._grid.count
@@ -148,7 +159,13 @@ class _Contraction:
             left = converted(writer, kernel.product, left, kernel.left.format)
             if len(right) == 1:
                 right = [converted(writer, kernel.product, right[0], kernel.right.format)]
-            writer.line(f"{sums} = {dot(writer, kernel.product, left, right, sums)}")
+            self._add_step(sums, left, right)
+
+    def _add_step(self, sums: str, left: str, right: list[str]) -> None:
+        writer, product = self._writer, self._kernel.product
+        writer.line(f"{sums} = {dot(writer, product, left, right, sums)}")
+        if self._computes_left and self._request.target.has("wgmma"):
+            wait_for(writer, product, sums)
 
     def _epilogue(self, scope: Scope, row: str, column: str, shape: tuple[int, int]) -> Scope:
         """A scope for some of the results, in which what they need besides the sums is loading."""
@@ -185,6 +202,10 @@ class _DecodingContraction(_Contraction):
     def _shape_of_sums(self) -> tuple[int, int]:
         return self._tile.columns, self._tile.rows
 
+    @property
+    def _computes_left(self) -> bool:
+        return True
+
     def _loader(self, scope: Scope, row: str, column: str) -> loading.Loader:
         self._decoder = TileDecoder(scope, self._kernel, self._tile, column)
         return super()._loader(scope, row, column)
@@ -193,9 +214,6 @@ class _DecodingContraction(_Contraction):
         return self._let(f"{super()._sum(loader, start, stop)}.T", "sums")
 
     def _add_products(self, loader: loading.Loader, sums: str, start: str | int, stop: str) -> None:
-        writer = self._writer
-        with writer.loop(start, stop) as step:
-            (left,), weights = loader.tiles(step), self._decoder.weights(step)
-            writer.line(
-                f"{sums} = {dot(writer, self._kernel.product, weights, [f'{left}.T'], sums)}"
-            )
+        with self._writer.loop(start, stop) as step:
+            (rows,) = loader.tiles(step)
+            self._add_step(sums, self._decoder.weights(step), [f"{rows}.T"])

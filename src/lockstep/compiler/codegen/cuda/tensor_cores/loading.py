@@ -30,6 +30,11 @@ def steps_of(kernel: ContractionKernel, tile: Tile) -> list[Size]:
     return [volume(kernel.taps), sizes.ceil_divide(kernel.depth.extent, tile.depth)]
 
 
+def is_padded(kernel: ContractionKernel) -> bool:
+    """Whether the left operand has codes other than zero outside its image."""
+    return bool(kernel.fill) and kernel.left.load.guard is not ex.TRUE
+
+
 class ThreadLoader:
     """Each thread works out its own addresses, which suits any layout and any window."""
 
@@ -72,9 +77,9 @@ class ThreadLoader:
         sign bit of a constant `other` over the neighbouring bytes of a vector. Triton would fold a
         `where` over the tile into such a load.
         """
-        guard, fill = self._loads[0].guard, self._kernel.fill
-        if guard is ex.TRUE or not fill:
+        if not is_padded(self._kernel):
             return codes
+        guard, fill = self._loads[0].guard, self._kernel.fill
         inside = scope.value(substitute(guard, {self._kernel.depth: self._position}))
         return scope.writer.let(f"{codes} | tl.where({inside}, 0, {fill}).to(tl.int8)", "padded")
 

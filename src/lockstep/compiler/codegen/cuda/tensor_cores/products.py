@@ -58,6 +58,16 @@ def dot(
     return EMITTERS[product.instruction](writer, left, *right, addend)
 
 
+def wait_for(writer: Writer, product: Product, sums: str) -> None:
+    """Ends a step's `wgmma` within the step, as Triton does for sums that something reads.
+
+    Before CUDA 13.3, the assembler lets the next step overwrite a left operand in registers that
+    a running product has yet to read. Only a busy multiprocessor then gives wrong sums.
+    """
+    if not (product.has_partial_sums or product.has_rough_sums):
+        writer.line(f"{sums} = {instruction('mov.b32', product.accumulator).format(sums)}")
+
+
 def accurate_dot(writer: Writer, product: Product, left: str, right: str, addend: str) -> str:
     """`left` is float32 from 0 to 1. It keeps its accuracy as two float16 halves."""
     # Infinities must come from the high half alone, so that is zero only where `left` is.

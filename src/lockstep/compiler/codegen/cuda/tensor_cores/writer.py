@@ -40,9 +40,10 @@ def _signature_name(dtype: DType) -> str:
     return f"{'fp' if dtype.is_float else 'i' if dtype.is_signed else 'u'}{dtype.bits}"
 
 
-def instruction(name: str) -> str:
-    """The form for a PTX instruction from one float32 to another."""
-    return f'tl.inline_asm_elementwise("{name} $0, $1;", "=r,r", [{{}}], tl.float32, True, 1)'
+def instruction(name: str, dtype: DType = DType.FLOAT32) -> str:
+    """The form for a PTX instruction from one value of 32 bits to another."""
+    kind = type_name(dtype)
+    return f'tl.inline_asm_elementwise("{name} $0, $1;", "=r,r", [{{}}], {kind}, True, 1)'
 
 
 def packing(*lines: str) -> str:
