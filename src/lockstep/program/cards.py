@@ -59,8 +59,8 @@ class Costs(NamedTuple):
     share_used_by_clusters: float = 0.64
     thin_wave_gain: float = 0.14
     # A multiprocessor's rate of decoding block-quantized weights, and the wait for each term.
-    decoded_weights: float = 75.8e3
-    decoding_wait: float = 0.395e-3
+    decoded_weights: float = 77.4e3
+    decoding_wait: float = 0.359e-3
     # The same for the teams of a warp-specialized kernel. The wait for a residual is per result.
     team_start_wait: float = 0.87
     team_products: float = 3.98e6
@@ -100,22 +100,25 @@ _BYTE_COSTS = Costs(
 
 # For block-quantized weights, fitted on an H200 to the layers of decoders.
 _BLOCK_COSTS = Costs(
-    loaded_bytes=543e3,
-    float16_products=5.9e6,
-    cache_bytes=19.8e6,
-    memory_bytes=2.42e6,
-    tma_speedup=2.23,
+    loaded_bytes=549e3,
+    stored_bytes=167e3,
+    float16_products=3.09e6,
+    instructions=109e3,
+    cache_bytes=20.8e6,
+    memory_bytes=3.59e6,
+    tma_speedup=3.84,
     slowdown_without_warp_groups=1.08,
-    start_wait=0.966,
-    tma_start_wait=0.507,
-    step_wait=0.00806,
-    load_wait=0.0398,
-    cluster_wait=0.766,
-    block_time=0.44,
-    exchanged_sum_time=0.138e-3,
-    slowdown_of_a_lone_epilogue=1.38,
-    share_used_by_clusters=0.956,
-    thin_wave_gain=0.0935,
+    start_wait=1.15,
+    tma_start_wait=0.397,
+    step_wait=0.0112,
+    load_wait=0.0419,
+    slice_wait=0.228,
+    cluster_wait=0.656,
+    block_time=0.332,
+    exchanged_sum_time=0.11e-3,
+    slowdown_of_a_lone_epilogue=1.46,
+    share_used_by_clusters=0.912,
+    thin_wave_gain=0.0871,
 )
 
 

@@ -174,7 +174,8 @@ TILES = (
     Tile(rows=192, columns=128, depth=128, warps=4, stages=5, teams=2),
 )
 
-# Each warp decodes 16 columns, for all rows.
+# Each warp decodes 16 columns, for all rows. It waits for each product, so a multiprocessor needs a
+# second block to keep its tensor cores busy.
 DECODING_TILES = (
     Tile(rows=16, columns=64, depth=256, warps=4, stages=4),
     Tile(rows=16, columns=64, depth=256, warps=4, stages=4, parts=4),
@@ -183,11 +184,11 @@ DECODING_TILES = (
     Tile(rows=32, columns=64, depth=256, warps=4, stages=4, parts=4),
     Tile(rows=64, columns=64, depth=256, warps=4, stages=4),
     Tile(rows=128, columns=128, depth=128, warps=8, stages=4),
-    Tile(rows=64, columns=64, depth=256, warps=4, stages=4, loads_in_bulk=True),
+    Tile(rows=64, columns=64, depth=256, warps=4, stages=3, loads_in_bulk=True),
     Tile(rows=64, columns=64, depth=256, warps=4, stages=4, parts=2, loads_in_bulk=True),
     Tile(rows=128, columns=64, depth=256, warps=4, stages=3, loads_in_bulk=True),
+    Tile(rows=128, columns=64, depth=256, warps=4, stages=3, parts=2, loads_in_bulk=True),
     Tile(rows=256, columns=64, depth=128, warps=4, stages=3, loads_in_bulk=True),
-    Tile(rows=256, columns=128, depth=128, warps=8, stages=5, loads_in_bulk=True, is_alone=True),
 )
 
 
