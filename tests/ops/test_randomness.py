@@ -31,6 +31,8 @@ def test_normal_values_are_independent(device):
     assert abs(np.mean(abs(first - 3) < 2) - 0.6827) < 0.015
     for other in (other_node, other_run, np.roll(first, 1)):
         assert abs(np.corrcoef(first, other)[0, 1]) < 0.035
+    # Neighbours come from one draw.
+    assert abs(np.corrcoef(abs(first - 3).reshape(-1, 2).T)[0, 1]) < 0.045
     assert runner.run({"x": ZEROS["x"][:0]})[0].shape == (0,)
 
 

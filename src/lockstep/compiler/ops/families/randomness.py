@@ -60,12 +60,17 @@ def _fraction(word: Expr, dtype: DType) -> Expr:
 
 
 def _normal(key: Expr, position: Size, dtype: DType) -> Expr:
-    """A standard normal sample, by the transform of Box and Muller."""
-    word = _hash(key, 2 * position)
+    """A standard normal sample, by the transform of Box and Muller.
+
+    Two neighbours are the coordinates of one point, so a thread that has both finds it once.
+    """
+    pair, side = position // 2, position % 2
+    word = _hash(key, 2 * pair)
     # One word has bits enough for two float32 numbers.
-    other = _hash(key, 2 * position + 1) if dtype is DType.FLOAT64 else word << 32
+    other = _hash(key, 2 * pair + 1) if dtype is DType.FLOAT64 else word << 32
     first, second = (_fraction(x, dtype.computed) for x in (word, other))
-    return ex.apply("sqrt", -2 * ex.apply("log", 1 - first)) * ex.apply("cos", second * math.tau)
+    turns = second - ex.cast(ex.scalar(side, DType.INT32), second.dtype) * 0.25
+    return ex.apply("sqrt", -2 * ex.apply("log", 1 - first)) * ex.apply("cos", turns * math.tau)
 
 
 def _samples(
