@@ -34,13 +34,17 @@ def decoded():
     return layer.model(512), {name: np.float16(x) for name, x in feed.items()}
 
 
-cases = pytest.mark.parametrize(
-    ("case", "precision"),
-    [(narrowed, "fp16"), (narrowed, "tf32"), (padded, "fp32"), (decoded, "fp32")],
-)
+def attending():
+    """Its last product of a step runs on into the next, up to a wait for all."""
+    graph = """(float16[1, 32, 512, 64] q, float16[1, 8, 512, 64] k, float16[1, 8, 512, 64] v)
+        => (float16 y) { y = Attention<is_causal = 1>(q, k, v) }"""
+    return parse(graph, opset=23), None
 
 
-@cases
+PRODUCTS = [(narrowed, "fp16"), (narrowed, "tf32"), (padded, "fp32"), (decoded, "fp32")]
+
+
+@pytest.mark.parametrize(("case", "precision"), [*PRODUCTS, (attending, "fp32")])
 def test_no_instruction_overwrites_them(case, precision):
     program = compile_for(case()[0], gpu_target(90), precision=precision).program
     (code,) = [disassembled(x.image) for x in program.gpu_functions if x.is_cubin]
@@ -70,7 +74,7 @@ def test_the_search_follows_products_round_a_loop(left_running, written):
     assert sorted(x.operands[0] for x in overwritten_operands(code)) == written
 
 
-@cases
+@pytest.mark.parametrize(("case", "precision"), PRODUCTS)
 def test_cuda_gives_exact_sums_on_a_busy_card(case, precision):
     skip_unless_present("cuda")
     model, feed = case()

@@ -14,17 +14,15 @@ from typing import Any
 _AFTER_A_MAP = 4
 # The types of an integer `mma` or `wgmma`. Triton lets the former saturate.
 _SIGNED_PRODUCT = re.compile(r"(\.satfinite)?\.s32\.s8\.s8\b")
-# A `wgmma` whose left operand is in registers, and what may not come before its end.
+# A `wgmma` whose left operand is in registers, and a wait that leaves some products running.
 _PRODUCT_OF_REGISTERS = re.compile(r"wgmma\.mma_async\S+\s+\{[^}]*\},\s*\{")
-_WAIT_OR_BRANCH = re.compile(r"wgmma\.wait_group\S+\s+(\d+)|\bbra\b")
+_PARTIAL_WAIT = re.compile(r"wgmma\.wait_group\S+\s+[1-9]")
 
 
-def _require_finished_products(ptx: str) -> None:
-    """Before CUDA 13.3, the assembler keeps such an operand only up to the next wait or branch."""
-    for product in _PRODUCT_OF_REGISTERS.finditer(ptx):
-        following = _WAIT_OR_BRANCH.search(ptx, product.end())
-        if following is None or following[1] != "0":
-            raise NotImplementedError("it leaves a product running on registers that it may reuse")
+def _require_whole_waits(ptx: str) -> None:
+    """Before CUDA 13.3, the assembler may reuse such an operand's registers after any wait."""
+    if _PRODUCT_OF_REGISTERS.search(ptx) and _PARTIAL_WAIT.search(ptx):
+        raise NotImplementedError("it leaves a product running on registers that it may reuse")
 
 
 def _with_unsigned_left(ptx: str) -> str:
@@ -99,7 +97,7 @@ def compile_kernel(report: object, job: dict[str, Any]) -> dict[str, Any]:
         with tempfile.TemporaryDirectory() as folder:
             os.environ["TRITON_CACHE_DIR"] = folder
             kernel, own_arguments = _compile(job, Path(folder, f"{job['name']}.py"))
-            _require_finished_products(kernel.asm["ptx"])
+            _require_whole_waits(kernel.asm["ptx"])
             image, newer = kernel.asm["cubin"], job["assembled_for"]
             if newer is not None:
                 image = _assembled(kernel.asm["ptx"], newer, Path(folder))
