@@ -20,9 +20,12 @@ class Retention:
 
     def __init__(self) -> None:
         self.peak, self._patience = 0, _FIRST_PATIENCE
-        # The most bytes for which a workspace may keep its memory.
-        self.limit = _with_room(0)
         self._begin_streak()
+
+    @property
+    def limit(self) -> int:
+        """The most bytes for which a workspace may keep its memory."""
+        return _with_room(self.peak)
 
     def _begin_streak(self) -> None:
         self._small_runs, self._streak_peak = 0, 0
@@ -31,7 +34,7 @@ class Retention:
     def note(self, demand: int) -> None:
         """Records the bytes that a finished run has needed."""
         if demand > self.peak:
-            self.peak, self.limit = demand, _with_room(demand)
+            self.peak = demand
         if demand == self.peak or self.peak <= _with_room(demand):
             self._begin_streak()
             return
@@ -39,7 +42,6 @@ class Retention:
         self._streak_peak = max(self._streak_peak, demand)
         if self._small_runs >= self._patience or time.monotonic() > self._deadline:
             self.peak, self._patience = self._streak_peak, self._patience * _PATIENCE_GROWTH
-            self.limit = _with_room(self.peak)
             self._begin_streak()
 
 
