@@ -70,6 +70,16 @@ def test_a_batch_gets_the_handles_that_single_strings_get():
     assert model._fixed.index.find(pack_texts(short))[1].size < len(short) / 2
 
 
+def test_a_batch_of_several_pieces_keeps_its_order_and_its_last_type():
+    spellings = [f"w{number % 9001}" for number in range(20_001)]
+    table, texts = ObjectTable(("", "w7", "w9000")), np.array(spellings, object).reshape(3, -1).T
+    texts[-1, -1] = b"w7"
+    handles = table.encode(texts, DType.STRING)
+    assert handles[-1, -1] == handles[7, 0] == 1 and len(np.unique(handles)) == 9001
+    texts[-1, -1] = "w7"
+    assert table.decode(handles, DType.STRING).tolist() == texts.tolist()
+
+
 def random_pattern(rng, depth):
     atoms = [*"abK.é", r"\w", r"\D", "[^a]", r"[\]a-b]", r"\pL", r"\.", r"\x61", r"\n", "()"]
     if depth == 0:

@@ -15,6 +15,8 @@ from lockstep.host.packed_texts import TextIndex, pack_texts
 
 # A dictionary is faster for fewer strings, as each call of NumPy has a cost.
 _FEWEST_FOR_AN_INDEX = 512
+# With more at once, temporary arrays would come from the system, at a page fault for each page.
+_MOST_AT_ONCE = 16384
 
 
 class NoValue:
@@ -22,7 +24,13 @@ class NoValue:
 
 
 def holds_only_str(texts: Array) -> bool:
+    if texts.size > _MOST_AT_ONCE:
+        return all(map(holds_only_str, _pieces(texts)))
     return operator.countOf(map(type, texts.ravel().tolist()), str) == texts.size
+
+
+def _pieces(texts: Array) -> list[Array]:
+    return np.array_split(texts.ravel(), -(-texts.size // _MOST_AT_ONCE))
 
 
 def as_strings(value: Any) -> Array:
@@ -94,7 +102,12 @@ class ObjectTable:
         if dtype is DType.OBJECT:
             self._containers.append(content)
             return np.array(len(self._containers) - 1, np.int64)
-        texts: Array = content
+        if content.size <= _MOST_AT_ONCE:
+            return self._handles_of_texts(content)
+        pieces = [self._handles_of_texts(piece) for piece in _pieces(content)]
+        return np.concatenate(pieces).reshape(content.shape)
+
+    def _handles_of_texts(self, texts: Array) -> Array:
         items = texts.ravel().tolist()
         is_worth_it = len(items) >= _FEWEST_FOR_AN_INDEX and len(self._fixed.texts) > 1
         if is_worth_it and (packed := pack_texts(items)):
