@@ -8,7 +8,6 @@ from support.models import parse
 from lockstep.dtypes import DType
 from lockstep.host import ObjectTable
 from lockstep.host.functions import patterns
-from lockstep.host.packed_texts import pack_texts
 
 
 def test_a_fresh_table_has_the_model_s_strings_and_none_of_another_run():
@@ -54,30 +53,6 @@ def test_a_full_match_agrees_with_re2_s_own(pattern):
     texts = ["a", "ab", "", "ab\n", "aé", noise + "a" + "b" * 20, noise + "b" * 21]
     expected = [bool(patterns.compile_pattern(pattern).fullmatch(x.encode())) for x in texts]
     assert patterns.full_match(np.array(texts, object), pattern=pattern).tolist() == expected
-
-
-def test_a_batch_gets_the_handles_that_single_strings_get():
-    rng = np.random.default_rng(0)
-    spellings = ["".join(rng.choice([*"ab é"], length)) for length in rng.integers(0, 40, 3000)]
-    known = tuple(dict.fromkeys(["", "a\0b", "\udcff", "a\n", *spellings[:2000]]))
-    model, short = ObjectTable(known), [x for x in spellings if len(x) < 4] * 4
-    near = [x + "a" for x in known[3:]] + [x[:-1] for x in known[3:]]
-    for texts in (spellings, short * 2, near, [*spellings, "a\0b"], [*spellings, "\udcff"]):
-        together, singly = model.fresh(), model.fresh()
-        handles = together.encode(texts, DType.STRING)
-        assert handles.tolist() == [singly.encode(x, DType.STRING).item() for x in texts]
-        assert together.decode(handles, DType.STRING).tolist() == texts
-    assert model._fixed.index.find(pack_texts(short))[1].size < len(short) / 2
-
-
-def test_a_batch_of_several_pieces_keeps_its_order_and_its_last_type():
-    spellings = [f"w{number % 9001}" for number in range(20_001)]
-    table, texts = ObjectTable(("", "w7", "w9000")), np.array(spellings, object).reshape(3, -1).T
-    texts[-1, -1] = b"w7"
-    handles = table.encode(texts, DType.STRING)
-    assert handles[-1, -1] == handles[7, 0] == 1 and len(np.unique(handles)) == 9001
-    texts[-1, -1] = "w7"
-    assert table.decode(handles, DType.STRING).tolist() == texts.tolist()
 
 
 def random_pattern(rng, depth):

@@ -5,18 +5,18 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from lockstep.dtypes import Array, DType
-from lockstep.host.packed_texts import TextIndex, pack_texts
+
+# Gives a row of strings their handles as the first of a run, and where each new one first comes.
+Intern: TypeAlias = Callable[[Array], tuple[Array, Array] | None]
 
 # A dictionary is faster for fewer strings, as each call of NumPy has a cost.
-_FEWEST_FOR_AN_INDEX = 512
-# With more at once, temporary arrays would come from the system, at a page fault for each page.
-_MOST_AT_ONCE = 16384
+_FEWEST_FOR_A_BATCH = 96
 
 
 class NoValue:
@@ -24,13 +24,7 @@ class NoValue:
 
 
 def holds_only_str(texts: Array) -> bool:
-    if texts.size > _MOST_AT_ONCE:
-        return all(map(holds_only_str, _pieces(texts)))
     return operator.countOf(map(type, texts.ravel().tolist()), str) == texts.size
-
-
-def _pieces(texts: Array) -> list[Array]:
-    return np.array_split(texts.ravel(), -(-texts.size // _MOST_AT_ONCE))
 
 
 def as_strings(value: Any) -> Array:
@@ -53,16 +47,13 @@ def as_content(value: Any, dtype: DType) -> Any:
 class _ModelStrings:
     """A model's own strings, in the order of their handles, with what finds them."""
 
-    def __init__(self, texts: Sequence[str]) -> None:
+    def __init__(self, texts: Sequence[str], intern: Intern | None) -> None:
         self.texts, self.handles = texts, {text: handle for handle, text in enumerate(texts)}
+        self.intern = intern
 
     @functools.cached_property
     def array(self) -> Array:
         return np.array(self.texts, object)
-
-    @functools.cached_property
-    def index(self) -> TextIndex:
-        return TextIndex(self.texts)
 
 
 class ObjectTable:
@@ -75,8 +66,9 @@ class ObjectTable:
 
     __slots__ = ("_containers", "_fixed", "_handles", "_texts")
 
-    def __init__(self, strings: Sequence[str] = ("",)) -> None:
-        self._fixed = _ModelStrings(strings)
+    def __init__(self, strings: Sequence[str] = ("",), intern: Intern | None = None) -> None:
+        self._fixed = _ModelStrings(strings, intern)
+        # The run's strings in two forms. Each is brought up to date only when it is needed.
         self._handles: dict[str, int] = {}
         self._texts: list[str] = []
         self._containers: list[Any] = []
@@ -89,7 +81,7 @@ class ObjectTable:
 
     @property
     def strings(self) -> tuple[str, ...]:
-        return *self._fixed.texts, *self._handles
+        return *self._fixed.texts, *self._own_texts()
 
     def encode(self, value: Any, dtype: DType) -> Array:
         """The tensor that stands for a host value."""
@@ -102,26 +94,35 @@ class ObjectTable:
         if dtype is DType.OBJECT:
             self._containers.append(content)
             return np.array(len(self._containers) - 1, np.int64)
-        if content.size <= _MOST_AT_ONCE:
-            return self._handles_of_texts(content)
-        pieces = [self._handles_of_texts(piece) for piece in _pieces(content)]
-        return np.concatenate(pieces).reshape(content.shape)
+        texts = content.ravel()
+        is_batch = len(texts) >= _FEWEST_FOR_A_BATCH
+        handles = self._all_at_once(texts) if is_batch else self._one_by_one(texts.tolist())
+        return handles if content.ndim == 1 else handles.reshape(content.shape)
 
-    def _handles_of_texts(self, texts: Array) -> Array:
-        items = texts.ravel().tolist()
-        is_worth_it = len(items) >= _FEWEST_FOR_AN_INDEX and len(self._fixed.texts) > 1
-        if is_worth_it and (packed := pack_texts(items)):
-            handles, missed = self._fixed.index.find(packed)
-            handles[missed] = self._one_by_one(texts.take(missed).tolist())
-        else:
-            handles = self._one_by_one(items)
-        return handles if texts.ndim == 1 else handles.reshape(texts.shape)
+    def _all_at_once(self, texts: Array) -> Array:
+        if (intern := self._fixed.intern) is None or (found := intern(texts)) is None:
+            return self._one_by_one(texts.tolist())
+        handles, firsts = found
+        new, count = texts.take(firsts).tolist(), len(self._fixed.texts)
+        if not (self._texts or self._handles):
+            self._texts = new
+        elif new:
+            is_new = handles >= count
+            handles[is_new] = self._one_by_one(new).take(handles[is_new] - count)
+        return handles
 
     def _one_by_one(self, texts: list[str]) -> Array:
         """A new string is numbered by how many came before it."""
         fixed, own, count = self._fixed.handles, self._handles, len(self._fixed.texts)
+        if self._texts and not own:
+            own.update(zip(self._texts, itertools.count()))
         handles = [fixed[x] if x in fixed else count + own.setdefault(x, len(own)) for x in texts]
         return np.array(handles, np.int64)
+
+    def _own_texts(self) -> list[str]:
+        if (lacking := len(self._handles) - len(self._texts)) > 0:
+            self._texts += list(itertools.islice(reversed(self._handles), lacking))[::-1]
+        return self._texts
 
     def decode(self, tensor: Array, dtype: DType) -> Any:
         """The host value that a tensor stands for."""
@@ -129,9 +130,8 @@ class ObjectTable:
             return tensor
         if dtype is DType.OBJECT:
             return self._containers[tensor.item()]
-        fixed, own, count = self._fixed.texts, self._texts, len(self._fixed.texts)
-        if not self._handles:
+        fixed, own, count = self._fixed.texts, self._own_texts(), len(self._fixed.texts)
+        if not own:
             return self._fixed.array.take(tensor.ravel()).reshape(tensor.shape)
-        own += list(itertools.islice(reversed(self._handles), len(self._handles) - len(own)))[::-1]
         texts = [fixed[x] if x < count else own[x - count] for x in tensor.ravel().tolist()]
         return np.array(texts, object).reshape(tensor.shape)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from lockstep.program.signature import Port, Signature, ValueType
 from lockstep.runtime.cuda.copying import clone
 from lockstep.runtime.tensors import GpuTensor, Tensor
 
+# Whether an array holds nothing but `str`. A compiled model has native code for it.
+TextCheck: TypeAlias = Callable[[Array], bool]
+
 
 class Wrapped:
     """A value that a feed may hold in place of its `content`, as `OrtValue` is."""
@@ -23,7 +26,9 @@ class Wrapped:
     content: Any
 
 
-def arrange_feed(signature: Signature, feed: Mapping[str, Any]) -> list[Any]:
+def arrange_feed(
+    signature: Signature, feed: Mapping[str, Any], are_texts: TextCheck = holds_only_str
+) -> list[Any]:
     """One entry for each input, in order. Strings are arrays of `str`.
 
     Other arrays come out dense, aligned and in native order.
@@ -35,7 +40,7 @@ def arrange_feed(signature: Signature, feed: Mapping[str, Any]) -> list[Any]:
     values, used = [], 0
     for port in signature.inputs:
         if port.name in feed:
-            values.append(accept(port.name, port.type, feed[port.name]))
+            values.append(accept(port.name, port.type, feed[port.name], are_texts))
             used += 1
         elif not port.is_required:
             values.append(None if port.has_default else NoValue)
@@ -66,13 +71,16 @@ def _wrong_names(ports: tuple[Port, ...], feed: Mapping[str, Any]) -> InvalidArg
     return InvalidArgument(f"The feed {' and '.join(faults)}. The model's inputs are {needed}.")
 
 
-def accept(name: str, expected: ValueType, value: Any) -> Any:
+def accept(
+    name: str, expected: ValueType, value: Any, are_texts: TextCheck = holds_only_str
+) -> Any:
     """One input's value. A tensor on a GPU stays there, unless it is in a container."""
     if expected.kind == "tensor":
         if type(value) is not np.ndarray:
             value = _as_tensor(name, expected, value)
         elif not (value.dtype is expected.plain_numpy and value.flags.carray):
-            value = _as_array(name, expected, value)
+            is_text = expected.dtype is DType.STRING and value.dtype == object and are_texts(value)
+            value = value if is_text else _as_array(name, expected, value)
         # onnxruntime does not check what is declared as a scalar, and programs feed it one element.
         if declared := expected.shape:
             if len(shape := value.shape) != len(declared):

@@ -8,12 +8,13 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from lockstep.host.objects import holds_only_str
 from lockstep.models.engines import engine_variants
-from lockstep.models.feeds import arrange_feed
+from lockstep.models.feeds import TextCheck, arrange_feed
 from lockstep.models.loading import Loader, fork_safe_variants
 from lockstep.program.signature import Signature
 from lockstep.program.target import Options, Progress
@@ -28,6 +29,7 @@ from lockstep.threads import without_forks
 class Runner:
     signature: Signature
     variants: Variants[Any]
+    are_texts: TextCheck = field(default=holds_only_str, kw_only=True)
 
     @property
     def output_names(self) -> list[str]:
@@ -35,7 +37,7 @@ class Runner:
 
     def run(self, feed: Mapping[str, Any], *control: Control) -> list[Any]:
         """All outputs, in the model's order. Only a compiled model takes a `Control`."""
-        feeds = arrange_feed(self.signature, feed)
+        feeds = arrange_feed(self.signature, feed, self.are_texts)
         return self.variants.run(feeds, *control) if control else self.variants.run(feeds)
 
 
@@ -57,7 +59,8 @@ def open_compiled(
         else:
             others = itertools.chain(map(loader.variant, [{}]), loader.stored())
             variants = fork_safe_variants(tuned, loader.variant, others, is_preferred=True)
-    return Runner(variants.recent[0].program.signature, variants)
+    first = variants.recent[0]
+    return Runner(first.program.signature, variants, are_texts=first.holds_only_str)
 
 
 @without_forks()

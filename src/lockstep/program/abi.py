@@ -190,7 +190,44 @@ class Worker(enum.IntEnum):
     WORDS = 16
 
 
+class Interner(enum.IntEnum):
+    """The argument of the function that gives `HANDLES` to `COUNT` of Python's strings.
+
+    One that is not in the table `KNOWN` goes into `NEW`, and is numbered from `KNOWN_COUNT` on. The
+    result is how many did, or -1. It calls Python through the last two fields, and needs the GIL.
+    """
+
+    OBJECTS = 0
+    COUNT = 1
+    HANDLES = 2
+    KNOWN = 3
+    KNOWN_COUNT = 4
+    NEW = 5
+    AS_UTF8 = 6
+    CLEAR_ERROR = 7
+
+
+class TextTable(enum.IntEnum):
+    """A hash table. Each of its 2**`BITS` slots has 32 bits: 0, or an entry's number plus one."""
+
+    SLOTS = 0
+    ENTRIES = 1
+    BITS = 2
+
+
+class TextEntry(enum.IntEnum):
+    """A string in a table. Python owns its `BYTES`. It first came at the `POSITION`."""
+
+    KEY = 0
+    LENGTH = 1
+    BYTES = 2
+    POSITION = 3
+    WORDS = 4
+
+
 CPU_LAUNCH = "lockstep_launch_cpu"
 CUDA_LAUNCH = "lockstep_launch_cuda"
+HAVE_TYPE = "lockstep_have_type"
+INTERN = "lockstep_intern"
 REPEAT = "lockstep_repeat"
 WORKER = "lockstep_worker"

@@ -11,8 +11,9 @@ import numpy as np
 from lockstep.dtypes import DType
 from lockstep.errors import GuardFailed
 from lockstep.host import ObjectTable
-from lockstep.host.objects import as_content
+from lockstep.host.objects import as_content, holds_only_str
 from lockstep.host.randomness import RandomStream
+from lockstep.program import abi
 from lockstep.program.program import Program
 from lockstep.program.signature import feed_shapes, input_symbols
 from lockstep.program.steps import HostCall, Segment
@@ -24,6 +25,7 @@ from lockstep.runtime.replayable import replayable
 from lockstep.runtime.segments import draws_samples
 from lockstep.runtime.tensors import GpuTensor
 from lockstep.runtime.text_models import device_for
+from lockstep.runtime.texts import NativeTexts
 from lockstep.runtime.values import HostObject, Value
 
 
@@ -32,7 +34,10 @@ class LoadedProgram:
         device = device_for(program, device)
         self.program, self.device = program, device
         self._installed = device.install(program)
-        self._objects = ObjectTable(program.strings)
+        library = self._installed.library
+        texts = NativeTexts(library, program.strings) if library.defines(abi.INTERN) else None
+        self.holds_only_str = texts.holds_only_str if texts else holds_only_str
+        self._objects = ObjectTable(program.strings, texts.intern if texts else None)
         self._ranks = [None if given is None else given.rank for given in program.inputs]
         self._inputs = [(i, given) for i, given in enumerate(program.inputs) if given is not None]
         self._last_shapes: tuple[object, dict[str, int]] = (None, {})

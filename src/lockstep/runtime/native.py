@@ -42,6 +42,9 @@ class Library:
         image.write(memory[: image.size], self._pages.address, _c_function)
         self._pages.make_executable(image.executable_size)
 
+    def defines(self, name: str) -> bool:
+        return name in self._offsets
+
     def address(self, name: str) -> int:
         return self._pages.address + self._offsets[name]
 
@@ -55,6 +58,11 @@ def _c_function(name: str) -> int:
         with contextlib.suppress(AttributeError):
             return ctypes.c_void_p.from_buffer(library[name]).value or 0
     raise LinkError(f"{name} is not defined")
+
+
+def python_function(name: str) -> int:
+    """The address of a function of Python's C interface."""
+    return ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0
 
 
 def words(count: int) -> Any:

@@ -13,6 +13,7 @@ from lockstep.compiler.codegen.launches import BuiltKernel, Launches
 from lockstep.compiler.codegen.plan import Plan
 from lockstep.compiler.codegen.runtime import support
 from lockstep.compiler.codegen.runtime.launcher import cuda_launcher
+from lockstep.compiler.codegen.runtime.texts import text_functions
 from lockstep.compiler.codegen.runtime.threads import thread_pool
 from lockstep.compiler.codegen.toolchain import Toolchain
 from lockstep.compiler.codegen.weights import Weights
@@ -24,6 +25,7 @@ from lockstep.compiler.ir.traversal import values_in
 from lockstep.compiler.lowering.assumptions import symbols_in
 from lockstep.compiler.schedule.parameters import Instance
 from lockstep.compiler.schedule.steps import HostStep, Schedule, Segment
+from lockstep.dtypes import DType
 from lockstep.program import steps
 from lockstep.program.program import Constant
 from lockstep.program.target import CpuTarget, CudaTarget, Options, Target
@@ -50,6 +52,8 @@ class Assembler:
         """The name of a tensor among the steps."""
         if tensor not in self._numbers:
             self._numbers[tensor] = len(self._numbers)
+            if tensor.dtype is DType.STRING:
+                self._keep(text_functions())
             if tensor.data is not None:
                 piece, offset = self.weights.add(tensor.data, tensor.dtype)
                 self.constants.append(

@@ -77,7 +77,7 @@ def _match_each(texts: list[str], pattern: str) -> Array:
 def full_match(texts: Array, *, pattern: str) -> Array:
     items = texts.ravel().tolist()
     automaton = _automaton(pattern) if len(items) >= _FEWEST_FOR_AN_AUTOMATON else None
-    if automaton and (packed := pack_texts(items, as_characters=True)):
+    if automaton and (packed := pack_texts(items)):
         with contextlib.suppress(Unsupported):
             found, undecided = automaton.walk(packed)
             found[undecided] = _match_each(texts.take(undecided).tolist(), pattern)

@@ -5,14 +5,13 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
-from typing import Any
 
 import numpy as np
 
 from lockstep.program import abi
 from lockstep.program.abi import Pool, Worker
 from lockstep.program.memory import address_of, aligned_bytes
-from lockstep.runtime.native import Library
+from lockstep.runtime.native import Library, python_function
 
 # Python's own locks are a portable way for native code to sleep, and need no GIL.
 _allocate_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
@@ -20,10 +19,6 @@ _acquire_lock = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
     ("PyThread_acquire_lock", ctypes.pythonapi)
 )
 _WORKER = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
-
-
-def _entry_point(function: Any) -> int:
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 class ThreadPool:
@@ -35,8 +30,8 @@ class ThreadPool:
         record = aligned_bytes(8 * (Pool.WORDS + threads * Worker.WORDS)).view(np.int64)
         record[:] = 0
         record[Pool.THREADS] = threads
-        record[Pool.ACQUIRE] = _entry_point(_acquire_lock)
-        record[Pool.RELEASE] = _entry_point(ctypes.pythonapi.PyThread_release_lock)
+        record[Pool.ACQUIRE] = python_function("PyThread_acquire_lock")
+        record[Pool.RELEASE] = python_function("PyThread_release_lock")
         self.address = address_of(record)
         # The workers never return, so their code and memory must outlive even the interpreter.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object((record, library)))
