@@ -109,6 +109,16 @@ def test_numbers_become_strings_and_back(device):
     assert_matches_onnxruntime(model, [{"x": x, "n": n}, {"x": x[:0], "n": n[:0]}], device, 0, 0)
 
 
+@pytest.mark.parametrize("kind", ["int8", "int32", "int64", "uint64", "bool"])
+@pytest.mark.parametrize("count", [30, 3000])
+def test_integers_of_every_length_become_strings(device, kind, count):
+    powers = [sign * 10**n + x for n in range(19) for sign in (1, -1) for x in (-1, 0, 1)]
+    x = np.resize(np.array([0, -(2**63), 2**63 - 1, -128, *powers]).astype(kind), count)
+    model = parse(f"({kind}[N] x) => (string y) {{ y = Cast<to=8>(x) }}")
+    for numbers in (x, x * (x > 0), np.zeros_like(x)):
+        assert run(model, {"x": numbers}, device)[0].tolist() == [str(int(n)) for n in numbers]
+
+
 def test_a_string_that_is_no_number_is_named(device):
     model = parse("(string[N] x) => (float y) { y = Cast<to=1>(x) }")
     with pytest.raises(InvalidArgument, match=r"Cast node.*'one' is not a number"):

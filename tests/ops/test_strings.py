@@ -40,6 +40,16 @@ def test_split(device, attributes):
     assert_matches_onnxruntime(with_attributes(graph, **attributes), feeds, device)
 
 
+@pytest.mark.parametrize("counts", [(300, 300), (5, 300), (2000, 100), (300, 5)])
+def test_strings_of_several_inputs_are_equal_by_their_text(device, counts):
+    graph = """(string[N, 1] x, string[M] y, string[3] z) => (bool same, bool known, string all) {
+        same = Equal(x, y)  known = Equal(x, z)  all = Concat <axis = 0> (y, z, word)
+    }"""
+    x, y = ([f"w{n * step % 701}" for n in range(count)] for step, count in enumerate(counts, 2))
+    feed = {"x": texts(x)[:, None], "y": texts(y), "z": texts(["w3", "new", "w4"])}
+    assert_matches_onnxruntime(parse(graph, word=texts(["w6"])), feed, device)
+
+
 def test_normalizer(device):
     graph = "(string[1, N] x) => (string y) { y = StringNormalizer(x) }"
     model = with_attributes(graph, stopwords=["École"], case_change_action="UPPER")

@@ -17,6 +17,8 @@ Intern: TypeAlias = Callable[[Array], tuple[Array, Array] | None]
 
 # A dictionary is faster for fewer strings, as each call of NumPy has a cost.
 _FEWEST_FOR_A_BATCH = 96
+# A batch takes a pass over the table if that has at most so many strings for each of its own.
+_MOST_KNOWN_FOR_EACH = 4
 
 
 class NoValue:
@@ -42,6 +44,10 @@ def as_content(value: Any, dtype: DType) -> Any:
     if dtype is DType.OBJECT:
         return None if value is NoValue else value
     return as_strings(value) if dtype.is_handle else np.asarray(value, dtype.numpy, order="C")
+
+
+def _as_array(texts: list[str]) -> Array:
+    return np.fromiter(texts, object, len(texts))
 
 
 class _ModelStrings:
@@ -100,22 +106,22 @@ class ObjectTable:
         return handles if content.ndim == 1 else handles.reshape(content.shape)
 
     def _all_at_once(self, texts: Array) -> Array:
-        if (intern := self._fixed.intern) is None or (found := intern(texts)) is None:
+        """The run's strings go ahead of the new ones, and so keep their handles."""
+        own, intern = self._own_texts(), self._fixed.intern
+        if intern is None or len(own) > _MOST_KNOWN_FOR_EACH * len(texts):
             return self._one_by_one(texts.tolist())
-        handles, firsts = found
-        new, count = texts.take(firsts).tolist(), len(self._fixed.texts)
-        if not (self._texts or self._handles):
-            self._texts = new
-        elif new:
-            is_new = handles >= count
-            handles[is_new] = self._one_by_one(new).take(handles[is_new] - count)
+        joined = np.concatenate([_as_array(own), texts]) if own else texts
+        if (found := intern(joined)) is None:
+            return self._one_by_one(texts.tolist())
+        handles, firsts = (x[len(own) :] for x in found)
+        own += joined.take(firsts).tolist()
         return handles
 
     def _one_by_one(self, texts: list[str]) -> Array:
         """A new string is numbered by how many came before it."""
         fixed, own, count = self._fixed.handles, self._handles, len(self._fixed.texts)
-        if self._texts and not own:
-            own.update(zip(self._texts, itertools.count()))
+        if len(self._texts) > len(own):
+            own.update(zip(self._texts[len(own) :], itertools.count(len(own))))
         handles = [fixed[x] if x in fixed else count + own.setdefault(x, len(own)) for x in texts]
         return np.array(handles, np.int64)
 
@@ -133,5 +139,10 @@ class ObjectTable:
         fixed, own, count = self._fixed.texts, self._own_texts(), len(self._fixed.texts)
         if not own:
             return self._fixed.array.take(tensor.ravel()).reshape(tensor.shape)
+        if (
+            tensor.size >= _FEWEST_FOR_A_BATCH
+            and count + len(own) <= _MOST_KNOWN_FOR_EACH * tensor.size
+        ):
+            return np.concatenate([self._fixed.array, _as_array(own)]).take(tensor)
         texts = [fixed[x] if x < count else own[x - count] for x in tensor.ravel().tolist()]
         return np.array(texts, object).reshape(tensor.shape)
