@@ -102,3 +102,12 @@ def test_impossible_requests_are_refused(device):
         open_model(parse(graph.format("area")), device)
     with pytest.raises(InvalidArgument, match="empty axis 0 cannot be resized to 3"):
         run(parse(graph.format("linear")), {"x": random(0), "s": np.array([3])}, device)
+
+
+def test_a_free_image_is_resized_through_all_lines_or_only_those_it_needs(device):
+    graph = """(float[N, H, W, 3] x) => (float y) { y = Resize <mode = "linear"> (x, , , size) }"""
+    feeds = [{"x": random(1, *size, 3)} for size in ((5, 7), (24, 9), (25, 40), (90, 3), (1, 1))]
+    runner = assert_matches_onnxruntime(parse(graph, size=[1, 12, 10, 3]), feeds, device)
+    # The batch is resized too, if it is not the one that the sizes give.
+    two = random(2, 6, 6, 3)
+    assert_same(runner.run({"x": two}), runner.run({"x": two.mean(0, keepdims=True)}))

@@ -138,9 +138,8 @@ def _sized(
     b.require_equal(len(extents), len(axes), "the numbers of sizes and of axes")
     wanted = {}
     for axis, extent in zip(axes, extents, strict=True):
-        if not isinstance(extent, int) and _usually_kept(
-            b, x, axis, ex.equal(extent, x.shape[axis])
-        ):
+        is_open = not (isinstance(extent, int) and isinstance(x.shape[axis], int))
+        if is_open and _usually_kept(b, x, axis, ex.equal(extent, x.shape[axis])):
             extent = x.shape[axis]
         wanted[axis] = sizes.maximum(extent, 0)
     ratios = {axis: Ratio.reduced(extent, x.shape[axis]) for axis, extent in wanted.items()}

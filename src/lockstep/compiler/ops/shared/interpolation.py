@@ -81,7 +81,7 @@ def _step_of(axis: ResizedAxis) -> float | None:
 
 
 def _with_few_taps(b: Builder, shape: Shape, pixels: _Pixels, passes: list[_Pass]) -> Tensor:
-    """Applies passes from the innermost axis on, storing none whose lines the next may skip."""
+    """Applies passes from the innermost axis on, storing no line that the next one skips."""
     dtype, taps = passes[0].weights.dtype, sizes.high(passes[0].weights.shape[0])
 
     def stored(values: _Pixels) -> Tensor:
@@ -90,12 +90,36 @@ def _with_few_taps(b: Builder, shape: Shape, pixels: _Pixels, passes: list[_Pass
     reads = 1
     for current in reversed(passes):
         step = _step_of(current.axis)
-        may_skip = step is None or step > taps / 2
-        if reads > 1 and not (may_skip and reads * taps <= _MOST_DIRECT_TAPS):
-            pixels, reads = stored(pixels).__getitem__, 1
-        pixels, reads = current.applied_to(pixels), reads * taps
+        if reads > 1 and step is None:
+            pixels, reads = _through_stored_lines(b, shape, pixels, current), taps
+        else:
+            if reads > 1 and not ((step or 0) > taps / 2 and reads * taps <= _MOST_DIRECT_TAPS):
+                pixels, reads = stored(pixels).__getitem__, 1
+            pixels, reads = current.applied_to(pixels), reads * taps
         shape = replaced(shape, current.number, current.axis.resized)
     return stored(pixels)
+
+
+def _through_stored_lines(b: Builder, shape: Shape, pixels: _Pixels, along: _Pass) -> _Pixels:
+    """A pass whose step only a run knows. It stores all lines, or one for each tap if fewer."""
+    axis, number, taps = along.axis, along.number, sizes.high(along.weights.shape[0])
+    skips = ex.less(taps * axis.resized, axis.original)
+    count = sizes.minimum(axis.original, taps * axis.resized)
+
+    def line(*at: Size) -> Expr:
+        tapped = ex.scalar(along.source(at[number] // taps, at[number] % taps))
+        source = ex.to_size(ex.select(skips, tapped, ex.scalar(at[number])))
+        return pixels(replaced(at, number, axis.clamped(source)))
+
+    lines = b.map(along.weights.dtype, replaced(shape, number, count), line)
+
+    def term(at: Shape, tap: int) -> Expr:
+        index = at[number]
+        own, shared = ex.scalar(index * taps + tap), ex.scalar(along.source(index, tap))
+        source = sizes.clamp(ex.to_size(ex.select(skips, own, shared)), 0, count - 1)
+        return lines[replaced(at, number, source)] * along.weights[tap, index]
+
+    return lambda at: resampling.sum_of(term(at, tap) for tap in range(taps))
 
 
 def _with_wide_taps(b: Builder, shape: Shape, pixels: _Pixels, passes: list[_Pass]) -> Tensor:
