@@ -162,3 +162,11 @@ def test_short_lines_that_change_places(device, width):
     runner = open_model(parse(graph), device)
     for x in (random(2, *extents, width) for extents in ((1, 1), (37, 3), (3, 37), (0, 2))):
         assert_same(runner.run({"x": x}), [-x.transpose(0, 2, 1, 3)], 0, 0)
+
+
+@pytest.mark.parametrize("operator", ["Softmax", "ArgMax"])
+def test_a_few_long_rows_that_alternate_in_memory(device, operator):
+    kind = "float" if operator == "Softmax" else "int64"
+    model = parse(f"(float[B, N, 3] x) => ({kind} y) {{ y = {operator} <axis = 1> (x) }}")
+    feeds = [{"x": random(*shape, 3)} for shape in ((1, 1), (2, 67), (3, 1000))]
+    assert_matches_onnxruntime(model, feeds, device)

@@ -11,7 +11,11 @@ from lockstep.compiler.codegen.cpu.frame import Frame
 from lockstep.compiler.codegen.cpu.maps import emit_map
 from lockstep.compiler.codegen.cpu.planes import PlanarKernel, planar_window_of
 from lockstep.compiler.codegen.cpu.prefetching import prefetch_runs
-from lockstep.compiler.codegen.cpu.rows import emit_along_rows, registers_for_terms
+from lockstep.compiler.codegen.cpu.rows import (
+    emit_along_rows,
+    has_interleaved_rows,
+    registers_for_terms,
+)
 from lockstep.compiler.codegen.cpu.vectors import FEWEST_LANES, for_each_vector, is_plain, lanes_for
 from lockstep.compiler.codegen.cpu.windows import WindowKernel, window_of
 from lockstep.compiler.codegen.llvm.builder import Value
@@ -40,7 +44,7 @@ def build_loops(frame: Frame, kernel: LoopKernel) -> Built:
     elif (window := window_of(kernel, frame.lanes)) is not None:
         has_bytes = has_byte_products(kernel, window, frame.target)
         scratch = (ByteWindowKernel if has_bytes else WindowKernel)(frame, kernel, window).emit()
-    elif not (kernel.across_rows and kernel.rows):
+    elif not (kernel.across_rows and kernel.rows) or has_interleaved_rows(kernel):
         emit_along_rows(frame, kernel)
     elif kernel.folds or kernel.inner:
         _across_rows(frame, _with_lanes_on_one_index(kernel, frame.lanes))

@@ -28,7 +28,7 @@ from lockstep.dtypes import DType
 _SPAN = 2048
 # In a transposition, the lines that one task gathers from stay cached for the next ones.
 _TRANSPOSING_SPAN = 128
-_MOST_PIECES, _MOST_ARMS = 12, 6
+_MOST_PIECES, _MOST_ARMS = 48, 6
 # Where short lines change places, a task reads so many that are neighbours.
 _LONGEST_SHORT_LINE_BYTES, _LINES_IN_A_RUN = 1024, 16
 # An expression of more instructions than this waits for their latency.

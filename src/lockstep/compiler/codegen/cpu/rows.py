@@ -8,7 +8,7 @@ import functools
 from lockstep.compiler.codegen.cpu.frame import Frame
 from lockstep.compiler.codegen.cpu.maps import registers_for
 from lockstep.compiler.codegen.cpu.prefetching import prefetch_streams
-from lockstep.compiler.codegen.cpu.vectors import for_each_vector, lanes_for
+from lockstep.compiler.codegen.cpu.vectors import FEWEST_LANES, for_each_vector, lanes_for
 from lockstep.compiler.codegen.llvm.builder import Value
 from lockstep.compiler.codegen.llvm.folds import Running, loop_nest, running_fold
 from lockstep.compiler.codegen.llvm.renderer import Renderer
@@ -24,14 +24,31 @@ _SHORT_TERM = 8
 _TERM_WORTH_KEEPING = 16
 # A long float32 sum is kept in float64, but each lane adds up so many terms before it converts.
 _STEPS_IN_A_BLOCK = 16
+_SHORTEST_INTERLEAVED_ROW = 64
 
 
 def registers_for_terms(*terms: Expr) -> int:
     return 4 if all(cost_of(term) < _SHORT_TERM for term in terms) else 2
 
 
+def has_interleaved_rows(kernel: LoopKernel) -> bool:
+    """Whether too few rows for a vector alternate in memory, as the colours of pixels do."""
+    if not (kernel.across_rows and kernel.rows and kernel.folds):
+        return False
+    count = kernel.rows[-1].extent
+    return sizes.high(count) < FEWEST_LANES and all(
+        sizes.high(fold.over[-1].extent) >= _SHORTEST_INTERLEAVED_ROW
+        and all(sizes.stride_along(x.at[0], fold.over[-1]) in (0, count) for x in loads_in(fold))
+        for fold in kernel.folds
+    )
+
+
 def emit_along_rows(frame: Frame, kernel: LoopKernel) -> None:
-    """Emits a kernel whose vectors run along a row. Each task is one row."""
+    """Emits a kernel whose vectors run along a row. Each task is one row.
+
+    Interleaved rows share a task, or two threads would write to each cache line.
+    """
+    shared = kernel.rows[-1:] if has_interleaved_rows(kernel) else ()
     kernel, keeper = _with_kept_terms(kernel)
 
     def fold(scope: Renderer, node: ex.Fold) -> Value:
@@ -43,7 +60,8 @@ def emit_along_rows(frame: Frame, kernel: LoopKernel) -> None:
         scope.store(kernel.target, scope.value(kernel.value))
 
     frame.scope.fold = fold
-    with frame.tasks_over(kernel.rows) as (row, _):
+    own = kernel.rows[: len(kernel.rows) - len(shared)]
+    with frame.tasks_over(own) as (task, _), loop_nest(task, shared) as row:
         row.hoist(kernel.value)
         with loop_nest(row, kernel.inner[:-1]) as scope:
             if kernel.inner:

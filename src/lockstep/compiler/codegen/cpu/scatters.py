@@ -19,6 +19,7 @@ from lockstep.compiler.schedule.kernels import ScatterKernel, volume
 
 # The neighbouring rows of one task: where they share their index, and where each has its own.
 _SPAN, _SPAN_OF_SINGLE_ELEMENTS = 512, 32
+_FEWEST_STEPS_FOR_VECTORS = 64
 
 
 @contextlib.contextmanager
@@ -33,6 +34,14 @@ def _unless_skipped(scope: Renderer, guard: Expr) -> Iterator[Renderer]:
         yield inside
 
 
+def _steps_at_once(frame: Frame, kernel: ScatterKernel) -> int:
+    """Updates that replace are checked as a vector, whose lanes are then stored in order."""
+    last = kernel.steps[-1]
+    is_long = sizes.high(last.extent) >= _FEWEST_STEPS_FOR_VECTORS
+    has_own_targets = any(last in x.indices for x in kernel.target.computed)
+    return frame.lanes if kernel.operation is None and is_long and has_own_targets else 1
+
+
 def build_scatter(frame: Frame, kernel: ScatterKernel) -> Built:
     value = kernel.value
     if kernel.operation is not None:
@@ -45,9 +54,13 @@ def build_scatter(frame: Frame, kernel: ScatterKernel) -> Built:
         with (
             frame.tasks_over(kernel.rows) as (row, _),
             _unless_skipped(row, kernel.target.guard) as kept,
-            loop_nest(kept, kernel.steps) as step,
+            loop_nest(kept, kernel.steps[:-1]) as step,
         ):
-            update(step)
+            if kernel.steps:
+                last = kernel.steps[-1]
+                for_each_vector(step, last, _steps_at_once(frame, kernel), update, streams=True)
+            else:
+                update(step)
     else:
         *outer, last = kernel.rows
         is_whole = last not in kernel.owners

@@ -13,7 +13,6 @@ from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.sizes import Index
 from lockstep.compiler.schedule.kernels import LoopKernel
-from lockstep.dtypes import DType
 
 # The side of a task's block, whose cache lines stay close while its tiles share them.
 _BLOCK = 64
@@ -47,7 +46,7 @@ def crossing_loads(kernel: LoopKernel, side: int) -> tuple[Index, list[ex.Load]]
         load
         for load in kernel.reads()
         if sizes.stride_along(load.at[0], last) not in (0, 1)
-        and not (load.computed or load.may_fault or load.dtype is DType.BOOL)
+        and not (load.computed or load.may_fault)
         and lane_pattern(load.at[0], last, side) is None
     ]
     for axis in outer:
@@ -60,7 +59,9 @@ def crossing_loads(kernel: LoopKernel, side: int) -> tuple[Index, list[ex.Load]]
 def emit_tiles(frame: Frame, kernel: LoopKernel, axis: Index, loads: list[ex.Load]) -> None:
     function, side = frame.function, frame.lanes
     *outer, last = (x for x in kernel.rows if x is not axis)
-    rows = {load: llvm.type_of(load.dtype).times(side) for load in loads}
+    types = {load: llvm.type_of(load.dtype) for load in loads}
+    # A tile has a byte for each boolean.
+    rows = {load: (llvm.I8 if x == llvm.I1 else x).times(side) for load, x in types.items()}
     tiles = {load: function.stack(row, side) for load, row in rows.items()}
     # A block takes short lines whole, so the next one lies further down and not further across.
     is_narrow = sizes.high(last.extent) <= 2 * _BLOCK
@@ -71,14 +72,16 @@ def emit_tiles(frame: Frame, kernel: LoopKernel, axis: Index, loads: list[ex.Loa
         with function.loop(0, function.minimum(reading.size(last.extent) - left, side)) as number:
             line = reading.at([(last, left + number)])
             for load, tile in tiles.items():
-                function.store(line.vector(load), tile, number * side)
+                values = function.convert("zext", line.vector(load), rows[load])
+                function.store(values, tile, number * side)
             prefetch_runs(line.at([(last, left + number + beside)]), loads, axis, top + below, side)
         for load, tile in tiles.items():
             transpose_in_place(function, tile, rows[load])
         with function.loop(0, function.minimum(writing.size(axis.extent) - top, side)) as number:
             line = writing.at([(axis, top + number)])
             for load, tile in tiles.items():
-                line.define(load, function.load(rows[load], tile, number * side))
+                values = function.load(rows[load], tile, number * side)
+                line.define(load, function.convert("trunc", values, types[load]))
             line.store(kernel.target, line.value(kernel.value))
             ahead = line.at([(axis, top + number + below)])
             prefetch_runs(ahead, [kernel.target], last, left + beside, side)
