@@ -17,9 +17,9 @@ from lockstep.compiler.schedule.cpu import products as cpu
 from lockstep.compiler.schedule.cpu import winograd
 from lockstep.compiler.schedule.cpu.integer_winograd import integer_winograd
 from lockstep.compiler.schedule.cpu.integers import in_whole_lanes, without_zero_point
-from lockstep.compiler.schedule.cpu.thin_groups import as_window
 from lockstep.compiler.schedule.cuda import block_products as cuda_blocks
 from lockstep.compiler.schedule.cuda import products as cuda
+from lockstep.compiler.schedule.deep_products import in_chunks
 from lockstep.compiler.schedule.exact_floats import in_exact_floats
 from lockstep.compiler.schedule.formats import Operand
 from lockstep.compiler.schedule.kernels import Axes, estimate, variables
@@ -29,6 +29,8 @@ from lockstep.compiler.schedule.operands import Drafts
 from lockstep.compiler.schedule.products import multiply_add
 from lockstep.compiler.schedule.ranges import holds, limits_of
 from lockstep.compiler.schedule.short_taps import has_short_taps, with_merged_taps
+from lockstep.compiler.schedule.thin_convolutions import as_window
+from lockstep.compiler.schedule.thin_products import without_tiles
 from lockstep.dtypes import Array, DType
 from lockstep.program.target import CpuTarget
 
@@ -91,7 +93,9 @@ def _in_parts(step: prim.Compute, drafts: Drafts) -> list[prim.Compute] | None:
     if isinstance(step, prim.Conv):
         return as_window(step, drafts) or _in_exact_parts(step, drafts)
     if isinstance(step, prim.MatMul):
-        return _in_exact_parts(step, drafts)
+        return (
+            _in_exact_parts(step, drafts) or without_tiles(step, drafts) or in_chunks(step, drafts)
+        )
     return _in_two_stages(step, drafts) if isinstance(step, prim.Reduce) else None
 
 

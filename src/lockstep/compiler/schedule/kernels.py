@@ -182,7 +182,8 @@ class ContractionKernel(ProductKernel):
     The accumulator in `value` is the sum of `left * right` over `taps` and `depth`. `left` does not
     depend on `column` and is contiguous along `depth`; `right` does not depend on `rows`. On the
     CPU, `right` is packed in zero-padded panels of `panel` columns. `left` is `fill` where its
-    guard fails. On the GPU, one that `may_specialize` can give its warps different jobs.
+    guard fails. On the GPU, one that `may_specialize` can give its warps different jobs. On the
+    CPU, one that `transposes` stores vectors along the last of its rows.
     """
 
     batch: Axes
@@ -196,6 +197,7 @@ class ContractionKernel(ProductKernel):
     name: str
     fill: int = field(default=0, kw_only=True)
     may_specialize: bool = field(default=False, kw_only=True)
+    transposes: bool = field(default=False, kw_only=True)
 
     @property
     def axes(self) -> Axes:

@@ -33,7 +33,7 @@ class Drafts:
     """A segment's kernels before fusion. What contractions read stays stored, as `operands`.
 
     No precision may round the `exact` tensors, which hold integers. The `kept` ones stay
-    stored for other kernels, which is no reason to round them.
+    stored for other kernels, which is no reason to round them. `unsplit` sums are not cut further.
     """
 
     context: Context
@@ -44,6 +44,7 @@ class Drafts:
     kept: set[Tensor] = dataclasses.field(default_factory=set)
     copies: dict[tuple[Tensor, DType], Tensor] = dataclasses.field(default_factory=dict)
     exact: set[Tensor] = dataclasses.field(default_factory=set)
+    unsplit: set[Tensor] = dataclasses.field(default_factory=set)
     absorbed: frozenset[int] = frozenset()
     depthwise_nodes: frozenset[int] = frozenset()
 
@@ -155,6 +156,11 @@ class Drafts:
         self.layouts.fix_for(load, loops)
         self.operands.add(load.tensor)
         return load
+
+    def picks_weights(self, tensor: Tensor) -> bool:
+        """Whether it is a constant, or is gathered from one, as the weights of experts are."""
+        value = self.definitions[tensor].value if tensor in self.definitions else None
+        return (value.tensor if isinstance(value, Load) else tensor).data is not None
 
     def input_behind(self, read: Expr) -> Load | None:
         """The same element in an input of the segment, if only views lie between them."""

@@ -20,6 +20,7 @@ from lockstep.compiler.codegen.cpu.recurrence import build_recurrence
 from lockstep.compiler.codegen.cpu.scans import build_scan
 from lockstep.compiler.codegen.cpu.scatters import build_scatter
 from lockstep.compiler.codegen.cpu.selection import build_compact, build_sort, build_suppress
+from lockstep.compiler.codegen.cpu.transposing_contraction import TransposingContraction
 from lockstep.compiler.codegen.cpu.walks import build_walk
 from lockstep.compiler.codegen.cpu.winograd import build_winograd
 from lockstep.compiler.codegen.legalize import legalize
@@ -52,6 +53,8 @@ def _build_in_one_way(frame: Frame, kernel: kernels.Kernel) -> Built:
             return AmxContraction(frame, kernel).build()
         case kernels.ContractionKernel() if is_direct(kernel):
             return DirectContraction(frame, kernel).build()
+        case kernels.ContractionKernel(transposes=True):
+            return TransposingContraction(frame, kernel).build()
         case kernels.ContractionKernel():
             return Contraction(frame, kernel).build()
         case kernels.RecurrenceKernel():

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from lockstep.compiler.codegen.built import Built, Source
 from lockstep.compiler.codegen.cpu.epilogues import Row, store_tile
 from lockstep.compiler.codegen.cpu.frame import Frame, positions
+from lockstep.compiler.codegen.cpu.prefetching import CACHE_LINE
 from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm.builder import I32, I64, Value
 from lockstep.compiler.codegen.llvm.renderer import Renderer
@@ -66,7 +67,7 @@ class BlockedContraction(abc.ABC):
         row_bytes: Size,
     ) -> None:
         self.frame, self.function, self.kernel = frame, frame.function, kernel
-        self._tile_rows = tile_rows
+        self._tile_rows, self.longest_block = tile_rows, longest
         self._rows = volume(kernel.rows)
         self._blocks = sizes.ceil_divide(self._rows, longest)
 
@@ -78,6 +79,11 @@ class BlockedContraction(abc.ABC):
         )
         self._sum = llvm.type_of(kernel.product.accumulator)
         self.sums = frame.function.stack(self._sum, tile_rows * kernel.panel)
+
+    def more_scratch(self, nbytes: Size) -> Value:
+        start = sizes.round_up(self._scratch_bytes, CACHE_LINE)
+        self._scratch_bytes = start + nbytes
+        return self.frame.scratch + self.frame.scope.size(start)
 
     @abc.abstractmethod
     def prepare_block(self, scope: Renderer, start: Value, stop: Value) -> None:
@@ -125,15 +131,16 @@ class BlockedContraction(abc.ABC):
     def store_sums(
         self, scope: Renderer, first_row: Value, height: Value, first_column: Value
     ) -> None:
-        function, kernel = self.function, self.kernel
-
         def row_at(columns: Renderer, number: Value) -> Row:
             row = self.row(columns, first_row + number)
             self.before_storing(row, first_column)
-            start = number * kernel.panel
-            return Row(row, function.offset(self.sums, self._sum, start))
+            return Row(row, self.sums_of_row(number))
 
-        store_tile(scope, kernel, kernel.panel, first_column, height, row_at)
+        store_tile(scope, self.kernel, self.kernel.panel, first_column, height, row_at)
+
+    def sums_of_row(self, number: Value) -> Value:
+        """By its number in the tile."""
+        return self.function.offset(self.sums, self._sum, number * self.kernel.panel)
 
     def before_storing(self, row: Renderer, first_column: Value) -> None:  # noqa: B027
         """A place for prefetches between the rows of the epilogue."""

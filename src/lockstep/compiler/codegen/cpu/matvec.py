@@ -14,6 +14,7 @@ from lockstep.compiler.codegen.llvm.builder import DOUBLE, Value, type_of
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes, traversal
+from lockstep.compiler.ir.sizes import Index
 from lockstep.compiler.schedule.cpu.tiles import lanes_of
 from lockstep.compiler.schedule.kernels import LoopKernel, MatVecKernel, has_many_rows, volume
 from lockstep.compiler.schedule.parameters import Template
@@ -41,7 +42,7 @@ def _as_reduction(kernel: MatVecKernel) -> LoopKernel:
     return LoopKernel(
         place=kernel.place,
         value=traversal.replace(kernel.value, {ex.Accumulator(sums.dtype): sums}),
-        rows=(kernel.column, *kernel.rows),
+        rows=(*kernel.batch, kernel.column, *kernel.rows),
         across_rows=False,
     )
 
@@ -57,10 +58,10 @@ class _AcrossColumns:
 
     def build(self) -> Built:
         frame, function, kernel = self._frame, self._function, self._kernel
-        extents = [sizes.ceil_divide(kernel.column.extent, _SPAN), *(x.extent for x in kernel.rows)]
-        with frame.tasks(extents) as (piece, *indices):
-            row = frame.scope.at(zip(kernel.rows, indices, strict=True))
-            span, depth = frame.span(piece, _SPAN, kernel.column), row.size(kernel.depth.extent)
+        piece = Index("piece", sizes.ceil_divide(kernel.column.extent, _SPAN))
+        with frame.tasks_over((*kernel.batch, piece, *kernel.rows)) as (row, _):
+            span = frame.span(row.size(piece), _SPAN, kernel.column)
+            depth = row.size(kernel.depth.extent)
             with function.loop(0, span[1] - span[0], self._lanes) as place:
                 function.store(function.constant(DOUBLE.times(self._lanes), 0), self._totals, place)
             whole = depth & -_LINES

@@ -127,8 +127,7 @@ def with_product(
 
 
 def _with_variable_matrix(kernel: ContractionKernel, drafts: Drafts) -> ContractionKernel:
-    is_plain = kernel.name == "matmul" and not kernel.batch
-    source = drafts.input_behind(kernel.right.element) if is_plain else None
+    source = drafts.input_behind(kernel.right.element) if kernel.name == "matmul" else None
     if source is not None and source.tensor.dtype in _STREAMED_TYPES:
         is_along = sizes.stride_along(drafts.layouts.offset(source), kernel.depth) == 1
         few, streamed = _FEW_ROWS_ALONG if is_along else _FEW_ROWS_ACROSS, Operand.of(source)

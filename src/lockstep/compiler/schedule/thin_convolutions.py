@@ -1,4 +1,4 @@
-"""Grouped convolutions whose groups have fewer filters than a vector has lanes."""
+"""Convolutions whose groups have too few filters to fill a vector or a tile."""
 
 from __future__ import annotations
 
@@ -9,10 +9,12 @@ from lockstep.compiler.schedule.cpu.tiles import lanes_of
 from lockstep.compiler.schedule.lookups import inline_channels_last
 from lockstep.compiler.schedule.operands import Drafts
 from lockstep.dtypes import DType
-from lockstep.program.target import CpuTarget
+from lockstep.program.target import CpuTarget, Target
 
 # With the channels first, each filter of a group stages all of the group's channels anew.
 _DEEPEST_IN_ANY_LAYOUT = 4
+# A filter of an image, such as a blur, takes and gives at most so many channels.
+_MOST_COLOURS = 4
 
 
 def as_window(step: prim.Conv, drafts: Drafts) -> list[prim.Compute] | None:
@@ -20,13 +22,11 @@ def as_window(step: prim.Conv, drafts: Drafts) -> list[prim.Compute] | None:
 
     Block-diagonal weights would fill them too, but carry an infinity from one group to the next.
     """
-    target, (filters, depth, *window) = drafts.target, step.weights.shape
-    if not isinstance(target, CpuTarget) or step.output.dtype is not DType.FLOAT32:
-        return None
+    filters, depth, *window = step.weights.shape
     width = filters // step.groups
-    if step.groups == 1 or not isinstance(width, int) or not isinstance(depth, int):
+    if not (isinstance(width, int) and isinstance(depth, int)) or 0 in (depth, *step.image.shape):
         return None
-    if not 0 < depth <= width or lanes_of(target, DType.FLOAT32) % width or 0 in step.image.shape:
+    if step.output.dtype is not DType.FLOAT32 or not _is_thin(step, width, depth, drafts.target):
         return None
     if not drafts.ledger.allow("thin_groups", step.origins):
         return None
@@ -43,3 +43,11 @@ def as_window(step: prim.Conv, drafts: Drafts) -> list[prim.Compute] | None:
     return [
         prim.Reduce(step.output, "add", extents, product, is_convolution=True, origins=step.origins)
     ]
+
+
+def _is_thin(step: prim.Conv, width: int, depth: int, target: Target) -> bool:
+    if 0 < width <= _MOST_COLOURS and depth <= _MOST_COLOURS:
+        return True
+    if not isinstance(target, CpuTarget) or step.groups == 1:
+        return False
+    return depth <= width and lanes_of(target, DType.FLOAT32) % width == 0

@@ -1,0 +1,65 @@
+"""Matrix products whose tiles would be mostly padding, as maps and reductions."""
+
+from __future__ import annotations
+
+import functools
+
+from lockstep.compiler.ir import primitives as prim
+from lockstep.compiler.ir import sizes
+from lockstep.compiler.ir.expressions import Expr, Tensor
+from lockstep.compiler.ir.sizes import Shape, Size, loop_indices
+from lockstep.compiler.schedule.kernels import estimate
+from lockstep.compiler.schedule.operands import Drafts, as_stored
+from lockstep.program.target import CudaTarget
+
+# Those of a transformation of points or of colours.
+_FEW_COORDINATES = 4
+_MOST_TINY_RESULTS, _LONGEST_TINY_SUM = 256, 32
+# A single tile takes no time in any form.
+_FEWEST_RESULTS = 256
+
+
+def without_tiles(step: prim.MatMul, drafts: Drafts) -> list[prim.Compute] | None:
+    if not step.output.dtype.is_float or any(0 in x.shape for x in step.inputs):
+        return None
+    if estimate(step.output.size) < _FEWEST_RESULTS:
+        return None
+    depth, columns = step.right.shape[-2:]
+    is_short = depth == 1 or (isinstance(depth, int) and _are_few(depth, columns))
+    if not (is_short or _is_a_thin_batch(step, drafts)):
+        return None
+    if not drafts.ledger.allow("thin_products", step.origins):
+        return None
+    if is_short:
+        terms = (_term(step, k) for k in range(sizes.high(depth)))
+        return [prim.Map(step.output, functools.reduce(Expr.__add__, terms), origins=step.origins)]
+    term = _term(step, *loop_indices([depth], "r"))
+    return [prim.Reduce(step.output, "add", (depth,), term, origins=step.origins)]
+
+
+def _are_few(*extents: Size) -> bool:
+    return max(map(sizes.high, extents)) <= _FEW_COORDINATES
+
+
+def _is_a_thin_batch(step: prim.MatMul, drafts: Drafts) -> bool:
+    """Whether each product has a right operand of its own, which few results share."""
+    *batch, depth, columns = step.right.shape
+    rows = step.left.shape[-2]
+    if all(extent == 1 for extent in batch) or drafts.picks_weights(step.right):
+        return False
+    # The CPU has a kernel of its own for few rows.
+    if columns == 1 or (rows == 1 and isinstance(drafts.target, CudaTarget)):
+        return True
+    is_tiny = sizes.high(rows) * sizes.high(columns) <= _MOST_TINY_RESULTS
+    return is_tiny and sizes.high(depth) <= _LONGEST_TINY_SUM
+
+
+def _term(step: prim.MatMul, depth: Size) -> Expr:
+    *leading, row, column = loop_indices(step.output.shape)
+    left = _broadcast(step.left, (*leading, row, depth))
+    return left * _broadcast(step.right, (*leading, depth, column))
+
+
+def _broadcast(tensor: Tensor, at: Shape) -> Expr:
+    pairs = zip(tensor.shape, at, strict=True)
+    return as_stored(tensor[tuple(0 if extent == 1 else index for extent, index in pairs)])

@@ -1,0 +1,88 @@
+"""Products and convolutions whose shapes suit no tile. Whole numbers make every sum exact."""
+
+import numpy as np
+import pytest
+from support.compiling import compile_for, gpu_target
+from support.engines import assert_matches_onnxruntime, open_model, skip_unless_present
+from support.models import parse, whole
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    skip_unless_present(request.param)
+    return request.param
+
+
+def rules_for(model, device):
+    target = gpu_target(75) if device == "cuda" else None
+    return {decision.rule for decision in compile_for(model, target).ledger.applied}
+
+
+def product_of(left, right):
+    return parse(f"(float[{left}] a, float[{right}] b) => (float y) {{ y = MatMul(a, b) }}")
+
+
+def assert_exact(model, shapes, device):
+    runner = open_model(model, device)
+    for left, right in shapes:
+        a, b = whole(*left), whole(*right, seed=1)
+        np.testing.assert_array_equal(runner.run({"a": a, "b": b})[0], a @ b, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [("N, 3", "3, 3"), ("N, 1", "1, 70"), ("N, 4, 4", "N, 4, 4"), ("N, 1, 37", "N, 37, 1")],
+)
+def test_thin_products_need_no_tiles(device, left, right):
+    def shape(text, count):
+        return [count if extent == "N" else int(extent) for extent in text.split(", ")]
+
+    model = product_of(left, right)
+    assert "thin_products" in rules_for(model, device)
+    assert_exact(model, [(shape(left, n), shape(right, n)) for n in (1, 0, 301)], device)
+
+
+def test_one_row_for_each_matrix_of_a_batch(device):
+    shapes = [((n, 1, depth), (n, depth, 40)) for n, depth in ((3, 130), (1, 1), (2, 0))]
+    assert_exact(product_of("N, 1, K", "N, K, 40"), shapes, device)
+
+
+def test_a_long_sum_is_split_whatever_its_length(device):
+    model = product_of("8, K", "K, 5")
+    assert "split_depth" in rules_for(model, device)
+    assert_exact(model, [((8, n), (n, 5)) for n in (0, 3, 4096, 4097, 4352, 5001)], device)
+
+
+def test_a_batch_of_long_sums_with_one_shared_operand(device):
+    shapes = [((n, 70, 5200), (5200, 66)) for n in (1, 0, 9)]
+    assert_exact(product_of("N, 70, 5200", "5200, 66"), shapes, device)
+
+
+def test_a_long_sum_with_weights(device):
+    w = whole(17_000, 10, seed=1)
+    model = parse("(float[N, 17000] x) => (float y) { y = MatMul(x, w) }", w=w)
+    assert ("split_depth" in rules_for(model, device)) == (device == "cuda")
+    runner = open_model(model, device)
+    for x in (whole(1, 17_000), whole(19, 17_000)):
+        np.testing.assert_array_equal(runner.run({"x": x})[0], x @ w)
+
+
+@pytest.mark.parametrize(("channels", "filters"), [(1, 1), (3, 3), (4, 1), (1, 4)])
+def test_a_filter_of_an_image_is_a_window(device, channels, filters):
+    graph = f"""(float[N, {channels}, H, W] x) => (float y) {{
+        y = Conv <pads = [2, 1, 2, 0], dilations = [1, 2]> (x, w)
+    }}"""
+    model = parse(graph, w=whole(filters, channels, 5, 3, seed=1))
+    assert "thin_groups" in rules_for(model, device)
+    feeds = [{"x": whole(n, channels, *size)} for n, size in ((1, (1, 4)), (2, (23, 70)))]
+    assert_matches_onnxruntime(model, feeds, device, 0, 0)
+
+
+@pytest.mark.parametrize("filters", [17, 70])
+def test_a_result_with_its_channels_first_is_transposed_in_blocks(device, filters):
+    graph = """(float[N, 6, H, W] x) => (float y) {
+        sums = Conv <strides = [1, 2]> (x, w, bias)  y = Relu(sums)
+    }"""
+    model = parse(graph, w=whole(filters, 6, 1, 3, seed=1), bias=whole(filters, seed=2))
+    feeds = [{"x": whole(*shape)} for shape in ((1, 6, 1, 3), (3, 6, 5, 9), (2, 6, 31, 101))]
+    assert_matches_onnxruntime(model, feeds, device, 0, 0)
