@@ -3,7 +3,7 @@
 import itertools
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
@@ -34,6 +34,9 @@ class Case:
     random: bool = False
     steps: int = 0
     tolerance: float | None = None
+
+    def about(self, remark):
+        return replace(self, name=f"{self.name} ({remark})")
 
     def arrays(self):
         rng = np.random.default_rng(zlib.crc32(self.name.encode()))

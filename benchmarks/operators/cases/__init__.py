@@ -5,6 +5,8 @@ from benchmarks.operators.cases import (
     control,
     elementwise,
     moving,
+    other_shapes,
+    other_types,
     products,
     quantized,
     reducing,
@@ -12,7 +14,10 @@ from benchmarks.operators.cases import (
     vision,
 )
 
-FAMILIES = elementwise, moving, reducing, selecting, vision, products, quantized, control, classical
+FAMILIES = (
+    *(elementwise, moving, reducing, selecting, vision, products, quantized, control, classical),
+    *(other_shapes, other_types),
+)
 CASES = {case.name: case for module in FAMILIES for case in module.cases()}
 
 # The operators that have no case, by the reason.
