@@ -93,7 +93,8 @@ def scattered_in_order(x, at, updates, reduction):
     if reduction == "none":
         result[at] = updates
     else:
-        {"add": np.add, "max": np.maximum}[reduction].at(result, at, updates)
+        functions = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
+        functions[reduction].at(result, at, updates)
     return result
 
 
@@ -163,6 +164,40 @@ def test_many_elements_with_indices_of_their_own_apply_in_order(device, shape, c
     at[count // 2, -1] = rows
     with pytest.raises(InvalidArgument, match=f"index {rows} is out of range"):
         runner.run({"x": x, "at": at, "new": new})
+
+
+@pytest.mark.parametrize("kind", ["float", "double", "int8", "bool"])
+@pytest.mark.parametrize("reduction", ["add", "mul", "min"])
+def test_few_slots_with_many_updates_apply_in_order(device, kind, reduction):
+    graph = f"""({kind}[N, M] x, int64[K, M] at, {kind}[K, M] new) => ({kind} y) {{
+        y = ScatterElements<reduction = "{reduction}">(x, at, new)
+    }}"""
+    runner, dtype = open_model(parse(graph), device), {"float": "f4"}.get(kind, kind)
+    for rows, width, count in [(1, 1, 2049), (13, 3, 1500), (70, 1, 2600)]:
+        x, new = ((1 + random(n, width) / 50) for n in (rows, count))
+        x, new = (
+            (v if dtype in ("f4", "double") else v * 999 % 99).astype(dtype) for v in (x, new)
+        )
+        # Some slots have no update.
+        at = integers(2 * rows, count, width) // 3 * 3 - rows
+        expected = scattered_in_order(x, (at, np.indices(at.shape)[1]), new, reduction)
+        assert_equal(runner.run({"x": x, "at": at, "new": new}), [expected])
+    at[-1] = rows
+    with pytest.raises(InvalidArgument, match=f"index {rows} is out of range"):
+        runner.run({"x": x, "at": at, "new": new})
+
+
+@pytest.mark.parametrize("rows", [7, 1100])
+def test_long_runs_of_rows_apply_in_order_and_keep_a_negative_zero(device, rows):
+    graph = """(float[N, M] x, int64[K, 1] at, float[K, M] new) => (float y) {
+        y = ScatterND<reduction = "add">(x, at, new)
+    }"""
+    slots = np.repeat([0, 1, 2, 3, 5, rows - 1], [129, 127, 256, 97, 900, 257])
+    at = np.random.default_rng(0).permutation(slots)
+    x, new = random(rows, 19), random(len(at), 19)
+    x[5], new[at == 5] = -0.0, -0.0
+    (y,) = run(parse(graph), {"x": x, "at": at[:, None], "new": new}, device)
+    assert y.tobytes() == scattered_in_order(x, at, new, "add").tobytes()
 
 
 def test_many_points_are_added_to_an_image_in_order(device):

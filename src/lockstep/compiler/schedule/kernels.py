@@ -358,6 +358,10 @@ class ScatterKernel(SerialKernel):
         used = self.slot.indices | self.target.guard.indices
         return tuple(axis for axis in self.rows if axis in used)
 
+    @property
+    def sharers(self) -> Axes:
+        return tuple(axis for axis in self.rows if axis not in self.owners)
+
 
 @dataclass(frozen=True)
 class SelectionKernel(SerialKernel):

@@ -144,6 +144,15 @@ class Frame:
             result |= function.convert("zext", word, I64) << shift
         return function.convert("bitcast", function.convert("trunc", result, bits), value.type)
 
+    def warp_prefix_sum(self, count: Value) -> tuple[Value, Value]:
+        """The sum over this warp's earlier threads, and that over all of them."""
+        function, before = self.function, self.function.constant(count.type, 0)
+        for distance in (1, 2, 4, 8, 16):
+            other = self.exchange(count, distance)
+            before += function.select((self.thread & distance).differs_from(0), other, 0)
+            count += other
+        return before, count
+
     def ballot(self, condition: Value) -> Value:
         """An i32 with a bit for each thread of this warp in which the condition holds."""
         every_lane = llvm.constant(I32, -1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -30,6 +31,11 @@ def power_of_two_above(number: int) -> int:
 def exceeds(size: Size, limit: int) -> Size:
     """1 where `size > limit`, otherwise 0."""
     return sizes.clamp(size - limit, 0, 1)
+
+
+def none_is_positive(*excesses: Size) -> Size:
+    """1 or 0, as one atom. A product of such factors would double its terms with each."""
+    return sizes.clamp(1 - functools.reduce(sizes.maximum, excesses), 0, 1)
 
 
 def choose_by(size: Size, ways: Sequence[tuple[int, Way]], last: Way) -> list[tuple[Size, Way]]:

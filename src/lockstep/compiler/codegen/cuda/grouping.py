@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from lockstep.compiler.codegen.built import Built
+from lockstep.compiler.codegen.cuda import long_runs
 from lockstep.compiler.codegen.cuda.frame import Frame
 from lockstep.compiler.codegen.cuda.merge_sort import MergeSort, Sieve
 from lockstep.compiler.codegen.cuda.request import Request
@@ -42,6 +43,8 @@ _HEADER_BYTES = 16
 _COMBINING_THREADS = 64
 # For each multiprocessor.
 _SORTING_BLOCKS = 4
+# Long runs are found at the ranks that are multiples of this.
+_MILESTONE_SPACING = 128
 
 
 @dataclass(frozen=True)
@@ -182,35 +185,88 @@ class Grouping:
         return length.get()
 
     def _combine_runs(self) -> Built:
-        frame, kernel = Frame(self._request, is_pass=True), self._kernel
-        function, entries = frame.function, Entries(frame.function, DType.INT32)
-        first = Index("first", self._steps)
+        frame = Frame(self._request, long_runs.THREADS, is_pass=True)
+        with frame.function.when(self._is_any_crowded(frame)):
+            pieces = sizes.maximum(self._combine_long_runs(frame), self._combine_short_runs(frame))
+        return frame.built(busy_grid(self._request, pieces, frame.threads) * self._chosen)
+
+    def _sorted(self, frame: Frame, row: Renderer) -> _Sorted:
+        ordered, count = self._sort.result(frame, number_of(row, self._kernel.owners))
+        return _Sorted(frame.function, ordered, count)
+
+    def _combine_long_runs(self, frame: Frame) -> Size:
+        """A block takes the run that covers its milestone and the next, but not the one before."""
+        function, runs = frame.function, long_runs.LongRuns(frame, self._kernel)
+        milestone = Index("milestone", self._steps // _MILESTONE_SPACING)
+        axes = (*self._kernel.owners, milestone, runs.group)
+        with frame.pieces(volume(axes)) as piece:
+            row = at_position(frame.scope, axes, piece)
+            updates, rank = self._sorted(frame, row), row.size(milestone) * _MILESTONE_SPACING
+            with function.when(rank < updates.count):
+                slot = updates.slot_at(rank)
+                is_first = ~updates.has(slot, rank - _MILESTONE_SPACING)
+                with function.when(is_first & updates.has(slot, rank + _MILESTONE_SPACING)):
+                    start, stop = (updates.count_below(slot + x) for x in (0, 1))
+                    run = long_runs.Run(
+                        length=stop - start, step_at=lambda turn: updates.step_at(start + turn)
+                    )
+                    runs.combine(row, run)
+        return volume(axes)
+
+    def _combine_short_runs(self, frame: Frame) -> Size:
+        """A thread takes each run that covers no two milestones."""
+        function, kernel, first = frame.function, self._kernel, Index("first", self._steps)
 
         def emit(row: Renderer) -> None:
-            ordered, count = self._sort.result(frame, number_of(row, kernel.owners))
+            updates, start = self._sorted(frame, row), row.size(first)
 
-            def entry_at(rank: Value) -> Value:
-                return function.load(entries.type, ordered, function.minimum(rank, count - 1))
-
-            def step_at(turn: Value) -> _Turn:
-                entry = entry_at(start + turn)
-                belongs = (start + turn < count) & entries.key(entry).equals(entries.key(head))
-                step = entries.position(function.select(belongs, entry, head))
+            def turn_at(turn: Value) -> _Turn:
+                belongs = updates.has(slot, start + turn)
+                step = function.select(belongs, updates.step_at(start + turn), first_step)
                 return _Turn(exists=belongs, step=step, hits=[belongs])
 
-            with function.when((start := row.size(first)) < count):
-                before, head = entry_at(function.maximum(start - 1, 0)), entry_at(start)
-                is_new = entries.key(before).differs_from(entries.key(head))
-                with function.when(start.equals(0) | is_new):
-                    address = at_position(row, kernel.steps, entries.position(head)).address(
-                        kernel.target
-                    )
-                    _combine([row], kernel, address, step_at, at_once=4 * _UPDATES_AT_ONCE)
+            with function.when(start < updates.count):
+                slot, first_step = updates.slot_at(start), updates.step_at(start)
+                second = (function.ceil_divide(start, _MILESTONE_SPACING) + 1) * _MILESTONE_SPACING
+                with function.when(~(updates.has(slot, start - 1) | updates.has(slot, second))):
+                    address = at_position(row, kernel.steps, first_step).address(kernel.target)
+                    _combine([row], kernel, address, turn_at, at_once=4 * _UPDATES_AT_ONCE)
 
-        sharing = tuple(axis for axis in kernel.rows if axis not in kernel.owners)
-        with function.when(self._is_any_crowded(frame)):
-            pieces = thread_for_each(frame, (*kernel.owners, first, *sharing), emit)
-        return frame.built(busy_grid(self._request, pieces, frame.threads) * self._chosen)
+        return thread_for_each(frame, (*kernel.owners, first, *kernel.sharers), emit)
+
+
+class _Sorted:
+    """A row's updates in the order of their slots. A rank beyond either end reads that end."""
+
+    def __init__(self, function: Function, address: Value, count: Value) -> None:
+        self._function, self._address, self.count = function, address, count
+        self._entries = Entries(function, DType.INT32)
+
+    def _entry_at(self, rank: Value) -> Value:
+        function = self._function
+        rank = function.maximum(function.minimum(rank, self.count - 1), 0)
+        return function.load(self._entries.type, self._address, rank)
+
+    def slot_at(self, rank: Value) -> Value:
+        return self._entries.key(self._entry_at(rank))
+
+    def step_at(self, rank: Value) -> Value:
+        return self._entries.position(self._entry_at(rank))
+
+    def has(self, slot: Value, rank: Value) -> Value:
+        return (rank >= 0) & (rank < self.count) & self.slot_at(rank).equals(slot)
+
+    def count_below(self, slot: Value) -> Value:
+        """A binary search."""
+        function = self._function
+        low, high = function.variable(0), function.variable(self.count)
+        with function.forever() as done:
+            function.leave_if(low.get() >= high.get(), done)
+            middle = low.get() + high.get() >> 1
+            is_below = self.slot_at(middle) < slot
+            low.set(function.select(is_below, middle + 1, low.get()))
+            high.set(function.select(is_below, high.get(), middle))
+        return low.get()
 
 
 def _insert(function: Function, descending: Value, length: Value, entry: Value) -> None:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cuda.frame import Frame
-from lockstep.compiler.codegen.cuda.geometry import WARP, exceeds
+from lockstep.compiler.codegen.cuda.geometry import WARP, none_is_positive
 from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.cuda.targets import in_memory_order
 from lockstep.compiler.codegen.llvm.builder import FLOAT, I1, I32, I64, Value, Variable
@@ -47,13 +47,12 @@ def suits_partitioning(kernel: ScatterKernel) -> Size:
     if kernel.output.dtype is not DType.FLOAT32 or kernel.owners != kernel.rows:
         return 0
     updates, targets = volume(kernel.axes), kernel.elements.extent
-    excesses = (
+    return none_is_positive(
         _FEWEST_UPDATES - updates,
         targets - _MOST_TARGETS_FOR_AN_UPDATE * updates,
         updates - _MOST_UPDATES_FOR_A_TARGET * targets,
         targets - _MOST_SWEEPS * _BUCKETS * _CHUNK,
     )
-    return sizes.product(1 - exceeds(excess, 0) for excess in excesses)
 
 
 def build_partitioning(request: Request, kernel: ScatterKernel, chosen: Size) -> list[Built]:
@@ -88,18 +87,12 @@ class _Pass:
         """An exclusive prefix sum over the block's threads. It has one barrier."""
         frame, function = self._frame, self._function
         lane, warp = self._thread % WARP, self._thread // WARP
-        before = function.constant(I32, 0)
-        for distance in (1, 2, 4, 8, 16):
-            other = frame.exchange(count, distance)
-            before += function.select((lane & distance).differs_from(0), other, 0)
-            count += other
+        before, count = frame.warp_prefix_sum(count)
         with function.when(lane.equals(0)):
             function.store(count, self._warp_totals, warp)
         frame.barrier()
         earlier = function.select(lane < warp, function.load(I32, self._warp_totals, lane), 0)
-        for distance in (1, 2, 4, 8, 16):
-            earlier += frame.exchange(earlier, distance)
-        return before + earlier
+        return before + frame.warp_prefix_sum(earlier)[1]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,8 +10,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from lockstep.compiler.codegen.built import Built
+from lockstep.compiler.codegen.cuda.counting import Counting, suits_counting
 from lockstep.compiler.codegen.cuda.frame import CHOICE_BYTES, Frame
-from lockstep.compiler.codegen.cuda.geometry import WARP, exceeds
+from lockstep.compiler.codegen.cuda.geometry import WARP, exceeds, none_is_positive
 from lockstep.compiler.codegen.cuda.grouping import Grouping
 from lockstep.compiler.codegen.cuda.partitioning import build_partitioning, suits_partitioning
 from lockstep.compiler.codegen.cuda.request import Request
@@ -30,21 +31,28 @@ from lockstep.compiler.schedule.kernels import Axes, ScatterKernel, volume
 # A thread takes all updates of a row if they are so few, or if there are so many rows.
 _FEW_STEPS, _MANY_ROWS = 8, 1 << 16
 _LISTS, _PARTITION = range(2)
+# Where lists are longer on average, some of them need the sort.
+_LONGEST_USUAL_LIST = 64
 
 
 def build_scatter(request: Request, kernel: ScatterKernel) -> list[Built]:
     steps, dtype = volume(kernel.steps), kernel.value.dtype
     if kernel.operation in ("add", "min", "max") and dtype.is_integer and dtype.bits >= 32:
         return [_combine_atomically(request, kernel)]
-    is_parallel = exceeds(steps, _FEW_STEPS) * (1 - exceeds(volume(kernel.rows), _MANY_ROWS))
-    is_parallel *= 1 - exceeds(sizes.maximum(steps, kernel.slots.extent), MOST_SORTED)
+    is_parallel = exceeds(steps, _FEW_STEPS) * none_is_positive(
+        volume(kernel.rows) - _MANY_ROWS, sizes.maximum(steps, kernel.slots.extent) - MOST_SORTED
+    )
     built = []
     if is_parallel != 1:
         built.append(_apply_in_order(request, kernel, 1 - is_parallel))
     if is_parallel != 0 and kernel.operation is None:
         built += _elect_the_last(request, kernel, is_parallel)
     elif is_parallel != 0:
-        built += _combine_floats(request, kernel, is_parallel)
+        suits = suits_counting(kernel)
+        if (is_counted := is_parallel * suits) != 0:
+            built += Counting(request, kernel, is_counted).passes()
+        if (is_spread := is_parallel * (1 - suits)) != 0:
+            built += _combine_floats(request, kernel, is_spread)
     return built
 
 
@@ -75,9 +83,9 @@ def _choose_by_sample(
     ends = [line.at([(last, size(x))]) for x in (0, sizes.minimum(last.extent - 1, 1))]
     first, second = map(Targets(kernel).slot_of, ends)
     is_alone = first.differs_from(second) | size(last.extent).equals(1)
-    partitions = (function.intrinsic("ctpop", frame.ballot(is_alone)) > WARP // 2) & (
-        size(may_partition) > 0
-    )
+    are_alone = function.intrinsic("ctpop", frame.ballot(is_alone)) > WARP // 2
+    are_long = size(volume(kernel.steps)) > size(kernel.slots.extent) * _LONGEST_USUAL_LIST
+    partitions = (are_alone | are_long) & (size(may_partition) > 0)
     with function.when(frame.thread.equals(0)):
         method = function.select(partitions, _PARTITION, _LISTS)
         function.store(function.convert("trunc", method, I32), frame.scratch)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import heapq
 import math
 import operator
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -23,6 +24,9 @@ from lockstep.compiler.ir.traversal import has_accumulator, postorder
 from lockstep.compiler.schedule.parameters import Template
 from lockstep.dtypes import DType
 from lockstep.program.abi import VECTOR_BYTES, Fault
+
+# A sum of more terms is halved, which keeps the recursion shallow.
+_LONGEST_CHAIN = 64
 
 
 @dataclass(frozen=True)
@@ -161,7 +165,8 @@ class Renderer:
             factors = [self.size(x) for x in parts if x != 1]
             return functools.reduce(lambda a, b: operator.mul(*self._alike(a, b)), factors)
         # The term that changes most often is added last, so that the rest can leave the loop.
-        last = sizes.from_terms([max(size.terms, key=lambda term: self._depth(term[0]))])
+        count = len(size.terms) // 2 if len(size.terms) > _LONGEST_CHAIN else 1
+        last = sizes.from_terms(heapq.nlargest(count, size.terms, lambda x: self._depth(x[0])))
         rest, term = self._alike(self.size(size - last), self.size(last))
         return rest + term
 
