@@ -1,6 +1,7 @@
-"""float16 products of the generic kernels, as a T4 or an install without Triton gets them."""
+"""The generic kernels' products on tensor cores: of float16 without Triton, and of float64."""
 
 import dataclasses
+import re
 
 import numpy as np
 import pytest
@@ -37,9 +38,11 @@ CASES = {
 }
 
 
-def case(name):
+def case(name, dtype=None):
     graph, weights, feeds = CASES[name]
-    dtype = np.float16 if "float16" in graph else np.float32
+    if dtype is np.float64:
+        graph = re.sub(r"float\d*", "double", graph)
+    dtype = dtype or (np.float16 if "float16" in graph else np.float32)
 
     def arrays(shapes):
         return {key: whole(*shape).astype(dtype) for key, shape in shapes.items()}
@@ -62,6 +65,38 @@ def test_cuda_is_exact_for_whole_numbers(name, monkeypatch):
     runner = open_model(model, "cuda", precision="fp16")
     for feed in feeds:
         assert_same(runner.run(feed), run(model, feed, "reference"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_cuda_is_exact_for_doubles(name, monkeypatch):
+    skip_unless_present("cuda")
+    monkeypatch.setattr(
+        CudaDevice, "target", dataclasses.replace(CudaDevice().target, multiprocessors=2)
+    )
+    model, feeds = case(name, np.float64)
+    runner = open_model(model, "cuda")
+    for feed in feeds:
+        # More bits than any narrower product keeps.
+        feed["x"] *= 2**24 + 1
+        assert_same(runner.run(feed), run(model, feed, "reference"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("matrix", ["w", "z"])
+def test_cuda_streams_a_matrix_of_doubles_for_one_row(matrix):
+    skip_unless_present("cuda")
+    graph = f"(double[N, 131] x, double[131, 150] z) => (double y) {{ y = MatMul(x, {matrix}) }}"
+    w = np.float64(whole(131, 150))
+    runner = open_model(parse(graph, w=w), "cuda")
+    for x in (np.float64(whole(rows, 131)) for rows in (1, 0, 2)):
+        np.testing.assert_array_equal(runner.run({"x": x, "z": w})[0], x @ w)
+
+
+def test_only_cards_with_fast_doubles_multiply_them_on_tensor_cores():
+    model = case("halves", np.float64)[0]
+    assert [x for x in (75, 80, 86, 90, 120) if has_mma(compile_for(model, gpu_target(x)))] == [
+        80,
+        90,
+    ]
 
 
 def test_turing_gets_it_wherever_operands_are_or_may_become_halves(tmp_path):

@@ -103,6 +103,18 @@ unsigned multiply_bytes(unsigned row, unsigned column, int which) {
     return sum;
 }
 
+/* mma.m8n8k4. A thread has one double of a row and of a column. This is one of its two sums. */
+double multiply_doubles(double row, double column, double sum, int which) {
+    static double rows[MOST_THREADS], columns[MOST_THREADS];
+    int warp = thread / WARP * WARP, group = thread % WARP / 4, member = thread % 4;
+    rows[thread] = row, columns[thread] = column;
+    meet(thread / WARP, WARP);
+    for (int k = 0; k < 4; k++)
+        sum = fma(rows[warp + 4 * group + k], columns[warp + 4 * (2 * member + which) + k], sum);
+    meet(thread / WARP, WARP);
+    return sum;
+}
+
 void require_alignment(uintptr_t address, long bytes) {
     if (address % bytes) fail("a misaligned vector");
 }

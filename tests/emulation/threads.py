@@ -46,6 +46,27 @@ define {i32, i32} @emulated_integer_mma(i32 %row, i32 %column, i32 %s0, i32 %s1)
   %b = insertvalue {i32, i32} %a, i32 %t1, 1
   ret {i32, i32} %b
 }"""
+_DOUBLE_MMA = """
+declare double @multiply_doubles(double, double, double, i32)
+define {double, double} @emulated_double_mma(double %row, double %column, double %s0, double %s1) {
+  %first = call double @multiply_doubles(double %row, double %column, double %s0, i32 0)
+  %second = call double @multiply_doubles(double %row, double %column, double %s1, i32 1)
+  %a = insertvalue {double, double} poison, double %first, 0
+  %b = insertvalue {double, double} %a, double %second, 1
+  ret {double, double} %b
+}
+define {double, double, double, double} @emulated_double_mma_wide(double %upper, double %lower,
+        double %column, double %s0, double %s1, double %s2, double %s3) {
+  %t0 = call double @multiply_doubles(double %upper, double %column, double %s0, i32 0)
+  %t1 = call double @multiply_doubles(double %upper, double %column, double %s1, i32 1)
+  %t2 = call double @multiply_doubles(double %lower, double %column, double %s2, i32 0)
+  %t3 = call double @multiply_doubles(double %lower, double %column, double %s3, i32 1)
+  %a = insertvalue {double, double, double, double} poison, double %t0, 0
+  %b = insertvalue {double, double, double, double} %a, double %t1, 1
+  %c = insertvalue {double, double, double, double} %b, double %t2, 2
+  %d = insertvalue {double, double, double, double} %c, double %t3, 3
+  ret {double, double, double, double} %d
+}"""
 _LDMATRIX = """
 declare void @load_matrices(ptr, ptr)
 define {i32, i32, i32, i32} @emulated_ldmatrix(ptr %line) {
@@ -57,6 +78,8 @@ define {i32, i32, i32, i32} @emulated_ldmatrix(ptr %line) {
 _FOR_THE_HOST = {
     r"declare .*llvm\.nvvm\.(mma|ldmatrix).*": "",
     r"llvm\.nvvm\.mma\.m8n8k16\.row\.col\.u8\.s8": "emulated_integer_mma",
+    r"llvm\.nvvm\.mma\.m8n8k4\.row\.col\.f64": "emulated_double_mma",
+    r"llvm\.nvvm\.mma\.m16n8k4\.row\.col\.f64": "emulated_double_mma_wide",
     r"llvm\.nvvm\.read\.ptx\.sreg\.(\w+)\.x": r"emulated_\1",
     r"llvm\.nvvm\.(\w+)[\w.]+": r"emulated_\1",
     r"call (\{.*\}) asm sideeffect .ld\.global.*\((ptr %\w+)\)": r"load \1, \2",
@@ -97,6 +120,7 @@ class Kernel:
         module = [text, "declare void @require_alignment(ptr, i64)", _entry(name, self._types)]
         module += [_MMA] * ("@emulated_mma" in text)
         module += [_INTEGER_MMA] * ("@emulated_integer_mma" in text)
+        module += [_DOUBLE_MMA] * ("@emulated_double_mma" in text)
         module += [_LDMATRIX] * ("@emulated_ldmatrix" in text)
         self._library = Library([compile_object("\n".join(module), host_target())], ["entry"])
         self._waits = any(f"emulated_{x}" in text for x in ("barrier", "shfl", "vote"))

@@ -51,7 +51,8 @@ def case_for(row):
     w = sample(row.right, row.accumulator, DEPTH, COLUMNS)
     if row.has_lists:
         w[np.random.default_rng(0).random(w.shape) < 0.98] //= 16
-    kind, code = ("float", 1) if row.accumulator.is_float else ("int32", 6)
+    kinds = {DType.FLOAT32: ("float", 1), DType.FLOAT64: ("double", 11), DType.INT32: ("int32", 6)}
+    kind, code = kinds[row.accumulator]
     graph = f"""({"float" if row.accumulator.is_float else x.dtype}[M, {DEPTH}] x) => ({kind} y) {{
         wide = Cast<to = {code}>(x) y = MatMul(wide, w)
     }}"""

@@ -100,6 +100,8 @@ def _products():
     yield single("MatMul", normal(32, 1, 2048).freeing(2), normal(32, 2048, 128).freeing(1))
     yield single("MatMul", weights(80, 257), normal(8, 257, 1000).freeing(0, 2))
     yield single("Gemm", normal(20000, 64), normal(20000, 64), transA=1)
+    for rows in (1, 64):
+        yield single("Gemm", normal(rows, 100352), weights(10, 100352), transB=1)
     yield single("Gemm", normal(7, 4096), weights(1000, 4096), weights(1000), transB=1)
     yield single("Einsum", normal(12, 64, 64, 64), normal(64, 64, 64), equation="bhwc,wkc->bhwk")
     yield single("Einsum", normal(256, 64, 64).freeing(0), equation="bii->bi")
@@ -190,6 +192,14 @@ def _selections():
         reduction="max",
         opset=18,
         about="max",
+    )
+    # The nodes of a batch of graphs are pooled, and one hub has a tenth of all edges.
+    graphs = integers(50000, 64, below=32).mapped(lambda x: np.sort(x[:, :1], 0) + 0 * x)
+    features = normal(50000, 64)
+    yield single("ScatterElements", normal(32, 64), graphs, features, reduction="add", about="pool")
+    edges = integers(50000, 64, below=11000).mapped(lambda x: (x[:, :1] - 1000).clip(0) + 0 * x)
+    yield single(
+        "ScatterElements", normal(10000, 64), edges, features, reduction="add", about="hub"
     )
     # onnxruntime's threads lose updates of one cell.
     cells = distinct(30000, 2, below=60000).mapped(lambda x: np.stack(divmod(x[:, 0], 200), -1))

@@ -55,6 +55,7 @@ def _doubles():
     yield single("CumSum", x, 1)
     yield single("TopK", x, [10], outputs=2)
     yield single("MatMul", x, weights(500, 200).of(np.float64))
+    yield single("MatMul", *[normal(1024, 1024).of(np.float64)] * 2)
     yield single("Gemm", normal(1, 500).of(np.float64), weights(500, 2000).of(np.float64))
 
 

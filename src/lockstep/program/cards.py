@@ -6,12 +6,15 @@ from typing import Literal, NamedTuple
 
 # TMA is the Tensor Memory Accelerator. With programmatic dependent launch, a kernel can start
 # before the one before it has ended. "fast tf32" means that TF32 outruns plain float32.
-# "mma" is the one instruction for tensor cores that the generic kernels use, and "dp4a" is a
-# dot product of four bytes. "int8" and "fp8" are operands that the tensor cores take from Triton.
+# "mma" is the instruction for tensor cores that the generic kernels use, and "fp64 mma" means
+# that it outruns multiply-adds of float64; the "wide" one has twice the rows. "dp4a" is a dot
+# product of four bytes. "int8" and "fp8" are operands that the tensor cores take from Triton.
 # "wgmma" is Hopper's asynchronous product of a warpgroup, which no later generation has.
 Feature = Literal[
     "dp4a",
     "mma",
+    "fp64 mma",
+    "wide fp64 mma",
     "tensor cores",
     "int8",
     "fp8",
@@ -151,6 +154,7 @@ _ADA: tuple[Feature, ...] = (*_AMPERE, "fp8")
 _HOPPER: tuple[Feature, ...] = (*_ADA, "tma", "dependent launch", "clusters", "wgmma")
 # No clusters: their blocks wait for each other, and a block may have to wait for tensor memory.
 _BLACKWELL: tuple[Feature, ...] = (*_ADA, "tma", "dependent launch")
+_DATA_CENTRE: tuple[Feature, ...] = ("fast tf32", "fp64 mma")
 
 _B200 = CardSpec(
     multiprocessors=148,
@@ -168,7 +172,7 @@ CARDS = {
     61: CardSpec(multiprocessors=20, shared_memory=48 << 10, features=("dp4a",)),
     70: CardSpec(multiprocessors=80, shared_memory=96 << 10, features=("dp4a",)),
     75: CardSpec(multiprocessors=40, shared_memory=64 << 10, features=("dp4a", "mma")),
-    80: CardSpec(multiprocessors=108, shared_memory=163 << 10, features=(*_AMPERE, "fast tf32")),
+    80: CardSpec(multiprocessors=108, shared_memory=163 << 10, features=(*_AMPERE, *_DATA_CENTRE)),
     86: CardSpec(
         multiprocessors=82, shared_memory=99 << 10, features=_AMPERE, takes_cubins_of=(80,)
     ),
@@ -181,7 +185,11 @@ CARDS = {
     89: CardSpec(
         multiprocessors=128, shared_memory=99 << 10, features=_ADA, takes_cubins_of=(80, 86)
     ),
-    90: CardSpec(multiprocessors=132, shared_memory=227 << 10, features=(*_HOPPER, "fast tf32")),
+    90: CardSpec(
+        multiprocessors=132,
+        shared_memory=227 << 10,
+        features=(*_HOPPER, *_DATA_CENTRE, "wide fp64 mma"),
+    ),
     100: _B200,
     103: _B200._replace(assembler=13),
     110: _B200._replace(multiprocessors=20, assembler=13, shares_a_chip_with_arm=True),

@@ -75,8 +75,8 @@ class CudaTarget:
 
     def has(self, feature: str) -> bool:
         """Whether kernels may use a feature. Tensor cores need Triton, except by "mma"."""
-        if feature == "mma":
-            return self.allows_tensor_cores and self.spec.has("mma")
+        if feature in ("mma", "fp64 mma", "wide fp64 mma"):
+            return self.allows_tensor_cores and feature in self.spec.features
         if feature == "fast tf32":
             return self.has("tensor cores") and (self.is_professional or self.spec.has("fast tf32"))
         needs_triton = feature in ("tensor cores", "int8", "fp8")

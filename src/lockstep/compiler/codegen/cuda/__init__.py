@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from lockstep.compiler.codegen.built import Built, Source
 from lockstep.compiler.codegen.cuda import contraction as generic
+from lockstep.compiler.codegen.cuda import double_mma
 from lockstep.compiler.codegen.cuda.approximations import with_rough_activations
 from lockstep.compiler.codegen.cuda.divisions import without_division_tests
 from lockstep.compiler.codegen.cuda.dp4a import build_dp4a
@@ -89,6 +90,8 @@ def _build_for_any_rows(request: Request, kernel: kernels.ContractionKernel) -> 
 def _build_contraction(request: Request, kernel: kernels.ContractionKernel) -> list[Built]:
     if kernel.product.instruction == "mma.sync":
         return build_mma(request, kernel)
+    if kernel.product.instruction in double_mma.EMITTERS:
+        return double_mma.build_double_mma(request, kernel)
     if kernel.product.unit != "tensor cores" or not request.target.triton:
         return generic.build_contraction(request, kernel)
     if kernel.product.left is FLOAT32 and generic.has_short_unaligned_sums(kernel):

@@ -17,7 +17,7 @@ from lockstep.compiler.codegen.llvm.blocked_sums import (
     carry,
     needs_compensation,
 )
-from lockstep.compiler.codegen.llvm.builder import Value, Variable
+from lockstep.compiler.codegen.llvm.builder import Function, Value, Variable
 from lockstep.compiler.codegen.llvm.folds import at_position, unflatten
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import sizes
@@ -73,6 +73,27 @@ def _build(request: Request, kernel: ContractionKernel, chosen: Size, sums: int)
 def _grid(kernel: ContractionKernel, tile: int) -> list[Size]:
     tiles = [sizes.ceil_divide(x, tile) for x in (volume(kernel.rows), kernel.column.extent)]
     return [*(axis.extent for axis in kernel.batch), *tiles]
+
+
+def carry_after(
+    function: Function,
+    step: Value,
+    depth: int,
+    kernel: ContractionKernel,
+    blocks: list[Variable],
+    totals: list[Variable],
+) -> None:
+    """Moves the sums into the totals, if this step of `depth` terms has completed a block."""
+    terms = volume((*kernel.taps, kernel.depth))
+    length = BLOCK_TERMS_UNDER_A_WINDOW if kernel.taps else BLOCK_TERMS
+    if not kernel.product.accumulator.is_float or sizes.high(terms) <= length:
+        return
+    is_long = needs_compensation(terms)
+    with function.when((step % (length // depth)).equals(0)):
+        for block, total in zip(blocks, totals, strict=True):
+            carried, rest = carry(function, total.get(), block.get(), is_compensated=is_long)
+            total.set(carried)
+            block.set(rest)
 
 
 @dataclass(frozen=True)
@@ -151,7 +172,7 @@ class _Contraction:
                     self._load(operand, taps, piece * self._depth + self._place)
             with function.when(step > 0):
                 self._add_products(blocks, left.tile, right.tile)
-            self._carry(step, blocks, totals)
+            carry_after(function, step, self._depth, kernel, blocks, totals)
             self._frame.barrier()
             for operand in (left, right):
                 for line, loaded in zip(self._lines(), operand.loaded, strict=True):
@@ -159,19 +180,6 @@ class _Contraction:
                     function.store(loaded.get(), operand.tile, place)
             self._frame.barrier()
         return [x.get() + y.get() for x, y in zip(totals, blocks, strict=True)]
-
-    def _carry(self, step: Value, blocks: list[Variable], totals: list[Variable]) -> None:
-        """Moves the sums into the totals, if this step has completed a block of terms."""
-        function, terms = self._function, volume((*self._kernel.taps, self._kernel.depth))
-        length = BLOCK_TERMS_UNDER_A_WINDOW if self._kernel.taps else BLOCK_TERMS
-        if not self._type.is_float or sizes.high(terms) <= length:
-            return
-        is_long = needs_compensation(terms)
-        with function.when((step % (length // self._depth)).equals(0)):
-            for block, total in zip(blocks, totals, strict=True):
-                carried, rest = carry(function, total.get(), block.get(), is_compensated=is_long)
-                total.set(carried)
-                block.set(rest)
 
     def _load(self, operand: _Staged, taps: list[Value], depth: Value) -> None:
         function, kernel = self._function, self._kernel

@@ -26,8 +26,8 @@ _TWO_INTEGERS, _FOUR_WORDS = Type("{i32, i32}"), Type("{i32, i32, i32, i32}")
 _LOAD_MATRICES = "llvm.nvvm.ldmatrix.sync.aligned.m8n8.x4.b16.p3"
 _RUNS = STEP_BYTES // VECTOR_BYTES
 # A fragment of results has two halves of this many rows, and this many columns.
-_SIDE = 8
-_WARPS_DOWN = SLAB_ROWS // (2 * _SIDE)
+SIDE = 8
+_WARPS_DOWN = SLAB_ROWS // (2 * SIDE)
 _WARPS_ACROSS = THREADS // WARP // _WARPS_DOWN
 
 
@@ -57,39 +57,43 @@ def build_mma(request: Request, kernel: ContractionKernel) -> list[Built]:
     return build_packed(request, kernel, _Mma)
 
 
-class _Mma(PackedContraction):
-    """Each warp has one row of fragments in each slab, which `ldmatrix` brings to its threads."""
+class Fragments(PackedContraction):
+    """Each warp has one row of fragments in each slab."""
 
     def __init__(self, frame: Frame, kernel: ContractionKernel, rows: int, columns: int) -> None:
         super().__init__(frame, kernel, rows, columns)
         warp, width = frame.thread // WARP, columns // _WARPS_ACROSS
-        self._lane = frame.thread & WARP - 1
-        self._first_row = warp // _WARPS_ACROSS * 2 * _SIDE
-        self._first_column = (warp & _WARPS_ACROSS - 1) * width
-        self._slabs, self._fragments = range(rows // SLAB_ROWS), range(0, width, _SIDE)
+        self.lane = frame.thread & WARP - 1
+        self.first_row = warp // _WARPS_ACROSS * 2 * SIDE
+        self.first_column = (warp & _WARPS_ACROSS - 1) * width
+        self.slabs, self.fragments = range(rows // SLAB_ROWS), range(0, width, SIDE)
+
+    def places(self) -> Iterator[tuple[int, Value, Value]]:
+        row = self.first_row + self.lane // MMA_THREADS_IN_A_COLUMN
+        column = self.first_column + self.member * 2
+        for slab in self.slabs:
+            for fragment in self.fragments:
+                for number in range(4):
+                    yield slab, row + number // 2 * SIDE, column + (fragment + number % 2)
+
+
+class _Mma(Fragments):
+    """`ldmatrix` brings the operands to a warp's threads."""
 
     def place_of(self, line: Value, run: Value) -> Value:
         """Swizzled, so that the same run of eight lines lies in different banks."""
         return super().place_of(line, run ^ (line >> 1 & _RUNS - 1))
-
-    def places(self) -> Iterator[tuple[int, Value, Value]]:
-        row = self._first_row + self._lane // MMA_THREADS_IN_A_COLUMN
-        column = self._first_column + self.member * 2
-        for slab in self._slabs:
-            for fragment in self._fragments:
-                for number in range(4):
-                    yield slab, row + number // 2 * _SIDE, column + (fragment + number % 2)
 
     def add_products(self, totals: list[Variable], left: Value, right: Value) -> None:
         """Two runs of the step at a time, which leaves registers for the sums."""
         multiply = _mma_of_bytes if self.type == I32 else _mma_of_halves
         for run in range(0, _RUNS, 2):
             columns = [
-                self._sixteen_lines(right, self._first_column, x, run) for x in self._fragments[::2]
+                self._sixteen_lines(right, self.first_column, x, run) for x in self.fragments[::2]
             ]
             fours = (totals[first : first + 4] for first in range(0, len(totals), 4))
-            for slab in self._slabs:
-                upper, lower = self._sixteen_lines(left, self._first_row, slab * SLAB_ROWS, run)
+            for slab in self.slabs:
+                upper, lower = self._sixteen_lines(left, self.first_row, slab * SLAB_ROWS, run)
                 for column, four in zip(itertools.chain(*columns), fours, strict=False):
                     sums = [total.get() for total in four]
                     for words in zip(upper, lower, column, strict=True):
@@ -99,7 +103,7 @@ class _Mma(PackedContraction):
 
     def _sixteen_lines(self, tile: Value, first: Value, onward: int, run: int) -> list[list[Value]]:
         """For the upper and for the lower eight, this thread's word of a run and of the next."""
-        own = self.place_of(first + (self._lane & 2 * _SIDE - 1), self._lane // (2 * _SIDE) + run)
+        own = self.place_of(first + (self.lane & 2 * SIDE - 1), self.lane // (2 * SIDE) + run)
         loaded = self.function.call(_FOUR_WORDS, _LOAD_MATRICES, tile + own + onward * self.pitch)
         words = [self.function.emit(I32, f"extractvalue {loaded}, {x}") for x in range(4)]
         return [words[::2], words[1::2]]

@@ -1,4 +1,4 @@
-"""The generic contraction of narrow operands, which stay packed on their way to an instruction.
+"""The generic contraction of operands that stay in whole vectors on their way to an instruction.
 
 A step of the sum takes 64 bytes of each row and column, which four threads load. Shared memory
 holds two steps, so that one barrier suffices for each. The sums leave through the same memory, a
@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from lockstep.compiler.codegen.built import Built
+from lockstep.compiler.codegen.cuda.contraction import carry_after
 from lockstep.compiler.codegen.cuda.frame import Frame
 from lockstep.compiler.codegen.cuda.geometry import choose_by
 from lockstep.compiler.codegen.cuda.padding import taps_inside
@@ -82,6 +83,9 @@ def build_packed(
     """Large tiles where they fill the GPU, and else small ones."""
     is_thin = sizes.high(kernel.column.extent) <= _SMALL_SIDE
     large = _LARGE_SIDE, _SMALL_SIDE if is_thin else _LARGE_SIDE
+    if method.adds_in_blocks:
+        # The registers have no room for two sets of a large tile's sums.
+        large = _SMALL_SIDE, _SMALL_SIDE
     few = [(request.target.multiprocessors, (_SMALL_SIDE, _SMALL_SIDE))]
     built = []
     for chosen, tile in choose_by(sizes.product(_grid(kernel, *large)), few, large):
@@ -101,6 +105,8 @@ class PackedContraction(abc.ABC):
     """A block computes a tile of `rows` by `columns`. Its lines lie `pitch` bytes apart."""
 
     pitch = STEP_BYTES
+    # Sums of bytes are exact, and those of float16 have bits to spare.
+    adds_in_blocks = False
 
     def __init__(self, frame: Frame, kernel: ContractionKernel, rows: int, columns: int) -> None:
         self.frame, self.function, self.kernel = frame, frame.function, kernel
@@ -110,7 +116,8 @@ class PackedContraction(abc.ABC):
         self._line = frame.thread // _THREADS_IN_A_LINE
         self.member = frame.thread & _THREADS_IN_A_LINE - 1
         self._stage_bytes = (rows + columns) * self.pitch
-        self._memory = frame.shared(I8, 2 * self._stage_bytes)
+        slab_bytes = SLAB_ROWS * (columns + _SLAB_PADDING) * self.type.bits // 8
+        self._memory = frame.shared(I8, max(2 * self._stage_bytes, slab_bytes))
 
     @abc.abstractmethod
     def places(self) -> Iterator[tuple[int, Value, Value]]:
@@ -217,6 +224,7 @@ class PackedContraction(abc.ABC):
         steps, right_start = scope.size(sizes.product(extents)), self.rows * self.pitch
         # It changes no step's number, but lets the divisions be short ones.
         mask = min((1 << sizes.high(sizes.product(extents)).bit_length()) - 1, sizes.INT64_MAX)
+        blocks = [function.variable(x.get()) for x in totals] if self.adds_in_blocks else totals
         with function.loop(0, steps + 1) as step:
             with function.when(step < steps):
                 *taps, piece = unflatten(scope, step & mask, extents)
@@ -224,11 +232,16 @@ class PackedContraction(abc.ABC):
                     self._load(source, taps, piece * depth + self.member * self._run)
             with function.when(step > 0):
                 ready = self._memory + (~step & 1) * self._stage_bytes
-                self.add_products(totals, ready, ready + right_start)
+                self.add_products(blocks, ready, ready + right_start)
+            if self.adds_in_blocks:
+                carry_after(function, step, depth, kernel, blocks, totals)
             vacant = self._memory + (step & 1) * self._stage_bytes
             self._share(left, vacant)
             self._share(right, vacant + right_start)
             self.frame.barrier()
+        if self.adds_in_blocks:
+            for total, block in zip(totals, blocks, strict=True):
+                total.set(total.get() + block.get())
 
     def _load(self, source: _Source, taps: list[Value], first: Value) -> None:
         function, kernel, carrier = self.function, self.kernel, _carrier(source.dtype, source.width)
@@ -257,11 +270,11 @@ class PackedContraction(abc.ABC):
     ) -> None:
         """Loops, rather than a copy of the epilogue for each sum."""
         frame, function, kernel = self.frame, self.function, self.kernel
-        width = self._width_along(kernel.column, WORDS_IN_A_RUN, [kernel.target, kernel.value])
+        most = VECTOR_BYTES // kernel.product.accumulator.itemsize
+        width = self._width_along(kernel.column, most, [kernel.target, kernel.value])
         if any(x.dtype.is_integer and x.dtype.bits == 16 for x in postorder([kernel.value])):
             width = 1  # The GPU has no vectors of those.
         pitch, slabs = self.columns + _SLAB_PADDING, self.rows // SLAB_ROWS
-        assert SLAB_ROWS * pitch * self.type.bits // 8 <= 2 * self._stage_bytes
         # A thread keeps its columns, and takes rows that are `spacing` apart.
         top, across = frame.thread * width // self.columns, frame.thread * width & self.columns - 1
         spacing = THREADS * width // self.columns

@@ -15,8 +15,8 @@ from lockstep.program.target import CpuTarget
 # PTX 6.3 has the synchronous shuffles, and 6.5 has Turing's `mma`. The driver compiles it for
 # newer cards. From Hopper on, kernels start early, which needs PTX 7.8.
 _PTX_VERSIONS = dict.fromkeys((50, 52, 53, 60, 61, 62, 70, 72), 63) | {75: 65, 90: 78}
-# Only a kernel that needs Ada's own instructions asks for that newer driver.
-_WITH_E4M3 = {89: 81}
+# Only a kernel that needs Ampere's or Ada's own instructions asks for that newer driver.
+_VERSIONS_BY_INSTRUCTION = {"row.col.f64": {80: 70}, "e4m3": {89: 81}}
 _LOCK = threading.Lock()
 # A store of 8 or 16 bits from a register of 32 (`%r`) or 64 (`%rd`).
 _NARROW_STORE = re.compile(r"(\bst\.\S*[bus](?:8|16)\s+\[[^]]*\]), (%rd?\d+);")
@@ -59,7 +59,9 @@ def compile_object(source: str, target: CpuTarget) -> bytes:
 
 @functools.lru_cache(maxsize=2048)
 def compile_ptx(source: str, capability: int) -> str:
-    versions = _PTX_VERSIONS | (_WITH_E4M3 if "e4m3" in source else {})
+    versions = dict(_PTX_VERSIONS)
+    for instruction, newer in _VERSIONS_BY_INSTRUCTION.items():
+        versions |= newer if instruction in source else {}
     model = max(known for known in versions if known <= capability)
     with _LOCK:
         machine = _machine("nvptx64-nvidia-cuda", f"sm_{model}", f"+ptx{versions[model]}")

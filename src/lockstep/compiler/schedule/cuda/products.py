@@ -56,6 +56,10 @@ _bytes = functools.partial(
     shortest_sum=16,
     rule="narrow_integers",
 )
+_FLOAT64 = formats.plain(DType.FLOAT64)
+_doubles = functools.partial(
+    _mma, left=_FLOAT64, right=_FLOAT64, accumulator=DType.FLOAT64, unit="vectors"
+)
 
 # The best comes first. Kernels convert an operand that is stored in another float format.
 PRODUCTS = [
@@ -93,6 +97,8 @@ PRODUCTS = [
         needs=("mma",),
         precision="fp16",
     ),
+    _doubles(name="wide-fp64", instruction="m16n8k4", needs=("wide fp64 mma",)),
+    _doubles(name="fp64", instruction="m8n8k4", needs=("fp64 mma",)),
 ]
 
 
