@@ -145,7 +145,12 @@ def test_neighbouring_columns_that_share_their_indices_apply_in_order(device, pa
 
 @pytest.mark.parametrize(
     ("shape", "count", "reduction"),
-    [((900, 64), 4200, "add"), ((17_001, 63), 4400, "add"), ((3001, 1), 270_001, "max")],
+    [
+        ((900, 64), 4200, "add"),
+        ((17_001, 63), 4400, "add"),
+        ((3001, 1), 270_001, "max"),
+        ((9, 70), 1900, "add"),
+    ],
 )
 def test_many_elements_with_indices_of_their_own_apply_in_order(device, shape, count, reduction):
     graph = f"""(float[N, M] x, int64[K, M] at, float[K, M] new) => (float y) {{
@@ -157,13 +162,17 @@ def test_many_elements_with_indices_of_their_own_apply_in_order(device, shape, c
     at[: 4100 // width], at[-100:] = 5, -1
     expected = scattered_in_order(x, (at, np.indices(at.shape)[1]), new, reduction)
     assert_equal(runner.run({"x": x, "at": at, "new": new}), [expected])
-    # Most rows now have one index each, which takes another method on the GPU.
-    at[: -count // 4] = at[: -count // 4, :1]
-    expected = scattered_in_order(x, (at, np.indices(at.shape)[1]), new, reduction)
-    assert_equal(runner.run({"x": x, "at": at, "new": new}), [expected])
-    at[count // 2, -1] = rows
-    with pytest.raises(InvalidArgument, match=f"index {rows} is out of range"):
-        runner.run({"x": x, "at": at, "new": new})
+    # With one index for each row, the GPU takes another method. One exception rules that out.
+    at[:] = at[:, :1]
+    for exception in (at[1001, -1], 7):
+        at[1001, -1] = exception
+        expected = scattered_in_order(x, (at, np.indices(at.shape)[1]), new, reduction)
+        assert_equal(runner.run({"x": x, "at": at, "new": new}), [expected])
+    for spoiled in (np.s_[count // 2, -1], np.s_[count // 2]):
+        at[:] = at[:, :1]
+        at[spoiled] = rows
+        with pytest.raises(InvalidArgument, match=f"index {rows} is out of range"):
+            runner.run({"x": x, "at": at, "new": new})
 
 
 @pytest.mark.parametrize("kind", ["float", "double", "int8", "bool"])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 
 from lockstep.compiler.codegen.built import PLACEHOLDER, Built, Settings, named_source
-from lockstep.compiler.codegen.cuda.geometry import WARP, grid_for
+from lockstep.compiler.codegen.cuda.geometry import WARP, busy_grid, grid_for
 from lockstep.compiler.codegen.cuda.request import LINE_BYTES, Request
 from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm.builder import I32, I64, POINTER, Type, Value
@@ -162,6 +162,8 @@ class Frame:
         if self._request.target.overlaps_kernels:
             # A kernel that follows must not end before the one that it runs beside.
             self._wait_if(self._register("ctaid").equals(0))
+        if self._request.method is not None:
+            pieces = busy_grid(self._request, pieces, self.threads)
         kind = self._request.template.kernel.kind
         settings = Settings(self.threads // WARP, is_rare=is_rare)
         return Built(

@@ -6,10 +6,12 @@ import functools
 from collections.abc import Sequence
 from typing import TypeVar
 
+from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.sizes import Size
 
 WARP = 32
+_RESIDENT_THREADS = 2048
 # Enough to fill any GPU many times over. Generic kernels loop over what is left.
 MOST_BLOCKS = 1 << 20
 # Tensor-core kernels count their rows and tiles in 32 bits. Beyond this, generic ones take over.
@@ -21,6 +23,11 @@ Way = TypeVar("Way")
 def grid_for(pieces: Size) -> Size:
     """The thread blocks for so many pieces of work. With none, nothing is launched."""
     return sizes.clamp(pieces, 0, MOST_BLOCKS)
+
+
+def busy_grid(request: Request, pieces: Size, threads: int) -> Size:
+    """Just enough blocks to fill the GPU, for pieces that mostly turn out to have no work."""
+    return sizes.minimum(pieces, request.target.multiprocessors * (_RESIDENT_THREADS // threads))
 
 
 def power_of_two_above(number: int) -> int:

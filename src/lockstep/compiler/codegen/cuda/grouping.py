@@ -2,39 +2,36 @@
 
 An atomic exchange threads each update onto its target's linked list, in any order. A thread then
 sorts one short list, and combines it. Only if there are longer lists does a merge sort take those.
-
-Adjacent rows often have equal indices, as a graph's features do, so a bundle of them shares its
-lists. An entry is a step, above a bit for each lane of the bundle that hits the list's slot.
 """
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cuda import long_runs
 from lockstep.compiler.codegen.cuda.frame import Frame
+from lockstep.compiler.codegen.cuda.geometry import busy_grid
 from lockstep.compiler.codegen.cuda.merge_sort import MergeSort, Sieve
 from lockstep.compiler.codegen.cuda.request import Request
-from lockstep.compiler.codegen.cuda.spreading import busy_grid, loads_at_once, thread_for_each
+from lockstep.compiler.codegen.cuda.spreading import loads_at_once, thread_for_each
 from lockstep.compiler.codegen.cuda.targets import NOBODY, Targets, in_memory_order, number_of
 from lockstep.compiler.codegen.llvm import builder as llvm
-from lockstep.compiler.codegen.llvm.builder import I32, I64, Function, Operand, Value
+from lockstep.compiler.codegen.llvm.builder import I32, I64, Function, Value
 from lockstep.compiler.codegen.llvm.entries import Entries
 from lockstep.compiler.codegen.llvm.folds import at_position
 from lockstep.compiler.codegen.llvm.memory import atomic, read, write
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
-from lockstep.compiler.ir.primitives import MOST_SORTED
 from lockstep.compiler.ir.sizes import Index, Size
 from lockstep.compiler.schedule.kernels import ScatterKernel, volume
 from lockstep.dtypes import DType
 
 _LONGEST_LIST = 96
-_LANES = 4
+# A thread takes so many of the rows that share a list.
+_MOST_SHARERS = 4
 # Takes the place of the head of a longer one.
 _CROWDED = -2
 _UPDATES_AT_ONCE = 4
@@ -49,11 +46,10 @@ _MILESTONE_SPACING = 128
 
 @dataclass(frozen=True)
 class _Turn:
-    """One of a target's updates, with whether it `hits` in each lane. `step` is always valid."""
+    """One of a target's updates, if it `exists`. `step` is always valid."""
 
     exists: Value
     step: Value
-    hits: Sequence[Value]
 
 
 class Grouping:
@@ -73,10 +69,7 @@ class Grouping:
             # It mostly has nothing to do, and then takes as long as its blocks need to start.
             most_blocks=_SORTING_BLOCKS * request.target.multiprocessors,
         )
-        has_own_indices = kernel.has_adjacent_rows and kernel.rows[-1] in kernel.owners
-        are_whole = has_own_indices and sizes.modulo(kernel.rows[-1].extent, _LANES) == 0
-        self._lanes = _LANES if are_whole else 1
-        self._heads = Targets(kernel, start=self._sort.nbytes + _HEADER_BYTES, lanes=self._lanes)
+        self._heads = Targets(kernel, start=self._sort.nbytes + _HEADER_BYTES)
 
     def passes(self) -> list[Built]:
         lists = [self._clear(), self._link(), self._combine_lists()]
@@ -94,20 +87,11 @@ class Grouping:
             head.set(function.load(I32, self._heads.word_of(frame, update)))
         return head.get().equals(_CROWDED)
 
-    def _origin_of(self, function: Function, entry: Value) -> tuple[Value, Value]:
-        """An entry's step, and the first of its lanes."""
-        entry = function.convert("zext", entry, I64)
-        if self._lanes == 1:
-            return entry >> 1, function.constant(I64, 0)
-        return entry >> self._lanes, function.intrinsic("cttz", entry, llvm.constant(llvm.I1, 0))
-
-    def _link_of(self, frame: Frame, bundle: Renderer, step: Value, lane: Operand) -> Value:
-        """Each lane's links lie together, as often only the first one has any."""
+    def _link_of(self, frame: Frame, row: Renderer, step: Value) -> Value:
         turn = Index("link", self._steps)
         order = in_memory_order(self._kernel, self._kernel.owners, (turn,))
-        place = number_of(bundle.at([(turn, step)]), order) // self._lanes
-        place += bundle.size(volume(order) // self._lanes) * lane
-        return frame.function.offset(frame.scratch + bundle.size(self._heads.end), I32, place)
+        place = number_of(row.at([(turn, step)]), order)
+        return frame.function.offset(frame.scratch + row.size(self._heads.end), I32, place)
 
     def _clear(self) -> Built:
         frame = Frame(self._request, is_pass=True)
@@ -117,71 +101,59 @@ class Grouping:
         return frame.built(self._heads.clear(frame) * self._chosen, scratch=nbytes * self._chosen)
 
     def _link(self) -> Built:
-        frame, kernel, heads = Frame(self._request, is_pass=True), self._kernel, self._heads
-        function, lanes = frame.function, range(self._lanes)
-        fit_entries = frame.scope.size(self._steps) <= MOST_SORTED >> self._lanes
+        frame, kernel = Frame(self._request, is_pass=True), self._kernel
+        function = frame.function
 
-        def emit(bundle: Renderer) -> None:
-            step = number_of(bundle, kernel.steps)
-            slots = [heads.slot_of(heads.in_lane(bundle, lane)) for lane in lanes]
-            for lane, slot in enumerate(slots):
-                bits = [function.select(slots[x].equals(slot), 1 << x, 0) for x in lanes]
-                entry = sum(bits, step << self._lanes)
-                with function.when((slot >= 0) & (entry & (1 << lane) - 1).equals(0)):
-                    head = heads.word_at(frame, bundle, slot)
-                    with function.when(fit_entries):
-                        earlier = atomic(
-                            function, "xchg", head, function.convert("trunc", entry, I32)
-                        )
-                        function.store(earlier, self._link_of(frame, bundle, step, lane))
-                    with function.when(~fit_entries):
-                        self._leave_to_the_sort(frame, head)
+        def emit(update: Renderer) -> None:
+            step = number_of(update, kernel.steps)
+            with function.when(update.value(kernel.target.guard)):
+                head = self._heads.word_of(frame, update)
+                earlier = atomic(function, "xchg", head, function.convert("trunc", step, I32))
+                function.store(earlier, self._link_of(frame, update, step))
 
         axes = in_memory_order(kernel, kernel.owners, kernel.steps)
-        return frame.built(heads.for_each_bundle(frame, axes, emit) * self._chosen)
-
-    def _leave_to_the_sort(self, frame: Frame, head: Value) -> None:
-        frame.function.store(llvm.constant(I32, _CROWDED), head)
-        frame.function.store(llvm.constant(I32, 1), self._flag(frame))
+        return frame.built(thread_for_each(frame, axes, emit) * self._chosen)
 
     def _combine_lists(self) -> Built:
         frame, kernel = Frame(self._request, _COMBINING_THREADS, is_pass=True), self._kernel
-        function, entries = frame.function, frame.function.stack(I32, _LONGEST_LIST)
+        function, steps = frame.function, frame.function.stack(I32, _LONGEST_LIST)
+        sharers = volume(kernel.sharers)
+        share = min(sizes.high(sharers), _MOST_SHARERS) or 1
+        first = Index("sharer", sizes.ceil_divide(sharers, share))
 
-        def emit(bundle: Renderer, word: Value, voter: Value) -> None:
-            head = function.load(I32, word)
-            step, lane = self._origin_of(function, head)
-            is_own = voter.equals(NOBODY) | voter.equals(step * self._lanes + lane)
-            with function.when((head >= 0) & is_own):
-                update = at_position(self._heads.in_lane(bundle, lane), kernel.steps, step)
-                address = update.address(kernel.target) + lane * -kernel.output.dtype.itemsize
-                length = self._sort_list(frame, bundle, head, entries)
+        def emit(owner: Renderer, word: Value, voter: Value) -> None:
+            def turn_at(turn: Value) -> _Turn:
+                step = function.load(I32, steps, function.maximum(length - 1 - turn, 0))
+                return _Turn(exists=turn < length, step=function.convert("zext", step, I64))
+
+            head = function.convert("sext", function.load(I32, word), I64)
+            with function.when((head >= 0) & (voter.equals(NOBODY) | voter.equals(head))):
+                length = self._sort_list(frame, owner, head, steps)
                 with function.when(length > _LONGEST_LIST):
-                    self._leave_to_the_sort(frame, word)
+                    function.store(llvm.constant(I32, _CROWDED), word)
+                    function.store(llvm.constant(I32, 1), self._flag(frame))
                 with function.when(length <= _LONGEST_LIST):
-                    rows = [self._heads.in_lane(bundle, x) for x in range(self._lanes)]
-                    step_at = functools.partial(self._listed_step, function, entries, length)
-                    _combine(rows, kernel, address, step_at)
+                    # One past the end repeats the thread's first.
+                    numbers = [owner.size(first + x * first.extent) for x in range(share)]
+                    numbers = [
+                        function.select(x < owner.size(sharers), x, numbers[0]) for x in numbers
+                    ]
+                    rows = [at_position(owner, kernel.sharers, x) for x in numbers]
+                    _combine(rows, kernel, head, turn_at)
 
-        return frame.built(self._heads.for_each(frame, kernel.rows, emit) * self._chosen)
+        return frame.built(self._heads.for_each(frame, emit, (first,)) * self._chosen)
 
-    def _listed_step(self, function: Function, entries: Value, length: Value, turn: Value) -> _Turn:
-        entry = function.load(I32, entries, function.maximum(length - 1 - turn, 0))
-        hits = [(entry & 1 << lane).differs_from(0) for lane in range(self._lanes)]
-        return _Turn(exists=turn < length, step=self._origin_of(function, entry)[0], hits=hits)
-
-    def _sort_list(self, frame: Frame, bundle: Renderer, head: Value, entries: Value) -> Value:
-        """Into `entries`, descending, as it nearly is. Returns its length, or one too many."""
+    def _sort_list(self, frame: Frame, row: Renderer, head: Value, steps: Value) -> Value:
+        """Into `steps`, descending, as it nearly is. Returns its length, or one too many."""
         function = frame.function
-        entry, length = function.variable(head), function.variable(0)
+        step, length = function.variable(head), function.variable(0)
         with function.forever() as done:
-            function.leave_if(entry.get().equals(NOBODY), done)
+            function.leave_if(step.get().equals(NOBODY), done)
             length.set(length.get() + 1)
             function.leave_if(length.get() > _LONGEST_LIST, done)
-            link = self._link_of(frame, bundle, *self._origin_of(function, entry.get()))
-            following = function.load(I32, link)
-            _insert(function, entries, length.get() - 1, entry.get())
-            entry.set(following)
+            following = function.load(I32, self._link_of(frame, row, step.get()))
+            _insert(function, steps, length.get() - 1, function.convert("trunc", step.get(), I32))
+            step.set(function.convert("sext", following, I64))
         return length.get()
 
     def _combine_runs(self) -> Built:
@@ -223,14 +195,13 @@ class Grouping:
             def turn_at(turn: Value) -> _Turn:
                 belongs = updates.has(slot, start + turn)
                 step = function.select(belongs, updates.step_at(start + turn), first_step)
-                return _Turn(exists=belongs, step=step, hits=[belongs])
+                return _Turn(exists=belongs, step=step)
 
             with function.when(start < updates.count):
                 slot, first_step = updates.slot_at(start), updates.step_at(start)
                 second = (function.ceil_divide(start, _MILESTONE_SPACING) + 1) * _MILESTONE_SPACING
                 with function.when(~(updates.has(slot, start - 1) | updates.has(slot, second))):
-                    address = at_position(row, kernel.steps, first_step).address(kernel.target)
-                    _combine([row], kernel, address, turn_at, at_once=4 * _UPDATES_AT_ONCE)
+                    _combine([row], kernel, first_step, turn_at, at_once=4 * _UPDATES_AT_ONCE)
 
         return thread_for_each(frame, (*kernel.owners, first, *kernel.sharers), emit)
 
@@ -283,21 +254,21 @@ def _insert(function: Function, descending: Value, length: Value, entry: Value) 
 def _combine(
     rows: Sequence[Renderer],
     kernel: ScatterKernel,
-    address: Value,
-    step_at: Callable[[Value], _Turn],
+    any_step: Value,
+    turn_at: Callable[[Value], _Turn],
     at_once: int = _UPDATES_AT_ONCE,
 ) -> None:
-    """The updates of one target in each of some adjacent rows, which lie from `address` on."""
+    """The updates of one target in each of some rows that share their indices."""
     function, operation, dtype = rows[0].function, kernel.operation, kernel.output.dtype
     assert operation is not None
-    addresses = [address + lane * dtype.itemsize for lane in range(len(rows))]
+    addresses = [at_position(row, kernel.steps, any_step).address(kernel.target) for row in rows]
     totals = [function.variable(read(function, dtype, x, 1, None)) for x in addresses]
     first, at_once = (
         function.variable(0),
         loads_at_once(kernel.value, volume(kernel.steps), at_once),
     )
     with function.forever() as done:
-        turns = [step_at(first.get() + turn) for turn in range(at_once)]
+        turns = [turn_at(first.get() + turn) for turn in range(at_once)]
         updates = [
             (turn, lane, at_position(row, kernel.steps, turn.step).value(kernel.value))
             for turn in turns
@@ -306,7 +277,7 @@ def _combine(
         for turn, lane, update in updates:
             total = totals[lane].get()
             combined = rows[lane].combine(operation, total, update, kernel.value.dtype)
-            totals[lane].set(function.select(turn.exists & turn.hits[lane], combined, total))
+            totals[lane].set(function.select(turn.exists, combined, total))
         function.leave_if(~turns[-1].exists, done)
         first.set(first.get() + at_once)
     for place, result in zip(addresses, totals, strict=True):

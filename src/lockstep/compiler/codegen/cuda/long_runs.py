@@ -19,10 +19,13 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.scalar_ops import neutral_element
 from lockstep.compiler.ir.sizes import Index
 from lockstep.compiler.schedule.kernels import ScatterKernel, volume
+from lockstep.dtypes import DType
 
 _GATHERERS = 256
 THREADS = _GATHERERS + WARP
-_MOST_COLUMNS, _MOST_LOADS, _MOST_TERMS_AT_ONCE = 16, 8, 32
+_MOST_COLUMNS, _MOST_TERMS_AT_ONCE = 8, 32
+# Two tiles of so many bytes for each gatherer fit into shared memory.
+_MOST_GATHERED_BYTES = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,8 +45,8 @@ class LongRuns:
         self._operation, self._type = kernel.operation, type_of(kernel.value.dtype)
         self._width = min(power_of_two_above(sizes.high(volume(kernel.sharers))), _MOST_COLUMNS)
         self.group = Index("group", sizes.ceil_divide(volume(kernel.sharers), self._width))
-        self._loads = loads_at_once(kernel.value, volume(kernel.steps), _MOST_LOADS)
-        self._tile = _GATHERERS * self._loads
+        most = _MOST_GATHERED_BYTES // max(kernel.value.dtype.itemsize, DType.FLOAT32.itemsize)
+        self._tile = _GATHERERS * loads_at_once(kernel.value, volume(kernel.steps), most)
         self._turns = self._tile // self._width
         self._tiles = frame.shared(self._type, 2 * self._tile)
 

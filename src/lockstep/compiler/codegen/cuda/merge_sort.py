@@ -16,9 +16,8 @@ from dataclasses import dataclass, replace
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cuda.bitonic import bitonic_sort
 from lockstep.compiler.codegen.cuda.frame import Frame
-from lockstep.compiler.codegen.cuda.geometry import exceeds
+from lockstep.compiler.codegen.cuda.geometry import busy_grid, exceeds
 from lockstep.compiler.codegen.cuda.request import Request
-from lockstep.compiler.codegen.cuda.spreading import busy_grid
 from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm.builder import I32, I64, Function, Value
 from lockstep.compiler.codegen.llvm.entries import Entries

@@ -11,16 +11,17 @@ from dataclasses import replace
 
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cuda.counting import Counting, suits_counting
-from lockstep.compiler.codegen.cuda.frame import CHOICE_BYTES, Frame
-from lockstep.compiler.codegen.cuda.geometry import WARP, exceeds, none_is_positive
+from lockstep.compiler.codegen.cuda.frame import Frame
+from lockstep.compiler.codegen.cuda.geometry import exceeds, none_is_positive
 from lockstep.compiler.codegen.cuda.grouping import Grouping
 from lockstep.compiler.codegen.cuda.partitioning import build_partitioning, suits_partitioning
 from lockstep.compiler.codegen.cuda.request import Request
+from lockstep.compiler.codegen.cuda.shared_indices import OWN, SHARED, SharedIndices
 from lockstep.compiler.codegen.cuda.spreading import thread_for_each
 from lockstep.compiler.codegen.cuda.targets import Targets, in_memory_order, number_of
 from lockstep.compiler.codegen.legalize import combine
 from lockstep.compiler.codegen.llvm.builder import I32, Value
-from lockstep.compiler.codegen.llvm.folds import at_position, loop_nest
+from lockstep.compiler.codegen.llvm.folds import loop_nest
 from lockstep.compiler.codegen.llvm.memory import atomic
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import sizes
@@ -30,9 +31,6 @@ from lockstep.compiler.schedule.kernels import Axes, ScatterKernel, volume
 
 # A thread takes all updates of a row if they are so few, or if there are so many rows.
 _FEW_STEPS, _MANY_ROWS = 8, 1 << 16
-_LISTS, _PARTITION = range(2)
-# Where lists are longer on average, some of them need the sort.
-_LONGEST_USUAL_LIST = 64
 
 
 def build_scatter(request: Request, kernel: ScatterKernel) -> list[Built]:
@@ -48,48 +46,33 @@ def build_scatter(request: Request, kernel: ScatterKernel) -> list[Built]:
     if is_parallel != 0 and kernel.operation is None:
         built += _elect_the_last(request, kernel, is_parallel)
     elif is_parallel != 0:
-        suits = suits_counting(kernel)
-        if (is_counted := is_parallel * suits) != 0:
-            built += Counting(request, kernel, is_counted).passes()
-        if (is_spread := is_parallel * (1 - suits)) != 0:
-            built += _combine_floats(request, kernel, is_spread)
+        built += _combine_floats(request, kernel, is_parallel)
     return built
 
 
 def _combine_floats(request: Request, kernel: ScatterKernel, chosen: Size) -> list[Built]:
-    """Lists beat a partition where whole rows share their indices, which only the data tells."""
-    may_partition = chosen * suits_partitioning(kernel)
-    if may_partition == 0:
-        return Grouping(request, kernel, chosen).passes()
-    if not kernel.has_adjacent_rows:
-        is_grouped = chosen - may_partition
-        lists = [] if is_grouped == 0 else Grouping(request, kernel, is_grouped).passes()
-        return [*lists, *build_partitioning(request, kernel, may_partition)]
+    shared = SharedIndices(kernel)
+    if (is_tested := chosen * shared.is_worth_a_test) == 0:
+        return _group(request, kernel, chosen)
+    sharing, owning = (replace(request, method=method) for method in (SHARED, OWN))
     return [
-        _choose_by_sample(request, kernel, chosen, may_partition),
-        *Grouping(replace(request, method=_LISTS), kernel, chosen).passes(),
-        *build_partitioning(replace(request, method=_PARTITION), kernel, may_partition),
+        shared.sample(request, chosen, is_tested),
+        shared.test(sharing, is_tested),
+        *_group(sharing, shared.kernel, is_tested),
+        *_group(owning, kernel, chosen),
     ]
 
 
-def _choose_by_sample(
-    request: Request, kernel: ScatterKernel, chosen: Size, may_partition: Size
-) -> Built:
-    """A warp compares some updates with their neighbours. Either method gives the same result."""
-    frame, last = Frame(request, WARP, is_pass=True), kernel.rows[-1]
-    function, size = frame.function, frame.scope.size
-    others = (*kernel.rows[:-1], *kernel.steps)
-    line = at_position(frame.scope, others, frame.thread * size(volume(others)) // WARP)
-    ends = [line.at([(last, size(x))]) for x in (0, sizes.minimum(last.extent - 1, 1))]
-    first, second = map(Targets(kernel).slot_of, ends)
-    is_alone = first.differs_from(second) | size(last.extent).equals(1)
-    are_alone = function.intrinsic("ctpop", frame.ballot(is_alone)) > WARP // 2
-    are_long = size(volume(kernel.steps)) > size(kernel.slots.extent) * _LONGEST_USUAL_LIST
-    partitions = (are_alone | are_long) & (size(may_partition) > 0)
-    with function.when(frame.thread.equals(0)):
-        method = function.select(partitions, _PARTITION, _LISTS)
-        function.store(function.convert("trunc", method, I32), frame.scratch)
-    return frame.built(chosen * exceeds(volume(kernel.axes), 0), scratch=CHOICE_BYTES)
+def _group(request: Request, kernel: ScatterKernel, chosen: Size) -> list[Built]:
+    """By a counting sort, a radix partition or linked lists: the first that suits the sizes."""
+    counts, partitions, built = suits_counting(kernel), suits_partitioning(kernel), []
+    if (is_counted := chosen * counts) != 0:
+        built += Counting(request, kernel, is_counted).passes()
+    if (is_partitioned := chosen * (1 - counts) * partitions) != 0:
+        built += build_partitioning(request, kernel, is_partitioned)
+    if (is_listed := chosen * none_is_positive(counts, partitions)) != 0:
+        built += Grouping(request, kernel, is_listed).passes()
+    return built
 
 
 def _apply_in_order(request: Request, kernel: ScatterKernel, chosen: Size) -> Built:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from lockstep.compiler.codegen.cuda.frame import Frame
-from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.llvm.folds import at_position
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import sizes
@@ -15,7 +14,6 @@ from lockstep.compiler.ir.traversal import postorder
 from lockstep.compiler.schedule.kernels import Axes, volume
 
 _MOST_UNROLLED_NODES = 128
-_RESIDENT_THREADS = 2048
 
 
 def thread_for_each(frame: Frame, axes: Axes, emit: Callable[[Renderer], None]) -> Size:
@@ -26,11 +24,6 @@ def thread_for_each(frame: Frame, axes: Axes, emit: Callable[[Renderer], None]) 
         with frame.function.when(position < frame.scope.size(volume(axes))):
             emit(at_position(frame.scope, axes, position))
     return pieces
-
-
-def busy_grid(request: Request, pieces: Size, threads: int) -> Size:
-    """Just enough blocks to fill the GPU, for pieces that mostly turn out to have no work."""
-    return sizes.minimum(pieces, request.target.multiprocessors * (_RESIDENT_THREADS // threads))
 
 
 def loads_at_once(value: Expr, length: Size, most: int) -> int:

@@ -1,0 +1,87 @@
+"""Finds on the card whether a scatter's adjacent rows have equal indices, as in a graph network.
+
+They are then grouped once for all. Either method gives the same result.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+
+from lockstep.compiler.codegen.built import Built
+from lockstep.compiler.codegen.cuda.frame import CHOICE_BYTES, Frame
+from lockstep.compiler.codegen.cuda.geometry import WARP, none_is_positive
+from lockstep.compiler.codegen.cuda.request import Request
+from lockstep.compiler.codegen.cuda.targets import in_memory_order
+from lockstep.compiler.codegen.llvm.builder import I32, Value
+from lockstep.compiler.codegen.llvm.folds import at_position
+from lockstep.compiler.codegen.llvm.renderer import Renderer
+from lockstep.compiler.ir import sizes
+from lockstep.compiler.ir.expressions import Expr
+from lockstep.compiler.ir.sizes import Size
+from lockstep.compiler.ir.traversal import loads_in, replace, substitute
+from lockstep.compiler.schedule.kernels import ScatterKernel, map_expressions, volume
+
+SHARED, OWN = range(2)
+# For less, the test takes longer than it saves.
+_FEWEST_UPDATES, _FEWEST_ROWS = 1 << 17, 4
+_LOADS = 4
+
+
+class SharedIndices:
+    """`kernel` is the scatter as it is if the loads of its indices are those of its first row."""
+
+    def __init__(self, original: ScatterKernel) -> None:
+        self._original = original
+        self._firsts: dict[Expr, Expr] = {}
+        if original.has_adjacent_rows:
+            last = original.rows[-1]
+            self._firsts = {
+                load: substitute(load, {last: 0})
+                for load in loads_in(original.slot, original.target.guard)
+                if last in load.indices and load.dtype.is_integer and not load.computed
+            }
+        self.kernel = map_expressions(original, lambda root: replace(root, self._firsts))
+
+    @property
+    def is_worth_a_test(self) -> Size:
+        """1 or 0."""
+        if self.kernel.owners == self._original.owners:
+            return 0
+        updates, rows = volume(self.kernel.axes), self.kernel.rows[-1].extent
+        return none_is_positive(_FEWEST_UPDATES - updates, _FEWEST_ROWS - rows)
+
+    def sample(self, request: Request, chosen: Size, is_tested: Size) -> Built:
+        """A warp makes the first choice, which spares most other indices the test."""
+        frame, kernel = Frame(request, WARP, is_pass=True), self._original
+        function, size = frame.function, frame.scope.size
+        last = size(volume(kernel.axes) - 1)
+        point = self._point_at(frame, last - frame.thread * last // WARP)
+        is_own = frame.ballot(self._differs(point)).differs_from(0) | size(is_tested).equals(0)
+        with function.when(frame.thread.equals(0)):
+            method = function.convert("trunc", function.select(is_own, OWN, SHARED), I32)
+            function.store(method, frame.scratch)
+        return frame.built(sizes.if_nonempty(chosen, volume(kernel.axes)), scratch=CHOICE_BYTES)
+
+    def test(self, request: Request, is_tested: Size) -> Built:
+        """It runs as a pass of the `SHARED` method, and revokes that if any index differs."""
+        frame, count = Frame(request, is_pass=True), volume(self._original.axes)
+        function, span = frame.function, frame.threads * _LOADS
+        pieces = sizes.ceil_divide(count, span)
+        with frame.pieces(pieces) as piece:
+            places = [piece * span + frame.thread + x for x in range(0, span, frame.threads)]
+            last = frame.scope.size(count - 1)
+            points = [self._point_at(frame, function.minimum(x, last)) for x in places]
+            with function.when(functools.reduce(operator.or_, map(self._differs, points))):
+                function.store(function.constant(I32, OWN), frame.scratch + -CHOICE_BYTES)
+        return frame.built(pieces * is_tested)
+
+    def _point_at(self, frame: Frame, position: Value) -> Renderer:
+        kernel = self._original
+        return at_position(
+            frame.scope, in_memory_order(kernel, kernel.rows, kernel.steps), position
+        )
+
+    def _differs(self, point: Renderer) -> Value:
+        tests = (point.value(x).differs_from(point.value(y)) for x, y in self._firsts.items())
+        return functools.reduce(operator.or_, tests)
