@@ -79,6 +79,18 @@ def test_top_k_takes_the_first_of_equal_elements(device, kind, dtype):
             assert_equal(runner.run({"x": x, "k": np.array([k])}), expected)
 
 
+@pytest.mark.parametrize("kind", ["float", "double", "int32"])
+def test_top_k_of_long_rows_sorts_only_those_near_the_top(device, kind):
+    graph = f"({kind}[N, M] x, int64[1] k) => ({kind} y, int64 at) {{ y, at = TopK(x, k) }}"
+    runner, x = open_model(parse(graph), device), 1e6 * random(5, 105_001)
+    # Many ties, only negative values, and a row that is nearly all masked.
+    x[1], x[2], x[3, 40:] = x[1].round(-4), -abs(x[2]) - 1, -2e9
+    x = x.astype({"float": "f4"}.get(kind, kind))
+    for k in (1, 1100):
+        at = np.argsort(-x, kind="stable")[:, :k]
+        assert_equal(runner.run({"x": x, "k": np.array([k])}), [np.take_along_axis(x, at, 1), at])
+
+
 def test_top_k_refuses_a_row_that_is_too_long():
     graph = """(int64[1] n) => (float y, int64 at) {
         x = ConstantOfShape(n)
@@ -182,7 +194,7 @@ def test_few_slots_with_many_updates_apply_in_order(device, kind, reduction):
         y = ScatterElements<reduction = "{reduction}">(x, at, new)
     }}"""
     runner, dtype = open_model(parse(graph), device), {"float": "f4"}.get(kind, kind)
-    for rows, width, count in [(1, 1, 2049), (13, 3, 1500), (70, 1, 2600)]:
+    for rows, width, count in [(1, 1, 4099), (13, 3, 1500), (5, 2, 128), (256, 1, 2600)]:
         x, new = ((1 + random(n, width) / 50) for n in (rows, count))
         x, new = (
             (v if dtype in ("f4", "double") else v * 999 % 99).astype(dtype) for v in (x, new)
@@ -196,12 +208,12 @@ def test_few_slots_with_many_updates_apply_in_order(device, kind, reduction):
         runner.run({"x": x, "at": at, "new": new})
 
 
-@pytest.mark.parametrize("rows", [7, 1100])
+@pytest.mark.parametrize("rows", [7, 1100, 66_000])
 def test_long_runs_of_rows_apply_in_order_and_keep_a_negative_zero(device, rows):
     graph = """(float[N, M] x, int64[K, 1] at, float[K, M] new) => (float y) {
         y = ScatterND<reduction = "add">(x, at, new)
     }"""
-    slots = np.repeat([0, 1, 2, 3, 5, rows - 1], [129, 127, 256, 97, 900, 257])
+    slots = np.repeat([0, 1, 2, 3, 5, rows - 1], [33, 31, 64, 63, 900, 65])
     at = np.random.default_rng(0).permutation(slots)
     x, new = random(rows, 19), random(len(at), 19)
     x[5], new[at == 5] = -0.0, -0.0

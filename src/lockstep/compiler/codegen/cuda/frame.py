@@ -144,7 +144,7 @@ class Frame:
             result |= function.convert("zext", word, I64) << shift
         return function.convert("bitcast", function.convert("trunc", result, bits), value.type)
 
-    def warp_prefix_sum(self, count: Value) -> tuple[Value, Value]:
+    def _warp_prefix_sum(self, count: Value) -> tuple[Value, Value]:
         """The sum over this warp's earlier threads, and that over all of them."""
         function, before = self.function, self.function.constant(count.type, 0)
         for distance in (1, 2, 4, 8, 16):
@@ -152,6 +152,20 @@ class Frame:
             before += function.select((self.thread & distance).differs_from(0), other, 0)
             count += other
         return before, count
+
+    def block_prefix_sum(self, count: Value) -> tuple[Value, Value]:
+        """Likewise over the block. A barrier must pass before a loop gets here again."""
+        function, warps = self.function, self.threads // WARP
+        lane, warp, totals = self.thread % WARP, self.thread // WARP, self.shared(count.type, warps)
+        before, total = self._warp_prefix_sum(count)
+        with function.when(lane.equals(0)):
+            function.store(total, totals, warp)
+        self.barrier()
+        other = function.load(count.type, totals, function.minimum(lane, warps - 1))
+        earlier, total = (
+            self._warp_prefix_sum(function.select(lane < x, other, 0))[1] for x in (warp, warps)
+        )
+        return before + earlier, total
 
     def ballot(self, condition: Value) -> Value:
         """An i32 with a bit for each thread of this warp in which the condition holds."""

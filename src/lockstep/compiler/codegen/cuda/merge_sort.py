@@ -10,7 +10,6 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
 from lockstep.compiler.codegen.built import Built
@@ -46,19 +45,12 @@ class Runs:
 
 
 @dataclass(frozen=True)
-class Sieve:
-    """Only a point that `passes` has an entry. Unless any `may_pass`, the sort does nothing."""
-
-    passes: Callable[[Frame, Renderer], Value]
-    may_pass: Callable[[Frame], Value] = lambda frame: llvm.constant(llvm.I1, 1)
-
-
-@dataclass(frozen=True)
 class MergeSort:
     """Sorts the points of `steps` by `key`, for each of the `rows`, where that is `chosen`.
 
     The first `wanted` entries stay in scratch memory as the `result`, unless they go to
-    `deliver(row, rank, position)`.
+    `deliver(row, rank, position)`. Only the points that pass a `sieve` have an entry. With a
+    `shortlist`, the entries are those of which it gives the address and the number for a row.
     """
 
     request: Request
@@ -67,9 +59,9 @@ class MergeSort:
     key: Expr
     wanted: Size
     chosen: Size
-    sieve: Sieve | None = None
+    sieve: Callable[[Renderer], Value] | None = None
+    shortlist: Callable[[Frame, Value], tuple[Value, Value]] | None = None
     deliver: Callable[[Renderer, Value, Value], None] | None = None
-    most_blocks: int = _MERGING_BLOCKS
 
     @property
     def _tiles(self) -> Size:
@@ -90,25 +82,21 @@ class MergeSort:
 
     def passes(self) -> list[Built]:
         frame = Frame(self.request, _TILE, is_pass=True)
-        with self._unless_idle(frame):
-            pieces = self._sort_sieved_tiles(frame) if self.sieve else self._sort_tiles(frame)
+        sort = self._sort_sieved_tiles if self.sieve else self._sort_tiles
+        pieces = self._sort_listed_tiles(frame) if self.shortlist else sort(frame)
         blocks = busy_grid(self.request, pieces, _TILE) * self.chosen
         built = [frame.built(blocks, scratch=self.nbytes * self.chosen)]
         most_tiles = min(sizes.high(self._tiles), -(-MOST_SORTED // _TILE))
         if most_tiles > 1:
             frame = Frame(self.request, _MERGING_THREADS, is_pass=True)
-            with self._unless_idle(frame):
-                self._merge_runs(frame)
+            self._merge_runs(frame)
             merge = frame.built(0)
             for number in range(-(-(most_tiles - 1).bit_length() // _FAN_IN_BITS)):
                 span = _FAN_IN**number
                 pieces = sizes.product(self._pieces_of_merge(span))
-                blocks = sizes.minimum(pieces, self.most_blocks) * exceeds(self._tiles, span)
+                blocks = sizes.minimum(pieces, _MERGING_BLOCKS) * exceeds(self._tiles, span)
                 built.append(replace(merge, count=blocks * self.chosen, pass_number=number))
         return built
-
-    def _unless_idle(self, frame: Frame) -> AbstractContextManager[None]:
-        return frame.function.when(self.sieve.may_pass(frame)) if self.sieve else nullcontext()
 
     def result(self, frame: Frame, row: Value) -> tuple[Value, Value]:
         """The address of a row's sorted entries, and their number, for a pass after these."""
@@ -177,7 +165,7 @@ class MergeSort:
             row, tile = self._row_and_tile(frame, piece)
             position = tile * _TILE + thread
             point = self._point(frame, row, function.minimum(position, length - 1))
-            passes = self.sieve.passes(frame, point) & (position < length)
+            passes = self.sieve(point) & (position < length)
             with function.when(thread.equals(0)):
                 function.store(llvm.constant(I32, 0), counter)
             function.store(entries.last, shared, thread)
@@ -193,6 +181,24 @@ class MergeSort:
             own = bitonic_sort(frame, own, thread, levels, shared)
             self._finish_tile(frame, row, tile, count, thread, own)
         return pieces
+
+    def _sort_listed_tiles(self, frame: Frame) -> Size:
+        """Most are empty. All rows' first tiles come first, which spreads them over the blocks."""
+        function, extents = frame.function, [self._tiles, volume(self.rows)]
+        entries = Entries(function, self.key.dtype)
+        shared = frame.shared(entries.type, _TILE)
+        assert self.shortlist is not None
+        with frame.pieces(sizes.product(extents)) as piece:
+            tile, row = unflatten(frame.scope, piece, extents)
+            listed, length = self.shortlist(frame, row)
+            count = function.maximum(function.minimum(length - tile * _TILE, _TILE), 0)
+            own = function.variable(entries.last)
+            with function.when(frame.thread < count):
+                own.set(function.load(entries.type, listed, tile * _TILE + frame.thread))
+            levels = _bit_length(function, function.maximum(count - 1, 0))
+            entry = bitonic_sort(frame, own.get(), frame.thread, levels, shared)
+            self._finish_tile(frame, row, tile, count, frame.thread, entry)
+        return sizes.product(extents)
 
     def _row_and_tile(self, frame: Frame, number: Value) -> list[Value]:
         return unflatten(frame.scope, number, [volume(self.rows), self._tiles])

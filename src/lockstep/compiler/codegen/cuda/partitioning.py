@@ -1,9 +1,9 @@
 """Scatters that combine many float32 updates in order, by a radix partition of their targets.
 
-Linked lists cost three scattered accesses to global memory for each update, and this costs none.
+A sort costs several scattered accesses to global memory for each update, and this costs none.
 A block sorts a chunk of updates by bucket in shared memory. Then a block for each bucket keeps its
 targets there, and applies its share of all chunks in rounds: of the updates that wait for one
-target, the earliest wins.
+target, the earliest wins. Those that still wait after some rounds are sorted.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import operator
 from dataclasses import dataclass
 
 from lockstep.compiler.codegen.built import Built
+from lockstep.compiler.codegen.cuda.bitonic import count_less, sort_in_shared_memory
 from lockstep.compiler.codegen.cuda.frame import Frame
 from lockstep.compiler.codegen.cuda.geometry import WARP, none_is_positive
 from lockstep.compiler.codegen.cuda.request import Request
@@ -36,10 +37,12 @@ _SECTOR_BITS = 3
 _LENGTH_BITS = 16
 _ENTRY_BYTES, _RECORD_BYTES = 8, 4
 _CHUNK_BYTES = _CHUNK * _ENTRY_BYTES + _BUCKETS * _RECORD_BYTES
-# Lists are faster for fewer updates, or sparser ones. A sort is faster for more crowded targets.
+# A sort is faster for fewer updates, for sparser ones, and for more crowded ones.
 _FEWEST_UPDATES, _MOST_TARGETS_FOR_AN_UPDATE, _MOST_UPDATES_FOR_A_TARGET = 1 << 18, 4, 1024
 # A bucket with more targets than a block keeps is swept by several, and each reads all its entries.
 _MOST_SWEEPS = 8
+_MOST_ROUNDS = 12
+_PRIORITY_BITS = _BUCKET_BITS + _CHUNK_BITS
 
 
 def suits_partitioning(kernel: ScatterKernel) -> Size:
@@ -72,7 +75,6 @@ class _Pass:
         self._chunks = sizes.ceil_divide(volume(kernel.axes), _CHUNK)
         self._thread = frame.function.convert("trunc", frame.thread, I32)
         self._places = [self._thread + first for first in range(0, _CHUNK, _THREADS)]
-        self._warp_totals = frame.shared(I32, WARP)
 
     def _entries_of(self, chunk: Value) -> Value:
         return self._frame.scratch + chunk * _CHUNK_BYTES
@@ -82,17 +84,6 @@ class _Pass:
 
     def _wide(self, number: Value) -> Value:
         return self._function.convert("zext", number, I64)
-
-    def _sum_before(self, count: Value) -> Value:
-        """An exclusive prefix sum over the block's threads. It has one barrier."""
-        frame, function = self._frame, self._function
-        lane, warp = self._thread % WARP, self._thread // WARP
-        before, count = frame.warp_prefix_sum(count)
-        with function.when(lane.equals(0)):
-            function.store(count, self._warp_totals, warp)
-        frame.barrier()
-        earlier = function.select(lane < warp, function.load(I32, self._warp_totals, lane), 0)
-        return before + frame.warp_prefix_sum(earlier)[1]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,7 +144,7 @@ class _Partition(_Pass):
         count = function.variable(function.constant(I32, 0))
         with function.when(thread < _BUCKETS):
             count.set(function.load(I32, counts, thread))
-        start = self._sum_before(count.get())
+        start, _ = self._frame.block_prefix_sum(count.get())
         with function.when(thread < _BUCKETS):
             function.store(start, counts, thread)
             function.store(start << _LENGTH_BITS | count.get(), self._records_of(chunk), thread)
@@ -223,7 +214,11 @@ class _Application(_Pass):
         with function.forever() as done:
             self._round(entries, turn.get())
             turn.set(turn.get() + 1)
-            function.leave_if(function.load(I32, self._rounds_needed) < turn.get(), done)
+            is_over = function.load(I32, self._rounds_needed) < turn.get()
+            function.leave_if(is_over, done)
+            with function.when(turn.get().equals(_MOST_ROUNDS), is_rare=True):
+                self._apply_by_sorting(entries)
+            function.leave_if(turn.get().equals(_MOST_ROUNDS), done)
         return taken
 
     def _open_window(self, bucket: Value, first: Value) -> None:
@@ -232,18 +227,14 @@ class _Application(_Pass):
         with function.when((thread < _BUCKETS) & (chunk < self._frame.scope.size(self._chunks))):
             record.set(function.load(I32, self._records_of(chunk), bucket))
         length = record.get() % (1 << _LENGTH_BITS)
-        before = self._sum_before(length)
+        before, _ = self._frame.block_prefix_sum(length)
         with function.when(thread < _BUCKETS):
             function.store(before + length, self._ends, thread)
             function.store((record.get() >> _LENGTH_BITS) - before, self._shifts, thread)
 
     def _segments_ending_by(self, place: Value) -> Value:
-        """A binary search, which never counts the window's last segment."""
-        function, count = self._function, self._function.constant(I32, 0)
-        for step in (1 << bit for bit in reversed(range(_BUCKET_BITS))):
-            has_ended = function.load(I32, self._ends, count + (step - 1)) <= place
-            count = function.select(has_ended, count + step, count)
-        return count
+        """It never counts the window's last segment."""
+        return count_less(self._function, self._ends, _BUCKETS, place + 1)
 
     def _entry(self, first: Value, sweep: Value, place: Value, count: Value) -> _Entry:
         """One past the `count` reads the window's first, so that no branch separates the loads."""
@@ -263,7 +254,7 @@ class _Application(_Pass):
     def _round(self, entries: list[_Entry], turn: Value) -> None:
         """A bid has the `turn` in its high bits, and so beats all of earlier rounds."""
         frame, function = self._frame, self._function
-        bids = [turn << (_BUCKET_BITS + _CHUNK_BITS) | entry.priority for entry in entries]
+        bids = [turn << _PRIORITY_BITS | entry.priority for entry in entries]
         for entry, bid in zip(entries, bids, strict=True):
             with function.when(entry.waits.get()):
                 atomic(function, "umax", function.offset(self._bids, I32, entry.target), bid)
@@ -282,9 +273,43 @@ class _Application(_Pass):
         frame.barrier()
 
     def _apply(self, entry: _Entry) -> None:
-        function, operation = self._function, self._kernel.operation
-        assert operation is not None
+        function = self._function
         total = function.load(FLOAT, self._totals, entry.target)
-        total = self._frame.scope.combine(operation, total, entry.value, DType.FLOAT32)
-        function.store(total, self._totals, entry.target)
+        function.store(self._combined(total, entry.value), self._totals, entry.target)
         entry.waits.set(function.constant(I1, 0))
+
+    def _apply_by_sorting(self, entries: list[_Entry]) -> None:
+        """The bids make room for the entries' keys, and then for their values in that order.
+
+        The rounds have applied some entries, so the last place has none.
+        """
+        frame, function, table = self._frame, self._function, self._bids
+        lowest, highest = (function.constant(I32, x) for x in DType.INT32.limits)
+        firsts = [entry.target << _PRIORITY_BITS ^ lowest for entry in entries]
+        keys = [
+            x | y.priority ^ (1 << _PRIORITY_BITS) - 1 for x, y in zip(firsts, entries, strict=True)
+        ]
+        for entry, key, place in zip(entries, keys, self._places, strict=True):
+            # No entry has the highest key, as none is of a window's last segment.
+            function.store(function.select(entry.waits.get(), key, highest), table, place)
+        sort_in_shared_memory(frame, table, I32, _CHUNK)
+        ranks, starts, stops = (
+            [count_less(function, table, _CHUNK, key) for key in bounds]
+            for bounds in (keys, firsts, [x | (1 << _PRIORITY_BITS) - 1 for x in firsts])
+        )
+        frame.barrier()
+        for entry, rank in zip(entries, ranks, strict=True):
+            with function.when(entry.waits.get()):
+                function.store(entry.value, table, rank)
+        frame.barrier()
+        for entry, rank, start, stop in zip(entries, ranks, starts, stops, strict=True):
+            with function.when(entry.waits.get() & rank.equals(start)):
+                total = function.variable(function.load(FLOAT, self._totals, entry.target))
+                with function.loop(start, stop) as place:
+                    total.set(self._combined(total.get(), function.load(FLOAT, table, place)))
+                function.store(total.get(), self._totals, entry.target)
+        frame.barrier()
+
+    def _combined(self, total: Value, update: Value) -> Value:
+        assert self._kernel.operation is not None
+        return self._frame.scope.combine(self._kernel.operation, total, update, DType.FLOAT32)

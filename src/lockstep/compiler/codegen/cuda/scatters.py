@@ -10,27 +10,27 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from lockstep.compiler.codegen.built import Built
-from lockstep.compiler.codegen.cuda.counting import Counting, suits_counting
 from lockstep.compiler.codegen.cuda.frame import Frame
 from lockstep.compiler.codegen.cuda.geometry import exceeds, none_is_positive
-from lockstep.compiler.codegen.cuda.grouping import Grouping
 from lockstep.compiler.codegen.cuda.partitioning import build_partitioning, suits_partitioning
 from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.cuda.shared_indices import OWN, SHARED, SharedIndices
-from lockstep.compiler.codegen.cuda.spreading import thread_for_each
+from lockstep.compiler.codegen.cuda.sorted_runs import build_sorted_runs
+from lockstep.compiler.codegen.cuda.spreading import loads_at_once, thread_for_each
 from lockstep.compiler.codegen.cuda.targets import Targets, in_memory_order, number_of
 from lockstep.compiler.codegen.legalize import combine
-from lockstep.compiler.codegen.llvm.builder import I32, Value
-from lockstep.compiler.codegen.llvm.folds import loop_nest
+from lockstep.compiler.codegen.llvm.builder import I1, I32, Value
+from lockstep.compiler.codegen.llvm.folds import at_position, loop_nest
 from lockstep.compiler.codegen.llvm.memory import atomic
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.primitives import MOST_SORTED
-from lockstep.compiler.ir.sizes import Size
+from lockstep.compiler.ir.sizes import Index, Size
 from lockstep.compiler.schedule.kernels import Axes, ScatterKernel, volume
 
 # A thread takes all updates of a row if they are so few, or if there are so many rows.
 _FEW_STEPS, _MANY_ROWS = 8, 1 << 16
+_MOST_COMPARED_STEPS, _SLOTS_AT_ONCE = 128, 8
 
 
 def build_scatter(request: Request, kernel: ScatterKernel) -> list[Built]:
@@ -64,15 +64,47 @@ def _combine_floats(request: Request, kernel: ScatterKernel, chosen: Size) -> li
 
 
 def _group(request: Request, kernel: ScatterKernel, chosen: Size) -> list[Built]:
-    """By a counting sort, a radix partition or linked lists: the first that suits the sizes."""
-    counts, partitions, built = suits_counting(kernel), suits_partitioning(kernel), []
-    if (is_counted := chosen * counts) != 0:
-        built += Counting(request, kernel, is_counted).passes()
-    if (is_partitioned := chosen * (1 - counts) * partitions) != 0:
+    """By a radix partition, by comparing all pairs or by a sort: the first that suits the sizes."""
+    partitions, built = suits_partitioning(kernel), []
+    are_few = none_is_positive(volume(kernel.steps) - _MOST_COMPARED_STEPS)
+    if (is_partitioned := chosen * partitions) != 0:
         built += build_partitioning(request, kernel, is_partitioned)
-    if (is_listed := chosen * none_is_positive(counts, partitions)) != 0:
-        built += Grouping(request, kernel, is_listed).passes()
+    if (is_compared := chosen * (1 - partitions) * are_few) != 0:
+        built.append(_compare_all_pairs(request, kernel, is_compared))
+    if (is_sorted := chosen * none_is_positive(partitions, are_few)) != 0:
+        built += build_sorted_runs(request, kernel, is_sorted)
     return built
+
+
+def _compare_all_pairs(request: Request, kernel: ScatterKernel, chosen: Size) -> Built:
+    """The thread of a target's first update combines them all."""
+    frame, operation = Frame(request, is_pass=True), kernel.operation
+    function, targets, steps = frame.function, Targets(kernel), volume(kernel.steps)
+    own, at_once = Index("own", steps), loads_at_once(kernel.slot, steps, _SLOTS_AT_ONCE)
+    assert operation is not None
+
+    def emit(row: Renderer) -> None:
+        first, last = row.size(own), row.size(steps - 1)
+        update = at_position(row, kernel.steps, first)
+        with function.when((slot := targets.slot_of(update)) >= 0):
+            total = function.variable(update.value(kernel.place))
+            is_first = function.variable(function.constant(I1, 1))
+            with function.loop(0, last + 1, at_once) as start:
+                numbers = [start + x for x in range(at_once)]
+                others = [
+                    at_position(row, kernel.steps, function.minimum(x, last)) for x in numbers
+                ]
+                hits = [targets.slot_of(other).equals(slot) for other in others]
+                for number, other, hit in zip(numbers, others, hits, strict=True):
+                    is_first.set(is_first.get() & ~(hit & (number < first)))
+                    with function.when(hit & is_first.get() & (number <= last)):
+                        value = other.value(kernel.value)
+                        total.set(row.combine(operation, total.get(), value, kernel.value.dtype))
+            with function.when(is_first.get()):
+                update.store(kernel.target, total.get())
+
+    pieces = thread_for_each(frame, in_memory_order(kernel, kernel.rows, (own,)), emit)
+    return frame.built(pieces * chosen)
 
 
 def _apply_in_order(request: Request, kernel: ScatterKernel, chosen: Size) -> Built:
@@ -125,5 +157,5 @@ def _elect_the_last(request: Request, kernel: ScatterKernel, chosen: Size) -> li
             update.store(kernel.target, value)
 
     frame = Frame(request, is_pass=True)
-    clear = frame.built(targets.clear(frame) * chosen, scratch=targets.end * chosen)
+    clear = frame.built(targets.clear(frame) * chosen, scratch=targets.nbytes * chosen)
     return [clear, for_each_update(kernel.owners, vote), for_each_update(kernel.rows, write)]

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cuda.frame import Frame
 from lockstep.compiler.codegen.cuda.geometry import WARP
 from lockstep.compiler.codegen.cuda.merge_sort import MergeSort
 from lockstep.compiler.codegen.cuda.request import Request
+from lockstep.compiler.codegen.cuda.shortlist import Shortlist, suits_shortlist
 from lockstep.compiler.codegen.llvm.builder import I32, I64, Value
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import sizes
@@ -18,15 +21,23 @@ def build_sort(request: Request, kernel: SortKernel) -> list[Built]:
     def deliver(row: Renderer, rank: Value, position: Value) -> None:
         row.at([(kernel.rank, rank)]).store(kernel.target, position)
 
-    return MergeSort(
+    is_wanted, suits, built = sizes.minimum(kernel.rank.extent, 1), suits_shortlist(kernel), []
+    sort = MergeSort(
         request=request,
         rows=kernel.rows,
         steps=(kernel.position,),
         key=kernel.value,
         wanted=kernel.rank.extent,
-        chosen=sizes.minimum(kernel.rank.extent, 1),
+        chosen=is_wanted * (1 - suits),
         deliver=deliver,
-    ).passes()
+    )
+    if suits != 1:
+        built += sort.passes()
+    if suits != 0:
+        shortlist = Shortlist(request, kernel, sort.nbytes, is_wanted * suits)
+        built += shortlist.passes()
+        built += replace(sort, chosen=is_wanted * suits, shortlist=shortlist.result).passes()
+    return built
 
 
 def build_compact(request: Request, kernel: CompactKernel) -> Built:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cuda.frame import Frame
 from lockstep.compiler.codegen.cuda.geometry import WARP
-from lockstep.compiler.codegen.cuda.merge_sort import MergeSort, Sieve
+from lockstep.compiler.codegen.cuda.merge_sort import MergeSort
 from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm.boxes import MEASURES, Intersection, measures_of
@@ -32,7 +32,7 @@ def build_suppress(request: Request, kernel: SuppressKernel) -> list[Built]:
         key=kernel.value,
         wanted=kernel.position.extent,
         chosen=sizes.minimum(kernel.rank.extent, 1),
-        sieve=Sieve(passes=lambda frame, point: point.value(is_candidate)),
+        sieve=lambda point: point.value(is_candidate),
     )
     return [*sort.passes(), _Greedy(request, kernel, sort).build()]
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from lockstep.compiler.codegen.cuda.frame import Frame
@@ -15,7 +14,7 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.sizes import Index, Size
 from lockstep.compiler.schedule.kernels import Axes, ScatterKernel, volume
 
-NOBODY = -1
+_NOBODY = -1
 
 
 def in_memory_order(kernel: ScatterKernel, rows: Axes, steps: Axes) -> Axes:
@@ -29,54 +28,37 @@ def number_of(point: Renderer, axes: Axes) -> Value:
 
 @dataclass(frozen=True)
 class Targets:
-    """The words lie from byte `start` on. Each holds the number of a step, or `NOBODY`."""
+    """Each word holds the number of a step, or `_NOBODY`."""
 
     kernel: ScatterKernel
-    start: Size = 0
 
     @property
-    def end(self) -> Size:
-        return self.start + volume(self.kernel.owners) * self.kernel.slots.extent * 4
+    def nbytes(self) -> Size:
+        return volume(self.kernel.owners) * self.kernel.slots.extent * 4
 
     def word_of(self, frame: Frame, update: Renderer) -> Value:
-        return self.word_at(frame, update, update.value(self.kernel.slot))
+        return self._word_at(frame, update, update.value(self.kernel.slot))
 
-    def word_at(self, frame: Frame, row: Renderer, slot: Value) -> Value:
+    def _word_at(self, frame: Frame, row: Renderer, slot: Value) -> Value:
         slots = self.kernel.slots
         order = in_memory_order(self.kernel, self.kernel.owners, (slots,))
-        words = frame.scratch + frame.scope.size(self.start)
-        return frame.function.offset(words, I32, number_of(row.at([(slots, slot)]), order))
+        return frame.function.offset(frame.scratch, I32, number_of(row.at([(slots, slot)]), order))
 
     def slot_of(self, update: Renderer) -> Value:
         """It is -1 for an update that is left out."""
         is_applied = update.value(self.kernel.target.guard)
         return update.function.select(is_applied, update.value(self.kernel.slot), -1)
 
-    def for_each(
-        self, frame: Frame, emit: Callable[[Renderer, Value, Value], None], inner: Axes = ()
-    ) -> Size:
-        """Calls `emit(row, word, voter)` for all words that are hit. Returns the blocks.
-
-        It goes through the slots or the steps, whichever are fewer. Several steps may then come
-        to one word, each as its `voter`. For a slot, that is `NOBODY`.
-        """
+    def clear(self, frame: Frame) -> Size:
+        """Through the slots or through the steps, whichever are fewer. Returns the blocks."""
         function, kernel, steps = frame.function, self.kernel, volume(self.kernel.steps)
         turn = Index("turn", sizes.minimum(kernel.slots.extent, steps))
 
-        def emit_turn(row: Renderer) -> None:
-            number = row.size(turn)
-            slot, voter = function.variable(number), function.variable(NOBODY)
+        def emit(row: Renderer) -> None:
+            slot = function.variable(row.size(turn))
             with function.when(row.size(kernel.slots.extent) > row.size(steps)):
-                slot.set(self.slot_of(at_position(row, kernel.steps, number)))
-                voter.set(number)
+                slot.set(self.slot_of(at_position(row, kernel.steps, row.size(turn))))
             with function.when(slot.get() >= 0):
-                emit(row, self.word_at(frame, row, slot.get()), voter.get())
+                function.store(llvm.constant(I32, _NOBODY), self._word_at(frame, row, slot.get()))
 
-        axes = in_memory_order(kernel, kernel.owners, (turn,))
-        return thread_for_each(frame, (*axes, *inner), emit_turn)
-
-    def clear(self, frame: Frame) -> Size:
-        def emit(row: Renderer, word: Value, voter: Value) -> None:
-            frame.function.store(llvm.constant(I32, NOBODY), word)
-
-        return self.for_each(frame, emit)
+        return thread_for_each(frame, in_memory_order(kernel, kernel.owners, (turn,)), emit)

@@ -1,0 +1,154 @@
+"""Scatters that combine many updates in order, by sorting them into a run for each target.
+
+A thread takes a short run, and a block a long one. Those are found at the milestones: evenly
+spaced ranks, of which a long run covers at least two.
+"""
+
+from __future__ import annotations
+
+from lockstep.compiler.codegen.built import Built
+from lockstep.compiler.codegen.cuda import long_runs
+from lockstep.compiler.codegen.cuda.frame import Frame
+from lockstep.compiler.codegen.cuda.geometry import WARP, busy_grid
+from lockstep.compiler.codegen.cuda.radix_sort import RadixSort
+from lockstep.compiler.codegen.cuda.request import Request
+from lockstep.compiler.codegen.cuda.spreading import loads_at_once, thread_for_each
+from lockstep.compiler.codegen.llvm.builder import I64, Value
+from lockstep.compiler.codegen.llvm.entries import Entries
+from lockstep.compiler.codegen.llvm.folds import at_position
+from lockstep.compiler.codegen.llvm.memory import read, write
+from lockstep.compiler.codegen.llvm.renderer import Renderer
+from lockstep.compiler.ir import sizes
+from lockstep.compiler.ir.sizes import Index, Size
+from lockstep.compiler.schedule.kernels import ScatterKernel, volume
+from lockstep.dtypes import DType
+
+_MILESTONE_SPACING = 32
+# A thread takes so many of the rows that share a run.
+_MOST_SHARERS, _UPDATES_AT_ONCE = 4, 4
+
+
+def build_sorted_runs(request: Request, kernel: ScatterKernel, chosen: Size) -> list[Built]:
+    sort, frame = (
+        RadixSort(request, kernel, chosen),
+        Frame(request, long_runs.THREADS, is_pass=True),
+    )
+    long, short = (combine(frame, kernel, sort) for combine in (_long_runs, _short_runs))
+    blocks = busy_grid(request, sizes.maximum(long, short), frame.threads)
+    return [*sort.passes(), frame.built(blocks * chosen)]
+
+
+class _Sorted:
+    """A row's updates in the order of their slots. A rank beyond either end reads that end."""
+
+    def __init__(self, frame: Frame, kernel: ScatterKernel, sort: RadixSort, row: Renderer) -> None:
+        self._frame, self._function, self._address = frame, frame.function, sort.result(frame, row)
+        self._entries, self._slots = (
+            Entries(frame.function, DType.INT32),
+            row.size(kernel.slots.extent),
+        )
+        self.count = row.size(volume(kernel.steps))
+
+    def _entry_at(self, rank: Value) -> Value:
+        function = self._function
+        rank = function.maximum(function.minimum(rank, self.count - 1), 0)
+        return function.load(self._entries.type, self._address, rank)
+
+    def slot_at(self, rank: Value) -> Value:
+        return self._function.convert("zext", self._entries.key(self._entry_at(rank)), I64)
+
+    def step_at(self, rank: Value) -> Value:
+        return self._entries.position(self._entry_at(rank))
+
+    def has(self, slot: Value, rank: Value) -> Value:
+        """Never for the updates that are left out."""
+        is_inside = (rank >= 0) & (rank < self.count) & (slot < self._slots)
+        return is_inside & self.slot_at(rank).equals(slot)
+
+    def first_from(self, slot: Value, lowest: Value, highest: Value) -> Value:
+        """The first rank whose slot is not less. A warp searches between the bounds together."""
+        function, lane = self._function, self._frame.thread % WARP
+        low, high = function.variable(lowest), function.variable(highest)
+        with function.forever() as done:
+            function.leave_if(low.get() >= high.get(), done)
+            stride = function.ceil_divide(high.get() - low.get(), WARP)
+            probe = low.get() + (lane + 1) * stride - 1
+            below = self._frame.ballot((probe < high.get()) & (self.slot_at(probe) < slot))
+            low.set(
+                low.get()
+                + function.convert("zext", function.intrinsic("ctpop", below), I64) * stride
+            )
+            high.set(function.minimum(high.get(), low.get() + stride - 1))
+        return low.get()
+
+
+def _long_runs(frame: Frame, kernel: ScatterKernel, sort: RadixSort) -> Size:
+    """A block takes the run that covers its milestone and the next, but not the one before."""
+    function, runs = frame.function, long_runs.LongRuns(frame, kernel)
+    milestone = Index("milestone", volume(kernel.steps) // _MILESTONE_SPACING)
+    axes = (*kernel.owners, milestone, runs.group)
+    with frame.pieces(volume(axes)) as piece:
+        row = at_position(frame.scope, axes, piece)
+        updates, rank = _Sorted(frame, kernel, sort, row), row.size(milestone) * _MILESTONE_SPACING
+        slot, before = updates.slot_at(rank), rank - _MILESTONE_SPACING
+        with function.when(
+            ~updates.has(slot, before) & updates.has(slot, rank + _MILESTONE_SPACING)
+        ):
+            start = updates.first_from(slot, function.maximum(before, 0), rank)
+            length = updates.first_from(slot + 1, rank, updates.count) - start
+            runs.combine(
+                row, long_runs.Run(length=length, step_at=lambda x: updates.step_at(start + x))
+            )
+    return volume(axes)
+
+
+def _short_runs(frame: Frame, kernel: ScatterKernel, sort: RadixSort) -> Size:
+    function, sharers = frame.function, volume(kernel.sharers)
+    share = min(sizes.high(sharers), _MOST_SHARERS) or 1
+    first, sharer = (
+        Index("first", volume(kernel.steps)),
+        Index("sharer", sizes.ceil_divide(sharers, share)),
+    )
+
+    def emit(owner: Renderer) -> None:
+        updates, start = _Sorted(frame, kernel, sort, owner), owner.size(first)
+        second_milestone = (
+            function.ceil_divide(start, _MILESTONE_SPACING) + 1
+        ) * _MILESTONE_SPACING
+        slot = updates.slot_at(start)
+        is_first = updates.has(slot, start) & ~updates.has(slot, start - 1)
+        with function.when(is_first & ~updates.has(slot, second_milestone)):
+            numbers = [owner.size(sharer + x * sharer.extent) for x in range(share)]
+            # One past the end repeats the thread's first.
+            numbers = [function.select(x < owner.size(sharers), x, numbers[0]) for x in numbers]
+            _combine(
+                kernel, [at_position(owner, kernel.sharers, x) for x in numbers], updates, start
+            )
+
+    return thread_for_each(frame, (*kernel.owners, first, sharer), emit)
+
+
+def _combine(kernel: ScatterKernel, rows: list[Renderer], updates: _Sorted, start: Value) -> None:
+    """The run from this rank on, in each of some rows that share it."""
+    function, operation, dtype = rows[0].function, kernel.operation, kernel.output.dtype
+    assert operation is not None
+    slot, first_step = updates.slot_at(start), updates.step_at(start)
+    addresses = [at_position(row, kernel.steps, first_step).address(kernel.target) for row in rows]
+    totals = [function.variable(read(function, dtype, x, 1, None)) for x in addresses]
+    first, at_once = (
+        function.variable(start),
+        loads_at_once(kernel.value, volume(kernel.steps), _UPDATES_AT_ONCE),
+    )
+    with function.forever() as done:
+        ranks = [first.get() + turn for turn in range(at_once + 1)]
+        *belong, goes_on = (updates.has(slot, rank) for rank in ranks)
+        for belongs, rank in zip(belong, ranks, strict=False):
+            step = function.select(belongs, updates.step_at(rank), first_step)
+            for row, total in zip(rows, totals, strict=True):
+                update = at_position(row, kernel.steps, step).value(kernel.value)
+                combined = row.combine(operation, total.get(), update, kernel.value.dtype)
+                total.set(function.select(belongs, combined, total.get()))
+        function.leave_if(~goes_on, done)
+        first.set(ranks[-1])
+    for address, total in zip(addresses, totals, strict=True):
+        write(function, dtype, address, total.get(), None)
