@@ -91,6 +91,17 @@ def test_top_k_of_long_rows_sorts_only_those_near_the_top(device, kind):
         assert_equal(runner.run({"x": x, "k": np.array([k])}), [np.take_along_axis(x, at, 1), at])
 
 
+@pytest.mark.parametrize("spread", [1, 3, 1 << 11, 1 << 22, 1 << 33, 1 << 63])
+def test_a_whole_row_is_sorted_stably_however_far_apart_its_keys_lie(device, spread):
+    graph = """(int64[2, M] x) => (int64 y, int64 at) {
+        k = Shape<start = 1>(x)  y, at = TopK<largest = 0>(x, k)
+    }"""
+    x = integers(spread, 2, 3000) - spread // 2
+    x[1, :2] = -spread, spread - 1
+    expected = [np.sort(x), np.argsort(x, kind="stable")]
+    assert_equal(run(parse(graph), {"x": x}, device), expected)
+
+
 def test_top_k_refuses_a_row_that_is_too_long():
     graph = """(int64[1] n) => (float y, int64 at) {
         x = ConstantOfShape(n)

@@ -170,3 +170,25 @@ def test_a_few_long_rows_that_alternate_in_memory(device, operator):
     model = parse(f"(float[B, N, 3] x) => ({kind} y) {{ y = {operator} <axis = 1> (x) }}")
     feeds = [{"x": random(*shape, 3)} for shape in ((1, 1), (2, 67), (3, 1000))]
     assert_matches_onnxruntime(model, feeds, device)
+
+
+@pytest.mark.parametrize("kind", TYPES)
+def test_lines_that_pick_the_same_irregular_columns(device, kind):
+    graph = f"""({kind}[H, 7] x) => ({kind} tiled, {kind} larger, {kind} smaller) {{
+        tiled = Tile(x, repeats)
+        larger = Resize(tiled, , , more)
+        smaller = Resize(tiled, , , fewer)
+    }}"""
+    model = parse(graph, repeats=[3, 11], more=[41, 190], fewer=[9, 30])
+    for x in ((abs(random(lines, 7)) * 50).astype(TYPES[kind]) for lines in (1, 23)):
+        expected = open_model(model, "reference").run({"x": x})
+        assert_same(open_model(model, device).run({"x": x}), expected, 0, 0)
+
+
+@pytest.mark.parametrize("operator", ["MaxPool", "AveragePool"])
+def test_few_or_many_long_windows_side_by_side(device, operator):
+    graph = f"""(float[1, 3, H, W] x) => (float y) {{
+        y = {operator} <kernel_shape = [2, 40], pads = [0, 1, 0, 0]> (x)
+    }}"""
+    feeds = [{"x": random(1, 3, 3, width)} for width in (39, 45, 46, 100)]
+    assert_matches_onnxruntime(parse(graph), feeds, device)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 
 from lockstep.compiler.codegen.built import Built
@@ -14,7 +15,7 @@ from lockstep.compiler.codegen.cpu.direct_contraction import DirectContraction, 
 from lockstep.compiler.codegen.cpu.elimination import build_elimination
 from lockstep.compiler.codegen.cpu.frame import Frame
 from lockstep.compiler.codegen.cpu.integer_winograd import IntegerWinograd
-from lockstep.compiler.codegen.cpu.loops import build_loops
+from lockstep.compiler.codegen.cpu.loops import build_along_rows, build_loops, has_few_long_windows
 from lockstep.compiler.codegen.cpu.matvec import build_matvec
 from lockstep.compiler.codegen.cpu.recurrence import build_recurrence
 from lockstep.compiler.codegen.cpu.scans import build_scan
@@ -40,6 +41,12 @@ def build_cpu_kernel(template: Template, target: CpuTarget) -> tuple[Built, ...]
             return build_matvec(template, kernel, target)
         case kernels.AttentionKernel():
             return build_attention(template, kernel, target)
+        case kernels.LoopKernel() if (is_along := has_few_long_windows(kernel)) != 0:
+            along = dataclasses.replace(kernel, across_rows=False)
+            return (
+                build_along_rows(Frame(template, target), along, is_along),
+                *[build_loops(Frame(template, target), kernel, 1 - is_along)] * (is_along != 1),
+            )
     return (_build_in_one_way(Frame(template, target), kernel),)
 
 

@@ -14,6 +14,7 @@ from lockstep.compiler.codegen.cpu.byte_tables import has_shuffles, looked_up
 from lockstep.compiler.codegen.cpu.prefetching import STREAM_BYTES_AHEAD
 from lockstep.compiler.codegen.cpu.runs import quotients_to_hold
 from lockstep.compiler.codegen.cpu.shuffles import picked
+from lockstep.compiler.codegen.elementary.exponential import parts_of_scaled
 from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm import memory
 from lockstep.compiler.codegen.llvm.builder import I64, Function, Value
@@ -28,6 +29,7 @@ from lockstep.program.target import CpuTarget
 
 # The lanes of a shuffled load span at most so many vectors.
 _MOST_SHUFFLED_VECTORS = 4
+_WIDE_LANES = 16
 
 
 @functools.lru_cache(maxsize=1024)
@@ -88,6 +90,19 @@ def _operations(size: Size, bound: Sequence[Index]) -> Iterator[sizes.Operation]
                 yield from (*_operations(atom.left, bound), *_operations(atom.right, bound))
 
 
+def _scaled(function: Function, values: Value, exponents: Value) -> Value:
+    """With the bits that two multiplications give, which are slow where they underflow."""
+    lanes, pieces = values.type.lanes, []
+    every_lane, usual_rounding = llvm.constant(llvm.Type("i16"), -1), llvm.constant(llvm.I32, 4)
+    for first in range(0, lanes, _WIDE_LANES):
+        x, n = (
+            function.shuffle(v, v, range(first, first + _WIDE_LANES)) for v in (values, exponents)
+        )
+        name = "llvm.x86.avx512.mask.scalef.ps.512"
+        pieces.append(function.call(x.type, name, x, n, x, every_lane, usual_rounding))
+    return picked(function, pieces, range(lanes))
+
+
 class VectorRenderer(Renderer):
     """A renderer for the CPU, which emits no scatter, and gathers only by a contraction's sums."""
 
@@ -99,6 +114,12 @@ class VectorRenderer(Renderer):
         for node in () if only_folds else postorder([root], self._values.__contains__):
             for operation in (x for size in node.sizes for x in _operations(size, self._bound)):
                 self.size(operation)
+
+    def _node(self, node: ex.Expr) -> Value:
+        is_wide = self.target.has("avx512f") and self.width_of(node) % _WIDE_LANES == 0
+        if is_wide and node.dtype is DType.FLOAT32 and (parts := parts_of_scaled(node)):
+            return _scaled(self.function, *map(self.vector, parts))
+        return super()._node(node)
 
     def load(self, load: ex.Load) -> Value:
         if (code := code_looked_up(load)) is not None:

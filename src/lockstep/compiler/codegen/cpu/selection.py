@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from lockstep.compiler.codegen.built import Built
+from lockstep.compiler.codegen.built import Built, Source
 from lockstep.compiler.codegen.cpu.frame import Frame
 from lockstep.compiler.codegen.cpu.quicksort import SLACK, quicksort, sort_ranks
+from lockstep.compiler.codegen.cpu.radix_sort import FEWEST_ENTRIES, radix_sort, try_radix_sort
 from lockstep.compiler.codegen.cpu.vectors import for_each_vector, lanes_for
 from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm.boxes import MEASURES, Intersection, measures_of
@@ -56,12 +57,19 @@ def build_compact(frame: Frame, kernel: CompactKernel) -> Built:
 def build_sort(frame: Frame, kernel: SortKernel) -> Built:
     wanted = kernel.rank.extent
     candidates = _Candidates(frame, kernel, most=2 * wanted + _SPARE_CANDIDATES)
+    function, key = frame.function, kernel.value.dtype
+    is_whole = wanted == kernel.position.extent and sizes.high(wanted) >= FEWEST_ENTRIES
     with frame.tasks_over(kernel.rows) as (row, _):
-        candidates.gather(row, kernel.value.dtype.limits[1])
-        candidates.sort(frame.function.constant(I64, 0), row.size(wanted))
-        with frame.function.loop(0, row.size(wanted)) as rank:
+        candidates.gather(row, key.limits[1])
+        is_sorted = function.constant(llvm.I1, 0)
+        if is_whole:
+            spare = frame.scratch + row.size(candidates.nbytes)
+            is_sorted = try_radix_sort(function, key, frame.scratch, spare, row.size(wanted))
+        with function.when(~is_sorted):
+            candidates.sort(function.constant(I64, 0), row.size(wanted))
+        with function.loop(0, row.size(wanted)) as rank:
             row.at([(kernel.rank, rank)]).store(kernel.target, candidates.position_at(rank))
-    return candidates.built(0)
+    return candidates.built(candidates.nbytes, radix_sort(key)) if is_whole else candidates.built(0)
 
 
 def build_suppress(frame: Frame, kernel: SuppressKernel) -> Built:
@@ -156,11 +164,11 @@ class _Candidates:
         frame = self._frame
         return self._entries.position(frame.function.load(self._entries.type, frame.scratch, rank))
 
-    def built(self, more_scratch: Size) -> Built:
+    def built(self, more_scratch: Size, *helpers: Source) -> Built:
         kernel, wanted = self._kernel, self._kernel.rank.extent
         work = volume(kernel.rows) * (2 * kernel.position.extent + 64 * wanted)
         scratch, sorter = self.nbytes + more_scratch, quicksort(self._entries.type)
-        return self._frame.built(work, scratch, sorter, chosen=sizes.minimum(wanted, 1))
+        return self._frame.built(work, scratch, sorter, *helpers, chosen=sizes.minimum(wanted, 1))
 
 
 class _KeptBoxes:

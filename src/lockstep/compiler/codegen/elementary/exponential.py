@@ -17,7 +17,7 @@ from lockstep.compiler.codegen.elementary.floats import (
     with_sign_of,
 )
 from lockstep.compiler.ir import expressions as ex
-from lockstep.compiler.ir.expressions import Expr
+from lockstep.compiler.ir.expressions import Apply, Expr
 
 # The least relative error (9e-8) within ln(2)/2 of zero, by Lawson's reweighted least squares.
 _SINGLE_EXP = (1.0, 0.9999997, 0.49999148, 0.16667637, 0.041898098, 0.008290283)
@@ -60,8 +60,27 @@ def reduce_for_scaling(x: Expr, doublings: int = 0) -> Reduced:
 
 def scale(value: Expr, reduced: Reduced) -> Expr:
     """`value * 2**(count + doublings)`. Two factors reach subnormals and infinity; one cannot."""
-    half, mantissa = reduced.biased >> 1, layout_of(value).mantissa
-    return value * as_float(half << mantissa) * as_float((reduced.biased - half) << mantissa)
+    return _scaled(value, reduced.biased)
+
+
+def _scaled(value: Expr, biased: Expr) -> Expr:
+    half, mantissa = biased >> 1, layout_of(value).mantissa
+    return value * as_float(half << mantissa) * as_float((biased - half) << mantissa)
+
+
+def parts_of_scaled(node: Expr) -> tuple[Expr, Expr] | None:
+    """The value and the exponent, as a float, if the node is a result of `scale`."""
+    match node:
+        case Apply(
+            name="mul",
+            operands=(
+                Apply(name="mul", operands=(value, _)),
+                Apply(operands=(Apply(name="shl", operands=(Apply(operands=(biased, _)), _)),)),
+            ),
+        ) if biased.dtype is as_bits(value, signed=False).dtype and node is _scaled(value, biased):
+            layout = layout_of(value)
+            return value, as_float(biased) - (1.5 * 2**layout.mantissa + 2 * layout.bias)
+    return None
 
 
 def beyond_linear(rest: Expr) -> Expr:

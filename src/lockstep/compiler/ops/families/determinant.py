@@ -20,6 +20,8 @@ from lockstep.compiler.ops.shared import views
 from lockstep.compiler.ops.shared.requirements import require_rank
 from lockstep.dtypes import DType
 
+_STAGES, _LOWEST_ORDER_FOR_STAGES = 3, 128
+
 
 def _square_matrices(b: Builder, x: Tensor) -> Tensor:
     """`x` with one leading axis, in float64."""
@@ -55,11 +57,23 @@ def _determinants(b: Builder, matrices: Tensor) -> Tensor:
     count, order, _ = matrices.shape
     if _are_small(matrices):
         return b.compute(prim.Eliminate(b.tensor(DType.FLOAT64, [count]), matrices, inverts=False))
-    start = [matrices, b.map(DType.FLOAT64, [count], lambda _: 1)]
-    (_, products), _ = loop(
-        b, order, start, lambda k, carried: _eliminate(b, k, *carried), stack_types=[]
-    )
+    products = b.map(DType.FLOAT64, [count], lambda _: 1)
+    # Each step goes over a whole matrix, so what is done with is cut off now and then.
+    stages = _STAGES if sizes.high(order) >= _LOWEST_ORDER_FOR_STAGES else 1
+    for stages_left in range(stages, 0, -1):
+        columns = matrices.shape[-1] // stages_left
+        (matrices, products), _ = loop(
+            b, columns, [matrices, products], lambda k, x: _eliminate(b, k, *x), stack_types=[]
+        )
+        matrices = _without_first(b, matrices, columns)
     return products
+
+
+def _without_first(b: Builder, matrices: Tensor, lines: Size) -> Tensor:
+    """So many rows and columns."""
+    count, order, _ = matrices.shape
+    shape = count, sizes.maximum(order - lines, 0), sizes.maximum(order - lines, 0)
+    return b.map(matrices.dtype, shape, lambda n, i, j: matrices[n, i + lines, j + lines])
 
 
 def _eliminate(b: Builder, k: Size, matrices: Tensor, products: Tensor) -> Step:

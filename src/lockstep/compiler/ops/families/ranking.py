@@ -74,7 +74,10 @@ def top_k_by_attribute(
         return ~ascending if largest else ascending
 
     keys = b.map(key_type(x.dtype), (*others, length), key)
-    order = b.compute(prim.Sort(b.tensor(DType.INT64, (*others, count)), keys))
+    if count == 1:
+        order = position_of_extreme(b, keys, "min", x.rank - 1, last=False)
+    else:
+        order = b.compute(prim.Sort(b.tensor(DType.INT64, (*others, count)), keys))
     shape = replaced(x.shape, axis, count)
     positions = order
     if axis != x.rank - 1:
