@@ -22,8 +22,8 @@ def product_of(left, right):
     return parse(f"(float[{left}] a, float[{right}] b) => (float y) {{ y = MatMul(a, b) }}")
 
 
-def assert_exact(model, shapes, device):
-    runner = open_model(model, device)
+def assert_exact(model, shapes, device, **settings):
+    runner = open_model(model, device, **settings)
     for left, right in shapes:
         a, b = whole(*left), whole(*right, seed=1)
         np.testing.assert_array_equal(runner.run({"a": a, "b": b})[0], a @ b, strict=True)
@@ -65,6 +65,16 @@ def test_a_long_sum_with_weights(device):
     runner = open_model(model, device)
     for x in (whole(1, 17_000), whole(19, 17_000)):
         np.testing.assert_array_equal(runner.run({"x": x})[0], x @ w)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "tf32"])
+def test_a_large_fed_matrix_is_transposed_for_many_rows(device, precision):
+    model = product_of("N, 520", "520, 530")
+    if device == "cuda":
+        applied = compile_for(model, gpu_target(90), precision=precision).ledger.applied
+        assert "transpose_operand" in {decision.rule for decision in applied}
+    shapes = [((n, 520), (520, 530)) for n in (1, 0, 48, 49, 130)]
+    assert_exact(model, shapes, device, precision=precision if device == "cuda" else "fp32")
 
 
 @pytest.mark.parametrize(("channels", "filters"), [(1, 1), (3, 3), (4, 1), (1, 4)])

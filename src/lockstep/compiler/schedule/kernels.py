@@ -220,6 +220,17 @@ class ContractionKernel(ProductKernel):
 
 
 @dataclass(frozen=True)
+class RowMajorKernel(ContractionKernel):
+    """A product with a fed matrix whose depth is not contiguous, which Hopper needs for TF32.
+
+    At most `few_rows` read it `in_place`, in small tiles. More read `right`, a transposed copy.
+    """
+
+    in_place: Operand
+    few_rows: int
+
+
+@dataclass(frozen=True)
 class MatVecKernel(ContractionKernel):
     """A contraction that is a matrix-vector product over `streamed` for at most `few_rows`.
 

@@ -54,6 +54,8 @@ def _build(request: Request) -> list[Built]:
     match kernel:
         case kernels.MatVecKernel():
             return _build_by_rows(request, kernel)
+        case kernels.RowMajorKernel():
+            return _build_in_place_or_from_the_copy(request, kernel)
         case kernels.ContractionKernel() if kernel.product.instruction == "dp4a":
             return build_dp4a(request, kernel)
         case kernels.ContractionKernel():
@@ -85,6 +87,20 @@ def _build_for_any_rows(request: Request, kernel: kernels.ContractionKernel) -> 
     single = [] if is_row == 0 else build_row_product(request, kernel, is_row)
     tiles = [] if is_row == 1 else _build_contraction(request, kernel)
     return [*single, *(replace(x, count=x.count * (1 - is_row)) for x in tiles)]
+
+
+def _build_in_place_or_from_the_copy(
+    request: Request, kernel: kernels.RowMajorKernel
+) -> list[Built]:
+    is_many = kernels.has_many_rows(kernel, kernel.few_rows)
+    few = _build_for_any_rows(request, replace(kernel, right=kernel.in_place, may_specialize=False))
+    many = [] if is_many == 0 else _build_contraction(request, kernel)
+    ways = [(1 - is_many, few), (is_many, many)]
+    return [
+        replace(x, count=x.count * chosen, scratch=x.scratch * chosen)
+        for chosen, built in ways
+        for x in built
+    ]
 
 
 def _build_contraction(request: Request, kernel: kernels.ContractionKernel) -> list[Built]:

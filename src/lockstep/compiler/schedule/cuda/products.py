@@ -13,6 +13,7 @@ from lockstep.compiler.schedule.block_formats import BlockFormat
 from lockstep.compiler.schedule.context import Context
 from lockstep.compiler.schedule.cpu.integers import copied_into
 from lockstep.compiler.schedule.cuda.matvec import with_matvec
+from lockstep.compiler.schedule.cuda.row_major import with_transposed_copy
 from lockstep.compiler.schedule.formats import (
     BFLOAT16,
     E4M3,
@@ -115,7 +116,8 @@ def with_product(kernel: ContractionKernel, drafts: Drafts) -> ContractionKernel
         walk = (*batch, *depths, column)
         right = drafts.strided(kernel.right.element, walk, kernel.origins, contiguous=False)
         kernel = replace(kernel, left=left, right=Operand.of(right))
-        return with_matvec(with_product_as_stored(kernel, drafts.context), drafts)
+        kernel = with_matvec(with_product_as_stored(kernel, drafts.context), drafts)
+        return with_transposed_copy(kernel, drafts)
     values = padded(values, -1, _ROW_MULTIPLE)
     dtype = drafts.readable_type(kernel.right.format.planes[0])
     site = replace(

@@ -13,7 +13,7 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.sizes import Size
 from lockstep.compiler.ir.traversal import cost_of
 from lockstep.compiler.schedule.block_formats import BlockFormat
-from lockstep.compiler.schedule.kernels import ContractionKernel, estimate, volume
+from lockstep.compiler.schedule.kernels import ContractionKernel, RowMajorKernel, estimate, volume
 from lockstep.dtypes import Array
 
 # Each tile costs a compile, so it has to save this share of the time, on average over all sizes.
@@ -32,7 +32,7 @@ def choose_tiles(
 ) -> list[tuple[Size, Tile]]:
     """Each tile with its factor from `choose_by`."""
     problem = problem_of(kernel, are_matrices)
-    batch, rows = volume(kernel.batch), volume(kernel.rows)
+    batch, rows = volume(kernel.batch), _rows_to_plan_for(kernel)
     tiles = tiles_for(problem, request.target)
     if not (isinstance(batch, int) or isinstance(rows, int)):
         # Many short matrices would need far more scratch memory than their rows tell.
@@ -52,16 +52,21 @@ def choose_tiles(
     return choose_by(batch * rows, limits[:-1], limits[-1][1])
 
 
+def _rows_to_plan_for(kernel: ContractionKernel) -> Size:
+    """Only the smallest tiles read a row-major matrix in place at full speed."""
+    is_in_place = isinstance(kernel, RowMajorKernel) and kernel.right == kernel.in_place
+    return _FEWEST_ROWS if is_in_place else volume(kernel.rows)
+
+
 def problem_of(kernel: ContractionKernel, are_matrices: bool) -> Problem:
     extents = kernel.column.extent, volume(kernel.taps), kernel.depth.extent
     columns, taps, depth = (max(estimate(extent), 1) for extent in extents)
     across = [x for x in (kernel.target, *kernel.reads()) if kernel.column in x.indices]
     results = [x for x in across if not x.indices.isdisjoint(kernel.rows)]
     right = kernel.right.format
+    rows = _rows_to_plan_for(kernel)
     return Problem(
-        bounds=tuple(
-            sizes.high(volume(x)) for x in (kernel.rows, (kernel.column,), (kernel.depth,))
-        ),
+        bounds=tuple(map(sizes.high, (rows, kernel.column.extent, kernel.depth.extent))),
         columns=columns,
         taps=taps,
         depth=depth,
