@@ -19,6 +19,7 @@ from lockstep.compiler.schedule.cpu.integer_winograd import integer_winograd
 from lockstep.compiler.schedule.cpu.integers import in_whole_lanes, without_zero_point
 from lockstep.compiler.schedule.cuda import block_products as cuda_blocks
 from lockstep.compiler.schedule.cuda import products as cuda
+from lockstep.compiler.schedule.cuda.persistent_loops import PersistentLoop, draft_persistent
 from lockstep.compiler.schedule.deep_products import in_chunks
 from lockstep.compiler.schedule.exact_floats import in_exact_floats
 from lockstep.compiler.schedule.formats import Operand
@@ -60,6 +61,8 @@ def draft(step: prim.Compute, drafts: Drafts) -> None:
             )
         case prim.Recurrence():
             kernel = _recurrence(step, drafts)
+        case PersistentLoop():
+            kernel = draft_persistent(step, drafts)
         case prim.Eliminate():
             kernel = serial.eliminate(step, drafts)
         case prim.Walk():

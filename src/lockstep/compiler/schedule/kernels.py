@@ -152,6 +152,35 @@ class EliminationKernel(Kernel):
 
 
 @dataclass(frozen=True)
+class Phases:
+    """The units of a state: the `ends` of its values, and then so many results of each kind."""
+
+    ends: tuple[int, ...]
+    carried: int
+    recorded: int
+
+
+@dataclass(frozen=True)
+class PersistentKernel(Kernel):
+    """All steps of a loop, over a state for each of the `entries`.
+
+    At each `time`, one phase after the other sets its units to `value`, in which loads of the
+    `state` see the latest. The output has the last carried units, and then all recorded ones.
+    """
+
+    state: Expr
+    entries: Axes
+    position: Index
+    unit: Index
+    time: Index
+    phases: Phases
+
+    @property
+    def axes(self) -> Axes:
+        return (*self.entries, self.position)
+
+
+@dataclass(frozen=True)
 class WalkKernel(Kernel):
     """A fixed-point iteration from `start` on, in which `value` is the state after `state`."""
 

@@ -17,6 +17,7 @@ from lockstep.compiler.schedule.cpu.conversions import with_float_codes
 from lockstep.compiler.schedule.cuda.block_products import unpack_in_panels
 from lockstep.compiler.schedule.cuda.conversions import with_conversions
 from lockstep.compiler.schedule.cuda.overlap import group_kernels
+from lockstep.compiler.schedule.cuda.persistent_loops import with_persistent_loops
 from lockstep.compiler.schedule.cuda.products import kept_wide
 from lockstep.compiler.schedule.cuda.score_operands import store_score_operands
 from lockstep.compiler.schedule.cuda.side_codes import with_side_codes
@@ -43,6 +44,8 @@ def schedule_graph(
     graph: prim.Graph, context: Context, outer: Floating, stacked: Collection[Tensor] = ()
 ) -> Schedule:
     """Schedules a graph. `stacked` outputs go into a loop's stack, at any alignment."""
+    if isinstance(context.target, CudaTarget):
+        graph = with_persistent_loops(graph, context.ledger)
     graph = segments.with_own_views(graph, outer)
     parts = segments.split_at_barriers(graph, outer)
     made = [part.barrier.outputs if isinstance(part, Cut) else part.outputs for part in parts]

@@ -17,6 +17,7 @@ from lockstep.compiler.codegen.cuda.geometry import WARP
 from lockstep.compiler.codegen.cuda.loops import build_loops, build_plain_sums
 from lockstep.compiler.codegen.cuda.matvec import build_matvec
 from lockstep.compiler.codegen.cuda.mma import build_mma
+from lockstep.compiler.codegen.cuda.persistent_loops import build_persistent
 from lockstep.compiler.codegen.cuda.recurrence import build_recurrence
 from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.cuda.row_products import build_row_product, is_row_product
@@ -64,6 +65,8 @@ def _build(request: Request) -> list[Built]:
             return build_attention(request, kernel)
         case kernels.RecurrenceKernel():
             return [build_recurrence(request, kernel)]
+        case kernels.PersistentKernel():
+            return [build_persistent(request, kernel)]
         case kernels.EliminationKernel():
             return [build_elimination(request, kernel)]
         case kernels.WalkKernel():
