@@ -17,7 +17,8 @@ class Settings:
     """How a GPU kernel is compiled.
 
     `stages` of loads are in flight, and a thread has at most `registers`. One that `is_rare` is for
-    sizes that hardly ever occur.
+    sizes that hardly ever occur. A generic one that `spreads` has few and busy blocks, which the
+    launcher then keeps apart, as it does all that ask for shared memory.
     """
 
     warps: int
@@ -25,6 +26,7 @@ class Settings:
     registers: int | None = None
     cluster: int = 1
     is_rare: bool = False
+    spreads: bool = False
     multiplies_bytes: bool = False
 
 

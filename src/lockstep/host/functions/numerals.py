@@ -35,7 +35,10 @@ def _format_integers(numbers: Array) -> Array:
     """Many are written as rows of one table, whose zero bytes are then dropped."""
     if len(numbers) < _FEWEST_FOR_A_TABLE:
         return np.fromiter(map(repr, numbers.data), object)
-    rest = np.abs(numbers.astype(np.int64)).view(np.uint64) if numbers.min() < 0 else numbers
+    lowest, highest = int(numbers.min()), int(numbers.max())
+    if lowest >= 0 and 2 * highest < len(numbers):
+        return _format_integers(np.arange(highest + 1)).take(numbers.astype(np.intp))
+    rest = np.abs(numbers.astype(np.int64)).view(np.uint64) if lowest < 0 else numbers
     starts = np.array([" ", " -", " 0"], "S4").view(np.uint32)
     rest, columns = rest.astype(np.uint64, copy=False), []
     while rest.any():
@@ -69,8 +72,7 @@ def _parse_integer(text: str) -> int:
 def parse_numbers(texts: Array, *, whole: bool) -> Array:
     # The usual spellings need no Python code for each.
     with contextlib.suppress(ValueError, OverflowError):
-        convert, dtype = (int, np.int64) if whole else (float, np.float64)
-        return np.fromiter(map(convert, texts.ravel().tolist()), dtype).reshape(texts.shape)
+        return texts.astype(np.int64 if whole else np.float64)
     parse = _parse_integer if whole else float
     numbers = []
     for text in texts.ravel():

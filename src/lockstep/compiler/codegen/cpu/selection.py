@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 
 from lockstep.compiler.codegen.built import Built, Source
 from lockstep.compiler.codegen.cpu.frame import Frame
@@ -14,6 +13,7 @@ from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm.boxes import MEASURES, Intersection, measures_of
 from lockstep.compiler.codegen.llvm.builder import I64, Value
 from lockstep.compiler.codegen.llvm.entries import Entries
+from lockstep.compiler.codegen.llvm.folds import each_set_bit
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.primitives import COMPACTED_CHUNK
@@ -97,15 +97,10 @@ def build_suppress(frame: Frame, kernel: SuppressKernel) -> Built:
     return candidates.built(kept.nbytes)
 
 
-@contextlib.contextmanager
-def _each_lane_where(vector: Renderer, holds: Value) -> Iterator[Value]:
+def _each_lane_where(vector: Renderer, holds: Value) -> contextlib.AbstractContextManager[Value]:
     function = vector.function
     holds = holds if vector.tail is None else holds & vector.tail
-    left = function.variable(function.convert("zext", function.bits_of(holds), I64))
-    with function.forever() as done:
-        function.leave_if(left.get().equals(0), done)
-        yield function.intrinsic("cttz", left.get(), llvm.constant(llvm.I1, 1))
-        left.set(left.get() & (left.get() - 1))
+    return each_set_bit(function, function.convert("zext", function.bits_of(holds), I64))
 
 
 class _Candidates:

@@ -150,6 +150,13 @@ def compile_generic(source: Source, target: CudaTarget) -> GpuFunction:
     assert source.settings is not None
     image = compile_ptx(source.text, target.capability).encode()
     threads, is_rare = source.settings.warps * WARP, source.settings.is_rare
+    shared_memory = int(source.settings.spreads and target.overlaps_kernels)
     return GpuFunction(
-        source.name, image, threads, 0, 0, waits=target.overlaps_kernels, is_rare=is_rare
+        source.name,
+        image,
+        threads,
+        shared_memory,
+        0,
+        waits=target.overlaps_kernels,
+        is_rare=is_rare,
     )

@@ -172,14 +172,16 @@ class Frame:
         every_lane = llvm.constant(I32, -1)
         return self.function.call(I32, "llvm.nvvm.vote.ballot.sync", every_lane, condition)
 
-    def built(self, pieces: Size, *, scratch: Size = 0, is_rare: bool = False) -> Built:
+    def built(
+        self, pieces: Size, *, scratch: Size = 0, is_rare: bool = False, spreads: bool = False
+    ) -> Built:
         if self._request.target.overlaps_kernels:
             # A kernel that follows must not end before the one that it runs beside.
             self._wait_if(self._register("ctaid").equals(0))
         if self._request.method is not None:
             pieces = busy_grid(self._request, pieces, self.threads)
         kind = self._request.template.kernel.kind
-        settings = Settings(self.threads // WARP, is_rare=is_rare)
+        settings = Settings(self.threads // WARP, is_rare=is_rare, spreads=spreads)
         return Built(
             named_source("ptx", kind, str(self._module), settings),
             grid_for(pieces),

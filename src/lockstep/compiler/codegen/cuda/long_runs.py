@@ -26,6 +26,8 @@ THREADS = _GATHERERS + WARP
 _MOST_COLUMNS, _MOST_TERMS_AT_ONCE = 8, 32
 # Two tiles of so many bytes for each gatherer fit into shared memory.
 _MOST_GATHERED_BYTES = 64
+# With fewer, the assembler makes the loads wait for each other.
+_REGISTERS = 112
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +43,7 @@ class LongRuns:
 
     def __init__(self, frame: Frame, kernel: ScatterKernel) -> None:
         assert kernel.operation is not None and frame.threads == THREADS
+        frame.function.allow_registers(_REGISTERS)
         self._frame, self._function, self._kernel = frame, frame.function, kernel
         self._operation, self._type = kernel.operation, type_of(kernel.value.dtype)
         self._width = min(power_of_two_above(sizes.high(volume(kernel.sharers))), _MOST_COLUMNS)

@@ -38,7 +38,9 @@ _LENGTH_BITS = 16
 _ENTRY_BYTES, _RECORD_BYTES = 8, 4
 _CHUNK_BYTES = _CHUNK * _ENTRY_BYTES + _BUCKETS * _RECORD_BYTES
 # A sort is faster for fewer updates, for sparser ones, and for more crowded ones.
-_FEWEST_UPDATES, _MOST_TARGETS_FOR_AN_UPDATE, _MOST_UPDATES_FOR_A_TARGET = 1 << 18, 4, 1024
+_FEWEST_UPDATES, _MOST_TARGETS_FOR_AN_UPDATE, _MOST_UPDATES_FOR_A_TARGET = 1 << 18, 4, 32
+# The sort reads columns slowly.
+_MOST_UPDATES_IN_COLUMNS = 1024
 # A bucket with more targets than a block keeps is swept by several, and each reads all its entries.
 _MOST_SWEEPS = 8
 _MOST_ROUNDS = 12
@@ -50,10 +52,11 @@ def suits_partitioning(kernel: ScatterKernel) -> Size:
     if kernel.output.dtype is not DType.FLOAT32 or kernel.owners != kernel.rows:
         return 0
     updates, targets = volume(kernel.axes), kernel.elements.extent
+    most = _MOST_UPDATES_IN_COLUMNS if kernel.has_adjacent_rows else _MOST_UPDATES_FOR_A_TARGET
     return none_is_positive(
         _FEWEST_UPDATES - updates,
         targets - _MOST_TARGETS_FOR_AN_UPDATE * updates,
-        updates - _MOST_UPDATES_FOR_A_TARGET * targets,
+        updates - most * targets,
         targets - _MOST_SWEEPS * _BUCKETS * _CHUNK,
     )
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cuda.frame import Frame
@@ -14,12 +15,13 @@ from lockstep.compiler.codegen.llvm.builder import FLOAT, Value
 from lockstep.compiler.codegen.llvm.folds import at_position, fold_in_each_lane
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import sizes
-from lockstep.compiler.ir.expressions import Load
+from lockstep.compiler.ir.expressions import TRUE, Expr, Load
 from lockstep.compiler.ir.sizes import Index
-from lockstep.compiler.ir.traversal import substitute
+from lockstep.compiler.ir.traversal import loads_in, substitute
 from lockstep.compiler.schedule.kernels import PersistentKernel, volume
 
 _MOST_THREADS, _MOST_UNROLLED_TERMS = 512, 128
+_STEPS_AHEAD, _REGISTERS = 2, 128
 
 
 def build_persistent(request: Request, kernel: PersistentKernel) -> Built:
@@ -28,10 +30,16 @@ def build_persistent(request: Request, kernel: PersistentKernel) -> Built:
     widest = max(stop - start for start, stop in ranges)
     frame = Frame(request, min(-(-widest // WARP) * WARP, _MOST_THREADS))
     function, state, first_result = frame.function, frame.shared(FLOAT, width), phases.ends[-1]
+    function.allow_registers(_REGISTERS)
     frame.scope.fold = functools.partial(fold_in_each_lane, most_unrolled=_MOST_UNROLLED_TERMS)
 
-    def units(start: int, count: int) -> AbstractContextManager[Value]:
-        return function.loop(frame.thread + start, start + count, frame.threads)
+    @contextmanager
+    def units(start: int, count: int) -> Iterator[Value]:
+        with (
+            function.loop(0, count, frame.threads) as first,
+            function.when(frame.thread < count - first),
+        ):
+            yield first + frame.thread + start
 
     def give(entry: Renderer, position: Value, unit: Value) -> None:
         result = entry.at([(kernel.position, position)])
@@ -48,14 +56,30 @@ def build_persistent(request: Request, kernel: PersistentKernel) -> Built:
                 own = Index("own", stop - start)
                 value = substitute(kernel.value, {kernel.unit: own + start})
                 with units(0, stop - start) as number:
-                    function.store(now.at([(own, number)]).value(value), state, number + start)
+                    point = now.at([(own, number)])
+                    _prefetch(point, kernel, value)
+                    function.store(point.value(value), state, number + start)
                 frame.barrier()
             with units(first_result + phases.carried, phases.recorded) as unit:
                 give(entry, time * phases.recorded + unit - first_result, unit)
         with units(first_result, phases.carried) as unit:
             give(entry, unit - first_result, unit)
         frame.barrier()
-    return frame.built(volume(kernel.entries))
+    return frame.built(volume(kernel.entries), spreads=True)
+
+
+def _prefetch(point: Renderer, kernel: PersistentKernel, value: Expr) -> None:
+    """What a later step reads, as nothing else hides the wait for it."""
+    later = point.size(sizes.minimum(kernel.time + _STEPS_AHEAD, kernel.time.extent - 1))
+    for load in loads_in(value):
+        if (
+            kernel.time in load.indices
+            and point.binds(load)
+            and load.guard is TRUE
+            and not load.computed
+        ):
+            address = point.at([(kernel.time, later)]).address(load)
+            point.function.assembly("prefetch.L1 [$0];", "l", address)
 
 
 def _reading_from(entry: Renderer, kernel: PersistentKernel, shared: Value) -> Renderer:

@@ -1,7 +1,7 @@
 """Sorts a scatter's updates by their slots: a stable radix sort, from the lowest byte up.
 
 Its time does not depend on how the updates crowd. For each byte, one pass counts the digits in each
-span of a row, and a second moves the entries.
+span of a row, a second sums those counts over the spans, and a third moves the entries.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ _DIGIT_BITS = 8
 _DIGITS = 1 << _DIGIT_BITS
 _WARPS = _DIGITS // WARP
 _SHORTEST_SPAN, _MOST_SPANS = 1024, 256
-_MOST_LOADS, _COUNTS_AT_ONCE = 4, 32
+_MOST_LOADS = 4
 
 
 class RadixSort:
@@ -46,17 +46,17 @@ class RadixSort:
         spans = sizes.clamp(sizes.ceil_divide(self._steps, _SHORTEST_SPAN), 1, _MOST_SPANS)
         self._span = Index("span", spans)
         self._span_length = sizes.round_up(sizes.ceil_divide(self._steps, spans), _DIGITS)
-        self._row_bytes = 2 * self._steps * I64.bits // 8 + spans * _DIGITS * I32.bits // 8
+        self._row_bytes = 2 * self._steps * I64.bits // 8 + (spans + 1) * _DIGITS * I32.bits // 8
         self._takes_byte = [1, *(exceeds(slots + 1, 1 << x) for x in range(8, 32, _DIGIT_BITS))]
         self._loads = loads_at_once(kernel.slot, self._steps, _MOST_LOADS)
 
     def passes(self) -> list[Built]:
-        count, move = self._count(), self._move()
+        count, sums, move = self._count(), self._sum_counts(), self._move()
         return [
             replace(built, count=built.count * is_taken, pass_number=number)
             for number, is_taken in enumerate(self._takes_byte)
             if is_taken != 0
-            for built in (count, move)
+            for built in (count, sums, move)
         ]
 
     def result(self, frame: Frame, row: Renderer) -> Value:
@@ -69,10 +69,10 @@ class RadixSort:
         start = (passes_left & 1) * row.size(self._steps)
         return frame.function.offset(self.result(frame, row), I64, start)
 
-    def _counts(self, frame: Frame, row: Renderer, span: Value) -> Value:
-        """That of this thread's digit."""
+    def _counts(self, frame: Frame, row: Renderer, span: Value, digit: Value) -> Value:
+        """Behind the last span are the totals."""
         counts = frame.function.offset(self.result(frame, row), I64, row.size(2 * self._steps))
-        return frame.function.offset(counts, I32, span * _DIGITS + frame.thread)
+        return frame.function.offset(counts, I32, span * _DIGITS + digit)
 
     def _bounds(self, row: Renderer) -> tuple[Value, Value]:
         start = self._span * self._span_length
@@ -118,9 +118,29 @@ class RadixSort:
                         atomic(function, "add", count, function.constant(I32, 1))
             frame.barrier()
             own = function.load(I32, counts, frame.thread)
-            function.store(own, self._counts(frame, row, row.size(self._span)))
+            function.store(own, self._counts(frame, row, row.size(self._span), frame.thread))
         nbytes = volume(self._kernel.owners) * self._row_bytes
         return frame.built(volume(axes) * self._chosen, scratch=nbytes * self._chosen)
+
+    def _sum_counts(self) -> Built:
+        """A block for each digit, with a thread for each span."""
+        frame, digit = Frame(self._request, _MOST_SPANS, is_pass=True), Index("digit", _DIGITS)
+        function, axes = frame.function, (*self._kernel.owners, digit)
+        with frame.pieces(volume(axes)) as piece:
+            row = at_position(frame.scope, axes, piece)
+            spans, count = row.size(self._span.extent), function.variable(function.constant(I32, 0))
+            own, behind = (
+                self._counts(frame, row, x, row.size(digit)) for x in (frame.thread, spans)
+            )
+            with function.when(frame.thread < spans):
+                count.set(function.load(I32, own))
+            earlier, total = frame.block_prefix_sum(count.get())
+            with function.when(frame.thread < spans):
+                function.store(earlier, own)
+            with function.when(frame.thread.equals(0)):
+                function.store(total, behind)
+            frame.barrier()
+        return frame.built(volume(axes) * exceeds(self._span.extent, 1) * self._chosen)
 
     def _move(self) -> Built:
         frame, axes = (
@@ -140,22 +160,17 @@ class RadixSort:
                     with function.when(exists):
                         function.store(entry, moved, place)
             frame.barrier()
-        return frame.built(volume(axes) * self._chosen)
+        return frame.built(volume(axes) * self._chosen, spreads=True)
 
     def _first_place(self, frame: Frame, row: Renderer) -> Value:
         """That of this thread's digit: behind all lower ones, and its own of earlier spans."""
-        function, spans = frame.function, row.size(self._span.extent)
-        total, earlier = (function.variable(function.constant(I32, 0)) for _ in range(2))
-        at_once = min(sizes.high(self._span.extent), _COUNTS_AT_ONCE)
-        with function.loop(0, spans, at_once) as first:
-            numbers = [first + x for x in range(at_once)]
-            addresses = [self._counts(frame, row, function.minimum(x, spans - 1)) for x in numbers]
-            for span, count in zip(
-                numbers, [function.load(I32, x) for x in addresses], strict=True
-            ):
-                total.set(total.get() + function.select(span < spans, count, 0))
-                earlier.set(earlier.get() + function.select(span < row.size(self._span), count, 0))
-        return frame.block_prefix_sum(total.get())[0] + earlier.get()
+        function, span, spans = frame.function, row.size(self._span), row.size(self._span.extent)
+        # The counts of a single span are their own totals.
+        rows = span, function.select(spans > 1, spans, 0)
+        earlier, total = (
+            function.load(I32, self._counts(frame, row, x, frame.thread)) for x in rows
+        )
+        return frame.block_prefix_sum(total)[0] + function.select(span > 0, earlier, 0)
 
 
 def _place_in_order(

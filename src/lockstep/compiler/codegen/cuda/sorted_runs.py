@@ -9,13 +9,13 @@ from __future__ import annotations
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cuda import long_runs
 from lockstep.compiler.codegen.cuda.frame import Frame
-from lockstep.compiler.codegen.cuda.geometry import WARP, busy_grid
+from lockstep.compiler.codegen.cuda.geometry import WARP
 from lockstep.compiler.codegen.cuda.radix_sort import RadixSort
 from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.cuda.spreading import loads_at_once, thread_for_each
 from lockstep.compiler.codegen.llvm.builder import I64, Value
 from lockstep.compiler.codegen.llvm.entries import Entries
-from lockstep.compiler.codegen.llvm.folds import at_position
+from lockstep.compiler.codegen.llvm.folds import at_position, each_set_bit
 from lockstep.compiler.codegen.llvm.memory import read, write
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import sizes
@@ -24,18 +24,21 @@ from lockstep.compiler.schedule.kernels import ScatterKernel, volume
 from lockstep.dtypes import DType
 
 _MILESTONE_SPACING = 32
+# For each multiprocessor.
+_LONG_RUN_BLOCKS = 4
 # A thread takes so many of the rows that share a run.
-_MOST_SHARERS, _UPDATES_AT_ONCE = 4, 4
+_MOST_SHARERS = 4
+_RANKS_AT_ONCE, _UPDATES_AT_ONCE, _REGISTERS = 4, 16, 80
 
 
 def build_sorted_runs(request: Request, kernel: ScatterKernel, chosen: Size) -> list[Built]:
-    sort, frame = (
-        RadixSort(request, kernel, chosen),
-        Frame(request, long_runs.THREADS, is_pass=True),
-    )
-    long, short = (combine(frame, kernel, sort) for combine in (_long_runs, _short_runs))
-    blocks = busy_grid(request, sizes.maximum(long, short), frame.threads)
-    return [*sort.passes(), frame.built(blocks * chosen)]
+    sort = RadixSort(request, kernel, chosen)
+    short, long = Frame(request, is_pass=True), Frame(request, long_runs.THREADS, is_pass=True)
+    return [
+        *sort.passes(),
+        short.built(_short_runs(short, kernel, sort) * chosen),
+        long.built(_long_runs(request, long, kernel, sort) * chosen),
+    ]
 
 
 class _Sorted:
@@ -65,7 +68,24 @@ class _Sorted:
         is_inside = (rank >= 0) & (rank < self.count) & (slot < self._slots)
         return is_inside & self.slot_at(rank).equals(slot)
 
-    def first_from(self, slot: Value, lowest: Value, highest: Value) -> Value:
+    def starts_a_short_run(self, rank: Value) -> Value:
+        slot = self.slot_at(rank)
+        second_milestone = (
+            self._function.ceil_divide(rank, _MILESTONE_SPACING) + 1
+        ) * _MILESTONE_SPACING
+        return self.has(slot, rank) & ~self.has(slot, rank - 1) & ~self.has(slot, second_milestone)
+
+    def run_at(self, milestone: Value) -> long_runs.Run:
+        """The one that starts after the milestone before this one."""
+        slot, before = (
+            self.slot_at(milestone),
+            self._function.maximum(milestone - _MILESTONE_SPACING, 0),
+        )
+        start = self._first_from(slot, before, milestone)
+        length = self._first_from(slot + 1, milestone, self.count) - start
+        return long_runs.Run(length=length, step_at=lambda turn: self.step_at(start + turn))
+
+    def _first_from(self, slot: Value, lowest: Value, highest: Value) -> Value:
         """The first rank whose slot is not less. A warp searches between the bounds together."""
         function, lane = self._function, self._frame.thread % WARP
         low, high = function.variable(lowest), function.variable(highest)
@@ -82,50 +102,57 @@ class _Sorted:
         return low.get()
 
 
-def _long_runs(frame: Frame, kernel: ScatterKernel, sort: RadixSort) -> Size:
-    """A block takes the run that covers its milestone and the next, but not the one before."""
+def _long_runs(request: Request, frame: Frame, kernel: ScatterKernel, sort: RadixSort) -> Size:
+    """A block takes the run that covers its milestone and the next, but not the one before.
+
+    Few do, so each lane of a warp tests another. They lie far apart, which spreads the runs.
+    """
     function, runs = frame.function, long_runs.LongRuns(frame, kernel)
     milestone = Index("milestone", volume(kernel.steps) // _MILESTONE_SPACING)
     axes = (*kernel.owners, milestone, runs.group)
-    with frame.pieces(volume(axes)) as piece:
-        row = at_position(frame.scope, axes, piece)
-        updates, rank = _Sorted(frame, kernel, sort, row), row.size(milestone) * _MILESTONE_SPACING
-        slot, before = updates.slot_at(rank), rank - _MILESTONE_SPACING
-        with function.when(
-            ~updates.has(slot, before) & updates.has(slot, rank + _MILESTONE_SPACING)
-        ):
-            start = updates.first_from(slot, function.maximum(before, 0), rank)
-            length = updates.first_from(slot + 1, rank, updates.count) - start
-            runs.combine(
-                row, long_runs.Run(length=length, step_at=lambda x: updates.step_at(start + x))
-            )
-    return volume(axes)
+    most = _LONG_RUN_BLOCKS * request.target.multiprocessors
+    pieces = sizes.maximum(sizes.ceil_divide(volume(axes), WARP), sizes.minimum(volume(axes), most))
+
+    def milestone_at(number: Value) -> tuple[Renderer, _Sorted, Value]:
+        row = at_position(frame.scope, axes, number)
+        return row, _Sorted(frame, kernel, sort, row), row.size(milestone) * _MILESTONE_SPACING
+
+    with frame.pieces(pieces) as piece:
+        spacing, count = frame.scope.size(pieces), frame.scope.size(volume(axes))
+        own = piece + frame.thread % WARP * spacing
+        _, updates, rank = milestone_at(function.minimum(own, count - 1))
+        before, after = (
+            updates.has(updates.slot_at(rank), rank + x * _MILESTONE_SPACING) for x in (-1, 1)
+        )
+        found = frame.ballot((own < count) & after & ~before)
+        with each_set_bit(function, function.convert("zext", found, I64)) as lane:
+            row, updates, rank = milestone_at(piece + lane * spacing)
+            runs.combine(row, updates.run_at(rank))
+    return pieces
 
 
 def _short_runs(frame: Frame, kernel: ScatterKernel, sort: RadixSort) -> Size:
+    """Where many rows share a run, a thread looks at several ranks, so that few warps find none."""
     function, sharers = frame.function, volume(kernel.sharers)
     share = min(sizes.high(sharers), _MOST_SHARERS) or 1
-    first, sharer = (
-        Index("first", volume(kernel.steps)),
-        Index("sharer", sizes.ceil_divide(sharers, share)),
-    )
+    ranks = _RANKS_AT_ONCE if sizes.high(sharers) >= WARP else 1
+    group = Index("group", sizes.ceil_divide(volume(kernel.steps), ranks))
+    sharer = Index("sharer", sizes.ceil_divide(sharers, share))
+    function.allow_registers(_REGISTERS)
 
     def emit(owner: Renderer) -> None:
-        updates, start = _Sorted(frame, kernel, sort, owner), owner.size(first)
-        second_milestone = (
-            function.ceil_divide(start, _MILESTONE_SPACING) + 1
-        ) * _MILESTONE_SPACING
-        slot = updates.slot_at(start)
-        is_first = updates.has(slot, start) & ~updates.has(slot, start - 1)
-        with function.when(is_first & ~updates.has(slot, second_milestone)):
-            numbers = [owner.size(sharer + x * sharer.extent) for x in range(share)]
-            # One past the end repeats the thread's first.
-            numbers = [function.select(x < owner.size(sharers), x, numbers[0]) for x in numbers]
-            _combine(
-                kernel, [at_position(owner, kernel.sharers, x) for x in numbers], updates, start
-            )
+        updates, first = _Sorted(frame, kernel, sort, owner), owner.size(group * ranks)
+        starts = [
+            function.select(updates.starts_a_short_run(first + x), 1 << x, 0) for x in range(ranks)
+        ]
+        numbers = [owner.size(sharer + x * sharer.extent) for x in range(share)]
+        # One past the end repeats the thread's first.
+        numbers = [function.select(x < owner.size(sharers), x, numbers[0]) for x in numbers]
+        rows = [at_position(owner, kernel.sharers, x) for x in numbers]
+        with each_set_bit(function, sum(starts[1:], starts[0])) as number:
+            _combine(kernel, rows, updates, first + number)
 
-    return thread_for_each(frame, (*kernel.owners, first, sharer), emit)
+    return thread_for_each(frame, (*kernel.owners, group, sharer), emit)
 
 
 def _combine(kernel: ScatterKernel, rows: list[Renderer], updates: _Sorted, start: Value) -> None:
@@ -137,7 +164,7 @@ def _combine(kernel: ScatterKernel, rows: list[Renderer], updates: _Sorted, star
     totals = [function.variable(read(function, dtype, x, 1, None)) for x in addresses]
     first, at_once = (
         function.variable(start),
-        loads_at_once(kernel.value, volume(kernel.steps), _UPDATES_AT_ONCE),
+        loads_at_once(kernel.value, volume(kernel.steps), _UPDATES_AT_ONCE // len(rows)),
     )
     with function.forever() as done:
         ranks = [first.get() + turn for turn in range(at_once + 1)]

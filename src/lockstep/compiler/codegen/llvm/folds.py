@@ -87,6 +87,16 @@ def loop_nest(scope: Renderer, axes: Sequence[Index]) -> Iterator[Renderer]:
         yield scope
 
 
+@contextlib.contextmanager
+def each_set_bit(function: llvm.Function, bits: Value) -> Iterator[Value]:
+    """Loops over their numbers, from the lowest on."""
+    left = function.variable(bits)
+    with function.forever() as done:
+        function.leave_if(left.get().equals(0), done)
+        yield function.intrinsic("cttz", left.get(), llvm.constant(llvm.I1, 1))
+        left.set(left.get() & (left.get() - 1))
+
+
 def unflatten(scope: Renderer, position: Value, extents: Sequence[Size]) -> list[Value]:
     """The indices at a row-major position that exists."""
     indices = []
