@@ -15,7 +15,7 @@ from benchmarks.operators.operands import Operand
 ML, MICROSOFT = "ai.onnx.ml", "com.microsoft"
 # The opset that exporters write most, and that onnxruntime has the most GPU kernels for.
 USUAL_OPSET = 17
-_SETTINGS = "opset", "ml_opset", "random", "steps", "tolerance"
+_SETTINGS = "opset", "ml_opset", "random", "steps", "tolerance", "has_gpu_peer"
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,8 @@ class Case:
     """`inputs` are operands and small constants by name. The results' names begin with `y`.
 
     Results that are `random` are compared by their mean and deviation. Quantized ones may round
-    the other way, by so many `steps`. A `tolerance` replaces that of the element type.
+    the other way, by so many `steps`. A `tolerance` replaces that of the element type. A case
+    that breaks onnxruntime-gpu's context `has_gpu_peer` off.
     """
 
     name: str
@@ -34,6 +35,7 @@ class Case:
     random: bool = False
     steps: int = 0
     tolerance: float | None = None
+    has_gpu_peer: bool = True
 
     def about(self, remark):
         return replace(self, name=f"{self.name} ({remark})")
@@ -121,10 +123,12 @@ def single(operator, *inputs, about="", outputs=1, domain="", lazy=dict, **keywo
     return Case(name=title, nodes=nodes, inputs=named, **fields)
 
 
-def several(operator, text, about="", **inputs):
+def several(operator, text, about="", opset=USUAL_OPSET, **inputs):
     """A case whose nodes are given in ONNX's text syntax, for an operator that needs company."""
 
     def nodes():
         return list(onnx.parser.parse_graph(f"case () => () {{ {text} }}").node)
 
-    return Case(name=_title(operator, inputs.values(), about), nodes=nodes, inputs=inputs)
+    return Case(
+        name=_title(operator, inputs.values(), about), nodes=nodes, inputs=inputs, opset=opset
+    )

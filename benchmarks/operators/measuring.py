@@ -87,7 +87,9 @@ def measure(name, settings):
     }
     with shared(settings.lock):
         runners = {form: runner(lockstep, session) for form, session in sessions.items()}
-        peer = judge if settings.device == "cpu" else _open_on_gpu(models[FIXED], feed, result)
+        peer = judge if settings.device == "cpu" else None
+        if settings.device == "cuda" and case.has_gpu_peer:
+            peer = _open_on_gpu(models[FIXED], feed, result)
         if peer is not None:
             runners[PEER] = runner(onnxruntime, peer)
     with alone(settings.lock):

@@ -5,6 +5,7 @@ from benchmarks.operators.cases import (
     control,
     elementwise,
     moving,
+    other_data,
     other_shapes,
     other_types,
     products,
@@ -16,7 +17,7 @@ from benchmarks.operators.cases import (
 
 FAMILIES = (
     *(elementwise, moving, reducing, selecting, vision, products, quantized, control, classical),
-    *(other_shapes, other_types),
+    *(other_shapes, other_types, other_data),
 )
 CASES = {case.name: case for module in FAMILIES for case in module.cases()}
 

@@ -6,6 +6,7 @@ from benchmarks.operators.case import single
 from benchmarks.operators.cases.vision import window
 from benchmarks.operators.operands import (
     boxes,
+    codes,
     distinct,
     filled,
     image,
@@ -72,10 +73,26 @@ def _images():
         "ConvTranspose", image(1, 21, 32, 32), weights(21, 1, 16, 16), **window(16, 8), group=21
     )
     yield single("AveragePool", image(1, 512, 60, 60), kernel_shape=[30] * 2, strides=[30] * 2)
+    yield single("AveragePool", x, kernel_shape=[128, 128], about="all")
+    yield single("MaxPool", image(32, 1024, 1024), kernel_shape=[1024])
+    yield single("GlobalMaxPool", image(4096, 64, 2, 2))
+    yield single("Conv", image(1, 8, 512, 512), weights(2, 8, 5, 5), **window(5))
+    yield single(
+        "Conv",
+        image(1, 512, 28, 28),
+        weights(512, 1, 3, 3),
+        group=512,
+        dilations=[6] * 2,
+        pads=[6] * 4,
+    )
+    yield single("ConvTranspose", image(64, 100, 1, 1), weights(100, 512, 4, 4))
+    yield single("Resize", image(1, 3, 333, 500), None, None, [1, 3, 800, 1201], about="nearest")
     yield single("MaxPool", image(1, 1, 1024, 1024), **window(9))
     yield single("MaxPool", image(16, 256, 2, 200), kernel_shape=[2, 1], strides=[2, 1])
     yield single("Resize", image(1, 3, 480, 640), None, None, [1, 3, 777, 1036], mode="cubic")
-    yield single("Resize", normal(1, 480, 640, 3), None, None, [1, 600, 800, 3], mode="linear")
+    # With the channels last, onnxruntime-gpu's result is wrong, and it may read out of bounds.
+    larger = normal(1, 480, 640, 3), None, None, [1, 600, 800, 3]
+    yield single("Resize", *larger, mode="linear", has_gpu_peer=False)
     yield single("Resize", image(1, 256, 1, 1), None, None, [1, 256, 65, 65], mode="linear")
     for mode, padding in (("nearest", "border"), ("bicubic", "reflection")):
         inputs = x.sampled, uniform(1, 128, 128, 2, low=-1)
@@ -99,6 +116,11 @@ def _products():
     yield single("MatMul", normal(2000, 1), normal(1, 2000).freeing(1))
     yield single("MatMul", normal(32, 1, 2048).freeing(2), normal(32, 2048, 128).freeing(1))
     yield single("MatMul", weights(80, 257), normal(8, 257, 1000).freeing(0, 2))
+    for rows, depth, columns in ((3, 5000, 5000), (1000, 128, 20000), (50000, 17, 33)):
+        yield single("MatMul", normal(rows, depth), normal(depth, columns).freeing())
+    yield single("MatMulInteger", codes(12, 128, 64), codes(12, 64, 128).mapped(lambda x: x // 2))
+    yield single("Det", normal(1, 200, 200, deviation=0.12))
+    yield single("GRU", normal(3000, 1, 1), weights(1, 12, 1), weights(1, 12, 4), hidden_size=4)
     yield single("Gemm", normal(20000, 64), normal(20000, 64), transA=1)
     for rows in (1, 64):
         yield single("Gemm", normal(rows, 100352), weights(10, 100352), transB=1)
@@ -118,6 +140,7 @@ def _axes():
         yield single("ArgMax", x, axis=axis, **along)
         yield single("ReduceMax", x, axes=[axis], **along)
         yield single("CumSum", x, axis, **along)
+    yield single("ArgMax", normal(100000, 21), axis=1)
     yield single("CumSum", uniform(64, 4096), 1, reverse=1, exclusive=1)
     yield single("ReduceMean", image(32, 64, 32, 32), axes=[0, 2, 3])
     yield single("ReduceSum", normal(300, 8, 32, 12), [3])
@@ -156,6 +179,7 @@ def _movements():
     yield single("Pad", normal(300000, 3), [0, 0, 0, 1], 1.0)
     yield single("Pad", image(1, 32, 180, 360), [0, 0, 0, 4] * 2, mode="wrap", opset=19)
     yield single("Tile", normal(100000, 2), [1, 2])
+    yield single("Tile", normal(3, 5, 7), [50, 40, 30])
     yield single("Expand", normal(500000, 1), [1, 3])
     yield single("Trilu", normal(4096, 16, 16).freeing(0))
     yield single("DepthToSpace", image(1, 12, 360, 640), blocksize=2)
@@ -178,6 +202,9 @@ def _selections():
         ((256, 1024), 1024, 1),
         ((16, 50000), 1, 1),
         ((5, 200000), 2000, 1),
+        ((128, 32000), 1000, 1),
+        ((1, 1000000), 100000, 1),
+        ((1, 4000000), 10, 1),
     ]:
         values = distinct(*shape, below=1 << 24).of(np.float32)
         yield single("TopK", values, [k], axis=axis, outputs=2, about=f"k {k}, axis {axis}")
