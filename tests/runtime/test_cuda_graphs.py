@@ -49,9 +49,10 @@ def test_cuda_graphs_are_built_while_another_thread_waits_for_the_context():
 
 
 def lstm(steps="T"):
+    """Too wide for a persistent kernel."""
     graph = f"""(float[{steps}, N, 8] x) => (float y, float last) {{
-        y, last = LSTM<hidden_size = 8, direction = "bidirectional">(x, w, r) }}"""
-    return parse(graph, w=random(2, 32, 8), r=random(2, 32, 8, seed=1) / 4)
+        y, last = LSTM<hidden_size = 96, direction = "bidirectional">(x, w, r) }}"""
+    return parse(graph, w=random(2, 384, 8), r=random(2, 384, 96, seed=1) / 16)
 
 
 def test_a_recurrence_that_comes_again_is_one_graph_for_each_direction(monkeypatch, tmp_path):
