@@ -153,7 +153,7 @@ class EliminationKernel(Kernel):
 
 @dataclass(frozen=True)
 class Phases:
-    """The units of a state: the `ends` of its values, and then so many results of each kind."""
+    """The units of a state, with the `ends` of its tensors. Its last units are results."""
 
     ends: tuple[int, ...]
     carried: int

@@ -26,10 +26,11 @@ _STEPS_AHEAD, _REGISTERS = 2, 128
 
 def build_persistent(request: Request, kernel: PersistentKernel) -> Built:
     phases, width = kernel.phases, sizes.high(kernel.unit.extent)
-    ranges = list(itertools.pairwise([0, *phases.ends, width]))
+    ranges = list(itertools.pairwise([0, *phases.ends]))
     widest = max(stop - start for start, stop in ranges)
     frame = Frame(request, min(-(-widest // WARP) * WARP, _MOST_THREADS))
-    function, state, first_result = frame.function, frame.shared(FLOAT, width), phases.ends[-1]
+    function, state = frame.function, frame.shared(FLOAT, width)
+    first_result = width - phases.carried - phases.recorded
     function.allow_registers(_REGISTERS)
     frame.scope.fold = functools.partial(fold_in_each_lane, most_unrolled=_MOST_UNROLLED_TERMS)
 
@@ -59,7 +60,9 @@ def build_persistent(request: Request, kernel: PersistentKernel) -> Built:
                     point = now.at([(own, number)])
                     _prefetch(point, kernel, value)
                     function.store(point.value(value), state, number + start)
-                frame.barrier()
+                # No result reads another.
+                if not first_result < stop < width:
+                    frame.barrier()
             with units(first_result + phases.carried, phases.recorded) as unit:
                 give(entry, time * phases.recorded + unit - first_result, unit)
         with units(first_result, phases.carried) as unit:

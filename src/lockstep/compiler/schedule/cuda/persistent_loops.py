@@ -151,7 +151,7 @@ class _Conversion:
         self._state = Tensor(f"{name}.state", DType.FLOAT32, (entries, self._starts[-1]))
         self._entry, self._unit = loop_indices([entries])[0], Index("unit", self._starts[-1])
         self._phases = Phases(
-            ends=tuple(self._starts[1 : len(values) + 1]),
+            ends=tuple(self._starts[1:]),
             carried=_starts_of(loop.initial)[-1],
             recorded=_starts_of(loop.body.outputs[len(loop.initial) :])[-1],
         )

@@ -113,8 +113,10 @@ def with_product(kernel: ContractionKernel, drafts: Drafts) -> ContractionKernel
         return on_e4m3
     left = Operand.of(drafts.strided(kernel.left.element, kernel.walk, kernel.origins))
     if values is None:
-        walk = (*batch, *depths, column)
-        right = drafts.strided(kernel.right.element, walk, kernel.origins, contiguous=False)
+        # Many pixels share a filter, so a copy with its channels last soon pays.
+        is_filter = bool(kernel.taps)
+        walk = (*batch, column, *depths) if is_filter else (*batch, *depths, column)
+        right = drafts.strided(kernel.right.element, walk, kernel.origins, contiguous=is_filter)
         kernel = replace(kernel, left=left, right=Operand.of(right))
         kernel = with_matvec(with_product_as_stored(kernel, drafts.context), drafts)
         return with_transposed_copy(kernel, drafts)
