@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from fuzzing.trial import fenced
 from support.compiling import compile_for, gpu_target
 from support.engines import assert_matches_onnxruntime, open_model, skip_unless_present
 from support.models import parse, whole
@@ -86,6 +87,13 @@ def test_a_filter_of_an_image_is_a_window(device, channels, filters):
     assert "thin_groups" in rules_for(model, device)
     feeds = [{"x": whole(n, channels, *size)} for n, size in ((1, (1, 4)), (2, (23, 70)))]
     assert_matches_onnxruntime(model, feeds, device, 0, 0)
+
+
+@pytest.mark.parametrize("at_end", [False, True])
+def test_filters_that_share_their_lines_read_no_padding(at_end):
+    graph = "(float[N, 2, 2, W] x) => (float y) { y = Conv <pads = [2, 2, 2, 2], strides = [3, 1]> (x, w) }"
+    feed = {"x": fenced(whole(1, 2, 2, 9), at_end)}
+    assert_matches_onnxruntime(parse(graph, w=whole(3, 2, 5, 5)), feed, "cpu", 0, 0)
 
 
 @pytest.mark.parametrize("filters", [17, 70])

@@ -138,7 +138,8 @@ class PlanarKernel:
         with loop_nest(scope, self._others) as plane, function.loop(0, width, lanes) as first:
             starts = [first * across.stride + x * lanes for x in range(across.stride)]
             vectors = [plane.across(Lanes(self._distance, start, lanes)) for start in starts]
-            for vector in vectors:
+            # A load that all lines share must still wait for the test that its line exists.
+            for vector in (x for x in vectors if not x.binds(self._padded)):
                 vector.hoist(self._padded)
             start = plane.size(self._plane_start) + first
             self._stage_column(
