@@ -72,3 +72,11 @@ def test_log_softmax_keeps_a_log_probability_near_zero(device):
     model = parse("(float[3] x) => (float y) { y = LogSoftmax(x) }")
     [y] = run(model, {"x": np.float32([0, -20, -np.inf])}, device)
     assert_same(y, np.float32([-np.exp(-20), -20, -np.inf]), atol=0)
+
+
+def test_large_determinants_are_taken_in_stages(device):
+    runner = open_model(parse("(double[B, N, N] x) => (double y) { y = Det(x) }"), device)
+    for order in (1, 7, 8, 21, 131):
+        x = random(2, order, order).astype(np.float64) / order**0.5
+        x[1, :, 0] *= order != 21
+        np.testing.assert_allclose(runner.run({"x": x})[0], np.linalg.det(x), 1e-10)

@@ -74,7 +74,7 @@ def test_a_large_fed_matrix_is_transposed_for_many_rows(device, precision):
     if device == "cuda":
         applied = compile_for(model, gpu_target(90), precision=precision).ledger.applied
         assert "transpose_operand" in {decision.rule for decision in applied}
-    shapes = [((n, 520), (520, 530)) for n in (1, 0, 48, 49, 130)]
+    shapes = [((n, 520), (520, 530)) for n in (1, 0, 4, 5, 48, 49, 130)]
     assert_exact(model, shapes, device, precision=precision if device == "cuda" else "fp32")
 
 
@@ -91,7 +91,9 @@ def test_a_filter_of_an_image_is_a_window(device, channels, filters):
 
 @pytest.mark.parametrize("at_end", [False, True])
 def test_filters_that_share_their_lines_read_no_padding(at_end):
-    graph = "(float[N, 2, 2, W] x) => (float y) { y = Conv <pads = [2, 2, 2, 2], strides = [3, 1]> (x, w) }"
+    graph = """(float[N, 2, 2, W] x) => (float y) {
+        y = Conv <pads = [2, 2, 2, 2], strides = [3, 1]> (x, w)
+    }"""
     feed = {"x": fenced(whole(1, 2, 2, 9), at_end)}
     assert_matches_onnxruntime(parse(graph, w=whole(3, 2, 5, 5)), feed, "cpu", 0, 0)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import replace
 
 from lockstep.compiler.codegen.built import Built
@@ -11,6 +13,7 @@ from lockstep.compiler.codegen.cpu.loops import build_loops
 from lockstep.compiler.codegen.cpu.prefetching import prefetch_runs
 from lockstep.compiler.codegen.cpu.vectors import for_each_vector, lanes_for
 from lockstep.compiler.codegen.llvm.builder import DOUBLE, Value, type_of
+from lockstep.compiler.codegen.llvm.folds import at_position
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes, traversal
@@ -48,30 +51,52 @@ def _as_reduction(kernel: MatVecKernel) -> LoopKernel:
 
 
 class _AcrossColumns:
-    """A GEMV with vectors along the columns. The sums of a few lines go to float64 totals."""
+    """A GEMV with vectors along the columns. The sums of a few lines go to float64 totals.
+
+    The rows take turns on those lines, which stay in the cache.
+    """
 
     def __init__(self, frame: Frame, kernel: MatVecKernel) -> None:
         self._frame, self._function, self._kernel = frame, frame.function, kernel
         native = lanes_of(frame.target, kernel.product.accumulator)
         self._lanes = lanes_for(kernel.column, native, kernel.expressions())
-        self._totals = frame.function.stack(DOUBLE, _SPAN)
+        self._totals = frame.function.stack(DOUBLE, kernel.few_rows * _SPAN)
 
     def build(self) -> Built:
         frame, function, kernel = self._frame, self._function, self._kernel
         piece = Index("piece", sizes.ceil_divide(kernel.column.extent, _SPAN))
-        with frame.tasks_over((*kernel.batch, piece, *kernel.rows)) as (row, _):
-            span = frame.span(row.size(piece), _SPAN, kernel.column)
-            depth = row.size(kernel.depth.extent)
-            with function.loop(0, span[1] - span[0], self._lanes) as place:
-                function.store(function.constant(DOUBLE.times(self._lanes), 0), self._totals, place)
+        with frame.tasks_over((*kernel.batch, piece)) as (task, _):
+            span = frame.span(task.size(piece), _SPAN, kernel.column)
+            depth, zeros = (
+                task.size(kernel.depth.extent),
+                function.constant(DOUBLE.times(self._lanes), 0),
+            )
+            with (
+                self._rows(task) as (_, totals),
+                function.loop(0, span[1] - span[0], self._lanes) as place,
+            ):
+                function.store(zeros, totals, place)
             whole = depth & -_LINES
             for start, stop, count in ((0, whole, _LINES), (whole, depth, 1)):
-                with function.loop(start, stop, count) as line:
-                    self._add_lines(row, span, [line + x for x in range(count)])
-            self._store(row, span)
+                with function.loop(start, stop, count) as line, self._rows(task) as (row, totals):
+                    self._add_lines(row, totals, span, [line + x for x in range(count)])
+            with self._rows(task) as (row, totals):
+                self._store(row, totals, span)
         return frame.built(work=volume(kernel.axes) * kernel.depth.extent // 4)
 
-    def _add_lines(self, row: Renderer, span: tuple[Value, Value], lines: list[Value]) -> None:
+    @contextlib.contextmanager
+    def _rows(self, task: Renderer) -> Iterator[tuple[Renderer, Value]]:
+        """Loops over them, each with its totals."""
+        function, rows = self._function, self._kernel.rows
+        with function.loop(0, task.size(volume(rows))) as number:
+            yield (
+                at_position(task, rows, number),
+                function.offset(self._totals, DOUBLE, number * _SPAN),
+            )
+
+    def _add_lines(
+        self, row: Renderer, totals: Value, span: tuple[Value, Value], lines: list[Value]
+    ) -> None:
         function, kernel = self._function, self._kernel
         factors = [row.at([(kernel.depth, x)]).value(kernel.left.element) for x in lines]
 
@@ -83,16 +108,16 @@ class _AcrossColumns:
                 ahead = columns.at([(kernel.depth, line + _LINES)])
                 prefetch_runs(ahead, kernel.streamed.planes, kernel.column, first, lanes)
                 sums = function.multiply_add(function.splat(factor, lanes), weights, sums)
-            total = function.load(DOUBLE.times(lanes), self._totals, place)
-            function.store(total + function.convert("fpext", sums, DOUBLE), self._totals, place)
+            total = function.load(DOUBLE.times(lanes), totals, place)
+            function.store(total + function.convert("fpext", sums, DOUBLE), totals, place)
 
         for_each_vector(row, kernel.column, self._lanes, add, span, streams=True)
 
-    def _store(self, row: Renderer, span: tuple[Value, Value]) -> None:
+    def _store(self, row: Renderer, totals: Value, span: tuple[Value, Value]) -> None:
         function, kernel, dtype = self._function, self._kernel, self._kernel.product.accumulator
 
         def store(columns: Renderer, first: Value) -> None:
-            total = function.load(DOUBLE.times(columns.width()), self._totals, first - span[0])
+            total = function.load(DOUBLE.times(columns.width()), totals, first - span[0])
             result = columns.given(function.convert("fptrunc", total, type_of(dtype)), dtype)
             result.store(kernel.target, result.value(kernel.value))
 

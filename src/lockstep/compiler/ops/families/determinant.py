@@ -6,12 +6,13 @@ Small matrices of a fixed order take one kernel. All others take a loop over the
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import primitives as prim
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Tensor
-from lockstep.compiler.ir.sizes import Size
+from lockstep.compiler.ir.sizes import Index, Shape, Size
 from lockstep.compiler.lowering.builder import Builder
 from lockstep.compiler.lowering.looping import Step, loop
 from lockstep.compiler.lowering.registry import operator
@@ -20,7 +21,8 @@ from lockstep.compiler.ops.shared import views
 from lockstep.compiler.ops.shared.requirements import require_rank
 from lockstep.dtypes import DType
 
-_STAGES, _LOWEST_ORDER_FOR_STAGES = 3, 128
+_STAGES, _LOWEST_ORDER_FOR_STAGES = 4, 128
+_Element = Callable[[Size, Size, Size], Expr]
 
 
 def _square_matrices(b: Builder, x: Tensor) -> Tensor:
@@ -36,14 +38,19 @@ def _are_small(matrices: Tensor) -> bool:
     return isinstance(order, int) and 1 < order <= prim.LARGEST_ORDER
 
 
-def _pivots(b: Builder, k: Size, matrices: Tensor) -> Tensor:
+def _elements_of(matrices: Tensor) -> _Element:
+    return lambda *at: matrices[at]
+
+
+def _pivots(b: Builder, k: Size, shape: Shape, element: _Element) -> Tensor:
     """The row, from `k` on, with the largest entry in column `k`, in the shape `[count, 1]`."""
 
     def candidate(n: Size, row: Size) -> Expr:
-        return ex.select(ex.less(row, k), -1, abs(matrices[n, row, k]))
+        return ex.select(ex.less(row, k), -1, abs(element(n, row, k)))
 
-    candidates = b.map(matrices.dtype, matrices.shape[:2], candidate)
-    return position_of_extreme(b, candidates, "max", axis=1, last=False)
+    return position_of_extreme(
+        b, b.map(DType.FLOAT64, shape[:2], candidate), "max", axis=1, last=False
+    )
 
 
 @operator("Det")
@@ -58,14 +65,16 @@ def _determinants(b: Builder, matrices: Tensor) -> Tensor:
     if _are_small(matrices):
         return b.compute(prim.Eliminate(b.tensor(DType.FLOAT64, [count]), matrices, inverts=False))
     products = b.map(DType.FLOAT64, [count], lambda _: 1)
-    # Each step goes over a whole matrix, so what is done with is cut off now and then.
-    stages = _STAGES if sizes.high(order) >= _LOWEST_ORDER_FOR_STAGES else 1
-    for stages_left in range(stages, 0, -1):
-        columns = matrices.shape[-1] // stages_left
-        (matrices, products), _ = loop(
-            b, columns, [matrices, products], lambda k, x: _eliminate(b, k, *x), stack_types=[]
-        )
-        matrices = _without_first(b, matrices, columns)
+    # Each step passes over a whole matrix. So a large one takes two columns in a step, and what is
+    # done with is cut off now and then.
+    for stages_left in (
+        range(_STAGES, 1, -1) if sizes.high(order) >= _LOWEST_ORDER_FOR_STAGES else ()
+    ):
+        pairs, step = matrices.shape[-1] // (2 * stages_left), functools.partial(_eliminate, b, 2)
+        (matrices, products), _ = loop(b, pairs, [matrices, products], step, stack_types=[])
+        matrices = _without_first(b, matrices, 2 * pairs)
+    step = functools.partial(_eliminate, b, 1)
+    (_, products), _ = loop(b, matrices.shape[-1], [matrices, products], step, stack_types=[])
     return products
 
 
@@ -76,24 +85,38 @@ def _without_first(b: Builder, matrices: Tensor, lines: Size) -> Tensor:
     return b.map(matrices.dtype, shape, lambda n, i, j: matrices[n, i + lines, j + lines])
 
 
-def _eliminate(b: Builder, k: Size, matrices: Tensor, products: Tensor) -> Step:
-    """Clears column `k` below the diagonal. What lies above or to the left is not read again."""
-    pivots = _pivots(b, k, matrices)
+def _eliminate(b: Builder, columns: int, number: Size, carried: list[Tensor]) -> Step:
+    """So many columns, in one pass over the matrices."""
+    matrices, products = carried
+    element = _elements_of(matrices)
+    for k in (number * columns + x for x in range(columns)):
+        element, products = _cleared(b, k, matrices.shape, element, products)
+    return Step([b.map(matrices.dtype, matrices.shape, element), products])
 
-    def pivot_row(n: Size, column: Size) -> Expr:
-        return matrices[n, ex.to_size(pivots[n, 0]), column]
+
+def _cleared(
+    b: Builder, k: Size, shape: Shape, element: _Element, products: Tensor
+) -> tuple[_Element, Tensor]:
+    """Clears column `k` below the diagonal. What lies above or to the left is not read again."""
+    pivots = _pivots(b, k, shape, element)
+    rows = b.map(DType.FLOAT64, shape[:2], lambda n, x: element(n, ex.to_size(pivots[n, 0]), x))
+
+    def swapped(n: Size, row: Size, column: Size) -> Expr:
+        """A walk along a row picks the row once. One down a column picks among its values."""
+        is_pivot = ex.equal(pivots[n, 0], row)
+        if isinstance(column, Index):
+            return element(n, ex.to_size(ex.select(is_pivot, k, row)), column)
+        return ex.select(is_pivot, element(n, k, column), element(n, row, column))
 
     def reduced(n: Size, row: Size, column: Size) -> Expr:
-        source = ex.to_size(ex.select(ex.equal(pivots[n, 0], row), k, row))
-        pivot = pivot_row(n, k)
-        factor = ex.select(ex.equal(pivot, 0), 0, matrices[n, source, k] / pivot)
-        return matrices[n, source, column] - factor * pivot_row(n, column)
+        pivot = rows[n, k]
+        factor = ex.select(ex.equal(pivot, 0), 0, swapped(n, row, k) / pivot)
+        return swapped(n, row, column) - factor * rows[n, column]
 
     def product(n: Size) -> Expr:
-        return products[n] * ex.select(ex.equal(pivots[n, 0], k), pivot_row(n, k), -pivot_row(n, k))
+        return products[n] * ex.select(ex.equal(pivots[n, 0], k), rows[n, k], -rows[n, k])
 
-    dtype = matrices.dtype
-    return Step([b.map(dtype, matrices.shape, reduced), b.map(dtype, products.shape, product)])
+    return reduced, b.map(products.dtype, products.shape, product)
 
 
 @operator("Inverse", domain="com.microsoft")
@@ -125,7 +148,7 @@ def _clear_column(b: Builder, k: Size, carried: list[Tensor]) -> Step:
     `places` says where each row has been moved, which is also where the inverse's column is.
     """
     matrices, places = carried
-    pivots = _pivots(b, k, matrices)
+    pivots = _pivots(b, k, matrices.shape, _elements_of(matrices))
 
     def with_column(n: Size, row: Size, column: Size, at_k: int) -> Expr:
         return ex.select(ex.equal(column, k), at_k, matrices[n, row, column])

@@ -42,8 +42,8 @@ _SMALL_INT8 = formats.integers(DType.INT8, (-_UNSATURATING, _UNSATURATING))
 _AMX, _VNNI = ("amx-tile",), ("avx512vnni", "avxvnni")
 _AVX512, _AVX2 = ("avx512bw",), ("avx2",)
 # For more rows, packing a fed matrix first takes less time: if its depth is contiguous, so that
-# the rows share each column in the cache, and if its columns are, so that each row streams it anew.
-_FEW_ROWS_ALONG, _FEW_ROWS_ACROSS = 8, 2
+# the rows share each column in the cache, and if its columns are, so that they share its lines.
+_FEW_ROWS_ALONG, _FEW_ROWS_ACROSS = 8, 4
 _STREAMED_TYPES = (DType.FLOAT32, DType.FLOAT64, DType.FLOAT16)
 
 _bfloat16 = functools.partial(
