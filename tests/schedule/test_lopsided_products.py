@@ -48,6 +48,20 @@ def test_one_row_for_each_matrix_of_a_batch(device):
     assert_exact(product_of("N, 1, K", "N, K, 40"), shapes, device)
 
 
+@pytest.mark.parametrize("depth", [2, 7, 66])
+@pytest.mark.parametrize("kind", ["uint8", "int8"])
+def test_two_fed_matrices_of_bytes(device, depth, kind):
+    graph = f"""(uint8[B, M, {depth}] a, {kind}[B, {depth}, N] b, uint8 low, {kind} high)
+        => (int32 y) {{ y = MatMulInteger(a, b, low, high) }}"""
+    runner, rng = open_model(parse(graph), device), np.random.default_rng(0)
+    for batch, rows, columns in ((1, 1, 1), (3, 37, 70), (2, 0, 5)):
+        a = rng.integers(0, 256, (batch, rows, depth)).astype(np.uint8)
+        b = rng.integers(0, 256, (batch, depth, columns)).astype(kind)
+        feed = {"a": a, "b": b, "low": np.array(255, np.uint8), "high": np.array(127, kind)}
+        expected = (a.astype(np.int32) - 255) @ (b.astype(np.int32) - 127)
+        np.testing.assert_array_equal(runner.run(feed)[0], expected, strict=True)
+
+
 def test_a_long_sum_is_split_whatever_its_length(device):
     model = product_of("8, K", "K, 5")
     assert "split_depth" in rules_for(model, device)

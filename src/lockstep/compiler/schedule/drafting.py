@@ -107,6 +107,10 @@ def _in_exact_parts(step: prim.Conv | prim.MatMul, drafts: Drafts) -> list[prim.
         return None
     if isinstance(drafts.target, CpuTarget) and step.inputs[1].data is not None:
         return without_zero_point(step, drafts) or in_whole_lanes(step, drafts)
+    if isinstance(drafts.target, CpuTarget) and isinstance(step, prim.MatMul):
+        operands = [x[loop_indices(x.shape)] for x in (step.left, step.right)]
+        if cpu.has_word_pairs(operands[0], operands[1], step.left.shape[-1], drafts):
+            return None
     weights = step.inputs[1].data
     if weights is not None and cuda.multiplies_bytes(weights, drafts.target):
         left = step.inputs[0]

@@ -32,7 +32,7 @@ from lockstep.compiler.schedule.kernels import (
 )
 from lockstep.compiler.schedule.operands import Drafts, as_stored, padded
 from lockstep.compiler.schedule.products import Product, Site, first_fit
-from lockstep.compiler.schedule.ranges import limits_of
+from lockstep.compiler.schedule.ranges import holds, limits_of
 from lockstep.dtypes import Array, DType
 from lockstep.program.target import CpuTarget
 
@@ -107,6 +107,17 @@ def with_product(
     values = drafts.constant_values(right, (*kernel.batch, kernel.column, *depths))
     if values is not None and isinstance(left, Load):
         product = first_fit(table, _site(kernel, left, values, drafts), drafts.context)
+    elif kernel.name == "matmul" and has_word_pairs(left, right, kernel.depth.extent, drafts):
+        words = Contents(DType.INT32, limits=DType.INT16.limits)
+        site = Site(
+            left=words,
+            right=(words,),
+            terms=sizes.high(kernel.depth.extent),
+            depth=kernel.depth.extent,
+            precision=drafts.context.precision,
+            origins=origins,
+        )
+        product = first_fit(table, site, drafts.context)
     # AMX rounds floats as it gathers their rows.
     is_copied = product.left not in (kernel.product.left, formats.BFLOAT16)
     if is_copied:
@@ -126,7 +137,19 @@ def with_product(
     return replace(kernel, right=weights)
 
 
+def has_word_pairs(left: Expr, right: Expr, depth: Size, drafts: Drafts) -> bool:
+    """Whether two variable operands suit a dot product of words, which doubles the float rate."""
+    if left.dtype is not DType.INT32 or not WORD_PAIRS.runs_on(drafts.target):
+        return False
+    are_words = (
+        isinstance(x, Load) and holds(DType.INT16, limits_of(x, drafts)) for x in (left, right)
+    )
+    return sizes.modulo(depth, WORD_PAIRS.depth_multiple) == 0 and all(are_words)
+
+
 def _with_variable_matrix(kernel: ContractionKernel, drafts: Drafts) -> ContractionKernel:
+    if kernel.product.right is INT16:
+        return replace(kernel, right=_packed_in_pairs(kernel, drafts))
     source = drafts.input_behind(kernel.right.element) if kernel.name == "matmul" else None
     if source is not None and source.tensor.dtype in _STREAMED_TYPES:
         is_along = sizes.stride_along(drafts.layouts.offset(source), kernel.depth) == 1
@@ -204,3 +227,27 @@ def _packed_while_running(kernel: ContractionKernel, is_needed: Size, drafts: Dr
     panels = drafts.define("panels", read.dtype, shape, body, kernel.origins)
     drafts.operands.add(panels)
     return Operand.of(Load(panels, (*batch, column // panel, *depths, column % panel), ex.TRUE))
+
+
+def _packed_in_pairs(kernel: ContractionKernel, drafts: Drafts) -> Operand:
+    batch, column, depth, panel = kernel.batch, kernel.column, kernel.depth, kernel.panel
+
+    def body(*at: Size) -> Expr:
+        *leading, number, pair, lane, member = at
+        values = (*leading, 2 * pair + member, position := number * panel + lane)
+        element = substitute(
+            kernel.right.element, sizes.bind_indices((*batch, depth, column), values)
+        )
+        return INT16.encode(guarded(element, ex.less(position, column.extent)))
+
+    shape = (
+        *(x.extent for x in batch),
+        sizes.ceil_divide(column.extent, panel),
+        depth.extent // 2,
+        panel,
+        2,
+    )
+    panels = drafts.define("panels", DType.INT16, shape, body, kernel.origins)
+    drafts.operands.add(panels)
+    at = (*batch, column // panel, depth // 2, column % panel, depth % 2)
+    return Operand(INT16, (Load(panels, at, ex.TRUE),))
