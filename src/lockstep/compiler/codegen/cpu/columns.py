@@ -48,10 +48,8 @@ def _column_of(load: ex.Load, last: Index) -> Size:
 
 def emit_columns(frame: Frame, kernel: LoopKernel, load: ex.Load) -> None:
     function, (*outer, line, last) = frame.function, kernel.rows
-    runs, column = (
-        Index("run", sizes.ceil_divide(line.extent, _LINES_IN_A_RUN)),
-        _column_of(load, last),
-    )
+    runs = Index("run", sizes.ceil_divide(line.extent, _LINES_IN_A_RUN))
+    column = _column_of(load, last)
 
     def store(vector: Renderer) -> None:
         assert vector.lanes is not None
@@ -70,10 +68,8 @@ def emit_columns(frame: Frame, kernel: LoopKernel, load: ex.Load) -> None:
             function.reduce_lanes(columns, x) for x in (function.minimum, function.maximum)
         )
         picks = function.convert("trunc", columns - function.splat(lowest, frame.lanes), I32)
-        needed, are_near = (
-            tail_mask(lanes, lowest, highest + 1, frame.lanes),
-            highest - lowest < frame.lanes,
-        )
+        needed = tail_mask(lanes, lowest, highest + 1, frame.lanes)
+        are_near = highest - lowest < frame.lanes
         with function.when(are_near), function.loop(*run) as number:
             vector = lanes.at([(line, number)])
             address = vector.address(load, vector.size(load.at[0] - column) + lowest)

@@ -67,10 +67,8 @@ class _AcrossColumns:
         piece = Index("piece", sizes.ceil_divide(kernel.column.extent, _SPAN))
         with frame.tasks_over((*kernel.batch, piece)) as (task, _):
             span = frame.span(task.size(piece), _SPAN, kernel.column)
-            depth, zeros = (
-                task.size(kernel.depth.extent),
-                function.constant(DOUBLE.times(self._lanes), 0),
-            )
+            depth = task.size(kernel.depth.extent)
+            zeros = function.constant(DOUBLE.times(self._lanes), 0)
             with (
                 self._rows(task) as (_, totals),
                 function.loop(0, span[1] - span[0], self._lanes) as place,

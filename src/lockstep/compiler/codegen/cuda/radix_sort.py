@@ -101,10 +101,8 @@ class RadixSort:
         return Entries(frame.function, DType.INT32).key(entry) >> shift & _DIGITS - 1
 
     def _count(self) -> Built:
-        frame, axes = (
-            Frame(self._request, _DIGITS, is_pass=True),
-            (self._span, *self._kernel.owners),
-        )
+        frame = Frame(self._request, _DIGITS, is_pass=True)
+        axes = (self._span, *self._kernel.owners)
         function, counts = frame.function, frame.shared(I32, _DIGITS)
         with frame.pieces(volume(axes)) as piece:
             row = at_position(frame.scope, axes, piece)
@@ -143,10 +141,8 @@ class RadixSort:
         return frame.built(volume(axes) * exceeds(self._span.extent, 1) * self._chosen)
 
     def _move(self) -> Built:
-        frame, axes = (
-            Frame(self._request, _DIGITS, is_pass=True),
-            (self._span, *self._kernel.owners),
-        )
+        frame = Frame(self._request, _DIGITS, is_pass=True)
+        axes = (self._span, *self._kernel.owners)
         function, places = frame.function, frame.shared(I32, _WARPS * _DIGITS)
         with frame.pieces(volume(axes)) as piece:
             row = at_position(frame.scope, axes, piece)

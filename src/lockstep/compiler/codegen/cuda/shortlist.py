@@ -79,11 +79,9 @@ class Shortlist:
         return frame.function.offset(frame.scratch + start, I32, number)
 
     def _clear(self) -> Built:
-        frame, word, rows = (
-            Frame(self._request, is_pass=True),
-            Index("word", _WORDS),
-            self._kernel.rows,
-        )
+        frame = Frame(self._request, is_pass=True)
+        word = Index("word", _WORDS)
+        rows = self._kernel.rows
 
         def emit(point: Renderer) -> None:
             address = self._word(frame, number_of(point, rows), point.size(word))
@@ -98,10 +96,8 @@ class Shortlist:
         function, kernel = frame.function, self._kernel
         with frame.pieces(self._pieces) as piece:
             row = at_position(frame.scope, (self._span, *kernel.rows), piece)
-            first, length = (
-                row.size(self._span) * (_THREADS * self._loads),
-                row.size(kernel.position.extent),
-            )
+            first = row.size(self._span) * (_THREADS * self._loads)
+            length = row.size(kernel.position.extent)
             keys = []
             for position in (first + frame.thread + x * _THREADS for x in range(self._loads)):
                 key = row.at([(kernel.position, function.minimum(position, length - 1))]).value(

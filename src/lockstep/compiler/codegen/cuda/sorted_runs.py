@@ -46,10 +46,8 @@ class _Sorted:
 
     def __init__(self, frame: Frame, kernel: ScatterKernel, sort: RadixSort, row: Renderer) -> None:
         self._frame, self._function, self._address = frame, frame.function, sort.result(frame, row)
-        self._entries, self._slots = (
-            Entries(frame.function, DType.INT32),
-            row.size(kernel.slots.extent),
-        )
+        self._entries = Entries(frame.function, DType.INT32)
+        self._slots = row.size(kernel.slots.extent)
         self.count = row.size(volume(kernel.steps))
 
     def _entry_at(self, rank: Value) -> Value:
@@ -70,17 +68,14 @@ class _Sorted:
 
     def starts_a_short_run(self, rank: Value) -> Value:
         slot = self.slot_at(rank)
-        second_milestone = (
-            self._function.ceil_divide(rank, _MILESTONE_SPACING) + 1
-        ) * _MILESTONE_SPACING
+        number = self._function.ceil_divide(rank, _MILESTONE_SPACING) + 1
+        second_milestone = number * _MILESTONE_SPACING
         return self.has(slot, rank) & ~self.has(slot, rank - 1) & ~self.has(slot, second_milestone)
 
     def run_at(self, milestone: Value) -> long_runs.Run:
         """The one that starts after the milestone before this one."""
-        slot, before = (
-            self.slot_at(milestone),
-            self._function.maximum(milestone - _MILESTONE_SPACING, 0),
-        )
+        slot = self.slot_at(milestone)
+        before = self._function.maximum(milestone - _MILESTONE_SPACING, 0)
         start = self._first_from(slot, before, milestone)
         length = self._first_from(slot + 1, milestone, self.count) - start
         return long_runs.Run(length=length, step_at=lambda turn: self.step_at(start + turn))
@@ -94,10 +89,9 @@ class _Sorted:
             stride = function.ceil_divide(high.get() - low.get(), WARP)
             probe = low.get() + (lane + 1) * stride - 1
             below = self._frame.ballot((probe < high.get()) & (self.slot_at(probe) < slot))
-            low.set(
-                low.get()
-                + function.convert("zext", function.intrinsic("ctpop", below), I64) * stride
-            )
+            start = low.get()
+            passed = function.convert("zext", function.intrinsic("ctpop", below), I64)
+            low.set(start + passed * stride)
             high.set(function.minimum(high.get(), low.get() + stride - 1))
         return low.get()
 
@@ -162,10 +156,8 @@ def _combine(kernel: ScatterKernel, rows: list[Renderer], updates: _Sorted, star
     slot, first_step = updates.slot_at(start), updates.step_at(start)
     addresses = [at_position(row, kernel.steps, first_step).address(kernel.target) for row in rows]
     totals = [function.variable(read(function, dtype, x, 1, None)) for x in addresses]
-    first, at_once = (
-        function.variable(start),
-        loads_at_once(kernel.value, volume(kernel.steps), _UPDATES_AT_ONCE // len(rows)),
-    )
+    first = function.variable(start)
+    at_once = loads_at_once(kernel.value, volume(kernel.steps), _UPDATES_AT_ONCE // len(rows))
     with function.forever() as done:
         ranks = [first.get() + turn for turn in range(at_once + 1)]
         *belong, goes_on = (updates.has(slot, rank) for rank in ranks)

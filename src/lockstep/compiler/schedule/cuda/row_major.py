@@ -32,11 +32,9 @@ def with_transposed_copy(kernel: ContractionKernel, drafts: Drafts) -> Contracti
     is_large = estimate(column.extent * depth.extent) >= _FEWEST_ELEMENTS
     if not (is_large and drafts.ledger.allow("transpose_operand", kernel.origins)):
         return kernel
-    is_many, axes, in_place = (
-        has_many_rows(kernel, _FEW_ROWS),
-        (*kernel.batch, column, depth),
-        kernel.right,
-    )
+    is_many = has_many_rows(kernel, _FEW_ROWS)
+    axes = (*kernel.batch, column, depth)
+    in_place = kernel.right
 
     def element(*at: Size) -> Expr:
         return substitute(right, sizes.bind_indices(axes, at))
