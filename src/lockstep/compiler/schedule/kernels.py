@@ -250,7 +250,7 @@ class ContractionKernel(ProductKernel):
 
 @dataclass(frozen=True)
 class RowMajorKernel(ContractionKernel):
-    """A product with a fed matrix whose depth is not contiguous, which Hopper needs for TF32.
+    """A product with a fed row-major matrix. Hopper's TF32 tiles need a contiguous depth.
 
     At most `few_rows` read it `in_place`, in small tiles. More read `right`, a transposed copy.
     """

@@ -2,30 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from lockstep.compiler.codegen.built import Built
-from lockstep.compiler.codegen.cuda.mma import SIDE, Fragments
+from lockstep.compiler.codegen.cuda.mma import SIDE, Fragments, Multiply, in_halves
 from lockstep.compiler.codegen.cuda.packed_contraction import SLAB_ROWS, build_packed
 from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.llvm.builder import DOUBLE, Function, Type, Value, Variable
 from lockstep.compiler.schedule.cuda.matvec import MMA_THREADS_IN_A_COLUMN
 from lockstep.compiler.schedule.kernels import ContractionKernel
 
-_TWO_SUMS, _FOUR_SUMS = Type("{double, double}"), Type("{double, double, double, double}")
+_FOUR_SUMS = Type("{double, double, double, double}")
 
 
 def build_double_mma(request: Request, kernel: ContractionKernel) -> list[Built]:
     return build_packed(request, kernel, _DoubleMma)
-
-
-def _in_halves(function: Function, terms: Sequence[Value], sums: list[Value]) -> list[Value]:
-    upper, lower, column = terms
-    halves = [
-        function.call(_TWO_SUMS, "llvm.nvvm.mma.m8n8k4.row.col.f64", row, column, *own)
-        for row, own in ((upper, sums[:2]), (lower, sums[2:]))
-    ]
-    return [function.emit(DOUBLE, f"extractvalue {x}, {n}") for x in halves for n in (0, 1)]
 
 
 def _at_once(function: Function, terms: Sequence[Value], sums: list[Value]) -> list[Value]:
@@ -34,7 +26,10 @@ def _at_once(function: Function, terms: Sequence[Value], sums: list[Value]) -> l
 
 
 # Each adds four terms to a fragment.
-EMITTERS = {"m8n8k4": _in_halves, "m16n8k4": _at_once}
+EMITTERS: dict[str, Multiply] = {
+    "m8n8k4": functools.partial(in_halves, "llvm.nvvm.mma.m8n8k4.row.col.f64"),
+    "m16n8k4": _at_once,
+}
 
 
 class _DoubleMma(Fragments):
@@ -44,15 +39,10 @@ class _DoubleMma(Fragments):
 
     def add_products(self, totals: list[Variable], left: Value, right: Value) -> None:
         columns = [self._run_of(right, self.first_column, x) for x in self.fragments]
-        fours = (totals[first : first + 4] for first in range(0, len(totals), 4))
+        multiply = EMITTERS[self.kernel.product.instruction]
         for slab in self.slabs:
             halves = [self._run_of(left, self.first_row, slab * SLAB_ROWS + x) for x in (0, SIDE)]
-            for column, four in zip(columns, fours, strict=False):
-                sums = [total.get() for total in four]
-                for terms in zip(*halves, column, strict=True):
-                    sums = EMITTERS[self.kernel.product.instruction](self.function, terms, sums)
-                for total, value in zip(four, sums, strict=True):
-                    total.set(value)
+            self.add_to_slab(totals, slab, halves, columns, multiply)
 
     def _run_of(self, tile: Value, first: Value, onward: int) -> list[Value]:
         own = self.place_of(first + self.lane // MMA_THREADS_IN_A_COLUMN, self.member)

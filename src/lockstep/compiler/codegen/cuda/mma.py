@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cuda.frame import Frame
@@ -22,13 +23,16 @@ from lockstep.compiler.schedule.kernels import ContractionKernel
 from lockstep.program.abi import VECTOR_BYTES
 
 _PAIR, _FOUR_SUMS = HALF.times(2), Type("{float, float, float, float}")
-_TWO_INTEGERS, _FOUR_WORDS = Type("{i32, i32}"), Type("{i32, i32, i32, i32}")
+_FOUR_WORDS = Type("{i32, i32, i32, i32}")
 _LOAD_MATRICES = "llvm.nvvm.ldmatrix.sync.aligned.m8n8.x4.b16.p3"
 _RUNS = STEP_BYTES // VECTOR_BYTES
 # A fragment of results has two halves of this many rows, and this many columns.
 SIDE = 8
 _WARPS_DOWN = SLAB_ROWS // (2 * SIDE)
 _WARPS_ACROSS = THREADS // WARP // _WARPS_DOWN
+
+# Adds the products of a term of the upper rows, the lower rows and a column to four sums.
+Multiply = Callable[[Function, Sequence[Value], list[Value]], list[Value]]
 
 
 def mma(function: Function, pairs: Sequence[Value], sums: Sequence[Value]) -> list[Value]:
@@ -43,14 +47,20 @@ def _mma_of_halves(function: Function, words: Sequence[Value], sums: list[Value]
     return mma(function, [function.reinterpret(x, _PAIR) for x in words], sums)
 
 
-def _mma_of_bytes(function: Function, words: Sequence[Value], sums: list[Value]) -> list[Value]:
-    """The same fragment from four bytes in place of each pair. An instruction has half the rows."""
-    upper, lower, column = words
+def in_halves(
+    intrinsic: str, function: Function, terms: Sequence[Value], sums: list[Value]
+) -> list[Value]:
+    """The same fragment by an instruction that has half its rows."""
+    (upper, lower, column), element = terms, sums[0].type
     halves = [
-        function.call(_TWO_INTEGERS, "llvm.nvvm.mma.m8n8k16.row.col.u8.s8", row, column, *own)
+        function.call(Type(f"{{{element}, {element}}}"), intrinsic, row, column, *own)
         for row, own in ((upper, sums[:2]), (lower, sums[2:]))
     ]
-    return [function.emit(I32, f"extractvalue {x}, {number}") for x in halves for number in (0, 1)]
+    return [function.emit(element, f"extractvalue {x}, {n}") for x in halves for n in (0, 1)]
+
+
+# It takes four bytes in place of each pair.
+_mma_of_bytes = functools.partial(in_halves, "llvm.nvvm.mma.m8n8k16.row.col.u8.s8")
 
 
 def build_mma(request: Request, kernel: ContractionKernel) -> list[Built]:
@@ -76,6 +86,23 @@ class Fragments(PackedContraction):
                 for number in range(4):
                     yield slab, row + number // 2 * SIDE, column + (fragment + number % 2)
 
+    def add_to_slab(
+        self,
+        totals: list[Variable],
+        slab: int,
+        halves: Sequence[Sequence[Value]],
+        columns: Iterable[Sequence[Value]],
+        multiply: Multiply,
+    ) -> None:
+        """The products of the terms of its upper and lower rows with those of each column."""
+        for number, column in enumerate(columns, slab * len(self.fragments)):
+            four = totals[4 * number : 4 * number + 4]
+            sums = [total.get() for total in four]
+            for terms in zip(*halves, column, strict=True):
+                sums = multiply(self.function, terms, sums)
+            for total, value in zip(four, sums, strict=True):
+                total.set(value)
+
 
 class _Mma(Fragments):
     """`ldmatrix` brings the operands to a warp's threads."""
@@ -86,20 +113,14 @@ class _Mma(Fragments):
 
     def add_products(self, totals: list[Variable], left: Value, right: Value) -> None:
         """Two runs of the step at a time, which leaves registers for the sums."""
-        multiply = _mma_of_bytes if self.type == I32 else _mma_of_halves
+        multiply: Multiply = _mma_of_bytes if self.type == I32 else _mma_of_halves
         for run in range(0, _RUNS, 2):
             columns = [
                 self._sixteen_lines(right, self.first_column, x, run) for x in self.fragments[::2]
             ]
-            fours = (totals[first : first + 4] for first in range(0, len(totals), 4))
             for slab in self.slabs:
-                upper, lower = self._sixteen_lines(left, self.first_row, slab * SLAB_ROWS, run)
-                for column, four in zip(itertools.chain(*columns), fours, strict=False):
-                    sums = [total.get() for total in four]
-                    for words in zip(upper, lower, column, strict=True):
-                        sums = multiply(self.function, words, sums)
-                    for total, value in zip(four, sums, strict=True):
-                        total.set(value)
+                halves = self._sixteen_lines(left, self.first_row, slab * SLAB_ROWS, run)
+                self.add_to_slab(totals, slab, halves, itertools.chain(*columns), multiply)
 
     def _sixteen_lines(self, tile: Value, first: Value, onward: int, run: int) -> list[list[Value]]:
         """For the upper and for the lower eight, this thread's word of a run and of the next."""

@@ -67,9 +67,8 @@ def _determinants(b: Builder, matrices: Tensor) -> Tensor:
     products = b.map(DType.FLOAT64, [count], lambda _: 1)
     # Each step passes over a whole matrix. So a large one takes two columns in a step, and what is
     # done with is cut off now and then.
-    for stages_left in (
-        range(_STAGES, 1, -1) if sizes.high(order) >= _LOWEST_ORDER_FOR_STAGES else ()
-    ):
+    stages = _STAGES if sizes.high(order) >= _LOWEST_ORDER_FOR_STAGES else 1
+    for stages_left in range(stages, 1, -1):
         pairs, step = matrices.shape[-1] // (2 * stages_left), functools.partial(_eliminate, b, 2)
         (matrices, products), _ = loop(b, pairs, [matrices, products], step, stack_types=[])
         matrices = _without_first(b, matrices, 2 * pairs)

@@ -148,8 +148,6 @@ def has_word_pairs(left: Expr, right: Expr, depth: Size, drafts: Drafts) -> bool
 
 
 def _with_variable_matrix(kernel: ContractionKernel, drafts: Drafts) -> ContractionKernel:
-    if kernel.product.right is INT16:
-        return replace(kernel, right=_packed_in_pairs(kernel, drafts))
     source = drafts.input_behind(kernel.right.element) if kernel.name == "matmul" else None
     if source is not None and source.tensor.dtype in _STREAMED_TYPES:
         is_along = sizes.stride_along(drafts.layouts.offset(source), kernel.depth) == 1
@@ -213,41 +211,22 @@ def packed_in_panels(
 
 
 def _packed_while_running(kernel: ContractionKernel, is_needed: Size, drafts: Drafts) -> Operand:
+    """The layout of `packed_in_panels`, by a kernel."""
     read, batch, column, panel = kernel.right.element, kernel.batch, kernel.column, kernel.panel
-    depths = (*kernel.taps, kernel.depth)
+    taps, depth, format = kernel.taps, kernel.depth, kernel.product.right
+    group = group_of(kernel.product)
 
     def body(*at: Size) -> Expr:
-        position = at[len(batch)] * panel + at[-1]
-        values = (*at[: len(batch)], *at[len(batch) + 1 : -1], position)
-        element = substitute(read, sizes.bind_indices((*batch, *depths, column), values))
-        return guarded(as_stored(element), ex.less(position, column.extent))
+        number, *own_taps, step, lane, member = at[len(batch) :]
+        position = number * panel + lane
+        values = (*at[: len(batch)], *own_taps, step * group + member, position)
+        element = substitute(read, sizes.bind_indices((*batch, *taps, depth, column), values))
+        return format.encode(guarded(as_stored(element), ex.less(position, column.extent)))
 
-    leading, inner = ([axis.extent for axis in axes] for axes in (batch, depths))
-    shape = (*leading, sizes.ceil_divide(column.extent, panel) * is_needed, *inner, panel)
-    panels = drafts.define("panels", read.dtype, shape, body, kernel.origins)
+    leading, inner = ([axis.extent for axis in axes] for axes in (batch, taps))
+    count = sizes.ceil_divide(column.extent, panel) * is_needed
+    shape = (*leading, count, *inner, depth.extent // group, panel, group)
+    panels = drafts.define("panels", format.planes[0], shape, body, kernel.origins)
     drafts.operands.add(panels)
-    return Operand.of(Load(panels, (*batch, column // panel, *depths, column % panel), ex.TRUE))
-
-
-def _packed_in_pairs(kernel: ContractionKernel, drafts: Drafts) -> Operand:
-    batch, column, depth, panel = kernel.batch, kernel.column, kernel.depth, kernel.panel
-
-    def body(*at: Size) -> Expr:
-        *leading, number, pair, lane, member = at
-        values = (*leading, 2 * pair + member, position := number * panel + lane)
-        element = substitute(
-            kernel.right.element, sizes.bind_indices((*batch, depth, column), values)
-        )
-        return INT16.encode(guarded(element, ex.less(position, column.extent)))
-
-    shape = (
-        *(x.extent for x in batch),
-        sizes.ceil_divide(column.extent, panel),
-        depth.extent // 2,
-        panel,
-        2,
-    )
-    panels = drafts.define("panels", DType.INT16, shape, body, kernel.origins)
-    drafts.operands.add(panels)
-    at = (*batch, column // panel, depth // 2, column % panel, depth % 2)
-    return Operand(INT16, (Load(panels, at, ex.TRUE),))
+    at = (*batch, column // panel, *taps, depth // group, column % panel, depth % group)
+    return Operand(format, (Load(panels, at, ex.TRUE),))
