@@ -59,6 +59,32 @@ def test_cuda_runs_a_narrow_layer(operator, hidden, batch):
     assert_matches_onnxruntime(layer(operator, hidden, batch), feeds, "cuda")
 
 
+@pytest.mark.parametrize("width", [6, 600])
+@pytest.mark.parametrize(
+    "step",
+    [
+        "next = Add(h, now)  other = Mul(h, g)",
+        "next = Add(g, now)  other = Neg(h)",
+        "turned = Gather <axis = 1> (h, backwards)  next = Add(turned, now)  other = Add(g, next)",
+        "sum = Add(h, g)  next = Mul(sum, now)  other = Identity(next)",
+    ],
+    ids=["read-later", "swapped", "read-elsewhere", "same-twice"],
+)
+def test_cuda_overwrites_no_state_that_is_still_read(step, width):
+    row = f"float[2, {width}]"
+    graph = f"""({row} a, {row} b, float[T, 2, {width}] x) => (float c, float d, float y) {{
+        c, d, y = Scan <num_scan_inputs = 1, body = step ({row} h, {row} g, {row} now)
+            => ({row} next, {row} other, {row} out) {{ {step}  out = Identity(next) }}> (a, b, x)
+    }}"""
+    model = parse(graph, backwards=np.arange(width)[::-1].copy())
+    assert "persistent" in kinds_on_a_gpu(model)
+    skip_unless_present("cuda")
+    runner = open_model(model, "cuda")
+    for steps in (0, 1, 5):
+        feed = {"a": random(2, width), "b": random(2, width), "x": random(steps, 2, width)}
+        assert_same(runner.run(feed), run(model, feed, "reference"))
+
+
 @pytest.mark.parametrize(
     ("step", "is_one_kernel"),
     [

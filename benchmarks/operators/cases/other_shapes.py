@@ -119,7 +119,9 @@ def _products():
     for rows, depth, columns in ((3, 5000, 5000), (1000, 128, 20000), (50000, 17, 33)):
         yield single("MatMul", normal(rows, depth), normal(depth, columns).freeing())
     yield single("MatMulInteger", codes(12, 128, 64), codes(12, 64, 128).mapped(lambda x: x // 2))
-    yield single("Det", normal(1, 200, 200, deviation=0.02).mapped(lambda x: x + np.eye(200)))
+    for count, side in ((1, 200), (64, 64), (1, 700)):
+        matrices = normal(count, side, side, deviation=4 / side)
+        yield single("Det", matrices.mapped(lambda x: x + np.eye(len(x[0]))[::-1]))
     yield single("GRU", normal(3000, 1, 1), weights(1, 12, 1), weights(1, 12, 4), hidden_size=4)
     yield single("Gemm", normal(20000, 64), normal(20000, 64), transA=1)
     for rows in (1, 64):

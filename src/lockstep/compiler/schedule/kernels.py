@@ -147,17 +147,17 @@ class EliminationKernel(Kernel):
         return (*self.batch, self.row, self.column)
 
     @property
-    def order(self) -> int:
-        return sizes.high(self.row.extent)
+    def order(self) -> Size:
+        return self.row.extent
 
 
 @dataclass(frozen=True)
 class Phases:
-    """The units of a state, with the `ends` of its tensors. Its last units are results."""
+    """The units of a state: those that each phase `sets`, and those of the loop's results."""
 
-    ends: tuple[int, ...]
-    carried: int
-    recorded: int
+    sets: tuple[range, ...]
+    carried: tuple[range, ...]
+    recorded: tuple[range, ...]
 
 
 @dataclass(frozen=True)

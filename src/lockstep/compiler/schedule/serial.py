@@ -26,8 +26,9 @@ def scan(step: prim.Scan, drafts: Drafts) -> kernels.Kernel:
 
 
 def eliminate(step: prim.Eliminate, drafts: Drafts) -> kernels.Kernel:
-    at = loop_indices(step.matrices.shape)
-    row, column = variables(at[1:])
+    count, order, _ = step.matrices.shape
+    row, column = Index("i1", order), Index("i2", order)
+    at = (*loop_indices([count]), row, column)
     drafts.layouts.fix_row_major(step.output)
     return kernels.EliminationKernel(
         place=step.output[at[: step.output.rank]],

@@ -1,21 +1,37 @@
-"""Gaussian elimination on the GPU. A team of threads keeps a matrix in shared memory."""
+"""Gaussian elimination on the GPU."""
 
 from __future__ import annotations
 
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cuda.frame import Frame
+from lockstep.compiler.codegen.cuda.geometry import WARP
 from lockstep.compiler.codegen.cuda.request import Request
-from lockstep.compiler.codegen.llvm.builder import DOUBLE
+from lockstep.compiler.codegen.llvm.blocked_lu import (
+    BlockedLu,
+    Crew,
+    Stride,
+    matrix_elements,
+    panel_elements,
+)
+from lockstep.compiler.codegen.llvm.builder import DOUBLE, Value
 from lockstep.compiler.codegen.llvm.elimination import Elimination, Share, working_elements
 from lockstep.compiler.codegen.llvm.folds import at_position
 from lockstep.compiler.ir import sizes
+from lockstep.compiler.ir.primitives import is_small_order
 from lockstep.compiler.schedule.kernels import EliminationKernel, volume
+from lockstep.dtypes import DType
 
-_THREADS = 256
+_THREADS, _BLOCKED_THREADS = 256, 512
+_MOST_SHARED_ELEMENTS, _REGISTERS = 6000, 128
 
 
 def build_elimination(request: Request, kernel: EliminationKernel) -> Built:
-    frame, order, count = Frame(request, _THREADS), kernel.order, volume(kernel.batch)
+    return (_build_small if is_small_order(kernel.order) else _build_blocked)(request, kernel)
+
+
+def _build_small(request: Request, kernel: EliminationKernel) -> Built:
+    """A team of threads keeps a matrix in shared memory."""
+    frame, order, count = Frame(request, _THREADS), sizes.high(kernel.order), volume(kernel.batch)
     function, rows_at_once = frame.function, min(order, _THREADS // order)
     members, elements = rows_at_once * order, working_elements(kernel)
     teams, member = _THREADS // members, frame.thread % members
@@ -35,3 +51,36 @@ def build_elimination(request: Request, kernel: EliminationKernel) -> Built:
         )
         Elimination(at_position(frame.scope, kernel.batch, position), kernel, memory, share).emit()
     return frame.built(blocks)
+
+
+def _build_blocked(request: Request, kernel: EliminationKernel) -> Built:
+    """A block takes one matrix after the other into its own part of scratch memory."""
+    frame, count = Frame(request, _BLOCKED_THREADS), volume(kernel.batch)
+    function, size = frame.function, frame.scope.size
+    function.allow_registers(_REGISTERS)
+    elements = matrix_elements(kernel) + panel_elements(kernel)
+    memory = function.offset(frame.scratch, DOUBLE, frame.block * size(elements))
+    if (most := sizes.high(panel_elements(kernel))) <= _MOST_SHARED_ELEMENTS:
+        panel = frame.shared(DOUBLE, most)
+    else:
+        panel = function.offset(memory, DOUBLE, size(matrix_elements(kernel)))
+    with frame.pieces(count) as position:
+        matrix = at_position(frame.scope, kernel.batch, position)
+        BlockedLu(matrix, kernel, _whole_block(frame), memory, panel).emit()
+    blocks = sizes.minimum(count, request.target.multiprocessors)
+    return frame.built(blocks, scratch=blocks * elements * DType.FLOAT64.itemsize, spreads=True)
+
+
+def _whole_block(frame: Frame) -> Crew:
+    def largest(value: Value) -> Value:
+        for distance in (16, 8, 4, 2, 1):
+            value = frame.function.maximum(value, frame.exchange(value, distance))
+        return value
+
+    return Crew(
+        threads=Stride(frame.thread, frame.threads),
+        warps=Stride(frame.thread // WARP, frame.threads // WARP),
+        in_a_warp=Stride(frame.thread % WARP, WARP),
+        wait=frame.barrier,
+        largest=largest,
+    )

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm.builder import DOUBLE, I64, Value
 from lockstep.compiler.codegen.llvm.renderer import Renderer
+from lockstep.compiler.ir import sizes
 from lockstep.compiler.schedule.kernels import EliminationKernel
 
 
@@ -34,7 +35,7 @@ class _Pivot:
 
 def working_elements(kernel: EliminationKernel) -> int:
     """The float64 elements of two copies of a matrix. Each step reads one and writes the other."""
-    return 2 * kernel.order**2
+    return 2 * sizes.high(kernel.order) ** 2
 
 
 class Elimination:
@@ -44,7 +45,7 @@ class Elimination:
         self, scope: Renderer, kernel: EliminationKernel, memory: Value, share: Share
     ) -> None:
         self._scope, self._function, self._kernel = scope, scope.function, kernel
-        self._memory, self._share, self._order = memory, share, kernel.order
+        self._memory, self._share, self._order = memory, share, sizes.high(kernel.order)
         self._columns = self._splat(share.first_column)
         if share.lanes > 1:
             self._columns += llvm.vector_of(I64, range(share.lanes))

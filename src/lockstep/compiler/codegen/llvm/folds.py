@@ -7,6 +7,7 @@ import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
+from lockstep.compiler.codegen.legalize import combine
 from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm.builder import Value
 from lockstep.compiler.codegen.llvm.renderer import Renderer
@@ -15,7 +16,7 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr
 from lockstep.compiler.ir.scalar_ops import neutral_element
 from lockstep.compiler.ir.sizes import Index, Size
-from lockstep.compiler.ir.traversal import loads_in
+from lockstep.compiler.ir.traversal import loads_in, substitute, transform
 from lockstep.compiler.schedule.kernels import volume
 from lockstep.dtypes import DType
 
@@ -116,14 +117,34 @@ def fold_in_each_lane(
     scope: Renderer, node: ex.Fold, most_unrolled: int = _MOST_UNROLLED_TAPS
 ) -> Value:
     """A serial fold, of which every lane or every GPU thread has its own."""
-    looped, unrolled = _split_for_unrolling(node.over, most_unrolled)
-    if not unrolled and has_computed_indices(node):
+    looped, written_out = _split_for_unrolling(node.over, most_unrolled)
+    if not written_out and has_computed_indices(node):
         return _fold_with_computed_indices(scope, node)
     running = running_fold(scope, node, scope.width_of(node))
     with loop_nest(scope, looped) as outer:
-        for tap in itertools.product(*[range(sizes.high(axis.extent)) for axis in unrolled]):
-            running.include(outer.at(zip(unrolled, tap, strict=True)), node.body)
+        for tap in itertools.product(*[range(sizes.high(axis.extent)) for axis in written_out]):
+            running.include(outer.at(zip(written_out, tap, strict=True)), node.body)
     return running.result()
+
+
+def unrolled(root: Expr, most_terms: int) -> Expr:
+    """`root` with its short folds written out, which then compute as `Running` does."""
+
+    def write_out(node: Expr) -> Expr:
+        if not isinstance(node, ex.Fold) or _split_for_unrolling(node.over, most_terms)[0]:
+            return node
+        total: Expr = ex.const(neutral_element(node.operation, node.dtype), node.dtype)
+        for tap in itertools.product(*[range(sizes.high(axis.extent)) for axis in node.over]):
+            match substitute(node.body, dict(zip(node.over, tap, strict=True))):
+                case ex.Apply(name="mul", operands=factors) if (
+                    node.operation == "add" and node.dtype.is_float
+                ):
+                    total = ex.apply("fma", *factors, total)
+                case term:
+                    total = combine(node.operation, term, total)
+        return total
+
+    return transform(root, write_out)
 
 
 def has_computed_indices(node: ex.Fold) -> bool:

@@ -6,7 +6,6 @@ be independent, as each gets a block, with all its values in shared memory.
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +16,14 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Load, Tensor
 from lockstep.compiler.ir.ledger import Ledger
 from lockstep.compiler.ir.sizes import Index, Shape, Size, loop_indices
-from lockstep.compiler.ir.traversal import inline_all, is_view, loads_in, substitute, transform
+from lockstep.compiler.ir.traversal import (
+    inline_all,
+    is_view,
+    loads_in,
+    substitute,
+    tensors_in,
+    transform,
+)
 from lockstep.compiler.schedule.kernels import PersistentKernel, Phases
 from lockstep.compiler.schedule.operands import Drafts
 from lockstep.dtypes import DType
@@ -110,7 +116,7 @@ def _is_suitable(loop: prim.Loop, values: Mapping[Tensor, Expr]) -> bool:
     are_independent = all(
         load.at[0] == loop_indices(x.shape)[0] for x, load in loads if load.tensor in own
     )
-    is_small = terms <= _MOST_TERMS and sum(map(_width, [*own, *loop.body.outputs])) <= _MOST_VALUES
+    is_small = terms <= _MOST_TERMS and sum(map(_width, own)) <= _MOST_VALUES
     return walks and are_independent and is_small
 
 
@@ -127,9 +133,9 @@ def _terms_of(element: Expr) -> Size:
     return sizes.product(x.extent for x in element.over) if isinstance(element, ex.Fold) else 1
 
 
-def _starts_of(tensors: Sequence[Tensor]) -> list[int]:
-    """Side by side. The last number is their end."""
-    return [0, *itertools.accumulate(map(_width, tensors))]
+def _side_by_side(tensors: Sequence[Tensor]) -> list[range]:
+    ends = itertools.accumulate(map(_width, tensors), initial=0)
+    return list(itertools.starmap(range, itertools.pairwise(ends)))
 
 
 def _element_at(tensor: Tensor, entry: Size, unit: Size) -> Shape:
@@ -140,22 +146,41 @@ def _unit_at(tensor: Tensor, at: Shape) -> Size:
     return sizes.flatten_index(at[1:], tensor.shape[1:])
 
 
+def _may_overwrite(new: Tensor, old: Tensor, values: Mapping[Tensor, Expr]) -> bool:
+    """Whether each element of `old` is dead once that of `new` is computed."""
+    own, *later = list(values.values())[list(values).index(new) :]
+    places = {x.at for x in loads_in(own) if x.tensor is old}
+    return places <= {loop_indices(new.shape)} and old not in tensors_in(*later)
+
+
 class _Conversion:
-    """An entry's state has the body's values, and then its results: first the carried ones."""
+    """An entry's state has the body's values.
+
+    A carried tensor shares the units of its next value, or else has its own and a phase to copy.
+    """
 
     def __init__(self, loop: prim.Loop, values: Mapping[Tensor, Expr], trips: Size) -> None:
-        self._loop, self._values, self._time = loop, values, Index("time", trips)
-        self._starts = _starts_of([*values, *loop.body.outputs])
-        self._start_of = dict(zip([*values, *loop.body.inputs], self._starts, strict=False))
-        name, entries = loop.results[0].name, loop.body.inputs[0].shape[0]
-        self._state = Tensor(f"{name}.state", DType.FLOAT32, (entries, self._starts[-1]))
-        self._entry, self._unit = loop_indices([entries])[0], Index("unit", self._starts[-1])
+        self._loop, self._time = loop, Index("time", trips)
+        successors = dict(zip(loop.body.inputs, loop.body.outputs, strict=False))
+        in_place = {new: old for old, new in successors.items() if _may_overwrite(new, old, values)}
+        self._values = dict(values) | {
+            old: new[loop_indices(new.shape)]
+            for old, new in successors.items()
+            if in_place.get(new) is not old
+        }
+        phases = _side_by_side(list(self._values))
+        self._units = dict(zip(self._values, phases, strict=True))
+        self._units |= {old: self._units[new] for new, old in in_place.items()}
         self._phases = Phases(
-            ends=tuple(self._starts[1:]),
-            carried=_starts_of(loop.initial)[-1],
-            recorded=_starts_of(loop.body.outputs[len(loop.initial) :])[-1],
+            sets=tuple(phases),
+            carried=tuple(self._units[x] for x in loop.body.inputs),
+            recorded=tuple(self._units[x] for x in loop.body.outputs[len(successors) :]),
         )
-        width = self._phases.carried + trips * self._phases.recorded
+        name, entries = loop.results[0].name, loop.body.inputs[0].shape[0]
+        self._state = Tensor(f"{name}.state", DType.FLOAT32, (entries, phases[-1].stop))
+        self._entry, self._unit = loop_indices([entries])[0], Index("unit", phases[-1].stop)
+        self._recorded = sum(map(len, self._phases.recorded))
+        width = sum(map(len, self._phases.carried)) + trips * self._recorded
         self._output = Tensor(f"{name}.results", DType.FLOAT32, (entries, width))
 
     def primitives(self) -> list[prim.Compute]:
@@ -175,41 +200,40 @@ class _Conversion:
         (entry, unit), loop = loop_indices(self._state.shape), self._loop
         value: Expr = ex.const(0, DType.FLOAT32)
         for tensor, given in zip(loop.body.inputs, loop.initial, strict=True):
-            own = unit - self._start_of[tensor]
+            own = unit - self._units[tensor].start
             is_own = ex.within(own, _width(tensor))
             value = ex.select(is_own, ex.load(given, _element_at(given, entry, own), is_own), value)
         return value
 
     def _step(self) -> Expr:
-        copies = [(x, x[loop_indices(x.shape)]) for x in self._loop.body.outputs]
-        parts = list(zip([*self._values.items(), *copies], self._starts, strict=False))
-        *earlier, last = (self._placed(*value, start) for value, start in parts)
-        choices = reversed(list(zip(self._starts[1:], earlier, strict=False)))
-        return functools.reduce(
-            lambda later, x: ex.select(ex.less(self._unit, x[0]), x[1], later), choices, last
-        )
+        *earlier, last = self._values
+        value = self._placed(last)
+        for tensor in reversed(earlier):
+            is_own = ex.less(self._unit, self._units[tensor].stop)
+            value = ex.select(is_own, self._placed(tensor), value)
+        return value
 
-    def _placed(self, tensor: Tensor, element: Expr, start: int) -> Expr:
-        at = _element_at(tensor, self._entry, self._unit - start)
+    def _placed(self, tensor: Tensor) -> Expr:
+        at = _element_at(tensor, self._entry, self._unit - self._units[tensor].start)
         leaves = {
             **sizes.bind_indices(loop_indices(tensor.shape), at),
             self._loop.iteration: self._time,
         }
-        return transform(substitute(element, leaves), self._from_the_state)
+        return transform(substitute(self._values[tensor], leaves), self._from_the_state)
 
     def _from_the_state(self, node: Expr) -> Expr:
-        if not (isinstance(node, Load) and node.tensor in self._start_of):
+        if not (isinstance(node, Load) and node.tensor in self._units):
             return node
-        unit = self._start_of[node.tensor] + _unit_at(node.tensor, node.at)
+        unit = self._units[node.tensor].start + _unit_at(node.tensor, node.at)
         return ex.load(self._state, (self._entry, unit), node.guard)
 
     def _results(self) -> list[prim.Map]:
         loop, results = self._loop, []
-        for number, start in enumerate(_starts_of(loop.body.outputs)[:-1]):
+        for number, units in enumerate(_side_by_side(loop.body.outputs)):
             result, at = loop.results[number], loop_indices(loop.results[number].shape)
             time, own = (0, at) if number < len(loop.initial) else (at[0], at[1:])
             position = (
-                start + time * self._phases.recorded + _unit_at(loop.body.outputs[number], own)
+                units.start + time * self._recorded + _unit_at(loop.body.outputs[number], own)
             )
             results.append(prim.Map(result, self._output[own[0], position]))
         return results
