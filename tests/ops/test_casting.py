@@ -115,7 +115,7 @@ def test_integers_of_every_length_become_strings(device, kind, count):
     powers = [sign * 10**n + x for n in range(19) for sign in (1, -1) for x in (-1, 0, 1)]
     x = np.resize(np.array([0, -(2**63), 2**63 - 1, -128, *powers]).astype(kind), count)
     model = parse(f"({kind}[N] x) => (string y) {{ y = Cast<to=8>(x) }}")
-    for numbers in (x, x * (x > 0), np.zeros_like(x)):
+    for numbers in (x, x * (x > 0), np.zeros_like(x), x[::-3], (x % 7).astype(kind)):
         assert run(model, {"x": numbers}, device)[0].tolist() == [str(int(n)) for n in numbers]
 
 

@@ -19,7 +19,7 @@ from lockstep.store import programs, versions
 from lockstep.store.folder import short_digest
 
 # One for each value that `RUNTIME_INTERFACE` has had. Append to it, and never change an entry.
-INTERFACES = ["f67481cd1260", "00e56e0b3317", "8efe480d6420", "447480e9dd96"]
+INTERFACES = ["f67481cd1260", "00e56e0b3317", "8efe480d6420", "447480e9dd96", "09e7e816aeda"]
 
 
 def runtime_interface():

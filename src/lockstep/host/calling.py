@@ -26,10 +26,20 @@ def host_function(function: Function) -> Function:
 
 
 class HostFunction:
-    """A host function with a node's attributes. `label` names that node."""
+    """A host function with a node's attributes. `label` names that node.
 
-    def __init__(self, name: str, attributes: Mapping[str, Any], label: str) -> None:
-        self._function, self._label = functools.partial(_FUNCTIONS[name], **attributes), label
+    A `native` function takes the place of the registered one.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        attributes: Mapping[str, Any],
+        label: str,
+        native: Callable[..., Any] | None = None,
+    ) -> None:
+        self._function = functools.partial(native or _FUNCTIONS[name], **attributes)
+        self._label = label
 
     def apply(self, values: Iterable[Any]) -> tuple[Any, ...]:
         """Strings and containers take the place of their handles."""

@@ -227,6 +227,7 @@ class TextEntry(enum.IntEnum):
 
 CPU_LAUNCH = "lockstep_launch_cpu"
 CUDA_LAUNCH = "lockstep_launch_cuda"
+FORMAT_INTEGERS = "lockstep_format_integers"
 HAVE_TYPE = "lockstep_have_type"
 INTERN = "lockstep_intern"
 REPEAT = "lockstep_repeat"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,7 +17,7 @@ from lockstep.program.program import Program
 from lockstep.runtime.calls import Installed
 from lockstep.runtime.control import Control, Effort, Observer
 from lockstep.runtime.faults import Faults
-from lockstep.runtime.host_calls import HostCaller
+from lockstep.runtime.host_calls import HostCaller, NativeFunctions
 from lockstep.runtime.repeating import iterations_in_a_call, repeat_natively
 from lockstep.runtime.segments import SegmentState
 from lockstep.runtime.stacks import GrowingStack
@@ -41,7 +41,9 @@ class Execution:
         workspace: Workspace,
         device: str,
         objects_of_model: ObjectTable,
+        natives: NativeFunctions,
     ) -> None:
+        self._natives = natives
         self.program, self.installed, self.workspace = program, installed, workspace
         self._device, self.objects_of_model = device, objects_of_model
         self._actions: dict[int, list[_Action]] = {}
@@ -64,6 +66,9 @@ class Execution:
         self.outcomes: dict[int, bool] = {}
         # The trips of each loop that last ran in one native call, which a Replay can repeat.
         self.short_trips: dict[int, int] = {}
+
+    def caller_for(self, step: steps.HostCall, copied: Collection[int] = ()) -> HostCaller:
+        return HostCaller(step, self.program.labels, self._natives, copied)
 
     def run(
         self,
@@ -206,13 +211,13 @@ class Execution:
 
     def _host_call(self, step: steps.HostCall) -> None:
         if (caller := self._callers.get(id(step))) is None:
-            caller = self._callers[id(step)] = HostCaller(step, self.program.labels)
+            caller = self._callers[id(step)] = self.caller_for(step)
         arguments = [self.values[x] for x in step.arguments]
         self._bind(step.results, self._on_host(step, caller, arguments))
 
     def _stack(self, loop: steps.Repeat, column: Sequence[Value], result: steps.Result) -> Value:
         step = steps.HostCall(loop.origin, "stack", arguments=(), attributes={}, results=(result,))
-        return self._on_host(loop, HostCaller(step, self.program.labels), column)[0]
+        return self._on_host(loop, self.caller_for(step), column)[0]
 
     def _loop(self, loop: steps.Repeat) -> None:
         self._bind(loop.results, self._repeat(loop))

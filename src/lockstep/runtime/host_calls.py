@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from lockstep.dtypes import DType
 from lockstep.host import HostFunction
 from lockstep.program import steps
+
+# Generated code that stands in for the host functions of these names.
+NativeFunctions: TypeAlias = Mapping[str, Callable[..., Any]]
 
 
 class HostCaller:
@@ -19,10 +22,15 @@ class HostCaller:
     """
 
     def __init__(
-        self, step: steps.HostCall, labels: Sequence[str], copied: Collection[int] = ()
+        self,
+        step: steps.HostCall,
+        labels: Sequence[str],
+        natives: NativeFunctions,
+        copied: Collection[int] = (),
     ) -> None:
         self.step = step
-        self._apply = HostFunction(step.function, step.attributes, labels[step.origin]).apply
+        label, native = labels[step.origin], natives.get(step.function)
+        self._apply = HostFunction(step.function, step.attributes, label, native).apply
         self._results = [
             (position, x.value, _array_type(x.dtype), np.array if x.value in copied else np.asarray)
             for position, x in enumerate(step.results)

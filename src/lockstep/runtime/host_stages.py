@@ -13,7 +13,6 @@ from lockstep.dtypes import DType
 from lockstep.host import ObjectTable
 from lockstep.program import steps
 from lockstep.runtime.execution import Execution
-from lockstep.runtime.host_calls import HostCaller
 
 HostStage: TypeAlias = Callable[[dict[int, Any]], None]
 
@@ -101,8 +100,7 @@ class HostStages:
 
     def call(self, step: steps.HostCall) -> Iterator[HostStage]:
         yield from self._before_reading(step.arguments)
-        program = self._execution.program
-        caller = HostCaller(step, program.labels, copied=program.body.outputs)
+        caller = self._execution.caller_for(step, copied=self._execution.program.body.outputs)
         keys = list(map(self.key_for_host, step.arguments))
 
         def stage(tensors: dict[int, Any]) -> None:

@@ -38,6 +38,7 @@ class LoadedProgram:
         texts = NativeTexts(library, program.strings) if library.defines(abi.INTERN) else None
         self.holds_only_str = texts.holds_only_str if texts else holds_only_str
         self._objects = ObjectTable(program.strings, texts.intern if texts else None)
+        self._natives = {"format_integers": texts.format_integers} if texts else {}
         self._ranks = [None if given is None else given.rank for given in program.inputs]
         self._inputs = [(i, given) for i, given in enumerate(program.inputs) if given is not None]
         self._last_shapes: tuple[object, dict[str, int]] = (None, {})
@@ -126,7 +127,7 @@ class LoadedProgram:
     def execution_in(self, lane: Lane) -> Execution:
         if (execution := lane.executions.get(self)) is None:
             parts = self.program, self._installed, lane.workspace, self.device.name, self._objects
-            execution = lane.executions[self] = Execution(*parts)
+            execution = lane.executions[self] = Execution(*parts, self._natives)
         return execution
 
     @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Checks and interns a batch of strings in one native pass, with no Python call for each."""
+"""Checks, interns or makes a batch of strings in one native pass, with no Python call for each."""
 
 from __future__ import annotations
 
@@ -18,9 +18,12 @@ from lockstep.runtime.native import Library, python_function
 _WORD = ctypes.c_int64
 _HAVE_TYPE = ctypes.PYFUNCTYPE(_WORD, _WORD, _WORD, _WORD, _WORD)
 _INTERN = ctypes.PYFUNCTYPE(_WORD, _WORD)
+_FORMAT_INTEGERS = ctypes.PYFUNCTYPE(None, *[_WORD] * 6)
 # The type is the last field of an object's header.
 _OFFSET_OF_TYPE = object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p)
 _AS_UTF8, _CLEAR_ERROR = map(python_function, ("PyUnicode_AsUTF8AndSize", "PyErr_Clear"))
+_NEW_STRING, _RELEASE = map(python_function, ("PyUnicode_FromStringAndSize", "Py_DecRef"))
+_FEWEST_FOR_A_LOOKUP = 512
 # A slot has 32 bits.
 _MOST_STRINGS = (1 << 32) - 2
 
@@ -46,6 +49,22 @@ class NativeTexts:
         self._library, self._strings = library, tuple(strings)
         self._have_type = _HAVE_TYPE(library.address(abi.HAVE_TYPE))
         self._intern = _INTERN(library.address(abi.INTERN))
+        self._format_integers = _FORMAT_INTEGERS(library.address(abi.FORMAT_INTEGERS))
+
+    def format_integers(self, values: Array) -> Array:
+        """The host function of that name. Many small numbers, such as classes, share strings."""
+        are_signed = values.dtype != np.uint64
+        numbers = np.asarray(values, np.int64 if are_signed else np.uint64, order="C")
+        if numbers.size >= _FEWEST_FOR_A_LOOKUP:
+            # Negative numbers are the highest here.
+            highest = int(numbers.view(np.uint64).max())
+            if 2 * highest < numbers.size:
+                return self.format_integers(np.arange(highest + 1)).take(numbers.view(np.int64))
+        texts = np.empty(numbers.shape, object)
+        self._format_integers(
+            address_of(numbers), numbers.size, are_signed, address_of(texts), _NEW_STRING, _RELEASE
+        )
+        return texts
 
     def holds_only_str(self, texts: Array) -> bool:
         assert texts.dtype == object

@@ -14,7 +14,7 @@ from lockstep.store.folder import short_digest
 
 # Counts the changes to what stored code relies on: the records of a Program, the tables of `abi`
 # and the host functions. Raise it too when their meaning changes, or stored code proves wrong.
-RUNTIME_INTERFACE = 4
+RUNTIME_INTERFACE = 5
 
 _PACKAGE = Path(__file__).parents[1]
 _SHAPING_THE_OUTPUT = ("llvmlite", "ml_dtypes", "numpy", "onnx")

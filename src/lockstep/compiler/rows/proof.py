@@ -33,7 +33,13 @@ from lockstep.compiler.rows.footprints import footprint_of
 from lockstep.dtypes import DType
 from lockstep.program.signature import Port, Signature, dimension_symbol, has_rows
 
-_ELEMENTWISE_ON_HOST = ("format_numbers", "parse_numbers", "string_concat", "full_match")
+_ELEMENTWISE_ON_HOST = (
+    "format_floats",
+    "format_integers",
+    "parse_numbers",
+    "string_concat",
+    "full_match",
+)
 _SIZED_BY_DATA = "takes a size from the rows' values"
 _CHOSEN_BY_DATA = "needs other code for other values"
 

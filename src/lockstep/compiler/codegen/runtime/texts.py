@@ -1,4 +1,4 @@
-"""The native code of a Program with strings: it checks and interns an array of Python's `str`."""
+"""The native code of a Program with strings: it checks, interns and makes arrays of `str`."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ _FIRST_MULTIPLIER, _SECOND_MULTIPLIER = 0x9E3779B97F4A7C15, 0xD6E8FEB86659FD93
 # A half-empty table has no such run by chance. This bounds the work on strings made to collide.
 _MOST_PROBES = 128
 _FAILED = -1
+# The digits of the largest unsigned integer, or those of the lowest signed one and its sign.
+_LONGEST_NUMERAL = 20
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,9 @@ def text_functions() -> Source:
     module = llvm.Module()
     _have_type(module.function(abi.HAVE_TYPE, I64, [POINTER, I64, I64, I64]))
     _intern(module.function(abi.INTERN, I64, [POINTER]))
+    _format_integers(
+        module.function(abi.FORMAT_INTEGERS, VOID, [POINTER, I64, I64, *[POINTER] * 3])
+    )
     return Source("host", abi.INTERN, str(module))
 
 
@@ -47,6 +52,35 @@ def _have_type(function: Function) -> None:
         with function.when(found.differs_from(wanted), is_rare=True):
             function.finish(0)
     function.finish(1)
+
+
+def _format_integers(function: Function) -> None:
+    """It leaves at once if Python has no memory for a string, which has then set its error."""
+    numbers, count, are_signed, objects, new_string, release = function.arguments
+    characters = function.stack(I8, _LONGEST_NUMERAL)
+    start = function.variable(0)
+
+    def prepend(character: Value) -> None:
+        start.set(start.get() - 1)
+        function.store(function.convert("trunc", character, I8), characters, start.get())
+
+    with function.loop(0, count) as position:
+        start.set(function.constant(I64, _LONGEST_NUMERAL))
+        number = function.load(I64, numbers, position)
+        is_negative = (number < 0) & are_signed.differs_from(0)
+        rest = function.variable(function.select(is_negative, 0 - number, number))
+        with function.forever() as done:
+            prepend(rest.get() % 10 + ord("0"))
+            rest.set(rest.get() // 10)
+            function.leave_if(rest.get().equals(0), done)
+        with function.when(is_negative):
+            prepend(function.constant(I64, ord("-")))
+        length = _LONGEST_NUMERAL - start.get()
+        string = function.call(POINTER, new_string, characters + start.get(), length)
+        with function.when(function.convert("ptrtoint", string, I64).equals(0), is_rare=True):
+            function.finish()
+        function.call(VOID, release, function.load(POINTER, objects, position))
+        function.store(string, objects, position)
 
 
 def _intern(function: Function) -> None:

@@ -21,7 +21,8 @@ def convert(
     if x.dtype is dtype:
         return x
     if dtype is DType.STRING:
-        return b.host("format_numbers", [x], [(dtype, x.shape)])[0]
+        function = "format_floats" if x.dtype.is_float else "format_integers"
+        return b.host(function, [x], [(dtype, x.shape)])[0]
     if x.dtype is DType.STRING:
         parsed = DType.INT64 if dtype.is_integer else DType.FLOAT64
         [x] = b.host("parse_numbers", [x], [(parsed, x.shape)], whole=dtype.is_integer)
