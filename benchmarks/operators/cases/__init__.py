@@ -6,6 +6,7 @@ from benchmarks.operators.cases import (
     elementwise,
     moving,
     other_data,
+    other_forms,
     other_shapes,
     other_types,
     products,
@@ -17,7 +18,7 @@ from benchmarks.operators.cases import (
 
 FAMILIES = (
     *(elementwise, moving, reducing, selecting, vision, products, quantized, control, classical),
-    *(other_shapes, other_types, other_data),
+    *(other_shapes, other_types, other_data, other_forms),
 )
 CASES = {case.name: case for module in FAMILIES for case in module.cases()}
 
