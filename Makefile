@@ -22,7 +22,8 @@ emulate: .venv/dev.stamp
 		tests/codegen/test_kernels.py tests/codegen/test_gpu_kernels.py tests/codegen/test_single_rows.py \
 		tests/codegen/test_decoded_tiles.py tests/codegen/test_elementary.py tests/ops/test_text_models.py \
 		tests/compiler/test_regressions.py tests/compiler/test_selections.py tests/schedule/test_in_place.py \
-		tests/schedule/test_persistent_loops.py tests/schedule/test_lopsided_products.py
+		tests/schedule/test_persistent_loops.py tests/schedule/test_lopsided_products.py \
+		tests/ops/test_determinants.py
 
 conformance: .venv/dev.stamp
 	$(BIN)/pytest -n 2 -m conformance

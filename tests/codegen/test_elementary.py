@@ -123,6 +123,13 @@ def test_float32_angles_near_each_right_angle_up_to_the_large_ones(name, device)
     assert_accurate(name, [x], run(model, {"x": x}, device)[0])
 
 
+@pytest.mark.parametrize("name", ["sin", "cos", "tan"])
+def test_float64_angles_near_right_angles_up_to_the_large_ones(name, device):
+    x = np.arange(1, 700_000) * (math.pi / 2)
+    model = parse(f"(double[N] x) => (double y) {{ y = {name.capitalize()}(x) }}")
+    assert_accurate(name, [x], run(model, {"x": x}, device)[0])
+
+
 def test_large_angles_from_sums_and_beside_small_ones(device):
     graph = """(float[M, 16] x) => (float y, float z) {
         p = MatMul(x, w) y = Sin(p)
@@ -152,6 +159,9 @@ def test_a_long_chain_of_sines_compiles(device):
         "y = Tanh(x)",
         "y = Erf(x)",
         "y = Gelu(x)",
+        "y = Log(x)",
+        "y = Log1p(x)",
+        "y = Softplus(x)",
         "q = Div(x, root) e = Erf(q) y = Add(e, one)",
     ],
 )

@@ -124,6 +124,16 @@ def test_copies_that_are_contiguous_in_most_vectors(device, mode):
     assert_matches_onnxruntime(model, feeds, device, 0, 0)
 
 
+@pytest.mark.parametrize("rows", [1, "N"])
+def test_many_pieces_of_a_long_line(device, rows):
+    widths = 5, 2048, 1, 4100, 37
+    inputs = ", ".join(f"float[{rows}, {x}] x{x}" for x in widths)
+    joined = ", ".join(f"x{x}" for x in widths)
+    model = parse(f"({inputs}) => (float y) {{ y = Concat <axis = 1> ({joined}) }}")
+    feed = {f"x{x}": random(1 if rows == 1 else 3, x, seed=x) for x in widths}
+    assert_matches_onnxruntime(model, feed, device, 0, 0)
+
+
 @pytest.mark.parametrize("node", ["Conv(x, w)", "ConvTranspose <strides = [2, 2]> (x, w)"])
 def test_a_convolution_whose_result_has_its_channels_first(device, node):
     model = parse(

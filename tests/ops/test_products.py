@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from support.engines import assert_matches_onnxruntime, assert_same, open_model, run
 from support.models import parse, random
+
 from lockstep.errors import InvalidArgument, InvalidGraph
 
 
@@ -71,16 +72,3 @@ def test_log_softmax_keeps_a_log_probability_near_zero(device):
     model = parse("(float[3] x) => (float y) { y = LogSoftmax(x) }")
     [y] = run(model, {"x": np.float32([0, -20, -np.inf])}, device)
     assert_same(y, np.float32([-np.exp(-20), -20, -np.inf]), atol=0)
-
-
-@pytest.mark.parametrize(("side", "orders"), [("N", (2, 7, 16, 17, 32, 131)), (1, [1]), (49, [49])])
-def test_determinants_by_panels_are_those_of_plain_elimination(device, side, orders):
-    model = parse(f"(double[B, {side}, {side}] x) => (double y) {{ y = Det(x) }}")
-    runner = open_model(model, device)
-    for order in orders:
-        x = random(150 if order == 7 else 4, order, order).astype(np.float64) / order**0.5
-        np.testing.assert_allclose(runner.run({"x": x})[0], np.linalg.det(x), 1e-10)
-        x[1, -1], x[2, :, order // 2], x[3, -1, order // 3] = x[1, 0], 0, np.nan
-        [y] = runner.run({"x": x})
-        np.testing.assert_array_equal(y, run(model, {"x": x}, "reference")[0])
-        np.testing.assert_array_equal(y[1:4], [0 if order > 1 else x[1, 0, 0], 0, np.nan])

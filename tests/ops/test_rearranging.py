@@ -18,6 +18,15 @@ def test_pad_crops_first_and_takes_pads_from_data(device, mode):
         runner.run({"x": x, "p": np.array([-2, 0, -2, 0])})
 
 
+@pytest.mark.parametrize("pads", [[1, 3, 2, 2], [0, 0, 0, 4], [0, -1, 0, 2]])
+def test_a_line_of_any_length_wraps_by_constant_pads(device, pads):
+    graph = '(float[N, M] x) => (float y) { y = Pad <mode = "wrap"> (x, pads) }'
+    runner = open_model(parse(graph, pads=pads), device)
+    for x in (random(2, 70), random(3, 4), random(2, 3), random(1, 2)):
+        expected = np.pad(x[:, max(-pads[1], 0) :], np.maximum(pads, 0).reshape(2, 2).T, "wrap")
+        assert_same(runner.run({"x": x}), [expected])
+
+
 def test_only_a_constant_can_pad_an_empty_axis(device):
     graph = '(float[N] x) => (float y) {{ y = Pad <pads = [1, 2], value = 4.0, mode = "{}"> (x) }}'
     constant, edge = (open_model(parse(graph.format(x), 7), device) for x in ("constant", "edge"))

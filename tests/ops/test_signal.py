@@ -1,10 +1,8 @@
 import numpy as np
 import pytest
 from support.engines import assert_matches_onnxruntime, assert_same, open_model, relative_error, run
-from support.lowered import lower
 from support.models import parse, random
 
-from lockstep.compiler.ir import primitives as prim
 from lockstep.errors import InvalidArgument
 
 
@@ -62,34 +60,3 @@ def test_mel_weights_and_windows_of_any_size(device):
     )
     feeds = [{"bins": np.array(bins), "n": np.array(n)} for bins, n in [(80, 400), (5, 32)]]
     assert assert_matches_onnxruntime(model, feeds, device).variants.built == 1
-
-
-def test_determinants_of_any_order_pivot(device):
-    runner = open_model(parse("(float[N, M, M] x) => (float y) { y = Det(x) }"), device)
-    swapped_and_singular = np.float32([[[0, 2], [3, 0]], [[0, 1], [0, 5]]])
-    for x in (
-        swapped_and_singular,
-        random(3, 7, 7),
-        random(1, 1, 1),
-        random(2, 0, 0),
-        random(0, 2, 2),
-    ):
-        assert_same(runner.run({"x": x}), [np.linalg.det(x)])
-    assert runner.variants.built == 1
-
-
-@pytest.mark.parametrize("order", [2, 7, 48])
-def test_small_matrices_of_a_fixed_order_take_no_loop(device, order):
-    graph = f"""(double[N, {order}, {order}] x) => (double y, double z) {{
-        y = Det(x) z = com.microsoft.Inverse(x)
-    }}"""
-    model = parse(graph, 18, {"com.microsoft": 1})
-    assert not any(isinstance(step, prim.Barrier) for step in lower(model).primitives)
-    runner = open_model(model, device)
-    for count in (1, 0, 70 if order < 10 else 3):
-        x = random(count, order, order, dtype=np.float64)
-        assert_same(runner.run({"x": x}), [np.linalg.det(x), np.linalg.inv(x)], 1e-9, 1e-11)
-    x[0, 1], x[1, :, 0], x[2, -1, 0] = x[0, 0], 0, np.nan
-    determinants, inverses = runner.run({"x": x})
-    np.testing.assert_array_equal(determinants[:3], [0, 0, np.nan])
-    assert not np.isfinite(inverses[1:3]).any()

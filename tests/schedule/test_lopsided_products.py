@@ -103,6 +103,22 @@ def test_a_filter_of_an_image_is_a_window(device, channels, filters):
     assert_matches_onnxruntime(model, feeds, device, 0, 0)
 
 
+@pytest.mark.parametrize(("groups", "plane"), [(1, "H, W"), (3, "17, 19"), (3, "H, W")])
+def test_a_lone_pointwise_convolution_keeps_its_channels_first(groups, plane):
+    def model(more):
+        graph = f"""(float[N, {groups * 7}, {plane}] x) => (float y) {{
+            sums = Conv <group = {groups}> (x, w, b)  y = {more}
+        }}"""
+        weights = {"w": whole(18, 7, 1, 1), "b": whole(18), "v": whole(9, 18, 3, 3)}
+        return parse(graph, **weights)
+
+    assert "planar_product" not in rules_for(model("Conv(sums, v)"), "cpu")
+    assert "planar_product" in rules_for(model("Relu(sums)"), "cpu")
+    planes = [(17, 19), (1, 1), (40, 3)] if plane == "H, W" else [(17, 19)]
+    feeds = [{"x": whole(2, groups * 7, *x)} for x in planes]
+    assert_matches_onnxruntime(model("Relu(sums)"), feeds, "cpu", 0, 0)
+
+
 @pytest.mark.parametrize("at_end", [False, True])
 def test_filters_that_share_their_lines_read_no_padding(at_end):
     graph = """(float[N, 2, 2, W] x) => (float y) {

@@ -156,6 +156,13 @@ def test_split_weights_stay_within_the_spare_memory(monkeypatch):
     assert [x.name for x in products_in(compile_for(model, target))] == ["split-tf32x3", "tf32x3"]
 
 
+@pytest.mark.parametrize(("rows", "name"), [(1, "tf32x3"), ("N", "split-tf32x3")])
+def test_weights_for_a_single_row_are_not_split(monkeypatch, rows, name):
+    monkeypatch.setattr("lockstep.compiler.codegen.toolchain.compile_cubins", lambda *_: [])
+    model = parse(f"(float[{rows}, 512] x) => (float y) {{ y = MatMul(x, w) }}", w=random(512, 512))
+    assert [x.name for x in products_in(compile_for(model, gpu_target(80)))] == [name]
+
+
 # A new format, as docs/architecture.md shows it.
 QUARTERS = Format(
     "quarters",

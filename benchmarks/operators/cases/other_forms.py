@@ -195,7 +195,8 @@ def _chains():
     yield several(
         "MessagePassing",
         """sent = Gather(x, sources) weighted = Mul(sent, strengths) shape = Shape(weighted)
-        targets = Expand(column, shape) y = ScatterElements <reduction = "add"> (x, targets, weighted)""",
+        targets = Expand(column, shape)
+        y = ScatterElements <reduction = "add"> (x, targets, weighted)""",
         x=normal(20000, 32),
         sources=integers(200000, below=20000),
         strengths=uniform(200000, 1),
@@ -205,7 +206,10 @@ def _chains():
         "Roll",
         "a = Slice(x, cut, end, axes) b = Slice(x, start, cut, axes) y = Concat <axis = 2> (a, b)",
         x=normal(4, 56, 56, 96),
-        **{"start": [0], "cut": [3], "end": [1 << 30], "axes": [2]},
+        start=[0],
+        cut=[3],
+        end=[1 << 30],
+        axes=[2],
     )
     yield several(
         "Unfold",

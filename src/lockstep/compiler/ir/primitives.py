@@ -21,8 +21,6 @@ MOST_SORTED = (1 << 31) - 1
 COMPACTED_CHUNK = 1024
 # The rows of the state of a `Recurrence`, which a warp holds in its registers.
 DEEPEST_STATE = 1024
-# Two copies of a matrix of this order fit any card's shared memory.
-_LARGEST_SMALL_ORDER = 48
 
 
 @dataclass(frozen=True, eq=False)
@@ -186,15 +184,11 @@ class Recurrence(Compute):
 class Eliminate(Compute):
     """Gaussian elimination with partial pivoting, of float64 `matrices` `[N, order, order]`.
 
-    The output is their determinants, or their inverses if it `inverts`, which takes a small order.
+    The output is their inverses if it `inverts`, and else their determinants.
     """
 
     matrices: Tensor
     inverts: bool
-
-
-def is_small_order(order: Size) -> bool:
-    return isinstance(order, int) and 1 < order <= _LARGEST_SMALL_ORDER
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,6 +10,7 @@ from lockstep.compiler.ir.sizes import Index, loop_indices
 from lockstep.compiler.ir.traversal import inline_all, loads_in, replace
 from lockstep.compiler.schedule.kernels import estimate, variables
 from lockstep.compiler.schedule.operands import Drafts
+from lockstep.program.target import CudaTarget
 
 _FEWEST_CHANNELS = 16
 # A copy with the channels last pays off once each pixel is read about so often.
@@ -40,6 +41,8 @@ def _with_channels_last(step: prim.Map | prim.Reduce, drafts: Drafts) -> Expr:
     sampled = [x for x in loads_in(step.body) if x.tensor.data is None and _is_sampled(x)]
     if not sampled or any(x.tensor is not sampled[0].tensor for x in sampled):
         return step.body
+    if isinstance(drafts.target, CudaTarget) and _copies_columns(step, drafts):
+        return step.body
     image, channel = sampled[0].tensor, sampled[0].at[1]
     points = step.output.size * sizes.product(getattr(step, "extents", ()))
     is_much_read = len(sampled) * estimate(points) >= _READS_FOR_A_COPY * estimate(image.size)
@@ -52,6 +55,14 @@ def _with_channels_last(step: prim.Map | prim.Reduce, drafts: Drafts) -> Expr:
     if not drafts.ledger.allow("sample_channels_last", step.origins):
         return step.body
     return inline_channels_last(step.body, image, drafts, step.origins)
+
+
+def _copies_columns(step: prim.Map | prim.Reduce, drafts: Drafts) -> bool:
+    """Whether it only picks within lines, for a result whose lines are bound to be contiguous."""
+    if not (isinstance(step, prim.Map) and isinstance(step.body, Load)):
+        return False
+    are_lines_kept = all(isinstance(x, Index | int) for x in step.body.at[:-1])
+    return are_lines_kept and step.output in drafts.layouts
 
 
 def inline_channels_last(

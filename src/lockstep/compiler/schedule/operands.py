@@ -38,6 +38,7 @@ class Drafts:
 
     context: Context
     layouts: Layouts
+    convolutions: int = 0
     kernels: list[Kernel] = dataclasses.field(default_factory=list)
     definitions: dict[Tensor, LoopKernel] = dataclasses.field(default_factory=dict)
     operands: set[Tensor] = dataclasses.field(default_factory=set)

@@ -1,11 +1,16 @@
-"""Convolutions whose groups have too few filters to fill a vector or a tile."""
+"""Convolutions whose groups have too few filters or channels for the usual tiles."""
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import primitives as prim
+from lockstep.compiler.ir import sizes
+from lockstep.compiler.ir.expressions import Tensor
 from lockstep.compiler.ir.sizes import loop_indices
 from lockstep.compiler.schedule.cpu.tiles import lanes_of
+from lockstep.compiler.schedule.kernels import estimate
 from lockstep.compiler.schedule.lookups import inline_channels_last
 from lockstep.compiler.schedule.operands import Drafts
 from lockstep.dtypes import DType
@@ -15,6 +20,8 @@ from lockstep.program.target import CpuTarget, Target
 _DEEPEST_IN_ANY_LAYOUT = 4
 # A filter of an image, such as a blur, takes and gives at most so many channels.
 _MOST_COLOURS = 4
+# In a shorter sum, two changes of layout take as long as the products.
+_DEEPEST_ON_PLANES, _FEWEST_PIXELS = 32, 256
 
 
 def as_window(step: prim.Conv, drafts: Drafts) -> list[prim.Compute] | None:
@@ -43,6 +50,35 @@ def as_window(step: prim.Conv, drafts: Drafts) -> list[prim.Compute] | None:
     return [
         prim.Reduce(step.output, "add", extents, product, is_convolution=True, origins=step.origins)
     ]
+
+
+def on_planes(step: prim.Conv, drafts: Drafts) -> list[prim.Compute] | None:
+    """Rewrites a shallow pointwise convolution as its weights times a matrix of whole planes.
+
+    That keeps the channels first, which is best where no other convolution wants them last.
+    """
+    (filters, depth, *window), (count, _, *plane) = step.weights.shape, step.image.shape
+    is_pointwise = {*window, *step.strides} == {1} and set(step.pads) == {0}
+    is_pointwise &= step.output.shape[2:] == tuple(plane) and step.output.dtype is DType.FLOAT32
+    pixels, width = sizes.product(plane), filters // step.groups
+    is_shallow = 0 < sizes.high(depth) <= _DEEPEST_ON_PLANES and estimate(pixels) >= _FEWEST_PIXELS
+    is_alone = drafts.convolutions == 1 and isinstance(drafts.target, CpuTarget)
+    if not (is_pointwise and is_shallow and is_alone and step.weights.data is not None):
+        return None
+    if not drafts.ledger.allow("planar_product", step.origins):
+        return None
+    weights = step.weights.data.reshape(1, step.groups, -1, sizes.high(depth))
+    left = Tensor(f"{step.output}.weights", step.weights.dtype, weights.shape, weights)
+    right = Tensor(f"{step.output}.planes", step.image.dtype, (count, step.groups, depth, pixels))
+    sums = Tensor(f"{step.output}.sums", DType.FLOAT32, (count, step.groups, width, pixels))
+    sample, group, channel, pixel = loop_indices(right.shape)
+    source = step.image[
+        sample, group * depth + channel, *sizes.unflatten_index(pixel, tuple(plane))
+    ]
+    sample, output, *position = loop_indices(step.output.shape)
+    result = sums[sample, output // width, output % width, sizes.flatten_index(position, plane)]
+    parts = prim.Map(right, source), prim.MatMul(sums, left, right), prim.Map(step.output, result)
+    return [replace(part, origins=step.origins) for part in parts]
 
 
 def _is_thin(step: prim.Conv, width: int, depth: int, target: Target) -> bool:

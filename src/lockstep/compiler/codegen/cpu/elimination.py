@@ -4,23 +4,27 @@ from __future__ import annotations
 
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cpu.frame import Frame
-from lockstep.compiler.codegen.llvm.blocked_lu import (
-    BlockedLu,
+from lockstep.compiler.codegen.llvm.blocked_elimination import (
     Crew,
+    eliminate_in_panels,
     matrix_elements,
     panel_elements,
 )
 from lockstep.compiler.codegen.llvm.builder import DOUBLE
-from lockstep.compiler.codegen.llvm.elimination import Elimination, Share, working_elements
+from lockstep.compiler.codegen.llvm.elimination import (
+    Elimination,
+    Share,
+    is_small,
+    working_elements,
+)
 from lockstep.compiler.ir import sizes
-from lockstep.compiler.ir.primitives import is_small_order
 from lockstep.compiler.schedule.cpu.tiles import lanes_of
 from lockstep.compiler.schedule.kernels import EliminationKernel, volume
 from lockstep.dtypes import DType
 
 
 def build_elimination(frame: Frame, kernel: EliminationKernel) -> Built:
-    return (_build_small if is_small_order(kernel.order) else _build_blocked)(frame, kernel)
+    return (_build_small if is_small(kernel) else _build_blocked)(frame, kernel)
 
 
 def _build_small(frame: Frame, kernel: EliminationKernel) -> Built:
@@ -36,6 +40,6 @@ def _build_blocked(frame: Frame, kernel: EliminationKernel) -> Built:
     crew, elements = Crew(lanes=lanes_of(frame.target, DType.FLOAT64)), matrix_elements(kernel)
     panel = frame.function.offset(frame.scratch, DOUBLE, frame.scope.size(elements))
     with frame.tasks_over(kernel.batch) as (matrix, _):
-        BlockedLu(matrix, kernel, crew, frame.scratch, panel).emit()
+        eliminate_in_panels(matrix, kernel, crew, frame.scratch, panel)
     work = volume(kernel.axes) * (8 + kernel.order // 4)
     return frame.built(work, (elements + panel_elements(kernel)) * DType.FLOAT64.itemsize)

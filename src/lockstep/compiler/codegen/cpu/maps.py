@@ -30,6 +30,8 @@ _SPAN = 2048
 # In a transposition, the lines that one task gathers from stay cached for the next ones.
 _TRANSPOSING_SPAN = 128
 _MOST_PIECES, _MOST_ARMS = 48, 6
+# Along a longer axis than a span, the masked loads of so many pieces cost little.
+_MOST_MASKED_PIECES = 3
 # Where short lines change places, a task reads so many that are neighbours.
 _LONGEST_SHORT_LINE_BYTES, _LINES_IN_A_RUN = 1024, 16
 # An expression of more instructions than this waits for their latency.
@@ -153,8 +155,8 @@ def _emit_lines(frame: Frame, kernel: LoopKernel, along: Index) -> None:
 
 
 def _cuts(value: Expr, axis: Index) -> list[int] | None:
-    """Where tests of a short axis change their outcome, as those of a Concat do, and its ends."""
-    if not isinstance(axis.extent, int) or axis.extent > _SPAN:
+    """Where tests of a fixed axis change their outcome, as those of a Concat do, and its ends."""
+    if not isinstance(axis.extent, int):
         return None
     cuts = {0, axis.extent}
     for node in postorder([value]):
@@ -166,17 +168,28 @@ def _cuts(value: Expr, axis: Index) -> list[int] | None:
                 cut = slack + axis + 1 if sizes.stride_along(slack, axis) == -1 else axis - slack
                 if isinstance(cut, int) and 0 < cut < axis.extent:
                     cuts.add(cut)
-    return sorted(cuts) if 1 < len(cuts) - 1 <= _MOST_PIECES else None
+    masked = _MOST_MASKED_PIECES if axis.extent > _SPAN else 1
+    return sorted(cuts) if masked < len(cuts) - 1 <= _MOST_PIECES else None
 
 
 def _emit_pieces(frame: Frame, kernel: LoopKernel, cuts: list[int]) -> None:
     """Between two cuts the tests are decided, which leaves plain loads."""
     *outer, last = kernel.rows
-    with frame.tasks_over(outer) as (scope, _):
-        for start, stop in itertools.pairwise(cuts):
-            axis = Index("piece", stop - start)
-            piece = substitute_in(kernel, {last: start + axis})
-            _emit_run(scope.at([]), piece, axis)
+    axes = [Index("piece", stop - start) for start, stop in itertools.pairwise(cuts)]
+    pieces = [
+        (substitute_in(kernel, {last: x + start}), x) for start, x in zip(cuts, axes, strict=False)
+    ]
+    if cuts[-1] <= _SPAN:
+        with frame.tasks_over(outer) as (scope, _):
+            for piece, axis in pieces:
+                _emit_run(scope.at([]), piece, axis)
+        return
+    counts = (sizes.high(sizes.ceil_divide(axis.extent, _SPAN)) for axis in axes)
+    firsts = list(itertools.accumulate(counts, initial=0))
+    with frame.tasks_over(outer, firsts[-1]) as (scope, [task]):
+        for (piece, axis), (first, end) in zip(pieces, itertools.pairwise(firsts), strict=True):
+            with frame.function.when((task >= first) & (task < end)):
+                _emit_run(scope.at([]), piece, axis, frame.span(task - first, _SPAN, axis))
 
 
 def _has_short_tuples(kernel: LoopKernel) -> bool:

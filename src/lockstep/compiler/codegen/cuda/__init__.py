@@ -68,7 +68,7 @@ def _build(request: Request) -> list[Built]:
         case kernels.PersistentKernel():
             return [build_persistent(request, kernel)]
         case kernels.EliminationKernel():
-            return [build_elimination(request, kernel)]
+            return build_elimination(request, kernel)
         case kernels.WalkKernel():
             return [build_walk(request, kernel)]
         case kernels.ScanKernel():

@@ -1,4 +1,4 @@
-"""The divisions in float32 activations, correctly rounded and yet without a branch.
+"""The divisions in float32 activations and logarithms, correctly rounded and yet without a branch.
 
 The assembler tests each division for extreme operands. Those branches make a thread's divisions
 wait for each other, and an epilogue has too few warps to hide that. An activation's operands are
@@ -11,6 +11,7 @@ import math
 
 from lockstep.compiler.codegen.cuda.approximations import under_one_plus
 from lockstep.compiler.codegen.elementary.floats import clamp, fma
+from lockstep.compiler.codegen.elementary.logarithm import log, log1p
 from lockstep.compiler.codegen.elementary.sigmoidal import SINGLE_ERF, SINGLE_TANH
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir.expressions import Apply, Const, Expr
@@ -49,10 +50,14 @@ def _in_activation(node: Expr) -> Expr:
         ):
             return _inverse_from_one_on(divisor)
         case Apply(name="erf" | "tanh", operands=(x,)):
-            dividend, divisor = (SINGLE_ERF if node.name == "erf" else SINGLE_TANH).fraction(x)
-            inverse = _refined(divisor, ex.apply("rough_inverse", divisor))
-            return _corrected(dividend, divisor, inverse)
+            return _quotient(*(SINGLE_ERF if node.name == "erf" else SINGLE_TANH).fraction(x))
+        case Apply(name="log" | "log1p", operands=(x,)):
+            return (log if node.name == "log" else log1p)(x, _quotient)
     return node
+
+
+def _quotient(dividend: Expr, divisor: Expr) -> Expr:
+    return _corrected(dividend, divisor, _refined(divisor, ex.apply("rough_inverse", divisor)))
 
 
 def _refined(divisor: Expr, inverse: Expr) -> Expr:

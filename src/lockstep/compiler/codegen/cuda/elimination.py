@@ -4,20 +4,25 @@ from __future__ import annotations
 
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cuda.frame import Frame
-from lockstep.compiler.codegen.cuda.geometry import WARP
+from lockstep.compiler.codegen.cuda.geometry import WARP, choose_by
 from lockstep.compiler.codegen.cuda.request import Request
-from lockstep.compiler.codegen.llvm.blocked_lu import (
-    BlockedLu,
+from lockstep.compiler.codegen.llvm.blocked_elimination import (
     Crew,
     Stride,
+    eliminate_in_panels,
     matrix_elements,
     panel_elements,
 )
 from lockstep.compiler.codegen.llvm.builder import DOUBLE, Value
-from lockstep.compiler.codegen.llvm.elimination import Elimination, Share, working_elements
+from lockstep.compiler.codegen.llvm.elimination import (
+    Elimination,
+    Share,
+    is_small,
+    working_elements,
+)
 from lockstep.compiler.codegen.llvm.folds import at_position
 from lockstep.compiler.ir import sizes
-from lockstep.compiler.ir.primitives import is_small_order
+from lockstep.compiler.ir.sizes import Size
 from lockstep.compiler.schedule.kernels import EliminationKernel, volume
 from lockstep.dtypes import DType
 
@@ -25,8 +30,11 @@ _THREADS, _BLOCKED_THREADS = 256, 512
 _MOST_SHARED_ELEMENTS, _REGISTERS = 6000, 128
 
 
-def build_elimination(request: Request, kernel: EliminationKernel) -> Built:
-    return (_build_small if is_small_order(kernel.order) else _build_blocked)(request, kernel)
+def build_elimination(request: Request, kernel: EliminationKernel) -> list[Built]:
+    if is_small(kernel):
+        return [_build_small(request, kernel)]
+    ways = choose_by(kernel.order, [(WARP, WARP)], _BLOCKED_THREADS)
+    return [_build_blocked(request, kernel, threads, chosen) for chosen, threads in ways]
 
 
 def _build_small(request: Request, kernel: EliminationKernel) -> Built:
@@ -53,9 +61,11 @@ def _build_small(request: Request, kernel: EliminationKernel) -> Built:
     return frame.built(blocks)
 
 
-def _build_blocked(request: Request, kernel: EliminationKernel) -> Built:
+def _build_blocked(
+    request: Request, kernel: EliminationKernel, threads: int, chosen: Size
+) -> Built:
     """A block takes one matrix after the other into its own part of scratch memory."""
-    frame, count = Frame(request, _BLOCKED_THREADS), volume(kernel.batch)
+    frame, count = Frame(request, threads), volume(kernel.batch)
     function, size = frame.function, frame.scope.size
     function.allow_registers(_REGISTERS)
     elements = matrix_elements(kernel) + panel_elements(kernel)
@@ -66,8 +76,10 @@ def _build_blocked(request: Request, kernel: EliminationKernel) -> Built:
         panel = function.offset(memory, DOUBLE, size(matrix_elements(kernel)))
     with frame.pieces(count) as position:
         matrix = at_position(frame.scope, kernel.batch, position)
-        BlockedLu(matrix, kernel, _whole_block(frame), memory, panel).emit()
-    blocks = sizes.minimum(count, request.target.multiprocessors)
+        eliminate_in_panels(matrix, kernel, _whole_block(frame), memory, panel)
+    blocks = (
+        sizes.minimum(count, request.target.multiprocessors * _BLOCKED_THREADS // threads) * chosen
+    )
     return frame.built(blocks, scratch=blocks * elements * DType.FLOAT64.itemsize, spreads=True)
 
 

@@ -125,6 +125,14 @@ class Frame:
         """
         return self.function.convert("trunc", self._follows >> 1, I32) + number
 
+    def held(self, array: Value) -> Value:
+        """The address of a shared array, which `ptxas` would else derive anew at each use.
+
+        From Hopper on, that reads a slow special register. What a shuffle gives, it has to keep.
+        """
+        address = self.exchange(self.function.convert("ptrtoint", array, I64), 1)
+        return self.function.convert("inttoptr", address, array.type)
+
     def barrier(self) -> None:
         self.function.call(
             llvm.VOID, "llvm.nvvm.barrier.cta.sync.aligned.all", llvm.constant(I32, 0)

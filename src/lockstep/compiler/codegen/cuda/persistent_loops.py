@@ -53,7 +53,8 @@ class _Loop:
     def __init__(self, frame: Frame, kernel: PersistentKernel) -> None:
         assert isinstance(kernel.state, Load)
         self._frame, self._function, self._kernel = frame, frame.function, kernel
-        self._state, self._shared = kernel.state, frame.shared(FLOAT, kernel.phases.sets[-1].stop)
+        self._state = kernel.state
+        self._shared = frame.held(frame.shared(FLOAT, kernel.phases.sets[-1].stop))
         self._phases = [list(map(self._round, self._split(x))) for x in kernel.phases.sets]
 
     def _split(self, units: range) -> list[range]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import operator
+from collections.abc import Callable
 
 from lockstep.compiler.codegen.elementary.floats import (
     as_bits,
@@ -16,6 +18,8 @@ from lockstep.compiler.codegen.elementary.floats import (
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir.expressions import Expr, Operand
 from lockstep.dtypes import DType
+
+Division = Callable[[Expr, Expr], Expr]
 
 # Beyond this, one is lost beside `x` in either type, and `x * x` still fits a float32.
 _HUGE = 2.0**56
@@ -32,13 +36,13 @@ def split_exponent(x: Expr) -> tuple[Expr, Expr]:
     return significand, ex.select(subnormal, count - layout.mantissa, count)
 
 
-def _log_plus(x: Expr, correction: Operand) -> Expr:
+def _log_plus(x: Expr, correction: Operand, divide: Division) -> Expr:
     """`log(x) + correction`, the latter being added before the last rounding."""
     significand, count = split_exponent(x)
     high, low = layout_of(x).ln2
     # log(1 + f) = 2 atanh(s) with s = f / (2 + f), and 2s = f - f*s, whose first term is exact.
     excess = significand - 1
-    ratio = excess / (excess + 2)
+    ratio = divide(excess, excess + 2)
     square = ratio * ratio
     series = polynomial(square, [2 / n for n in range(3, 11 if is_single(x) else 23, 2)])
     small = fma(ratio, fma(square, series, -excess), fma(count, low, correction))
@@ -47,14 +51,14 @@ def _log_plus(x: Expr, correction: Operand) -> Expr:
     return ex.select((x > 0) & (x < math.inf), result, special)
 
 
-def log(x: Expr) -> Expr:
-    return _log_plus(x, 0)
+def log(x: Expr, divide: Division = operator.truediv) -> Expr:
+    return _log_plus(x, 0, divide)
 
 
-def log1p(x: Expr) -> Expr:
+def log1p(x: Expr, divide: Division = operator.truediv) -> Expr:
     rounded = x + 1
     lost = x - (rounded - 1)
-    return ex.select(ex.equal(rounded, 1), x, _log_plus(rounded, lost / rounded))
+    return ex.select(ex.equal(rounded, 1), x, _log_plus(rounded, divide(lost, rounded), divide))
 
 
 def _area(x: Expr, less_one: Expr) -> Expr:

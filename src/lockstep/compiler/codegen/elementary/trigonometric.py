@@ -35,10 +35,7 @@ def _tangent_after(count: Expr, rest: Expr) -> Expr:
 
 
 def _of_magnitude(function: Callable[[Expr, Expr], Expr], x: Expr) -> Expr:
-    for_any_angle = function(*quarter_turns(x))
-    if not is_single(x):
-        return for_any_angle
-    return ex.apply("unless_nan", function(*few_quarter_turns(x)), for_any_angle)
+    return ex.apply("unless_nan", function(*few_quarter_turns(x)), function(*quarter_turns(x)))
 
 
 def sin(x: Expr) -> Expr:

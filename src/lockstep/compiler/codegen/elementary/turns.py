@@ -23,11 +23,18 @@ from lockstep.dtypes import DType, integer_type
 
 _PRECISION = 1400
 _WINDOW = 3
-# Three float32 numbers whose sum is pi/2, closely enough for all angles up to a moderate one.
-_QUARTER_TURN = (1.5707963705062866, -4.371138828673793e-08, -1.7151245100058819e-15)
-_MODERATE = 2.0**17
-# The last place of this float32 is worth one, so adding it rounds to a whole number.
-_ANCHOR = 1.5 * 2**23
+# Numbers whose sum is pi/2, closely enough for all angles up to a moderate one. The first three in
+# float64 have 33 bits, so their products with a count of turns are exact.
+_QUARTER_TURN = {
+    DType.FLOAT32: (1.5707963705062866, -4.371138828673793e-08, -1.7151245100058819e-15),
+    DType.FLOAT64: (
+        1.5707963267341256,
+        6.077100506303966e-11,
+        2.0222662487111665e-21,
+        8.4784276603689e-32,
+    ),
+}
+_MODERATE = {DType.FLOAT32: 2.0**17, DType.FLOAT64: 2.0**20}
 
 
 def _scaled_arccot(x: int) -> int:
@@ -97,9 +104,11 @@ def quarter_turns(x: Expr) -> tuple[Expr, Expr]:
 
 
 def few_quarter_turns(x: Expr) -> tuple[Expr, Expr]:
-    """Like `quarter_turns`, for float32. The rest is NaN for an angle that is too large."""
-    rest = ex.select(abs(x) <= _MODERATE, abs(x), math.nan)
-    anchored = fma(rest, 2 / math.pi, _ANCHOR)
-    for part in _QUARTER_TURN:
-        rest = fma(anchored - _ANCHOR, -part, rest)
+    """Like `quarter_turns`, but the rest is NaN for an angle that is too large."""
+    # Its last place is worth one, so adding it rounds to a whole number.
+    anchor = 1.5 * 2.0 ** layout_of(x).mantissa
+    rest = ex.select(abs(x) <= _MODERATE[x.dtype], abs(x), math.nan)
+    anchored = fma(rest, 2 / math.pi, anchor)
+    for part in _QUARTER_TURN[x.dtype]:
+        rest = fma(anchored - anchor, -part, rest)
     return as_bits(anchored, signed=False), rest

@@ -12,6 +12,9 @@ from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.schedule.kernels import EliminationKernel
 
+# Two copies of such a matrix fit any card's shared memory.
+_LARGEST_ORDER = 48
+
 
 @dataclass(frozen=True)
 class Share:
@@ -31,6 +34,10 @@ class _Pivot:
     k: Value
     row: Value
     value: Value
+
+
+def is_small(kernel: EliminationKernel) -> bool:
+    return isinstance(kernel.order, int) and 1 < kernel.order <= _LARGEST_ORDER
 
 
 def working_elements(kernel: EliminationKernel) -> int:

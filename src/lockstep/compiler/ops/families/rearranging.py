@@ -55,6 +55,8 @@ def _pad(
     shape = [n + before + after for n, (before, after) in zip(x.shape, margins, strict=True)]
     fits = ex.all_of(ex.at_most(0, extent) for extent in shape)
     b.require(fits, "the pads {} remove more than the shape {} has", tuple(pads), x.shape)
+    if mode == "wrap" and x.rank and _wraps_once(b, x.shape[-1], *margins[-1]):
+        x, margins = _with_wrapped_lines(b, x, *margins[-1]), [*margins[:-1], (0, 0)]
 
     def constant(*at: Size) -> Expr:
         source = tuple(index - before for index, (before, _) in zip(at, margins, strict=True))
@@ -67,6 +69,24 @@ def _pad(
 
     extents = [sizes.maximum(extent, 0) for extent in shape]
     return b.map(x.dtype, extents, constant if mode == "constant" else continued)
+
+
+def _wraps_once(b: Builder, length: Size, before: Size, after: Size) -> bool:
+    """Only asked of a free length, by which a division is slow."""
+    if isinstance(length, int) or not (isinstance(before, int) and isinstance(after, int)):
+        return False
+    if min(before, after) < 0 or before + after == 0 or b.varies(length):
+        return False
+    return b.assume(ex.at_most(max(before, after), length))
+
+
+def _with_wrapped_lines(b: Builder, x: Tensor, before: Size, after: Size) -> Tensor:
+    def piece(start: Size, length: Size) -> Tensor:
+        return b.map(x.dtype, (*x.shape[:-1], length), lambda *at: x[*at[:-1], start + at[-1]])
+
+    return views.concatenate(
+        b, [piece(x.shape[-1] - before, before), x, piece(0, after)], x.rank - 1
+    )
 
 
 def _continued_index(

@@ -72,19 +72,26 @@ def few_rows(kernel: ContractionKernel, streamed: Operand, target: Target) -> in
     return MMA_ROWS * _MOST_MMA_PASSES if suits_mma(kernel, streamed, target) else _MOST_FMA_PASSES
 
 
+def _is_worth_streaming(kernel: ContractionKernel) -> bool:
+    depth, is_float = kernel.depth.extent, kernel.product.accumulator is DType.FLOAT32
+    if not isinstance(depth, int) or depth < _SHORTEST_DEPTH or depth % VECTOR_BYTES:
+        return False
+    is_large = sizes.high(kernel.column.extent) * depth >= _FEWEST_WEIGHTS
+    return is_float and is_large and kernel.name == "matmul" and has_many_rows(kernel, 1) != 1
+
+
+def always_streams(kernel: ContractionKernel) -> bool:
+    return _is_worth_streaming(kernel) and has_many_rows(kernel, 1) == 0
+
+
 def with_matvec(kernel: ContractionKernel, drafts: Drafts) -> ContractionKernel:
     """For one row, and a large matrix of floats whose depth is contiguous."""
-    depth, right = kernel.depth.extent, kernel.right.loads[0]
-    is_float = kernel.product.accumulator is DType.FLOAT32
-    if not (is_float and isinstance(right, Load) and kernel.name == "matmul"):
+    right = kernel.right.loads[0]
+    if not (_is_worth_streaming(kernel) and isinstance(right, Load)):
         return kernel
     if kernel.batch and right.tensor.data is None:
         return kernel
-    if not isinstance(depth, int) or depth < _SHORTEST_DEPTH or depth % VECTOR_BYTES:
-        return kernel
     is_contiguous = sizes.stride_along(drafts.layouts.offset(right), kernel.depth) == 1
-    is_large = sizes.high(kernel.column.extent) * depth >= _FEWEST_WEIGHTS
-    is_wanted = is_contiguous and is_large and has_many_rows(kernel, 1) != 1
-    if not (is_wanted and drafts.ledger.allow("matvec", kernel.origins)):
+    if not (is_contiguous and drafts.ledger.allow("matvec", kernel.origins)):
         return kernel
     return MatVecKernel(**vars(kernel), streamed=kernel.right, few_rows=1)

@@ -12,7 +12,7 @@ from lockstep.compiler.schedule import formats
 from lockstep.compiler.schedule.block_formats import BlockFormat
 from lockstep.compiler.schedule.context import Context
 from lockstep.compiler.schedule.cpu.integers import copied_into
-from lockstep.compiler.schedule.cuda.matvec import with_matvec
+from lockstep.compiler.schedule.cuda.matvec import always_streams, with_matvec
 from lockstep.compiler.schedule.cuda.row_major import with_transposed_copy
 from lockstep.compiler.schedule.formats import (
     BFLOAT16,
@@ -125,7 +125,9 @@ def with_product(kernel: ContractionKernel, drafts: Drafts) -> ContractionKernel
     site = replace(
         _site(replace(kernel, left=left), drafts.context), right=(Contents(dtype, values=values),)
     )
-    product = first_fit(PRODUCTS, site, drafts.context)
+    # Split weights would only double the bytes that a single row has to wait for.
+    table = [x for x in PRODUCTS if not (x.right is formats.TF32_PAIR and always_streams(kernel))]
+    product = first_fit(table, site, drafts.context)
     # Rounding waits until fusion has shown which kernels stay wide.
     is_packed = product.precision is None and product.right is not kernel.product.right
     stored = product.right if is_packed else formats.plain(dtype)
