@@ -198,6 +198,26 @@ def test_many_elements_with_indices_of_their_own_apply_in_order(device, shape, c
             runner.run({"x": x, "at": at, "new": new})
 
 
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_many_rows_with_indices_of_their_own_apply_in_order(device, axis):
+    graph = f"""(float[A, B, C] x, int64[D, E, F] at, float[D, E, F] new) => (float y) {{
+        y = ScatterElements<axis = {axis}, reduction = "add">(x, at, new)
+    }}"""
+    runner = open_model(parse(graph), device)
+    # Several rows in a chunk, a row in several chunks, and fewer rows than a tile has.
+    for rows, slots, count in [((9, 31), 21, 21), ((2, 3), 9000, 1500), ((1, 2), 700, 2047)]:
+        x, new = (random(*np.insert(rows, axis, n)) for n in (slots, count))
+        for spread in (slots, 3):
+            at = integers(2 * spread, *new.shape) - spread
+            places = list(np.indices(at.shape))
+            places[axis] = at
+            expected = scattered_in_order(x, tuple(places), new, "add")
+            assert_equal(runner.run({"x": x, "at": at, "new": new}), [expected])
+    at[-1, -1, -1] = slots
+    with pytest.raises(InvalidArgument, match=f"index {slots} is out of range"):
+        runner.run({"x": x, "at": at, "new": new})
+
+
 @pytest.mark.parametrize("kind", ["float", "double", "int8", "bool"])
 @pytest.mark.parametrize("reduction", ["add", "mul", "min"])
 def test_few_slots_with_many_updates_apply_in_order(device, kind, reduction):

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from fuzzing.trial import fenced
 from support.engines import (
     assert_matches_onnxruntime,
     assert_same,
@@ -132,6 +133,37 @@ def test_many_pieces_of_a_long_line(device, rows):
     model = parse(f"({inputs}) => (float y) {{ y = Concat <axis = 1> ({joined}) }}")
     feed = {f"x{x}": random(1 if rows == 1 else 3, x, seed=x) for x in widths}
     assert_matches_onnxruntime(model, feed, device, 0, 0)
+
+
+@pytest.mark.parametrize("inner", ["", ", 3"])
+@pytest.mark.parametrize("at_end", [False, True])
+def test_pieces_of_any_length_are_read_only_within(inner, at_end):
+    graph = f"""(float[N, A{inner}] a, float[N, B{inner}] b, float[N, C{inner}] c) => (float y) {{
+        joined = Concat <axis = 1> (a, b, c)  y = Neg(joined)
+    }}"""
+    runner = open_model(parse(graph), "cpu")
+    for lengths in [(5, 2049, 1), (0, 3, 0), (4100, 0, 17), (0, 0, 0), (1, 1, 1)]:
+        pieces = [random(2, x, *[3] * bool(inner), seed=x) for x in lengths]
+        feed = {name: fenced(x, at_end) for name, x in zip("abc", pieces, strict=True)}
+        np.testing.assert_array_equal(runner.run(feed)[0], -np.concatenate(pieces, 1), strict=True)
+
+
+@pytest.mark.parametrize(
+    "node", ["Softmax(x)", "LogSoftmax(x)", "Hardmax(x)", "LayerNormalization(x, g)"]
+)
+def test_short_rows_in_blocks(device, node):
+    model = parse(f"(float[2, N, 49] x) => (float y) {{ y = {node} }}", g=random(49))
+    assert_matches_onnxruntime(model, [{"x": random(2, n, 49)} for n in (1, 8, 37)], device)
+
+
+@pytest.mark.parametrize(("side", "pad"), [(2, 1), (3, 0), (3, 1), (5, 2), (8, 0)])
+@pytest.mark.parametrize("operator", ["MaxPool", "AveragePool"])
+def test_windows_that_only_touch(operator, side, pad):
+    form = f"kernel_shape = {[side] * 2}, strides = {[side] * 2}, pads = {[pad] * 4}"
+    model = parse(f"(float[1, 3, H, W] x) => (float y) {{ y = {operator} <{form}> (x) }}")
+    sizes = (8, 8), (41, 99), (9, 1100)
+    feeds = [{"x": fenced(random(1, 3, *x), end)} for x in sizes for end in (False, True)]
+    assert_matches_onnxruntime(model, feeds, "cpu")
 
 
 @pytest.mark.parametrize("node", ["Conv(x, w)", "ConvTranspose <strides = [2, 2]> (x, w)"])

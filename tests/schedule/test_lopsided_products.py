@@ -68,6 +68,12 @@ def test_a_long_sum_is_split_whatever_its_length(device):
     assert_exact(model, [((8, n), (n, 5)) for n in (0, 3, 4096, 4097, 4352, 5001)], device)
 
 
+def test_a_long_sum_is_split_whatever_its_rows(device):
+    model = product_of("N, 4400", "4400, 9")
+    assert "split_depth" in rules_for(model, device)
+    assert_exact(model, [((n, 4400), (4400, 9)) for n in (1, 0, 70, 2100)], device)
+
+
 def test_a_batch_of_long_sums_with_one_shared_operand(device):
     shapes = [((n, 70, 5200), (5200, 66)) for n in (1, 0, 9)]
     assert_exact(product_of("N, 70, 5200", "5200, 66"), shapes, device)
@@ -101,6 +107,15 @@ def test_a_filter_of_an_image_is_a_window(device, channels, filters):
     assert "thin_groups" in rules_for(model, device)
     feeds = [{"x": whole(n, channels, *size)} for n, size in ((1, (1, 4)), (2, (23, 70)))]
     assert_matches_onnxruntime(model, feeds, device, 0, 0)
+
+
+@pytest.mark.parametrize("node", ["Conv(x, w)", "ConvTranspose <strides = [2, 2]> (x, v)"])
+def test_a_lone_convolution_with_few_filters_is_a_window(node):
+    graph = f"(float[N, 20, H, W] x) => (float y) {{ y = {node} }}"
+    model = parse(graph, w=whole(3, 20, 3, 3, seed=1), v=whole(20, 1, 3, 3, seed=1))
+    assert "thin_groups" in rules_for(model, "cpu")
+    feeds = [{"x": whole(n, 20, *size)} for n, size in ((1, (3, 4)), (2, (23, 70)))]
+    assert_matches_onnxruntime(model, feeds, "cpu", 0, 0)
 
 
 @pytest.mark.parametrize(("groups", "plane"), [(1, "H, W"), (3, "17, 19"), (3, "H, W")])

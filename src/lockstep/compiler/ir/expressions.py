@@ -383,6 +383,14 @@ def fold(operation: str, over: Iterable[Size], body: Expr) -> Expr:
     return Fold(operation, variables, body) if variables else body
 
 
+def slack_of(test: Expr) -> Size | None:
+    """For a comparison of sizes, the size that is not negative just where it holds."""
+    if not (isinstance(test, Apply) and test.name in ("lt", "le")):
+        return None
+    left, right = map(exact_size, test.operands)
+    return None if left is None or right is None else right - left - (test.name == "lt")
+
+
 def equal(left: Operand, right: Operand) -> Expr:
     return apply("eq", left, right)
 

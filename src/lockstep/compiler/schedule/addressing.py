@@ -30,6 +30,8 @@ from lockstep.dtypes import Array, DType
 _UNBOUNDED = (sizes.extent_symbol("length"),)
 _PLACEHOLDER = "(stored)"
 
+_SHORTEST_LONG_LINE = 16
+
 
 def flat_buffer(name: str, dtype: DType) -> Tensor:
     return Tensor(name, dtype, _UNBOUNDED)
@@ -103,15 +105,33 @@ def merge_loops(kernel: Kernel) -> Kernel:
         for position in reversed(range(len(axes) - 1)):
             outer, inner = axes[position : position + 2]
             merged = Index(inner.name, outer.extent * inner.extent)
-            if run_as_one(kernel, outer, inner, merged):
+            joined = _with_flat_tests(kernel, outer, inner)
+            if run_as_one(joined, outer, inner, merged):
                 axes = (*axes[:position], merged, *axes[position + 2 :])
                 changes: dict[str, Any] = {member: axes}
                 kernel = dataclasses.replace(
-                    substitute_in(kernel, {outer: 0, inner: merged}), **changes
+                    substitute_in(joined, {outer: 0, inner: merged}), **changes
                 )
     if isinstance(kernel, LoopKernel) and not kernel.across_rows:
         return dataclasses.replace(kernel, value=transform(kernel.value, _with_merged_fold))
     return kernel
+
+
+def _with_flat_tests(kernel: Kernel, line: Index, column: Index) -> Kernel:
+    """A map over short lines, whose tests of the line, as in a Concat, count elements instead."""
+    if not isinstance(kernel, LoopKernel) or kernel.folds or kernel.rows[-1:] != (column,):
+        return kernel
+    if not isinstance(width := column.extent, int) or width >= _SHORTEST_LONG_LINE:
+        return kernel
+
+    def flatten(node: Expr) -> Expr:
+        if node.indices != {line} or (slack := ex.slack_of(node)) is None:
+            return node
+        step = sizes.stride_along(slack, line)
+        flat = slack * width + (column if step == 1 else width - 1 - column)
+        return ex.at_most(0, flat) if step in (1, -1) and sizes.fits(flat, 64) else node
+
+    return map_expressions(kernel, lambda root: transform(root, flatten))
 
 
 def _with_merged_fold(node: Expr) -> Expr:

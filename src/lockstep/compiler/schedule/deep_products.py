@@ -5,6 +5,8 @@ Whole chunks of the depth become a batch of products, whose results a reduction 
 
 from __future__ import annotations
 
+import math
+
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import primitives as prim
 from lockstep.compiler.ir import sizes
@@ -63,11 +65,13 @@ def _is_worth_splitting(step: prim.MatMul, drafts: Drafts) -> Size:
     if step.right.data is not None:
         is_deep = sizes.high(depth) > _LONGEST_WHOLE_SUM_OF_WEIGHTS
         return int(on_gpu and is_deep and sizes.high(columns) <= _MOST_COLUMNS_OF_WEIGHTS)
-    if not (isinstance(rows, int) and isinstance(columns, int)) or drafts.picks_weights(step.right):
+    # With both free, as in attention, the kernels would mostly be compiled in vain.
+    is_one_fixed = isinstance(depth, int) or isinstance(rows * columns, int)
+    if not is_one_fixed or drafts.picks_weights(step.right):
         return 0
     tiles = sizes.product([*leading, *(sizes.ceil_divide(x, _TILE_SIDE) for x in (rows, columns))])
     most = _MOST_TILES_ON_A_GPU if on_gpu else _MOST_TILES_ON_A_CPU
-    if -(-rows // _TILE_SIDE) * -(-columns // _TILE_SIDE) > most:
+    if math.prod(-(-max(sizes.low(x), 1) // _TILE_SIDE) for x in (rows, columns)) > most:
         return 0
     return sizes.clamp(depth - _LONGEST_WHOLE_SUM, 0, 1) * sizes.clamp(most + 1 - tiles, 0, 1)
 

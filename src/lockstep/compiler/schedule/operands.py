@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from lockstep.compiler.ir import expressions as ex
+from lockstep.compiler.ir import primitives as prim
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.evaluation import Grid
 from lockstep.compiler.ir.expressions import Expr, Load, Tensor
@@ -38,7 +40,7 @@ class Drafts:
 
     context: Context
     layouts: Layouts
-    convolutions: int = 0
+    primitives: Sequence[prim.Primitive] = ()
     kernels: list[Kernel] = dataclasses.field(default_factory=list)
     definitions: dict[Tensor, LoopKernel] = dataclasses.field(default_factory=dict)
     operands: set[Tensor] = dataclasses.field(default_factory=set)
@@ -60,6 +62,22 @@ class Drafts:
     @property
     def rounds_for_amx(self) -> bool:
         return self.target.has("amx-tile") and self.context.precision == "bf16"
+
+    @functools.cached_property
+    def has_one_convolution(self) -> bool:
+        windows = [x for x in self.primitives if isinstance(x, prim.Reduce) and x.is_convolution]
+        return len(windows) + sum(isinstance(x, prim.Conv) for x in self.primitives) == 1
+
+    @functools.cached_property
+    def rearranged(self) -> set[Tensor]:
+        """What some map reads at other positions than it writes."""
+        return {
+            load.tensor
+            for step in self.primitives
+            if isinstance(step, prim.Map)
+            for load in loads_in(step.body)
+            if load.at != sizes.loop_indices(step.output.shape)
+        }
 
     def add(self, kernel: Kernel) -> None:
         self.kernels.append(kernel)

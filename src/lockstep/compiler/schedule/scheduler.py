@@ -109,14 +109,10 @@ def _segment_or_simpler(
         raise
 
 
-def _is_convolution(step: prim.Primitive) -> bool:
-    return isinstance(step, prim.Conv) or (isinstance(step, prim.Reduce) and step.is_convolution)
-
-
 def _segment(segment: prim.Graph, context: Context, stacked: Collection[Tensor]) -> Segment:
     target, ledger = context.target, context.ledger
     boundary = {*segment.inputs, *segment.outputs}
-    drafts = Drafts(context, Layouts(boundary), sum(map(_is_convolution, segment.primitives)))
+    drafts = Drafts(context, Layouts(boundary), segment.primitives)
     for step in segment.primitives:
         if isinstance(step, prim.Compute):
             draft(step, drafts)

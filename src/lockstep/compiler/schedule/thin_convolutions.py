@@ -18,10 +18,12 @@ from lockstep.program.target import CpuTarget, Target
 
 # With the channels first, each filter of a group stages all of the group's channels anew.
 _DEEPEST_IN_ANY_LAYOUT = 4
+# Without another convolution, that also spares it a copy with the channels last.
+_DEEPEST_ALONE = 48
 # A filter of an image, such as a blur, takes and gives at most so many channels.
 _MOST_COLOURS = 4
 # In a shorter sum, two changes of layout take as long as the products.
-_DEEPEST_ON_PLANES, _FEWEST_PIXELS = 32, 256
+_DEEPEST_ON_PLANES, _FEWEST_PIXELS = 128, 256
 
 
 def as_window(step: prim.Conv, drafts: Drafts) -> list[prim.Compute] | None:
@@ -33,17 +35,24 @@ def as_window(step: prim.Conv, drafts: Drafts) -> list[prim.Compute] | None:
     width = filters // step.groups
     if not (isinstance(width, int) and isinstance(depth, int)) or 0 in (depth, *step.image.shape):
         return None
-    if step.output.dtype is not DType.FLOAT32 or not _is_thin(step, width, depth, drafts.target):
+    is_planar = _is_alone(drafts) and width <= _MOST_COLOURS and depth <= _DEEPEST_ALONE
+    is_planar &= sizes.product(window) != 1
+    if step.output.dtype is not DType.FLOAT32 or not (
+        is_planar or _is_thin(step, width, depth, drafts.target)
+    ):
         return None
     if not drafts.ledger.allow("thin_groups", step.origins):
         return None
+    if step.output in drafts.rearranged and isinstance(drafts.target, CpuTarget):
+        # Inside a reader that interleaves its results, it would no longer slide.
+        drafts.kept.add(step.output)
     sample, output, *position = loop_indices(step.output.shape)
     channel, *taps = loop_indices((depth, *window), "r")
     axes = zip(position, taps, step.strides, step.dilations, step.pads, strict=True)
     source = [p * stride + tap * dilation - pad for p, tap, stride, dilation, pad in axes]
     inside = ex.all_of(map(ex.within, source, step.image.shape[2:]))
     pixel = ex.load(step.image, (sample, output // width * depth + channel, *source), inside)
-    if depth > _DEEPEST_IN_ANY_LAYOUT:
+    if depth > _DEEPEST_IN_ANY_LAYOUT and not is_planar:
         pixel = inline_channels_last(pixel, step.image, drafts, step.origins)
     product = pixel * step.weights[output, channel, *taps]
     extents = (depth, *window)
@@ -62,10 +71,9 @@ def on_planes(step: prim.Conv, drafts: Drafts) -> list[prim.Compute] | None:
     is_pointwise &= step.output.shape[2:] == tuple(plane) and step.output.dtype is DType.FLOAT32
     pixels, width = sizes.product(plane), filters // step.groups
     is_shallow = 0 < sizes.high(depth) <= _DEEPEST_ON_PLANES and estimate(pixels) >= _FEWEST_PIXELS
-    is_alone = drafts.convolutions == 1 and isinstance(drafts.target, CpuTarget)
-    if not (is_pointwise and is_shallow and is_alone and step.weights.data is not None):
+    if not (is_pointwise and is_shallow and _is_alone(drafts) and step.weights.data is not None):
         return None
-    if not drafts.ledger.allow("planar_product", step.origins):
+    if step.output in drafts.rearranged or not drafts.ledger.allow("planar_product", step.origins):
         return None
     weights = step.weights.data.reshape(1, step.groups, -1, sizes.high(depth))
     left = Tensor(f"{step.output}.weights", step.weights.dtype, weights.shape, weights)
@@ -79,6 +87,10 @@ def on_planes(step: prim.Conv, drafts: Drafts) -> list[prim.Compute] | None:
     result = sums[sample, output // width, output % width, sizes.flatten_index(position, plane)]
     parts = prim.Map(right, source), prim.MatMul(sums, left, right), prim.Map(step.output, result)
     return [replace(part, origins=step.origins) for part in parts]
+
+
+def _is_alone(drafts: Drafts) -> bool:
+    return drafts.has_one_convolution and isinstance(drafts.target, CpuTarget)
 
 
 def _is_thin(step: prim.Conv, width: int, depth: int, target: Target) -> bool:

@@ -10,6 +10,7 @@ from lockstep.compiler.codegen.cpu.bulk import TASK_BYTES, copy_elements, is_lon
 from lockstep.compiler.codegen.cpu.columns import emit_columns, irregular_load
 from lockstep.compiler.codegen.cpu.frame import Frame
 from lockstep.compiler.codegen.cpu.joins import Arms, copied_stretches, emit_blocks
+from lockstep.compiler.codegen.cpu.pieces import pieces_of
 from lockstep.compiler.codegen.cpu.prefetching import prefetch_streams
 from lockstep.compiler.codegen.cpu.transposing import crossing_loads, emit_tiles
 from lockstep.compiler.codegen.cpu.vectors import FEWEST_LANES, for_each_vector, lanes_for
@@ -22,16 +23,14 @@ from lockstep.compiler.ir.expressions import Expr
 from lockstep.compiler.ir.sizes import Index
 from lockstep.compiler.ir.traversal import cost_of, loads_in, postorder, replace
 from lockstep.compiler.schedule.cpu.tiles import LANE_BYTES, lanes_of
-from lockstep.compiler.schedule.kernels import Axes, LoopKernel, substitute_in
+from lockstep.compiler.schedule.kernels import Axes, LoopKernel
 from lockstep.dtypes import DType
 
 # The elements of the vector axis in one task.
 _SPAN = 2048
 # In a transposition, the lines that one task gathers from stay cached for the next ones.
 _TRANSPOSING_SPAN = 128
-_MOST_PIECES, _MOST_ARMS = 48, 6
-# Along a longer axis than a span, the masked loads of so many pieces cost little.
-_MOST_MASKED_PIECES = 3
+_MOST_ARMS = 6
 # Where short lines change places, a task reads so many that are neighbours.
 _LONGEST_SHORT_LINE_BYTES, _LINES_IN_A_RUN = 1024, 16
 # An expression of more instructions than this waits for their latency.
@@ -49,8 +48,8 @@ def emit_map(frame: Frame, kernel: LoopKernel) -> None:
 
     if _has_short_tuples(kernel):
         _emit_tuples(frame, kernel)
-    elif (cuts := _cuts(kernel.value, last)) is not None:
-        _emit_pieces(frame, kernel, cuts)
+    elif pieces := pieces_of(kernel, _SPAN):
+        _emit_pieces(frame, kernel, pieces)
     elif len(arms) == 1 and (tiled := crossing_loads(kernel, frame.lanes)) is not None:
         emit_tiles(frame, kernel, *tiled)
     elif stretches := copied_stretches(kernel, arms):
@@ -154,40 +153,20 @@ def _emit_lines(frame: Frame, kernel: LoopKernel, along: Index) -> None:
             _emit_run(scope.at([(along, number)]), kernel, last)
 
 
-def _cuts(value: Expr, axis: Index) -> list[int] | None:
-    """Where tests of a fixed axis change their outcome, as those of a Concat do, and its ends."""
-    if not isinstance(axis.extent, int):
-        return None
-    cuts = {0, axis.extent}
-    for node in postorder([value]):
-        if isinstance(node, ex.Apply) and node.name in ("lt", "le") and node.indices == {axis}:
-            left, right = map(ex.exact_size, node.operands)
-            if left is not None and right is not None:
-                # The test holds while this is not negative.
-                slack = right - left - (node.name == "lt")
-                cut = slack + axis + 1 if sizes.stride_along(slack, axis) == -1 else axis - slack
-                if isinstance(cut, int) and 0 < cut < axis.extent:
-                    cuts.add(cut)
-    masked = _MOST_MASKED_PIECES if axis.extent > _SPAN else 1
-    return sorted(cuts) if masked < len(cuts) - 1 <= _MOST_PIECES else None
-
-
-def _emit_pieces(frame: Frame, kernel: LoopKernel, cuts: list[int]) -> None:
-    """Between two cuts the tests are decided, which leaves plain loads."""
+def _emit_pieces(frame: Frame, kernel: LoopKernel, pieces: list[LoopKernel]) -> None:
+    """A task takes a whole short line, or else a span of one piece."""
     *outer, last = kernel.rows
-    axes = [Index("piece", stop - start) for start, stop in itertools.pairwise(cuts)]
-    pieces = [
-        (substitute_in(kernel, {last: x + start}), x) for start, x in zip(cuts, axes, strict=False)
-    ]
-    if cuts[-1] <= _SPAN:
+    if sizes.high(last.extent) <= _SPAN:
         with frame.tasks_over(outer) as (scope, _):
-            for piece, axis in pieces:
-                _emit_run(scope.at([]), piece, axis)
+            for piece in pieces:
+                with frame.function.when(scope.size(piece.rows[-1].extent) > 0):
+                    _emit_run(scope.at([]), piece, piece.rows[-1])
         return
-    counts = (sizes.high(sizes.ceil_divide(axis.extent, _SPAN)) for axis in axes)
+    counts = (sizes.ceil_divide(piece.rows[-1].extent, _SPAN) for piece in pieces)
     firsts = list(itertools.accumulate(counts, initial=0))
     with frame.tasks_over(outer, firsts[-1]) as (scope, [task]):
-        for (piece, axis), (first, end) in zip(pieces, itertools.pairwise(firsts), strict=True):
+        for piece, bounds in zip(pieces, itertools.pairwise(firsts), strict=True):
+            axis, (first, end) = piece.rows[-1], map(scope.size, bounds)
             with frame.function.when((task >= first) & (task < end)):
                 _emit_run(scope.at([]), piece, axis, frame.span(task - first, _SPAN, axis))
 

@@ -36,7 +36,9 @@ from lockstep.dtypes import DType
 
 # The lines and the columns of a task's outputs.
 _BAND, _SPAN = 8, 128
-_LONGEST_STRIDE, _LONGEST_REACH, _MOST_STAGED_LINES = 4, 256, 512
+# With a long stride, a last band that is partly idle would stage many lines in vain.
+_LONG_STRIDE, _LOW_BAND = 4, 2
+_LONGEST_STRIDE, _LONGEST_REACH, _MOST_STAGED_LINES = 8, 256, 512
 _END = sizes.extent_symbol("end of the line")
 
 
@@ -50,7 +52,7 @@ class PlanarWindow:
 
 
 def planar_window_of(kernel: LoopKernel) -> PlanarWindow | None:
-    """A kernel's window, if its neighbours overlap along the image's contiguous axis."""
+    """A kernel's window, if its neighbours overlap or touch along the image's contiguous axis."""
     if len(kernel.rows) < 2 or sizes.high(kernel.rows[-1].extent) < FEWEST_LANES:
         return None
     line, column = kernel.rows[-2:]
@@ -58,7 +60,10 @@ def planar_window_of(kernel: LoopKernel) -> PlanarWindow | None:
     if window is None or column in window.term.indices or window.pixel.dtype is DType.BOOL:
         return None
     across = slide_along(window, column, window.fold.over)
-    if across is None or not across.stride < across.reach(1) <= _LONGEST_REACH:
+    if across is None or not 1 < across.reach(1) <= _LONGEST_REACH:
+        return None
+    # Without an overlap or a border, plain shuffles part two phases at less cost.
+    if across.stride == across.reach(1) == 2 and window.pixel.guard is ex.TRUE:
         return None
     if (
         across.stride > _LONGEST_STRIDE
@@ -95,7 +100,8 @@ class PlanarKernel:
         *self._outer, self._line, self._column = kernel.rows
         taps = planar.across.tap, planar.down.tap
         self._others = tuple(x for x in planar.window.fold.over if x not in taps)
-        self._band = min(_BAND, max(sizes.high(self._line.extent), 1))
+        band = _BAND if planar.down.stride < _LONG_STRIDE else _LOW_BAND
+        self._band = min(band, max(sizes.high(self._line.extent), 1))
         self._lanes = lanes_for(self._column, frame.lanes, [])
         self._vector = llvm.type_of(planar.window.pixel.dtype).times(self._lanes)
         self._halo = (planar.across.reach(1) - 1) // planar.across.stride

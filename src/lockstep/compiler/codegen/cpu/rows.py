@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
+from collections.abc import Iterator
 
 from lockstep.compiler.codegen.cpu.frame import Frame
 from lockstep.compiler.codegen.cpu.maps import registers_for
 from lockstep.compiler.codegen.cpu.prefetching import prefetch_streams
 from lockstep.compiler.codegen.cpu.vectors import FEWEST_LANES, for_each_vector, lanes_for
-from lockstep.compiler.codegen.llvm.builder import Value
+from lockstep.compiler.codegen.llvm.builder import Value, type_of
 from lockstep.compiler.codegen.llvm.folds import Running, loop_nest, running_fold
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr
 from lockstep.compiler.ir.traversal import cost_of, loads_in, postorder
-from lockstep.compiler.schedule.kernels import LoopKernel, substitute_in
+from lockstep.compiler.schedule.kernels import LoopKernel, substitute_in, volume
 
 # A term of fewer instructions than this takes less time than adding it to the total does.
 _SHORT_TERM = 8
@@ -25,6 +27,7 @@ _TERM_WORTH_KEEPING = 16
 # A long float32 sum is kept in float64, but each lane adds up so many terms before it converts.
 _STEPS_IN_A_BLOCK = 16
 _SHORTEST_INTERLEAVED_ROW = 64
+_LONGEST_SHORT_ROW, _ROWS_IN_A_BLOCK = 256, 16
 
 
 def registers_for_terms(*terms: Expr) -> int:
@@ -44,11 +47,7 @@ def has_interleaved_rows(kernel: LoopKernel) -> bool:
 
 
 def emit_along_rows(frame: Frame, kernel: LoopKernel) -> None:
-    """Emits a kernel whose vectors run along a row. Each task is one row.
-
-    Interleaved rows share a task, or two threads would write to each cache line.
-    """
-    shared = kernel.rows[-1:] if has_interleaved_rows(kernel) else ()
+    """Emits a kernel whose vectors run along a row."""
     kernel, keeper = _with_kept_terms(kernel)
 
     def fold(scope: Renderer, node: ex.Fold) -> Value:
@@ -60,8 +59,7 @@ def emit_along_rows(frame: Frame, kernel: LoopKernel) -> None:
         scope.store(kernel.target, scope.value(kernel.value))
 
     frame.scope.fold = fold
-    own = kernel.rows[: len(kernel.rows) - len(shared)]
-    with frame.tasks_over(own) as (task, _), loop_nest(task, shared) as row:
+    with (_rows_in_stages if _has_short_rows(kernel) else _single_rows)(frame, kernel) as row:
         row.hoist(kernel.value)
         with loop_nest(row, kernel.inner[:-1]) as scope:
             if kernel.inner:
@@ -70,6 +68,66 @@ def emit_along_rows(frame: Frame, kernel: LoopKernel) -> None:
                 for_each_vector(scope, last, lanes, emit_vector, streams=True)
             else:
                 emit_vector(scope, None)
+
+
+@contextlib.contextmanager
+def _single_rows(frame: Frame, kernel: LoopKernel) -> Iterator[Renderer]:
+    """A task is a row. Interleaved ones share it, or two threads would write to each cache line."""
+    shared = kernel.rows[-1:] if has_interleaved_rows(kernel) else ()
+    own = kernel.rows[: len(kernel.rows) - len(shared)]
+    with frame.tasks_over(own) as (task, _), loop_nest(task, shared) as row:
+        yield row
+
+
+def _has_short_rows(kernel: LoopKernel) -> bool:
+    if kernel.across_rows or not (kernel.rows and kernel.folds and kernel.inner):
+        return False
+    lengths = (volume(x) for x in (kernel.inner, *(fold.over for fold in kernel.folds)))
+    is_short = max(map(sizes.high, lengths)) <= _LONGEST_SHORT_ROW
+    return is_short and sizes.high(kernel.rows[-1].extent) >= _ROWS_IN_A_BLOCK
+
+
+@contextlib.contextmanager
+def _rows_in_stages(frame: Frame, kernel: LoopKernel) -> Iterator[Renderer]:
+    """A task is a block of rows, which get one statistic after the other.
+
+    A short row is one long chain of instructions. Only loops over parts of it overlap their steps.
+    """
+    function, (*outer, last) = frame.function, kernel.rows
+    arrays: dict[Expr, Value] = {}
+
+    @contextlib.contextmanager
+    def each_row() -> Iterator[tuple[Renderer, Value]]:
+        with function.loop(start, stop) as number:
+            row = task.at([(last, number)])
+            for known, array in arrays.items():
+                row.define(known, function.load(type_of(known.dtype), array, number - start))
+            yield row, number - start
+
+    with frame.tasks_over(outer, sizes.ceil_divide(last.extent, _ROWS_IN_A_BLOCK)) as (
+        task,
+        [block],
+    ):
+        start, stop = frame.span(block, _ROWS_IN_A_BLOCK, last)
+        for statistic in _statistics(kernel):
+            array = function.stack(type_of(statistic.dtype), _ROWS_IN_A_BLOCK)
+            with each_row() as (row, place):
+                function.store(row.value(statistic), array, place)
+            arrays[statistic] = array
+        with each_row() as (row, _):
+            yield row
+
+
+def _statistics(kernel: LoopKernel) -> list[Expr]:
+    """A row's folds, and the results of them that its loops use, in order."""
+    nodes, rows = postorder([kernel.value]), set(kernel.rows)
+    following: set[Expr] = set()
+    for node in nodes:
+        if isinstance(node, ex.Fold) or not following.isdisjoint(node.children):
+            following.add(node)
+    used = {x for node in nodes if not node.indices <= rows for x in node.children}
+    wanted = (x for x in nodes if isinstance(x, ex.Fold) or (x in used and x in following))
+    return [x for x in wanted if x.indices <= rows]
 
 
 def _with_kept_terms(kernel: LoopKernel) -> tuple[LoopKernel, ex.Fold | None]:

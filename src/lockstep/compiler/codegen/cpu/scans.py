@@ -56,4 +56,5 @@ def _scan_strips(frame: Frame, kernel: ScanKernel) -> None:
         with function.loop(0, length, CHUNK) as start:
             with function.loop(start, function.minimum(start + CHUNK, length)) as step:
                 across(scope.at([(kernel.step, step)]), include)
-            across(scope, lambda _, prefix: prefix.end_chunk(start + CHUNK))
+            with function.when(start + CHUNK < length):
+                across(scope, lambda _, prefix: prefix.end_chunk(start + CHUNK))

@@ -2,23 +2,21 @@
 
 A sort costs several scattered accesses to global memory for each update, and this costs none.
 A block sorts a chunk of updates by bucket in shared memory. Then a block for each bucket keeps its
-targets there, and applies its share of all chunks in rounds: of the updates that wait for one
-target, the earliest wins. Those that still wait after some rounds are sorted.
+targets there, and applies its share of all chunks in rounds.
 """
 
 from __future__ import annotations
 
-import functools
-import operator
 from dataclasses import dataclass
 
 from lockstep.compiler.codegen.built import Built
-from lockstep.compiler.codegen.cuda.bitonic import count_less, sort_in_shared_memory
+from lockstep.compiler.codegen.cuda.bitonic import count_less
 from lockstep.compiler.codegen.cuda.frame import Frame
-from lockstep.compiler.codegen.cuda.geometry import WARP, none_is_positive
+from lockstep.compiler.codegen.cuda.geometry import none_is_positive
 from lockstep.compiler.codegen.cuda.request import Request
+from lockstep.compiler.codegen.cuda.rounds import Entry, Rounds
 from lockstep.compiler.codegen.cuda.targets import in_memory_order
-from lockstep.compiler.codegen.llvm.builder import FLOAT, I1, I32, I64, Value, Variable
+from lockstep.compiler.codegen.llvm.builder import FLOAT, I32, I64, Value
 from lockstep.compiler.codegen.llvm.folds import at_position
 from lockstep.compiler.codegen.llvm.memory import atomic
 from lockstep.compiler.ir import sizes
@@ -43,8 +41,6 @@ _FEWEST_UPDATES, _MOST_TARGETS_FOR_AN_UPDATE, _MOST_UPDATES_FOR_A_TARGET = 1 << 
 _MOST_UPDATES_IN_COLUMNS = 1024
 # A bucket with more targets than a block keeps is swept by several, and each reads all its entries.
 _MOST_SWEEPS = 8
-_MOST_ROUNDS = 12
-_PRIORITY_BITS = _BUCKET_BITS + _CHUNK_BITS
 
 
 def suits_partitioning(kernel: ScatterKernel) -> Size:
@@ -153,26 +149,17 @@ class _Partition(_Pass):
             function.store(start << _LENGTH_BITS | count.get(), self._records_of(chunk), thread)
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Entry:
-    """Of those that wait for a `target`, the one with the largest `priority` comes first."""
-
-    waits: Variable
-    target: Value
-    priority: Value
-    value: Value
-
-
 class _Application(_Pass):
     """A batch is a bucket's segments of as many successive chunks as fit into the registers."""
 
     def __init__(self, request: Request, kernel: ScatterKernel) -> None:
         super().__init__(request, kernel)
         shared = self._frame.shared
-        self._totals, self._bids = shared(FLOAT, _CHUNK), shared(I32, _CHUNK)
+        self._totals = shared(FLOAT, _CHUNK)
+        assert kernel.operation is not None
+        self._rounds = Rounds(self._frame, kernel.operation, self._totals, _CHUNK, is_short=True)
         # For each chunk of a window: where its segment ends in the batch, and lies beside that.
         self._ends, self._shifts = shared(I32, _BUCKETS), shared(I32, _BUCKETS)
-        self._rounds_needed = shared(I32, 1)
 
     def build(self, chosen: Size) -> Built:
         frame, function, elements = self._frame, self._function, self._kernel.elements.extent
@@ -203,25 +190,14 @@ class _Application(_Pass):
 
     def _apply_batch(self, bucket: Value, sweep: Value, first: Value) -> Value:
         """Returns the number of chunks that it has taken."""
-        function, zero = self._function, self._function.constant(I32, 0)
+        function = self._function
         self._open_window(bucket, first)
-        for place in self._places:
-            function.store(zero, self._bids, place)
-        with function.when(self._thread.equals(0)):
-            function.store(zero, self._rounds_needed)
+        self._rounds.clear()
         self._frame.barrier()
         taken = self._segments_ending_by(function.constant(I32, _CHUNK))
         count = function.load(I32, self._ends, taken - 1)
         entries = [self._entry(first, sweep, place, count) for place in self._places]
-        turn = function.variable(zero)
-        with function.forever() as done:
-            self._round(entries, turn.get())
-            turn.set(turn.get() + 1)
-            is_over = function.load(I32, self._rounds_needed) < turn.get()
-            function.leave_if(is_over, done)
-            with function.when(turn.get().equals(_MOST_ROUNDS), is_rare=True):
-                self._apply_by_sorting(entries)
-            function.leave_if(turn.get().equals(_MOST_ROUNDS), done)
+        self._rounds.apply(entries)
         return taken
 
     def _open_window(self, bucket: Value, first: Value) -> None:
@@ -239,7 +215,7 @@ class _Application(_Pass):
         """It never counts the window's last segment."""
         return count_less(self._function, self._ends, _BUCKETS, place + 1)
 
-    def _entry(self, first: Value, sweep: Value, place: Value, count: Value) -> _Entry:
+    def _entry(self, first: Value, sweep: Value, place: Value, count: Value) -> Entry:
         """One past the `count` reads the window's first, so that no branch separates the loads."""
         function, segment = self._function, self._segments_ending_by(place)
         at = place + function.load(I32, self._shifts, segment)
@@ -247,72 +223,9 @@ class _Application(_Pass):
         entry = function.load(I64, self._entries_of(first + self._wide(segment)), at)
         high, low = (function.convert("trunc", x, I32) for x in (entry >> 32, entry))
         number, position = high >> _CHUNK_BITS, high % _CHUNK
-        return _Entry(
+        return Entry(
             waits=function.variable((place < count) & (number >> _CHUNK_BITS).equals(sweep)),
             target=number % _CHUNK,
-            priority=(segment << _CHUNK_BITS | position) ^ (_BUCKETS * _CHUNK - 1),
+            order=segment << _CHUNK_BITS | position,
             value=function.convert("bitcast", low, FLOAT),
         )
-
-    def _round(self, entries: list[_Entry], turn: Value) -> None:
-        """A bid has the `turn` in its high bits, and so beats all of earlier rounds."""
-        frame, function = self._frame, self._function
-        bids = [turn << _PRIORITY_BITS | entry.priority for entry in entries]
-        for entry, bid in zip(entries, bids, strict=True):
-            with function.when(entry.waits.get()):
-                atomic(function, "umax", function.offset(self._bids, I32, entry.target), bid)
-        frame.barrier()
-        for entry, bid in zip(entries, bids, strict=True):
-            with (
-                function.when(entry.waits.get()),
-                function.when(function.load(I32, self._bids, entry.target).equals(bid)),
-            ):
-                self._apply(entry)
-        any_waits = functools.reduce(operator.or_, (entry.waits.get() for entry in entries))
-        with function.when(
-            frame.ballot(any_waits).differs_from(0) & (self._thread % WARP).equals(0)
-        ):
-            atomic(function, "max", self._rounds_needed, turn + 1)
-        frame.barrier()
-
-    def _apply(self, entry: _Entry) -> None:
-        function = self._function
-        total = function.load(FLOAT, self._totals, entry.target)
-        function.store(self._combined(total, entry.value), self._totals, entry.target)
-        entry.waits.set(function.constant(I1, 0))
-
-    def _apply_by_sorting(self, entries: list[_Entry]) -> None:
-        """The bids make room for the entries' keys, and then for their values in that order.
-
-        The rounds have applied some entries, so the last place has none.
-        """
-        frame, function, table = self._frame, self._function, self._bids
-        lowest, highest = (function.constant(I32, x) for x in DType.INT32.limits)
-        firsts = [entry.target << _PRIORITY_BITS ^ lowest for entry in entries]
-        keys = [
-            x | y.priority ^ (1 << _PRIORITY_BITS) - 1 for x, y in zip(firsts, entries, strict=True)
-        ]
-        for entry, key, place in zip(entries, keys, self._places, strict=True):
-            # No entry has the highest key, as none is of a window's last segment.
-            function.store(function.select(entry.waits.get(), key, highest), table, place)
-        sort_in_shared_memory(frame, table, I32, _CHUNK)
-        ranks, starts, stops = (
-            [count_less(function, table, _CHUNK, key) for key in bounds]
-            for bounds in (keys, firsts, [x | (1 << _PRIORITY_BITS) - 1 for x in firsts])
-        )
-        frame.barrier()
-        for entry, rank in zip(entries, ranks, strict=True):
-            with function.when(entry.waits.get()):
-                function.store(entry.value, table, rank)
-        frame.barrier()
-        for entry, rank, start, stop in zip(entries, ranks, starts, stops, strict=True):
-            with function.when(entry.waits.get() & rank.equals(start)):
-                total = function.variable(function.load(FLOAT, self._totals, entry.target))
-                with function.loop(start, stop) as place:
-                    total.set(self._combined(total.get(), function.load(FLOAT, table, place)))
-                function.store(total.get(), self._totals, entry.target)
-        frame.barrier()
-
-    def _combined(self, total: Value, update: Value) -> Value:
-        assert self._kernel.operation is not None
-        return self._frame.scope.combine(self._kernel.operation, total, update, DType.FLOAT32)

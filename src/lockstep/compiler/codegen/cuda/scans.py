@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cuda.frame import Frame
-from lockstep.compiler.codegen.cuda.geometry import WARP, exceeds
+from lockstep.compiler.codegen.cuda.geometry import WARP, busy_grid, exceeds
 from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.cuda.spreading import loads_at_once, thread_for_each
 from lockstep.compiler.codegen.llvm import builder as llvm
@@ -41,6 +41,7 @@ def build_scan(request: Request, kernel: ScanKernel) -> list[Built]:
         # Small blocks spread few rows over more multiprocessors.
         frame, at_once = Frame(request, 2 * WARP), loads_at_once(kernel.value, length, CHUNK)
         pieces = thread_for_each(frame, kernel.rows, lambda row: scan_row(row, kernel, at_once))
+        pieces = busy_grid(request, pieces, frame.threads)
         built.append(frame.built(sizes.if_nonempty(pieces, length) * (1 - in_blocks)))
     if in_blocks != 0:
         tiles = sizes.ceil_divide(length, TILE)

@@ -14,6 +14,7 @@ from lockstep.compiler.codegen.cuda.frame import Frame
 from lockstep.compiler.codegen.cuda.geometry import exceeds, none_is_positive
 from lockstep.compiler.codegen.cuda.partitioning import build_partitioning, suits_partitioning
 from lockstep.compiler.codegen.cuda.request import Request
+from lockstep.compiler.codegen.cuda.row_tiles import build_row_tiles, suits_row_tiles
 from lockstep.compiler.codegen.cuda.shared_indices import OWN, SHARED, SharedIndices
 from lockstep.compiler.codegen.cuda.sorted_runs import build_sorted_runs
 from lockstep.compiler.codegen.cuda.spreading import loads_at_once, thread_for_each
@@ -64,15 +65,19 @@ def _combine_floats(request: Request, kernel: ScatterKernel, chosen: Size) -> li
 
 
 def _group(request: Request, kernel: ScatterKernel, chosen: Size) -> list[Built]:
-    """By a radix partition, by comparing all pairs or by a sort: the first that suits the sizes."""
-    partitions, built = suits_partitioning(kernel), []
+    """By the first method that suits the sizes."""
     are_few = none_is_positive(volume(kernel.steps) - _MOST_COMPARED_STEPS)
-    if (is_partitioned := chosen * partitions) != 0:
-        built += build_partitioning(request, kernel, is_partitioned)
-    if (is_compared := chosen * (1 - partitions) * are_few) != 0:
-        built.append(_compare_all_pairs(request, kernel, is_compared))
-    if (is_sorted := chosen * none_is_positive(partitions, are_few)) != 0:
-        built += build_sorted_runs(request, kernel, is_sorted)
+    methods: list[tuple[Size, Callable[[Size], list[Built]]]] = [
+        (suits_row_tiles(kernel), lambda x: [build_row_tiles(request, kernel, x)]),
+        (suits_partitioning(kernel), lambda x: build_partitioning(request, kernel, x)),
+        (are_few, lambda x: [_compare_all_pairs(request, kernel, x)]),
+        (1, lambda x: build_sorted_runs(request, kernel, x)),
+    ]
+    built: list[Built] = []
+    for number, (suits, build) in enumerate(methods):
+        is_first = none_is_positive(1 - suits, *(earlier for earlier, _ in methods[:number]))
+        if (is_chosen := chosen * is_first) != 0:
+            built += build(is_chosen)
     return built
 
 

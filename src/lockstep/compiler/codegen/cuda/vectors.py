@@ -110,13 +110,10 @@ def in_vectors(kernel: LoopKernel, axes: Sequence[Index], lane: Index) -> LoopKe
 
 def _shared_test(node: Expr, lane: Index) -> Expr:
     """A test of indices without the lane, if it has one outcome for a whole vector."""
-    if isinstance(node, ex.Apply) and node.name in ("lt", "le") and lane in node.indices:
-        left, right = map(ex.exact_size, node.operands)
-        if left is not None and right is not None:
-            slack = right - left - (node.name == "lt")
-            if sizes.fits(slack, 64) and lane not in sizes.indices_of(slack // lane.extent):
-                return ex.at_most(0, slack // lane.extent)
-    return node
+    if lane not in node.indices or (slack := ex.slack_of(node)) is None:
+        return node
+    is_shared = sizes.fits(slack, 64) and lane not in sizes.indices_of(slack // lane.extent)
+    return ex.at_most(0, slack // lane.extent) if is_shared else node
 
 
 def store_result(scope: Renderer, kernel: LoopKernel, value: Value) -> None:

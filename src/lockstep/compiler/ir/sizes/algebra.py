@@ -354,8 +354,9 @@ def _goals_without(atom: Atom, slope: Size, rest: Size) -> list[Size]:
             bounds = [atom.left, atom.right]
         case Operation(name="max") if rising:
             bounds = [atom.left, atom.right]
-        case Operation(name="//") if slope in (1, -1) and divisor_is_positive(atom):
-            slack = 0 if rising else atom.right - 1
+        case Operation(name="//") if isinstance(slope, int) and divisor_is_positive(atom):
+            # The goal times the divisor, with the worst remainder, and rounded up to a multiple.
+            slack = (atom.right - 1) * (1 - max(slope, 0))
             return [slope * atom.left + rest * atom.right + slack]
     return [slope * bound + rest for bound in bounds]
 

@@ -1,0 +1,60 @@
+"""Cuts a map's lines where tests of the index change their outcome, as in a Concat or a Pad.
+
+Within a piece the tests are decided, which leaves plain loads. A masked one is slow where it
+reaches far beyond its tensor, into pages that are not mapped.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+
+from lockstep.compiler.ir import expressions as ex
+from lockstep.compiler.ir import sizes
+from lockstep.compiler.ir.expressions import Expr
+from lockstep.compiler.ir.sizes import Index, Size
+from lockstep.compiler.ir.traversal import postorder, replace
+from lockstep.compiler.schedule.kernels import LoopKernel, substitute_in
+
+_MOST_CUTS = 47
+
+# The tests that change at one position, each with its outcome before that.
+_Outcomes = dict[Expr, bool]
+
+
+def pieces_of(kernel: LoopKernel, longest_padded_line: int) -> list[LoopKernel]:
+    """Kernels with a piece as the last of their rows, or none if masks serve as well."""
+    last = kernel.rows[-1]
+    sources = {load.tensor for load in kernel.reads() if last in load.guard.indices}
+    is_short = isinstance(last.extent, int) and last.extent <= longest_padded_line
+    cuts = _cuts(kernel.value, last) if is_short or len(sources) > 1 else {}
+    if not 0 < len(cuts) <= _MOST_CUTS:
+        return []
+    pieces, passed = [], _Outcomes()
+    start: Size = 0
+    for cut, outcomes in cuts.items():
+        stop = sizes.clamp(cut, start, last.extent)
+        pieces.append(_piece(kernel, start, stop, passed | outcomes))
+        start, passed = stop, passed | {test: not holds for test, holds in outcomes.items()}
+    pieces.append(_piece(kernel, start, last.extent, passed))
+    return [piece for piece in pieces if piece.rows[-1].extent != 0]
+
+
+def _cuts(value: Expr, axis: Index) -> dict[Size, _Outcomes]:
+    """Any order is right, and the rising one decides most. A Concat tests its free cuts in that."""
+    cuts: dict[Size, _Outcomes] = {}
+    for test in (node for node in postorder([value]) if node.indices == {axis}):
+        slack = ex.slack_of(test)
+        if slack is not None and (step := sizes.stride_along(slack, axis)) in (1, -1):
+            cut = slack + axis + 1 if step == -1 else axis - slack
+            if not any(isinstance(x, sizes.Computed) for x in sizes.leaves_of(cut)):
+                cuts.setdefault(cut, {})[test] = step == -1
+    are_fixed = all(isinstance(cut, int) for cut in cuts)
+    return {cut: cuts[cut] for cut in sorted(cuts, key=sizes.high)} if are_fixed else cuts
+
+
+def _piece(kernel: LoopKernel, start: Size, stop: Size, outcomes: _Outcomes) -> LoopKernel:
+    *outer, last = kernel.rows
+    axis = Index("piece", sizes.maximum(stop - start, 0))
+    decided = {test: ex.TRUE if holds else ex.FALSE for test, holds in outcomes.items()}
+    piece = dataclasses.replace(kernel, value=replace(kernel.value, decided), rows=(*outer, axis))
+    return substitute_in(piece, {last: axis + start})
