@@ -205,7 +205,12 @@ def test_many_rows_with_indices_of_their_own_apply_in_order(device, axis):
     }}"""
     runner = open_model(parse(graph), device)
     # Several rows in a chunk, a row in several chunks, and fewer rows than a tile has.
-    for rows, slots, count in [((9, 31), 21, 21), ((2, 3), 9000, 1500), ((1, 2), 700, 2047)]:
+    for rows, slots, count in [
+        ((9, 31), 21, 21),
+        ((2, 3), 9000, 1500),
+        ((1, 2), 700, 2047),
+        ((13, 41), 2400, 20),
+    ]:
         x, new = (random(*np.insert(rows, axis, n)) for n in (slots, count))
         for spread in (slots, 3):
             at = integers(2 * spread, *new.shape) - spread

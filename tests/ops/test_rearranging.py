@@ -35,6 +35,14 @@ def test_only_a_constant_can_pad_an_empty_axis(device):
         edge.run({"x": random(0)})
 
 
+def test_long_and_free_periods_are_tiled(device):
+    for shape, sizes in [("N, M", [(3, 17), (1, 1), (0, 4), (2, 0)]), ("20, 33", [(20, 33)])]:
+        model = parse(f"(float[{shape}] x) => (float y) {{ t = Tile(x, n) y = Neg(t) }}", n=[2, 3])
+        runner = open_model(model, device)
+        for x in (random(*size) for size in sizes):
+            assert_same(runner.run({"x": x}), [-np.tile(x, (2, 3))])
+
+
 def test_tile_and_trilu_with_values_from_data(device):
     model = parse("""(float[N, M] x, int64[2] repeats, int64 k) => (float y) {
         tiled = Tile(x, repeats)

@@ -32,7 +32,14 @@ def assert_exact(model, shapes, device, **settings):
 
 @pytest.mark.parametrize(
     ("left", "right"),
-    [("N, 3", "3, 3"), ("N, 1", "1, 70"), ("N, 4, 4", "N, 4, 4"), ("N, 1, 37", "N, 37, 1")],
+    [
+        ("N, 3", "3, 3"),
+        ("N, 1", "1, 70"),
+        ("N, 4", "4, 70"),
+        ("N, 8", "8, 13"),
+        ("N, 4, 4", "N, 4, 4"),
+        ("N, 1, 37", "N, 37, 1"),
+    ],
 )
 def test_thin_products_need_no_tiles(device, left, right):
     def shape(text, count):
@@ -96,6 +103,14 @@ def test_a_large_fed_matrix_is_transposed_for_many_rows(device, precision):
         assert "transpose_operand" in {decision.rule for decision in applied}
     shapes = [((n, 520), (520, 530)) for n in (1, 0, 4, 5, 48, 49, 130)]
     assert_exact(model, shapes, device, precision=precision if device == "cuda" else "fp32")
+
+
+def test_a_batch_of_fed_matrices_with_odd_lines_is_transposed(device):
+    model = product_of("12, N, 300", "12, 300, 77")
+    if device == "cuda":
+        applied = compile_for(model, gpu_target(90)).ledger.applied
+        assert "transpose_operand" in {decision.rule for decision in applied}
+    assert_exact(model, [((12, n, 300), (12, 300, 77)) for n in (1, 130)], device)
 
 
 @pytest.mark.parametrize(("channels", "filters"), [(1, 1), (3, 3), (4, 1), (1, 4)])

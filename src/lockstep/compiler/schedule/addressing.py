@@ -9,7 +9,7 @@ from typing import Any
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Load, Tensor
-from lockstep.compiler.ir.sizes import Index, Leaf, Size
+from lockstep.compiler.ir.sizes import Index, Leaf, Operation, Size
 from lockstep.compiler.ir.traversal import postorder, transform
 from lockstep.compiler.schedule.formats import Format, Operand, usual_format
 from lockstep.compiler.schedule.kernels import (
@@ -114,6 +114,25 @@ def merge_loops(kernel: Kernel) -> Kernel:
                 )
     if isinstance(kernel, LoopKernel) and not kernel.across_rows:
         return dataclasses.replace(kernel, value=transform(kernel.value, _with_merged_fold))
+    return kernel
+
+
+def split_repeats(kernel: Kernel) -> Kernel:
+    """Gives a map's repeats of a long or free period, as in a Tile, a loop in place of a remainder."""
+    if type(kernel) is not LoopKernel or kernel.folds or kernel.inner:
+        return kernel
+    offsets = [load.at[0] for load in kernel.reads() if not load.computed]
+    for atom in dict.fromkeys(x for offset in offsets for x in sizes.atoms_of(offset)):
+        if not (isinstance(atom, Operation) and atom.name == "%" and atom.left in kernel.rows):
+            continue
+        axis, period = atom.left, atom.right
+        assert isinstance(axis, Index)
+        count = axis.extent // period
+        if sizes.high(period) >= _SHORTEST_LONG_LINE and count * period == axis.extent:
+            loops = Index(f"{axis.name}.repeat", count), Index(axis.name, period)
+            rows = [x for row in kernel.rows for x in (loops if row is axis else (row,))]
+            kernel = substitute_in(kernel, {axis: loops[0] * period + loops[1]})
+            kernel = dataclasses.replace(kernel, rows=tuple(rows))
     return kernel
 
 

@@ -94,7 +94,7 @@ def _in_parts(step: prim.Compute, drafts: Drafts) -> list[prim.Compute] | None:
     if isinstance(step, prim.BlockMatMul) and step.quantizes_left:
         return None if cpu_blocks.integer_product(drafts.target) else with_quantized_left(step)
     if isinstance(step, prim.Conv):
-        return as_window(step, drafts) or on_planes(step, drafts) or _in_exact_parts(step, drafts)
+        return on_planes(step, drafts) or as_window(step, drafts) or _in_exact_parts(step, drafts)
     if isinstance(step, prim.MatMul):
         return (
             _in_exact_parts(step, drafts) or without_tiles(step, drafts) or in_chunks(step, drafts)

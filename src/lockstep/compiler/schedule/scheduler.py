@@ -10,7 +10,7 @@ from dataclasses import replace
 from lockstep.compiler.ir import primitives as prim
 from lockstep.compiler.ir.expressions import Tensor
 from lockstep.compiler.schedule import segments
-from lockstep.compiler.schedule.addressing import Buffers, merge_loops
+from lockstep.compiler.schedule.addressing import Buffers, merge_loops, split_repeats
 from lockstep.compiler.schedule.arena import assign_bins
 from lockstep.compiler.schedule.context import Context
 from lockstep.compiler.schedule.cpu.conversions import with_float_codes
@@ -133,7 +133,7 @@ def _segment(segment: prim.Graph, context: Context, stacked: Collection[Tensor])
         kernels = [with_float_codes(kernel, ledger) for kernel in kernels]
     rounded = rounded_tensors(kernels, drafts, boundary)
     buffers = Buffers(drafts.layouts, dict.fromkeys(rounded, ROUNDED[context.precision]))
-    kernels = [merge_loops(buffers.flatten(kernel)) for kernel in kernels]
+    kernels = [merge_loops(split_repeats(buffers.flatten(kernel))) for kernel in kernels]
     if isinstance(target, CudaTarget):
         kernels = [with_conversions(kernel, context) for kernel in kernels]
     tensors = buffers.buffer_of

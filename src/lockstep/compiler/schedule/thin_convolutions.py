@@ -24,6 +24,8 @@ _DEEPEST_ALONE = 48
 _MOST_COLOURS = 4
 # In a shorter sum, two changes of layout take as long as the products.
 _DEEPEST_ON_PLANES, _FEWEST_PIXELS = 128, 256
+# More fill the vectors of the usual kernel, whose epilogue interleaves them at no cost.
+_MOST_INTERLEAVED_FILTERS = 32
 
 
 def as_window(step: prim.Conv, drafts: Drafts) -> list[prim.Compute] | None:
@@ -36,16 +38,13 @@ def as_window(step: prim.Conv, drafts: Drafts) -> list[prim.Compute] | None:
     if not (isinstance(width, int) and isinstance(depth, int)) or 0 in (depth, *step.image.shape):
         return None
     is_planar = _is_alone(drafts) and width <= _MOST_COLOURS and depth <= _DEEPEST_ALONE
-    is_planar &= sizes.product(window) != 1
     if step.output.dtype is not DType.FLOAT32 or not (
         is_planar or _is_thin(step, width, depth, drafts.target)
     ):
         return None
     if not drafts.ledger.allow("thin_groups", step.origins):
         return None
-    if step.output in drafts.rearranged and isinstance(drafts.target, CpuTarget):
-        # Inside a reader that interleaves its results, it would no longer slide.
-        drafts.kept.add(step.output)
+    _keep_from_interleaving(step, drafts)
     sample, output, *position = loop_indices(step.output.shape)
     channel, *taps = loop_indices((depth, *window), "r")
     axes = zip(position, taps, step.strides, step.dilations, step.pads, strict=True)
@@ -73,8 +72,11 @@ def on_planes(step: prim.Conv, drafts: Drafts) -> list[prim.Compute] | None:
     is_shallow = 0 < sizes.high(depth) <= _DEEPEST_ON_PLANES and estimate(pixels) >= _FEWEST_PIXELS
     if not (is_pointwise and is_shallow and _is_alone(drafts) and step.weights.data is not None):
         return None
-    if step.output in drafts.rearranged or not drafts.ledger.allow("planar_product", step.origins):
+    if step.output in drafts.rearranged and sizes.high(filters) > _MOST_INTERLEAVED_FILTERS:
         return None
+    if not drafts.ledger.allow("planar_product", step.origins):
+        return None
+    _keep_from_interleaving(step, drafts)
     weights = step.weights.data.reshape(1, step.groups, -1, sizes.high(depth))
     left = Tensor(f"{step.output}.weights", step.weights.dtype, weights.shape, weights)
     right = Tensor(f"{step.output}.planes", step.image.dtype, (count, step.groups, depth, pixels))
@@ -87,6 +89,12 @@ def on_planes(step: prim.Conv, drafts: Drafts) -> list[prim.Compute] | None:
     result = sums[sample, output // width, output % width, sizes.flatten_index(position, plane)]
     parts = prim.Map(right, source), prim.MatMul(sums, left, right), prim.Map(step.output, result)
     return [replace(part, origins=step.origins) for part in parts]
+
+
+def _keep_from_interleaving(step: prim.Conv, drafts: Drafts) -> None:
+    """Fused with a reader such as a ConvTranspose's, its vectors along lines would fall apart."""
+    if step.output in drafts.rearranged and isinstance(drafts.target, CpuTarget):
+        drafts.kept.add(step.output)
 
 
 def _is_alone(drafts: Drafts) -> bool:

@@ -14,6 +14,8 @@ from lockstep.program.target import CudaTarget
 
 # Those of a transformation of points or of colours.
 _FEW_COORDINATES = 4
+# With one vector of columns, a tile's addresses and stores outweigh a longer sum too.
+_FEW_FEATURES, _FEW_COLUMNS = 8, 16
 _MOST_TINY_RESULTS, _LONGEST_TINY_SUM = 256, 32
 # A single tile takes no time in any form.
 _FEWEST_RESULTS = 256
@@ -25,7 +27,8 @@ def without_tiles(step: prim.MatMul, drafts: Drafts) -> list[prim.Compute] | Non
     if estimate(step.output.size) < _FEWEST_RESULTS:
         return None
     depth, columns = step.right.shape[-2:]
-    is_short = depth == 1 or (isinstance(depth, int) and _are_few(depth, columns))
+    longest = _FEW_FEATURES if sizes.high(columns) <= _FEW_COLUMNS else _FEW_COORDINATES
+    is_short = isinstance(depth, int) and depth <= longest
     if not (is_short or _is_a_thin_batch(step, drafts)):
         return None
     if not drafts.ledger.allow("thin_products", step.origins):
@@ -35,10 +38,6 @@ def without_tiles(step: prim.MatMul, drafts: Drafts) -> list[prim.Compute] | Non
         return [prim.Map(step.output, functools.reduce(Expr.__add__, terms), origins=step.origins)]
     term = _term(step, *loop_indices([depth], "r"))
     return [prim.Reduce(step.output, "add", (depth,), term, origins=step.origins)]
-
-
-def _are_few(*extents: Size) -> bool:
-    return max(map(sizes.high, extents)) <= _FEW_COORDINATES
 
 
 def _is_a_thin_batch(step: prim.MatMul, drafts: Drafts) -> bool:

@@ -49,8 +49,10 @@ def suits_partitioning(kernel: ScatterKernel) -> Size:
         return 0
     updates, targets = volume(kernel.axes), kernel.elements.extent
     most = _MOST_UPDATES_IN_COLUMNS if kernel.has_adjacent_rows else _MOST_UPDATES_FOR_A_TARGET
+    # Many targets cost the sort another pass, so half as many updates then suffice.
+    sparse = sizes.maximum(_FEWEST_UPDATES // 2 - updates, updates - targets)
     return none_is_positive(
-        _FEWEST_UPDATES - updates,
+        sizes.minimum(_FEWEST_UPDATES - updates, sparse),
         targets - _MOST_TARGETS_FOR_AN_UPDATE * updates,
         updates - most * targets,
         targets - _MOST_SWEEPS * _BUCKETS * _CHUNK,

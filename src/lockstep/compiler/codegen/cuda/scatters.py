@@ -1,7 +1,8 @@
 """Scatters, with the result of applying their updates in order, and without float atomics.
 
 A thread applies a few updates itself. Of many that replace an element, the last one is elected.
-Integers are combined by atomics, as their order does not matter. All others are grouped by target.
+Integers are combined by atomics, as their order does not matter. Floats in many short rows take
+turns within a block. All others are grouped by target.
 """
 
 from __future__ import annotations
@@ -47,7 +48,11 @@ def build_scatter(request: Request, kernel: ScatterKernel) -> list[Built]:
     if is_parallel != 0 and kernel.operation is None:
         built += _elect_the_last(request, kernel, is_parallel)
     elif is_parallel != 0:
-        built += _combine_floats(request, kernel, is_parallel)
+        in_tiles = suits_row_tiles(kernel)
+        if in_tiles != 0:
+            built += build_row_tiles(request, kernel, is_parallel * in_tiles)
+        if in_tiles != 1:
+            built += _combine_floats(request, kernel, is_parallel * none_is_positive(in_tiles))
     return built
 
 
@@ -65,19 +70,15 @@ def _combine_floats(request: Request, kernel: ScatterKernel, chosen: Size) -> li
 
 
 def _group(request: Request, kernel: ScatterKernel, chosen: Size) -> list[Built]:
-    """By the first method that suits the sizes."""
+    """By a radix partition, by comparing all pairs or by a sort: the first that suits the sizes."""
+    partitions, built = suits_partitioning(kernel), []
     are_few = none_is_positive(volume(kernel.steps) - _MOST_COMPARED_STEPS)
-    methods: list[tuple[Size, Callable[[Size], list[Built]]]] = [
-        (suits_row_tiles(kernel), lambda x: [build_row_tiles(request, kernel, x)]),
-        (suits_partitioning(kernel), lambda x: build_partitioning(request, kernel, x)),
-        (are_few, lambda x: [_compare_all_pairs(request, kernel, x)]),
-        (1, lambda x: build_sorted_runs(request, kernel, x)),
-    ]
-    built: list[Built] = []
-    for number, (suits, build) in enumerate(methods):
-        is_first = none_is_positive(1 - suits, *(earlier for earlier, _ in methods[:number]))
-        if (is_chosen := chosen * is_first) != 0:
-            built += build(is_chosen)
+    if (is_partitioned := chosen * partitions) != 0:
+        built += build_partitioning(request, kernel, is_partitioned)
+    if (is_compared := chosen * (1 - partitions) * are_few) != 0:
+        built.append(_compare_all_pairs(request, kernel, is_compared))
+    if (is_sorted := chosen * none_is_positive(partitions, are_few)) != 0:
+        built += build_sorted_runs(request, kernel, is_sorted)
     return built
 
 

@@ -14,10 +14,12 @@ from lockstep.compiler.schedule.kernels import (
     RowMajorKernel,
     estimate,
     has_many_rows,
+    volume,
 )
 from lockstep.compiler.schedule.operands import Drafts
 
 _FEW_ROWS, _FEWEST_ELEMENTS = 48, 1 << 18
+_LANES = 4
 
 
 def with_transposed_copy(kernel: ContractionKernel, drafts: Drafts) -> ContractionKernel:
@@ -29,7 +31,10 @@ def with_transposed_copy(kernel: ContractionKernel, drafts: Drafts) -> Contracti
     source = drafts.input_behind(right) if kernel.name == "matmul" else None
     if source is None or sizes.stride_along(drafts.layouts.offset(source), depth) == 1:
         return kernel
-    is_large = estimate(column.extent * depth.extent) >= _FEWEST_ELEMENTS
+    # Tiles load lines of an odd length one element at a time, so their whole batch counts.
+    is_odd = isinstance(column.extent, int) and column.extent % _LANES != 0
+    matrices = volume(kernel.batch) if is_odd and sizes.modulo(depth.extent, _LANES) == 0 else 1
+    is_large = estimate(matrices * column.extent * depth.extent) >= _FEWEST_ELEMENTS
     if not (is_large and drafts.ledger.allow("transpose_operand", kernel.origins)):
         return kernel
     is_many = has_many_rows(kernel, _FEW_ROWS)
