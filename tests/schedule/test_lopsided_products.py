@@ -50,6 +50,12 @@ def test_thin_products_need_no_tiles(device, left, right):
     assert_exact(model, [(shape(left, n), shape(right, n)) for n in (1, 0, 301)], device)
 
 
+def test_a_product_with_every_size_free(device):
+    sizes = (1, 1, 1), (5, 3, 70), (33, 12, 9), (33, 13, 9), (70, 300, 77), (2, 0, 3)
+    shapes = [((3, rows, depth), (3, depth, columns)) for rows, depth, columns in sizes]
+    assert_exact(product_of("B, M, K", "B, K, N"), shapes, device)
+
+
 def test_one_row_for_each_matrix_of_a_batch(device):
     shapes = [((n, 1, depth), (n, depth, 40)) for n, depth in ((3, 130), (1, 1), (2, 0))]
     assert_exact(product_of("N, 1, K", "N, K, 40"), shapes, device)

@@ -16,7 +16,16 @@ from benchmarks.operators.operands import (
 
 
 def cases():
-    for family in (_windows, _sampling, _products, _recurrences, _orders, _moves, _chains):
+    for family in (
+        _windows,
+        _sampling,
+        _products,
+        _recurrences,
+        _orders,
+        _moves,
+        _chains,
+        _odd_sizes,
+    ):
         yield from family()
 
 
@@ -224,3 +233,28 @@ def _chains():
         y = ReduceMean <axes = [2]> (squares)""",
         x=normal(8, 1536, 300),
     )
+
+
+def _odd_sizes():
+    for side, maps in ((3, image(4, 64, 111, 111)), (5, image(8, 16, 56, 112))):
+        yield single("MaxPool", maps, kernel_shape=[side] * 2, strides=[side] * 2)
+    yield single("Resize", image(1, 128, 40, 80), None, [1, 1, 0.5, 0.5], mode="linear")
+    yield single("Conv", image(1, 32, 128, 128), weights(3, 32, 3, 3), pads=[1] * 4)
+    yield single("ConvTranspose", image(32, 24, 32, 64), weights(24, 1, 3, 3), strides=[2, 2])
+    yield single("MatMul", normal(50000, 3), weights(3, 64))
+    yield single("MatMul", normal(50000, 8), weights(8, 8))
+    yield single("MatMul", normal(12, 1000, 512), normal(12, 512, 77).freeing(0))
+    yield single("MatMul", normal(56, 30000), normal(30000, 96).freeing())
+    yield single("LogSoftmax", normal(30000, 49))
+    yield single("ReduceMax", normal(1024, 128, 2), axes=[1, 2])
+    yield single("Concat", *[normal(200000)] * 3, axis=0)
+    yield single("Concat", *[normal(256, 49, 5)] * 4, axis=1)
+    yield single("Tile", normal(1000, 56).freeing(0, 1), [2, 3])
+    for shape, axis, count in (
+        ((4096, 640), 1, 640),
+        ((640, 4096), 0, 320),
+        ((4096, 640), 0, 4096),
+    ):
+        updates = (count, shape[1]) if axis == 0 else (shape[0], count)
+        inputs = normal(*shape), integers(*updates, below=shape[axis]), normal(*updates)
+        yield single("ScatterElements", *inputs, axis=axis, reduction="add", about=f"axis {axis}")

@@ -118,7 +118,7 @@ def merge_loops(kernel: Kernel) -> Kernel:
 
 
 def split_repeats(kernel: Kernel) -> Kernel:
-    """Gives a map's repeats of a long or free period, as in a Tile, a loop in place of a remainder."""
+    """A map's repeats of a long or free period, as in a Tile, get a loop and lose a division."""
     if type(kernel) is not LoopKernel or kernel.folds or kernel.inner:
         return kernel
     offsets = [load.at[0] for load in kernel.reads() if not load.computed]

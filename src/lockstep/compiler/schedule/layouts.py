@@ -157,9 +157,20 @@ def _is_better_across(fold: ex.Fold, row: Index, layouts: Layouts) -> bool:
         for x in loads_in(fold.body)
     ):
         return True
-    if estimate(along.extent) < _SHORTEST_VECTOR_FOLD <= estimate(row.extent):
+    if _run_of(fold, source, layouts) < _SHORTEST_VECTOR_FOLD <= estimate(row.extent):
         return True
     return 0 < layouts.stride(source, row) <= layouts.stride(source, along)
+
+
+def _run_of(fold: ex.Fold, source: Load, layouts: Layouts) -> int:
+    """The steps of a fold's last loop, or of its last two if those merge into a long one."""
+    *others, along = fold.over
+    if others and loads_in(fold.body) == [source] and source.guard is ex.TRUE:
+        offset, both = layouts.offset(source), estimate(others[-1].extent * along.extent)
+        strides = [sizes.stride_along(offset, x) for x in (others[-1], along)]
+        if strides == [along.extent, 1] and both >= _SHORTEST_VECTOR_FOLD**2:
+            return both
+    return estimate(along.extent)
 
 
 def _follows_the_loops(load: Load, row: Index, layouts: Layouts) -> bool:

@@ -19,7 +19,7 @@ from lockstep.program.target import CpuTarget, Target
 # With the channels first, each filter of a group stages all of the group's channels anew.
 _DEEPEST_IN_ANY_LAYOUT = 4
 # Without another convolution, that also spares it a copy with the channels last.
-_DEEPEST_ALONE = 48
+_DEEPEST_ALONE, _WIDEST_ALONE, _DEEPEST_IF_WIDE = 48, 8, 16
 # A filter of an image, such as a blur, takes and gives at most so many channels.
 _MOST_COLOURS = 4
 # In a shorter sum, two changes of layout take as long as the products.
@@ -37,7 +37,7 @@ def as_window(step: prim.Conv, drafts: Drafts) -> list[prim.Compute] | None:
     width = filters // step.groups
     if not (isinstance(width, int) and isinstance(depth, int)) or 0 in (depth, *step.image.shape):
         return None
-    is_planar = _is_alone(drafts) and width <= _MOST_COLOURS and depth <= _DEEPEST_ALONE
+    is_planar = _is_alone(drafts) and _suits_planes(step, width, depth)
     if step.output.dtype is not DType.FLOAT32 or not (
         is_planar or _is_thin(step, width, depth, drafts.target)
     ):
@@ -99,6 +99,12 @@ def _keep_from_interleaving(step: prim.Conv, drafts: Drafts) -> None:
 
 def _is_alone(drafts: Drafts) -> bool:
     return drafts.has_one_convolution and isinstance(drafts.target, CpuTarget)
+
+
+def _suits_planes(step: prim.Conv, width: int, depth: int) -> bool:
+    if width <= _MOST_COLOURS:
+        return depth <= _DEEPEST_ALONE
+    return step.groups == 1 and width <= _WIDEST_ALONE and depth <= _DEEPEST_IF_WIDE
 
 
 def _is_thin(step: prim.Conv, width: int, depth: int, target: Target) -> bool:

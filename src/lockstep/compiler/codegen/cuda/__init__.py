@@ -13,7 +13,7 @@ from lockstep.compiler.codegen.cuda.approximations import with_rough_activations
 from lockstep.compiler.codegen.cuda.divisions import without_division_tests
 from lockstep.compiler.codegen.cuda.dp4a import build_dp4a
 from lockstep.compiler.codegen.cuda.elimination import build_elimination
-from lockstep.compiler.codegen.cuda.geometry import WARP
+from lockstep.compiler.codegen.cuda.geometry import WARP, exceeds
 from lockstep.compiler.codegen.cuda.loops import build_loops, build_plain_sums
 from lockstep.compiler.codegen.cuda.matvec import build_matvec
 from lockstep.compiler.codegen.cuda.mma import build_mma
@@ -30,11 +30,14 @@ from lockstep.compiler.codegen.cuda.tensor_cores.attention import build_attentio
 from lockstep.compiler.codegen.cuda.walks import build_walk
 from lockstep.compiler.codegen.legalize import legalize
 from lockstep.compiler.codegen.llvm.machine import compile_ptx
+from lockstep.compiler.ir.sizes import Size
 from lockstep.compiler.schedule import kernels
 from lockstep.compiler.schedule.block_formats import BlockFormat
 from lockstep.compiler.schedule.formats import FLOAT32
 from lockstep.program.program import GpuFunction
 from lockstep.program.target import CudaTarget
+
+_SHALLOW_DEPTH = 12
 
 
 def build_cuda_kernel(request: Request, refused: Collection[str]) -> list[Built]:
@@ -85,7 +88,18 @@ def _build(request: Request) -> list[Built]:
     return build_loops(request, kernel)
 
 
+def _is_shallow(kernel: kernels.ContractionKernel) -> Size:
+    """1 where a free depth turns out so short that most of a tile's one step is padding."""
+    if isinstance(kernel.depth.extent, int) or kernel.taps or kernel.product.left is not FLOAT32:
+        return 0
+    return 1 - exceeds(kernel.depth.extent, _SHALLOW_DEPTH)
+
+
 def _build_for_any_rows(request: Request, kernel: kernels.ContractionKernel) -> list[Built]:
+    if (is_shallow := _is_shallow(kernel)) != 0:
+        tiles = _build_contraction(request, kernel)
+        deep = (replace(x, count=x.count * (1 - is_shallow)) for x in tiles)
+        return [build_plain_sums(request, kernel, is_shallow), *deep]
     is_row = is_row_product(kernel)
     single = [] if is_row == 0 else build_row_product(request, kernel, is_row)
     tiles = [] if is_row == 1 else _build_contraction(request, kernel)
@@ -113,7 +127,7 @@ def _build_contraction(request: Request, kernel: kernels.ContractionKernel) -> l
         return double_mma.build_double_mma(request, kernel)
     if kernel.product.unit != "tensor cores" or not request.target.triton:
         return generic.build_contraction(request, kernel)
-    if kernel.product.left is FLOAT32 and generic.has_short_unaligned_sums(kernel):
+    if kernel.product.left is FLOAT32 and generic.has_unaligned_operands(kernel):
         return generic.build_contraction(request, kernel)
     if kernel.product.left is not FLOAT32 or request.target.has("fast tf32"):
         return _build_on_tensor_cores(request, kernel)

@@ -49,8 +49,11 @@ def saturates(request: Request, kernel: ContractionKernel) -> Size:
     return exceeds(large_tiles, _BLOCKS_AT_ONCE * request.target.multiprocessors)
 
 
-def has_short_unaligned_sums(kernel: ContractionKernel) -> bool:
-    """Whether tensor cores would mostly wait for single elements of the right operand's rows."""
+def has_unaligned_operands(kernel: ContractionKernel) -> bool:
+    """Whether tensor cores would mostly wait for single elements of the right operand's rows.
+
+    With a free depth, they would wait for those of the left one's too, however long the sum.
+    """
     right = kernel.right.loads[0]
     if not isinstance(right, Load) or sizes.stride_along(right.at[0], kernel.column) != 1:
         return False
@@ -58,7 +61,8 @@ def has_short_unaligned_sums(kernel: ContractionKernel) -> bool:
     is_aligned = (
         pitch is None or sizes.modulo(pitch * right.tensor.dtype.itemsize, VECTOR_BYTES) == 0
     )
-    return not is_aligned and sizes.high(volume((*kernel.taps, kernel.depth))) <= _SHORT_SUM
+    terms = volume((*kernel.taps, kernel.depth))
+    return not is_aligned and (not isinstance(terms, int) or terms <= _SHORT_SUM)
 
 
 def build_in_large_tiles(request: Request, kernel: ContractionKernel, chosen: Size) -> Built:

@@ -72,7 +72,7 @@ def _has_windows_for_all_threads(request: Request, kernel: LoopKernel) -> Size:
 
 
 def build_plain_sums(request: Request, kernel: ContractionKernel, chosen: Size) -> Built:
-    """A contraction with a thread for each result. It is slow, but costs next to no compile."""
+    """A contraction with a thread for each result. It is slow unless the sum is very short."""
     frame = Frame(request)
     frame.scope.fold = functools.partial(fold_in_each_lane, most_unrolled=0)
     sums = ex.fold(
