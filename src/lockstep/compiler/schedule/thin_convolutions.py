@@ -16,10 +16,12 @@ from lockstep.compiler.schedule.operands import Drafts
 from lockstep.dtypes import DType
 from lockstep.program.target import CpuTarget, Target
 
-# With the channels first, each filter of a group stages all of the group's channels anew.
+# With the channels first, a window stages all channels of its group for each band of lines.
 _DEEPEST_IN_ANY_LAYOUT = 4
 # Without another convolution, that also spares it a copy with the channels last.
 _DEEPEST_ALONE, _WIDEST_ALONE, _DEEPEST_IF_WIDE = 48, 8, 16
+# Beyond these, staging takes longer than the products, or most lanes are idle.
+_LONGEST_STRIDE, _MOST_LINES_OF_A_FILTER, _SHORTEST_LINE = 2, 448, 12
 # A filter of an image, such as a blur, takes and gives at most so many channels.
 _MOST_COLOURS = 4
 # In a shorter sum, two changes of layout take as long as the products.
@@ -102,6 +104,11 @@ def _is_alone(drafts: Drafts) -> bool:
 
 
 def _suits_planes(step: prim.Conv, width: int, depth: int) -> bool:
+    lines = sizes.high(sizes.product(step.weights.shape[1:-1]))
+    if max(step.strides) > _LONGEST_STRIDE or lines > _MOST_LINES_OF_A_FILTER:
+        return False
+    if sizes.high(step.output.shape[-1]) < _SHORTEST_LINE:
+        return False
     if width <= _MOST_COLOURS:
         return depth <= _DEEPEST_ALONE
     return step.groups == 1 and width <= _WIDEST_ALONE and depth <= _DEEPEST_IF_WIDE

@@ -24,7 +24,7 @@ from lockstep.compiler.codegen.cpu.sliding import (
 from lockstep.compiler.codegen.cpu.vectors import FEWEST_LANES, for_each_vector, lanes_for
 from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm.builder import Operand, Value
-from lockstep.compiler.codegen.llvm.folds import loop_nest
+from lockstep.compiler.codegen.llvm.folds import at_position, loop_nest
 from lockstep.compiler.codegen.llvm.renderer import Lanes, Renderer
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
@@ -35,9 +35,9 @@ from lockstep.compiler.schedule.kernels import LoopKernel, volume
 from lockstep.dtypes import DType
 
 # The lines and the columns of a task's outputs.
-_BAND, _SPAN = 8, 128
-# With a long stride, a last band that is partly idle would stage many lines in vain.
-_LONG_STRIDE, _LOW_BAND = 4, 2
+_BANDS, _SPAN = (8, 4, 2), 128
+# With a long stride, a high last band that is partly idle would stage many lines in vain.
+_LONG_STRIDE = 4
 _LONGEST_STRIDE, _LONGEST_REACH, _MOST_STAGED_LINES = 8, 256, 512
 _END = sizes.extent_symbol("end of the line")
 
@@ -49,6 +49,7 @@ class PlanarWindow:
     window: Window
     across: Slide
     down: Slide
+    band: int
 
 
 def planar_window_of(kernel: LoopKernel) -> PlanarWindow | None:
@@ -73,9 +74,9 @@ def planar_window_of(kernel: LoopKernel) -> PlanarWindow | None:
     others = tuple(x for x in window.fold.over if x is not across.tap)
     down = slide_along(window, line, others) or Slide(line, Index("tap", 1), stride=1, dilation=1)
     planes = math.prod(sizes.high(x.extent) for x in others if x is not down.tap)
-    if planes * down.reach(_BAND) > _MOST_STAGED_LINES:
-        return None
-    return PlanarWindow(window, across, down)
+    bands = _BANDS if down.stride < _LONG_STRIDE else _BANDS[-1:]
+    band = next((x for x in bands if planes * down.reach(x) <= _MOST_STAGED_LINES), None)
+    return None if band is None else PlanarWindow(window, across, down, band)
 
 
 def _line_of_pixels(planar: PlanarWindow, distance: Index) -> tuple[Expr, Expr]:
@@ -100,8 +101,7 @@ class PlanarKernel:
         *self._outer, self._line, self._column = kernel.rows
         taps = planar.across.tap, planar.down.tap
         self._others = tuple(x for x in planar.window.fold.over if x not in taps)
-        band = _BAND if planar.down.stride < _LONG_STRIDE else _LOW_BAND
-        self._band = min(band, max(sizes.high(self._line.extent), 1))
+        self._band = min(planar.band, max(sizes.high(self._line.extent), 1))
         self._lanes = lanes_for(self._column, frame.lanes, [])
         self._vector = llvm.type_of(planar.window.pixel.dtype).times(self._lanes)
         self._halo = (planar.across.reach(1) - 1) // planar.across.stride
@@ -122,9 +122,14 @@ class PlanarKernel:
         """Returns the bytes of scratch memory that it needs."""
         frame, line, column = self._frame, self._line, self._column
         grid = sizes.ceil_divide(line.extent, self._band), sizes.ceil_divide(column.extent, _SPAN)
-        with frame.tasks_over(self._outer, *grid) as (scope, [band, span]):
+        # Filters that read the same pixels follow each other, and share what is staged.
+        filters = [x for x in self._outer if x not in self._window.pixel.indices]
+        planes, count = [x for x in self._outer if x not in filters], volume(tuple(filters))
+        with frame.tasks_over(planes, *grid, count) as (plane, [band, span, number]):
             lines, columns = frame.span(band, self._band, line), frame.span(span, _SPAN, column)
-            self._stage(scope, lines, columns)
+            with frame.when_new(number, count):
+                self._stage(plane, lines, columns)
+            scope = at_position(plane, filters, number)
 
             def emit_vector(lanes: Renderer, first: Value) -> None:
                 results = self._fold_band(lanes, lines, first - columns[0])
