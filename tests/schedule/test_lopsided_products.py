@@ -155,6 +155,15 @@ def test_a_lone_pointwise_convolution_keeps_its_channels_first(groups, plane):
     assert_matches_onnxruntime(model("Relu(sums)"), feeds, "cpu", 0, 0)
 
 
+@pytest.mark.parametrize("form", ["strides = [5]", "pads = [4, 1], dilations = [2]"])
+def test_a_lone_bank_of_filters_keeps_its_channels_first(form):
+    graph = f"(float[N, 4, T] x) => (float y) {{ y = Conv <group = 2, {form}> (x, w) }}"
+    model = parse(graph, w=whole(48, 2, 10, seed=1))
+    assert "planar_product" in rules_for(model, "cpu")
+    feeds = [{"x": fenced(whole(2, 4, n), at_end)} for n in (19, 333) for at_end in (False, True)]
+    assert_matches_onnxruntime(model, feeds, "cpu", 0, 0)
+
+
 @pytest.mark.parametrize("at_end", [False, True])
 def test_filters_that_share_their_lines_read_no_padding(at_end):
     graph = """(float[N, 2, 2, W] x) => (float y) {

@@ -119,15 +119,16 @@ def merge_loops(kernel: Kernel) -> Kernel:
 
 def split_repeats(kernel: Kernel) -> Kernel:
     """A map's repeats of a long or free period, as in a Tile, get a loop and lose a division."""
-    if type(kernel) is not LoopKernel or kernel.folds or kernel.inner:
+    if type(kernel) is not LoopKernel or kernel.folds or kernel.inner or not kernel.rows:
         return kernel
-    offsets = [load.at[0] for load in kernel.reads() if not load.computed]
-    for atom in dict.fromkeys(x for offset in offsets for x in sizes.atoms_of(offset)):
-        if not (isinstance(atom, Operation) and atom.name == "%" and atom.left in kernel.rows):
-            continue
-        axis, period = atom.left, atom.right
-        assert isinstance(axis, Index)
-        count = axis.extent // period
+    atoms = [x for load in kernel.reads() if not load.computed for x in sizes.atoms_of(load.at[0])]
+    remainders = [x for x in atoms if isinstance(x, Operation) and x.name == "%"]
+    periods = {x.left: x.right for x in remainders if x.left in kernel.rows}
+    # Lines with a short period share their permutations, so their own loops stay long.
+    if sizes.high(periods.get(kernel.rows[-1], _SHORTEST_LONG_LINE)) < _SHORTEST_LONG_LINE:
+        return kernel
+    for axis in [x for x in kernel.rows if x in periods]:
+        period, count = periods[axis], axis.extent // periods[axis]
         if sizes.high(period) >= _SHORTEST_LONG_LINE and count * period == axis.extent:
             loops = Index(f"{axis.name}.repeat", count), Index(axis.name, period)
             rows = [x for row in kernel.rows for x in (loops if row is axis else (row,))]
@@ -146,9 +147,12 @@ def _with_flat_tests(kernel: Kernel, line: Index, column: Index) -> Kernel:
     def flatten(node: Expr) -> Expr:
         if node.indices != {line} or (slack := ex.slack_of(node)) is None:
             return node
-        step = sizes.stride_along(slack, line)
-        flat = slack * width + (column if step == 1 else width - 1 - column)
-        return ex.at_most(0, flat) if step in (1, -1) and sizes.fits(flat, 64) else node
+        step, position = sizes.stride_along(slack, line), line * width + column
+        # Both tests of one cut must name it alike, to be known as such once sizes are parameters.
+        cut = (line - slack if step == 1 else slack + line + 1) * width
+        if step not in (1, -1) or not (sizes.fits(cut, 64) and sizes.fits(position, 64)):
+            return node
+        return ex.at_most(cut, position) if step == 1 else ex.less(position, cut)
 
     return map_expressions(kernel, lambda root: transform(root, flatten))
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import primitives as prim
 from lockstep.compiler.ir import sizes
-from lockstep.compiler.ir.expressions import Tensor
-from lockstep.compiler.ir.sizes import loop_indices
+from lockstep.compiler.ir.expressions import Expr, Tensor
+from lockstep.compiler.ir.sizes import Shape, Size, loop_indices
 from lockstep.compiler.schedule.cpu.tiles import lanes_of
 from lockstep.compiler.schedule.kernels import estimate
 from lockstep.compiler.schedule.lookups import inline_channels_last
@@ -28,6 +28,8 @@ _MOST_COLOURS = 4
 _DEEPEST_ON_PLANES, _FEWEST_PIXELS = 128, 256
 # More fill the vectors of the usual kernel, whose epilogue interleaves them at no cost.
 _MOST_INTERLEAVED_FILTERS = 32
+# So many filters of a signal repay a copy of it for each tap.
+_FEWEST_IN_A_BANK = 16
 
 
 def as_window(step: prim.Conv, drafts: Drafts) -> list[prim.Compute] | None:
@@ -48,14 +50,11 @@ def as_window(step: prim.Conv, drafts: Drafts) -> list[prim.Compute] | None:
         return None
     _keep_from_interleaving(step, drafts)
     sample, output, *position = loop_indices(step.output.shape)
-    channel, *taps = loop_indices((depth, *window), "r")
-    axes = zip(position, taps, step.strides, step.dilations, step.pads, strict=True)
-    source = [p * stride + tap * dilation - pad for p, tap, stride, dilation, pad in axes]
-    inside = ex.all_of(map(ex.within, source, step.image.shape[2:]))
-    pixel = ex.load(step.image, (sample, output // width * depth + channel, *source), inside)
+    tap = loop_indices((depth, *window), "r")
+    pixel = _pixel_under(step, sample, output // width, tuple(position), tap)
     if depth > _DEEPEST_IN_ANY_LAYOUT and not is_planar:
         pixel = inline_channels_last(pixel, step.image, drafts, step.origins)
-    product = pixel * step.weights[output, channel, *taps]
+    product = pixel * step.weights[output, *tap]
     extents = (depth, *window)
     return [
         prim.Reduce(step.output, "add", extents, product, is_convolution=True, origins=step.origins)
@@ -63,34 +62,52 @@ def as_window(step: prim.Conv, drafts: Drafts) -> list[prim.Compute] | None:
 
 
 def on_planes(step: prim.Conv, drafts: Drafts) -> list[prim.Compute] | None:
-    """Rewrites a shallow pointwise convolution as its weights times a matrix of whole planes.
+    """Rewrites a shallow convolution as its weights times a matrix of planes (im2col).
 
     That keeps the channels first, which is best where no other convolution wants them last.
     """
-    (filters, depth, *window), (count, _, *plane) = step.weights.shape, step.image.shape
-    is_pointwise = {*window, *step.strides} == {1} and set(step.pads) == {0}
-    is_pointwise &= step.output.shape[2:] == tuple(plane) and step.output.dtype is DType.FLOAT32
-    pixels, width = sizes.product(plane), filters // step.groups
-    is_shallow = 0 < sizes.high(depth) <= _DEEPEST_ON_PLANES and estimate(pixels) >= _FEWEST_PIXELS
-    if not (is_pointwise and is_shallow and _is_alone(drafts) and step.weights.data is not None):
-        return None
-    if step.output in drafts.rearranged and sizes.high(filters) > _MOST_INTERLEAVED_FILTERS:
+    if step.weights.data is None or not (_is_alone(drafts) and _is_shallow(step, drafts)):
         return None
     if not drafts.ledger.allow("planar_product", step.origins):
         return None
     _keep_from_interleaving(step, drafts)
-    weights = step.weights.data.reshape(1, step.groups, -1, sizes.high(depth))
+    (count, filters, *plane), taps = step.output.shape, step.weights.shape[1:]
+    pixels, width, terms = sizes.product(plane), filters // step.groups, sizes.product(taps)
+    weights = step.weights.data.reshape(1, step.groups, -1, sizes.high(terms))
     left = Tensor(f"{step.output}.weights", step.weights.dtype, weights.shape, weights)
-    right = Tensor(f"{step.output}.planes", step.image.dtype, (count, step.groups, depth, pixels))
+    right = Tensor(f"{step.output}.planes", step.image.dtype, (count, step.groups, terms, pixels))
     sums = Tensor(f"{step.output}.sums", DType.FLOAT32, (count, step.groups, width, pixels))
-    sample, group, channel, pixel = loop_indices(right.shape)
-    source = step.image[
-        sample, group * depth + channel, *sizes.unflatten_index(pixel, tuple(plane))
-    ]
-    sample, output, *position = loop_indices(step.output.shape)
-    result = sums[sample, output // width, output % width, sizes.flatten_index(position, plane)]
+    sample, group, term, pixel = loop_indices(right.shape)
+    position, tap = sizes.unflatten_index(pixel, tuple(plane)), sizes.unflatten_index(term, taps)
+    source = _pixel_under(step, sample, group, position, tap)
+    sample, output, *place = loop_indices(step.output.shape)
+    result = sums[sample, output // width, output % width, sizes.flatten_index(place, plane)]
     parts = prim.Map(right, source), prim.MatMul(sums, left, right), prim.Map(step.output, result)
     return [replace(part, origins=step.origins) for part in parts]
+
+
+def _is_shallow(step: prim.Conv, drafts: Drafts) -> bool:
+    """A plane of a window's tap is contiguous only along one axis, or where it is the image's."""
+    filters, terms = (
+        sizes.high(step.weights.shape[0]),
+        sizes.high(step.weights.size // step.weights.shape[0]),
+    )
+    plane = step.output.shape[2:]
+    is_pointwise = {*step.weights.shape[2:], *step.strides} == {1} and plane == step.image.shape[2:]
+    is_bank = len(plane) == 1 and filters // step.groups >= max(terms, _FEWEST_IN_A_BANK)
+    if not (is_pointwise or is_bank) or step.output.dtype is not DType.FLOAT32:
+        return False
+    if step.output in drafts.rearranged and filters > _MOST_INTERLEAVED_FILTERS:
+        return False
+    return 0 < terms <= _DEEPEST_ON_PLANES and sizes.high(sizes.product(plane)) >= _FEWEST_PIXELS
+
+
+def _pixel_under(step: prim.Conv, sample: Size, group: Size, position: Shape, tap: Shape) -> Expr:
+    """A `tap` starts with a channel of the group."""
+    axes = zip(position, tap[1:], step.strides, step.dilations, step.pads, strict=True)
+    source = [p * stride + t * dilation - pad for p, t, stride, dilation, pad in axes]
+    inside = ex.all_of(map(ex.within, source, step.image.shape[2:]))
+    return ex.load(step.image, (sample, group * step.weights.shape[1] + tap[0], *source), inside)
 
 
 def _keep_from_interleaving(step: prim.Conv, drafts: Drafts) -> None:

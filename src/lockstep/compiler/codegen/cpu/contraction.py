@@ -21,6 +21,7 @@ from lockstep.program.target import CpuTarget
 # ones are streamed once for each block, which therefore is long.
 _CACHED_WEIGHT_BYTES = 384 << 10
 _SHORT_BLOCK, _LONG_BLOCK = 48, 264
+_SHALLOW_SUM, _LONG_ROW, _PANELS_AHEAD = 16, 2048, 4
 
 
 def microkernel_for(kernel: ContractionKernel, target: CpuTarget) -> Microkernel:
@@ -28,6 +29,13 @@ def microkernel_for(kernel: ContractionKernel, target: CpuTarget) -> Microkernel
     product = DotProduct(kernel.product, target)
     is_long = sums.is_float and needs_compensation(volume((*kernel.taps, kernel.depth)))
     return Microkernel(product, kernel.panel // lanes_of(target, sums), is_compensated=is_long)
+
+
+def _lead(kernel: ContractionKernel) -> int:
+    """How many columns ahead the epilogue is prefetched. A shallow tile is too short a wait."""
+    is_shallow = sizes.high(volume((*kernel.taps, kernel.depth))) <= _SHALLOW_SUM
+    is_long = sizes.high(kernel.column.extent) >= _LONG_ROW
+    return _PANELS_AHEAD * kernel.panel if is_shallow and is_long else 0
 
 
 class Contraction(BlockedContraction):
@@ -75,7 +83,7 @@ class Contraction(BlockedContraction):
             height = function.minimum(count - first_row, micro.rows)
             pointers = function.offset(self.frame.scratch, POINTER, first_row * taps)
             with function.loop(first_row, first_row + height) as row:
-                prefetch_epilogue(self.row(scope, row), kernel, first_column)
+                prefetch_epilogue(self.row(scope, row), kernel, first_column + _lead(kernel))
             micro.call(
                 function, height, pointers, taps, depth, panel, self.sums, (ahead.get(), advance)
             )
