@@ -10,7 +10,6 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Shape, Size, loop_indices
 from lockstep.compiler.schedule.cpu.tiles import lanes_of
-from lockstep.compiler.schedule.kernels import estimate
 from lockstep.compiler.schedule.lookups import inline_channels_last
 from lockstep.compiler.schedule.operands import Drafts
 from lockstep.dtypes import DType
