@@ -72,7 +72,7 @@ def test_a_broken_fusion_is_undone_and_the_others_stay(monkeypatch, caplog, merg
     monkeypatch.setattr(epilogues, "_merged", merge)
     model = parse(
         "(float[N, 8] x) => (float y) { a = Neg(x) b = Relu(a) p = MatMul(b, w) y = Relu(p) }",
-        w=random(8, 8),
+        w=random(8, 20),
     )
     feed = {"x": FEED["x"]}
     assert_same(run(model, feed, "cpu"), run(model, feed, "reference"))

@@ -23,7 +23,7 @@ from lockstep.tools import demo
 from lockstep.tools.bench import timing
 from lockstep.tools.engines import open_onnxruntime
 
-W = random(8, 5)
+W = random(8, 20)
 LAYER = parse("(float[batch, 8] x) => (float y) { p = MatMul(x, w)  y = Relu(p) }", w=W)
 
 
@@ -63,14 +63,14 @@ def test_run_reads_and_writes_arrays(command, device):
     np.savez("feed.npz", x=(x := random(3, 8)))
     on = device.partition("-")[0]
     text, _ = command(f"run model.onnx --on {on} --inputs feed.npz --output out.npz")
-    assert "x:3x8" in text and "3x5" in text
+    assert "x:3x8" in text and "3x20" in text
     assert_same(np.load("out.npz")["y"], np.maximum(x @ W, 0))
 
 
 def test_seeded_data_repeats_and_follows_the_shapes(command):
     first, second = (command("run model.onnx --shapes x:6x8 --json")[0] for _ in range(2))
     assert first["outputs"] == second["outputs"]
-    assert (first["inputs"], first["outputs"][0]["shape"]) == ({"x": [6, 8]}, [6, 5])
+    assert (first["inputs"], first["outputs"][0]["shape"]) == ({"x": [6, 8]}, [6, 20])
 
 
 PROJECTION = parse("(float[batch, 2, rows, size] x) => (float y) { y = MatMul(x, w) }", w=W)
