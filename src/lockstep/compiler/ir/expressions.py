@@ -391,6 +391,18 @@ def slack_of(test: Expr) -> Size | None:
     return None if left is None or right is None else right - left - (test.name == "lt")
 
 
+def cut_of(test: Expr, index: Index) -> tuple[Size, bool] | None:
+    """Where a comparison of sizes changes along a loop, and whether it holds before that."""
+    if (slack := slack_of(test)) is None:
+        return None
+    match sizes.stride_along(slack, index):
+        case -1:
+            return slack + index + 1, True
+        case 1:
+            return index - slack, False
+    return None
+
+
 def equal(left: Operand, right: Operand) -> Expr:
     return apply("eq", left, right)
 

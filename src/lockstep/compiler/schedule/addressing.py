@@ -145,14 +145,13 @@ def _with_flat_tests(kernel: Kernel, line: Index, column: Index) -> Kernel:
         return kernel
 
     def flatten(node: Expr) -> Expr:
-        if node.indices != {line} or (slack := ex.slack_of(node)) is None:
+        if node.indices != {line} or (found := ex.cut_of(node, line)) is None:
             return node
-        step, position = sizes.stride_along(slack, line), line * width + column
         # Both tests of one cut must name it alike, to be known as such once sizes are parameters.
-        cut = (line - slack if step == 1 else slack + line + 1) * width
-        if step not in (1, -1) or not (sizes.fits(cut, 64) and sizes.fits(position, 64)):
+        cut, holds_before, position = found[0] * width, found[1], line * width + column
+        if not (sizes.fits(cut, 64) and sizes.fits(position, 64)):
             return node
-        return ex.at_most(cut, position) if step == 1 else ex.less(position, cut)
+        return ex.less(position, cut) if holds_before else ex.at_most(cut, position)
 
     return map_expressions(kernel, lambda root: transform(root, flatten))
 

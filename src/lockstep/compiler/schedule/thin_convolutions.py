@@ -111,12 +111,12 @@ def _pixel_under(step: prim.Conv, sample: Size, group: Size, position: Shape, ta
 
 def _keep_from_interleaving(step: prim.Conv, drafts: Drafts) -> None:
     """Fused with a reader such as a ConvTranspose's, its vectors along lines would fall apart."""
-    if step.output in drafts.rearranged and isinstance(drafts.target, CpuTarget):
+    if isinstance(drafts.target, CpuTarget) and step.output in drafts.rearranged:
         drafts.kept.add(step.output)
 
 
 def _is_alone(drafts: Drafts) -> bool:
-    return drafts.has_one_convolution and isinstance(drafts.target, CpuTarget)
+    return isinstance(drafts.target, CpuTarget) and drafts.has_one_convolution
 
 
 def _suits_planes(step: prim.Conv, width: int, depth: int) -> bool:

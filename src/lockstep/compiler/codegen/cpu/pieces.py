@@ -43,11 +43,10 @@ def _cuts(value: Expr, axis: Index) -> dict[Size, _Outcomes]:
     """Any order is right, and the rising one decides most. A Concat tests its free cuts in that."""
     cuts: dict[Size, _Outcomes] = {}
     for test in (node for node in postorder([value]) if node.indices == {axis}):
-        slack = ex.slack_of(test)
-        if slack is not None and (step := sizes.stride_along(slack, axis)) in (1, -1):
-            cut = slack + axis + 1 if step == -1 else axis - slack
+        if (found := ex.cut_of(test, axis)) is not None:
+            cut, holds_before = found
             if not any(isinstance(x, sizes.Computed) for x in sizes.leaves_of(cut)):
-                cuts.setdefault(cut, {})[test] = step == -1
+                cuts.setdefault(cut, {})[test] = holds_before
     are_fixed = all(isinstance(cut, int) for cut in cuts)
     return {cut: cuts[cut] for cut in sorted(cuts, key=sizes.high)} if are_fixed else cuts
 

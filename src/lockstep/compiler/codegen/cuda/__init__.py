@@ -96,14 +96,12 @@ def _is_shallow(kernel: kernels.ContractionKernel) -> Size:
 
 
 def _build_for_any_rows(request: Request, kernel: kernels.ContractionKernel) -> list[Built]:
-    if (is_shallow := _is_shallow(kernel)) != 0:
-        tiles = _build_contraction(request, kernel)
-        deep = (replace(x, count=x.count * (1 - is_shallow)) for x in tiles)
-        return [build_plain_sums(request, kernel, is_shallow), *deep]
-    is_row = is_row_product(kernel)
-    single = [] if is_row == 0 else build_row_product(request, kernel, is_row)
+    # A shallow product has a free depth and a row product a fixed one, so at most one applies.
+    is_shallow, is_row = _is_shallow(kernel), is_row_product(kernel)
+    built = [] if is_shallow == 0 else [build_plain_sums(request, kernel, is_shallow)]
+    built += [] if is_row == 0 else build_row_product(request, kernel, is_row)
     tiles = [] if is_row == 1 else _build_contraction(request, kernel)
-    return [*single, *(replace(x, count=x.count * (1 - is_row)) for x in tiles)]
+    return [*built, *(replace(x, count=x.count * (1 - is_shallow - is_row)) for x in tiles)]
 
 
 def _build_in_place_or_from_the_copy(

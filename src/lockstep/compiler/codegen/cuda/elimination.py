@@ -13,7 +13,7 @@ from lockstep.compiler.codegen.llvm.blocked_elimination import (
     matrix_elements,
     panel_elements,
 )
-from lockstep.compiler.codegen.llvm.builder import DOUBLE, Value
+from lockstep.compiler.codegen.llvm.builder import DOUBLE
 from lockstep.compiler.codegen.llvm.elimination import (
     Elimination,
     Share,
@@ -84,15 +84,10 @@ def _build_blocked(
 
 
 def _whole_block(frame: Frame) -> Crew:
-    def largest(value: Value) -> Value:
-        for distance in (16, 8, 4, 2, 1):
-            value = frame.function.maximum(value, frame.exchange(value, distance))
-        return value
-
     return Crew(
         threads=Stride(frame.thread, frame.threads),
         warps=Stride(frame.thread // WARP, frame.threads // WARP),
         in_a_warp=Stride(frame.thread % WARP, WARP),
         wait=frame.barrier,
-        largest=largest,
+        largest=lambda value: frame.warp_reduce(value, frame.function.maximum),
     )

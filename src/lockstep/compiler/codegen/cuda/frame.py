@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 
 from lockstep.compiler.codegen.built import PLACEHOLDER, Built, Settings, named_source
 from lockstep.compiler.codegen.cuda.geometry import WARP, busy_grid, grid_for
@@ -151,6 +152,12 @@ class Frame:
             )
             result |= function.convert("zext", word, I64) << shift
         return function.convert("bitcast", function.convert("trunc", result, bits), value.type)
+
+    def warp_reduce(self, value: Value, combine: Callable[[Value, Value], Value]) -> Value:
+        """A butterfly reduction, which leaves the whole warp's result in each of its threads."""
+        for distance in (16, 8, 4, 2, 1):
+            value = combine(value, self.exchange(value, distance))
+        return value
 
     def _warp_prefix_sum(self, count: Value) -> tuple[Value, Value]:
         """The sum over this warp's earlier threads, and that over all of them."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from dataclasses import replace
 
 from lockstep.compiler.codegen.built import Built
@@ -57,8 +58,7 @@ def build_compact(request: Request, kernel: CompactKernel) -> Built:
         frame.barrier()
         earlier = function.select(lane < warp, function.load(I32, counts, lane), 0)
         frame.barrier()
-        for distance in (16, 8, 4, 2, 1):
-            earlier += frame.exchange(earlier, distance)
+        earlier = frame.warp_reduce(earlier, operator.add)
         earlier += function.intrinsic("ctpop", flags & lower_lanes)
         rank = start + function.convert("zext", earlier, I64)
         with function.when(holds & (rank < size(kernel.rank.extent))):

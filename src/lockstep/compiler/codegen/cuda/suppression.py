@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 
 from lockstep.compiler.codegen.built import Built
@@ -121,9 +122,7 @@ class _Greedy:
     ) -> None:
         """The work of the first warp, all of whose threads come to the same choice."""
         frame, function, one = self._frame, self._function, self._function.constant(I32, 1)
-        beaten = function.load(I32, self._beaten, self._lane)
-        for distance in (16, 8, 4, 2, 1):
-            beaten |= frame.exchange(beaten, distance)
+        beaten = frame.warp_reduce(function.load(I32, self._beaten, self._lane), operator.or_)
         alive = function.variable(frame.ballot(self._lane < left) & ~beaten)
         chosen = function.variable(llvm.constant(I32, 0))
         with function.forever() as done:

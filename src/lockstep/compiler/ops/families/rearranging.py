@@ -81,12 +81,9 @@ def _wraps_once(b: Builder, length: Size, before: Size, after: Size) -> bool:
 
 
 def _with_wrapped_lines(b: Builder, x: Tensor, before: Size, after: Size) -> Tensor:
-    def piece(start: Size, length: Size) -> Tensor:
-        return b.map(x.dtype, (*x.shape[:-1], length), lambda *at: x[*at[:-1], start + at[-1]])
-
-    return views.concatenate(
-        b, [piece(x.shape[-1] - before, before), x, piece(0, after)], x.rank - 1
-    )
+    axis = x.rank - 1
+    end = views.take_range(b, x, axis, x.shape[axis] - before, before)
+    return views.concatenate(b, [end, x, views.take_range(b, x, axis, 0, after)], axis)
 
 
 def _continued_index(
