@@ -209,6 +209,7 @@ def test_many_rows_with_indices_of_their_own_apply_in_order(device, axis):
         ((9, 31), 21, 21),
         ((2, 3), 9000, 1500),
         ((1, 2), 700, 2047),
+        ((1, 7), 5000, 4500),
         ((13, 41), 2400, 20),
     ]:
         x, new = (random(*np.insert(rows, axis, n)) for n in (slots, count))

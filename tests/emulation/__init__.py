@@ -5,6 +5,7 @@ the sources, or a race between kernels.
 """
 
 import dataclasses
+import re
 
 from support import mock_driver
 
@@ -23,7 +24,10 @@ def install():
 
 
 def _generic_source(source, target):
-    return dataclasses.replace(cuda.compile_generic(source, target), image=source.text.encode())
+    function = cuda.compile_generic(source, target)
+    dynamic = f"internal global [{function.shared_memory} x i8] undef"
+    text = re.sub(r"external addrspace\(3\) global \[.*\]", dynamic, source.text)
+    return dataclasses.replace(function, image=text.encode())
 
 
 def _triton_sources(sources, target, advance):

@@ -18,7 +18,7 @@ class Settings:
 
     `stages` of loads are in flight, and a thread has at most `registers`. One that `is_rare` is for
     sizes that hardly ever occur. A generic one that `spreads` has few and busy blocks, which the
-    launcher then keeps apart, as it does all that ask for shared memory.
+    launcher then keeps apart, as it does all that ask for `dynamic_shared_bytes`.
     """
 
     warps: int
@@ -28,6 +28,7 @@ class Settings:
     is_rare: bool = False
     spreads: bool = False
     multiplies_bytes: bool = False
+    dynamic_shared_bytes: int = 0
 
 
 @dataclass(frozen=True)

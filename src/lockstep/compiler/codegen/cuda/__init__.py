@@ -37,7 +37,7 @@ from lockstep.compiler.schedule.formats import FLOAT32
 from lockstep.program.program import GpuFunction
 from lockstep.program.target import CudaTarget
 
-_SHALLOW_DEPTH = 12
+_SHALLOW_DEPTH = 7
 
 
 def build_cuda_kernel(request: Request, refused: Collection[str]) -> list[Built]:
@@ -162,7 +162,8 @@ def compile_generic(source: Source, target: CudaTarget) -> GpuFunction:
     assert source.settings is not None
     image = compile_ptx(source.text, target.capability).encode()
     threads, is_rare = source.settings.warps * WARP, source.settings.is_rare
-    shared_memory = int(source.settings.spreads and target.overlaps_kernels)
+    spreads = source.settings.spreads and target.overlaps_kernels
+    shared_memory = max(source.settings.dynamic_shared_bytes, int(spreads))
     return GpuFunction(
         source.name,
         image,

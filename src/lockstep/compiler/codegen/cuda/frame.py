@@ -14,6 +14,7 @@ from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir.sizes import Size
 
 CHOICE_BYTES = LINE_BYTES
+_MOST_STATIC_SHARED_BYTES = 48 << 10
 
 
 class Frame:
@@ -32,7 +33,7 @@ class Frame:
         waits_later: bool = False,
     ) -> None:
         template, self._request, self.threads = request.template, request, threads
-        self._module = llvm.Module()
+        self._module, self._dynamic_shared_bytes = llvm.Module(), 0
         types = [POINTER] * len(template.buffers) + [I64] * len(template.sizes) + [POINTER, I64]
         types += [I64] * is_pass
         self.function = self._module.function(PLACEHOLDER, llvm.VOID, types, gpu_threads=threads)
@@ -112,11 +113,18 @@ class Frame:
         )
 
     def shared(self, element: Type, count: int) -> Value:
-        """An array in shared memory, in which a boolean takes a byte."""
+        """An array in shared memory, in which a boolean takes a byte.
+
+        One array may be too large for static memory. The launch then asks for it.
+        """
         element = element if element.bits > 1 else llvm.I8
         name = f"@shared{len(self._module.declarations)}"
-        definition = f"{name} = internal addrspace(3) global [{count} x {element}] undef, align 16"
-        self._module.declarations[name] = definition
+        definition = f"internal addrspace(3) global [{count} x {element}] undef"
+        if (nbytes := count * element.lanes * element.bits // 8) > _MOST_STATIC_SHARED_BYTES:
+            assert not self._dynamic_shared_bytes
+            self._dynamic_shared_bytes = nbytes
+            definition = f"external addrspace(3) global [0 x {element}]"
+        self._module.declarations[name] = f"{name} = {definition}, align 16"
         return Value(Type("ptr addrspace(3)"), name)
 
     def in_a_register(self, number: int) -> Value:
@@ -196,7 +204,12 @@ class Frame:
         if self._request.method is not None:
             pieces = busy_grid(self._request, pieces, self.threads)
         kind = self._request.template.kernel.kind
-        settings = Settings(self.threads // WARP, is_rare=is_rare, spreads=spreads)
+        settings = Settings(
+            self.threads // WARP,
+            is_rare=is_rare,
+            spreads=spreads,
+            dynamic_shared_bytes=self._dynamic_shared_bytes,
+        )
         return Built(
             named_source("ptx", kind, str(self._module), settings),
             grid_for(pieces),

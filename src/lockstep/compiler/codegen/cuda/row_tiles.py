@@ -23,8 +23,8 @@ from lockstep.compiler.schedule.kernels import ScatterKernel, volume
 from lockstep.dtypes import DType
 
 _THREADS, _CHUNK, _REGISTERS = 1024, 2048, 32
-# What fits beside the table of the rounds.
-_MOST_RESIDENT = 7 << 10
+# The floats that fit beside the table of the rounds on any card, and on those from Ampere on.
+_RESIDENT, _MANY_RESIDENT, _ROOM_FOR_MANY = 7 << 10, 20 << 10, 99 << 10
 # So many adjacent rows fill a sector with their int64 indices, and twice as many with floats.
 _ADJACENT_ROWS = 4
 # A tile's chunks follow each other, so it takes short ones, and many, to fill the card.
@@ -46,9 +46,10 @@ def suits_row_tiles(kernel: ScatterKernel) -> Size:
 
 
 def build_row_tiles(request: Request, kernel: ScatterKernel, chosen: Size) -> list[Built]:
-    fits = _suits_shared_memory(kernel)
-    ways = [(chosen * fits, True), (chosen * (1 - fits), False)]
-    return [_Tiles(request, kernel, is_resident=x).build(runs) for runs, x in ways if runs != 0]
+    room = _MANY_RESIDENT if request.target.shared_memory >= _ROOM_FOR_MANY else _RESIDENT
+    fits = _suits_shared_memory(kernel, room)
+    ways = [(chosen * fits, room), (chosen * (1 - fits), 0)]
+    return [_Tiles(request, kernel, room=x).build(runs) for runs, x in ways if runs != 0]
 
 
 def _offset_by_slot(kernel: ScatterKernel) -> Size | None:
@@ -58,37 +59,36 @@ def _offset_by_slot(kernel: ScatterKernel) -> Size | None:
     return offset if slots and sizes.indices_of(offset).isdisjoint(kernel.steps) else None
 
 
-def _suits_shared_memory(kernel: ScatterKernel) -> Size:
+def _suits_shared_memory(kernel: ScatterKernel, room: int) -> Size:
     if _offset_by_slot(kernel) is None:
         return 0
     slots, fewest = kernel.slots.extent, _ADJACENT_ROWS - 1 if kernel.has_adjacent_rows else 1
     return none_is_positive(
-        fewest * slots - _MOST_RESIDENT, slots - _MOST_TARGETS_FOR_AN_UPDATE * volume(kernel.steps)
+        fewest * slots - room, slots - _MOST_TARGETS_FOR_AN_UPDATE * volume(kernel.steps)
     )
 
 
-def _height(kernel: ScatterKernel, *, is_resident: bool) -> Size:
+def _height(kernel: ScatterKernel, room: int) -> Size:
     """A tile's rows: enough for a chunk, and whole sectors unless that leaves too few tiles."""
     multiple: Size = 1
     if kernel.has_adjacent_rows:
-        most = _ADJACENT_ROWS * (2 if is_resident else 1)
+        most = _ADJACENT_ROWS * (2 if room else 1)
         multiple = sizes.clamp(volume(kernel.rows) // _FEWEST_TILES, 1, most)
     filling = _CHUNK // sizes.maximum(volume(kernel.steps), 1)
     height = sizes.maximum(filling // multiple, 1) * multiple
-    room = _MOST_RESIDENT // sizes.maximum(kernel.slots.extent, 1)
-    return sizes.clamp(room, 1, height) if is_resident else height
+    return sizes.clamp(room // sizes.maximum(kernel.slots.extent, 1), 1, height) if room else height
 
 
 class _Tiles:
-    """A tile's updates count in memory order, and so do its elements if it `is_resident`."""
+    """A tile's updates count in memory order, and so do its elements if it has `room` for them."""
 
-    def __init__(self, request: Request, kernel: ScatterKernel, *, is_resident: bool) -> None:
+    def __init__(self, request: Request, kernel: ScatterKernel, *, room: int) -> None:
         self._frame = frame = Frame(request, _THREADS, is_pass=True)
-        self._function, self._kernel, self._is_resident = frame.function, kernel, is_resident
-        self._height = _height(kernel, is_resident=is_resident)
+        self._function, self._kernel, self._is_resident = frame.function, kernel, room > 0
+        self._height = _height(kernel, room)
         self._places = [frame.thread + first for first in range(0, _CHUNK, _THREADS)]
         output = frame.scope.buffers[kernel.output]
-        self._totals = frame.shared(FLOAT, _MOST_RESIDENT) if is_resident else output
+        self._totals = frame.shared(FLOAT, room) if room else output
         frame.function.allow_registers(_REGISTERS)
 
     def build(self, chosen: Size) -> Built:
@@ -123,7 +123,7 @@ class _Tiles:
         number, width = map(self._narrow, (position, height if kernel.has_adjacent_rows else count))
         major, minor = (function.convert("zext", x, I64) for x in (number // width, number % width))
         place, row = (major, minor) if kernel.has_adjacent_rows else (minor, major)
-        point = at_position(scope, kernel.rows, function.minimum(top + row, rows - 1))
+        point = at_position(scope, kernel.rows, self._narrow(function.minimum(top + row, rows - 1)))
         exists = (row < height) & (top + row < rows) & (place < count)
         return point, function.minimum(place, count - 1), exists
 

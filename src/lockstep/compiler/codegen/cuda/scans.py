@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cuda.frame import Frame
-from lockstep.compiler.codegen.cuda.geometry import WARP, busy_grid, exceeds
+from lockstep.compiler.codegen.cuda.geometry import WARP, busy_grid, choose_by, exceeds
 from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.cuda.spreading import loads_at_once, thread_for_each
 from lockstep.compiler.codegen.llvm import builder as llvm
@@ -26,6 +26,8 @@ from lockstep.compiler.schedule.kernels import ScanKernel, volume
 _THREADS = TILE // CHUNK
 # A thread keeps a row up to this length, and any if its neighbours in memory are so many.
 _SHORT_ROW, _MANY_ROWS = 128, 1024
+# Loads past a row's end repeat its last term, so a tiny row has fewer in flight.
+_TINY_ROW, _FEW_AT_ONCE = 4, 2
 # A row is cut into parts until there are about so many blocks.
 _BLOCKS = 1024
 _WIDEST_SUM = 8
@@ -38,11 +40,11 @@ def build_scan(request: Request, kernel: ScanKernel) -> list[Built]:
         in_blocks *= 1 - exceeds(rows, _MANY_ROWS - 1)
     built = []
     if in_blocks != 1:
-        # Small blocks spread few rows over more multiprocessors.
-        frame, at_once = Frame(request, 2 * WARP), loads_at_once(kernel.value, length, CHUNK)
-        pieces = thread_for_each(frame, kernel.rows, lambda row: scan_row(row, kernel, at_once))
-        pieces = busy_grid(request, pieces, frame.threads)
-        built.append(frame.built(sizes.if_nonempty(pieces, length) * (1 - in_blocks)))
+        few, many = (loads_at_once(kernel.value, length, x) for x in (_FEW_AT_ONCE, CHUNK))
+        built += [
+            _build_for_single_threads(request, kernel, at_once, fits * (1 - in_blocks))
+            for fits, at_once in choose_by(length, [(_TINY_ROW, few)], many)
+        ]
     if in_blocks != 0:
         tiles = sizes.ceil_divide(length, TILE)
         parts = sizes.clamp(_BLOCKS // sizes.maximum(rows, 1), 1, tiles)
@@ -50,6 +52,16 @@ def build_scan(request: Request, kernel: ScanKernel) -> list[Built]:
             built.append(_TileScan(request, kernel).totals(tiles, is_cut))
         built.append(_TileScan(request, kernel).results(tiles, parts, in_blocks))
     return built
+
+
+def _build_for_single_threads(
+    request: Request, kernel: ScanKernel, at_once: int, chosen: Size
+) -> Built:
+    # Small blocks spread few rows over more multiprocessors.
+    frame = Frame(request, 2 * WARP)
+    pieces = thread_for_each(frame, kernel.rows, lambda row: scan_row(row, kernel, at_once))
+    pieces = busy_grid(request, pieces, frame.threads)
+    return frame.built(sizes.if_nonempty(pieces, kernel.step.extent) * chosen)
 
 
 class _TileScan:

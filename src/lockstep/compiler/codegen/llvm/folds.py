@@ -99,13 +99,18 @@ def each_set_bit(function: llvm.Function, bits: Value) -> Iterator[Value]:
 
 
 def unflatten(scope: Renderer, position: Value, extents: Sequence[Size]) -> list[Value]:
-    """The indices at a row-major position that exists."""
-    indices = []
+    """The indices at a row-major position that exists.
+
+    The divisions are in the position's type. On the GPU, one of 64 bits has a branch.
+    """
+    function, indices = scope.function, []
     for extent in reversed(extents[1:]):
-        quotient = position // scope.size(extent)
-        indices.append(position - quotient * scope.size(extent))
+        divisor = function.convert("trunc", scope.size(extent), position.type)
+        quotient = position // divisor
+        indices.append(position - quotient * divisor)
         position = quotient
-    return [position, *reversed(indices)] if extents else []
+    indices = [position, *reversed(indices)] if extents else []
+    return [function.convert("zext", index, llvm.I64) for index in indices]
 
 
 def at_position(scope: Renderer, axes: Sequence[Index], position: Value) -> Renderer:
