@@ -7,23 +7,15 @@ from support.engines import (
     assert_matches_onnxruntime,
     assert_same,
     open_model,
-    skip_unless_present,
-    vector_widths,
 )
 from support.models import parse, random
-
-from lockstep.runtime.processor import TARGET_VARIABLE
 
 TYPES = {"float": np.float32, "uint8": np.uint8, "float16": np.float16, "double": np.float64}
 
 
-@pytest.fixture(params=[*vector_widths(), "cuda"])
-def device(request, monkeypatch):
-    skip_unless_present(request.param)
-    if request.param == "cuda":
-        return "cuda"
-    monkeypatch.setenv(TARGET_VARIABLE, request.param)
-    return "cpu"
+@pytest.fixture
+def device(device_of_each_width):
+    return device_of_each_width
 
 
 def values(name, *shape):

@@ -482,6 +482,18 @@ def substitute_in(kernel: AnyKernel, replacements: Mapping[Leaf, Size]) -> AnyKe
     return map_expressions(kernel, lambda root: transform(root, None, replacements))
 
 
+def is_at_most(axis: Index, most: int) -> Size:
+    """1 or 0."""
+    return sizes.clamp(most + 1 - axis.extent, 0, 1)
+
+
+def bounded(kernel: AnyKernel, axes: Axes, most: int) -> AnyKernel:
+    """The kernel for sizes at which these axes are at most so long, whose code may rely on that."""
+    short = {x: Index(x.name, sizes.minimum(x.extent, most)) for x in axes}
+    kernel = substitute_in(kernel, sizes.bind_indices(axes, tuple(short.values())))
+    return map_axes(kernel, lambda axis: short.get(axis, axis))
+
+
 def variables(at: Shape) -> Axes:
     """The loops among canonical indices, leaving out the axes of one element."""
     return tuple(index for index in at if isinstance(index, Index))

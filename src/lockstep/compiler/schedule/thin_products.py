@@ -14,8 +14,8 @@ from lockstep.program.target import CudaTarget
 
 # Those of a transformation of points or of colours.
 _FEW_COORDINATES = 4
-# With one vector of columns, a tile's addresses and stores outweigh a longer sum too.
-_FEW_FEATURES, _FEW_COLUMNS = 8, 16
+# With so few columns, a tile's addresses and stores outweigh a longer sum too.
+_FEW_FEATURES, _FEW_COLUMNS_ON_THE_CPU, _FEW_COLUMNS_ON_THE_GPU = 8, 3, 16
 _MOST_TINY_RESULTS, _LONGEST_TINY_SUM = 256, 32
 # A single tile takes no time in any form.
 _FEWEST_RESULTS = 256
@@ -27,9 +27,12 @@ def without_tiles(step: prim.MatMul, drafts: Drafts) -> list[prim.Compute] | Non
     if estimate(step.output.size) < _FEWEST_RESULTS:
         return None
     depth, columns = step.right.shape[-2:]
-    longest = _FEW_FEATURES if sizes.high(columns) <= _FEW_COLUMNS else _FEW_COORDINATES
+    on_cpu = not isinstance(drafts.target, CudaTarget)
+    few = _FEW_COLUMNS_ON_THE_CPU if on_cpu else _FEW_COLUMNS_ON_THE_GPU
+    longest = _FEW_FEATURES if sizes.high(columns) <= few else _FEW_COORDINATES
     is_short = isinstance(depth, int) and depth <= longest
-    if not (is_short or _is_a_thin_batch(step, drafts)):
+    # The GPU has a kernel of its own for one column.
+    if not (is_short or (on_cpu and columns == 1) or _is_a_thin_batch(step, drafts)):
         return None
     if not drafts.ledger.allow("thin_products", step.origins):
         return None

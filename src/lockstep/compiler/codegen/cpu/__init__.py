@@ -2,32 +2,35 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
+from collections.abc import Callable, Iterable
 
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cpu.amx_contraction import AmxContraction
 from lockstep.compiler.codegen.cpu.attention import build_attention
 from lockstep.compiler.codegen.cpu.block_matmul import build_block_matmul
 from lockstep.compiler.codegen.cpu.bulk import build_bulk, is_bulk
-from lockstep.compiler.codegen.cpu.contraction import Contraction
+from lockstep.compiler.codegen.cpu.contraction import contraction_ways
 from lockstep.compiler.codegen.cpu.direct_contraction import DirectContraction, is_direct
 from lockstep.compiler.codegen.cpu.elimination import build_elimination
 from lockstep.compiler.codegen.cpu.frame import Frame
 from lockstep.compiler.codegen.cpu.integer_winograd import IntegerWinograd
-from lockstep.compiler.codegen.cpu.loops import build_along_rows, build_loops, has_few_long_windows
-from lockstep.compiler.codegen.cpu.matvec import build_matvec
+from lockstep.compiler.codegen.cpu.loop_ways import loop_ways
+from lockstep.compiler.codegen.cpu.matvec import matvec_ways
 from lockstep.compiler.codegen.cpu.recurrence import build_recurrence
-from lockstep.compiler.codegen.cpu.scans import build_scan
+from lockstep.compiler.codegen.cpu.scans import scan_ways
 from lockstep.compiler.codegen.cpu.scatters import build_scatter
 from lockstep.compiler.codegen.cpu.selection import build_compact, build_sort, build_suppress
 from lockstep.compiler.codegen.cpu.transposing_contraction import TransposingContraction
 from lockstep.compiler.codegen.cpu.walks import build_walk
+from lockstep.compiler.codegen.cpu.ways import Way, first_that_suits
 from lockstep.compiler.codegen.cpu.winograd import build_winograd
 from lockstep.compiler.codegen.legalize import legalize
 from lockstep.compiler.schedule import kernels
 from lockstep.compiler.schedule.block_formats import BlockFormat
+from lockstep.compiler.schedule.cpu.tiles import lanes_of
 from lockstep.compiler.schedule.parameters import Template
+from lockstep.dtypes import DType
 from lockstep.program.target import CpuTarget
 
 
@@ -37,41 +40,48 @@ def build_cpu_kernel(template: Template, target: CpuTarget) -> tuple[Built, ...]
     match kernel:
         case kernels.WinogradKernel():
             return build_winograd(template, kernel, target)
-        case kernels.MatVecKernel():
-            return build_matvec(template, kernel, target)
         case kernels.AttentionKernel():
             return build_attention(template, kernel, target)
-        case kernels.LoopKernel() if (is_along := has_few_long_windows(kernel)) != 0:
-            along = dataclasses.replace(kernel, across_rows=False)
-            return (
-                build_along_rows(Frame(template, target), along, is_along),
-                *[build_loops(Frame(template, target), kernel, 1 - is_along)] * (is_along != 1),
-            )
-    return (_build_in_one_way(Frame(template, target), kernel),)
+    return first_that_suits(template, target, _ways(kernel, lanes_of(target, DType.FLOAT32)))
+
+
+def _ways(kernel: kernels.Kernel, lanes: int) -> Iterable[Way]:
+    match kernel:
+        case kernels.MatVecKernel():
+            return matvec_ways(kernel, lanes)
+        case kernels.ScanKernel():
+            return scan_ways(kernel)
+        case kernels.LoopKernel() if not is_bulk(kernel):
+            return loop_ways(kernel, lanes)
+        case kernels.ContractionKernel() if (special := _special_contraction(kernel)) is not None:
+            return [(1, special)]
+        case kernels.ContractionKernel():
+            return contraction_ways(kernel, lanes)
+    return [(1, functools.partial(_build_in_one_way, kernel=kernel))]
+
+
+def _special_contraction(kernel: kernels.ContractionKernel) -> Callable[[Frame], Built] | None:
+    if isinstance(kernel, kernels.IntegerWinogradKernel):
+        return lambda frame: IntegerWinograd(frame, kernel).build()
+    if isinstance(kernel.right.format, BlockFormat):
+        return lambda frame: build_block_matmul(frame, kernel)
+    if kernel.product.unit == "amx":
+        return lambda frame: AmxContraction(frame, kernel).build()
+    if is_direct(kernel):
+        return lambda frame: DirectContraction(frame, kernel).build()
+    if kernel.transposes:
+        return lambda frame: TransposingContraction(frame, kernel).build()
+    return None
 
 
 def _build_in_one_way(frame: Frame, kernel: kernels.Kernel) -> Built:
     match kernel:
-        case kernels.IntegerWinogradKernel():
-            return IntegerWinograd(frame, kernel).build()
-        case kernels.ContractionKernel() if isinstance(kernel.right.format, BlockFormat):
-            return build_block_matmul(frame, kernel)
-        case kernels.ContractionKernel() if kernel.product.unit == "amx":
-            return AmxContraction(frame, kernel).build()
-        case kernels.ContractionKernel() if is_direct(kernel):
-            return DirectContraction(frame, kernel).build()
-        case kernels.ContractionKernel(transposes=True):
-            return TransposingContraction(frame, kernel).build()
-        case kernels.ContractionKernel():
-            return Contraction(frame, kernel).build()
         case kernels.RecurrenceKernel():
             return build_recurrence(frame, kernel)
         case kernels.EliminationKernel():
             return build_elimination(frame, kernel)
         case kernels.WalkKernel():
             return build_walk(frame, kernel)
-        case kernels.ScanKernel():
-            return build_scan(frame, kernel)
         case kernels.ScatterKernel():
             return build_scatter(frame, kernel)
         case kernels.SortKernel():
@@ -80,7 +90,5 @@ def _build_in_one_way(frame: Frame, kernel: kernels.Kernel) -> Built:
             return build_compact(frame, kernel)
         case kernels.SuppressKernel():
             return build_suppress(frame, kernel)
-        case kernels.LoopKernel() if is_bulk(kernel):
-            return build_bulk(frame, kernel)
     assert isinstance(kernel, kernels.LoopKernel)
-    return build_loops(frame, kernel)
+    return build_bulk(frame, kernel)

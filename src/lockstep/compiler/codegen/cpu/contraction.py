@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Iterator
+
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cpu.blocks import BlockedContraction, panel_address, panels_of
 from lockstep.compiler.codegen.cpu.dot_products import DotProduct
 from lockstep.compiler.codegen.cpu.epilogues import prefetch_epilogue
 from lockstep.compiler.codegen.cpu.frame import Frame
 from lockstep.compiler.codegen.cpu.microkernel import Microkernel, source_of
+from lockstep.compiler.codegen.cpu.shallow_products import build_shallow, is_shallow
+from lockstep.compiler.codegen.cpu.ways import Way
 from lockstep.compiler.codegen.llvm.blocked_sums import needs_compensation
 from lockstep.compiler.codegen.llvm.builder import POINTER, Value
 from lockstep.compiler.codegen.llvm.folds import loop_nest
@@ -22,6 +27,11 @@ from lockstep.program.target import CpuTarget
 _CACHED_WEIGHT_BYTES = 384 << 10
 _SHORT_BLOCK, _LONG_BLOCK = 48, 264
 _SHALLOW_SUM, _LONG_ROW, _PANELS_AHEAD = 16, 2048, 4
+
+
+def contraction_ways(kernel: ContractionKernel, lanes: int) -> Iterator[Way]:
+    yield is_shallow(kernel, lanes), functools.partial(build_shallow, kernel=kernel)
+    yield 1, lambda frame: Contraction(frame, kernel).build()
 
 
 def microkernel_for(kernel: ContractionKernel, target: CpuTarget) -> Microkernel:

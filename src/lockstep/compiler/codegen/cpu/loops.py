@@ -35,10 +35,9 @@ from lockstep.compiler.schedule.kernels import LoopKernel, volume
 # The rows in one task when each lane has folds of its own.
 _SPAN = 64
 _STEPS_AHEAD = 24
-_FEWEST_WINDOWS, _LONGEST_SHORT_RUN = 8, 11
 
 
-def build_loops(frame: Frame, kernel: LoopKernel, chosen: Size = 1) -> Built:
+def build_loops(frame: Frame, kernel: LoopKernel) -> Built:
     scratch: Size = 0
     if (planar := planar_window_of(kernel)) is not None:
         scratch = PlanarKernel(frame, kernel, planar).emit()
@@ -51,31 +50,18 @@ def build_loops(frame: Frame, kernel: LoopKernel, chosen: Size = 1) -> Built:
         _across_rows(frame, _with_lanes_on_one_index(kernel, frame.lanes))
     else:
         emit_map(frame, kernel)
-    return _built(frame, kernel, chosen, scratch)
+    return built_loops(frame, kernel, scratch)
 
 
-def has_few_long_windows(kernel: LoopKernel) -> Size:
-    """1 where too few windows for a vector lie side by side, each over a long run. Otherwise 0."""
-    if not (kernel.across_rows and kernel.rows and len(kernel.folds) == 1):
-        return 0
-    (fold,), last = kernel.folds, kernel.rows[-1]
-    tap, loads = fold.over[-1], [x for x in loads_in(fold) if last in x.indices]
-    are_runs = all(sizes.stride_along(x.at[0], tap) == 1 and not x.computed for x in loads)
-    if not (loads and are_runs):
-        return 0
-    room = sizes.minimum(_FEWEST_WINDOWS - last.extent, tap.extent - _LONGEST_SHORT_RUN)
-    return sizes.clamp(room, 0, 1)
-
-
-def build_along_rows(frame: Frame, kernel: LoopKernel, chosen: Size) -> Built:
+def build_along_rows(frame: Frame, kernel: LoopKernel) -> Built:
     emit_along_rows(frame, kernel)
-    return _built(frame, kernel, chosen)
+    return built_loops(frame, kernel)
 
 
-def _built(frame: Frame, kernel: LoopKernel, chosen: Size, scratch: Size = 0) -> Built:
+def built_loops(frame: Frame, kernel: LoopKernel, scratch: Size = 0) -> Built:
     passes = volume(kernel.inner) + sizes.total(volume(fold.over) for fold in kernel.folds)
     work = volume(kernel.rows) * passes * (cost_of(kernel.value) + 8) // 16
-    return frame.built(work, scratch, chosen=sizes.if_nonempty(chosen, volume(kernel.inner)))
+    return frame.built(work, scratch, chosen=sizes.if_nonempty(1, volume(kernel.inner)))
 
 
 def _with_lanes_on_one_index(kernel: LoopKernel, lanes: int) -> LoopKernel:

@@ -58,6 +58,8 @@ def emit_map(frame: Frame, kernel: LoopKernel) -> None:
         _emit_lines(frame, kernel, along)
     elif len(arms) == 1 and (load := irregular_load(kernel, frame.lanes)) is not None:
         emit_columns(frame, kernel, load)
+    elif len(arms) == 1 and _has_short_lines(kernel, frame.lanes):
+        _emit_lines(frame, kernel, kernel.rows[-2])
     else:
         axes, spans, span = _spans(kernel, arms)
         with frame.tasks_over(axes) as (scope, _):
@@ -143,11 +145,20 @@ def _axis_of_lines_read(kernel: LoopKernel) -> Index | None:
     return next((x for x in outer[:-1] if (strides[x], strides[last]) == (last.extent, 1)), None)
 
 
+def _has_short_lines(kernel: LoopKernel, lanes: int) -> bool:
+    """Whether moving on to the next task would take longer than a line."""
+    is_short = sizes.high(kernel.rows[-1].extent) <= 2 * lanes
+    return is_short and len(kernel.rows) > 1 and not _crossing_axes(kernel)
+
+
 def _emit_lines(frame: Frame, kernel: LoopKernel, along: Index) -> None:
     """Reads runs of lines, and writes a few streams, as when attention heads are split off."""
-    *outer, line, last = (x for x in kernel.rows if x is not along)
+    *outer, last = kernel.rows
     runs = Index("run", sizes.ceil_divide(along.extent, _LINES_IN_A_RUN))
-    with frame.tasks_over((*outer, runs, line)) as (scope, _):
+    others = [x for x in outer if x is not along]
+    position = len(others) - (along is not outer[-1])
+    with frame.tasks_over((*others[:position], runs, *others[position:])) as (scope, _):
+        scope.hoist(kernel.value)
         run = frame.span(scope.size(runs), _LINES_IN_A_RUN, along)
         with frame.function.loop(*run) as number:
             _emit_run(scope.at([(along, number)]), kernel, last)

@@ -3,40 +3,52 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
 from lockstep.compiler.codegen.built import Built
-from lockstep.compiler.codegen.cpu.contraction import Contraction
+from lockstep.compiler.codegen.cpu.contraction import contraction_ways
 from lockstep.compiler.codegen.cpu.frame import Frame
+from lockstep.compiler.codegen.cpu.loop_ways import loop_ways
 from lockstep.compiler.codegen.cpu.loops import build_loops
 from lockstep.compiler.codegen.cpu.prefetching import prefetch_runs
 from lockstep.compiler.codegen.cpu.vectors import for_each_vector, lanes_for
+from lockstep.compiler.codegen.cpu.ways import Way
 from lockstep.compiler.codegen.llvm.builder import DOUBLE, Value, type_of
 from lockstep.compiler.codegen.llvm.folds import at_position
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes, traversal
-from lockstep.compiler.ir.sizes import Index
+from lockstep.compiler.ir.sizes import Index, Symbol
 from lockstep.compiler.schedule.cpu.tiles import lanes_of
-from lockstep.compiler.schedule.kernels import LoopKernel, MatVecKernel, has_many_rows, volume
-from lockstep.compiler.schedule.parameters import Template
-from lockstep.program.target import CpuTarget
+from lockstep.compiler.schedule.kernels import (
+    LoopKernel,
+    MatVecKernel,
+    has_many_rows,
+    is_at_most,
+    substitute_in,
+    volume,
+)
 
 # A task reads so many lines of the matrix at once, and so many columns of each.
 _LINES, _SPAN = 8, 1024
 
 
-def build_matvec(template: Template, kernel: MatVecKernel, target: CpuTarget) -> tuple[Built, ...]:
+def matvec_ways(kernel: MatVecKernel, lanes: int) -> Iterator[Way]:
+    column, reduction = kernel.column, _as_reduction(kernel)
+    if isinstance(column.extent, Symbol):
+        # The matrix may turn out to be a vector.
+        vector = substitute_in(reduction, {column: 0, column.extent: 1})
+        is_vector = is_at_most(column, 1) - is_at_most(column, 0)
+        for suits, build in loop_ways(replace(vector, rows=(*kernel.batch, *kernel.rows)), lanes):
+            yield is_vector * suits, build
+    is_few = 1 - has_many_rows(kernel, kernel.few_rows)
     if sizes.stride_along(kernel.streamed.load.at[0], kernel.depth) == 1:
-        streaming = build_loops(Frame(template, target), _as_reduction(kernel))
+        yield is_few, functools.partial(build_loops, kernel=reduction)
     else:
-        streaming = _AcrossColumns(Frame(template, target), kernel).build()
-    is_many = has_many_rows(kernel, kernel.few_rows)
-    ways = [(1 - is_many, streaming)]
-    if is_many != 0:
-        ways.append((is_many, Contraction(Frame(template, target), kernel).build()))
-    return tuple(replace(way, count=way.count * chosen) for chosen, way in ways)
+        yield is_few, lambda frame: _AcrossColumns(frame, kernel).build()
+    yield from contraction_ways(kernel, lanes)
 
 
 def _as_reduction(kernel: MatVecKernel) -> LoopKernel:

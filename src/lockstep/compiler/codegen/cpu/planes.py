@@ -37,7 +37,7 @@ from lockstep.dtypes import DType
 # The lines and the columns of a task's outputs.
 _BANDS, _SPAN = (8, 4, 2), 128
 # With a long stride, a high last band that is partly idle would stage many lines in vain.
-_LONG_STRIDE = 4
+_LONG_STRIDE = 3
 _LONGEST_STRIDE, _LONGEST_REACH, _MOST_STAGED_LINES = 8, 256, 512
 _END = sizes.extent_symbol("end of the line")
 

@@ -48,7 +48,7 @@ def has_interleaved_rows(kernel: LoopKernel) -> bool:
 
 def emit_along_rows(frame: Frame, kernel: LoopKernel) -> None:
     """Emits a kernel whose vectors run along a row."""
-    kernel, keeper = _with_kept_terms(kernel)
+    kernel, keeper = with_kept_terms(kernel)
 
     def fold(scope: Renderer, node: ex.Fold) -> Value:
         return _fold_over_lanes(frame, scope, node, kernel.target if node is keeper else None)
@@ -130,7 +130,7 @@ def _statistics(kernel: LoopKernel) -> list[Expr]:
     return [x for x in wanted if x.indices <= rows]
 
 
-def _with_kept_terms(kernel: LoopKernel) -> tuple[LoopKernel, ex.Fold | None]:
+def with_kept_terms(kernel: LoopKernel) -> tuple[LoopKernel, ex.Fold | None]:
     """A fold whose terms the result needs again, as a softmax does, leaves them in the output.
 
     The kernel then runs over that fold's own loops.

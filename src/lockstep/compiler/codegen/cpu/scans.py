@@ -2,24 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cpu.frame import Frame
 from lockstep.compiler.codegen.cpu.prefetching import prefetch_runs
 from lockstep.compiler.codegen.cpu.vectors import FEWEST_LANES, for_each_vector, lanes_for
+from lockstep.compiler.codegen.cpu.ways import Way
 from lockstep.compiler.codegen.llvm.builder import Value, Variable
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.codegen.llvm.scans import CELLS, CHUNK, Prefix, running_scan, scan_row
 from lockstep.compiler.ir import sizes
-from lockstep.compiler.schedule.kernels import ScanKernel, volume
+from lockstep.compiler.schedule.kernels import ScanKernel, bounded, is_at_most, volume
 
 # The rows of one task. Their sums stay in the first-level cache.
 _STRIP = 1024
 _WIDEST_SUM = 8
 
 
-def build_scan(frame: Frame, kernel: ScanKernel) -> Built:
+def scan_ways(kernel: ScanKernel) -> Iterator[Way]:
+    """Rows of one chunk need only one of their sums."""
+    short = bounded(kernel, (kernel.step,), CHUNK)
+    yield is_at_most(kernel.step, CHUNK), functools.partial(_build, kernel=short)
+    yield 1, functools.partial(_build, kernel=kernel)
+
+
+def _build(frame: Frame, kernel: ScanKernel) -> Built:
     elements, has_steps = volume(kernel.axes), sizes.minimum(kernel.step.extent, 1)
     if kernel.has_adjacent_rows and sizes.high(kernel.rows[-1].extent) >= FEWEST_LANES:
         _scan_strips(frame, kernel)

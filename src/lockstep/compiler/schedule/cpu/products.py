@@ -153,7 +153,8 @@ def _with_variable_matrix(kernel: ContractionKernel, drafts: Drafts) -> Contract
         is_along = sizes.stride_along(drafts.layouts.offset(source), kernel.depth) == 1
         few, streamed = _FEW_ROWS_ALONG if is_along else _FEW_ROWS_ACROSS, Operand.of(source)
         is_many = has_many_rows(kernel, few)
-        if is_many != 1 and drafts.ledger.allow("matvec", kernel.origins):
+        may_be_a_vector = not isinstance(kernel.column.extent, int)
+        if (is_many != 1 or may_be_a_vector) and drafts.ledger.allow("matvec", kernel.origins):
             right = streamed if is_many == 0 else _packed_while_running(kernel, is_many, drafts)
             kernel = replace(kernel, right=right)
             return MatVecKernel(**vars(kernel), streamed=streamed, few_rows=few)

@@ -1,0 +1,81 @@
+"""The ways to run a loop kernel, of which a run's sizes choose one.
+
+Vectors lie along an axis as if a free one were long. Where it turns out short, most lanes would be
+idle, so another way takes over.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+
+from lockstep.compiler.codegen.built import Built
+from lockstep.compiler.codegen.cpu.frame import Frame
+from lockstep.compiler.codegen.cpu.loops import build_along_rows, build_loops, built_loops
+from lockstep.compiler.codegen.cpu.planes import planar_window_of
+from lockstep.compiler.codegen.cpu.short_rows import ShortRows, longest_short_row, with_one_column
+from lockstep.compiler.codegen.cpu.strided import emit_strided, parts_of, short_axes_of
+from lockstep.compiler.codegen.cpu.ways import Way, may_be_short
+from lockstep.compiler.ir import sizes
+from lockstep.compiler.ir.sizes import Index, Size
+from lockstep.compiler.ir.traversal import loads_in
+from lockstep.compiler.schedule.kernels import LoopKernel, bounded, is_at_most
+
+_FEWEST_WINDOWS, _LONGEST_SHORT_RUN = 8, 11
+_SHORT_LINE, _NARROW_PLANE = 4, 8
+# Fewer rows fill no vector, and fewer lines do not repay a loop.
+_FEWEST_ROWS = 16
+
+
+def loop_ways(kernel: LoopKernel, lanes: int) -> Iterator[Way]:
+    along = dataclasses.replace(kernel, across_rows=False)
+    yield _has_few_long_windows(kernel), functools.partial(build_along_rows, kernel=along)
+    yield from _for_short_rows(kernel, lanes)
+    yield from _for_narrow_planes(kernel)
+    yield from _for_short_lines(kernel)
+    yield 1, functools.partial(build_loops, kernel=kernel)
+
+
+def _has_few_long_windows(kernel: LoopKernel) -> Size:
+    """1 where too few windows for a vector lie side by side, each over a long run. Otherwise 0."""
+    if not (kernel.across_rows and kernel.rows and len(kernel.folds) == 1):
+        return 0
+    (fold,), last = kernel.folds, kernel.rows[-1]
+    tap, loads = fold.over[-1], [x for x in loads_in(fold) if last in x.indices]
+    are_runs = all(sizes.stride_along(x.at[0], tap) == 1 and not x.computed for x in loads)
+    if not (loads and are_runs):
+        return 0
+    room = sizes.minimum(_FEWEST_WINDOWS - last.extent, tap.extent - _LONGEST_SHORT_RUN)
+    return sizes.clamp(room, 0, 1)
+
+
+def _for_short_rows(kernel: LoopKernel, lanes: int) -> Iterator[Way]:
+    """The number of rows in a run has no say, as it must not change the order of a sum."""
+
+    def build(frame: Frame) -> Built:
+        ShortRows(frame, bounded(unified, (column,), longest)).emit()
+        return built_loops(frame, kernel)
+
+    if (found := with_one_column(kernel)) and sizes.high(kernel.rows[-1].extent) >= _FEWEST_ROWS:
+        unified, column = found
+        longest = longest_short_row(unified, column, lanes)
+        yield is_at_most(column, longest), build
+
+
+def _for_narrow_planes(kernel: LoopKernel) -> Iterator[Way]:
+    if planar_window_of(kernel) is not None and may_be_short(column := kernel.rows[-1]):
+        narrow = bounded(kernel, (column,), _NARROW_PLANE)
+        yield is_at_most(column, _NARROW_PLANE), functools.partial(build_loops, kernel=narrow)
+
+
+def _for_short_lines(kernel: LoopKernel) -> Iterator[Way]:
+    def build(frame: Frame, short: Index, along: Index) -> Built:
+        emit_strided(frame, kernel, short, along)
+        return built_loops(frame, kernel)
+
+    for short, along in short_axes_of(kernel):
+        if may_be_short(short):
+            most = _SHORT_LINE * len(parts_of(kernel, short))
+            suits = is_at_most(short, most) * (1 - is_at_most(along, _FEWEST_ROWS - 1))
+            yield suits, functools.partial(build, short=short, along=along)

@@ -1,0 +1,76 @@
+"""Matrix products with a short sum and few weights, as of a small network over many rows.
+
+The microkernel's table of pointers and its trip through memory would take longer than such a sum.
+These tiles read their rows in place and store from registers. They add in the same order.
+"""
+
+from __future__ import annotations
+
+from lockstep.compiler.codegen.built import Built
+from lockstep.compiler.codegen.cpu.blocks import panel_address
+from lockstep.compiler.codegen.cpu.frame import Frame
+from lockstep.compiler.codegen.cpu.prefetching import prefetch_streams
+from lockstep.compiler.codegen.cpu.vectors import for_each_vector, is_plain
+from lockstep.compiler.codegen.llvm.builder import FLOAT, Value
+from lockstep.compiler.codegen.llvm.renderer import Renderer
+from lockstep.compiler.ir import expressions as ex
+from lockstep.compiler.ir import sizes
+from lockstep.compiler.ir.sizes import Size
+from lockstep.compiler.schedule.formats import FLOAT32
+from lockstep.compiler.schedule.kernels import ContractionKernel, volume
+from lockstep.dtypes import DType
+
+# So many sums hide the latency of a multiply-add.
+_ROWS, _ROWS_IN_A_TASK = 8, 32
+_MOST_DEPTH, _MOST_WEIGHTS = 24, 1 << 16
+
+
+def is_shallow(kernel: ContractionKernel, lanes: int) -> Size:
+    """1 or 0."""
+    are_floats = all(x.format is FLOAT32 for x in kernel.operands)
+    is_matrix = len(kernel.rows) == 1 and not kernel.taps and kernel.left.load.guard is ex.TRUE
+    if not (are_floats and is_matrix and is_plain([kernel.place], kernel.column, lanes)):
+        return 0
+    weights = kernel.depth.extent * kernel.column.extent
+    room = sizes.minimum(_MOST_DEPTH - kernel.depth.extent, _MOST_WEIGHTS - weights)
+    return sizes.clamp(sizes.minimum(room, volume(kernel.rows) - _ROWS) + 1, 0, 1)
+
+
+def build_shallow(frame: Frame, kernel: ContractionKernel) -> Built:
+    function, (row,) = frame.function, kernel.rows
+    spans = sizes.ceil_divide(row.extent, _ROWS_IN_A_TASK)
+    with frame.tasks_over(kernel.batch, spans) as (task, [number]):
+        start, stop = frame.span(number, _ROWS_IN_A_TASK, row)
+        with function.loop(start, stop, _ROWS) as first:
+            # The last tile repeats its last row.
+            rows = [function.minimum(first + x, stop - 1) for x in range(_ROWS)]
+            addresses = [
+                task.at([(row, x), (kernel.depth, 0)]).address(kernel.left.load) for x in rows
+            ]
+
+            def emit_tile(columns: Renderer, left: Value) -> None:
+                weights = panel_address(task, kernel, kernel.right.load, left)
+                sums = _multiply(columns, kernel, addresses, weights)
+                columns.hoist(kernel.value)
+                for position, total in zip(rows, sums, strict=True):
+                    result = columns.at([(row, position)]).given(total, DType.FLOAT32)
+                    prefetch_streams(result, [kernel.target])
+                    result.store(kernel.target, result.value(kernel.value))
+
+            for_each_vector(task, kernel.column, frame.lanes, emit_tile)
+    vectors = sizes.ceil_divide(kernel.column.extent, frame.lanes)
+    steps = volume((*kernel.batch, row)) * vectors * (kernel.depth.extent + 4)
+    return frame.built(work=steps // 2)
+
+
+def _multiply(
+    columns: Renderer, kernel: ContractionKernel, rows: list[Value], weights: Value
+) -> list[Value]:
+    function, vector = columns.function, FLOAT.times(columns.width())
+    sums = [function.variable(function.constant(vector, 0)) for _ in rows]
+    with function.loop(0, columns.size(kernel.depth.extent)) as step:
+        line = function.load(vector, weights, step * kernel.panel)
+        for row, total in zip(rows, sums, strict=True):
+            factor = function.splat(function.load(FLOAT, row, step), vector.lanes)
+            total.set(function.multiply_add(factor, line, total.get()))
+    return [total.get() for total in sums]

@@ -1,0 +1,46 @@
+"""Cheap maps with an axis too short for a vector, in scalar loops along a longer one."""
+
+from __future__ import annotations
+
+from lockstep.compiler.codegen.cpu.frame import Frame
+from lockstep.compiler.codegen.cpu.pieces import pieces_of
+from lockstep.compiler.codegen.cpu.transposing import crossing_loads
+from lockstep.compiler.codegen.llvm.folds import loop_nest
+from lockstep.compiler.ir import sizes
+from lockstep.compiler.ir.sizes import Index
+from lockstep.compiler.ir.traversal import cost_of
+from lockstep.compiler.schedule.kernels import LoopKernel
+
+# The lines of a task stay in the first-level cache while each of their elements takes its turn.
+_SPAN = 256
+_MOST_INSTRUCTIONS = 4
+_SIDE = 4
+
+
+def short_axes_of(kernel: LoopKernel) -> list[tuple[Index, Index]]:
+    """Each axis along which the kernel has vectors, with the one to loop along if that is short."""
+    if kernel.folds or kernel.inner or len(kernel.rows) < 2:
+        return []
+    if any(cost_of(x.value) > _MOST_INSTRUCTIONS for x in pieces_of(kernel, 0) or [kernel]):
+        return []
+    before, last = kernel.rows[-2:]
+    crossing = crossing_loads(kernel, _SIDE)
+    return [(last, before)] if crossing is None else [(last, crossing[0]), (crossing[0], last)]
+
+
+def parts_of(kernel: LoopKernel, short: Index) -> list[tuple[LoopKernel, Index]]:
+    """The pieces of a Concat along that axis, or else the whole, each with its own axis."""
+    pieces = pieces_of(kernel, 0) if short is kernel.rows[-1] else []
+    return [(piece, piece.rows[-1]) for piece in pieces] or [(kernel, short)]
+
+
+def emit_strided(frame: Frame, kernel: LoopKernel, short: Index, along: Index) -> None:
+    function, outer = frame.function, [x for x in kernel.rows if x not in (short, along)]
+    with frame.tasks_over(outer, sizes.ceil_divide(along.extent, _SPAN)) as (scope, [number]):
+        start, stop = frame.span(number, _SPAN, along)
+        for part, axis in parts_of(kernel, short):
+            with loop_nest(scope, [axis]) as column:
+                column.hoist(part.value)
+                with function.loop(start, stop) as line:
+                    element = column.at([(along, line)])
+                    element.store(part.target, element.value(part.value))
