@@ -55,16 +55,19 @@ def test_a_short_row_depends_on_no_other(device, length):
     "nodes",
     [
         "y = Transpose<perm = [0, 2, 1]>(x)",
-        "lines = Transpose<perm = [0, 2, 1]>(x)  y = Concat<axis = 2>(lines, lines)",
+        "turned = Transpose<perm = [0, 2, 1]>(x)  y = Concat<axis = 2>(turned, turned)",
         "y = Concat<axis = 2>(x, z, x)",
         "y = Pad(x, pads)",
+        "y = Pad(x, lines)",
+        "minus = Neg(x)  y = Concat<axis = 1>(x, minus, x)",
         "y = Gather<axis = 2>(x, picks)",
         "largest = ReduceMax(z, last)  y = Sub(x, largest)",
     ],
 )
 def test_lines_of_any_length(device, nodes):
     graph = f"(float[2, N, L] x, float[2, N, M] z, int64[K] picks) => (float y) {{ {nodes} }}"
-    model = parse(graph, pads=np.array([0, 1, 1, 0, 0, 0]), last=np.array([-1]))
+    pads, lines = np.array([0, 1, 1, 0, 0, 0]), np.array([0, 2, 0, 0, -1, 0])
+    model = parse(graph, pads=pads, lines=lines, last=np.array([-1]))
     feeds = [
         {"x": at_a_fence(2, n, length), "z": at_a_fence(2, n, 2), "picks": np.arange(-length, 0)}
         for n, length in [(300, 1), (16, 3), (15, 3), (257, 4), (20, 5), (20, 6), (3, 300), (4, 16)]
@@ -82,7 +85,9 @@ def test_lines_of_any_length(device, nodes):
 )
 def test_planes_of_any_width(device, node):
     model = parse(f"(float[2, 3, H, W] x) => (float y) {{ y = {node} }}", w=random(3, 1, 5, 5))
-    feeds = [{"x": at_a_fence(2, 3, 13, width)} for width in (3, 8, 9, 17, 19, 24, 25)]
+    feeds = [
+        {"x": at_a_fence(2, 3, high, wide)} for high in (5, 13) for wide in (3, 4, 8, 9, 17, 25)
+    ]
     assert_matches_onnxruntime(model, feeds, device)
 
 
@@ -98,8 +103,8 @@ def test_products_of_any_depth_and_width(device, transposed):
             "c": at_a_fence(columns, seed=2),
         }
         for rows in (3, 9, 75)
-        for depth in (1, 24, 25, 70)
-        for columns in (1, 2, 37)
+        for depth in (1, 24, 25, 128, 129, 300)
+        for columns in (1, 2, 16, 37)
     ]
     assert_matches_onnxruntime(parse(graph), feeds, device)
 

@@ -95,7 +95,7 @@ def test_a_batch_of_long_sums_with_one_shared_operand(device):
 def test_a_long_sum_with_weights(device):
     w = whole(17_000, 10, seed=1)
     model = parse("(float[N, 17000] x) => (float y) { y = MatMul(x, w) }", w=w)
-    assert ("split_depth" in rules_for(model, device)) == (device == "cuda")
+    assert "split_depth" in rules_for(model, device)
     runner = open_model(model, device)
     for x in (whole(1, 17_000), whole(19, 17_000)):
         np.testing.assert_array_equal(runner.run({"x": x})[0], x @ w)
@@ -136,6 +136,22 @@ def test_a_lone_convolution_with_few_filters_is_a_window(node):
     model = parse(graph, w=whole(3, 20, 3, 3, seed=1), v=whole(20, 1, 3, 3, seed=1))
     assert "thin_groups" in rules_for(model, "cpu")
     feeds = [{"x": whole(n, 20, *size)} for n, size in ((1, (3, 4)), (2, (23, 70)))]
+    assert_matches_onnxruntime(model, feeds, "cpu", 0, 0)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = Conv <pads = [2, 0, 1, 3], dilations = [1, 2]> (x, w)",
+        "t = Conv(x, u)  r = Relu(t)  y = Conv <pads = [1, 1, 1, 1]> (r, w)",
+        "y = ConvTranspose <strides = [2, 1], pads = [1, 1, 1, 1]> (x, v)",
+    ],
+)
+def test_few_deep_filters_take_their_taps_as_filters(nodes):
+    weights = {"w": whole(1, 50, 3, 2), "u": whole(50, 50, 1, 1), "v": whole(50, 1, 4, 3)}
+    model = parse(f"(float[N, 50, H, W] x) => (float y) {{ {nodes} }}", **weights)
+    assert "taps_as_filters" in rules_for(model, "cpu")
+    feeds = [{"x": fenced(whole(n, 50, *size))} for n, size in ((1, (2, 2)), (2, (23, 37)))]
     assert_matches_onnxruntime(model, feeds, "cpu", 0, 0)
 
 

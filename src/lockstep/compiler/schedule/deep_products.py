@@ -13,6 +13,7 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Tensor
 from lockstep.compiler.ir.sizes import Shape, Size, loop_indices
 from lockstep.compiler.schedule.operands import Drafts
+from lockstep.dtypes import DType
 from lockstep.program.target import CudaTarget
 
 _TILE_SIDE = 64
@@ -45,12 +46,14 @@ def in_chunks(step: prim.MatMul, drafts: Drafts) -> list[prim.Compute] | None:
         return sums
 
     partial = product("chunks", 0, chunks, length)
+    # This stands in for the compensation between the blocks of the whole sum.
+    wide = dtype if isinstance(drafts.target, CudaTarget) else DType.FLOAT64
     # Without a chunk it is empty, which spares a launch.
-    total = Tensor(f"{step.output}.total", dtype, (sizes.minimum(chunks, 1), *shape))
+    total = Tensor(f"{step.output}.total", wide, (sizes.minimum(chunks, 1), *shape))
     term = partial[_in_chunk(loop_indices(total.shape)[1:], *loop_indices([chunks], "r"))]
-    parts.append(prim.Reduce(total, "add", (chunks,), term, origins=step.origins))
+    parts.append(prim.Reduce(total, "add", (chunks,), ex.cast(term, wide), origins=step.origins))
     at = loop_indices(shape)
-    result: Expr = ex.load(total, (0, *at), ex.less(0, chunks))
+    result: Expr = ex.cast(ex.load(total, (0, *at), ex.less(0, chunks)), dtype)
     if (rest := sizes.maximum(depth - chunks * length, 0)) != 0:
         result += product("tail", chunks * length, 1, rest)[_in_chunk(at, 0)]
     return [*parts, prim.Map(step.output, result, origins=step.origins)]
@@ -64,7 +67,7 @@ def _is_worth_splitting(step: prim.MatMul, drafts: Drafts) -> Size:
         return 0
     if step.right.data is not None:
         is_deep = sizes.high(depth) > _LONGEST_WHOLE_SUM_OF_WEIGHTS
-        return int(on_gpu and is_deep and sizes.high(columns) <= _MOST_COLUMNS_OF_WEIGHTS)
+        return int(is_deep and sizes.high(columns) <= _MOST_COLUMNS_OF_WEIGHTS)
     # With both free, as in attention, the kernels would mostly be compiled in vain.
     is_one_fixed = isinstance(depth, int) or isinstance(rows * columns, int)
     if not is_one_fixed or drafts.picks_weights(step.right):

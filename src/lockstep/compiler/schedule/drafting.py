@@ -30,7 +30,12 @@ from lockstep.compiler.schedule.operands import Drafts
 from lockstep.compiler.schedule.products import multiply_add
 from lockstep.compiler.schedule.ranges import holds, limits_of
 from lockstep.compiler.schedule.short_taps import has_short_taps, with_merged_taps
-from lockstep.compiler.schedule.thin_convolutions import as_window, on_planes
+from lockstep.compiler.schedule.thin_convolutions import (
+    as_window,
+    keep_a_lone_window,
+    on_planes,
+    with_taps_as_filters,
+)
 from lockstep.compiler.schedule.thin_products import without_tiles
 from lockstep.dtypes import Array, DType
 from lockstep.program.target import CpuTarget
@@ -54,6 +59,7 @@ def draft(step: prim.Compute, drafts: Drafts) -> None:
         case prim.Reduce():
             if step.is_convolution:
                 drafts.depthwise_nodes |= step.origins
+                keep_a_lone_window(step, drafts)
             kernel = kernels.LoopKernel(
                 place,
                 ex.fold(step.operation, step.over, with_rearranged_reads(step, drafts)),
@@ -94,7 +100,12 @@ def _in_parts(step: prim.Compute, drafts: Drafts) -> list[prim.Compute] | None:
     if isinstance(step, prim.BlockMatMul) and step.quantizes_left:
         return None if cpu_blocks.integer_product(drafts.target) else with_quantized_left(step)
     if isinstance(step, prim.Conv):
-        return on_planes(step, drafts) or as_window(step, drafts) or _in_exact_parts(step, drafts)
+        return (
+            on_planes(step, drafts)
+            or as_window(step, drafts)
+            or with_taps_as_filters(step, drafts)
+            or _in_exact_parts(step, drafts)
+        )
     if isinstance(step, prim.MatMul):
         return (
             _in_exact_parts(step, drafts) or without_tiles(step, drafts) or in_chunks(step, drafts)

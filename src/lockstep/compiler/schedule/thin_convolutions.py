@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
+
+import numpy as np
 
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import primitives as prim
@@ -23,12 +26,15 @@ _DEEPEST_ALONE, _WIDEST_ALONE, _DEEPEST_IF_WIDE = 48, 8, 16
 _LONGEST_STRIDE, _MOST_LINES_OF_A_FILTER, _SHORTEST_LINE = 2, 448, 12
 # A filter of an image, such as a blur, takes and gives at most so many channels.
 _MOST_COLOURS = 4
-# In a shorter sum, two changes of layout take as long as the products.
-_DEEPEST_ON_PLANES, _FEWEST_PIXELS = 128, 256
+# In a shorter sum or with fewer filters, two changes of layout take as long as the products.
+_DEEPEST_ON_PLANES, _WIDEST_ON_PLANES, _FEWEST_PIXELS = 128, 64, 256
 # More fill the vectors of the usual kernel, whose epilogue interleaves them at no cost.
 _MOST_INTERLEAVED_FILTERS = 32
 # So many filters of a signal repay a copy of it for each tap.
 _FEWEST_IN_A_BANK = 16
+# Taps become filters where those fill a quarter of a vector, or more if that keeps the channels
+# first. The terms must not be much larger than the image.
+_QUARTERS_ALONE, _FEWEST_CHANNELS, _MOST_TERMS_FOR_A_CHANNEL = 3, 16, 4
 
 
 def as_window(step: prim.Conv, drafts: Drafts) -> list[prim.Compute] | None:
@@ -60,6 +66,12 @@ def as_window(step: prim.Conv, drafts: Drafts) -> list[prim.Compute] | None:
     ]
 
 
+def keep_a_lone_window(step: prim.Reduce, drafts: Drafts) -> None:
+    """For a depthwise convolution, whose channels stay first unless another wants them last."""
+    if _is_alone(drafts):
+        _keep_from_interleaving(step, drafts)
+
+
 def on_planes(step: prim.Conv, drafts: Drafts) -> list[prim.Compute] | None:
     """Rewrites a shallow convolution as its weights times a matrix of planes (im2col).
 
@@ -85,6 +97,46 @@ def on_planes(step: prim.Conv, drafts: Drafts) -> list[prim.Compute] | None:
     return [replace(part, origins=step.origins) for part in parts]
 
 
+def with_taps_as_filters(step: prim.Conv, drafts: Drafts) -> list[prim.Compute] | None:
+    """Rewrites it as a pointwise convolution with a filter for each tap, and a sum (kn2row).
+
+    A few filters alone would leave most lanes idle.
+    """
+    if not _has_few_deep_filters(step, drafts):
+        return None
+    if not drafts.ledger.allow("taps_as_filters", step.origins):
+        return None
+    assert step.weights.data is not None
+    (filters, depth, *window), (count, _, *plane) = step.weights.shape, step.image.shape
+    data = np.moveaxis(step.weights.data, 1, -1).reshape(-1, sizes.high(depth), *[1] * len(plane))
+    weights = Tensor(f"{step.output}.taps", step.weights.dtype, data.shape, data)
+    terms = Tensor(f"{step.output}.terms", DType.FLOAT32, (count, len(data), *plane))
+    ones, zeros = (1,) * len(plane), (0,) * len(plane)
+    sample, output, *position = loop_indices(step.output.shape)
+    tap = loop_indices(window, "r")
+    channel = sizes.flatten_index((output, *tap), (filters, *window))
+    term = _read_under(step, terms, (sample, channel), tuple(position), tap)
+    _keep_from_interleaving(step, drafts)
+    return [
+        prim.Conv(terms, step.image, weights, ones, ones, zeros, 1, origins=step.origins),
+        prim.Reduce(step.output, "add", tuple(window), term, origins=step.origins),
+    ]
+
+
+def _has_few_deep_filters(step: prim.Conv, drafts: Drafts) -> bool:
+    """An infinite weight would have to meet the zeros of the padding."""
+    data, target = step.weights.data, drafts.target
+    if not isinstance(target, CpuTarget) or data is None or step.output.dtype is not DType.FLOAT32:
+        return False
+    filters, depth, *window = data.shape
+    if step.groups != 1 or set(step.strides) != {1} or 0 in step.image.shape:
+        return False
+    quarters = _QUARTERS_ALONE if _is_alone(drafts) else 1
+    is_thin = 0 < filters <= lanes_of(target, DType.FLOAT32) * quarters // 4
+    is_deep = 1 < math.prod(window) <= _MOST_TERMS_FOR_A_CHANNEL * depth // max(filters, 1)
+    return is_thin and is_deep and depth >= _FEWEST_CHANNELS and bool(np.isfinite(data).all())
+
+
 def _is_shallow(step: prim.Conv, drafts: Drafts) -> bool:
     """A plane of a window's tap is contiguous only along one axis, or where it is the image's."""
     filters, terms = (
@@ -98,18 +150,24 @@ def _is_shallow(step: prim.Conv, drafts: Drafts) -> bool:
         return False
     if step.output in drafts.rearranged and filters > _MOST_INTERLEAVED_FILTERS:
         return False
-    return 0 < terms <= _DEEPEST_ON_PLANES and sizes.high(sizes.product(plane)) >= _FEWEST_PIXELS
+    is_small = terms <= _DEEPEST_ON_PLANES or filters <= _WIDEST_ON_PLANES
+    return terms > 0 and is_small and sizes.high(sizes.product(plane)) >= _FEWEST_PIXELS
 
 
 def _pixel_under(step: prim.Conv, sample: Size, group: Size, position: Shape, tap: Shape) -> Expr:
     """A `tap` starts with a channel of the group."""
-    axes = zip(position, tap[1:], step.strides, step.dilations, step.pads, strict=True)
+    channel = group * step.weights.shape[1] + tap[0]
+    return _read_under(step, step.image, (sample, channel), position, tap[1:])
+
+
+def _read_under(step: prim.Conv, image: Tensor, plane: Shape, position: Shape, tap: Shape) -> Expr:
+    axes = zip(position, tap, step.strides, step.dilations, step.pads, strict=True)
     source = [p * stride + t * dilation - pad for p, t, stride, dilation, pad in axes]
-    inside = ex.all_of(map(ex.within, source, step.image.shape[2:]))
-    return ex.load(step.image, (sample, group * step.weights.shape[1] + tap[0], *source), inside)
+    inside = ex.all_of(map(ex.within, source, image.shape[2:]))
+    return ex.load(image, (*plane, *source), inside)
 
 
-def _keep_from_interleaving(step: prim.Conv, drafts: Drafts) -> None:
+def _keep_from_interleaving(step: prim.Conv | prim.Reduce, drafts: Drafts) -> None:
     """Fused with a reader such as a ConvTranspose's, its vectors along lines would fall apart."""
     if isinstance(drafts.target, CpuTarget) and step.output in drafts.rearranged:
         drafts.kept.add(step.output)

@@ -25,7 +25,7 @@ from lockstep.program.target import CpuTarget
 # Weights up to this size stay in a core's own cache, so short blocks of rows cost nothing. Larger
 # ones are streamed once for each block, which therefore is long.
 _CACHED_WEIGHT_BYTES = 384 << 10
-_SHORT_BLOCK, _LONG_BLOCK = 48, 264
+_SHORT_BLOCK, _LONG_BLOCK, _FEW_PANELS = 48, 264, 1
 _SHALLOW_SUM, _LONG_ROW, _PANELS_AHEAD = 16, 2048, 4
 
 
@@ -56,7 +56,11 @@ class Contraction(BlockedContraction):
         self._taps, self._depth = volume(kernel.taps), kernel.depth.extent // micro.product.group
         self._panel_bytes = self._taps * self._depth * micro.step_bytes
         is_cached = estimate(self._panel_bytes * panels_of(kernel)) <= _CACHED_WEIGHT_BYTES
-        longest = sizes.round_up(_SHORT_BLOCK if is_cached else _LONG_BLOCK, micro.rows)
+        # With so few panels, long blocks would leave too few tasks.
+        is_narrow = sizes.high(panels_of(kernel)) <= _FEW_PANELS
+        longest = sizes.round_up(
+            _SHORT_BLOCK if is_cached or is_narrow else _LONG_BLOCK, micro.rows
+        )
         super().__init__(frame, kernel, micro.rows, longest, row_bytes=8 * self._taps)
 
     def build(self) -> Built:

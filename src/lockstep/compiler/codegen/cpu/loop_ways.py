@@ -16,6 +16,7 @@ from lockstep.compiler.codegen.cpu.loops import build_along_rows, build_loops, b
 from lockstep.compiler.codegen.cpu.planes import planar_window_of
 from lockstep.compiler.codegen.cpu.short_rows import ShortRows, longest_short_row, with_one_column
 from lockstep.compiler.codegen.cpu.strided import emit_strided, parts_of, short_axes_of
+from lockstep.compiler.codegen.cpu.vectors import FEWEST_LANES
 from lockstep.compiler.codegen.cpu.ways import Way, may_be_short
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.sizes import Index, Size
@@ -23,7 +24,7 @@ from lockstep.compiler.ir.traversal import loads_in
 from lockstep.compiler.schedule.kernels import LoopKernel, bounded, is_at_most
 
 _FEWEST_WINDOWS, _LONGEST_SHORT_RUN = 8, 11
-_SHORT_LINE, _NARROW_PLANE = 4, 8
+_SHORT_LINE, _NARROW_PLANE, _LOW_PLANE = 4, 8, 5
 # Fewer rows fill no vector, and fewer lines do not repay a loop.
 _FEWEST_ROWS = 16
 
@@ -64,9 +65,15 @@ def _for_short_rows(kernel: LoopKernel, lanes: int) -> Iterator[Way]:
 
 
 def _for_narrow_planes(kernel: LoopKernel) -> Iterator[Way]:
-    if planar_window_of(kernel) is not None and may_be_short(column := kernel.rows[-1]):
-        narrow = bounded(kernel, (column,), _NARROW_PLANE)
-        yield is_at_most(column, _NARROW_PLANE), functools.partial(build_loops, kernel=narrow)
+    """Shorter vectors and a lower band stage less in vain."""
+    if planar_window_of(kernel) is None or not may_be_short(kernel.rows[-1]):
+        return
+    line, column = kernel.rows[-2:]
+    tiny = bounded(bounded(kernel, (column,), FEWEST_LANES), (line,), _LOW_PLANE)
+    is_tiny = is_at_most(column, FEWEST_LANES) * is_at_most(line, _LOW_PLANE)
+    yield is_tiny, functools.partial(build_loops, kernel=tiny)
+    narrow = bounded(kernel, (column,), _NARROW_PLANE)
+    yield is_at_most(column, _NARROW_PLANE), functools.partial(build_loops, kernel=narrow)
 
 
 def _for_short_lines(kernel: LoopKernel) -> Iterator[Way]:

@@ -10,7 +10,7 @@ from lockstep.compiler.codegen.cpu.bulk import TASK_BYTES, copy_elements, is_lon
 from lockstep.compiler.codegen.cpu.columns import emit_columns, irregular_load
 from lockstep.compiler.codegen.cpu.frame import Frame
 from lockstep.compiler.codegen.cpu.joins import Arms, copied_stretches, emit_blocks
-from lockstep.compiler.codegen.cpu.pieces import pieces_of
+from lockstep.compiler.codegen.cpu.pieces import merged_pieces_of, pieces_of
 from lockstep.compiler.codegen.cpu.prefetching import prefetch_streams
 from lockstep.compiler.codegen.cpu.transposing import crossing_loads, emit_tiles
 from lockstep.compiler.codegen.cpu.vectors import FEWEST_LANES, for_each_vector, lanes_for
@@ -20,10 +20,10 @@ from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr
-from lockstep.compiler.ir.sizes import Index
+from lockstep.compiler.ir.sizes import Index, Size
 from lockstep.compiler.ir.traversal import cost_of, loads_in, postorder, replace
 from lockstep.compiler.schedule.cpu.tiles import LANE_BYTES, lanes_of
-from lockstep.compiler.schedule.kernels import Axes, LoopKernel
+from lockstep.compiler.schedule.kernels import Axes, LoopKernel, volume
 from lockstep.dtypes import DType
 
 # The elements of the vector axis in one task.
@@ -49,9 +49,11 @@ def emit_map(frame: Frame, kernel: LoopKernel) -> None:
     if _has_short_tuples(kernel):
         _emit_tuples(frame, kernel)
     elif pieces := pieces_of(kernel, _SPAN):
-        _emit_pieces(frame, kernel, pieces)
+        _emit_pieces(frame, pieces, last.extent)
     elif len(arms) == 1 and (tiled := crossing_loads(kernel, frame.lanes)) is not None:
         emit_tiles(frame, kernel, *tiled)
+    elif pieces := merged_pieces_of(kernel):
+        _emit_pieces(frame, pieces, volume(kernel.rows[-2:]))
     elif stretches := copied_stretches(kernel, arms):
         emit_blocks(frame, kernel, stretches, emit_arms)
     elif len(arms) == 1 and (along := _axis_of_lines_read(kernel)) is not None:
@@ -164,10 +166,10 @@ def _emit_lines(frame: Frame, kernel: LoopKernel, along: Index) -> None:
             _emit_run(scope.at([(along, number)]), kernel, last)
 
 
-def _emit_pieces(frame: Frame, kernel: LoopKernel, pieces: list[LoopKernel]) -> None:
-    """A task takes a whole short line, or else a span of one piece."""
-    *outer, last = kernel.rows
-    if sizes.high(last.extent) <= _SPAN:
+def _emit_pieces(frame: Frame, pieces: list[LoopKernel], length: Size) -> None:
+    """A task takes all pieces if their `length` is short, or else a span of one."""
+    outer = pieces[0].rows[:-1]
+    if sizes.high(length) <= _SPAN:
         with frame.tasks_over(outer) as (scope, _):
             for piece in pieces:
                 with frame.function.when(scope.size(piece.rows[-1].extent) > 0):

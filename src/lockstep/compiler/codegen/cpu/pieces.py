@@ -13,7 +13,8 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr
 from lockstep.compiler.ir.sizes import Index, Size
 from lockstep.compiler.ir.traversal import postorder, replace
-from lockstep.compiler.schedule.kernels import LoopKernel, substitute_in
+from lockstep.compiler.schedule.addressing import run_as_one
+from lockstep.compiler.schedule.kernels import LoopKernel, substitute_in, volume
 
 _MOST_CUTS = 47
 
@@ -27,16 +28,36 @@ def pieces_of(kernel: LoopKernel, longest_padded_line: int) -> list[LoopKernel]:
     sources = {load.tensor for load in kernel.reads() if last in load.guard.indices}
     is_short = isinstance(last.extent, int) and last.extent <= longest_padded_line
     cuts = _cuts(kernel.value, last) if is_short or len(sources) > 1 else {}
+    return _cut(kernel, last, cuts)
+
+
+def merged_pieces_of(kernel: LoopKernel) -> list[LoopKernel]:
+    """Likewise for the axis before the last, if the lines of each piece then run as one."""
+    if len(kernel.rows) < 2:
+        return []
+    line, last = kernel.rows[-2:]
+    merged = []
+    for piece in _cut(kernel, line, _cuts(kernel.value, line)):
+        *outer, lines, _ = piece.rows
+        run = Index("run", lines.extent * last.extent)
+        if not run_as_one(piece, lines, last, run):
+            return []
+        piece = substitute_in(piece, {lines: 0, last: run})
+        merged.append(dataclasses.replace(piece, rows=(*outer, run)))
+    return merged
+
+
+def _cut(kernel: LoopKernel, axis: Index, cuts: dict[Size, _Outcomes]) -> list[LoopKernel]:
     if not 0 < len(cuts) <= _MOST_CUTS:
         return []
     pieces, passed = [], _Outcomes()
     start: Size = 0
     for cut, outcomes in cuts.items():
-        stop = sizes.clamp(cut, start, last.extent)
-        pieces.append(_piece(kernel, start, stop, passed | outcomes))
+        stop = sizes.clamp(cut, start, axis.extent)
+        pieces.append(_piece(kernel, axis, start, stop, passed | outcomes))
         start, passed = stop, passed | {test: not holds for test, holds in outcomes.items()}
-    pieces.append(_piece(kernel, start, last.extent, passed))
-    return [piece for piece in pieces if piece.rows[-1].extent != 0]
+    pieces.append(_piece(kernel, axis, start, axis.extent, passed))
+    return [piece for piece in pieces if volume(piece.rows) != 0]
 
 
 def _cuts(value: Expr, axis: Index) -> dict[Size, _Outcomes]:
@@ -51,9 +72,11 @@ def _cuts(value: Expr, axis: Index) -> dict[Size, _Outcomes]:
     return {cut: cuts[cut] for cut in sorted(cuts, key=sizes.high)} if are_fixed else cuts
 
 
-def _piece(kernel: LoopKernel, start: Size, stop: Size, outcomes: _Outcomes) -> LoopKernel:
-    *outer, last = kernel.rows
+def _piece(
+    kernel: LoopKernel, whole: Index, start: Size, stop: Size, outcomes: _Outcomes
+) -> LoopKernel:
     axis = Index("piece", sizes.maximum(stop - start, 0))
+    rows = tuple(axis if x is whole else x for x in kernel.rows)
     decided = {test: ex.TRUE if holds else ex.FALSE for test, holds in outcomes.items()}
-    piece = dataclasses.replace(kernel, value=replace(kernel.value, decided), rows=(*outer, axis))
-    return substitute_in(piece, {last: axis + start})
+    piece = dataclasses.replace(kernel, value=replace(kernel.value, decided), rows=rows)
+    return substitute_in(piece, {whole: axis + start})

@@ -37,7 +37,7 @@ from lockstep.dtypes import DType
 # The lines and the columns of a task's outputs.
 _BANDS, _SPAN = (8, 4, 2), 128
 # With a long stride, a high last band that is partly idle would stage many lines in vain.
-_LONG_STRIDE = 3
+_LONG_STRIDE, _FEWEST_COLUMNS = 4, 2
 _LONGEST_STRIDE, _LONGEST_REACH, _MOST_STAGED_LINES = 8, 256, 512
 _END = sizes.extent_symbol("end of the line")
 
@@ -54,7 +54,7 @@ class PlanarWindow:
 
 def planar_window_of(kernel: LoopKernel) -> PlanarWindow | None:
     """A kernel's window, if its neighbours overlap or touch along the image's contiguous axis."""
-    if len(kernel.rows) < 2 or sizes.high(kernel.rows[-1].extent) < FEWEST_LANES:
+    if len(kernel.rows) < 2 or sizes.high(kernel.rows[-1].extent) < _FEWEST_COLUMNS:
         return None
     line, column = kernel.rows[-2:]
     window = window_moving_with(kernel, column)
@@ -102,7 +102,7 @@ class PlanarKernel:
         taps = planar.across.tap, planar.down.tap
         self._others = tuple(x for x in planar.window.fold.over if x not in taps)
         self._band = min(planar.band, max(sizes.high(self._line.extent), 1))
-        self._lanes = lanes_for(self._column, frame.lanes, [])
+        self._lanes = max(lanes_for(self._column, frame.lanes, []), FEWEST_LANES)
         self._vector = llvm.type_of(planar.window.pixel.dtype).times(self._lanes)
         self._halo = (planar.across.reach(1) - 1) // planar.across.stride
         columns = min(_SPAN, sizes.high(self._column.extent))

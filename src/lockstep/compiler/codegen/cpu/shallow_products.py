@@ -1,4 +1,4 @@
-"""Matrix products with a short sum and few weights, as of a small network over many rows.
+"""Matrix products with a short sum or few columns, as of a small network over many rows.
 
 The microkernel's table of pointers and its trip through memory would take longer than such a sum.
 These tiles read their rows in place and store from registers. They add in the same order.
@@ -11,7 +11,8 @@ from lockstep.compiler.codegen.cpu.blocks import panel_address
 from lockstep.compiler.codegen.cpu.frame import Frame
 from lockstep.compiler.codegen.cpu.prefetching import prefetch_streams
 from lockstep.compiler.codegen.cpu.vectors import for_each_vector, is_plain
-from lockstep.compiler.codegen.llvm.builder import FLOAT, Value
+from lockstep.compiler.codegen.llvm.blocked_sums import BLOCK_TERMS, carry, needs_compensation
+from lockstep.compiler.codegen.llvm.builder import FLOAT, Operand, Value
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
@@ -31,8 +32,12 @@ def is_shallow(kernel: ContractionKernel, lanes: int) -> Size:
     is_matrix = len(kernel.rows) == 1 and not kernel.taps and kernel.left.load.guard is ex.TRUE
     if not (are_floats and is_matrix and is_plain([kernel.place], kernel.column, lanes)):
         return 0
-    weights = kernel.depth.extent * kernel.column.extent
-    room = sizes.minimum(_MOST_DEPTH - kernel.depth.extent, _MOST_WEIGHTS - weights)
+    depth, columns = kernel.depth.extent, kernel.column.extent
+    room = _MOST_DEPTH - depth
+    if kernel.panel > lanes:
+        # A free number of columns may fill no more than one vector of its panel.
+        room = sizes.maximum(room, lanes - columns)
+    room = sizes.minimum(room, _MOST_WEIGHTS - depth * columns)
     return sizes.clamp(sizes.minimum(room, volume(kernel.rows) - _ROWS) + 1, 0, 1)
 
 
@@ -67,10 +72,25 @@ def _multiply(
     columns: Renderer, kernel: ContractionKernel, rows: list[Value], weights: Value
 ) -> list[Value]:
     function, vector = columns.function, FLOAT.times(columns.width())
-    sums = [function.variable(function.constant(vector, 0)) for _ in rows]
-    with function.loop(0, columns.size(kernel.depth.extent)) as step:
-        line = function.load(vector, weights, step * kernel.panel)
-        for row, total in zip(rows, sums, strict=True):
-            factor = function.splat(function.load(FLOAT, row, step), vector.lanes)
-            total.set(function.multiply_add(factor, line, total.get()))
-    return [total.get() for total in sums]
+    depth, zero = kernel.depth.extent, function.constant(vector, 0)
+    totals, sums = ([function.variable(zero) for _ in rows] for _ in range(2))
+
+    def add(start: Operand, stop: Value) -> None:
+        with function.loop(start, stop) as step:
+            line = function.load(vector, weights, step * kernel.panel)
+            for row, block in zip(rows, sums, strict=True):
+                factor = function.splat(function.load(FLOAT, row, step), vector.lanes)
+                block.set(function.multiply_add(factor, line, block.get()))
+
+    last = sizes.maximum(depth - 1, 0) // BLOCK_TERMS * BLOCK_TERMS
+    if last != 0:
+        with function.loop(0, columns.size(last), BLOCK_TERMS) as start:
+            add(start, start + BLOCK_TERMS)
+            for total, block in zip(totals, sums, strict=True):
+                carried, rest = carry(
+                    function, total.get(), block.get(), is_compensated=needs_compensation(depth)
+                )
+                total.set(carried)
+                block.set(rest)
+    add(columns.size(last), columns.size(depth))
+    return [y.get() if last == 0 else x.get() + y.get() for x, y in zip(totals, sums, strict=True)]

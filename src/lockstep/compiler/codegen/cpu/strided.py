@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from lockstep.compiler.codegen.cpu.frame import Frame
-from lockstep.compiler.codegen.cpu.pieces import pieces_of
+from lockstep.compiler.codegen.cpu.pieces import merged_pieces_of, pieces_of
 from lockstep.compiler.codegen.cpu.transposing import crossing_loads
 from lockstep.compiler.codegen.llvm.folds import loop_nest
 from lockstep.compiler.ir import sizes
@@ -20,6 +20,8 @@ _SIDE = 4
 def short_axes_of(kernel: LoopKernel) -> list[tuple[Index, Index]]:
     """Each axis along which the kernel has vectors, with the one to loop along if that is short."""
     if kernel.folds or kernel.inner or len(kernel.rows) < 2:
+        return []
+    if merged_pieces_of(kernel):
         return []
     if any(cost_of(x.value) > _MOST_INSTRUCTIONS for x in pieces_of(kernel, 0) or [kernel]):
         return []

@@ -46,6 +46,8 @@ def window_of(kernel: LoopKernel, native: int) -> Window | None:
         return None
     if sizes.high(_taps_in_order(window, position)[-1].extent) > WIDEST_WINDOW:
         return None
+    if _is_a_plain_reduction(window, position):
+        return None
     shift, lanes = _channel_shift(window, channel), lanes_for(channel, native, [])
     if shift == channel:
         return window
@@ -53,6 +55,15 @@ def window_of(kernel: LoopKernel, native: int) -> Window | None:
     pattern = lane_pattern(shift, channel, lanes) if sizes.indices_of(shift) == {channel} else None
     is_grouped = pattern is not None and pattern[1:2] == (0,) and sizes.low(shift) == 0
     return window if is_grouped and isinstance(channel.extent, int) else None
+
+
+def _is_a_plain_reduction(window: Window, position: Index) -> bool:
+    """Its outputs share no loads, so a block of them would only read more streams at once."""
+    tap, *others = window.fold.over
+    slide = slide_along(window, position, [tap])
+    overlaps = slide is not None and slide.stride < slide.reach(1)
+    is_bare = window.fold.body is window.pixel and window.pixel.guard is ex.TRUE
+    return is_bare and not (others or overlaps)
 
 
 def _taps_in_order(window: Window, position: Index) -> list[Index]:
