@@ -110,6 +110,13 @@ def test_outputs_show_the_sizes_that_hold_in_every_run(graph, shapes):
     assert [x.shape for x in session_on("cpu", model).get_outputs()] == shapes
 
 
+def test_an_output_without_a_declared_type_shows_its_own():
+    model = parse("(float[n] x) => (int64 y) { y = ArgMax(x) }")
+    model.graph.output[0].ClearField("type")
+    (output,) = session_on("cpu", model).get_outputs()
+    assert (output.type, output.shape) == ("tensor(int64)", [1])
+
+
 def test_inferred_sizes_come_from_the_cache_and_from_engines(tmp_path):
     graph = "(float[n, 2] x, float[m, 2] z) => (float[a, b] y) { y = Add(x, z) }"
     (path := tmp_path / "model.onnx").write_bytes(declaring(graph).SerializeToString())

@@ -258,6 +258,17 @@ def test_long_runs_of_rows_apply_in_order_and_keep_a_negative_zero(device, rows)
     assert y.tobytes() == scattered_in_order(x, at, new, "add").tobytes()
 
 
+@pytest.mark.parametrize(("kind", "reduction"), [("float", "add"), ("float16", "max")])
+def test_rows_of_whole_vectors_apply_in_order(device, kind, reduction):
+    graph = f"""({kind}[N, 12] x, int64[K, 1] at, {kind}[K, 12] new) => ({kind} y) {{
+        y = ScatterND<reduction = "{reduction}">(x, at, new)
+    }}"""
+    at = np.concatenate([integers(300, 900), np.full(200, 7), integers(300, 100) - 300])
+    x, new = (random(n, 12).astype({"float": "f4", "float16": "f2"}[kind]) for n in (300, len(at)))
+    actual = run(parse(graph), {"x": x, "at": at[:, None], "new": new}, device)
+    assert_equal(actual, [scattered_in_order(x, at, new, reduction)])
+
+
 def test_many_points_are_added_to_an_image_in_order(device):
     graph = """(float[H, W] x, int64[K, 2] at, float[K] new) => (float y) {
         flipped = Transpose(x) y = ScatterND<reduction = "add">(flipped, at, new)

@@ -24,7 +24,7 @@ Dimensions: TypeAlias = "tuple[int | str | None, ...]"
 
 
 def inferred_signature(model: Model, lowered: Lowered, hints: Mapping[str, int]) -> Signature:
-    """The model's signature, with the declared shapes of its outputs completed.
+    """The model's signature, with the declared types and shapes of its outputs completed.
 
     A size in `lowered` may rest on a guard. If that variant shows something new, it is confirmed
     by a second lowering that assumes nothing.
@@ -55,7 +55,8 @@ def _completed(signature: Signature, outputs: Sequence[Tensor | None]) -> Signat
         if tensor is None or port.type.kind != "tensor" or tensor.dtype is DType.OBJECT:
             return port
         inferred = tuple(x if isinstance(x, int) else names.get(x) for x in tensor.shape)
-        return replace(port, type=replace(port.type, shape=_merged(port.type.shape, inferred)))
+        shape, dtype = _merged(port.type.shape, inferred), port.type.dtype or tensor.dtype
+        return replace(port, type=replace(port.type, dtype=dtype, shape=shape))
 
     ports = zip(signature.outputs, outputs, strict=True)
     return replace(signature, outputs=tuple(complete(port, tensor) for port, tensor in ports))

@@ -22,6 +22,7 @@ class Frame:
 
     One that `is_pass` works on what an earlier launch of the same kernel has left in `scratch`.
     One that `waits_later` fetches its own weights, and touches nothing else before its `wait`.
+    One that `runs_beside` the pass before it shares no result with that, and waits only at its end.
     """
 
     def __init__(
@@ -31,6 +32,7 @@ class Frame:
         *,
         is_pass: bool = False,
         waits_later: bool = False,
+        runs_beside: bool = False,
     ) -> None:
         template, self._request, self.threads = request.template, request, threads
         self._module, self._dynamic_shared_bytes = llvm.Module(), 0
@@ -43,7 +45,9 @@ class Frame:
         self.scope = Renderer.over(self.function, template, own)
         self.scope.aligned = request.aligned_buffers
         self.thread = self._register("tid")
-        if request.target.overlaps_kernels and not waits_later:
+        if runs_beside:
+            self.start_the_next()
+        elif request.target.overlaps_kernels and not waits_later:
             self._fetch_weights()
             self.take_over()
         if request.method is not None:

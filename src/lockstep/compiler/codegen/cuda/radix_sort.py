@@ -14,7 +14,7 @@ from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cuda.frame import Frame
 from lockstep.compiler.codegen.cuda.geometry import WARP, exceeds
 from lockstep.compiler.codegen.cuda.request import Request
-from lockstep.compiler.codegen.cuda.spreading import loads_at_once
+from lockstep.compiler.codegen.cuda.spreading import load_ahead, loads_at_once
 from lockstep.compiler.codegen.cuda.targets import Targets, number_of
 from lockstep.compiler.codegen.llvm.builder import I32, I64, Value, Variable
 from lockstep.compiler.codegen.llvm.entries import Entries
@@ -84,8 +84,10 @@ class RadixSort:
         ranks = [function.minimum(first + x * _DIGITS, last) for x in range(self._loads)]
         entries = [function.variable(0) for _ in ranks]
         with function.when(frame.pass_number.equals(0)):
-            for entry, step in zip(entries, ranks, strict=True):
-                slot = Targets(kernel).slot_of(at_position(row, kernel.steps, step))
+            updates = [at_position(row, kernel.steps, step) for step in ranks]
+            load_ahead(updates, kernel.slot)
+            for entry, step, update in zip(entries, ranks, updates, strict=True):
+                slot = Targets(kernel).slot_of(update)
                 slot = function.select(slot < 0, row.size(kernel.slots.extent), slot)
                 entry.set(
                     Entries(function, DType.INT32).of(function.convert("trunc", slot, I32), step)

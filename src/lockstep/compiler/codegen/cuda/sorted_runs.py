@@ -16,10 +16,11 @@ from lockstep.compiler.codegen.cuda.spreading import loads_at_once, thread_for_e
 from lockstep.compiler.codegen.llvm.builder import I64, Value
 from lockstep.compiler.codegen.llvm.entries import Entries
 from lockstep.compiler.codegen.llvm.folds import at_position, each_set_bit
-from lockstep.compiler.codegen.llvm.memory import read, write
-from lockstep.compiler.codegen.llvm.renderer import Renderer
+from lockstep.compiler.codegen.llvm.renderer import Lanes, Renderer
+from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.sizes import Index, Size
+from lockstep.compiler.ir.traversal import loads_in
 from lockstep.compiler.schedule.kernels import ScatterKernel, volume
 from lockstep.dtypes import DType
 
@@ -32,12 +33,14 @@ _RANKS_AT_ONCE, _UPDATES_AT_ONCE, _REGISTERS = 4, 16, 80
 
 
 def build_sorted_runs(request: Request, kernel: ScatterKernel, chosen: Size) -> list[Built]:
+    """Needs over a milestone of updates, as only the launch for long runs waits for the sort."""
     sort = RadixSort(request, kernel, chosen)
-    short, long = Frame(request, is_pass=True), Frame(request, long_runs.THREADS, is_pass=True)
+    long = Frame(request, long_runs.THREADS, is_pass=True)
+    short = Frame(request, is_pass=True, runs_beside=True)
     return [
         *sort.passes(),
-        short.built(_short_runs(short, kernel, sort) * chosen),
         long.built(_long_runs(request, long, kernel, sort) * chosen),
+        short.built(_short_runs(short, kernel, sort) * chosen),
     ]
 
 
@@ -139,35 +142,60 @@ def _short_runs(frame: Frame, kernel: ScatterKernel, sort: RadixSort) -> Size:
         starts = [
             function.select(updates.starts_a_short_run(first + x), 1 << x, 0) for x in range(ranks)
         ]
-        numbers = [owner.size(sharer + x * sharer.extent) for x in range(share)]
-        # One past the end repeats the thread's first.
-        numbers = [function.select(x < owner.size(sharers), x, numbers[0]) for x in numbers]
-        rows = [at_position(owner, kernel.sharers, x) for x in numbers]
+        rows = _rows_of(owner, kernel, sharer, share)
         with each_set_bit(function, sum(starts[1:], starts[0])) as number:
             _combine(kernel, rows, updates, first + number)
 
     return thread_for_each(frame, (*kernel.owners, group, sharer), emit)
 
 
+def _rows_of(owner: Renderer, kernel: ScatterKernel, sharer: Index, share: int) -> list[Renderer]:
+    """A thread's rows: one vector if they are plain neighbours, or else each by itself."""
+    sharers = owner.size(volume(kernel.sharers))
+    if _has_whole_vectors(kernel):
+        first = at_position(owner, kernel.sharers, owner.size(sharer * share))
+        last = kernel.sharers[-1]
+        return [first.across(Lanes(last, first.size(last), share))]
+    numbers = [owner.size(sharer + x * sharer.extent) for x in range(share)]
+    # One past the end repeats the thread's first.
+    numbers = [owner.function.select(x < sharers, x, numbers[0]) for x in numbers]
+    return [at_position(owner, kernel.sharers, x) for x in numbers]
+
+
+def _has_whole_vectors(kernel: ScatterKernel) -> bool:
+    if not kernel.sharers or kernel.value.may_fault or kernel.value.dtype is not DType.FLOAT32:
+        return False
+    last = kernel.sharers[-1]
+    accesses = [kernel.target, *loads_in(kernel.value)]
+    return sizes.modulo(last.extent, _MOST_SHARERS) == 0 and all(
+        sizes.stride_along(x.at[0], last) == 1 and x.tensor.dtype.is_float for x in accesses
+    )
+
+
 def _combine(kernel: ScatterKernel, rows: list[Renderer], updates: _Sorted, start: Value) -> None:
     """The run from this rank on, in each of some rows that share it."""
-    function, operation, dtype = rows[0].function, kernel.operation, kernel.output.dtype
+    function, operation = rows[0].function, kernel.operation
     assert operation is not None
     slot, first_step = updates.slot_at(start), updates.step_at(start)
-    addresses = [at_position(row, kernel.steps, first_step).address(kernel.target) for row in rows]
-    totals = [function.variable(read(function, dtype, x, 1, None)) for x in addresses]
+    firsts = [at_position(row, kernel.steps, first_step) for row in rows]
+    # Only updates that apply have a run, and their slot need not be loaded and checked again.
+    place = ex.Load(kernel.output, kernel.target.at, ex.TRUE)
+    for point in firsts:
+        point.define(kernel.slot, slot)
+    totals = [function.variable(point.load(place)) for point in firsts]
     first = function.variable(start)
-    at_once = loads_at_once(kernel.value, volume(kernel.steps), _UPDATES_AT_ONCE // len(rows))
+    elements = len(rows) * rows[0].width()
+    at_once = loads_at_once(kernel.value, volume(kernel.steps), _UPDATES_AT_ONCE // elements)
     with function.forever() as done:
         ranks = [first.get() + turn for turn in range(at_once + 1)]
         *belong, goes_on = (updates.has(slot, rank) for rank in ranks)
         for belongs, rank in zip(belong, ranks, strict=False):
             step = function.select(belongs, updates.step_at(rank), first_step)
             for row, total in zip(rows, totals, strict=True):
-                update = at_position(row, kernel.steps, step).value(kernel.value)
+                update = at_position(row, kernel.steps, step).vector(kernel.value)
                 combined = row.combine(operation, total.get(), update, kernel.value.dtype)
                 total.set(function.select(belongs, combined, total.get()))
         function.leave_if(~goes_on, done)
         first.set(ranks[-1])
-    for address, total in zip(addresses, totals, strict=True):
-        write(function, dtype, address, total.get(), None)
+    for point, total in zip(firsts, totals, strict=True):
+        point.store(place, total.get())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from lockstep.compiler.codegen.cuda.frame import Frame
 from lockstep.compiler.codegen.llvm.folds import at_position
@@ -10,7 +10,7 @@ from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr
 from lockstep.compiler.ir.sizes import Size
-from lockstep.compiler.ir.traversal import postorder
+from lockstep.compiler.ir.traversal import loads_in, postorder
 from lockstep.compiler.schedule.kernels import Axes, volume
 
 _MOST_UNROLLED_NODES = 128
@@ -24,6 +24,14 @@ def thread_for_each(frame: Frame, axes: Axes, emit: Callable[[Renderer], None]) 
         with frame.function.when(position < frame.scope.size(volume(axes))):
             emit(at_position(frame.scope, axes, position))
     return pieces
+
+
+def load_ahead(points: Sequence[Renderer], root: Expr) -> None:
+    """Issues the loads of all points first, as none can overtake a check that stores a fault."""
+    for load in loads_in(root):
+        if not (load.computed or load.may_fault):
+            for point in (x for x in points if x.binds(load)):
+                point.value(load)
 
 
 def loads_at_once(value: Expr, length: Size, most: int) -> int:

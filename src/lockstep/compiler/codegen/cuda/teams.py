@@ -26,6 +26,7 @@ _SMALL_BLOCK, _BLOCK, _LARGEST_BLOCK = 128, 256, 1024
 _SECTOR_BYTES = 32
 # So many warps keep a multiprocessor busy.
 _WARPS = 16
+_STEPS_OF_A_MEMBER = 4
 # For rows of unknown length. With few steps at a time, few of them fall past a row's end.
 _QUARTER_WARP = Team(members=WARP // 4, threads=_SMALL_BLOCK, most_steps=4)
 _ONE_WARP = Team(members=WARP, threads=_SMALL_BLOCK, most_steps=4)
@@ -101,9 +102,9 @@ def _build_for_any_length(request: Request, kernel: LoopKernel, chosen: Size) ->
 def _teams_along_rows(
     request: Request, reduction: Reduction, steps: Size
 ) -> list[tuple[Size, Team]]:
-    """Short rows share a warp, with about two steps for each thread."""
+    """Short rows share a warp, with a few steps for each thread."""
     if isinstance(steps, int) or sizes.high(steps) <= WARP * MOST_STEPS:
-        members = min(power_of_two_above(-(-sizes.high(steps) // 2)), WARP)
+        members = min(power_of_two_above(-(-sizes.high(steps) // _STEPS_OF_A_MEMBER)), WARP)
         in_a_warp = Team(members=members, threads=_SMALL_BLOCK)
         return choose_by(steps, [(WARP * MOST_STEPS, in_a_warp)], _WHOLE_BLOCK)
     # A row of unknown length stays in no registers, so a larger team only helps to fill the GPU.

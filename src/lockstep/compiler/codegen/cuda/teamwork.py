@@ -122,18 +122,22 @@ class Teamwork:
     def _load_ahead(self, row: Renderer) -> None:
         """A row that fits into the team's registers is read once, before any sum holds it up."""
         kernel, members = self._kernel, self._team.members
-        count = volume(kernel.inner)
+        axes = kernel.inner or self._steps_of(kernel.folds[0])
+        count = volume(axes)
         if self._team.holds_row:
             steps, all_exist = self._team.most_steps, False
-        elif kernel.inner and isinstance(count, int) and 0 < count <= members * self._steps:
+        elif isinstance(count, int) and 0 < count <= members * self._steps:
             steps, all_exist = math.ceil(count / members), count % members == 0
         else:
             return
-        self._kept = self._points(row, kernel.inner, self._member, steps, all_exist)
+        self._kept = self._points(row, axes, self._member, steps, all_exist)
         for load in loads_in(kernel.value):
             if not any(isinstance(node, ex.Fold) for node in postorder([load])):
                 for point, _ in self._kept:
                     point.value(load)
+
+    def _steps_of(self, node: ex.Fold) -> Axes:
+        return tuple(x for x in node.over if x is not self._reduction.lane)
 
     def _points(
         self, row: Renderer, axes: Axes, first: Value, steps: int, all_exist: bool
@@ -168,14 +172,14 @@ class Teamwork:
         return self._function.loop(self._member, count, chunk)
 
     def _own_share(self, row: Renderer, node: ex.Fold) -> Running:
-        function, lane, lanes = self._function, self._reduction.lane, self._reduction.lanes
+        function, lanes = self._function, self._reduction.lanes
         running = running_fold(row, node, lanes)
         if self._reduction.is_uniform:
             row.hoist(node.body)
         neutral = llvm.constant(
             llvm.type_of(node.dtype).times(lanes), neutral_element(node.operation, node.dtype)
         )
-        with self._share(row, tuple(x for x in node.over if x is not lane)) as points:
+        with self._share(row, self._steps_of(node)) as points:
             terms = [(point.vector(node.body), exists) for point, exists in points]
             running.include_all(
                 [
