@@ -79,6 +79,16 @@ class Drafts:
             if load.at != sizes.loop_indices(step.output.shape)
         }
 
+    @functools.cached_property
+    def gathered(self) -> set[Tensor]:
+        """What maps read at positions from data, and the views of that."""
+        found: set[Tensor] = set()
+        for step in (x for x in self.primitives if isinstance(x, prim.Map)):
+            is_view = isinstance(step.body, ex.Load) and step.body.tensor in found
+            if is_view or any(load.computed for load in loads_in(step.body)):
+                found.add(step.output)
+        return found
+
     def add(self, kernel: Kernel) -> None:
         self.kernels.append(kernel)
         if isinstance(kernel, LoopKernel):

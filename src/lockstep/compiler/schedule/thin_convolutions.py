@@ -148,6 +148,9 @@ def _is_shallow(step: prim.Conv, drafts: Drafts) -> bool:
     is_bank = len(plane) == 1 and filters // step.groups >= max(terms, _FEWEST_IN_A_BANK)
     if not (is_pointwise or is_bank) or step.output.dtype is not DType.FLOAT32:
         return False
+    # With the channels last, all lanes share such a position.
+    if is_pointwise and step.image in drafts.gathered:
+        return False
     if step.output in drafts.rearranged and filters > _MOST_INTERLEAVED_FILTERS:
         return False
     is_small = terms <= _DEEPEST_ON_PLANES or filters <= _WIDEST_ON_PLANES

@@ -11,6 +11,8 @@ import functools
 from collections.abc import Iterator, Sequence
 
 from lockstep.compiler.codegen.cpu.byte_tables import has_shuffles, looked_up
+from lockstep.compiler.codegen.cpu.lane_indices import from_the_first_lane
+from lockstep.compiler.codegen.cpu.masks import has_slow_masks, read_within_a_page
 from lockstep.compiler.codegen.cpu.prefetching import STREAM_BYTES_AHEAD
 from lockstep.compiler.codegen.cpu.runs import quotients_to_hold
 from lockstep.compiler.codegen.cpu.shuffles import picked
@@ -104,9 +106,13 @@ def _scaled(function: Function, values: Value, exponents: Value) -> Value:
 
 
 class VectorRenderer(Renderer):
-    """A renderer for the CPU, which emits no scatter, and gathers only by a contraction's sums."""
+    """A renderer for the CPU, which emits no scatter, and gathers only by a contraction's sums.
+
+    One that `is_staging` does little but copy, so that a masked load would be most of its time.
+    """
 
     target: CpuTarget
+    is_staging = False
 
     def hoist(self, root: ex.Expr, *, only_folds: bool = False) -> None:
         """Hoists divisions and choices of indices too. LLVM moves only sums and products."""
@@ -119,14 +125,18 @@ class VectorRenderer(Renderer):
         is_wide = self.target.has("avx512f") and self.width_of(node) % _WIDE_LANES == 0
         if is_wide and node.dtype is DType.FLOAT32 and (parts := parts_of_scaled(node)):
             return _scaled(self.function, *map(self.vector, parts))
+        if has_slow_masks(self.target) and (value := from_the_first_lane(self, node)) is not None:
+            return value
         return super()._node(node)
 
     def load(self, load: ex.Load) -> Value:
         if (code := code_looked_up(load)) is not None:
             return self._look_up(load, self.value(code))
         function, dtype, count = self.function, load.tensor.dtype, self.width_of(load)
-        if count == 1 or self._follows_sums(load) or self._is_contiguous(load):
+        if count == 1 or self._follows_sums(load):
             return super().load(load)
+        if self._is_contiguous(load):
+            return self._load_neighbours(load)
         assert self.lanes is not None
         pattern = lane_pattern(load.at[0], self.lanes.index, count)
         # Of the lanes that share an element, a tail keeps the first longest. A guard may not.
@@ -136,6 +146,14 @@ class VectorRenderer(Renderer):
         if (held := quotients_to_hold(load.at[0], self.lanes.index)) is not None:
             return self._load_run_if_any(load, held)
         return self._load_each_lane(load)
+
+    def _load_neighbours(self, load: ex.Load) -> Value:
+        function, dtype, count = self.function, load.tensor.dtype, self.width()
+        is_costly = has_slow_masks(self.target) and (self.is_staging or dtype.itemsize < 4)
+        if not is_costly or (mask := self._mask(load.guard, count)) is None:
+            return super().load(load)
+        address = self._addresses(load, count)
+        return read_within_a_page(function, dtype, address, function.splat(mask, count))
 
     def _look_up(self, load: ex.Load, codes: Value) -> Value:
         """Any byte is a position in the table, so no lane needs a mask."""
@@ -235,3 +253,11 @@ def target_of(scope: Renderer) -> CpuTarget:
     """The processor that a scope of a CPU kernel emits code for."""
     assert isinstance(scope, VectorRenderer)
     return scope.target
+
+
+def staging(scope: Renderer) -> Renderer:
+    """An inner scope that `is_staging`."""
+    inner = scope.at([])
+    assert isinstance(inner, VectorRenderer)
+    inner.is_staging = True
+    return inner

@@ -12,7 +12,12 @@ from collections.abc import Iterator
 
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cpu.frame import Frame
-from lockstep.compiler.codegen.cpu.loops import build_along_rows, build_loops, built_loops
+from lockstep.compiler.codegen.cpu.loops import (
+    build_across_rows,
+    build_along_rows,
+    build_loops,
+    built_loops,
+)
 from lockstep.compiler.codegen.cpu.planes import planar_window_of
 from lockstep.compiler.codegen.cpu.short_rows import ShortRows, longest_short_row, with_one_column
 from lockstep.compiler.codegen.cpu.strided import emit_strided, parts_of, short_axes_of
@@ -24,7 +29,7 @@ from lockstep.compiler.ir.traversal import loads_in
 from lockstep.compiler.schedule.kernels import LoopKernel, bounded, is_at_most
 
 _FEWEST_WINDOWS, _LONGEST_SHORT_RUN = 8, 11
-_SHORT_LINE, _NARROW_PLANE, _LOW_PLANE = 4, 8, 5
+_SHORT_LINE, _NARROW_PLANE, _LOW_PLANE, _SHORT_SIGNAL = 4, 8, 5, 512
 # Fewer rows fill no vector, and fewer lines do not repay a loop.
 _FEWEST_ROWS = 16
 
@@ -33,6 +38,7 @@ def loop_ways(kernel: LoopKernel, lanes: int) -> Iterator[Way]:
     along = dataclasses.replace(kernel, across_rows=False)
     yield _has_few_long_windows(kernel), functools.partial(build_along_rows, kernel=along)
     yield from _for_short_rows(kernel, lanes)
+    yield _has_long_signals(kernel), functools.partial(build_across_rows, kernel=kernel)
     yield from _for_narrow_planes(kernel)
     yield from _for_short_lines(kernel)
     yield 1, functools.partial(build_loops, kernel=kernel)
@@ -49,6 +55,16 @@ def _has_few_long_windows(kernel: LoopKernel) -> Size:
         return 0
     room = sizes.minimum(_FEWEST_WINDOWS - last.extent, tap.extent - _LONGEST_SHORT_RUN)
     return sizes.clamp(room, 0, 1)
+
+
+def _has_long_signals(kernel: LoopKernel) -> Size:
+    """1 where the lines are long and share no pixel, so that staging saves nothing. Otherwise 0."""
+    planar = planar_window_of(kernel)
+    if planar is None or planar.across.stride > 1 or planar.down.stride < planar.down.reach(1):
+        return 0
+    if not planar.window.pixel.indices.issuperset(kernel.rows):
+        return 0
+    return 1 - is_at_most(kernel.rows[-1], _SHORT_SIGNAL)
 
 
 def _for_short_rows(kernel: LoopKernel, lanes: int) -> Iterator[Way]:

@@ -8,24 +8,27 @@ from collections.abc import Sequence
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cpu.byte_windows import ByteWindowKernel, has_byte_products
 from lockstep.compiler.codegen.cpu.frame import Frame
+from lockstep.compiler.codegen.cpu.interiors import interior_of
 from lockstep.compiler.codegen.cpu.maps import emit_map
 from lockstep.compiler.codegen.cpu.planes import PlanarKernel, planar_window_of
 from lockstep.compiler.codegen.cpu.prefetching import prefetch_runs
 from lockstep.compiler.codegen.cpu.rows import (
+    STEPS_IN_A_BLOCK,
     emit_along_rows,
     has_interleaved_rows,
     registers_for_terms,
 )
 from lockstep.compiler.codegen.cpu.vectors import FEWEST_LANES, for_each_vector, is_plain, lanes_for
 from lockstep.compiler.codegen.cpu.windows import WindowKernel, window_of
-from lockstep.compiler.codegen.llvm.builder import Value
+from lockstep.compiler.codegen.llvm.builder import I1, Operand, Value
 from lockstep.compiler.codegen.llvm.folds import (
+    Running,
     fold_in_each_lane,
     has_computed_indices,
     loop_nest,
     running_fold,
 )
-from lockstep.compiler.codegen.llvm.renderer import Renderer
+from lockstep.compiler.codegen.llvm.renderer import Lanes, Renderer
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.sizes import Index, Size
@@ -55,6 +58,11 @@ def build_loops(frame: Frame, kernel: LoopKernel) -> Built:
 
 def build_along_rows(frame: Frame, kernel: LoopKernel) -> Built:
     emit_along_rows(frame, kernel)
+    return built_loops(frame, kernel)
+
+
+def build_across_rows(frame: Frame, kernel: LoopKernel) -> Built:
+    _across_rows(frame, kernel)
     return built_loops(frame, kernel)
 
 
@@ -99,25 +107,57 @@ def _across_rows(frame: Frame, kernel: LoopKernel) -> None:
     axes = [*(x for x in outer if x not in sharing), piece, *sharing]
     frame.scope.fold = _fold_down_columns
 
-    def emit_vector(scope: Renderer, first: Value) -> None:
-        scope.hoist(kernel.value)
-        with loop_nest(scope, kernel.inner) as element:
-            if kernel.inner:
-                _prefetch_ahead(element, [*loads_in(kernel.value), kernel.target], kernel.inner[-1])
-            element.store(kernel.target, element.value(kernel.value))
+    def emit_vector(vector: Renderer, first: Value) -> None:
+        _emit_rows(vector, kernel)
 
     with frame.tasks_over(axes) as (scope, _):
-        stretch = frame.span(scope.size(piece), span, last)
-        for_each_vector(scope, last, lanes, emit_vector, stretch, streams=True)
+        start, stop = frame.span(scope.size(piece), span, last)
+        with frame.function.when(~_emit_interior(frame, scope, kernel, start)):
+            for_each_vector(scope, last, lanes, emit_vector, (start, stop), streams=True)
+
+
+def _emit_interior(frame: Frame, scope: Renderer, kernel: LoopKernel, start: Value) -> Value:
+    """Emits the span from `start` on if it needs no mask, and returns whether it does so."""
+    if (interior := interior_of(kernel, _SPAN)) is None:
+        return frame.function.constant(I1, 0)
+    function, last, plain = frame.function, kernel.rows[-1], interior.kernel
+    lanes = frame.lanes * registers_for_terms(*(fold.body for fold in plain.folds))
+    lanes = lanes if is_plain(plain.expressions(), last, lanes) else frame.lanes
+    is_inside = scope.at([(last, start)]).value(interior.condition)
+    with function.when(is_inside), function.loop(start, start + _SPAN, lanes) as first:
+        _emit_rows(scope.across(Lanes(last, first, lanes)), plain)
+    return is_inside
+
+
+def _emit_rows(vector: Renderer, kernel: LoopKernel) -> None:
+    vector.hoist(kernel.value)
+    with loop_nest(vector, kernel.inner) as element:
+        if kernel.inner:
+            _prefetch_ahead(element, [*loads_in(kernel.value), kernel.target], kernel.inner[-1])
+        element.store(kernel.target, element.value(kernel.value))
 
 
 def _fold_down_columns(scope: Renderer, node: ex.Fold) -> Value:
     if sizes.high(node.over[-1].extent) <= _STEPS_AHEAD or has_computed_indices(node):
         return fold_in_each_lane(scope, node)
     running = running_fold(scope, node, scope.width_of(node))
-    with loop_nest(scope, node.over) as step:
-        _prefetch_ahead(step, loads_in(node.body), node.over[-1])
-        running.include(step, node.body)
+    function, (*outer, last) = scope.function, node.over
+
+    def include(total: Running, start: Operand, stop: Value) -> None:
+        with function.loop(start, stop) as position:
+            step = line.at([(last, position)])
+            _prefetch_ahead(step, loads_in(node.body), last)
+            total.include(step, node.body)
+
+    with loop_nest(scope, outer) as line:
+        end = line.size(last.extent)
+        if running.dtype is node.dtype or node.operation != "add":
+            include(running, 0, end)
+        else:
+            with function.loop(0, end, STEPS_IN_A_BLOCK) as start:
+                block = Running(line, "add", node.dtype, STEPS_IN_A_BLOCK, scope.width_of(node))
+                include(block, start, function.minimum(start + STEPS_IN_A_BLOCK, end))
+                running.include_all([block.total.get()])
     return running.result()
 
 

@@ -7,9 +7,11 @@ import dataclasses
 import functools
 from collections.abc import Iterator
 
+from lockstep.compiler.codegen.cpu.byte_sums import sum_bytes, summed_bytes
 from lockstep.compiler.codegen.cpu.frame import Frame
 from lockstep.compiler.codegen.cpu.maps import registers_for
 from lockstep.compiler.codegen.cpu.prefetching import prefetch_streams
+from lockstep.compiler.codegen.cpu.searches import find_position, searched_for
 from lockstep.compiler.codegen.cpu.vectors import FEWEST_LANES, for_each_vector, lanes_for
 from lockstep.compiler.codegen.llvm.builder import Value, type_of
 from lockstep.compiler.codegen.llvm.folds import Running, loop_nest, running_fold
@@ -25,7 +27,7 @@ _SHORT_TERM = 8
 # From so many instructions on, a term is cheaper to store and load than to compute again.
 _TERM_WORTH_KEEPING = 16
 # A long float32 sum is kept in float64, but each lane adds up so many terms before it converts.
-_STEPS_IN_A_BLOCK = 16
+STEPS_IN_A_BLOCK = 16
 _SHORTEST_INTERLEAVED_ROW = 64
 _LONGEST_SHORT_ROW, _ROWS_IN_A_BLOCK = 256, 16
 
@@ -155,6 +157,10 @@ def _own_cost(fold: ex.Fold) -> int:
 def _fold_over_lanes(
     frame: Frame, scope: Renderer, node: ex.Fold, kept_at: ex.Load | None
 ) -> Value:
+    if (codes := summed_bytes(node, frame.target)) is not None:
+        return sum_bytes(scope, node, codes)
+    if (test := searched_for(node)) is not None:
+        return find_position(scope, node, test, frame.lanes)
     function, (*outer, last) = scope.function, node.over
     native = frame.lanes
     has_room = kept_at is not None and frame.target.vector_registers > 16
@@ -174,9 +180,9 @@ def _fold_over_lanes(
         if running.dtype is node.dtype or node.operation != "add":
             for_each_vector(inner, last, lanes, functools.partial(include, running), streams=True)
         else:
-            length, end = _STEPS_IN_A_BLOCK * lanes, inner.size(last.extent)
+            length, end = STEPS_IN_A_BLOCK * lanes, inner.size(last.extent)
             with function.loop(0, end, length) as start:
-                block = Running(inner, "add", node.dtype, _STEPS_IN_A_BLOCK, lanes)
+                block = Running(inner, "add", node.dtype, STEPS_IN_A_BLOCK, lanes)
                 span = start, function.minimum(start + length, end)
                 for_each_vector(
                     inner, last, lanes, functools.partial(include, block), span, streams=True

@@ -7,8 +7,14 @@ from collections.abc import Callable, Iterator
 
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cpu.frame import Frame
+from lockstep.compiler.codegen.cpu.masks import has_slow_masks
 from lockstep.compiler.codegen.cpu.prefetching import prefetch_runs
-from lockstep.compiler.codegen.cpu.vectors import FEWEST_LANES, for_each_vector, lanes_for
+from lockstep.compiler.codegen.cpu.vectors import (
+    FEWEST_LANES,
+    for_each_vector,
+    for_each_whole_vector,
+    lanes_for,
+)
 from lockstep.compiler.codegen.cpu.ways import Way
 from lockstep.compiler.codegen.llvm.builder import Value, Variable
 from lockstep.compiler.codegen.llvm.renderer import Renderer
@@ -42,21 +48,25 @@ def _scan_strips(frame: Frame, kernel: ScanKernel) -> None:
     """Each step goes across the whole strip, so that memory is read in order."""
     function, (*outer, last) = frame.function, kernel.rows
     lanes = lanes_for(last, frame.lanes, kernel.expressions())
-    running = running_scan(frame.scope, kernel, lanes)
-    type = running.neutral.type
 
     def across(scope: Renderer, act: Callable[[Renderer, Prefix], None]) -> None:
         def emit_vector(vector: Renderer, first: Value) -> None:
+            running = running_scan(vector, kernel, vector.width())
+            type = running.neutral.type
             own = function.offset(frame.scratch, type, first - span[0])
             places = [own + cell * _STRIP * _WIDEST_SUM for cell in range(CELLS)]
             act(vector, Prefix(kernel, running, [Variable(function, type, x) for x in places]))
 
-        for_each_vector(scope, last, lanes, emit_vector, span, streams=True)
+        if has_slow_masks(frame.target) and isinstance(last.extent, int) and last.extent <= _STRIP:
+            for_each_whole_vector(scope, last, lanes, emit_vector)
+        else:
+            for_each_vector(scope, last, lanes, emit_vector, span, streams=True)
 
     def include(vector: Renderer, prefix: Prefix) -> None:
-        assert vector.lanes is not None
-        following = vector.at([(kernel.step, vector.size(kernel.step) + 1)])
-        prefetch_runs(following, [*kernel.reads(), kernel.target], last, vector.lanes.first, lanes)
+        if vector.lanes is not None:
+            following = vector.at([(kernel.step, vector.size(kernel.step) + 1)])
+            accesses = [*kernel.reads(), kernel.target]
+            prefetch_runs(following, accesses, last, vector.lanes.first, lanes)
         vector.store(kernel.target, prefix.include(vector.vector(kernel.value)))
 
     with frame.tasks_over(outer, sizes.ceil_divide(last.extent, _STRIP)) as (scope, [strip]):

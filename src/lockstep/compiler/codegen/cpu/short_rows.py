@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
+from lockstep.compiler.codegen.cpu.accesses import staging
 from lockstep.compiler.codegen.cpu.frame import Frame
 from lockstep.compiler.codegen.cpu.prefetching import prefetch_streams
 from lockstep.compiler.codegen.cpu.rows import with_kept_terms
@@ -76,7 +77,7 @@ class ShortRows:
 
             def emit_rows(rows: Renderer, top: Value) -> None:
                 for load, array in self._staged.items():
-                    self._stage(task, top, load, array)
+                    self._stage(staging(task), top, load, array)
                 self._compute(rows)
                 if self._kernel.inner:
                     self._store(task, top)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from lockstep.compiler.codegen.cpu.accesses import lane_pattern
+import itertools
+
+from lockstep.compiler.codegen.cpu.accesses import lane_pattern, staging
 from lockstep.compiler.codegen.cpu.frame import Frame
 from lockstep.compiler.codegen.cpu.prefetching import prefetch_runs
 from lockstep.compiler.codegen.cpu.vectors import for_each_vector
@@ -17,17 +19,38 @@ from lockstep.compiler.schedule.kernels import LoopKernel
 # The side of a task's block, whose cache lines stay close while its tiles share them.
 _BLOCK = 64
 _MOST_TILES = 4
+_SHUFFLED_BITS = 128
 
 
 def transposed(function: Function, rows: list[Value]) -> list[Value]:
-    """The columns of a square, by as many perfect shuffles as its side has bits."""
-    side, half = len(rows), len(rows) // 2
-    turns = [lane for pair in zip(range(side), range(side, 2 * side), strict=True) for lane in pair]
-    for _ in range(side.bit_length() - 1):
+    """The columns of a square: small squares are transposed in place, and then change places.
+
+    Shuffles are cheapest within 128 bits of a register.
+    """
+    side = len(rows)
+    small = min(side, _SHUFFLED_BITS // rows[0].type.bits)
+    bands = [
+        _perfect_shuffles(function, rows[top : top + small], 1) for top in range(0, side, small)
+    ]
+    columns = [_perfect_shuffles(function, list(x), small) for x in zip(*bands, strict=True)]
+    return [row for band in zip(*columns, strict=True) for row in band]
+
+
+def _perfect_shuffles(function: Function, rows: list[Value], unit: int) -> list[Value]:
+    """Transposes each square along the rows, whose elements are `unit` lanes wide."""
+    count, half, lanes = len(rows), len(rows) // 2, rows[0].type.lanes
+
+    def picks(start: int) -> list[int]:
+        places = itertools.product(
+            range(0, lanes, count * unit), range(start, start + half), (0, lanes), range(unit)
+        )
+        return [square + element * unit + row + lane for square, element, row, lane in places]
+
+    for _ in range(count.bit_length() - 1):
         rows = [
-            function.shuffle(rows[i], rows[half + i], picks)
+            function.shuffle(rows[i], rows[half + i], picks(start))
             for i in range(half)
-            for picks in (turns[:side], turns[side:])
+            for start in (0, half)
         ]
     return rows
 
@@ -70,7 +93,7 @@ def emit_tiles(frame: Frame, kernel: LoopKernel, axis: Index, loads: list[ex.Loa
 
     def emit_tile(reading: Renderer, top: Value, writing: Renderer, left: Value) -> None:
         with function.loop(0, function.minimum(reading.size(last.extent) - left, side)) as number:
-            line = reading.at([(last, left + number)])
+            line = staging(reading).at([(last, left + number)])
             for load, tile in tiles.items():
                 values = function.convert("zext", line.vector(load), rows[load])
                 function.store(values, tile, number * side)

@@ -100,6 +100,18 @@ def for_each_vector(
         emit(whole, stop, masked=True)
 
 
+def for_each_whole_vector(
+    scope: Renderer, index: Index, lanes: int, body: Callable[[Renderer, Value], None]
+) -> None:
+    """Likewise over a fixed axis, with ever shorter vectors in the place of a masked one."""
+    done, extent = 0, sizes.high(index.extent)
+    while done < extent:
+        if (stop := extent // lanes * lanes) > done:
+            with scope.function.loop(done, stop, lanes) as first:
+                body(scope.across(Lanes(index, first, lanes)), first)
+        done, lanes = stop, lanes // 2
+
+
 def store_in_turns(
     scope: Renderer,
     place: ex.Load,

@@ -24,19 +24,29 @@ def read(
 
     A single address is a multiple of so many elements as `aligned`.
     """
+    return decoded(function, dtype, read_stored(function, dtype, address, lanes, mask, aligned))
+
+
+def read_stored(
+    function: Function,
+    dtype: DType,
+    address: Value,
+    lanes: int,
+    mask: Value | None,
+    aligned: int = 1,
+) -> Value:
+    """Likewise in their `stored_type`."""
     type, alignment = stored_type(dtype).times(lanes), llvm.constant(llvm.I32, dtype.itemsize)
     zero = llvm.constant(type, 0)
     if mask is None and address.type.lanes == 1:
-        raw = function.load(type, address, aligned=aligned)
-    elif mask is not None and mask.type.lanes == address.type.lanes == 1:
+        return function.load(type, address, aligned=aligned)
+    if mask is not None and mask.type.lanes == address.type.lanes == 1:
         result = function.variable(zero)
         with function.when(mask):
             result.set(function.load(type, address, aligned=aligned))
-        raw = result.get()
-    else:
-        name = _masked("load" if address.type.lanes == 1 else "gather", type, address)
-        raw = function.call(type, name, address, alignment, _all_lanes(function, mask, lanes), zero)
-    return decoded(function, dtype, raw)
+        return result.get()
+    name = _masked("load" if address.type.lanes == 1 else "gather", type, address)
+    return function.call(type, name, address, alignment, _all_lanes(function, mask, lanes), zero)
 
 
 def decoded(function: Function, dtype: DType, raw: Value) -> Value:

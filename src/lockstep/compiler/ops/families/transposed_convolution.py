@@ -117,6 +117,9 @@ def conv_transpose(
             cropped = (sizes.maximum(full - output, 0) + (auto_pad != "SAME_UPPER")) // 2
         problem = "an input of shape {} would give an output axis of length {}"
         b.require(ex.at_most(0, output), problem, image.shape, output)
+        if extent == 1:
+            # With any stride the same. This one makes each tap a phase, and none meets padding.
+            stride = taps[axis] * dilation
         axes.append(_Axis(taps[axis], stride, dilation, cropped, output))
     return add_channel_bias(b, _transposed(b, image, weights, axes, group), bias, image)
 

@@ -5,6 +5,7 @@ A shorter form is taken only if it gives the same code for each of the 65,536 pa
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import primitives as prim
 from lockstep.compiler.ir.byte_tables import ENTRIES
 from lockstep.compiler.ir.expressions import Apply, Const, Expr, Load
+from lockstep.compiler.ir.traversal import transform
 from lockstep.compiler.rewrite.neighbourhood import Neighbourhood
 from lockstep.compiler.rewrite.quantized.codes import rounding_in, rounding_of
 from lockstep.compiler.rewrite.quantized.tables import codes_read, in_codes, values_for_all_codes
@@ -38,7 +40,11 @@ def shorten(graph: Neighbourhood, step: prim.Primitive) -> list[prim.Primitive] 
     def codes_of(steps: Array) -> Array:
         return np.rint(steps).clip(-rounding.zero, ENTRIES - 1 - rounding.zero)
 
-    forms = (*_planes(exact, sources), *_without_division(rounding.steps))
+    fused = transform(rounding.steps, _in_one_step)
+    forms = (
+        *_planes(exact, sources),
+        *itertools.chain(*zip(*map(_without_division, (fused, rounding.steps)), strict=True)),
+    )
     expected = codes_of(exact)
     fitting = (x for x in forms if (codes_of(values_for_all_codes(x, sources)) == expected).all())
     code = rounding.of_number(next(fitting, rounding.steps))
@@ -62,6 +68,17 @@ def _planes(exact: Array, sources: list[Load]) -> Iterator[Expr]:
     )
     for nudge in _NUDGES:
         yield ex.apply("fma", first, down, ex.apply("fma", second, across, rest.mean() + nudge))
+
+
+def _in_one_step(node: Expr) -> Expr:
+    """A dequantization as one multiply-add."""
+    match node:
+        case Apply(
+            name="mul",
+            operands=(Apply(name="sub", operands=(code, Const() as zero)), Const() as scale),
+        ) if node.dtype is DType.FLOAT32:
+            return ex.apply("fma", code, scale, -zero.value * scale.value)
+    return node
 
 
 def _without_division(steps: Expr) -> Iterator[Expr]:
