@@ -212,7 +212,8 @@ class ContractionKernel(ProductKernel):
     depend on `column` and is contiguous along `depth`; `right` does not depend on `rows`. On the
     CPU, `right` is packed in zero-padded panels of `panel` columns. `left` is `fill` where its
     guard fails. On the GPU, one that `may_specialize` can give its warps different jobs. On the
-    CPU, one that `transposes` stores vectors along the last of its rows.
+    CPU, one that `transposes` stores vectors along the last of its rows, and one that
+    `skips_padding` leaves out a tap under which a whole tile has only zeros.
     """
 
     batch: Axes
@@ -227,6 +228,7 @@ class ContractionKernel(ProductKernel):
     fill: int = field(default=0, kw_only=True)
     may_specialize: bool = field(default=False, kw_only=True)
     transposes: bool = field(default=False, kw_only=True)
+    skips_padding: bool = field(default=False, kw_only=True)
 
     @property
     def axes(self) -> Axes:

@@ -25,6 +25,7 @@ from lockstep.compiler.codegen.cpu.transposing_contraction import TransposingCon
 from lockstep.compiler.codegen.cpu.walks import build_walk
 from lockstep.compiler.codegen.cpu.ways import Way, first_that_suits
 from lockstep.compiler.codegen.cpu.winograd import build_winograd
+from lockstep.compiler.codegen.elementary import expand_softmax_terms
 from lockstep.compiler.codegen.legalize import legalize
 from lockstep.compiler.schedule import kernels
 from lockstep.compiler.schedule.block_formats import BlockFormat
@@ -36,7 +37,11 @@ from lockstep.program.target import CpuTarget
 
 @functools.lru_cache(maxsize=2048)
 def build_cpu_kernel(template: Template, target: CpuTarget) -> tuple[Built, ...]:
-    kernel = kernels.map_expressions(template.kernel, legalize)
+    kernel = template.kernel
+    # AVX-512 scales by a power of two in one instruction anyway.
+    if isinstance(kernel, kernels.LoopKernel) and not target.has("avx512f"):
+        kernel = kernels.map_expressions(kernel, expand_softmax_terms)
+    kernel = kernels.map_expressions(kernel, legalize)
     match kernel:
         case kernels.WinogradKernel():
             return build_winograd(template, kernel, target)

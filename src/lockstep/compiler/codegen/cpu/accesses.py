@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Sequence
 
+from lockstep.compiler.codegen.cpu.byte_packing import PACKED_LANES, packed_codes
 from lockstep.compiler.codegen.cpu.byte_tables import has_shuffles, looked_up
 from lockstep.compiler.codegen.cpu.lane_indices import from_the_first_lane
 from lockstep.compiler.codegen.cpu.masks import has_slow_masks, read_within_a_page
@@ -23,9 +24,10 @@ from lockstep.compiler.codegen.llvm.builder import I64, Function, Value
 from lockstep.compiler.codegen.llvm.renderer import Renderer, is_contiguous
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
+from lockstep.compiler.ir.byte_rounding import rounded_from
 from lockstep.compiler.ir.byte_tables import code_looked_up
 from lockstep.compiler.ir.sizes import Index, Size
-from lockstep.compiler.ir.traversal import postorder
+from lockstep.compiler.ir.traversal import loads_in, postorder
 from lockstep.dtypes import DType
 from lockstep.program.target import CpuTarget
 
@@ -92,6 +94,11 @@ def _operations(size: Size, bound: Sequence[Index]) -> Iterator[sizes.Operation]
                 yield from (*_operations(atom.left, bound), *_operations(atom.right, bound))
 
 
+def _is_resampled(load: ex.Load) -> bool:
+    """Whether its position is computed from no data, and so moves on steadily."""
+    return bool(load.computed) and not any(loads_in(x.value) for x in load.computed)
+
+
 def _scaled(function: Function, values: Value, exponents: Value) -> Value:
     """With the bits that two multiplications give, which are slow where they underflow."""
     lanes, pieces = values.type.lanes, []
@@ -125,9 +132,17 @@ class VectorRenderer(Renderer):
         is_wide = self.target.has("avx512f") and self.width_of(node) % _WIDE_LANES == 0
         if is_wide and node.dtype is DType.FLOAT32 and (parts := parts_of_scaled(node)):
             return _scaled(self.function, *map(self.vector, parts))
-        if has_slow_masks(self.target) and (value := from_the_first_lane(self, node)) is not None:
+        if has_slow_masks(self.target) and (value := self._for_avx2(node)) is not None:
             return value
         return super()._node(node)
+
+    def _for_avx2(self, node: ex.Expr) -> Value | None:
+        if (rounding := rounded_from(node)) is None:
+            return from_the_first_lane(self, node)
+        steps, zero = self.value(rounding[0]), rounding[1]
+        return (
+            packed_codes(self.function, steps, zero) if steps.type.lanes in PACKED_LANES else None
+        )
 
     def load(self, load: ex.Load) -> Value:
         if (code := code_looked_up(load)) is not None:
@@ -188,7 +203,10 @@ class VectorRenderer(Renderer):
     def _load_each_lane(self, load: ex.Load) -> Value:
         function, dtype = self.function, load.tensor.dtype
         stored = memory.stored_type(dtype)
-        elements = [function.load(stored, address) for address in self._lane_addresses(load)]
+        addresses = self._lane_addresses(load)
+        for address in addresses if _is_resampled(load) else ():
+            function.prefetch(address + STREAM_BYTES_AHEAD, is_soon=True)
+        elements = [function.load(stored, address) for address in addresses]
         return memory.decoded(function, dtype, function.joined(elements))
 
     def store(self, place: ex.Load, value: Value) -> None:

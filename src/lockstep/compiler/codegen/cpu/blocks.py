@@ -74,7 +74,7 @@ class BlockedContraction(abc.ABC):
         indices_at = longest * row_bytes
         zeros_at = indices_at + 8 * longest * len(kernel.rows)
         self._scratch_bytes = zeros_at + 4 * _padding_words(kernel)
-        self._indices, self._zeros = (
+        self._indices, self.zeros = (
             frame.scratch + frame.scope.size(at) for at in (indices_at, zeros_at)
         )
         self._sum = llvm.type_of(kernel.product.accumulator)
@@ -95,7 +95,7 @@ class BlockedContraction(abc.ABC):
 
     def emit_tasks(self) -> None:
         frame, kernel, panels = self.frame, self.kernel, panels_of(self.kernel)
-        fill_padding(frame, kernel, self._zeros)
+        fill_padding(frame, kernel, self.zeros)
         with frame.tasks_over(kernel.batch, self._blocks, panels) as (scope, [block, panel]):
             start, stop = frame.share(block, self._blocks, self._rows, self._tile_rows)
             with frame.when_new(panel, panels):
@@ -120,7 +120,7 @@ class BlockedContraction(abc.ABC):
 
     def left_address(self, tap: Renderer) -> Value:
         left = self.kernel.left.load
-        return self.function.select(tap.value(left.guard), tap.address(left), self._zeros)
+        return self.function.select(tap.value(left.guard), tap.address(left), self.zeros)
 
     def row(self, scope: Renderer, number: Value) -> Renderer:
         """A scope at a row, by its number in the block."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Iterator
 
@@ -52,7 +53,8 @@ class Contraction(BlockedContraction):
     """An indirect GEMM. Scratch memory holds the row pointers, as `[tile][tap][row]`."""
 
     def __init__(self, frame: Frame, kernel: ContractionKernel) -> None:
-        self._micro = micro = microkernel_for(kernel, frame.target)
+        micro = microkernel_for(kernel, frame.target)
+        self._micro = micro = dataclasses.replace(micro, skips_padding=kernel.skips_padding)
         self._taps, self._depth = volume(kernel.taps), kernel.depth.extent // micro.product.group
         self._panel_bytes = self._taps * self._depth * micro.step_bytes
         is_cached = estimate(self._panel_bytes * panels_of(kernel)) <= _CACHED_WEIGHT_BYTES
@@ -98,8 +100,9 @@ class Contraction(BlockedContraction):
             pointers = function.offset(self.frame.scratch, POINTER, first_row * taps)
             with function.loop(first_row, first_row + height) as row:
                 prefetch_epilogue(self.row(scope, row), kernel, first_column + _lead(kernel))
+            prefetch = ahead.get(), advance
             micro.call(
-                function, height, pointers, taps, depth, panel, self.sums, (ahead.get(), advance)
+                function, height, pointers, taps, depth, panel, self.sums, prefetch, self.zeros
             )
             ahead.set(ahead.get() + taps * depth * advance)
             self.store_sums(scope, first_row, height, first_column)

@@ -162,8 +162,12 @@ def _fold_down_columns(scope: Renderer, node: ex.Fold) -> Value:
 
 
 def _prefetch_ahead(scope: Renderer, accesses: Sequence[ex.Load], loop: Index) -> None:
-    """A vector is a small part of each line that this loop passes."""
+    """A vector is a small part of each line that this loop passes.
+
+    Past the last, pages may not be mapped, and each prefetch would walk the page tables again.
+    """
     if (lanes := scope.lanes) is not None:
-        ahead = scope.at([(loop, scope.size(loop) + _STEPS_AHEAD)])
+        step = scope.function.minimum(scope.size(loop) + _STEPS_AHEAD, scope.size(loop.extent - 1))
+        ahead = scope.at([(loop, step)])
         moving = [x for x in accesses if loop in x.indices and scope.binds(x)]
         prefetch_runs(ahead, moving, lanes.index, lanes.first, lanes.count, is_soon=True)

@@ -38,13 +38,15 @@ class Microkernel:
     """Multiplies up to `rows` rows with a panel of `vectors` vectors of columns.
 
     Each row comes as one pointer for each tap, to `depth` elements that are `left_stride` apart.
-    A group of narrow operands counts as one element.
+    A group of narrow operands counts as one element. One that `skips_padding` passes over a tap at
+    which all rows point to the padding.
     """
 
     product: DotProduct
     vectors: int
     left_stride: int = 1
     is_compensated: bool = False
+    skips_padding: bool = False
 
     @property
     def dtype(self) -> DType:
@@ -120,19 +122,22 @@ class Microkernel:
         panel: Value,
         sums: Value,
         prefetch: tuple[Value, Operand] | None = None,
+        padding: Value | None = None,
     ) -> None:
         """Emits a call: `pointers[taps][rows]`, `panel[taps][depth][width]`, `sums[rows][width]`.
 
         `prefetch` is an address, and the bytes by which it advances with each step of the depth.
         """
         arguments = height, pointers, taps, depth, panel, sums, *(prefetch or (panel, 0))
-        function.call(llvm.VOID, source_of(self).name, *arguments)
+        skipped = [padding] if self.skips_padding and padding is not None else []
+        function.call(llvm.VOID, source_of(self).name, *arguments, *skipped)
 
 
 @functools.cache
 def source_of(kernel: Microkernel) -> Source:
     module = llvm.Module()
     parameters = [I64, POINTER, I64, I64, POINTER, POINTER, POINTER, I64]
+    parameters += [POINTER] * kernel.skips_padding
     function = module.function(PLACEHOLDER, llvm.VOID, parameters)
     for rows in (height for height in _SHORT_TILES if height < kernel.rows):
         with function.when(function.arguments[0] <= rows):
@@ -152,7 +157,7 @@ class _Tile:
             [function.variable(self._zero) for _ in range(kernel.vectors)] for _ in range(rows)
         ]
         _, self._pointers, self._taps, self._depth, panel, self._output, ahead, self._advance = (
-            function.arguments
+            function.arguments[:8]
         )
         self._panel, self._ahead = function.variable(panel), function.variable(ahead)
         self._unroll = _SHORT_UNROLL if rows < kernel.rows else _UNROLL
@@ -194,7 +199,17 @@ class _Tile:
                 self._carry()
                 held.set(llvm.constant(I64, 0))
             held.set(held.get() + length)
+            if self._kernel.skips_padding:
+                length = self._unless_padding(rows, length)
             self._add_products(rows, start, start + length)
+
+    def _unless_padding(self, rows: Sequence[Value], length: Value) -> Value:
+        """The steps to take. Those left out still count in a block, so that no sum changes."""
+        function, padding = self._function, self._function.arguments[-1]
+        is_padding = functools.reduce(Value.__and__, [row.equals(padding) for row in rows])
+        skipped = function.select(is_padding, length, 0)
+        self._panel.set(self._panel.get() + skipped * self._kernel.step_bytes)
+        return length - skipped
 
     def _carry(self) -> None:
         function, is_compensated = self._function, self._kernel.is_compensated

@@ -163,7 +163,7 @@ def _fold_over_lanes(
         return find_position(scope, node, test, frame.lanes)
     function, (*outer, last) = scope.function, node.over
     native = frame.lanes
-    has_room = kept_at is not None and frame.target.vector_registers > 16
+    has_room = kept_at is not None
     lanes = lanes_for(last, native, [node.body], 4 if has_room else registers_for_terms(node.body))
     running = running_fold(scope, node, lanes)
     is_first_pass = not any(isinstance(x, ex.Fold) for x in postorder([node.body]))

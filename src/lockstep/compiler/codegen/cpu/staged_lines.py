@@ -94,6 +94,9 @@ class StagedLines:
         guarded = ex.load(pixel.tensor, (offset,), self._inside)
         self._padded = ex.select(self._inside, guarded, planar.window.padding)
         self._plain = ex.load(pixel.tensor, (offset,))
+        self._has_more_planes = bool(
+            pixel.indices - {line, across.position, *planar.window.fold.over}
+        )
 
     def _lines_in_a_task(self, most_staged: int) -> int:
         band, reach = self.band, self.down.reach
@@ -180,5 +183,8 @@ class StagedLines:
     def _prefetch_next_task(self, vector: Renderer) -> None:
         line, lanes = self._planar.down.position, vector.lanes
         assert lanes is not None
-        ahead = vector.at([(line, vector.size(line) + self.height)])
+        following = vector.size(line) + self.height
+        if not self._has_more_planes:
+            following = self._function.minimum(following, vector.size(line.extent - 1))
+        ahead = vector.at([(line, following)])
         prefetch_runs(ahead, loads_in(self._plain), self._distance, lanes.first, lanes.count)

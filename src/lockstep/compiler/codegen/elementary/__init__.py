@@ -17,10 +17,10 @@ from lockstep.compiler.codegen.elementary import (
     trigonometric,
 )
 from lockstep.compiler.codegen.elementary.floats import is_single
-from lockstep.compiler.ir.expressions import Apply, Const, Expr
-from lockstep.compiler.ir.traversal import transform
+from lockstep.compiler.ir.expressions import Apply, Const, Expr, Fold
+from lockstep.compiler.ir.traversal import substitute, transform
 
-__all__ = ["ELEMENTARY", "expand_elementary"]
+__all__ = ["ELEMENTARY", "expand_elementary", "expand_softmax_terms"]
 
 ELEMENTARY: dict[str, Callable[..., Expr]] = {
     "exp": exponential.exp,
@@ -61,3 +61,25 @@ def _expand(node: Expr) -> Expr:
 def expand_elementary(root: Expr) -> Expr:
     """`root` without elementary functions and without remainders of floats."""
     return transform(transform(root, _expand_divisor), _expand)
+
+
+def expand_softmax_terms(root: Expr) -> Expr:
+    """`root` with a shorter form for the exponential of an element less the maximum of its row."""
+
+    def expand(node: Expr) -> Expr:
+        match node:
+            case Apply(
+                name="exp", operands=(Apply(name="sub", operands=(element, Fold() as peak)) as x,)
+            ) if is_single(x) and _is_below(element, peak):
+                return exponential.exp_of_nonpositive(x)
+        return node
+
+    return transform(root, expand)
+
+
+def _is_below(element: Expr, peak: Fold) -> bool:
+    if peak.operation != "max" or len(peak.over) != 1:
+        return False
+    (step,) = peak.over
+    positions = (x for x in element.indices if x.extent == step.extent)
+    return any(substitute(peak.body, {step: x}) is element for x in positions)

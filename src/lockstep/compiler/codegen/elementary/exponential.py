@@ -98,6 +98,16 @@ def exp(x: Expr, doublings: int = 0) -> Expr:
     return scale(fma(rest * rest, beyond_linear(rest), rest) + 1, reduced)
 
 
+def exp_of_nonpositive(x: Expr) -> Expr:
+    """The bits of `exp`, in float32. One factor reaches the subnormals if the series is smaller."""
+    layout = layout_of(x)
+    halvings = layout.mantissa + 2
+    offset = layout.bias + halvings
+    reduced = _reduce(ex.apply("max", x, -offset * math.log(2)), offset)
+    small = polynomial(reduced.rest, [2.0**-halvings * coefficient for coefficient in _SINGLE_EXP])
+    return small * as_float(reduced.biased << layout.mantissa)
+
+
 def one_plus_exp(x: Expr) -> Expr:
     """The divisor of a sigmoid, in float32. It needs no subnormal, so one factor scales enough."""
     layout = layout_of(x)

@@ -44,6 +44,8 @@ _AVX512, _AVX2 = ("avx512bw",), ("avx2",)
 # For more rows, packing a fed matrix first takes less time: if its depth is contiguous, so that
 # the rows share each column in the cache, and if its columns are, so that they share its lines.
 _FEW_ROWS_ALONG, _FEW_ROWS_ACROSS = 8, 4
+# In pixels of the result, and in channels. A shallow tap takes no longer than its test.
+_WIDE_PADDING, _DEEP_TAP = 3, 32
 _STREAMED_TYPES = (DType.FLOAT32, DType.FLOAT64, DType.FLOAT16)
 
 _bfloat16 = functools.partial(
@@ -134,7 +136,17 @@ def with_product(
     if values is None:
         return _with_variable_matrix(kernel, drafts)
     weights = packed_in_panels(values, product, kernel.batch, kernel.column, depths, panel, drafts)
-    return replace(kernel, right=weights)
+    # An infinite weight has to meet the zeros.
+    skips = _has_wide_padding(kernel) and bool(np.isfinite(values).all())
+    return replace(kernel, right=weights, skips_padding=skips)
+
+
+def _has_wide_padding(kernel: ContractionKernel) -> bool:
+    """As a ConvTranspose without a stride has it, or a dilated window."""
+    if not kernel.product.accumulator.is_float or sizes.high(kernel.depth.extent) < _DEEP_TAP:
+        return False
+    near_a_corner = dict.fromkeys(kernel.rows, _WIDE_PADDING - 1) | dict.fromkeys(kernel.taps, 0)
+    return substitute(kernel.left.load.guard, near_a_corner) is ex.FALSE
 
 
 def has_word_pairs(left: Expr, right: Expr, depth: Size, drafts: Drafts) -> bool:
