@@ -106,6 +106,28 @@ def test_a_quantized_mean_of_any_length(device):
         assert_same(runner.run({"x": fenced(x)}), [expected], 0, 0)
 
 
+def test_a_quantized_mean_of_what_a_table_gives(device):
+    graph = """(uint8[N, 4, 7, 7] x) => (uint8 y) {
+        real = DequantizeLinear(x, scale, zero)  gate = Sigmoid(real)
+        codes = QuantizeLinear(gate, fine, zero)  rounded = DequantizeLinear(codes, fine, zero)
+        mean = GlobalAveragePool(rounded)  y = QuantizeLinear(mean, fine, zero)
+    }"""
+    model = parse(graph, scale=np.float32(0.02), fine=np.float32(1 / 128), zero=np.uint8(128))
+    actual = run(model, {"x": np.full((2, 4, 7, 7), 128, np.uint8)}, device)
+    assert_same(actual, [np.full((2, 4, 1, 1), 192, np.uint8)])
+
+
+def test_a_search_whose_terms_are_read_again(device):
+    graph = """(float[N, L] x) => (int64 y) {
+        shape = Shape(x)  length = Gather(shape, one)  positions = Range(zero, length, one)
+        bent = Tanh(x)  holds = Greater(bent, half)  at = Where(holds, positions, length)
+        first = ReduceMin(at, last)  y = Sub(at, first)
+    }"""
+    numbers = {"zero": np.int64(0), "one": np.int64(1), "last": np.array([1])}
+    model = parse(graph, half=np.float32(0.5), **numbers)
+    assert_matches_onnxruntime(model, [{"x": random(2, 70)}], device)
+
+
 @pytest.mark.parametrize("zero", [0, 77, 128, 255])
 def test_codes_saturate_and_round_to_even_in_every_lane(device, zero):
     graph = "(float[N] x) => (uint8 y) { y = QuantizeLinear(x, scale, zero) }"

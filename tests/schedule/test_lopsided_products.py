@@ -101,6 +101,22 @@ def test_a_long_sum_with_weights(device):
         np.testing.assert_array_equal(runner.run({"x": x})[0], x @ w)
 
 
+@pytest.mark.parametrize("depth", [64, 17_000])
+def test_weights_tell_the_depth_of_a_flattened_input(device, depth):
+    w, x = whole(depth, 10, seed=1), whole(2, depth // 8, 8)
+    model = parse("(float[N, L, 8] x) => (float y) { flat = Flatten(x)  y = Gemm(flat, w) }", w=w)
+    assert ("split_depth" in rules_for(model, device)) == (depth > 64)
+    (y,) = open_model(model, device).run({"x": x})
+    np.testing.assert_array_equal(y, x.reshape(2, -1) @ w)
+
+
+@pytest.mark.parametrize("extents", ["5000, N", "K, 3"])
+def test_a_long_sum_with_weights_on_the_left(device, extents):
+    w, x = whole(10, 5000, seed=1), whole(5000, 3)
+    model = parse(f"(float[{extents}] x) => (float y) {{ y = MatMul(w, x) }}", w=w)
+    np.testing.assert_array_equal(open_model(model, device).run({"x": x})[0], w @ x)
+
+
 @pytest.mark.parametrize("precision", ["fp32", "tf32"])
 def test_a_large_fed_matrix_is_transposed_for_many_rows(device, precision):
     model = product_of("N, 520", "520, 530")

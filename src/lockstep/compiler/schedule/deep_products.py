@@ -31,7 +31,7 @@ def in_chunks(step: prim.MatMul, drafts: Drafts) -> list[prim.Compute] | None:
     if is_split == 0 or not drafts.ledger.allow("split_depth", step.origins):
         return None
     *leading, rows, columns = shape = step.output.shape
-    depth, dtype = step.left.shape[-1], step.output.dtype.computed
+    depth, dtype = _depth_of(step), step.output.dtype.computed
     length = _SHORT_CHUNK if sizes.high(rows * columns) <= _TILE_SIDE**2 else _LONG_CHUNK
     chunks, parts = depth // length * is_split, list[prim.Compute]()
 
@@ -59,10 +59,15 @@ def in_chunks(step: prim.MatMul, drafts: Drafts) -> list[prim.Compute] | None:
     return [*parts, prim.Map(step.output, result, origins=step.origins)]
 
 
+def _depth_of(step: prim.MatMul) -> Size:
+    """Both operands have it, but one may know it only by a check, as after a Flatten."""
+    return min(step.left.shape[-1], step.right.shape[-2], key=lambda x: not isinstance(x, int))
+
+
 def _is_worth_splitting(step: prim.MatMul, drafts: Drafts) -> Size:
     """1 or 0. Weights are packed in one way, so for them it never depends on a run."""
     *leading, rows, columns = step.output.shape
-    depth, on_gpu = step.left.shape[-1], isinstance(drafts.target, CudaTarget)
+    depth, on_gpu = _depth_of(step), isinstance(drafts.target, CudaTarget)
     if not step.output.dtype.is_float or step.output in drafts.unsplit:
         return 0
     if step.right.data is not None:
@@ -76,7 +81,8 @@ def _is_worth_splitting(step: prim.MatMul, drafts: Drafts) -> Size:
     most = _MOST_TILES_ON_A_GPU if on_gpu else _MOST_TILES_ON_A_CPU
     if math.prod(-(-max(sizes.low(x), 1) // _TILE_SIDE) for x in (rows, columns)) > most:
         return 0
-    return sizes.clamp(depth - _LONGEST_WHOLE_SUM, 0, 1) * sizes.clamp(most + 1 - tiles, 0, 1)
+    suits = sizes.clamp(depth - _LONGEST_WHOLE_SUM, 0, 1) * sizes.clamp(most + 1 - tiles, 0, 1)
+    return suits if step.left.data is None or isinstance(suits, int) else 0
 
 
 def _in_chunk(at: Shape, chunk: Size) -> Shape:

@@ -30,8 +30,9 @@ def sum_bytes(scope: Renderer, node: ex.Fold, codes: ex.Load) -> Value:
     total = function.variable(llvm.constant(sums, 0))
 
     def emit_vector(vector: Renderer, first: Value) -> None:
-        # Lanes past the end load zeros.
         row = vector.vector(codes)
+        # A table has an entry for the lanes past the end too.
+        row = row if vector.tail is None else function.select(vector.tail, row, 0)
         eights = function.call(sums, "llvm.x86.avx2.psad.bw", row, llvm.constant(row.type, 0))
         total.set(total.get() + eights)
 

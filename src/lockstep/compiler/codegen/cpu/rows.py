@@ -157,9 +157,9 @@ def _own_cost(fold: ex.Fold) -> int:
 def _fold_over_lanes(
     frame: Frame, scope: Renderer, node: ex.Fold, kept_at: ex.Load | None
 ) -> Value:
-    if (codes := summed_bytes(node, frame.target)) is not None:
+    if kept_at is None and (codes := summed_bytes(node, frame.target)) is not None:
         return sum_bytes(scope, node, codes)
-    if (test := searched_for(node)) is not None:
+    if kept_at is None and (test := searched_for(node)) is not None:
         return find_position(scope, node, test, frame.lanes)
     function, (*outer, last) = scope.function, node.over
     native = frame.lanes

@@ -12,7 +12,7 @@ import numpy as np
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr, Load
-from lockstep.compiler.ir.sizes import Index, Shape, Size
+from lockstep.compiler.ir.sizes import Index, Leaf, Shape, Size
 from lockstep.compiler.ir.traversal import guarded, substitute
 from lockstep.compiler.schedule import formats
 from lockstep.compiler.schedule.cpu.integers import copied_into
@@ -145,7 +145,8 @@ def _has_wide_padding(kernel: ContractionKernel) -> bool:
     """As a ConvTranspose without a stride has it, or a dilated window."""
     if not kernel.product.accumulator.is_float or sizes.high(kernel.depth.extent) < _DEEP_TAP:
         return False
-    near_a_corner = dict.fromkeys(kernel.rows, _WIDE_PADDING - 1) | dict.fromkeys(kernel.taps, 0)
+    near_a_corner: dict[Leaf, Size] = dict.fromkeys(kernel.rows, _WIDE_PADDING - 1)
+    near_a_corner.update(dict.fromkeys(kernel.taps, 0))
     return substitute(kernel.left.load.guard, near_a_corner) is ex.FALSE
 
 
