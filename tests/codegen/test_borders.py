@@ -87,6 +87,29 @@ def test_the_first_or_last_of_equal_peaks(device, last):
         assert_same(runner.run({"x": fenced(x)}), [expected], 0, 0)
 
 
+@pytest.mark.parametrize(
+    "node",
+    [
+        'Resize <mode = "linear"> (x, , wider)',
+        'Resize <mode = "linear"> (x, , narrower)',
+        'Resize <mode = "nearest", nearest_mode = "floor"> (x, , , extents)',
+        "Gather <axis = 3> (x, picks)",
+    ],
+)
+def test_lines_that_share_irregular_columns(device, node):
+    constants = {
+        "wider": np.float32([1, 1, 1, 1.5]),
+        "narrower": np.float32([1, 1, 0.75, 0.375]),
+        "extents": np.array([1, 2, 43, 1103]),
+    }
+    graph = f"(float[1, 2, H, W] x, int64[K] picks) => (float y) {{ y = {node} }}"
+    feeds = [
+        {"x": fenced(random(1, 2, height, width)), "picks": np.arange(-width, width, step)}
+        for height, width, step in ((4, 8, 1), (40, 24, 3), (12, 704, 1))
+    ]
+    assert_matches_onnxruntime(parse(graph, **constants), feeds, device)
+
+
 @pytest.mark.parametrize("columns", [7, 9, 22])
 def test_running_sums_down_a_few_columns(device, columns):
     graph = f"(float[N, {columns}] x) => (float y) {{ y = CumSum(x, axis) }}"

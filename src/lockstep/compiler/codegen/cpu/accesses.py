@@ -27,7 +27,7 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.byte_rounding import rounded_from
 from lockstep.compiler.ir.byte_tables import code_looked_up
 from lockstep.compiler.ir.sizes import Index, Size
-from lockstep.compiler.ir.traversal import loads_in, postorder
+from lockstep.compiler.ir.traversal import postorder
 from lockstep.dtypes import DType
 from lockstep.program.target import CpuTarget
 
@@ -92,11 +92,6 @@ def _operations(size: Size, bound: Sequence[Index]) -> Iterator[sizes.Operation]
                 yield atom
             else:
                 yield from (*_operations(atom.left, bound), *_operations(atom.right, bound))
-
-
-def _is_resampled(load: ex.Load) -> bool:
-    """Whether its position is computed from no data, and so moves on steadily."""
-    return bool(load.computed) and not any(loads_in(x.value) for x in load.computed)
 
 
 def _scaled(function: Function, values: Value, exponents: Value) -> Value:
@@ -203,10 +198,7 @@ class VectorRenderer(Renderer):
     def _load_each_lane(self, load: ex.Load) -> Value:
         function, dtype = self.function, load.tensor.dtype
         stored = memory.stored_type(dtype)
-        addresses = self._lane_addresses(load)
-        for address in addresses if _is_resampled(load) else ():
-            function.prefetch(address + STREAM_BYTES_AHEAD, is_soon=True)
-        elements = [function.load(stored, address) for address in addresses]
+        elements = [function.load(stored, address) for address in self._lane_addresses(load)]
         return memory.decoded(function, dtype, function.joined(elements))
 
     def store(self, place: ex.Load, value: Value) -> None:
@@ -279,3 +271,10 @@ def staging(scope: Renderer) -> Renderer:
     assert isinstance(inner, VectorRenderer)
     inner.is_staging = True
     return inner
+
+
+def read_masked(scope: Renderer, dtype: DType, address: Value, mask: Value) -> Value:
+    """Neighbouring elements, for a kernel that does little else."""
+    if has_slow_masks(target_of(scope)):
+        return read_within_a_page(scope.function, dtype, address, mask)
+    return memory.read(scope.function, dtype, address, mask.type.lanes, mask)

@@ -7,7 +7,7 @@ import itertools
 
 from lockstep.compiler.codegen.cpu.accesses import target_of
 from lockstep.compiler.codegen.cpu.bulk import TASK_BYTES, copy_elements, is_long_copy
-from lockstep.compiler.codegen.cpu.columns import emit_columns, irregular_load
+from lockstep.compiler.codegen.cpu.columns import emit_columns, irregular_loads
 from lockstep.compiler.codegen.cpu.frame import Frame
 from lockstep.compiler.codegen.cpu.joins import Arms, copied_stretches, emit_blocks
 from lockstep.compiler.codegen.cpu.pieces import merged_pieces_of, pieces_of
@@ -58,8 +58,8 @@ def emit_map(frame: Frame, kernel: LoopKernel) -> None:
         emit_blocks(frame, kernel, stretches, emit_arms)
     elif len(arms) == 1 and (along := _axis_of_lines_read(kernel)) is not None:
         _emit_lines(frame, kernel, along)
-    elif len(arms) == 1 and (load := irregular_load(kernel, frame.lanes)) is not None:
-        emit_columns(frame, kernel, load)
+    elif len(arms) == 1 and (loads := irregular_loads(kernel, frame.lanes)):
+        emit_columns(frame, kernel, loads)
     elif len(arms) == 1 and _has_short_lines(kernel, frame.lanes):
         _emit_lines(frame, kernel, kernel.rows[-2])
     else:

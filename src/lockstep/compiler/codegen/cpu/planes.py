@@ -50,6 +50,9 @@ def planar_window_of(kernel: LoopKernel) -> PlanarWindow | None:
     across = slide_along(window, column, window.fold.over)
     if across is None or not 1 < across.reach(1) <= _LONGEST_REACH:
         return None
+    # Such windows share no pixel, as in a reduction over a middle axis.
+    if across.dilation >= sizes.high(column.extent) and window.pixel.guard is ex.TRUE:
+        return None
     # Without an overlap or a border, plain shuffles part two phases at less cost.
     if across.stride == across.reach(1) == 2 and window.pixel.guard is ex.TRUE:
         return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -87,7 +88,8 @@ def average_pool(b: Builder, x: Tensor, *, count_include_pad: int = 0, **geometr
 
     def mean(*at: Size) -> Expr:
         counts = [sizes.maximum(taps_counted(*entry), 1) for entry in enumerate(at[2:])]
-        return sums[at] / sizes.product(counts)
+        # As floats, the factors that depend on no inner loop are computed outside it.
+        return sums[at] / math.prod(ex.scalar(count, sums.dtype) for count in counts)
 
     return b.map(x.dtype, sums.shape, mean)
 
