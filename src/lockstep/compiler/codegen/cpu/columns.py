@@ -1,7 +1,7 @@
 """Maps whose lines all pick the same irregular columns, as a Resize or a short tiling does.
 
-A vector goes down a run of lines, which share the arithmetic on its indices. Where its columns lie within a
-vector's width, it loads that stretch and permutes it.
+A vector goes down a run of lines, which share the arithmetic on its indices. Where its columns lie
+within a vector's width, it loads that stretch and permutes it.
 """
 
 from __future__ import annotations
