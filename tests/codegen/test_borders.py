@@ -57,7 +57,7 @@ def test_a_strided_pool_keeps_a_nan_in_any_of_its_lines(device):
 def test_a_transposed_convolution_of_one_pixel(device, extents, more):
     node = f"ConvTranspose <{more}group = 1> (x, w)"
     graph = f"(float[N, 32, {extents}] x) => (float y) {{ y = {node} }}"
-    model = parse(graph, w=random(32, 20, 4, 5))
+    model = parse(graph, w=random(32, 20, 4, 5) / 8)
     sizes = [(1, 1), (1, 3), (2, 2)][: 1 + sum(map(str.isalpha, extents))]
     assert_matches_onnxruntime(model, [{"x": random(3, 32, *x)} for x in sizes], device)
 

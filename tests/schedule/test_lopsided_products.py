@@ -87,6 +87,12 @@ def test_a_long_sum_is_split_whatever_its_rows(device):
     assert_exact(model, [((n, 4400), (4400, 9)) for n in (1, 0, 70, 2100)], device)
 
 
+def test_free_columns_that_turn_out_few(device):
+    sizes = (70, 1), (1, 1), (3, 4), (70, 5), (0, 2), (9, 0)
+    shapes = [((rows, 132), (132, columns)) for rows, columns in sizes]
+    assert_exact(product_of("M, 132", "132, N"), shapes, device)
+
+
 def test_a_batch_of_long_sums_with_one_shared_operand(device):
     shapes = [((n, 70, 5200), (5200, 66)) for n in (1, 0, 9)]
     assert_exact(product_of("N, 70, 5200", "5200, 66"), shapes, device)

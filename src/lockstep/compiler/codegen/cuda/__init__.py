@@ -20,7 +20,12 @@ from lockstep.compiler.codegen.cuda.mma import build_mma
 from lockstep.compiler.codegen.cuda.persistent_loops import build_persistent
 from lockstep.compiler.codegen.cuda.recurrence import build_recurrence
 from lockstep.compiler.codegen.cuda.request import Request
-from lockstep.compiler.codegen.cuda.row_products import build_row_product, is_row_product
+from lockstep.compiler.codegen.cuda.row_products import (
+    build_few_columns,
+    build_row_product,
+    has_few_columns,
+    is_row_product,
+)
 from lockstep.compiler.codegen.cuda.scans import build_scan
 from lockstep.compiler.codegen.cuda.scatters import build_scatter
 from lockstep.compiler.codegen.cuda.selection import build_compact, build_sort
@@ -96,12 +101,15 @@ def _is_shallow(kernel: kernels.ContractionKernel) -> Size:
 
 
 def _build_for_any_rows(request: Request, kernel: kernels.ContractionKernel) -> list[Built]:
-    # A shallow product has a free depth and a row product a fixed one, so at most one applies.
+    # A shallow product has a free depth and the next two a fixed one.
     is_shallow, is_row = _is_shallow(kernel), is_row_product(kernel)
     built = [] if is_shallow == 0 else [build_plain_sums(request, kernel, is_shallow)]
     built += [] if is_row == 0 else build_row_product(request, kernel, is_row)
-    tiles = [] if is_row == 1 else _build_contraction(request, kernel)
-    return [*built, *(replace(x, count=x.count * (1 - is_shallow - is_row)) for x in tiles)]
+    if (is_narrow := has_few_columns(kernel) * (1 - is_row)) != 0:
+        built += build_few_columns(request, kernel, is_narrow)
+    is_tiled = 1 - is_shallow - is_row - is_narrow
+    tiles = [] if is_tiled == 0 else _build_contraction(request, kernel)
+    return [*built, *(replace(x, count=x.count * is_tiled) for x in tiles)]
 
 
 def _build_in_place_or_from_the_copy(

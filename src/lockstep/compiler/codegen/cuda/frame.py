@@ -45,6 +45,8 @@ class Frame:
         self.scope = Renderer.over(self.function, template, own)
         self.scope.aligned = request.aligned_buffers
         self.thread = self._register("tid")
+        if request.knows_the_method and request.target.overlaps_kernels:
+            self._pass_over_unless_chosen()
         if runs_beside:
             self.start_the_next()
         elif request.target.overlaps_kernels and not waits_later:
@@ -59,6 +61,15 @@ class Frame:
         with self.function.when(self.function.load(I32, self.scratch).differs_from(method)):
             self.function.finish()
         self.scratch += CHOICE_BYTES
+
+    def _pass_over_unless_chosen(self) -> None:
+        """Without holding up the next launch, so that all pass while the other method runs."""
+        function, method = self.function, self._request.method
+        assert method is not None
+        with function.when(function.load(I32, self.scratch).differs_from(method)):
+            self.start_the_next()
+            self._wait_if(self._register("ctaid").equals(0))
+            function.finish()
 
     @property
     def block(self) -> Value:

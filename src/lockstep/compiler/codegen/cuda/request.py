@@ -25,6 +25,7 @@ class Request:
     target: CudaTarget
     rank: int = 0
     method: int | None = None
+    knows_the_method: bool = False
 
     @property
     def precision(self) -> str:

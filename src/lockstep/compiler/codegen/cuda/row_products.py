@@ -1,4 +1,4 @@
-"""One row times a large matrix that no other kernel streams, as a reduction for each column."""
+"""A matrix times a vector, on either side, as a reduction for each result."""
 
 from __future__ import annotations
 
@@ -12,14 +12,16 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.sizes import Size
 from lockstep.compiler.ir.traversal import replace
 from lockstep.compiler.schedule import kernels
+from lockstep.compiler.schedule.formats import FLOAT32
 from lockstep.dtypes import DType
 
 # A smaller matrix takes no longer in a tile that is mostly padding.
 _FEWEST_ELEMENTS = {DType.FLOAT32: 1 << 20, DType.FLOAT64: 1 << 14}
+_FEW_COLUMNS, _SHORTEST_ROW = 4, 64
 
 
 def is_row_product(kernel: kernels.ContractionKernel) -> Size:
-    """1 or 0."""
+    """1 where one row meets a large matrix that no other kernel streams, and otherwise 0."""
     right, depth = kernel.right.loads[0], kernel.depth.extent
     dtype = kernel.product.accumulator
     is_plain = not (kernel.batch or kernel.taps) and dtype in _FEWEST_ELEMENTS
@@ -35,13 +37,33 @@ def _lies_row_by_row(kernel: kernels.ContractionKernel) -> bool:
     return sizes.stride_along(kernel.right.planes[0].at[0], kernel.column) == 1
 
 
+def has_few_columns(kernel: kernels.ContractionKernel) -> Size:
+    """1 where free columns turn out so few that a tile is mostly padding, and otherwise 0."""
+    depth, columns = kernel.depth.extent, kernel.column.extent
+    is_plain = not (kernel.batch or kernel.taps) and kernel.product.left is FLOAT32
+    if not (is_plain and isinstance(depth, int) and depth >= _SHORTEST_ROW):
+        return 0
+    return 0 if isinstance(columns, int) else 1 - exceeds(columns, _FEW_COLUMNS)
+
+
 def build_row_product(
     request: Request, kernel: kernels.ContractionKernel, chosen: Size
 ) -> list[Built]:
-    sums = ex.fold("add", (kernel.depth,), legalize(kernel.left.element * kernel.right.element))
-    value = replace(kernel.value, {ex.Accumulator(sums.dtype): sums})
-    reduction = kernels.LoopKernel(
-        kernel.place, value, (kernel.column,), across_rows=_lies_row_by_row(kernel)
-    )
+    reduction = _as_reduction(kernel, (kernel.column,), across_rows=_lies_row_by_row(kernel))
     reduction = kernels.substitute_in(reduction, dict.fromkeys(kernel.rows, 0))
     return build_teams(request, reduction, sizes.if_nonempty(chosen, kernels.volume(kernel.rows)))
+
+
+def build_few_columns(
+    request: Request, kernel: kernels.ContractionKernel, chosen: Size
+) -> list[Built]:
+    reduction = _as_reduction(kernel, (*kernel.rows, kernel.column), across_rows=False)
+    return build_teams(request, reduction, chosen)
+
+
+def _as_reduction(
+    kernel: kernels.ContractionKernel, results: kernels.Axes, *, across_rows: bool
+) -> kernels.LoopKernel:
+    sums = ex.fold("add", (kernel.depth,), legalize(kernel.left.element * kernel.right.element))
+    value = replace(kernel.value, {ex.Accumulator(sums.dtype): sums})
+    return kernels.LoopKernel(kernel.place, value, results, across_rows=across_rows)

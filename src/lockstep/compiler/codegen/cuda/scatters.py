@@ -64,8 +64,9 @@ def _combine_floats(request: Request, kernel: ScatterKernel, chosen: Size) -> li
     return [
         shared.sample(request, chosen, is_tested),
         shared.test(sharing, is_tested),
-        *_group(sharing, shared.kernel, is_tested),
         *_group(owning, kernel, chosen),
+        # One of those has waited for the test, so these can read its verdict at once.
+        *_group(replace(sharing, knows_the_method=True), shared.kernel, is_tested),
     ]
 
 
