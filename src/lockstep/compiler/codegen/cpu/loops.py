@@ -162,10 +162,7 @@ def _fold_down_columns(scope: Renderer, node: ex.Fold) -> Value:
 
 
 def _prefetch_ahead(scope: Renderer, accesses: Sequence[ex.Load], loop: Index) -> None:
-    """A vector is a small part of each line that this loop passes.
-
-    Past the last, pages may not be mapped, and each prefetch would walk the page tables again.
-    """
+    """A vector is a small part of each line that this loop passes."""
     if (lanes := scope.lanes) is not None:
         step = scope.function.minimum(scope.size(loop) + _STEPS_AHEAD, scope.size(loop.extent - 1))
         ahead = scope.at([(loop, step)])

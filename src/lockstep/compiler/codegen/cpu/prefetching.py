@@ -1,4 +1,8 @@
-"""Asks for memory that the processor would not foresee, as it follows only dense streams."""
+"""Asks for memory that the processor would not foresee, as it follows only dense streams.
+
+Each prefetch of a page that is not mapped walks the page tables again. So a loop over long lines
+looks no further ahead than its last.
+"""
 
 from __future__ import annotations
 

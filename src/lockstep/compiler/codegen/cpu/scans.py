@@ -64,7 +64,8 @@ def _scan_strips(frame: Frame, kernel: ScanKernel) -> None:
 
     def include(vector: Renderer, prefix: Prefix) -> None:
         if vector.lanes is not None:
-            following = vector.at([(kernel.step, vector.size(kernel.step) + 1)])
+            step, last_step = vector.size(kernel.step), vector.size(kernel.step.extent - 1)
+            following = vector.at([(kernel.step, function.minimum(step + 1, last_step))])
             accesses = [*kernel.reads(), kernel.target]
             prefetch_runs(following, accesses, last, vector.lanes.first, lanes)
         vector.store(kernel.target, prefix.include(vector.vector(kernel.value)))

@@ -18,7 +18,8 @@ _MOST_FETCHED_BYTES = 16 << 20
 class Request:
     """`rank` picks a tile for fixed sizes.
 
-    Where data decides between a kernel's methods, passes run only for the number in `method`.
+    Where data decides between a kernel's methods, passes run only for the number in `method`. One
+    that `knows_the_method` starts only after the pass that has the last word on it has ended.
     """
 
     template: Template
