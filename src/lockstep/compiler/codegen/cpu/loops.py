@@ -13,14 +13,14 @@ from lockstep.compiler.codegen.cpu.maps import emit_map
 from lockstep.compiler.codegen.cpu.planes import PlanarKernel, planar_window_of
 from lockstep.compiler.codegen.cpu.prefetching import prefetch_runs
 from lockstep.compiler.codegen.cpu.rows import (
-    STEPS_IN_A_BLOCK,
     emit_along_rows,
+    fold_last_loop,
     has_interleaved_rows,
     registers_for_terms,
 )
 from lockstep.compiler.codegen.cpu.vectors import FEWEST_LANES, for_each_vector, is_plain, lanes_for
 from lockstep.compiler.codegen.cpu.windows import WindowKernel, window_of
-from lockstep.compiler.codegen.llvm.builder import I1, Operand, Value
+from lockstep.compiler.codegen.llvm.builder import I1, Value
 from lockstep.compiler.codegen.llvm.folds import (
     Running,
     fold_in_each_lane,
@@ -143,21 +143,14 @@ def _fold_down_columns(scope: Renderer, node: ex.Fold) -> Value:
     running = running_fold(scope, node, scope.width_of(node))
     function, (*outer, last) = scope.function, node.over
 
-    def include(total: Running, start: Operand, stop: Value) -> None:
+    def include(total: Running, start: Value, stop: Value) -> None:
         with function.loop(start, stop) as position:
             step = line.at([(last, position)])
             _prefetch_ahead(step, loads_in(node.body), last)
             total.include(step, node.body)
 
     with loop_nest(scope, outer) as line:
-        end = line.size(last.extent)
-        if running.dtype is node.dtype or node.operation != "add":
-            include(running, 0, end)
-        else:
-            with function.loop(0, end, STEPS_IN_A_BLOCK) as start:
-                block = Running(line, "add", node.dtype, STEPS_IN_A_BLOCK, scope.width_of(node))
-                include(block, start, function.minimum(start + STEPS_IN_A_BLOCK, end))
-                running.include_all([block.total.get()])
+        fold_last_loop(line, node, running, include, stride=1)
     return running.result()
 
 

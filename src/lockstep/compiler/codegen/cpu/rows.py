@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from lockstep.compiler.codegen.cpu.byte_sums import sum_bytes, summed_bytes
 from lockstep.compiler.codegen.cpu.frame import Frame
@@ -27,7 +27,7 @@ _SHORT_TERM = 8
 # From so many instructions on, a term is cheaper to store and load than to compute again.
 _TERM_WORTH_KEEPING = 16
 # A long float32 sum is kept in float64, but each lane adds up so many terms before it converts.
-STEPS_IN_A_BLOCK = 16
+_STEPS_IN_A_BLOCK = 16
 _SHORTEST_INTERLEAVED_ROW = 64
 _LONGEST_SHORT_ROW, _ROWS_IN_A_BLOCK = 256, 16
 
@@ -176,16 +176,30 @@ def _fold_over_lanes(
             vector.store(kept_at, vector.value(node.body))
         total.include(vector, node.body, vector.tail)
 
+    def include_span(total: Running, start: Value, stop: Value) -> None:
+        step = functools.partial(include, total)
+        for_each_vector(inner, last, lanes, step, (start, stop), streams=True)
+
     with loop_nest(scope, outer) as inner:
-        if running.dtype is node.dtype or node.operation != "add":
-            for_each_vector(inner, last, lanes, functools.partial(include, running), streams=True)
-        else:
-            length, end = STEPS_IN_A_BLOCK * lanes, inner.size(last.extent)
-            with function.loop(0, end, length) as start:
-                block = Running(inner, "add", node.dtype, STEPS_IN_A_BLOCK, lanes)
-                span = start, function.minimum(start + length, end)
-                for_each_vector(
-                    inner, last, lanes, functools.partial(include, block), span, streams=True
-                )
-                running.include_all([block.total.get()])
+        fold_last_loop(inner, node, running, include_span, stride=lanes)
     return running.result(function.reduce_lanes(running.total.get(), running.merge))
+
+
+def fold_last_loop(
+    scope: Renderer,
+    node: ex.Fold,
+    running: Running,
+    include: Callable[[Running, Value, Value], None],
+    *,
+    stride: int,
+) -> None:
+    """Has spans of the loop included in a total: the whole, or blocks if the sum is kept wider."""
+    function, end = scope.function, scope.size(node.over[-1].extent)
+    if running.dtype is node.dtype or node.operation != "add":
+        include(running, scope.size(0), end)
+        return
+    length, lanes = _STEPS_IN_A_BLOCK * stride, running.neutral.type.lanes
+    with function.loop(0, end, length) as start:
+        block = Running(scope, "add", node.dtype, _STEPS_IN_A_BLOCK, lanes)
+        include(block, start, function.minimum(start + length, end))
+        running.include_all([block.total.get()])
