@@ -73,12 +73,14 @@ class LoopKernel(Kernel):
 
     Folds in `value` depend on `rows` alone, and are evaluated before the loops over `inner`.
     Neighbours in memory lie along the last of the rows if `across_rows`, or else along the last
-    variable of `inner` and of each fold.
+    variable of `inner` and of each fold. On the CPU, the first `plane_rank` rows count planes: an
+    access that moves with the last of them stays within its stride along it.
     """
 
     rows: Axes
     inner: Axes = ()
     across_rows: bool = True
+    plane_rank: int = 0
 
     @property
     def axes(self) -> Axes:

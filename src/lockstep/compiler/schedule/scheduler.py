@@ -14,6 +14,7 @@ from lockstep.compiler.schedule.addressing import Buffers, merge_loops, split_re
 from lockstep.compiler.schedule.arena import assign_bins
 from lockstep.compiler.schedule.context import Context
 from lockstep.compiler.schedule.cpu.conversions import with_float_codes
+from lockstep.compiler.schedule.cpu.planes import with_plane_rank
 from lockstep.compiler.schedule.cuda.block_products import unpack_in_panels
 from lockstep.compiler.schedule.cuda.conversions import with_conversions
 from lockstep.compiler.schedule.cuda.overlap import group_kernels
@@ -134,9 +135,12 @@ def _segment(segment: prim.Graph, context: Context, stacked: Collection[Tensor])
     rounded = rounded_tensors(kernels, drafts, boundary)
     buffers = Buffers(drafts.layouts, dict.fromkeys(rounded, ROUNDED[context.precision]))
     kernels = [merge_loops(split_repeats(buffers.flatten(kernel))) for kernel in kernels]
+    tensors = buffers.buffer_of
     if isinstance(target, CudaTarget):
         kernels = [with_conversions(kernel, context) for kernel in kernels]
-    tensors = buffers.buffer_of
+    else:
+        lengths = {buffer: tensor.size for tensor, buffer in tensors.items()}
+        kernels = [with_plane_rank(kernel, lengths) for kernel in kernels]
     overlaps = isinstance(target, CudaTarget) and target.overlaps_kernels
     counts = {y: x.data.size for x, y in tensors.items() if overlaps and x.data is not None}
     unaligned = {tensors[x] for x in stacked if x in tensors}

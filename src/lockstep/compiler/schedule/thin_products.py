@@ -19,6 +19,7 @@ _FEW_FEATURES, _FEW_COLUMNS_ON_THE_CPU, _FEW_COLUMNS_ON_THE_GPU = 8, 3, 16
 _MOST_TINY_RESULTS, _LONGEST_TINY_SUM = 256, 32
 # A single tile takes no time in any form.
 _FEWEST_RESULTS = 256
+_LONG_SIDE = 16
 
 
 def without_tiles(step: prim.MatMul, drafts: Drafts) -> list[prim.Compute] | None:
@@ -37,10 +38,20 @@ def without_tiles(step: prim.MatMul, drafts: Drafts) -> list[prim.Compute] | Non
     if not drafts.ledger.allow("thin_products", step.origins):
         return None
     if is_short:
+        if on_cpu:
+            _store_shared_lines(step, drafts)
         terms = (_term(step, k) for k in range(sizes.high(depth)))
         return [prim.Map(step.output, functools.reduce(Expr.__add__, terms), origins=step.origins)]
     term = _term(step, *loop_indices([depth], "r"))
     return [prim.Reduce(step.output, "add", (depth,), term, origins=step.origins)]
+
+
+def _store_shared_lines(step: prim.MatMul, drafts: Drafts) -> None:
+    """Each row would otherwise gather them anew through a view, such as a transposition."""
+    is_shared = min(map(estimate, step.output.shape[-2:])) >= _LONG_SIDE
+    if is_shared and step.right in drafts.definitions and step.right not in drafts.layouts:
+        drafts.layouts.fix_row_major(step.right)
+        drafts.kept.add(step.right)
 
 
 def _is_a_thin_batch(step: prim.MatMul, drafts: Drafts) -> bool:

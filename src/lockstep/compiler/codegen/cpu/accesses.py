@@ -111,10 +111,16 @@ class VectorRenderer(Renderer):
     """A renderer for the CPU, which emits no scatter, and gathers only by a contraction's sums.
 
     One that `is_staging` does little but copy, so that a masked load would be most of its time.
+    In one that `has_no_nan`, a maximum is a single instruction.
     """
 
     target: CpuTarget
-    is_staging = False
+    is_staging = has_no_nan = False
+
+    def combine(self, operation: str, left: Value, right: Value, dtype: DType) -> Value:
+        if self.has_no_nan and operation == "max":
+            return self.function.select(left > right, left, right)
+        return super().combine(operation, left, right, dtype)
 
     def hoist(self, root: ex.Expr, *, only_folds: bool = False) -> None:
         """Hoists divisions and choices of indices too. LLVM moves only sums and products."""
@@ -132,12 +138,22 @@ class VectorRenderer(Renderer):
         return super()._node(node)
 
     def _for_avx2(self, node: ex.Expr) -> Value | None:
+        if self._is_shared_choice(node):
+            test, *arms = node.operands
+            return self.function.select(self.value(test), *self._alike(*map(self.value, arms)))
         if (rounding := rounded_from(node)) is None:
             return from_the_first_lane(self, node)
         steps, zero = self.value(rounding[0]), rounding[1]
         return (
             packed_codes(self.function, steps, zero) if steps.type.lanes in PACKED_LANES else None
         )
+
+    def _is_shared_choice(self, node: ex.Expr) -> bool:
+        """Whether it selects a guarded load for all lanes alike. That needs no mask."""
+        match node:
+            case ex.Apply(name="select", operands=(test, ex.Load() as chosen, _)):
+                return test is chosen.guard and self.value(test).type.lanes == 1
+        return False
 
     def load(self, load: ex.Load) -> Value:
         if (code := code_looked_up(load)) is not None:
@@ -270,6 +286,14 @@ def staging(scope: Renderer) -> Renderer:
     inner = scope.at([])
     assert isinstance(inner, VectorRenderer)
     inner.is_staging = True
+    return inner
+
+
+def without_nan(scope: Renderer) -> Renderer:
+    """An inner scope that `has_no_nan`."""
+    inner = scope.at([])
+    assert isinstance(inner, VectorRenderer)
+    inner.has_no_nan = True
     return inner
 
 

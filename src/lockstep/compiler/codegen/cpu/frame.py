@@ -71,6 +71,10 @@ class Frame:
             yield
         self._is_first_task.set(llvm.constant(llvm.I1, 0))
 
+    def has_done_task(self, number: int) -> Value:
+        """Asked in the task after it, whether the scratch memory is as that one has left it."""
+        return (self.first_task <= number) | self._earlier.equals(number)
+
     def share(self, number: Value, shares: Size, items: Size, multiple: int) -> tuple[Value, Value]:
         """The start and the end of one share, when items are spread evenly in whole multiples."""
         function, size, ends = self.function, self.scope.size, []

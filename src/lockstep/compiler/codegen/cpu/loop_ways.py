@@ -20,6 +20,7 @@ from lockstep.compiler.codegen.cpu.loops import (
 )
 from lockstep.compiler.codegen.cpu.planes import planar_window_of
 from lockstep.compiler.codegen.cpu.short_rows import ShortRows, longest_short_row, with_one_column
+from lockstep.compiler.codegen.cpu.small_planes import ways_for_few_channels, ways_for_small_planes
 from lockstep.compiler.codegen.cpu.strided import emit_strided, parts_of, short_axes_of
 from lockstep.compiler.codegen.cpu.vectors import FEWEST_LANES
 from lockstep.compiler.codegen.cpu.ways import Way, may_be_short
@@ -30,17 +31,19 @@ from lockstep.compiler.schedule.kernels import LoopKernel, bounded, is_at_most
 
 _FEWEST_WINDOWS, _LONGEST_SHORT_RUN = 8, 11
 _SHORT_LINE, _NARROW_PLANE, _LOW_PLANE, _SHORT_SIGNAL = 4, 8, 5, 512
-# Fewer rows fill no vector, and fewer lines do not repay a loop.
+# Fewer rows fill no vector.
 _FEWEST_ROWS = 16
 
 
 def loop_ways(kernel: LoopKernel, lanes: int) -> Iterator[Way]:
     along = dataclasses.replace(kernel, across_rows=False)
     yield _has_few_long_windows(kernel), functools.partial(build_along_rows, kernel=along)
+    yield from ways_for_small_planes(kernel, lanes)
     yield from _for_short_rows(kernel, lanes)
     yield _has_long_signals(kernel), functools.partial(build_across_rows, kernel=kernel)
     yield from _for_narrow_planes(kernel)
     yield from _for_short_lines(kernel)
+    yield from ways_for_few_channels(kernel, lanes)
     yield 1, functools.partial(build_loops, kernel=kernel)
 
 
@@ -100,5 +103,4 @@ def _for_short_lines(kernel: LoopKernel) -> Iterator[Way]:
     for short, along in short_axes_of(kernel):
         if may_be_short(short):
             most = _SHORT_LINE * len(parts_of(kernel, short))
-            suits = is_at_most(short, most) * (1 - is_at_most(along, _FEWEST_ROWS - 1))
-            yield suits, functools.partial(build, short=short, along=along)
+            yield is_at_most(short, most), functools.partial(build, short=short, along=along)

@@ -9,10 +9,11 @@ from lockstep.compiler.codegen.cpu.accesses import target_of
 from lockstep.compiler.codegen.cpu.bulk import TASK_BYTES, copy_elements, is_long_copy
 from lockstep.compiler.codegen.cpu.columns import emit_columns, irregular_loads
 from lockstep.compiler.codegen.cpu.frame import Frame
+from lockstep.compiler.codegen.cpu.interiors import emit_with_interior
 from lockstep.compiler.codegen.cpu.joins import Arms, copied_stretches, emit_blocks
-from lockstep.compiler.codegen.cpu.pieces import merged_pieces_of, pieces_of
+from lockstep.compiler.codegen.cpu.pieces import joined_pieces_of, merged_pieces_of, pieces_of
 from lockstep.compiler.codegen.cpu.prefetching import prefetch_streams
-from lockstep.compiler.codegen.cpu.transposing import crossing_loads, emit_tiles
+from lockstep.compiler.codegen.cpu.transposing import crossing_axis, emit_tiles
 from lockstep.compiler.codegen.cpu.vectors import FEWEST_LANES, for_each_vector, lanes_for
 from lockstep.compiler.codegen.llvm import memory
 from lockstep.compiler.codegen.llvm.builder import Value
@@ -39,7 +40,8 @@ _LONG_CHAIN = 12
 
 def emit_map(frame: Frame, kernel: LoopKernel) -> None:
     last = kernel.rows[-1]
-    arms = _arms(kernel, last)
+    arms, tiled = _arms(kernel, last), crossing_axis(kernel, frame.lanes)
+    has_long_tiled_lines = tiled is not None and sizes.high(last.extent) > _SPAN
 
     def emit_arms(scope: Renderer, stretch: tuple[Value, Value] | None = None) -> None:
         for condition, arm in arms:
@@ -48,10 +50,10 @@ def emit_map(frame: Frame, kernel: LoopKernel) -> None:
 
     if _has_short_tuples(kernel):
         _emit_tuples(frame, kernel)
-    elif pieces := pieces_of(kernel, _SPAN):
+    elif pieces := joined_pieces_of(kernel) if has_long_tiled_lines else pieces_of(kernel):
         _emit_pieces(frame, pieces, last.extent)
-    elif len(arms) == 1 and (tiled := crossing_loads(kernel, frame.lanes)) is not None:
-        emit_tiles(frame, kernel, *tiled)
+    elif len(arms) == 1 and tiled is not None:
+        emit_tiles(frame, kernel, tiled)
     elif pieces := merged_pieces_of(kernel):
         _emit_pieces(frame, pieces, volume(kernel.rows[-2:]))
     elif stretches := copied_stretches(kernel, arms):
@@ -159,11 +161,15 @@ def _emit_lines(frame: Frame, kernel: LoopKernel, along: Index) -> None:
     runs = Index("run", sizes.ceil_divide(along.extent, _LINES_IN_A_RUN))
     others = [x for x in outer if x is not along]
     position = len(others) - (along is not outer[-1])
-    with frame.tasks_over((*others[:position], runs, *others[position:])) as (scope, _):
-        scope.hoist(kernel.value)
+
+    def emit_task(scope: Renderer, variant: LoopKernel) -> None:
+        scope.hoist(variant.value)
         run = frame.span(scope.size(runs), _LINES_IN_A_RUN, along)
         with frame.function.loop(*run) as number:
-            _emit_run(scope.at([(along, number)]), kernel, last)
+            _emit_run(scope.at([(along, number)]), variant, last)
+
+    with frame.tasks_over((*others[:position], runs, *others[position:])) as (task, _):
+        emit_with_interior(task, kernel, along, emit_task)
 
 
 def _emit_pieces(frame: Frame, pieces: list[LoopKernel], length: Size) -> None:

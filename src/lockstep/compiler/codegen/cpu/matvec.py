@@ -21,11 +21,11 @@ from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes, traversal
 from lockstep.compiler.ir.sizes import Index, Symbol
+from lockstep.compiler.schedule.cpu.products import needs_panels
 from lockstep.compiler.schedule.cpu.tiles import lanes_of
 from lockstep.compiler.schedule.kernels import (
     LoopKernel,
     MatVecKernel,
-    has_many_rows,
     is_at_most,
     substitute_in,
     volume,
@@ -43,8 +43,9 @@ def matvec_ways(kernel: MatVecKernel, lanes: int) -> Iterator[Way]:
         is_vector = is_at_most(column, 1) - is_at_most(column, 0)
         for suits, build in loop_ways(replace(vector, rows=(*kernel.batch, *kernel.rows)), lanes):
             yield is_vector * suits, build
-    is_few = 1 - has_many_rows(kernel, kernel.few_rows)
-    if sizes.stride_along(kernel.streamed.load.at[0], kernel.depth) == 1:
+    is_along = sizes.stride_along(kernel.streamed.load.at[0], kernel.depth) == 1
+    is_few = 1 - needs_panels(kernel, kernel.few_rows, is_along=is_along)
+    if is_along:
         yield is_few, functools.partial(build_loops, kernel=reduction)
     else:
         yield is_few, lambda frame: _AcrossColumns(frame, kernel).build()

@@ -22,13 +22,15 @@ _MOST_CUTS = 47
 _Outcomes = dict[Expr, bool]
 
 
-def pieces_of(kernel: LoopKernel, longest_padded_line: int) -> list[LoopKernel]:
-    """Kernels with a piece as the last of their rows, or none if masks serve as well."""
-    last = kernel.rows[-1]
-    sources = {load.tensor for load in kernel.reads() if last in load.guard.indices}
-    is_short = isinstance(last.extent, int) and last.extent <= longest_padded_line
-    cuts = _cuts(kernel.value, last) if is_short or len(sources) > 1 else {}
-    return _cut(kernel, last, cuts)
+def pieces_of(kernel: LoopKernel) -> list[LoopKernel]:
+    """Kernels with a piece as the last of their rows, or none if nothing cuts that."""
+    return _cut(kernel, kernel.rows[-1], _cuts(kernel.value, kernel.rows[-1]))
+
+
+def joined_pieces_of(kernel: LoopKernel) -> list[LoopKernel]:
+    """Likewise, but only where they come from several tensors."""
+    sources = {load.tensor for load in kernel.reads() if kernel.rows[-1] in load.guard.indices}
+    return pieces_of(kernel) if len(sources) > 1 else []
 
 
 def merged_pieces_of(kernel: LoopKernel) -> list[LoopKernel]:

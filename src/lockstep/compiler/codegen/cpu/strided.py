@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from lockstep.compiler.codegen.cpu.frame import Frame
-from lockstep.compiler.codegen.cpu.pieces import merged_pieces_of, pieces_of
-from lockstep.compiler.codegen.cpu.transposing import crossing_loads
+from lockstep.compiler.codegen.cpu.pieces import joined_pieces_of, merged_pieces_of
+from lockstep.compiler.codegen.cpu.transposing import crossing_axis
 from lockstep.compiler.codegen.llvm.folds import loop_nest
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.sizes import Index
@@ -23,16 +23,16 @@ def short_axes_of(kernel: LoopKernel) -> list[tuple[Index, Index]]:
         return []
     if merged_pieces_of(kernel):
         return []
-    if any(cost_of(x.value) > _MOST_INSTRUCTIONS for x in pieces_of(kernel, 0) or [kernel]):
+    if any(cost_of(x.value) > _MOST_INSTRUCTIONS for x in joined_pieces_of(kernel) or [kernel]):
         return []
     before, last = kernel.rows[-2:]
-    crossing = crossing_loads(kernel, _SIDE)
-    return [(last, before)] if crossing is None else [(last, crossing[0]), (crossing[0], last)]
+    crossing = crossing_axis(kernel, _SIDE)
+    return [(last, before)] if crossing is None else [(last, crossing), (crossing, last)]
 
 
 def parts_of(kernel: LoopKernel, short: Index) -> list[tuple[LoopKernel, Index]]:
     """The pieces of a Concat along that axis, or else the whole, each with its own axis."""
-    pieces = pieces_of(kernel, 0) if short is kernel.rows[-1] else []
+    pieces = joined_pieces_of(kernel) if short is kernel.rows[-1] else []
     return [(piece, piece.rows[-1]) for piece in pieces] or [(kernel, short)]
 
 

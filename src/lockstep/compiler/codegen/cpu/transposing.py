@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 
 from lockstep.compiler.codegen.cpu.accesses import lane_pattern, staging
 from lockstep.compiler.codegen.cpu.frame import Frame
+from lockstep.compiler.codegen.cpu.interiors import emit_with_interior
 from lockstep.compiler.codegen.cpu.prefetching import prefetch_runs
 from lockstep.compiler.codegen.cpu.vectors import for_each_vector
 from lockstep.compiler.codegen.llvm import builder as llvm
@@ -20,6 +22,7 @@ from lockstep.compiler.schedule.kernels import LoopKernel
 _BLOCK = 64
 _MOST_TILES = 4
 _SHUFFLED_BITS = 128
+QUAD = 4
 
 
 def transposed(function: Function, rows: list[Value]) -> list[Value]:
@@ -34,6 +37,11 @@ def transposed(function: Function, rows: list[Value]) -> list[Value]:
     ]
     columns = [_perfect_shuffles(function, list(x), small) for x in zip(*bands, strict=True)]
     return [row for band in zip(*columns, strict=True) for row in band]
+
+
+def transposed_quads(function: Function, rows: list[Value]) -> list[Value]:
+    """Of four rows, with each square of four lanes transposed in its place."""
+    return _perfect_shuffles(function, rows, 1)
 
 
 def _perfect_shuffles(function: Function, rows: list[Value], unit: int) -> list[Value]:
@@ -62,60 +70,85 @@ def transpose_in_place(function: Function, tile: Value, row: llvm.Type) -> None:
         function.store(column, tile, start)
 
 
-def crossing_loads(kernel: LoopKernel, side: int) -> tuple[Index, list[ex.Load]] | None:
-    """An outer axis, and the loads that are contiguous along it but far apart along the last."""
+def crossing_axis(kernel: LoopKernel, side: int) -> Index | None:
+    """An outer axis along which some loads are contiguous that are far apart along the last."""
     *outer, last = kernel.rows
-    apart = [
+    long = [x for x in outer if 2 * min(sizes.high(x.extent), sizes.high(last.extent)) > side]
+    return next((axis for axis in long if _crossing_loads(kernel, axis, side)), None)
+
+
+def _crossing_loads(kernel: LoopKernel, axis: Index, side: int) -> list[ex.Load]:
+    last = kernel.rows[-1]
+    return [
         load
         for load in kernel.reads()
-        if sizes.stride_along(load.at[0], last) not in (0, 1)
+        if sizes.stride_along(load.at[0], axis) == 1
+        and sizes.stride_along(load.at[0], last) not in (0, 1)
         and not (load.computed or load.may_fault)
         and lane_pattern(load.at[0], last, side) is None
     ]
-    for axis in outer:
-        loads = [load for load in apart if sizes.stride_along(load.at[0], axis) == 1]
-        if loads and 2 * min(sizes.high(axis.extent), sizes.high(last.extent)) > side:
-            return axis, loads[:_MOST_TILES]
-    return None
 
 
-def emit_tiles(frame: Frame, kernel: LoopKernel, axis: Index, loads: list[ex.Load]) -> None:
-    function, side = frame.function, frame.lanes
+def emit_tiles(frame: Frame, kernel: LoopKernel, axis: Index) -> None:
     *outer, last = (x for x in kernel.rows if x is not axis)
-    types = {load: llvm.type_of(load.dtype) for load in loads}
-    # A tile has a byte for each boolean.
-    rows = {load: (llvm.I8 if x == llvm.I1 else x).times(side) for load, x in types.items()}
-    tiles = {load: function.stack(row, side) for load, row in rows.items()}
     # A block takes short lines whole, so the next one lies further down and not further across.
     is_narrow = sizes.high(last.extent) <= 2 * _BLOCK
-    width, below, beside = (2 * _BLOCK, _BLOCK, 0) if is_narrow else (_BLOCK, 0, _BLOCK)
+    width, ahead = (2 * _BLOCK, (_BLOCK, 0)) if is_narrow else (_BLOCK, (0, _BLOCK))
     blocks = sizes.ceil_divide(axis.extent, _BLOCK), sizes.ceil_divide(last.extent, width)
 
-    def emit_tile(reading: Renderer, top: Value, writing: Renderer, left: Value) -> None:
-        with function.loop(0, function.minimum(reading.size(last.extent) - left, side)) as number:
-            line = staging(reading).at([(last, left + number)])
-            for load, tile in tiles.items():
-                values = function.convert("zext", line.vector(load), rows[load])
-                function.store(values, tile, number * side)
-            prefetch_runs(line.at([(last, left + number + beside)]), loads, axis, top + below, side)
-        for load, tile in tiles.items():
-            transpose_in_place(function, tile, rows[load])
-        with function.loop(0, function.minimum(writing.size(axis.extent) - top, side)) as number:
-            line = writing.at([(axis, top + number)])
-            for load, tile in tiles.items():
-                values = function.load(rows[load], tile, number * side)
-                line.define(load, function.convert("trunc", values, types[load]))
-            line.store(kernel.target, line.value(kernel.value))
-            ahead = line.at([(axis, top + number + below)])
-            prefetch_runs(ahead, [kernel.target], last, left + beside, side)
-
-    with frame.tasks_over(outer, *blocks) as (scope, [down, across]):
-        scope.hoist(kernel.value)
+    def emit_block(scope: Renderer, variant: LoopKernel) -> None:
+        tile = _Tile(frame, variant, axis, ahead)
+        scope.hoist(variant.value)
 
         def emit_band(reading: Renderer, top: Value) -> None:
-            def emit(writing: Renderer, left: Value) -> None:
-                emit_tile(reading, top, writing, left)
+            emit = functools.partial(tile.emit, reading, top)
+            for_each_vector(scope, last, frame.lanes, emit, frame.span(across, width, last))
 
-            for_each_vector(scope, last, side, emit, frame.span(across, width, last))
+        for_each_vector(scope, axis, frame.lanes, emit_band, frame.span(down, _BLOCK, axis))
 
-        for_each_vector(scope, axis, side, emit_band, frame.span(down, _BLOCK, axis))
+    with frame.tasks_over(outer, *blocks) as (task, [down, across]):
+        emit_with_interior(task, kernel, axis, emit_block)
+
+
+class _Tile:
+    """A square on the stack for each crossing load. It prefetches so far `ahead`, down and across."""
+
+    def __init__(
+        self, frame: Frame, kernel: LoopKernel, axis: Index, ahead: tuple[int, int]
+    ) -> None:
+        self._function, self._side = frame.function, frame.lanes
+        self._kernel, self._axis, (self._below, self._beside) = kernel, axis, ahead
+        loads = _crossing_loads(kernel, axis, frame.lanes)[:_MOST_TILES]
+        types = {load: llvm.type_of(load.dtype) for load in loads}
+        # A tile has a byte for each boolean.
+        self._rows = {
+            x: (llvm.I8 if y == llvm.I1 else y).times(self._side) for x, y in types.items()
+        }
+        self._tiles = {x: frame.function.stack(row, self._side) for x, row in self._rows.items()}
+
+    def emit(self, reading: Renderer, top: Value, writing: Renderer, left: Value) -> None:
+        self._read(staging(reading), top, left)
+        for load, tile in self._tiles.items():
+            transpose_in_place(self._function, tile, self._rows[load])
+        self._write(writing, top, left)
+
+    def _read(self, reading: Renderer, top: Value, left: Value) -> None:
+        function, side, last = self._function, self._side, self._kernel.rows[-1]
+        with function.loop(0, function.minimum(reading.size(last.extent) - left, side)) as number:
+            line = reading.at([(last, left + number)])
+            for load, tile in self._tiles.items():
+                values = function.convert("zext", line.vector(load), self._rows[load])
+                function.store(values, tile, number * side)
+            ahead = line.at([(last, left + number + self._beside)])
+            prefetch_runs(ahead, self._tiles, self._axis, top + self._below, side)
+
+    def _write(self, writing: Renderer, top: Value, left: Value) -> None:
+        function, side, kernel, axis = self._function, self._side, self._kernel, self._axis
+        with function.loop(0, function.minimum(writing.size(axis.extent) - top, side)) as number:
+            line = writing.at([(axis, top + number)])
+            for load, tile in self._tiles.items():
+                values = function.load(self._rows[load], tile, number * side)
+                line.define(load, function.convert("trunc", values, llvm.type_of(load.dtype)))
+            line.store(kernel.target, line.value(kernel.value))
+            ahead = line.at([(axis, top + number + self._below)])
+            prefetch_runs(ahead, [kernel.target], kernel.rows[-1], left + self._beside, side)

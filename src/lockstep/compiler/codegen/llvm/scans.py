@@ -7,7 +7,9 @@ the ones before it. One thread can follow that order, and so can a block that sh
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import copy
+from collections.abc import Iterator, Sequence
 
 from lockstep.compiler.codegen.llvm.builder import Value, Variable
 from lockstep.compiler.codegen.llvm.folds import Running
@@ -42,6 +44,14 @@ class Prefix:
     def start(self) -> None:
         for cell in self._cells:
             cell.set(self._running.neutral)
+
+    @contextlib.contextmanager
+    def in_registers(self) -> Iterator[Prefix]:
+        """Yields a copy for including several terms of one chunk."""
+        local = copy.copy(self)
+        local._cells = [x.function.variable(x.get()) for x in self._cells]
+        yield local
+        self._cells[0].set(local._cells[0].get())
 
     def include(self, term: Value) -> Value:
         """Adds a term, and returns the result at it."""

@@ -28,6 +28,7 @@ from lockstep.compiler.schedule.kernels import (
     ContractionKernel,
     MatVecKernel,
     has_many_rows,
+    is_at_most,
     volume,
 )
 from lockstep.compiler.schedule.operands import Drafts, as_stored, padded
@@ -44,6 +45,8 @@ _AVX512, _AVX2 = ("avx512bw",), ("avx2",)
 # For more rows, packing a fed matrix first takes less time: if its depth is contiguous, so that
 # the rows share each column in the cache, and if its columns are, so that they share its lines.
 _FEW_ROWS_ALONG, _FEW_ROWS_ACROSS = 8, 4
+# Padding so few columns to a panel takes more rows to pay.
+_FEW_COLUMNS_ALONG, _ROWS_FOR_FEW_COLUMNS = 4, 32
 # In pixels of the result, and in channels. A shallow tap takes no longer than its test.
 _WIDE_PADDING, _DEEP_TAP = 3, 32
 _STREAMED_TYPES = (DType.FLOAT32, DType.FLOAT64, DType.FLOAT16)
@@ -165,13 +168,25 @@ def _with_variable_matrix(kernel: ContractionKernel, drafts: Drafts) -> Contract
     if source is not None and source.tensor.dtype in _STREAMED_TYPES:
         is_along = sizes.stride_along(drafts.layouts.offset(source), kernel.depth) == 1
         few, streamed = _FEW_ROWS_ALONG if is_along else _FEW_ROWS_ACROSS, Operand.of(source)
-        is_many = has_many_rows(kernel, few)
-        may_be_a_vector = not isinstance(kernel.column.extent, int)
-        if (is_many != 1 or may_be_a_vector) and drafts.ledger.allow("matvec", kernel.origins):
-            right = streamed if is_many == 0 else _packed_while_running(kernel, is_many, drafts)
+        packs = needs_panels(kernel, few, is_along=is_along)
+        if packs != 1 and drafts.ledger.allow("matvec", kernel.origins):
+            right = streamed if packs == 0 else _packed_while_running(kernel, packs, drafts)
             kernel = replace(kernel, right=right)
             return MatVecKernel(**vars(kernel), streamed=streamed, few_rows=few)
     return replace(kernel, right=_packed_while_running(kernel, 1, drafts))
+
+
+def needs_panels(kernel: ContractionKernel, few_rows: int, *, is_along: bool) -> Size:
+    """1 where packing a fed matrix pays, otherwise 0. Its depth may be contiguous (`is_along`)."""
+    is_worth_it, columns = has_many_rows(kernel, few_rows), kernel.column.extent
+    if is_along:
+        has_many_columns = 1 - is_at_most(kernel.column, _FEW_COLUMNS_ALONG)
+        is_worth_it *= sizes.maximum(has_many_columns, has_many_rows(kernel, _ROWS_FOR_FEW_COLUMNS))
+    return (
+        is_worth_it * sizes.clamp(columns - 1, 0, 1)
+        if not isinstance(columns, int)
+        else is_worth_it
+    )
 
 
 def _site(kernel: ContractionKernel, left: Load, values: Array, drafts: Drafts) -> Site:
