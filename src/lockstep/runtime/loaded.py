@@ -74,7 +74,9 @@ class LoadedProgram:
         contents = execution.contents(values, objects)
         is_repeated = may_replay and self._last_shapes is last_shapes
         if is_repeated and self._is_repeatable(execution, feeds, values):
-            lane.replays[self] = Replay(execution, feeds, inputs, values, draw=self.draw)
+            lane.replays[self] = Replay(
+                execution, feeds, inputs, values, draw=self.draw, replans=self.replayable.replans
+            )
         for position, value in enumerate(values):
             # The caller owns each result: none may be an input, a weight or another result.
             if not (value.is_fresh or value.dtype is DType.OBJECT):

@@ -7,6 +7,7 @@ input may change its shape if no output does, as a decoder's mask grows beside i
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -21,6 +22,7 @@ from lockstep.runtime.execution import Execution
 from lockstep.runtime.host_stages import HostStage, HostStages
 from lockstep.runtime.native import word_address, words
 from lockstep.runtime.repeating import RecordedLoop
+from lockstep.runtime.replanning import ReplannedSteps
 from lockstep.runtime.segments import SegmentState
 from lockstep.runtime.tensors import GpuTensor, Tensor
 from lockstep.runtime.values import Value
@@ -118,6 +120,7 @@ class Replay:
     written into the caller's tensors, does so again, and returns nothing. Its `deliveries` are
     those tensors that get a copy of an output, by its position. One that `expects_changes` to its
     inputs records nothing that each change would make stale. `draw` gives a run's random symbols.
+    One that `replans` does so for every segment behind a size that is read back.
     """
 
     def __init__(
@@ -130,6 +133,7 @@ class Replay:
         deliveries: Mapping[int, Tensor] | None = None,
         expects_changes: bool = False,
         draw: Callable[[], Mapping[str, int]] | None = None,
+        replans: bool = False,
     ) -> None:
         self._is_bound = is_bound = deliveries is not None
         self.workspace = workspace = execution.workspace
@@ -159,12 +163,15 @@ class Replay:
             self._add_input(-1 if given is None else given.value, feed, inputs)
         # A bound tensor on a GPU changes only through `change_inputs`.
         self._compared = [i for i, x in enumerate(feeds) if type(x) is not GpuTensor]
+        fixed = list(itertools.takewhile(lambda x: not (replans and isinstance(x, _Reading)), path))
         # Checks alone need no stage, unless a bound input changes its shape.
-        needed = [x for x in path if is_bound or not _only_checks(x)]
+        needed = [x for x in fixed if is_bound or not _only_checks(x)]
         self._stages: list[_Stage] = list(self._uploading())
         if draw is not None:
             self._stages.append(lambda _: drawn.update(draw()))
         self._stages += [stage for x in needed for stage in self._stages_of(x, execution)]
+        if replans:
+            self._stages.append(ReplannedSteps(execution, len(fixed), self._kept))
         for position, tensor in (deliveries or {}).items():
             self._stages.append(self._delivery(results[position], tensor))
         self._stages += self._downloading(())
