@@ -30,8 +30,8 @@ _MOST_COLOURS = 4
 _DEEPEST_ON_PLANES, _WIDEST_ON_PLANES, _FEWEST_PIXELS = 128, 64, 256
 # More fill the vectors of the usual kernel, whose epilogue interleaves them at no cost.
 _MOST_INTERLEAVED_FILTERS = 32
-# So many filters of a signal repay a copy of it for each tap.
-_FEWEST_IN_A_BANK = 16
+# So many filters of a signal repay a copy of it for each tap. A longer sum takes one for a term.
+_FEWEST_IN_A_BANK, _TERMS_FOR_THE_FEWEST = 16, 32
 # Taps become filters where those fill a quarter of a vector, or more if that keeps the channels
 # first. The terms must not be much larger than the image.
 _QUARTERS_ALONE, _FEWEST_CHANNELS, _MOST_TERMS_FOR_A_CHANNEL = 3, 16, 4
@@ -145,7 +145,8 @@ def _is_shallow(step: prim.Conv, drafts: Drafts) -> bool:
     )
     plane = step.output.shape[2:]
     is_pointwise = {*step.weights.shape[2:], *step.strides} == {1} and plane == step.image.shape[2:]
-    is_bank = len(plane) == 1 and filters // step.groups >= max(terms, _FEWEST_IN_A_BANK)
+    fewest = _FEWEST_IN_A_BANK if terms <= _TERMS_FOR_THE_FEWEST else terms
+    is_bank = len(plane) == 1 and filters // step.groups >= fewest
     if not (is_pointwise or is_bank) or step.output.dtype is not DType.FLOAT32:
         return False
     # With the channels last, all lanes share such a position.

@@ -88,9 +88,12 @@ class Contraction(BlockedContraction):
             last = function.load(POINTER, tile.get(), at + (row.get() - 1))
             function.store(last, tile.get(), at + spare)
 
+    def panel_at(self, scope: Renderer, first_column: Value) -> Value:
+        return panel_address(scope, self.kernel, self.kernel.right.load, first_column)
+
     def multiply_block(self, scope: Renderer, count: Value, first_column: Value) -> None:
         function, kernel, micro = self.function, self.kernel, self._micro
-        panel = panel_address(scope, kernel, kernel.right.load, first_column)
+        panel = self.panel_at(scope, first_column)
         taps, depth = scope.size(self._taps), scope.size(self._depth)
         # While the tiles of this panel run, each fetches its share of the next one.
         advance = micro.prefetch_step(function, count)

@@ -8,20 +8,26 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from lockstep.compiler.codegen.built import Built
-from lockstep.compiler.codegen.cpu.contraction import contraction_ways
+from lockstep.compiler.codegen.cpu.accesses import staging
+from lockstep.compiler.codegen.cpu.contraction import Contraction, contraction_ways
 from lockstep.compiler.codegen.cpu.frame import Frame
 from lockstep.compiler.codegen.cpu.loop_ways import loop_ways
 from lockstep.compiler.codegen.cpu.loops import build_loops
 from lockstep.compiler.codegen.cpu.prefetching import prefetch_runs
-from lockstep.compiler.codegen.cpu.vectors import for_each_vector, lanes_for
+from lockstep.compiler.codegen.cpu.shallow_products import build_in_place, is_shallow_in_place
+from lockstep.compiler.codegen.cpu.vectors import for_each_vector, lanes_for, tail_mask
 from lockstep.compiler.codegen.cpu.ways import Way
 from lockstep.compiler.codegen.llvm.builder import DOUBLE, Value, type_of
-from lockstep.compiler.codegen.llvm.folds import at_position
-from lockstep.compiler.codegen.llvm.renderer import Renderer
+from lockstep.compiler.codegen.llvm.folds import at_position, loop_nest
+from lockstep.compiler.codegen.llvm.renderer import Lanes, Renderer
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes, traversal
 from lockstep.compiler.ir.sizes import Index, Symbol
-from lockstep.compiler.schedule.cpu.products import needs_panels
+from lockstep.compiler.schedule.cpu.products import (
+    DEEPEST_IN_A_TASK,
+    is_packed_in_tasks,
+    is_streamed,
+)
 from lockstep.compiler.schedule.cpu.tiles import lanes_of
 from lockstep.compiler.schedule.kernels import (
     LoopKernel,
@@ -33,6 +39,7 @@ from lockstep.compiler.schedule.kernels import (
 
 # A task reads so many lines of the matrix at once, and so many columns of each.
 _LINES, _SPAN = 8, 1024
+_PANELS_AHEAD = 2
 
 
 def matvec_ways(kernel: MatVecKernel, lanes: int) -> Iterator[Way]:
@@ -43,12 +50,18 @@ def matvec_ways(kernel: MatVecKernel, lanes: int) -> Iterator[Way]:
         is_vector = is_at_most(column, 1) - is_at_most(column, 0)
         for suits, build in loop_ways(replace(vector, rows=(*kernel.batch, *kernel.rows)), lanes):
             yield is_vector * suits, build
-    is_along = sizes.stride_along(kernel.streamed.load.at[0], kernel.depth) == 1
-    is_few = 1 - needs_panels(kernel, kernel.few_rows, is_along=is_along)
-    if is_along:
+    (offset,) = kernel.streamed.load.at
+    is_few = is_streamed(kernel, offset)
+    if sizes.stride_along(offset, kernel.depth) == 1:
         yield is_few, functools.partial(build_loops, kernel=reduction)
     else:
         yield is_few, lambda frame: _AcrossColumns(frame, kernel).build()
+    in_tasks = is_packed_in_tasks(kernel, offset)
+    yield (
+        in_tasks * is_shallow_in_place(kernel, lanes),
+        functools.partial(build_in_place, kernel=kernel),
+    )
+    yield in_tasks, lambda frame: _PackingContraction(frame, kernel).build()
     yield from contraction_ways(kernel, lanes)
 
 
@@ -61,6 +74,41 @@ def _as_reduction(kernel: MatVecKernel) -> LoopKernel:
         rows=(*kernel.batch, kernel.column, *kernel.rows),
         across_rows=False,
     )
+
+
+class _PackingContraction(Contraction):
+    """Each task packs its own panel, which then stays in the cache."""
+
+    def __init__(self, frame: Frame, kernel: MatVecKernel) -> None:
+        super().__init__(frame, kernel)
+        self._streamed, dtype = kernel.streamed, kernel.product.accumulator
+        self._vector = type_of(dtype).times(lanes_of(frame.target, dtype))
+        depth = sizes.minimum(kernel.depth.extent, DEEPEST_IN_A_TASK)
+        self._panel = self.more_scratch(depth * kernel.panel * dtype.itemsize)
+
+    def panel_at(self, scope: Renderer, first_column: Value) -> Value:
+        function, kernel, lanes = self.function, self.kernel, self._vector.lanes
+        columns = scope.size(kernel.column.extent)
+        is_whole = first_column + kernel.panel <= columns
+        firsts = [first_column + x for x in range(0, kernel.panel, lanes)]
+        with function.when(is_whole):
+            self._pack(scope, [Lanes(kernel.column, x, lanes) for x in firsts])
+        with function.when(~is_whole):
+            masks = [tail_mask(scope, x, columns, lanes) for x in firsts]
+            vectors = [
+                Lanes(kernel.column, x, lanes, y) for x, y in zip(firsts, masks, strict=True)
+            ]
+            self._pack(staging(scope), vectors)
+        return self._panel
+
+    def _pack(self, scope: Renderer, vectors: list[Lanes]) -> None:
+        kernel, ahead = self.kernel, vectors[0].first + _PANELS_AHEAD * self.kernel.panel
+        with loop_nest(scope, [kernel.depth]) as line:
+            start = line.size(kernel.depth * kernel.panel)
+            for number, lanes in enumerate(vectors):
+                values = line.across(lanes).vector(self._streamed.element)
+                self.function.store(values, self._panel, start + number * lanes.count)
+            prefetch_runs(line, self._streamed.planes, kernel.column, ahead, kernel.panel)
 
 
 class _AcrossColumns:

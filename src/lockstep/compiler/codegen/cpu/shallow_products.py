@@ -6,6 +6,10 @@ These tiles read their rows in place and store from registers. They add in the s
 
 from __future__ import annotations
 
+import functools
+import math
+from collections.abc import Callable
+
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cpu.blocks import panel_address
 from lockstep.compiler.codegen.cpu.frame import Frame
@@ -18,19 +22,22 @@ from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.sizes import Size
 from lockstep.compiler.schedule.formats import FLOAT32
-from lockstep.compiler.schedule.kernels import ContractionKernel, volume
+from lockstep.compiler.schedule.kernels import ContractionKernel, MatVecKernel, is_at_most, volume
 from lockstep.dtypes import DType
 
 # So many sums hide the latency of a multiply-add.
 _ROWS, _ROWS_IN_A_TASK = 8, 32
 _MOST_DEPTH, _MOST_WEIGHTS = 24, 1 << 16
+_ROWS_OF_TWO_VECTORS, _COLUMNS_IN_A_TASK = 6, 256
+# In such a line, the masked loads of its last vector would take most of the time.
+_SHORT_LINE = 128
+
+_Span = tuple[Value, Value]
 
 
 def is_shallow(kernel: ContractionKernel, lanes: int) -> Size:
     """1 or 0."""
-    are_floats = all(x.format is FLOAT32 for x in kernel.operands)
-    is_matrix = len(kernel.rows) == 1 and not kernel.taps and kernel.left.load.guard is ex.TRUE
-    if not (are_floats and is_matrix and is_plain([kernel.place], kernel.column, lanes)):
+    if not _is_plain_matrix(kernel, lanes):
         return 0
     depth, columns = kernel.depth.extent, kernel.column.extent
     room = _MOST_DEPTH - depth
@@ -41,35 +48,96 @@ def is_shallow(kernel: ContractionKernel, lanes: int) -> Size:
     return sizes.clamp(sizes.minimum(room, volume(kernel.rows) - _ROWS) + 1, 0, 1)
 
 
+def is_shallow_in_place(kernel: MatVecKernel, lanes: int) -> Size:
+    """1 or 0, for a fed matrix whose columns are neighbours."""
+    if not _is_plain_matrix(kernel, lanes):
+        return 0
+    return is_at_most(kernel.depth, _MOST_DEPTH) * (1 - is_at_most(kernel.column, _SHORT_LINE))
+
+
+def _is_plain_matrix(kernel: ContractionKernel, lanes: int) -> bool:
+    are_floats = all(x.format is FLOAT32 for x in kernel.operands)
+    is_matrix = len(kernel.rows) == 1 and not kernel.taps and kernel.left.load.guard is ex.TRUE
+    return are_floats and is_matrix and is_plain([kernel.place], kernel.column, lanes)
+
+
 def build_shallow(frame: Frame, kernel: ContractionKernel) -> Built:
     function, (row,) = frame.function, kernel.rows
+
+    def weights(columns: Renderer, left: Value, step: Value) -> Value:
+        start = panel_address(task, kernel, kernel.right.load, left)
+        return function.load(FLOAT.times(frame.lanes), start, step * kernel.panel)
+
     spans = sizes.ceil_divide(row.extent, _ROWS_IN_A_TASK)
     with frame.tasks_over(kernel.batch, spans) as (task, [number]):
-        start, stop = frame.span(number, _ROWS_IN_A_TASK, row)
-        with function.loop(start, stop, _ROWS) as first:
-            # The last tile repeats its last row.
-            rows = [function.minimum(first + x, stop - 1) for x in range(_ROWS)]
-            addresses = [
-                task.at([(row, x), (kernel.depth, 0)]).address(kernel.left.load) for x in rows
-            ]
+        rows = frame.span(number, _ROWS_IN_A_TASK, row)
+        _emit_tiles(task, kernel, (rows, None), (_ROWS, frame.lanes), weights)
+    return _built(frame, kernel)
 
-            def emit_tile(columns: Renderer, left: Value) -> None:
-                weights = panel_address(task, kernel, kernel.right.load, left)
-                sums = _multiply(columns, kernel, addresses, weights)
-                columns.hoist(kernel.value)
-                for position, total in zip(rows, sums, strict=True):
-                    result = columns.at([(row, position)]).given(total, DType.FLOAT32)
-                    prefetch_streams(result, [kernel.target])
-                    result.store(kernel.target, result.value(kernel.value))
 
-            for_each_vector(task, kernel.column, frame.lanes, emit_tile)
+def build_in_place(frame: Frame, kernel: MatVecKernel) -> Built:
+    """A task is a span of a matrix that is not packed, with all of the few rows."""
+    (row,), column = kernel.rows, kernel.column
+
+    def weights(columns: Renderer, left: Value, step: Value) -> Value:
+        line = columns.at([(kernel.depth, step)])
+        prefetch_streams(line, [kernel.streamed.load])
+        return line.vector(kernel.streamed.element)
+
+    height = _ROWS_OF_TWO_VECTORS
+    if isinstance(row.extent, int):
+        height = math.ceil(row.extent / math.ceil(row.extent / height))
+    spans = sizes.ceil_divide(column.extent, _COLUMNS_IN_A_TASK)
+    with frame.tasks_over(kernel.batch, spans) as (task, [number]):
+        block = (
+            (task.size(0), task.size(row.extent)),
+            frame.span(number, _COLUMNS_IN_A_TASK, column),
+        )
+        _emit_tiles(task, kernel, block, (height, 2 * frame.lanes), weights)
+    return _built(frame, kernel)
+
+
+def _built(frame: Frame, kernel: ContractionKernel) -> Built:
     vectors = sizes.ceil_divide(kernel.column.extent, frame.lanes)
-    steps = volume((*kernel.batch, row)) * vectors * (kernel.depth.extent + 4)
+    steps = volume((*kernel.batch, *kernel.rows)) * vectors * (kernel.depth.extent + 4)
     return frame.built(work=steps // 2)
 
 
+def _emit_tiles(
+    task: Renderer,
+    kernel: ContractionKernel,
+    block: tuple[_Span, _Span | None],
+    tile: tuple[int, int],
+    weights: Callable[[Renderer, Value, Value], Value],
+) -> None:
+    """Both pairs are of rows and columns. `weights` loads a vector from a column on, at a depth."""
+    function, (row,), ((start, stop), span), (height, lanes) = (
+        task.function,
+        kernel.rows,
+        block,
+        tile,
+    )
+    with function.loop(start, stop, height) as first:
+        # The last tile repeats its last row.
+        rows = [function.minimum(first + x, stop - 1) for x in range(height)]
+        addresses = [task.at([(row, x), (kernel.depth, 0)]).address(kernel.left.load) for x in rows]
+
+        def emit_tile(columns: Renderer, left: Value) -> None:
+            sums = _multiply(columns, kernel, addresses, functools.partial(weights, columns, left))
+            columns.hoist(kernel.value)
+            for position, total in zip(rows, sums, strict=True):
+                result = columns.at([(row, position)]).given(total, DType.FLOAT32)
+                prefetch_streams(result, [kernel.target])
+                result.store(kernel.target, result.value(kernel.value))
+
+        for_each_vector(task, kernel.column, lanes, emit_tile, span)
+
+
 def _multiply(
-    columns: Renderer, kernel: ContractionKernel, rows: list[Value], weights: Value
+    columns: Renderer,
+    kernel: ContractionKernel,
+    rows: list[Value],
+    weights: Callable[[Value], Value],
 ) -> list[Value]:
     function, vector = columns.function, FLOAT.times(columns.width())
     depth, zero = kernel.depth.extent, function.constant(vector, 0)
@@ -77,7 +145,7 @@ def _multiply(
 
     def add(start: Operand, stop: Value) -> None:
         with function.loop(start, stop) as step:
-            line = function.load(vector, weights, step * kernel.panel)
+            line = weights(step)
             for row, block in zip(rows, sums, strict=True):
                 factor = function.splat(function.load(FLOAT, row, step), vector.lanes)
                 block.set(function.multiply_add(factor, line, block.get()))

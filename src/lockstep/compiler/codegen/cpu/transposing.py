@@ -111,7 +111,7 @@ def emit_tiles(frame: Frame, kernel: LoopKernel, axis: Index) -> None:
 
 
 class _Tile:
-    """A square on the stack for each crossing load. It prefetches so far `ahead`, down and across."""
+    """A square on the stack for each crossing load. It prefetches `ahead`, down and across."""
 
     def __init__(
         self, frame: Frame, kernel: LoopKernel, axis: Index, ahead: tuple[int, int]

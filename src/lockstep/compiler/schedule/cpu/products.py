@@ -47,6 +47,7 @@ _AVX512, _AVX2 = ("avx512bw",), ("avx2",)
 _FEW_ROWS_ALONG, _FEW_ROWS_ACROSS = 8, 4
 # Padding so few columns to a panel takes more rows to pay.
 _FEW_COLUMNS_ALONG, _ROWS_FOR_FEW_COLUMNS = 4, 32
+_ROWS_IN_A_TASK, DEEPEST_IN_A_TASK = 48, 1024
 # In pixels of the result, and in channels. A shallow tap takes no longer than its test.
 _WIDE_PADDING, _DEEP_TAP = 3, 32
 _STREAMED_TYPES = (DType.FLOAT32, DType.FLOAT64, DType.FLOAT16)
@@ -166,26 +167,39 @@ def has_word_pairs(left: Expr, right: Expr, depth: Size, drafts: Drafts) -> bool
 def _with_variable_matrix(kernel: ContractionKernel, drafts: Drafts) -> ContractionKernel:
     source = drafts.input_behind(kernel.right.element) if kernel.name == "matmul" else None
     if source is not None and source.tensor.dtype in _STREAMED_TYPES:
-        is_along = sizes.stride_along(drafts.layouts.offset(source), kernel.depth) == 1
-        few, streamed = _FEW_ROWS_ALONG if is_along else _FEW_ROWS_ACROSS, Operand.of(source)
-        packs = needs_panels(kernel, few, is_along=is_along)
+        offset, streamed = drafts.layouts.offset(source), Operand.of(source)
+        is_along = sizes.stride_along(offset, kernel.depth) == 1
+        few = _FEW_ROWS_ALONG if is_along else _FEW_ROWS_ACROSS
+        matvec = MatVecKernel(**vars(kernel), streamed=streamed, few_rows=few)
+        packs = needs_panels(matvec, offset)
         if packs != 1 and drafts.ledger.allow("matvec", kernel.origins):
             right = streamed if packs == 0 else _packed_while_running(kernel, packs, drafts)
-            kernel = replace(kernel, right=right)
-            return MatVecKernel(**vars(kernel), streamed=streamed, few_rows=few)
+            return replace(matvec, right=right)
     return replace(kernel, right=_packed_while_running(kernel, 1, drafts))
 
 
-def needs_panels(kernel: ContractionKernel, few_rows: int, *, is_along: bool) -> Size:
-    """1 where packing a fed matrix pays, otherwise 0. Its depth may be contiguous (`is_along`)."""
-    is_worth_it, columns = has_many_rows(kernel, few_rows), kernel.column.extent
-    if is_along:
+def needs_panels(kernel: MatVecKernel, offset: Size) -> Size:
+    """1 where another kernel packs the matrix, whose elements lie at this `offset`. Otherwise 0."""
+    return (1 - is_streamed(kernel, offset)) * (1 - is_packed_in_tasks(kernel, offset))
+
+
+def is_streamed(kernel: MatVecKernel, offset: Size) -> Size:
+    """1 where the matrix is not worth packing at all, otherwise 0."""
+    is_worth_it, columns = has_many_rows(kernel, kernel.few_rows), kernel.column.extent
+    if sizes.stride_along(offset, kernel.depth) == 1:
         has_many_columns = 1 - is_at_most(kernel.column, _FEW_COLUMNS_ALONG)
         is_worth_it *= sizes.maximum(has_many_columns, has_many_rows(kernel, _ROWS_FOR_FEW_COLUMNS))
-    return (
-        is_worth_it * sizes.clamp(columns - 1, 0, 1)
-        if not isinstance(columns, int)
-        else is_worth_it
+    if not isinstance(columns, int):
+        is_worth_it *= sizes.clamp(columns - 1, 0, 1)
+    return 1 - is_worth_it
+
+
+def is_packed_in_tasks(kernel: MatVecKernel, offset: Size) -> Size:
+    """1 where one task is all that reads a panel, and can copy it in whole vectors. Otherwise 0."""
+    if sizes.stride_along(offset, kernel.column) != 1:
+        return 0
+    return (1 - has_many_rows(kernel, _ROWS_IN_A_TASK)) * is_at_most(
+        kernel.depth, DEEPEST_IN_A_TASK
     )
 
 
