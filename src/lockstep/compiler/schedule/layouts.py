@@ -122,7 +122,7 @@ def _order_loop_kernel(kernel: LoopKernel, layouts: Layouts) -> tuple[LoopKernel
     return dataclasses.replace(kernel, across_rows=across), axes, walk
 
 
-_SHORTEST_VECTOR_FOLD = 8
+_SHORTEST_VECTOR_FOLD, _SHORTEST_RUN_IN_A_FOLD = 8, 4
 # From so many loads on, a bilinear sample's, reading in runs gains more than writing in runs.
 _SAMPLED_PIXELS = 4
 
@@ -136,7 +136,8 @@ def _looked_up_run(kernel: LoopKernel, layouts: Layouts) -> Index | None:
     image = max(loads, key=lambda load: estimate(load.tensor.size))
     offset = layouts.offset(image)
     runs = (x for x in kernel.rows if sizes.stride_along(offset, x) == 1)
-    return next((x for x in runs if estimate(x.extent) >= _SHORTEST_VECTOR_FOLD), None)
+    shortest = _SHORTEST_RUN_IN_A_FOLD if kernel.folds else _SHORTEST_VECTOR_FOLD
+    return next((x for x in runs if estimate(x.extent) >= shortest), None)
 
 
 def _looks_up_whole_rows(load: Load, along: Index) -> bool:
@@ -149,6 +150,9 @@ def _is_better_across(fold: ex.Fold, row: Index, layouts: Layouts) -> bool:
     along = fold.over[-1]
     if any(_looks_up_whole_rows(x, along) for x in loads_in(fold.body)):
         return False
+    # A window at a place from data, as of a region's bin, has short lines.
+    if len(fold.over) > 1 and any(x.computed and along in x.indices for x in loads_in(fold.body)):
+        return True
     source = _largest(loads_in(fold.body), (row, along))
     if source is None or source.indices.isdisjoint(fold.over):
         return True

@@ -13,6 +13,7 @@ from lockstep.compiler.schedule.operands import Drafts
 from lockstep.program.target import CudaTarget
 
 _FEWEST_CHANNELS = 16
+_FEWEST_CHANNELS_ON_THE_CPU = {prim.Map: 8, prim.Reduce: 4}
 # A copy with the channels last pays off once each pixel is read about so often.
 _READS_FOR_A_COPY = 0.4
 
@@ -41,16 +42,14 @@ def _with_channels_last(step: prim.Map | prim.Reduce, drafts: Drafts) -> Expr:
     sampled = [x for x in loads_in(step.body) if x.tensor.data is None and _is_sampled(x)]
     if not sampled or any(x.tensor is not sampled[0].tensor for x in sampled):
         return step.body
-    if isinstance(drafts.target, CudaTarget) and _copies_columns(step, drafts):
+    on_gpu = isinstance(drafts.target, CudaTarget)
+    if on_gpu and _copies_columns(step, drafts):
         return step.body
     image, channel = sampled[0].tensor, sampled[0].at[1]
     points = step.output.size * sizes.product(getattr(step, "extents", ()))
     is_much_read = len(sampled) * estimate(points) >= _READS_FOR_A_COPY * estimate(image.size)
-    if (
-        not is_much_read
-        or not isinstance(channel, Index)
-        or estimate(channel.extent) < _FEWEST_CHANNELS
-    ):
+    fewest = _FEWEST_CHANNELS if on_gpu else _FEWEST_CHANNELS_ON_THE_CPU[type(step)]
+    if not (is_much_read and isinstance(channel, Index) and estimate(channel.extent) >= fewest):
         return step.body
     if not drafts.ledger.allow("sample_channels_last", step.origins):
         return step.body

@@ -159,7 +159,8 @@ def _footprints(b: Builder, axis: _SampledAxis, most: Size) -> _Footprints:
 
     firsts = b.map(DType.INT64, shape, first)
     widest = sizes.minimum(most + 2, axis.extent)
-    weights = b.reduce("add", dtype, (*shape, widest), [_SAMPLES_NEAR_A_PIXEL], share)
+    nearby = sizes.minimum(most, _SAMPLES_NEAR_A_PIXEL)
+    weights = b.reduce("add", dtype, (*shape, widest), [nearby], share)
     return _Footprints(firsts=firsts, counts=b.map(DType.INT64, shape, count), weights=weights)
 
 
