@@ -33,6 +33,8 @@ _ROWS_OF_TWO_VECTORS, _COLUMNS_IN_A_TASK = 6, 256
 _SHORT_LINE = 128
 
 _Span = tuple[Value, Value]
+# Loads a tile's weights at a depth.
+_Lines = Callable[[Value], Value]
 
 
 def is_shallow(kernel: ContractionKernel, lanes: int) -> Size:
@@ -64,9 +66,9 @@ def _is_plain_matrix(kernel: ContractionKernel, lanes: int) -> bool:
 def build_shallow(frame: Frame, kernel: ContractionKernel) -> Built:
     function, (row,) = frame.function, kernel.rows
 
-    def weights(columns: Renderer, left: Value, step: Value) -> Value:
+    def weights(columns: Renderer, left: Value) -> _Lines:
         start = panel_address(task, kernel, kernel.right.load, left)
-        return function.load(FLOAT.times(frame.lanes), start, step * kernel.panel)
+        return lambda step: function.load(FLOAT.times(frame.lanes), start, step * kernel.panel)
 
     spans = sizes.ceil_divide(row.extent, _ROWS_IN_A_TASK)
     with frame.tasks_over(kernel.batch, spans) as (task, [number]):
@@ -79,10 +81,13 @@ def build_in_place(frame: Frame, kernel: MatVecKernel) -> Built:
     """A task is a span of a matrix that is not packed, with all of the few rows."""
     (row,), column = kernel.rows, kernel.column
 
-    def weights(columns: Renderer, left: Value, step: Value) -> Value:
+    def read(columns: Renderer, step: Value) -> Value:
         line = columns.at([(kernel.depth, step)])
         prefetch_streams(line, [kernel.streamed.load])
         return line.vector(kernel.streamed.element)
+
+    def weights(columns: Renderer, left: Value) -> _Lines:
+        return functools.partial(read, columns)
 
     height = _ROWS_OF_TWO_VECTORS
     if isinstance(row.extent, int):
@@ -108,9 +113,9 @@ def _emit_tiles(
     kernel: ContractionKernel,
     block: tuple[_Span, _Span | None],
     tile: tuple[int, int],
-    weights: Callable[[Renderer, Value, Value], Value],
+    weights: Callable[[Renderer, Value], _Lines],
 ) -> None:
-    """Both pairs are of rows and columns. `weights` loads a vector from a column on, at a depth."""
+    """Both pairs are of rows and columns. `weights` takes a tile's first column."""
     function, (row,), ((start, stop), span), (height, lanes) = (
         task.function,
         kernel.rows,
@@ -123,7 +128,7 @@ def _emit_tiles(
         addresses = [task.at([(row, x), (kernel.depth, 0)]).address(kernel.left.load) for x in rows]
 
         def emit_tile(columns: Renderer, left: Value) -> None:
-            sums = _multiply(columns, kernel, addresses, functools.partial(weights, columns, left))
+            sums = _multiply(columns, kernel, addresses, weights(columns, left))
             columns.hoist(kernel.value)
             for position, total in zip(rows, sums, strict=True):
                 result = columns.at([(row, position)]).given(total, DType.FLOAT32)
@@ -137,7 +142,7 @@ def _multiply(
     columns: Renderer,
     kernel: ContractionKernel,
     rows: list[Value],
-    weights: Callable[[Value], Value],
+    weights: _Lines,
 ) -> list[Value]:
     function, vector = columns.function, FLOAT.times(columns.width())
     depth, zero = kernel.depth.extent, function.constant(vector, 0)
