@@ -33,6 +33,7 @@ from lockstep.compiler.schedule.short_taps import has_short_taps, with_merged_ta
 from lockstep.compiler.schedule.thin_convolutions import (
     as_window,
     keep_a_lone_window,
+    on_a_subsample,
     on_planes,
     with_taps_as_filters,
 )
@@ -101,7 +102,8 @@ def _in_parts(step: prim.Compute, drafts: Drafts) -> list[prim.Compute] | None:
         return None if cpu_blocks.integer_product(drafts.target) else with_quantized_left(step)
     if isinstance(step, prim.Conv):
         return (
-            on_planes(step, drafts)
+            on_a_subsample(step, drafts)
+            or on_planes(step, drafts)
             or as_window(step, drafts)
             or with_taps_as_filters(step, drafts)
             or _in_exact_parts(step, drafts)

@@ -97,6 +97,27 @@ def on_planes(step: prim.Conv, drafts: Drafts) -> list[prim.Compute] | None:
     return [replace(part, origins=step.origins) for part in parts]
 
 
+def on_a_subsample(step: prim.Conv, drafts: Drafts) -> list[prim.Compute] | None:
+    """Takes the stride out of a pointwise convolution, which then lays out no pixel in vain."""
+    is_pointwise = set(step.weights.shape[2:]) == {1} and set(step.pads) == {0}
+    if not (is_pointwise and max(step.strides) > 1 and _is_alone(drafts)):
+        return None
+    if step.image.data is not None or step.output.dtype is not DType.FLOAT32:
+        return None
+    if not drafts.ledger.allow("subsample_first", step.origins):
+        return None
+    shape = (*step.image.shape[:2], *step.output.shape[2:])
+    subsample = Tensor(f"{step.output}.subsample", step.image.dtype, shape)
+    sample, channel, *position = loop_indices(shape)
+    corner = (0,) * len(position)
+    pixel = _read_under(step, step.image, (sample, channel), tuple(position), corner)
+    drafts.kept.add(subsample)
+    return [
+        prim.Map(subsample, pixel, origins=step.origins),
+        replace(step, image=subsample, strides=(1,) * len(position)),
+    ]
+
+
 def with_taps_as_filters(step: prim.Conv, drafts: Drafts) -> list[prim.Compute] | None:
     """Rewrites it as a pointwise convolution with a filter for each tap, and a sum (kn2row).
 
@@ -189,7 +210,7 @@ def _suits_planes(step: prim.Conv, width: int, depth: int) -> bool:
         return False
     if width <= _MOST_COLOURS:
         return depth <= _DEEPEST_ALONE
-    return step.groups == 1 and width <= _WIDEST_ALONE and depth <= _DEEPEST_IF_WIDE
+    return width <= _WIDEST_ALONE and depth <= _DEEPEST_IF_WIDE
 
 
 def _is_thin(step: prim.Conv, width: int, depth: int, target: Target) -> bool:

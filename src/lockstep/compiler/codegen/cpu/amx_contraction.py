@@ -7,10 +7,15 @@ from __future__ import annotations
 
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cpu import amx
-from lockstep.compiler.codegen.cpu.blocks import BlockedContraction, panel_address, panels_of
+from lockstep.compiler.codegen.cpu.blocks import (
+    BlockedContraction,
+    last_panel_address,
+    panel_address,
+    panels_of,
+)
 from lockstep.compiler.codegen.cpu.epilogues import prefetch_epilogue
 from lockstep.compiler.codegen.cpu.frame import Frame
-from lockstep.compiler.codegen.cpu.prefetching import CACHE_LINE
+from lockstep.compiler.codegen.cpu.prefetching import CACHE_LINE, Lookahead
 from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm import memory
 from lockstep.compiler.codegen.llvm.builder import I1, I8, VOID, Operand, Value
@@ -89,14 +94,14 @@ class AmxContraction(BlockedContraction):
         function, kernel = self.function, self.kernel
         panel = panel_address(scope, kernel, kernel.right.load, first_column)
         advance = self._prefetch_step(count)
-        ahead = function.variable(panel + self._steps * self._step_bytes)
+        last = last_panel_address(scope, kernel, kernel.right.load)
+        ahead = Lookahead(function, *(x + self._steps * self._step_bytes for x in (panel, last)))
         with function.loop(0, count, amx.TILE_ROWS) as first_row:
             height = function.minimum(count - first_row, amx.TILE_ROWS)
             rows = self.frame.scratch + first_row * self._stride
             operands = height, rows, self._stride, self._steps, panel, self.sums
-            function.call(VOID, self._microkernel.name, *operands, ahead.get(), advance)
-            fetched = advance * (self._steps * amx.STREAMS)
-            ahead.set(ahead.get() + fetched)
+            prefetch = ahead.take(advance * (self._steps * amx.STREAMS))
+            function.call(VOID, self._microkernel.name, *operands, prefetch, advance)
             self.store_sums(scope, first_row, height, first_column)
 
     def _prefetch_step(self, rows: Value) -> Operand:

@@ -38,6 +38,13 @@ def panel_address(scope: Renderer, kernel: ContractionKernel, packed: Expr, firs
     return start.at([(kernel.column, first)]).address(as_load(packed))
 
 
+def last_panel_address(scope: Renderer, kernel: ContractionKernel, packed: Expr) -> Value:
+    """Of the whole batch, unless data picks each entry's matrix."""
+    batch = () if as_load(packed).computed else kernel.batch
+    last = scope.at((axis, scope.size(axis.extent - 1)) for axis in batch)
+    return panel_address(last, kernel, packed, scope.size((panels_of(kernel) - 1) * kernel.panel))
+
+
 def _padding_words(kernel: ContractionKernel) -> Size:
     return sizes.ceil_divide(kernel.depth.extent * kernel.left.load.tensor.dtype.itemsize, 4)
 

@@ -7,11 +7,17 @@ import functools
 from collections.abc import Iterator
 
 from lockstep.compiler.codegen.built import Built
-from lockstep.compiler.codegen.cpu.blocks import BlockedContraction, panel_address, panels_of
+from lockstep.compiler.codegen.cpu.blocks import (
+    BlockedContraction,
+    last_panel_address,
+    panel_address,
+    panels_of,
+)
 from lockstep.compiler.codegen.cpu.dot_products import DotProduct
 from lockstep.compiler.codegen.cpu.epilogues import prefetch_epilogue
 from lockstep.compiler.codegen.cpu.frame import Frame
 from lockstep.compiler.codegen.cpu.microkernel import Microkernel, source_of
+from lockstep.compiler.codegen.cpu.prefetching import Lookahead
 from lockstep.compiler.codegen.cpu.shallow_products import build_shallow, is_shallow
 from lockstep.compiler.codegen.cpu.ways import Way
 from lockstep.compiler.codegen.llvm.blocked_sums import needs_compensation
@@ -88,24 +94,26 @@ class Contraction(BlockedContraction):
             last = function.load(POINTER, tile.get(), at + (row.get() - 1))
             function.store(last, tile.get(), at + spare)
 
-    def panel_at(self, scope: Renderer, first_column: Value) -> Value:
-        return panel_address(scope, self.kernel, self.kernel.right.load, first_column)
+    def panels_at(self, scope: Renderer, first_column: Value) -> tuple[Value, Value]:
+        """Where this task's panel lies, and the last one."""
+        kernel, packed = self.kernel, self.kernel.right.load
+        last = last_panel_address(scope, kernel, packed)
+        return panel_address(scope, kernel, packed, first_column), last
 
     def multiply_block(self, scope: Renderer, count: Value, first_column: Value) -> None:
         function, kernel, micro = self.function, self.kernel, self._micro
-        panel = self.panel_at(scope, first_column)
+        panel, last = self.panels_at(scope, first_column)
         taps, depth = scope.size(self._taps), scope.size(self._depth)
         # While the tiles of this panel run, each fetches its share of the next one.
         advance = micro.prefetch_step(function, count)
-        ahead = function.variable(panel + scope.size(self._panel_bytes))
+        ahead = Lookahead(function, *(x + scope.size(self._panel_bytes) for x in (panel, last)))
         with function.loop(0, count, micro.rows) as first_row:
             height = function.minimum(count - first_row, micro.rows)
             pointers = function.offset(self.frame.scratch, POINTER, first_row * taps)
             with function.loop(first_row, first_row + height) as row:
                 prefetch_epilogue(self.row(scope, row), kernel, first_column + _lead(kernel))
-            prefetch = ahead.get(), advance
+            prefetch = ahead.take(taps * depth * advance), advance
             micro.call(
                 function, height, pointers, taps, depth, panel, self.sums, prefetch, self.zeros
             )
-            ahead.set(ahead.get() + taps * depth * advance)
             self.store_sums(scope, first_row, height, first_column)

@@ -19,6 +19,7 @@ from lockstep.compiler.codegen.cpu.loops import (
     built_loops,
 )
 from lockstep.compiler.codegen.cpu.planes import planar_window_of
+from lockstep.compiler.codegen.cpu.rows import has_interleaved_rows
 from lockstep.compiler.codegen.cpu.short_rows import ShortRows, longest_short_row, with_one_column
 from lockstep.compiler.codegen.cpu.small_planes import ways_for_few_channels, ways_for_small_planes
 from lockstep.compiler.codegen.cpu.strided import emit_strided, parts_of, short_axes_of
@@ -30,7 +31,8 @@ from lockstep.compiler.ir.traversal import loads_in
 from lockstep.compiler.schedule.kernels import LoopKernel, bounded, is_at_most
 
 _FEWEST_WINDOWS, _LONGEST_SHORT_RUN = 8, 11
-_SHORT_LINE, _NARROW_PLANE, _LOW_PLANE, _SHORT_SIGNAL = 4, 8, 5, 512
+_SHORT_LINE, _SHORT_LINE_WITH_GAPS = 4, 7
+_NARROW_PLANE, _LOW_PLANE, _SHORT_SIGNAL = 8, 5, 512
 # Fewer rows fill no vector.
 _FEWEST_ROWS = 16
 
@@ -40,6 +42,7 @@ def loop_ways(kernel: LoopKernel, lanes: int) -> Iterator[Way]:
     yield _has_few_long_windows(kernel), functools.partial(build_along_rows, kernel=along)
     yield from ways_for_small_planes(kernel, lanes)
     yield from _for_short_rows(kernel, lanes)
+    yield _has_short_interleaved_rows(kernel), functools.partial(build_across_rows, kernel=kernel)
     yield _has_long_signals(kernel), functools.partial(build_across_rows, kernel=kernel)
     yield from _for_narrow_planes(kernel)
     yield from _for_short_lines(kernel)
@@ -58,6 +61,13 @@ def _has_few_long_windows(kernel: LoopKernel) -> Size:
         return 0
     room = sizes.minimum(_FEWEST_WINDOWS - last.extent, tap.extent - _LONGEST_SHORT_RUN)
     return sizes.clamp(room, 0, 1)
+
+
+def _has_short_interleaved_rows(kernel: LoopKernel) -> Size:
+    """1 where rows that alternate in memory are too short for vectors along them. Otherwise 0."""
+    if not has_interleaved_rows(kernel) or not may_be_short(column := kernel.folds[0].over[-1]):
+        return 0
+    return is_at_most(column, _FEWEST_WINDOWS)
 
 
 def _has_long_signals(kernel: LoopKernel) -> Size:
@@ -100,7 +110,11 @@ def _for_short_lines(kernel: LoopKernel) -> Iterator[Way]:
         emit_strided(frame, kernel, short, along)
         return built_loops(frame, kernel)
 
-    for short, along in short_axes_of(kernel):
+    axes = short_axes_of(kernel)
+    for short, along in axes:
         if may_be_short(short):
-            most = _SHORT_LINE * len(parts_of(kernel, short))
+            # Such a vector takes several masked loads.
+            has_gaps = any(sizes.stride_along(x.at[0], short) not in (0, 1) for x in kernel.reads())
+            longest = _SHORT_LINE_WITH_GAPS if has_gaps and len(axes) == 1 else _SHORT_LINE
+            most = longest * len(parts_of(kernel, short))
             yield is_at_most(short, most), functools.partial(build, short=short, along=along)

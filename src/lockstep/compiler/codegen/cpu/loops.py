@@ -18,7 +18,12 @@ from lockstep.compiler.codegen.cpu.rows import (
     has_interleaved_rows,
     registers_for_terms,
 )
-from lockstep.compiler.codegen.cpu.vectors import FEWEST_LANES, for_each_vector, is_plain, lanes_for
+from lockstep.compiler.codegen.cpu.vectors import (
+    FEWEST_LANES,
+    for_each_overlapping_vector,
+    is_plain,
+    lanes_for,
+)
 from lockstep.compiler.codegen.cpu.windows import WindowKernel, window_of
 from lockstep.compiler.codegen.llvm.builder import I1, Value
 from lockstep.compiler.codegen.llvm.folds import (
@@ -113,7 +118,7 @@ def _across_rows(frame: Frame, kernel: LoopKernel) -> None:
     with frame.tasks_over(axes) as (scope, _):
         start, stop = frame.span(scope.size(piece), span, last)
         with frame.function.when(~_emit_interior(frame, scope, kernel, start)):
-            for_each_vector(scope, last, lanes, emit_vector, (start, stop), streams=True)
+            for_each_overlapping_vector(scope, kernel, lanes, emit_vector, (start, stop))
 
 
 def _emit_interior(frame: Frame, scope: Renderer, kernel: LoopKernel, start: Value) -> Value:

@@ -14,7 +14,12 @@ from lockstep.compiler.codegen.cpu.joins import Arms, copied_stretches, emit_blo
 from lockstep.compiler.codegen.cpu.pieces import joined_pieces_of, merged_pieces_of, pieces_of
 from lockstep.compiler.codegen.cpu.prefetching import prefetch_streams
 from lockstep.compiler.codegen.cpu.transposing import crossing_axis, emit_tiles
-from lockstep.compiler.codegen.cpu.vectors import FEWEST_LANES, for_each_vector, lanes_for
+from lockstep.compiler.codegen.cpu.vectors import (
+    FEWEST_LANES,
+    for_each_overlapping_vector,
+    for_each_vector,
+    lanes_for,
+)
 from lockstep.compiler.codegen.llvm import memory
 from lockstep.compiler.codegen.llvm.builder import Value
 from lockstep.compiler.codegen.llvm.renderer import Renderer
@@ -102,7 +107,7 @@ def _emit_run(
     narrowest = min(x.tensor.dtype.itemsize for x in (kernel.target, *kernel.reads()))
     packed = LANE_BYTES // narrowest if cost_of(kernel.value) <= _LONG_CHAIN * 2 else 1
     lanes = lanes_for(axis, native, kernel.expressions(), max(registers_for(kernel.value), packed))
-    for_each_vector(scope, axis, lanes, emit_vector, span, streams=True)
+    for_each_overlapping_vector(scope, kernel, lanes, emit_vector, span)
 
 
 def _arms(kernel: LoopKernel, axis: Index) -> list[tuple[Expr, LoopKernel]]:

@@ -86,7 +86,7 @@ class _PackingContraction(Contraction):
         depth = sizes.minimum(kernel.depth.extent, DEEPEST_IN_A_TASK)
         self._panel = self.more_scratch(depth * kernel.panel * dtype.itemsize)
 
-    def panel_at(self, scope: Renderer, first_column: Value) -> Value:
+    def panels_at(self, scope: Renderer, first_column: Value) -> tuple[Value, Value]:
         function, kernel, lanes = self.function, self.kernel, self._vector.lanes
         columns = scope.size(kernel.column.extent)
         is_whole = first_column + kernel.panel <= columns
@@ -99,7 +99,7 @@ class _PackingContraction(Contraction):
                 Lanes(kernel.column, x, lanes, y) for x, y in zip(firsts, masks, strict=True)
             ]
             self._pack(staging(scope), vectors)
-        return self._panel
+        return self._panel, self._panel
 
     def _pack(self, scope: Renderer, vectors: list[Lanes]) -> None:
         kernel, ahead = self.kernel, vectors[0].first + _PANELS_AHEAD * self.kernel.panel

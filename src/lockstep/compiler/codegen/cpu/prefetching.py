@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from lockstep.compiler.codegen.llvm.builder import Value
+from lockstep.compiler.codegen.llvm.builder import Function, Operand, Value
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
@@ -66,3 +66,16 @@ def _lines_ahead(load: ex.Load, line: Index, axis: Index) -> int:
     has_gaps = strides.get(line) not in (None, 0) and axis.extent not in strides.values()
     is_short = nbytes <= _LONGEST_SHORT_LINE and sizes.high(line.extent) >= _FEWEST_LEAPS * count
     return count if has_gaps and is_short else 0
+
+
+class Lookahead:
+    """Hands out what to prefetch from `start` on, in stretches that never pass the `end`."""
+
+    def __init__(self, function: Function, start: Value, end: Value) -> None:
+        self._function, self._next, self._end = function, function.variable(start), end
+
+    def take(self, nbytes: Operand) -> Value:
+        function, start = self._function, self._next.get()
+        self._next.set(start + nbytes)
+        latest = self._end + (0 - nbytes)
+        return function.select(function.compare("ult", start, latest), start, latest)

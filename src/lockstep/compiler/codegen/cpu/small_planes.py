@@ -14,13 +14,13 @@ from lockstep.compiler.codegen.cpu.transposing import QUAD, crossing_axis
 from lockstep.compiler.codegen.cpu.ways import Way, may_be_short
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
-from lockstep.compiler.ir.sizes import Index
+from lockstep.compiler.ir.sizes import Index, Size
 from lockstep.compiler.schedule.kernels import Axes, LoopKernel, is_at_most, volume
 from lockstep.dtypes import DType
 
 _LARGEST_PLANE = 4096
 # Vectors along a line share their loads. So the more taps meet a pixel, the smaller its plane.
-_LARGEST_PLANE_BY_TAPS = {4: _LARGEST_PLANE, 9: 1024, sizes.INT64_MAX: 64}
+_LARGEST_PLANE_BY_TAPS = {4: _LARGEST_PLANE, 9: 1024, 25: 256, sizes.INT64_MAX: 64}
 # With fewer planes, lanes are idle, which only a tiny plane repays.
 _FEWEST_PLANES, _LARGEST_OF_FEW = 16, 256
 _LONGEST_STEP, _MOST_PIXELS_FOR_A_READ, _MOST_STAGED = 8, 8, 8
@@ -28,12 +28,9 @@ _MOST_CHANNELS, _FEWEST_PIXELS, _VECTORS_OF_PIXELS = 32, 16, 32
 
 
 def ways_for_small_planes(kernel: LoopKernel, lanes: int) -> Iterator[Way]:
-    """The number of planes in a run has no say, as it must not change the order of a sum."""
     if not (axes := kernel.rows[: kernel.plane_rank]):
         return
     largest = _largest_under_a_window(kernel) if kernel.folds else _largest_of_a_map(kernel, lanes)
-    if sizes.content(axes[-1].extent) < _FEWEST_PLANES:
-        largest = min(largest, _LARGEST_OF_FEW)
     moving = _moving_with(kernel, axes[-1])
     planes = list(dict.fromkeys(plane_of(x, axes) for x in moving))
     if not (largest and _can_stage(moving, planes)):
@@ -41,8 +38,17 @@ def ways_for_small_planes(kernel: LoopKernel, lanes: int) -> Iterator[Way]:
     taps = volume(kernel.folds[0].over) if kernel.folds else len(moving) - 1
     worth_staging = _MOST_PIXELS_FOR_A_READ * taps * volume(kernel.rows[len(axes) :])
     longest = functools.reduce(sizes.maximum, [*(x.length for x in planes), 1])
-    suits = sizes.clamp(sizes.minimum(largest, worth_staging) + 1 - longest, 0, 1)
+    limit = _LARGEST_OF_FEW + largest * _has_many_planes(kernel, axes[-1])
+    limit = functools.reduce(sizes.minimum, (limit, largest, worth_staging))
+    suits = sizes.clamp(limit + 1 - longest, 0, 1)
     yield suits, _builder(kernel, axes, planes, largest, vectors=1)
+
+
+def _has_many_planes(kernel: LoopKernel, axis: Index) -> Size:
+    """1 or 0. The size of a run's batch must not change the order of a sum."""
+    if any(fold.operation != "max" for fold in kernel.folds):
+        return int(sizes.content(axis.extent) >= _FEWEST_PLANES)
+    return 1 - is_at_most(axis, _FEWEST_PLANES - 1)
 
 
 def _largest_under_a_window(kernel: LoopKernel) -> int:

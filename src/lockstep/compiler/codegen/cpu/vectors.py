@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from lockstep.compiler.codegen.cpu.accesses import target_of
+from lockstep.compiler.codegen.cpu.accesses import staging, target_of
+from lockstep.compiler.codegen.cpu.masks import has_slow_masks
 from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm.builder import Value
 from lockstep.compiler.codegen.llvm.renderer import Lanes, Renderer, is_contiguous
@@ -14,6 +15,7 @@ from lockstep.compiler.ir.byte_tables import code_looked_up
 from lockstep.compiler.ir.expressions import Expr
 from lockstep.compiler.ir.sizes import Index
 from lockstep.compiler.ir.traversal import postorder
+from lockstep.compiler.schedule.kernels import LoopKernel
 
 FEWEST_LANES = 4
 # A masked tail of several registers costs little after so many whole steps.
@@ -98,6 +100,44 @@ def for_each_vector(
         whole = stop & -lanes
         emit(start, whole, masked=False)
         emit(whole, stop, masked=True)
+
+
+def for_each_overlapping_vector(
+    scope: Renderer,
+    kernel: LoopKernel,
+    lanes: int,
+    body: Callable[[Renderer, Value], None],
+    span: tuple[Value, Value] | None,
+) -> None:
+    """Likewise over a kernel's last row. Where masks are slow, the last vector moves back instead.
+
+    Some results are then stored twice, perhaps by two threads, with the same bits.
+    """
+    function, axis, extent = scope.function, kernel.rows[-1], kernel.rows[-1].extent
+    if isinstance(extent, int) and FEWEST_LANES <= extent < lanes:
+        whole = 1 << extent.bit_length() - 1
+    else:
+        whole = lanes
+    is_ragged = sizes.modulo(extent, lanes) != 0 and sizes.high(extent) >= whole
+    if not (is_ragged and has_slow_masks(target_of(scope)) and _starts_anywhere(kernel)):
+        for_each_vector(scope, axis, lanes, body, span, streams=True)
+        return
+    start, stop = span or (scope.size(0), scope.size(extent))
+    with function.when(stop >= whole), function.loop(start, stop, whole) as position:
+        first = function.minimum(position, stop - whole)
+        body(scope.across(Lanes(axis, first, whole)), first)
+    if sizes.low(extent) < whole:
+        with function.when(stop < whole), function.loop(start, stop, whole) as first:
+            mask = tail_mask(scope, first, stop, whole)
+            body(staging(scope).across(Lanes(axis, first, whole, mask)), first)
+
+
+def _starts_anywhere(kernel: LoopKernel) -> bool:
+    """Whether no index relies on a vector's start, as a quotient would, and no result is read."""
+    axis, nodes = kernel.rows[-1], postorder(kernel.expressions())
+    offsets = [x.at[0] for x in nodes if isinstance(x, ex.Load)]
+    are_affine = all(sizes.stride_along(offset, axis) is not None for offset in offsets)
+    return are_affine and all(x.tensor is not kernel.output for x in kernel.reads())
 
 
 def for_each_whole_vector(

@@ -7,12 +7,19 @@ import math
 from collections.abc import Sequence
 
 from lockstep.compiler.codegen.built import Built
-from lockstep.compiler.codegen.cpu.blocks import ROWS_FOR_A_PANEL, as_load, panel_address, panels_of
+from lockstep.compiler.codegen.cpu.blocks import (
+    ROWS_FOR_A_PANEL,
+    as_load,
+    last_panel_address,
+    panel_address,
+    panels_of,
+)
 from lockstep.compiler.codegen.cpu.contraction import Contraction, microkernel_for
 from lockstep.compiler.codegen.cpu.epilogues import Row, prefetch_epilogue, store_tile
 from lockstep.compiler.codegen.cpu.frame import Frame, positions
 from lockstep.compiler.codegen.cpu.microkernel import source_of
 from lockstep.compiler.codegen.cpu.patch_ranges import PatchRange
+from lockstep.compiler.codegen.cpu.prefetching import Lookahead
 from lockstep.compiler.codegen.cpu.transforms import transform
 from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm.builder import FLOAT, I32, POINTER, Operand, Value
@@ -186,9 +193,11 @@ class _Winograd:
         first_point = self._frame.scope.at([(kernel.point, 0)])
         first_panel = panel_address(first_point, kernel, kernel.filters, first_column)
         panel_floats, advance = self._channels * micro.width, micro.prefetch_step(function, count)
+        last_panel = last_panel_address(first_point, kernel, kernel.filters)
+        end = function.offset(last_panel, FLOAT, self._points * panel_floats)
         with function.loop(0, self._points) as point:
             panel = function.offset(first_panel, FLOAT, point * panel_floats)
-            ahead = function.variable(function.offset(panel, FLOAT, panel_floats))
+            ahead = Lookahead(function, function.offset(panel, FLOAT, panel_floats), end)
             patches = function.offset(self._patches, FLOAT, point * self._patch_plane)
             products = function.offset(self._products, FLOAT, point * self._product_plane)
             with function.loop(0, count, micro.rows) as first:
@@ -200,11 +209,10 @@ class _Winograd:
                         row,
                     )
                 sums = function.offset(products, FLOAT, first * micro.width)
-                height, prefetch = count - first, (ahead.get(), advance)
+                height, prefetch = count - first, (ahead.take(advance * self._channels), advance)
                 micro.call(
                     function, height, self._pointers, 1, self._channels, panel, sums, prefetch
                 )
-                ahead.set(ahead.get() + advance * self._channels)
 
     def _finish_tiles(self, start: Value, stop: Value, first_column: Value) -> None:
         function, width, number = self._function, self._micro.width, self._function.variable(0)

@@ -72,6 +72,8 @@ class _Axis:
         phase = step * pow(self.phase_dilation, -1, self.period) % self.period
         row = step // self.period - phase * self.phase_dilation // self.period - self.first_row
         reached = ex.equal(offset, 0) & ex.less(phase, self.phases) & ex.at_most(0, row)
+        if self.taps == 1:
+            return 0, step // self.period, reached
         return phase, row, reached
 
 
@@ -158,7 +160,11 @@ def _transposed(
     def interleaved(batch: Size, channel: Size, *position: Size) -> Expr:
         phases, rows, reached = zip(*map(_Axis.locate, axes, position), strict=True)
         source = sizes.flatten_index((channel // filters, *phases, channel % filters), layout)
-        return ex.load(sums, (batch, source, *rows), ex.all_of(reached))
+        # With a single tap, every output has a row, so lanes need no guards of their own.
+        guard = ex.all_of(x for x, axis in zip(reached, axes, strict=True) if axis.taps > 1)
+        element = ex.load(sums, (batch, source, *rows), guard)
+        single = ex.all_of(x for x, axis in zip(reached, axes, strict=True) if axis.taps == 1)
+        return ex.select(single, element, 0)
 
     shape = (image.shape[0], groups * filters, *[axis.output for axis in axes])
     return b.map(sums.dtype, shape, interleaved)

@@ -45,13 +45,12 @@ def _are_planes(kernel: LoopKernel, axes: Axes, lengths: Mapping[Tensor, Size]) 
 
 
 def _stays_in_plane(access: Load, axes: Axes, length: Size) -> bool:
-    """It cannot leave the buffer. So if the planes span that, it cannot leave its plane either."""
-    strides = [sizes.stride_along(access.at[0], axis) for axis in axes]
-    if not access.guard.indices.isdisjoint(axes):
+    """It cannot leave the buffer. So if the planes fill that, it cannot leave its plane either."""
+    spanned = sizes.stride_along(access.at[0], axes[-1])
+    if spanned is None or sizes.indices_of(spanned) or not access.guard.indices.isdisjoint(axes):
         return False
-    last_plane: Size = 0
-    for axis, stride in zip(axes, strides, strict=True):
-        if stride is None or sizes.indices_of(stride) or sizes.low(stride) < 0:
+    for axis in (x for x in reversed(axes) if x in access.indices):
+        if sizes.stride_along(access.at[0], axis) != spanned:
             return False
-        last_plane += (axis.extent - 1) * stride
-    return length - last_plane == strides[-1]
+        spanned *= axis.extent
+    return spanned == length
