@@ -169,3 +169,30 @@ def test_the_terms_of_a_softmax_have_the_bits_of_any_exponential(device):
     x[:, 0], x[:, 1] = 0, -np.inf
     y, z = run(parse(graph, last=np.array([-1])), {"x": x}, device)
     assert y.tobytes() == z.tobytes()
+
+
+@pytest.mark.parametrize("width", [5, 7, 12, 17, "W"])
+def test_lines_that_end_inside_a_vector(device, width):
+    graph = f"""(float[N, {width}] x, float[{width}] line) => (float y, float z, float peaks) {{
+        y = Add(x, line)
+        z = Pad(x, pads)
+        peaks = ReduceMax <axes = [0]> (x)
+    }}"""
+    widths = (*range(1, 19), 70, 2050) if width == "W" else [width]
+    feeds = [
+        {"x": fenced(random(9, x), at_end), "line": fenced(random(x), at_end)}
+        for x in widths
+        for at_end in (False, True)
+    ]
+    model = parse(graph, pads=np.int64([0, 2, 1, 1]), opset=17)
+    assert_matches_onnxruntime(model, feeds, device, 0, 0)
+
+
+@pytest.mark.parametrize(
+    "form", ["strides = [2, 3]", "strides = [2, 2], pads = [1, 0, 0, 1], output_padding = [1, 1]"]
+)
+@pytest.mark.parametrize("window", [(1, 1), (1, 3)])
+def test_a_transposed_convolution_of_one_tap_leaves_zeros_between(device, form, window):
+    graph = f"(float[N, 4, H, W] x) => (float y) {{ y = ConvTranspose <{form}> (x, w) }}"
+    feeds = [{"x": fenced(random(2, 4, *plane))} for plane in ((2, 2), (3, 21))]
+    assert_matches_onnxruntime(parse(graph, w=random(4, 3, *window)), feeds, device)

@@ -43,6 +43,18 @@ def test_a_scan_adds_in_one_order_for_every_device_and_shape(device, axis):
         assert_equal(runner.run({"x": x}), [np.apply_along_axis(blocked_sums, axis, x)])
 
 
+def test_threads_that_share_the_steps_of_a_scan_keep_its_order(device):
+    runner = open_model(
+        parse("(float[N, M] x) => (float y) { y = CumSum(x, zero) }", zero=0), device
+    )
+    for shape in [(23, 2047), (24, 900), (700, 45), (6200, 20), (30, 3100)]:
+        x = random(*shape) * np.float32(10) ** (3 * random(*shape, seed=1))
+        expected = np.apply_along_axis(blocked_sums, 0, x.astype(np.float64)).astype(np.float32)
+        # Which thread takes which task differs from run to run.
+        for _ in range(5):
+            assert_equal(runner.run({"x": x}), [expected])
+
+
 def test_long_scans_of_integers_and_of_products(device):
     model = parse(
         """(int32[N] x, float[N] f) => (int32 y, float p) {

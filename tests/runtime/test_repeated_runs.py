@@ -190,3 +190,31 @@ def test_a_fed_position_picks_from_a_sequence_of_equal_shapes(place):
         np.testing.assert_array_equal(session.run(None, {"x": x, "at": np.array(at)})[0], expected)
     with pytest.raises(lockstep.InvalidArgument, match=r"SequenceAt.*3 is out of range"):
         session.run(None, {"x": x, "at": np.array(3)})
+
+
+def test_repeated_runs_on_the_cpu_follow_sizes_from_data(monkeypatch):
+    graph = """(float[N, 300] x, bool[N] keep, int64 place) => (float y, float z, float first) {
+        y = Compress <axis = 0> (x, keep)
+        sums = CumSum(y, one)
+        z = CumSum(sums, one)
+        first = Gather(z, place)
+    }"""
+    session = session_on("cpu", parse(graph, one=np.array(1)))
+    stepped, results, expected = calls_to(monkeypatch, Execution, "run"), [], []
+
+    def run(count, place=0):
+        x, keep = np.sign(random(500, 300, seed=count)), np.arange(500) < count
+        results.append(session.run(None, {"x": x, "keep": keep, "place": np.array(place)}))
+        expected.append([x[:count], (z := x[:count].cumsum(1).cumsum(1)), z[place]])
+
+    for count in (40, 40, 40, 3, 17, 1, 40):
+        run(count)
+    assert len(stepped) == 2
+    with pytest.raises(lockstep.InvalidArgument, match="Gather"):
+        run(3, place=3)
+    # These outgrow the arena.
+    for count in (5, 5, 5, 500, 499, 2):
+        run(count)
+    for actual, wanted in zip(results, expected, strict=True):
+        for one, other in zip(actual, wanted, strict=True):
+            np.testing.assert_array_equal(one, other)

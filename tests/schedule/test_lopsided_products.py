@@ -219,3 +219,32 @@ def test_a_result_with_its_channels_first_is_transposed_in_blocks(device, filter
     model = parse(graph, w=whole(filters, 6, 1, 3, seed=1), bias=whole(filters, seed=2))
     feeds = [{"x": whole(*shape)} for shape in ((1, 6, 1, 3), (3, 6, 5, 9), (2, 6, 31, 101))]
     assert_matches_onnxruntime(model, feeds, device, 0, 0)
+
+
+@pytest.mark.parametrize("kind", ["float", "double", "float16"])
+def test_few_rows_of_a_fed_matrix(device, kind):
+    graph = f"({kind}[B, M, K] a, {kind}[B, K, N] b) => ({kind} y) {{ y = MatMul(a, b) }}"
+    dtype = {"float": np.float32, "double": np.float64, "float16": np.float16}[kind]
+    runner = open_model(parse(graph), device)
+    shapes = (2, 5, 600), (7, 24, 129), (13, 6, 301), (10, 32, 197), (48, 70, 3), (49, 9, 40)
+    for rows, depth, columns in (*shapes, (3, 4100, 530), (1, 40, 700)):
+        a, b = (np.sign(whole(2, *x)).astype(dtype) for x in ((rows, depth), (depth, columns)))
+        (y,) = runner.run({"a": fenced(a), "b": fenced(b)})
+        np.testing.assert_array_equal(y, (a.astype(float) @ b.astype(float)).astype(dtype))
+
+
+def test_a_batch_of_short_matrices_with_few_columns(device):
+    graph = '(float[B, M, 49] a, float[B, N, 49] b) => (float y) { y = Einsum <equation = "bik,bjk->bij"> (a, b) }'
+    shapes = (12, 10, 1), (12, 32, 4), (12, 33, 4), (12, 9, 5), (12, 32, 100), (2, 32, 100)
+    feeds = [{"a": whole(n, m, 49), "b": fenced(whole(n, x, 49, seed=1))} for n, m, x in shapes]
+    assert_matches_onnxruntime(parse(graph), feeds, device, 0, 0)
+
+
+@pytest.mark.parametrize("form", ["strides = [2, 3]", "strides = [2, 2], pads = [0, 0, 3, 3]"])
+@pytest.mark.parametrize("groups", [1, 4])
+def test_a_lone_pointwise_convolution_with_a_stride(device, form, groups):
+    graph = f"(float[N, 24, H, W] x) => (float y) {{ y = Conv <group = {groups}, {form}> (x, w) }}"
+    model = parse(graph, w=whole(24, 24 // groups, 1, 1, seed=1))
+    assert "subsample_first" in rules_for(model, "cpu")
+    feeds = [{"x": fenced(whole(2, 24, *plane))} for plane in ((1, 1), (8, 9), (41, 50))]
+    assert_matches_onnxruntime(model, feeds, device, 0, 0)

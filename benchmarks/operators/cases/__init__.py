@@ -13,12 +13,13 @@ from benchmarks.operators.cases import (
     quantized,
     reducing,
     selecting,
+    small_axes,
     vision,
 )
 
 FAMILIES = (
     *(elementwise, moving, reducing, selecting, vision, products, quantized, control, classical),
-    *(other_shapes, other_types, other_data, other_forms),
+    *(other_shapes, other_types, other_data, other_forms, small_axes),
 )
 CASES = {case.name: case for module in FAMILIES for case in module.cases()}
 

@@ -26,6 +26,7 @@ _DEEPEST_ALONE, _WIDEST_ALONE, _DEEPEST_IF_WIDE = 48, 8, 16
 _LONGEST_STRIDE, _MOST_LINES_OF_A_FILTER, _SHORTEST_LINE = 2, 448, 12
 # A filter of an image, such as a blur, takes and gives at most so many channels.
 _MOST_COLOURS = 4
+_TINY_GROUP = 8
 # In a shorter sum or with fewer filters, two changes of layout take as long as the products.
 _DEEPEST_ON_PLANES, _WIDEST_ON_PLANES, _FEWEST_PIXELS = 128, 64, 256
 # More fill the vectors of the usual kernel, whose epilogue interleaves them at no cost.
@@ -57,7 +58,8 @@ def as_window(step: prim.Conv, drafts: Drafts) -> list[prim.Compute] | None:
     sample, output, *position = loop_indices(step.output.shape)
     tap = loop_indices((depth, *window), "r")
     pixel = _pixel_under(step, sample, output // width, tuple(position), tap)
-    if depth > _DEEPEST_IN_ANY_LAYOUT and not is_planar:
+    on_cpu = isinstance(drafts.target, CpuTarget)
+    if on_cpu and depth > _DEEPEST_IN_ANY_LAYOUT and not is_planar:
         pixel = inline_channels_last(pixel, step.image, drafts, step.origins)
     product = pixel * step.weights[output, *tap]
     extents = (depth, *window)
@@ -213,9 +215,16 @@ def _suits_planes(step: prim.Conv, width: int, depth: int) -> bool:
     return width <= _WIDEST_ALONE and depth <= _DEEPEST_IF_WIDE
 
 
+def _has_tiny_groups(step: prim.Conv, width: int, depth: int) -> bool:
+    """Whether it is pointwise, with groups that would fill a small corner of a GPU's tile."""
+    return set(step.weights.shape[2:]) == {1} and 0 < width <= _TINY_GROUP and depth <= _TINY_GROUP
+
+
 def _is_thin(step: prim.Conv, width: int, depth: int, target: Target) -> bool:
     if 0 < width <= _MOST_COLOURS and depth <= _MOST_COLOURS:
         return True
-    if not isinstance(target, CpuTarget) or step.groups == 1:
+    if step.groups == 1:
         return False
+    if not isinstance(target, CpuTarget):
+        return _has_tiny_groups(step, width, depth)
     return depth <= width and lanes_of(target, DType.FLOAT32) % width == 0

@@ -22,7 +22,7 @@ from lockstep.compiler.codegen.llvm.folds import at_position, loop_nest
 from lockstep.compiler.codegen.llvm.renderer import Lanes, Renderer
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes, traversal
-from lockstep.compiler.ir.sizes import Index, Symbol
+from lockstep.compiler.ir.sizes import Symbol
 from lockstep.compiler.schedule.cpu.products import (
     DEEPEST_IN_A_TASK,
     is_packed_in_tasks,
@@ -38,7 +38,7 @@ from lockstep.compiler.schedule.kernels import (
 )
 
 # A task reads so many lines of the matrix at once, and so many columns of each.
-_LINES, _SPAN = 8, 1024
+_LINES, _SPAN, _SHORTEST_SPAN = 8, 1024, 256
 _PANELS_AHEAD = 2
 
 
@@ -125,9 +125,12 @@ class _AcrossColumns:
 
     def build(self) -> Built:
         frame, function, kernel = self._frame, self._function, self._kernel
-        piece = Index("piece", sizes.ceil_divide(kernel.column.extent, _SPAN))
-        with frame.tasks_over((*kernel.batch, piece)) as (task, _):
-            span = frame.span(task.size(piece), _SPAN, kernel.column)
+        columns = kernel.column.extent
+        pieces = sizes.maximum(
+            sizes.ceil_divide(columns, _SPAN), sizes.minimum(columns // _SHORTEST_SPAN, 2)
+        )
+        with frame.tasks_over(kernel.batch, pieces) as (task, [piece]):
+            span = frame.share(piece, pieces, columns, self._lanes)
             depth = task.size(kernel.depth.extent)
             zeros = function.constant(DOUBLE.times(self._lanes), 0)
             with (

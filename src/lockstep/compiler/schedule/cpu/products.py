@@ -47,7 +47,7 @@ _AVX512, _AVX2 = ("avx512bw",), ("avx2",)
 _FEW_ROWS_ALONG, _FEW_ROWS_ACROSS = 8, 4
 # Padding so few columns to a panel takes more rows to pay.
 _FEW_COLUMNS_ALONG, _ROWS_FOR_FEW_COLUMNS = 4, 32
-_ROWS_IN_A_TASK, DEEPEST_IN_A_TASK = 48, 1024
+_ROWS_IN_A_TASK, DEEPEST_IN_A_TASK = 48, 4096
 # In pixels of the result, and in channels. A shallow tap takes no longer than its test.
 _WIDE_PADDING, _DEEP_TAP = 3, 32
 _STREAMED_TYPES = (DType.FLOAT32, DType.FLOAT64, DType.FLOAT16)
@@ -189,6 +189,10 @@ def is_streamed(kernel: MatVecKernel, offset: Size) -> Size:
     if sizes.stride_along(offset, kernel.depth) == 1:
         has_many_columns = 1 - is_at_most(kernel.column, _FEW_COLUMNS_ALONG)
         is_worth_it *= sizes.maximum(has_many_columns, has_many_rows(kernel, _ROWS_FOR_FEW_COLUMNS))
+    else:
+        is_worth_it = sizes.maximum(
+            is_worth_it, has_many_rows(kernel, 1) * is_packed_in_tasks(kernel, offset)
+        )
     if not isinstance(columns, int):
         is_worth_it *= sizes.clamp(columns - 1, 0, 1)
     return 1 - is_worth_it

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from lockstep.compiler.codegen.cuda.geometry import choose_by
+from lockstep.compiler.codegen.cuda.geometry import choose_by, exceeds
 from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.cuda.tensor_cores.estimates import costs_of, microseconds
 from lockstep.compiler.codegen.cuda.tensor_cores.products import reads_as_stored, terms_of_a_block
@@ -25,6 +25,8 @@ _WORTH_A_CHANGE = 0.03
 _LEAST_WORK, _MOST_WORK = 1 << 22, 1 << 36
 _COUNTS = np.unique([(4 + step) << octave >> 2 for octave in range(24) for step in range(4)])
 _FEWEST_ROWS = 16
+# A batch of short matrices has as many rows as a tall one, whose tiles it would not fill.
+_FEW_MATRICES, _MANY_MATRICES, _SHORT_MATRIX = 8, 96, 32
 
 
 def choose_tiles(
@@ -34,7 +36,8 @@ def choose_tiles(
     problem = problem_of(kernel, are_matrices)
     batch, rows = volume(kernel.batch), _rows_to_plan_for(kernel)
     tiles = tiles_for(problem, request.target)
-    if not (isinstance(batch, int) or isinstance(rows, int)):
+    are_both_free = not (isinstance(batch, int) or isinstance(rows, int))
+    if are_both_free:
         # Many short matrices would need far more scratch memory than their rows tell.
         tiles = [tile for tile in tiles if tile.parts == 1]
     batches, lengths = _typical_sizes(batch, rows, problem)
@@ -49,7 +52,22 @@ def choose_tiles(
     losses[[tile.parts > 1 for tile in tiles], -1] = np.inf
     ranges = _ranges(losses, _best_few(losses, _WORTH_A_TILE[kernel.kind]))
     limits = [(int(batches[last] * lengths[last]), tiles[tile]) for last, tile in ranges]
-    return choose_by(batch * rows, limits[:-1], limits[-1][1])
+    choices = choose_by(batch * rows, limits[:-1], limits[-1][1])
+    if not are_both_free:
+        return choices
+    typical = np.array([_MANY_MATRICES]), np.array([_SHORT_MATRIX])
+    short = min(tiles, key=lambda x: microseconds(x, problem, target, costs, *typical)[0])
+    is_short = exceeds(batch, _FEW_MATRICES) * (1 - exceeds(rows, _SHORT_MATRIX))
+    return _overruled(choices, short, is_short)
+
+
+def _overruled(
+    choices: list[tuple[Size, Tile]], tile: Tile, holds: Size
+) -> list[tuple[Size, Tile]]:
+    """The choices, except that it is this tile where `holds` is 1."""
+    factors = {other: chosen * (1 - holds) for chosen, other in choices}
+    factors[tile] = factors.get(tile, 0) + holds
+    return [(chosen, other) for other, chosen in factors.items()]
 
 
 def _rows_to_plan_for(kernel: ContractionKernel) -> Size:
