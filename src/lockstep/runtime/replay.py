@@ -26,6 +26,7 @@ from lockstep.runtime.replanning import ReplannedSteps
 from lockstep.runtime.segments import SegmentState
 from lockstep.runtime.tensors import GpuTensor, Tensor
 from lockstep.runtime.values import Value
+from lockstep.runtime.workspace import Workspace
 
 
 @dataclass(slots=True)
@@ -150,6 +151,8 @@ class Replay:
         for number, value in zip(results, outputs, strict=True):
             if is_bound or value.owner is not None:
                 self._kept[number] = _without_array(value)
+        self._mapped = _mapped_sizes(path, workspace, {*results, *aliases.values()})
+        self._kept |= self._mapped
         self._passed_on = {*aliases.values(), *results}
         self._results = dict.fromkeys(() if is_bound else results)
         self._host = host = HostStages(execution)
@@ -417,7 +420,11 @@ class Replay:
         if isinstance(array := arrays.get(number), np.ndarray):
             return array
         value = self._kept[number]
-        return self.workspace.download([value])[0] if value.host is None else value.host
+        if value.host is None:
+            return self.workspace.download([value])[0]
+        if number in self._mapped:
+            self.workspace.wait()
+        return value.host
 
 
 def native_launch(state: SegmentState) -> NativeStage:
@@ -458,6 +465,25 @@ def _follow(
         yield from _follow(execution, taken := step.blocks[0 if outcome else 1], aliases)
         for result, number in zip(step.results, taken.outputs, strict=True):
             aliases[result.value] = aliases.get(number, number)
+
+
+def _mapped_sizes(
+    path: Sequence[_Followed | None], workspace: Workspace, passed_on: Collection[int]
+) -> dict[int, Value]:
+    """Memory of the host for the sizes that only it reads, which spares a GPU a copy."""
+    if workspace.uses_host_memory or not all(isinstance(x, SegmentState | _Reading) for x in path):
+        return {}
+    segments = [x.segment for x in path if isinstance(x, SegmentState)]
+    # A scatter would cross the bus for each of its updates.
+    plain = [x for x in segments if all(launch.kind != "scatter" for launch in x.launches)]
+    made = {x.value for segment in plain for x in segment.outputs}
+    private = made.difference(passed_on, (x for segment in segments for x, _ in segment.inputs))
+    mapped = {}
+    for step in (x.step for x in path if isinstance(x, _Reading) and x.step.source in private):
+        record, address = workspace.shared_words(len(step.symbols))
+        sizes = np.frombuffer(record, np.int64)
+        mapped[step.source] = Value(sizes.shape, DType.INT64, sizes, address, record)
+    return mapped
 
 
 def _only_checks(step: _Followed | None) -> bool:
