@@ -184,6 +184,7 @@ def test_neighbouring_columns_that_share_their_indices_apply_in_order(device, pa
         ((900, 64), 4200, "add"),
         ((17_001, 63), 4400, "add"),
         ((3001, 1), 270_001, "max"),
+        ((34_001, 63), 17_000, "add"),
         ((9, 70), 1900, "add"),
     ],
 )
@@ -222,6 +223,7 @@ def test_many_rows_with_indices_of_their_own_apply_in_order(device, axis):
         ((2, 3), 9000, 1500),
         ((1, 2), 700, 2047),
         ((1, 7), 5000, 4500),
+        ((8, 8), 9000, 8500),
         ((13, 41), 2400, 20),
     ]:
         x, new = (random(*np.insert(rows, axis, n)) for n in (slots, count))

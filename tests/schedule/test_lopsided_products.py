@@ -234,7 +234,9 @@ def test_few_rows_of_a_fed_matrix(device, kind):
 
 
 def test_a_batch_of_short_matrices_with_few_columns(device):
-    graph = '(float[B, M, 49] a, float[B, N, 49] b) => (float y) { y = Einsum <equation = "bik,bjk->bij"> (a, b) }'
+    graph = """(float[B, M, 49] a, float[B, N, 49] b) => (float y) {
+        y = Einsum <equation = "bik,bjk->bij"> (a, b)
+    }"""
     shapes = (12, 10, 1), (12, 32, 4), (12, 33, 4), (12, 9, 5), (12, 32, 100), (2, 32, 100)
     feeds = [{"a": whole(n, m, 49), "b": fenced(whole(n, x, 49, seed=1))} for n, m, x in shapes]
     assert_matches_onnxruntime(parse(graph), feeds, device, 0, 0)

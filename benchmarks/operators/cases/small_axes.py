@@ -1,7 +1,16 @@
 """Many small planes, lines that end inside a vector, and products with few rows."""
 
 from benchmarks.operators.case import single
-from benchmarks.operators.operands import boxes, filled, image, mask, normal, weights
+from benchmarks.operators.operands import (
+    boxes,
+    filled,
+    image,
+    integers,
+    mask,
+    normal,
+    uniform,
+    weights,
+)
 
 
 def cases():
@@ -48,6 +57,9 @@ def _products():
 
 def _others():
     yield single("Compress", normal(96, 16, 56), mask(96, share=0.6), axis=0)
+    for shape in ((16, 20000, 7), (112, 20000)):
+        inputs = uniform(*shape), integers(*shape, below=shape[1]), uniform(*shape)
+        yield single("ScatterElements", *inputs, axis=1, reduction="add")
     regions = boxes(100, side=40, smallest=1, largest=39), filled(100, value=0)
     for channels in (3, 8):
         x = image(1, channels, 40, 40)

@@ -11,6 +11,7 @@ from lockstep.compiler.codegen.cpu.columns import emit_columns, irregular_loads
 from lockstep.compiler.codegen.cpu.frame import Frame
 from lockstep.compiler.codegen.cpu.interiors import emit_with_interior
 from lockstep.compiler.codegen.cpu.joins import Arms, copied_stretches, emit_blocks
+from lockstep.compiler.codegen.cpu.masks import has_slow_masks
 from lockstep.compiler.codegen.cpu.pieces import joined_pieces_of, merged_pieces_of, pieces_of
 from lockstep.compiler.codegen.cpu.prefetching import prefetch_streams
 from lockstep.compiler.codegen.cpu.transposing import crossing_axis, emit_tiles
@@ -46,7 +47,10 @@ _LONG_CHAIN = 12
 def emit_map(frame: Frame, kernel: LoopKernel) -> None:
     last = kernel.rows[-1]
     arms, tiled = _arms(kernel, last), crossing_axis(kernel, frame.lanes)
-    has_long_tiled_lines = tiled is not None and sizes.high(last.extent) > _SPAN
+    # Padding cuts a line that is long or free only where masks are slow.
+    cuts_padding = sizes.high(last.extent) <= _SPAN or (
+        tiled is None and has_slow_masks(frame.target)
+    )
 
     def emit_arms(scope: Renderer, stretch: tuple[Value, Value] | None = None) -> None:
         for condition, arm in arms:
@@ -55,7 +59,7 @@ def emit_map(frame: Frame, kernel: LoopKernel) -> None:
 
     if _has_short_tuples(kernel):
         _emit_tuples(frame, kernel)
-    elif pieces := joined_pieces_of(kernel) if has_long_tiled_lines else pieces_of(kernel):
+    elif pieces := pieces_of(kernel) if cuts_padding else joined_pieces_of(kernel):
         _emit_pieces(frame, pieces, last.extent)
     elif len(arms) == 1 and tiled is not None:
         emit_tiles(frame, kernel, tiled)

@@ -18,9 +18,11 @@ from lockstep.compiler.ir.sizes import Index, Size
 from lockstep.compiler.schedule.kernels import Axes, LoopKernel, is_at_most, volume
 from lockstep.dtypes import DType
 
-_LARGEST_PLANE = 4096
+_LARGEST_PLANE, _TINY_PLANE = 4096, 64
 # Vectors along a line share their loads. So the more taps meet a pixel, the smaller its plane.
-_LARGEST_PLANE_BY_TAPS = {4: _LARGEST_PLANE, 9: 1024, 25: 256, sizes.INT64_MAX: 64}
+_LARGEST_BY_TAPS = {4: _LARGEST_PLANE, 9: 1024, 25: 256}
+# Such wide vectors have cheap masks, and their planes outgrow the first-level cache sooner.
+_WIDE_LANES, _LARGEST_BY_TAPS_IF_WIDE = 16, {4: 512, 9: 128}
 # With fewer planes, lanes are idle, which only a tiny plane repays.
 _FEWEST_PLANES, _LARGEST_OF_FEW = 16, 256
 _LONGEST_STEP, _MOST_PIXELS_FOR_A_READ, _MOST_STAGED = 8, 8, 8
@@ -30,7 +32,7 @@ _MOST_CHANNELS, _FEWEST_PIXELS, _VECTORS_OF_PIXELS = 32, 16, 32
 def ways_for_small_planes(kernel: LoopKernel, lanes: int) -> Iterator[Way]:
     if not (axes := kernel.rows[: kernel.plane_rank]):
         return
-    largest = _largest_under_a_window(kernel) if kernel.folds else _largest_of_a_map(kernel, lanes)
+    largest = (_largest_under_a_window if kernel.folds else _largest_of_a_map)(kernel, lanes)
     moving = _moving_with(kernel, axes[-1])
     planes = list(dict.fromkeys(plane_of(x, axes) for x in moving))
     if not (largest and _can_stage(moving, planes)):
@@ -51,7 +53,7 @@ def _has_many_planes(kernel: LoopKernel, axis: Index) -> Size:
     return 1 - is_at_most(axis, _FEWEST_PLANES - 1)
 
 
-def _largest_under_a_window(kernel: LoopKernel) -> int:
+def _largest_under_a_window(kernel: LoopKernel, lanes: int) -> int:
     """Zero, unless the window slides along the lines in memory."""
     column = kernel.rows[-1]
     if (window := window_moving_with(kernel, column)) is None:
@@ -64,7 +66,12 @@ def _largest_under_a_window(kernel: LoopKernel) -> int:
     if not (0 < stride <= _LONGEST_STEP and 0 < dilation <= _LONGEST_STEP):
         return 0
     taps = sizes.high(volume(window.fold.over)) / stride ** len(window.fold.over)
-    return next(largest for most, largest in _LARGEST_PLANE_BY_TAPS.items() if taps <= most)
+    return _largest_for(taps, lanes)
+
+
+def _largest_for(taps: float, lanes: int) -> int:
+    by_taps = _LARGEST_BY_TAPS_IF_WIDE if lanes >= _WIDE_LANES else _LARGEST_BY_TAPS
+    return next((largest for most, largest in by_taps.items() if taps <= most), _TINY_PLANE)
 
 
 def _largest_of_a_map(kernel: LoopKernel, lanes: int) -> int:
@@ -72,15 +79,17 @@ def _largest_of_a_map(kernel: LoopKernel, lanes: int) -> int:
     if len(kernel.rows) < kernel.plane_rank + 2 or crossing_axis(kernel, lanes) is not None:
         return 0
     loads = _moving_with(kernel, kernel.rows[kernel.plane_rank - 1])
-    picks = any(sizes.stride_along(x.at[0], kernel.rows[-1]) not in (0, 1) for x in loads)
-    return _LARGEST_PLANE if picks else 0
+    strides = {sizes.stride_along(x.at[0], kernel.rows[-1]) for x in loads}
+    if None in strides:
+        return _LARGEST_PLANE
+    return _largest_for(1, lanes) if strides - {0, 1} else 0
 
 
 def ways_for_few_channels(kernel: LoopKernel, lanes: int) -> Iterator[Way]:
     """A transposition's square tiles would be mostly masked."""
     if kernel.folds or kernel.inner or not kernel.rows:
         return
-    if (crossing := crossing_axis(kernel, lanes)) is None:
+    if (crossing := crossing_axis(kernel, lanes, shortest=QUAD + 1)) is None:
         return
     for channel, pixel in ((crossing, kernel.rows[-1]), (kernel.rows[-1], crossing)):
         is_ragged = isinstance(channel.extent, int) and channel.extent % lanes != 0

@@ -70,10 +70,14 @@ def transpose_in_place(function: Function, tile: Value, row: llvm.Type) -> None:
         function.store(column, tile, start)
 
 
-def crossing_axis(kernel: LoopKernel, side: int) -> Index | None:
-    """An outer axis along which some loads are contiguous that are far apart along the last."""
+def crossing_axis(kernel: LoopKernel, side: int, shortest: int | None = None) -> Index | None:
+    """An outer axis along which some loads are contiguous that are far apart along the last.
+
+    Both are at least `shortest` long, by default over half a tile's side.
+    """
     *outer, last = kernel.rows
-    long = [x for x in outer if 2 * min(sizes.high(x.extent), sizes.high(last.extent)) > side]
+    shortest = shortest or side // 2 + 1
+    long = [x for x in outer if min(sizes.high(x.extent), sizes.high(last.extent)) >= shortest]
     return next((axis for axis in long if _crossing_loads(kernel, axis, side)), None)
 
 

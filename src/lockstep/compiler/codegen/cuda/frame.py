@@ -35,7 +35,7 @@ class Frame:
         runs_beside: bool = False,
     ) -> None:
         template, self._request, self.threads = request.template, request, threads
-        self._module, self._dynamic_shared_bytes = llvm.Module(), 0
+        self._module, self._static_shared_bytes, self._dynamic_shared_bytes = llvm.Module(), 0, 0
         types = [POINTER] * len(template.buffers) + [I64] * len(template.sizes) + [POINTER, I64]
         types += [I64] * is_pass
         self.function = self._module.function(PLACEHOLDER, llvm.VOID, types, gpu_threads=threads)
@@ -130,12 +130,15 @@ class Frame:
     def shared(self, element: Type, count: int) -> Value:
         """An array in shared memory, in which a boolean takes a byte.
 
-        One array may be too large for static memory. The launch then asks for it.
+        One array may be too large for what is left of static memory. The launch then asks for it.
         """
         element = element if element.bits > 1 else llvm.I8
         name = f"@shared{len(self._module.declarations)}"
         definition = f"internal addrspace(3) global [{count} x {element}] undef"
-        if (nbytes := count * element.lanes * element.bits // 8) > _MOST_STATIC_SHARED_BYTES:
+        nbytes = count * element.lanes * element.bits // 8
+        if self._static_shared_bytes + nbytes <= _MOST_STATIC_SHARED_BYTES:
+            self._static_shared_bytes += nbytes
+        else:
             assert not self._dynamic_shared_bytes
             self._dynamic_shared_bytes = nbytes
             definition = f"external addrspace(3) global [0 x {element}]"

@@ -38,6 +38,8 @@ from lockstep.compiler.schedule.kernels import (
 
 # Loops up to so long are left to one thread: across rows, and along them.
 _SHORT_ACROSS, _SHORT_ALONG = 32, 8
+# Most threads leave a ragged window well before its bound.
+_SHORT_RAGGED = 100
 _MOST_UNROLLED_TAPS = 25
 # Small blocks spread a small tensor over more multiprocessors.
 _FOLDING_THREADS = 128
@@ -68,7 +70,10 @@ def _has_windows_for_all_threads(request: Request, kernel: LoopKernel) -> Size:
     if kernel.inner or not kernel.across_rows or not has_window:
         return 0
     threads = volume(_with_rows_in_vectors(request, kernel)[0].rows)
-    return exceeds(threads, _ENOUGH_THREADS * request.target.multiprocessors)
+    are_enough = exceeds(threads, _ENOUGH_THREADS * request.target.multiprocessors)
+    if not any(map(limits_from_data, kernel.folds)):
+        return are_enough
+    return sizes.maximum(are_enough, 1 - exceeds(longest_loop(kernel), _SHORT_RAGGED))
 
 
 def build_plain_sums(request: Request, kernel: ContractionKernel, chosen: Size) -> Built:

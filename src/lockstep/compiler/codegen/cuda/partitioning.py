@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cuda.bitonic import count_less
 from lockstep.compiler.codegen.cuda.frame import Frame
-from lockstep.compiler.codegen.cuda.geometry import none_is_positive
+from lockstep.compiler.codegen.cuda.geometry import exceeds, none_is_positive
 from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.cuda.rounds import Entry, Rounds
 from lockstep.compiler.codegen.cuda.targets import in_memory_order
@@ -27,14 +27,15 @@ from lockstep.dtypes import DType
 # Two blocks share a multiprocessor, and fill each other's waits.
 _THREADS, _REGISTERS = 1024, 32
 # A chunk's updates, a batch's entries and the targets that a block keeps are equally many.
-_CHUNK_BITS, _BUCKET_BITS = 12, 8
-_CHUNK, _BUCKETS = 1 << _CHUNK_BITS, 1 << _BUCKET_BITS
+_CHUNK_BITS = 12
+_CHUNK = 1 << _CHUNK_BITS
+# Few buckets are one wave of blocks. Many take more shared memory than small cards have.
+_FEW_BUCKETS, _MANY_BUCKETS, _ROOM_FOR_MANY = 256, 1024, 160 << 10
 # Targets are dealt to the buckets by sectors of 32 bytes.
 _SECTOR_BITS = 3
 # A record has the start of a bucket's segment in its chunk, above the segment's length.
 _LENGTH_BITS = 16
 _ENTRY_BYTES, _RECORD_BYTES = 8, 4
-_CHUNK_BYTES = _CHUNK * _ENTRY_BYTES + _BUCKETS * _RECORD_BYTES
 # A sort is faster for fewer updates, for sparser ones, and for more crowded ones.
 _FEWEST_UPDATES, _MOST_TARGETS_FOR_AN_UPDATE, _MOST_UPDATES_FOR_A_TARGET = 1 << 18, 4, 32
 # The sort reads columns slowly.
@@ -55,12 +56,28 @@ def suits_partitioning(kernel: ScatterKernel) -> Size:
         sizes.minimum(_FEWEST_UPDATES - updates, sparse),
         targets - _MOST_TARGETS_FOR_AN_UPDATE * updates,
         updates - most * targets,
-        targets - _MOST_SWEEPS * _BUCKETS * _CHUNK,
+        targets - _MOST_SWEEPS * _FEW_BUCKETS * _CHUNK,
     )
 
 
 def build_partitioning(request: Request, kernel: ScatterKernel, chosen: Size) -> list[Built]:
-    return [_Partition(request, kernel).build(chosen), _Application(request, kernel).build(chosen)]
+    takes_many: Size = 0
+    if request.target.shared_memory >= _ROOM_FOR_MANY:
+        few, many = (_batches(kernel, x) for x in (_FEW_BUCKETS, _MANY_BUCKETS))
+        takes_many = exceeds(few - many, 0)
+    ways = [(chosen * (1 - takes_many), _FEW_BUCKETS), (chosen * takes_many, _MANY_BUCKETS)]
+    return [
+        kind(request, kernel, buckets).build(runs)
+        for runs, buckets in ways
+        if runs != 0
+        for kind in (_Partition, _Application)
+    ]
+
+
+def _batches(kernel: ScatterKernel, buckets: int) -> Size:
+    """Of all blocks together, if the updates spread evenly."""
+    counts = kernel.elements.extent, volume(kernel.axes)
+    return buckets * sizes.product(sizes.ceil_divide(x, buckets * _CHUNK) for x in counts)
 
 
 class _Pass:
@@ -69,16 +86,18 @@ class _Pass:
     An entry is its target's number within the bucket, its position in the chunk, and its value.
     """
 
-    def __init__(self, request: Request, kernel: ScatterKernel) -> None:
+    def __init__(self, request: Request, kernel: ScatterKernel, buckets: int) -> None:
         self._frame = frame = Frame(request, _THREADS, is_pass=True)
         self._kernel, self._function = kernel, frame.function
         frame.function.allow_registers(_REGISTERS)
+        self._buckets, self._bucket_bits = buckets, buckets.bit_length() - 1
+        self._chunk_bytes = _CHUNK * _ENTRY_BYTES + buckets * _RECORD_BYTES
         self._chunks = sizes.ceil_divide(volume(kernel.axes), _CHUNK)
         self._thread = frame.function.convert("trunc", frame.thread, I32)
         self._places = [self._thread + first for first in range(0, _CHUNK, _THREADS)]
 
     def _entries_of(self, chunk: Value) -> Value:
-        return self._frame.scratch + chunk * _CHUNK_BYTES
+        return self._frame.scratch + chunk * self._chunk_bytes
 
     def _records_of(self, chunk: Value) -> Value:
         return self._entries_of(chunk) + _CHUNK * _ENTRY_BYTES
@@ -99,10 +118,10 @@ class _Partition(_Pass):
 
     def build(self, chosen: Size) -> Built:
         frame, function = self._frame, self._function
-        counts, staged = frame.shared(I32, _BUCKETS), frame.shared(I64, _CHUNK)
+        counts, staged = frame.shared(I32, self._buckets), frame.shared(I64, _CHUNK)
         with frame.pieces(self._chunks) as chunk:
             updates = [self._update(chunk, place) for place in self._places]
-            with function.when(self._thread < _BUCKETS):
+            with function.when(self._thread < self._buckets):
                 function.store(function.constant(I32, 0), counts, self._thread)
             frame.barrier()
             ranks = [self._rank(update, counts) for update in updates]
@@ -116,7 +135,7 @@ class _Partition(_Pass):
             frame.barrier()
             for place in self._places:
                 function.store(function.load(I64, staged, place), self._entries_of(chunk), place)
-        return frame.built(self._chunks * chosen, scratch=self._chunks * _CHUNK_BYTES * chosen)
+        return frame.built(self._chunks * chosen, scratch=self._chunks * self._chunk_bytes * chosen)
 
     def _update(self, chunk: Value, place: Value) -> _Update:
         """One past the end repeats the last, so that no branch keeps loads from overlapping."""
@@ -127,11 +146,11 @@ class _Partition(_Pass):
         point = at_position(self._frame.scope, axes, function.minimum(position, count - 1))
         target = function.convert("trunc", point.size(kernel.target.at[0]), I32)
         sector, within = target >> _SECTOR_BITS, target % (1 << _SECTOR_BITS)
-        number = (sector >> _BUCKET_BITS) << _SECTOR_BITS | within
+        number = (sector >> self._bucket_bits) << _SECTOR_BITS | within
         bits = function.convert("bitcast", point.value(kernel.value), I32)
         return _Update(
             is_applied=point.value(kernel.target.guard) & (position < count),
-            bucket=sector % _BUCKETS,
+            bucket=sector % self._buckets,
             entry=self._wide(number << _CHUNK_BITS | place) << 32 | self._wide(bits),
         )
 
@@ -143,10 +162,10 @@ class _Partition(_Pass):
     def _turn_into_starts(self, counts: Value, chunk: Value) -> None:
         function, thread = self._function, self._thread
         count = function.variable(function.constant(I32, 0))
-        with function.when(thread < _BUCKETS):
+        with function.when(thread < self._buckets):
             count.set(function.load(I32, counts, thread))
         start, _ = self._frame.block_prefix_sum(count.get())
-        with function.when(thread < _BUCKETS):
+        with function.when(thread < self._buckets):
             function.store(start, counts, thread)
             function.store(start << _LENGTH_BITS | count.get(), self._records_of(chunk), thread)
 
@@ -154,21 +173,28 @@ class _Partition(_Pass):
 class _Application(_Pass):
     """A batch is a bucket's segments of as many successive chunks as fit into the registers."""
 
-    def __init__(self, request: Request, kernel: ScatterKernel) -> None:
-        super().__init__(request, kernel)
+    def __init__(self, request: Request, kernel: ScatterKernel, buckets: int) -> None:
+        super().__init__(request, kernel, buckets)
         shared = self._frame.shared
         self._totals = shared(FLOAT, _CHUNK)
-        assert kernel.operation is not None
-        self._rounds = Rounds(self._frame, kernel.operation, self._totals, _CHUNK, is_short=True)
         # For each chunk of a window: where its segment ends in the batch, and lies beside that.
-        self._ends, self._shifts = shared(I32, _BUCKETS), shared(I32, _BUCKETS)
+        self._ends, self._shifts = shared(I32, self._buckets), shared(I32, self._buckets)
+        assert kernel.operation is not None
+        self._rounds = Rounds(
+            self._frame,
+            kernel.operation,
+            self._totals,
+            _CHUNK,
+            is_short=True,
+            order_bits=_CHUNK_BITS + self._bucket_bits,
+        )
 
     def build(self, chosen: Size) -> Built:
         frame, function, elements = self._frame, self._function, self._kernel.elements.extent
-        pieces = sizes.ceil_divide(elements, _BUCKETS * _CHUNK) * _BUCKETS
+        pieces = sizes.ceil_divide(elements, self._buckets * _CHUNK) * self._buckets
         output = frame.scope.buffers[self._kernel.output]
         with frame.pieces(pieces) as piece:
-            bucket, sweep = piece % _BUCKETS, piece // _BUCKETS
+            bucket, sweep = piece % self._buckets, piece // self._buckets
             for place in self._places:
                 with function.when((at := self._offset(piece, place)) < frame.scope.size(elements)):
                     function.store(function.load(FLOAT, output, at), self._totals, place)
@@ -186,8 +212,8 @@ class _Application(_Pass):
 
     def _offset(self, piece: Value, place: Value) -> Value:
         """That in the output of a target that the block keeps."""
-        number = piece // _BUCKETS * _CHUNK + self._wide(place)
-        sector = (number >> _SECTOR_BITS) * _BUCKETS + piece % _BUCKETS
+        number = piece // self._buckets * _CHUNK + self._wide(place)
+        sector = (number >> _SECTOR_BITS) * self._buckets + piece % self._buckets
         return sector << _SECTOR_BITS | number % (1 << _SECTOR_BITS)
 
     def _apply_batch(self, bucket: Value, sweep: Value, first: Value) -> Value:
@@ -205,17 +231,19 @@ class _Application(_Pass):
     def _open_window(self, bucket: Value, first: Value) -> None:
         function, thread = self._function, self._thread
         chunk, record = first + self._wide(thread), function.variable(function.constant(I32, 0))
-        with function.when((thread < _BUCKETS) & (chunk < self._frame.scope.size(self._chunks))):
+        with function.when(
+            (thread < self._buckets) & (chunk < self._frame.scope.size(self._chunks))
+        ):
             record.set(function.load(I32, self._records_of(chunk), bucket))
         length = record.get() % (1 << _LENGTH_BITS)
         before, _ = self._frame.block_prefix_sum(length)
-        with function.when(thread < _BUCKETS):
+        with function.when(thread < self._buckets):
             function.store(before + length, self._ends, thread)
             function.store((record.get() >> _LENGTH_BITS) - before, self._shifts, thread)
 
     def _segments_ending_by(self, place: Value) -> Value:
         """It never counts the window's last segment."""
-        return count_less(self._function, self._ends, _BUCKETS, place + 1)
+        return count_less(self._function, self._ends, self._buckets, place + 1)
 
     def _entry(self, first: Value, sweep: Value, place: Value, count: Value) -> Entry:
         """One past the `count` reads the window's first, so that no branch separates the loads."""

@@ -17,15 +17,14 @@ from lockstep.compiler.codegen.llvm.builder import FLOAT, I32, I64, Value, Varia
 from lockstep.compiler.codegen.llvm.memory import atomic
 from lockstep.dtypes import DType
 
-_ORDER_BITS = 20
-_LAST, _MOST_ROUNDS = (1 << _ORDER_BITS) - 1, 12
+_MOST_ROUNDS = 12
 # Fibonacci hashing, which spreads targets at any constant distance.
 _MULTIPLIER = 0x9E3779B1
 
 
 @dataclass(frozen=True, kw_only=True)
 class Entry:
-    """An update of element `target`. Its `order` has 20 bits, and not all are set."""
+    """An update of element `target`. Not all bits of its `order` are set."""
 
     waits: Variable
     target: Value
@@ -40,13 +39,21 @@ class Rounds:
     """
 
     def __init__(
-        self, frame: Frame, operation: str, totals: Value, count: int, *, is_short: bool
+        self,
+        frame: Frame,
+        operation: str,
+        totals: Value,
+        count: int,
+        *,
+        is_short: bool,
+        order_bits: int = 20,
     ) -> None:
         self._frame, self._function, self._operation = frame, frame.function, operation
         self._totals, self._count, self._is_short = totals, count, is_short
-        self._key = I32 if is_short else I64
+        self._order_bits, self._last = order_bits, (1 << order_bits) - 1
+        self._key = I32 if is_short and count << order_bits <= 1 << I32.bits else I64
         self._table, self._needed = frame.shared(self._key, count), frame.shared(I32, 1)
-        self._cells = count * self._key.bits // I32.bits
+        self._cells = count if is_short else count * self._key.bits // I32.bits
         self._thread = frame.function.convert("trunc", frame.thread, I32)
 
     def clear(self) -> None:
@@ -76,7 +83,7 @@ class Rounds:
     def _round(self, entries: list[Entry], turn: Value) -> None:
         """A bid has the `turn` in its high bits, and so beats all of earlier rounds."""
         frame, function = self._frame, self._function
-        bids = [turn << _ORDER_BITS | entry.order ^ _LAST for entry in entries]
+        bids = [turn << self._order_bits | entry.order ^ self._last for entry in entries]
         for entry, bid in zip(entries, bids, strict=True):
             with function.when(entry.waits.get()):
                 atomic(function, "umax", self._cell_of(entry), bid)
@@ -109,7 +116,9 @@ class Rounds:
         """
         frame, function, table, key = self._frame, self._function, self._table, self._key
         lowest = function.constant(key, -(1 << key.bits - 1))
-        firsts = [function.convert("zext", x.target, key) << _ORDER_BITS ^ lowest for x in entries]
+        firsts = [
+            function.convert("zext", x.target, key) << self._order_bits ^ lowest for x in entries
+        ]
         keys = [
             x | function.convert("zext", y.order, key) for x, y in zip(firsts, entries, strict=True)
         ]
@@ -119,7 +128,7 @@ class Rounds:
         sort_in_shared_memory(frame, table, key, self._count)
         ranks, starts, stops = (
             [count_less(function, table, self._count, bound) for bound in bounds]
-            for bounds in (keys, firsts, [x | _LAST for x in firsts])
+            for bounds in (keys, firsts, [x | self._last for x in firsts])
         )
         frame.barrier()
         for entry, rank in zip(entries, ranks, strict=True):

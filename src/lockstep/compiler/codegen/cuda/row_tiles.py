@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cuda.frame import Frame
-from lockstep.compiler.codegen.cuda.geometry import none_is_positive
+from lockstep.compiler.codegen.cuda.geometry import exceeds, none_is_positive
 from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.cuda.rounds import Entry, Rounds
 from lockstep.compiler.codegen.cuda.targets import number_of
@@ -29,6 +29,7 @@ _RESIDENT, _MANY_RESIDENT, _ROOM_FOR_MANY = 7 << 10, 20 << 10, 99 << 10
 _ADJACENT_ROWS = 4
 # A tile's chunks follow each other, so it takes short ones, and many, to fill the card.
 _MOST_STEPS, _FEWEST_TILES = 8192, 128
+_MANY_ROWS, _MOST_STEPS_OF_MANY = 63, 32768
 # More crowded updates take too many rounds, and sparser ones do not repay a copy of their rows.
 _MOST_UPDATES_FOR_A_TARGET, _MOST_TARGETS_FOR_AN_UPDATE = 4, 4
 
@@ -38,8 +39,10 @@ def suits_row_tiles(kernel: ScatterKernel) -> Size:
     if kernel.output.dtype is not DType.FLOAT32 or kernel.owners != kernel.rows or not kernel.rows:
         return 0
     steps = volume(kernel.steps)
+    # Rows that lie apart fill whole sectors by themselves.
+    are_many = 0 if kernel.has_adjacent_rows else exceeds(volume(kernel.rows), _MANY_ROWS)
     return none_is_positive(
-        steps - _MOST_STEPS,
+        steps - _MOST_STEPS - are_many * (_MOST_STEPS_OF_MANY - _MOST_STEPS),
         steps - _MOST_UPDATES_FOR_A_TARGET * kernel.slots.extent,
         kernel.elements.extent - DType.INT32.limits[1],
     )

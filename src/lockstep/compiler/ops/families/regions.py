@@ -118,13 +118,15 @@ def roi_align(
         peak = functools.reduce(functools.partial(ex.apply, "max"), terms)
         return ex.select(taken, ex.select(counts, peak, 0), -math.inf)
 
+    # These need no size from the host, so they come before it is read back.
+    runs = [_pixel_runs(b, axis) for axis in axes] if averages and sampling_ratio <= 0 else []
     most: Shape = (sampling_ratio,) * 2
     if sampling_ratio <= 0:
         most = _largest(b, shape[0], lambda box, axis: axes[axis].samples(box))
     problem = "a box is so large that each of its bins would take {} samples"
     b.require(ex.all_of(ex.at_most(count, _MOST_SAMPLES) for count in most), problem, most)
-    if averages and sampling_ratio <= 0:
-        footprints = [_footprints(b, *pair) for pair in zip(axes, most, strict=True)]
+    if runs:
+        footprints = [_footprints(b, *each) for each in zip(axes, runs, most, strict=True)]
         pooled = _weighted_sums(b, image, plane_of, shape, footprints)
     else:
         pooled = b.reduce("add" if averages else "max", image.dtype.computed, shape, most, term)
@@ -137,9 +139,8 @@ def roi_align(
     return b.map(image.dtype, shape, finished)
 
 
-def _footprints(b: Builder, axis: _SampledAxis, most: Size) -> _Footprints:
-    """For at `most` so many samples in a bin, which are no more than a pixel apart."""
-    shape, dtype = (axis.boxes.shape[0], axis.bins), axis.boxes.dtype.computed
+def _pixel_runs(b: Builder, axis: _SampledAxis) -> tuple[Tensor, Tensor]:
+    """The first pixel of each bin of each box, and the number of its pixels."""
 
     def first(box: Size, cell: Size) -> Size:
         (tap, _), _ = axis.locate(box, cell, 0)
@@ -147,7 +148,17 @@ def _footprints(b: Builder, axis: _SampledAxis, most: Size) -> _Footprints:
 
     def count(box: Size, cell: Size) -> Size:
         (_, last), _ = axis.locate(box, cell, axis.samples(box) - 1)
-        return sizes.minimum(last.index + 1, axis.extent) - ex.to_size(firsts[box, cell])
+        return sizes.minimum(last.index + 1, axis.extent) - first(box, cell)
+
+    shape = axis.boxes.shape[0], axis.bins
+    return b.map(DType.INT64, shape, first), b.map(DType.INT64, shape, count)
+
+
+def _footprints(
+    b: Builder, axis: _SampledAxis, runs: tuple[Tensor, Tensor], most: Size
+) -> _Footprints:
+    """For at `most` so many samples in a bin, which are no more than a pixel apart."""
+    (firsts, counts), dtype = runs, axis.boxes.dtype.computed
 
     def share(at: Shape, later: Shape) -> Expr:
         box, cell, offset = at
@@ -157,11 +168,10 @@ def _footprints(b: Builder, axis: _SampledAxis, most: Size) -> _Footprints:
         hits = sum_of([ex.select(ex.equal(tap.index, pixel), tap.weight, 0) for tap in taps])
         return ex.select(ex.less(number, axis.samples(box)) & is_near, hits, 0)
 
-    firsts = b.map(DType.INT64, shape, first)
     widest = sizes.minimum(most + 2, axis.extent)
     nearby = sizes.minimum(most, _SAMPLES_NEAR_A_PIXEL)
-    weights = b.reduce("add", dtype, (*shape, widest), [nearby], share)
-    return _Footprints(firsts=firsts, counts=b.map(DType.INT64, shape, count), weights=weights)
+    weights = b.reduce("add", dtype, (*firsts.shape, widest), [nearby], share)
+    return _Footprints(firsts=firsts, counts=counts, weights=weights)
 
 
 def _weighted_sums(

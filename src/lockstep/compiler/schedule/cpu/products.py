@@ -47,7 +47,8 @@ _AVX512, _AVX2 = ("avx512bw",), ("avx2",)
 _FEW_ROWS_ALONG, _FEW_ROWS_ACROSS = 8, 4
 # Padding so few columns to a panel takes more rows to pay.
 _FEW_COLUMNS_ALONG, _ROWS_FOR_FEW_COLUMNS = 4, 32
-_ROWS_IN_A_TASK, DEEPEST_IN_A_TASK = 48, 4096
+DEEPEST_IN_A_TASK = 4096
+_ROWS_AND_DEPTHS_IN_A_TASK = (48, 1024), (16, DEEPEST_IN_A_TASK)
 # In pixels of the result, and in channels. A shallow tap takes no longer than its test.
 _WIDE_PADDING, _DEEP_TAP = 3, 32
 _STREAMED_TYPES = (DType.FLOAT32, DType.FLOAT64, DType.FLOAT16)
@@ -202,9 +203,11 @@ def is_packed_in_tasks(kernel: MatVecKernel, offset: Size) -> Size:
     """1 where one task is all that reads a panel, and can copy it in whole vectors. Otherwise 0."""
     if sizes.stride_along(offset, kernel.column) != 1:
         return 0
-    return (1 - has_many_rows(kernel, _ROWS_IN_A_TASK)) * is_at_most(
-        kernel.depth, DEEPEST_IN_A_TASK
-    )
+    fits = [
+        (1 - has_many_rows(kernel, rows)) * is_at_most(kernel.depth, depth)
+        for rows, depth in _ROWS_AND_DEPTHS_IN_A_TASK
+    ]
+    return functools.reduce(sizes.maximum, fits)
 
 
 def _site(kernel: ContractionKernel, left: Load, values: Array, drafts: Drafts) -> Site:

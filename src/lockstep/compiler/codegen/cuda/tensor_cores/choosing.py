@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import numpy as np
 
 from lockstep.compiler.codegen.cuda.geometry import choose_by, exceeds
@@ -55,10 +57,16 @@ def choose_tiles(
     choices = choose_by(batch * rows, limits[:-1], limits[-1][1])
     if not are_both_free:
         return choices
-    typical = np.array([_MANY_MATRICES]), np.array([_SHORT_MATRIX])
-    short = min(tiles, key=lambda x: microseconds(x, problem, target, costs, *typical)[0])
     is_short = exceeds(batch, _FEW_MATRICES) * (1 - exceeds(rows, _SHORT_MATRIX))
-    return _overruled(choices, short, is_short)
+    return _overruled(choices, _tile_for_short_matrices(request, problem), is_short)
+
+
+def _tile_for_short_matrices(request: Request, problem: Problem) -> Tile:
+    short = dataclasses.replace(problem, bounds=(_SHORT_MATRIX, *problem.bounds[1:]))
+    target, typical = request.target, (np.array([_MANY_MATRICES]), np.array([_SHORT_MATRIX]))
+    costs = getattr(target.spec, costs_of(short))
+    tiles = [tile for tile in tiles_for(short, target) if tile.parts == 1]
+    return min(tiles, key=lambda tile: microseconds(tile, short, target, costs, *typical)[0])
 
 
 def _overruled(
