@@ -233,12 +233,15 @@ def test_few_rows_of_a_fed_matrix(device, kind):
         np.testing.assert_array_equal(y, (a.astype(float) @ b.astype(float)).astype(dtype))
 
 
-def test_a_batch_of_short_matrices_with_few_columns(device):
-    graph = """(float[B, M, 49] a, float[B, N, 49] b) => (float y) {
+@pytest.mark.parametrize("depth", [49, 300])
+def test_a_batch_of_short_matrices_with_few_columns(device, depth):
+    graph = f"""(float[B, M, {depth}] a, float[B, N, {depth}] b) => (float y) {{
         y = Einsum <equation = "bik,bjk->bij"> (a, b)
-    }"""
+    }}"""
     shapes = (12, 10, 1), (12, 32, 4), (12, 33, 4), (12, 9, 5), (12, 32, 100), (2, 32, 100)
-    feeds = [{"a": whole(n, m, 49), "b": fenced(whole(n, x, 49, seed=1))} for n, m, x in shapes]
+    feeds = [
+        {"a": whole(n, m, depth), "b": fenced(whole(n, x, depth, seed=1))} for n, m, x in shapes
+    ]
     assert_matches_onnxruntime(parse(graph), feeds, device, 0, 0)
 
 

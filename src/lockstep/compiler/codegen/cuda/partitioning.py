@@ -17,7 +17,7 @@ from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.cuda.rounds import Entry, Rounds
 from lockstep.compiler.codegen.cuda.targets import in_memory_order
 from lockstep.compiler.codegen.llvm.builder import FLOAT, I32, I64, Value
-from lockstep.compiler.codegen.llvm.folds import at_position
+from lockstep.compiler.codegen.llvm.folds import at_position, unflatten
 from lockstep.compiler.codegen.llvm.memory import atomic
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.sizes import Size
@@ -25,12 +25,14 @@ from lockstep.compiler.schedule.kernels import ScatterKernel, volume
 from lockstep.dtypes import DType
 
 # Two blocks share a multiprocessor, and fill each other's waits.
-_THREADS, _REGISTERS = 1024, 32
+_THREADS, _REGISTERS, _BLOCKS_AT_ONCE = 1024, 32, 2
 # A chunk's updates, a batch's entries and the targets that a block keeps are equally many.
 _CHUNK_BITS = 12
 _CHUNK = 1 << _CHUNK_BITS
+# Buckets with so many updates on average seldom need a second batch.
+_MEAN_BATCH = _CHUNK * 15 // 16
 # Few buckets are one wave of blocks. Many take more shared memory than small cards have.
-_FEW_BUCKETS, _MANY_BUCKETS, _ROOM_FOR_MANY = 256, 1024, 160 << 10
+_FEW_BUCKETS, _MOST_BUCKETS, _ROOM_FOR_MANY = 256, 1024, 160 << 10
 # Targets are dealt to the buckets by sectors of 32 bytes.
 _SECTOR_BITS = 3
 # A record has the start of a bucket's segment in its chunk, above the segment's length.
@@ -61,37 +63,35 @@ def suits_partitioning(kernel: ScatterKernel) -> Size:
 
 
 def build_partitioning(request: Request, kernel: ScatterKernel, chosen: Size) -> list[Built]:
+    """Many buckets spare the sweeps. They fill whole waves of blocks, as a part takes as long."""
+    wave, targets = _BLOCKS_AT_ONCE * request.target.multiprocessors, kernel.elements.extent
+    needed = sizes.ceil_divide(sizes.maximum(targets, volume(kernel.axes)), _MEAN_BATCH * wave)
+    many = sizes.clamp(needed * wave, 1, _MOST_BUCKETS)
     takes_many: Size = 0
     if request.target.shared_memory >= _ROOM_FOR_MANY:
-        few, many = (_batches(kernel, x) for x in (_FEW_BUCKETS, _MANY_BUCKETS))
-        takes_many = exceeds(few - many, 0)
-    ways = [(chosen * (1 - takes_many), _FEW_BUCKETS), (chosen * takes_many, _MANY_BUCKETS)]
+        takes_many = exceeds(targets, _FEW_BUCKETS * _CHUNK) * exceeds(many, _FEW_BUCKETS)
+    ways = [(1 - takes_many, _FEW_BUCKETS, _FEW_BUCKETS), (takes_many, many, _MOST_BUCKETS)]
     return [
-        kind(request, kernel, buckets).build(runs)
-        for runs, buckets in ways
-        if runs != 0
+        kind(request, kernel, buckets, most).build(chosen * suits)
+        for suits, buckets, most in ways
+        if suits != 0
         for kind in (_Partition, _Application)
     ]
-
-
-def _batches(kernel: ScatterKernel, buckets: int) -> Size:
-    """Of all blocks together, if the updates spread evenly."""
-    counts = kernel.elements.extent, volume(kernel.axes)
-    return buckets * sizes.product(sizes.ceil_divide(x, buckets * _CHUNK) for x in counts)
 
 
 class _Pass:
     """Scratch memory has each chunk's entries, and behind them a record for each bucket.
 
     An entry is its target's number within the bucket, its position in the chunk, and its value.
+    There are at `most` so many `buckets`, a power of two, and a window has as many chunks.
     """
 
-    def __init__(self, request: Request, kernel: ScatterKernel, buckets: int) -> None:
+    def __init__(self, request: Request, kernel: ScatterKernel, buckets: Size, most: int) -> None:
         self._frame = frame = Frame(request, _THREADS, is_pass=True)
         self._kernel, self._function = kernel, frame.function
         frame.function.allow_registers(_REGISTERS)
-        self._buckets, self._bucket_bits = buckets, buckets.bit_length() - 1
-        self._chunk_bytes = _CHUNK * _ENTRY_BYTES + buckets * _RECORD_BYTES
+        self._buckets, self._most = buckets, most
+        self._chunk_bytes = _CHUNK * _ENTRY_BYTES + most * _RECORD_BYTES
         self._chunks = sizes.ceil_divide(volume(kernel.axes), _CHUNK)
         self._thread = frame.function.convert("trunc", frame.thread, I32)
         self._places = [self._thread + first for first in range(0, _CHUNK, _THREADS)]
@@ -118,10 +118,10 @@ class _Partition(_Pass):
 
     def build(self, chosen: Size) -> Built:
         frame, function = self._frame, self._function
-        counts, staged = frame.shared(I32, self._buckets), frame.shared(I64, _CHUNK)
+        counts, staged = frame.shared(I32, self._most), frame.shared(I64, _CHUNK)
         with frame.pieces(self._chunks) as chunk:
             updates = [self._update(chunk, place) for place in self._places]
-            with function.when(self._thread < self._buckets):
+            with function.when(self._thread < self._most):
                 function.store(function.constant(I32, 0), counts, self._thread)
             frame.barrier()
             ranks = [self._rank(update, counts) for update in updates]
@@ -146,11 +146,12 @@ class _Partition(_Pass):
         point = at_position(self._frame.scope, axes, function.minimum(position, count - 1))
         target = function.convert("trunc", point.size(kernel.target.at[0]), I32)
         sector, within = target >> _SECTOR_BITS, target % (1 << _SECTOR_BITS)
-        number = (sector >> self._bucket_bits) << _SECTOR_BITS | within
+        buckets = function.convert("trunc", point.size(self._buckets), I32)
+        number = sector // buckets << _SECTOR_BITS | within
         bits = function.convert("bitcast", point.value(kernel.value), I32)
         return _Update(
             is_applied=point.value(kernel.target.guard) & (position < count),
-            bucket=sector % self._buckets,
+            bucket=sector % buckets,
             entry=self._wide(number << _CHUNK_BITS | place) << 32 | self._wide(bits),
         )
 
@@ -162,10 +163,10 @@ class _Partition(_Pass):
     def _turn_into_starts(self, counts: Value, chunk: Value) -> None:
         function, thread = self._function, self._thread
         count = function.variable(function.constant(I32, 0))
-        with function.when(thread < self._buckets):
+        with function.when(thread < self._most):
             count.set(function.load(I32, counts, thread))
         start, _ = self._frame.block_prefix_sum(count.get())
-        with function.when(thread < self._buckets):
+        with function.when(thread < self._most):
             function.store(start, counts, thread)
             function.store(start << _LENGTH_BITS | count.get(), self._records_of(chunk), thread)
 
@@ -173,12 +174,12 @@ class _Partition(_Pass):
 class _Application(_Pass):
     """A batch is a bucket's segments of as many successive chunks as fit into the registers."""
 
-    def __init__(self, request: Request, kernel: ScatterKernel, buckets: int) -> None:
-        super().__init__(request, kernel, buckets)
+    def __init__(self, request: Request, kernel: ScatterKernel, buckets: Size, most: int) -> None:
+        super().__init__(request, kernel, buckets, most)
         shared = self._frame.shared
         self._totals = shared(FLOAT, _CHUNK)
         # For each chunk of a window: where its segment ends in the batch, and lies beside that.
-        self._ends, self._shifts = shared(I32, self._buckets), shared(I32, self._buckets)
+        self._ends, self._shifts = shared(I32, self._most), shared(I32, self._most)
         assert kernel.operation is not None
         self._rounds = Rounds(
             self._frame,
@@ -186,17 +187,20 @@ class _Application(_Pass):
             self._totals,
             _CHUNK,
             is_short=True,
-            order_bits=_CHUNK_BITS + self._bucket_bits,
+            order_bits=_CHUNK_BITS + most.bit_length() - 1,
         )
 
     def build(self, chosen: Size) -> Built:
         frame, function, elements = self._frame, self._function, self._kernel.elements.extent
-        pieces = sizes.ceil_divide(elements, self._buckets * _CHUNK) * self._buckets
+        grid = sizes.ceil_divide(elements, self._buckets * _CHUNK), self._buckets
+        pieces = sizes.product(grid)
         output = frame.scope.buffers[self._kernel.output]
         with frame.pieces(pieces) as piece:
-            bucket, sweep = piece % self._buckets, piece // self._buckets
+            sweep, bucket = unflatten(frame.scope, function.convert("trunc", piece, I32), grid)
             for place in self._places:
-                with function.when((at := self._offset(piece, place)) < frame.scope.size(elements)):
+                with function.when(
+                    (at := self._offset(bucket, sweep, place)) < frame.scope.size(elements)
+                ):
                     function.store(function.load(FLOAT, output, at), self._totals, place)
             first = function.variable(0)
             with function.forever() as done:
@@ -206,14 +210,16 @@ class _Application(_Pass):
                 first.set(first.get() + self._wide(taken))
                 function.leave_if(first.get() >= frame.scope.size(self._chunks), done)
             for place in self._places:
-                with function.when((at := self._offset(piece, place)) < frame.scope.size(elements)):
+                with function.when(
+                    (at := self._offset(bucket, sweep, place)) < frame.scope.size(elements)
+                ):
                     function.store(function.load(FLOAT, self._totals, place), output, at)
         return frame.built(pieces * chosen)
 
-    def _offset(self, piece: Value, place: Value) -> Value:
+    def _offset(self, bucket: Value, sweep: Value, place: Value) -> Value:
         """That in the output of a target that the block keeps."""
-        number = piece // self._buckets * _CHUNK + self._wide(place)
-        sector = (number >> _SECTOR_BITS) * self._buckets + piece % self._buckets
+        number = sweep * _CHUNK + self._wide(place)
+        sector = (number >> _SECTOR_BITS) * self._frame.scope.size(self._buckets) + bucket
         return sector << _SECTOR_BITS | number % (1 << _SECTOR_BITS)
 
     def _apply_batch(self, bucket: Value, sweep: Value, first: Value) -> Value:
@@ -231,25 +237,26 @@ class _Application(_Pass):
     def _open_window(self, bucket: Value, first: Value) -> None:
         function, thread = self._function, self._thread
         chunk, record = first + self._wide(thread), function.variable(function.constant(I32, 0))
-        with function.when(
-            (thread < self._buckets) & (chunk < self._frame.scope.size(self._chunks))
-        ):
+        with function.when((thread < self._most) & (chunk < self._frame.scope.size(self._chunks))):
             record.set(function.load(I32, self._records_of(chunk), bucket))
         length = record.get() % (1 << _LENGTH_BITS)
         before, _ = self._frame.block_prefix_sum(length)
-        with function.when(thread < self._buckets):
+        with function.when(thread < self._most):
             function.store(before + length, self._ends, thread)
             function.store((record.get() >> _LENGTH_BITS) - before, self._shifts, thread)
 
     def _segments_ending_by(self, place: Value) -> Value:
         """It never counts the window's last segment."""
-        return count_less(self._function, self._ends, self._buckets, place + 1)
+        return count_less(self._function, self._ends, self._most, place + 1)
 
     def _entry(self, first: Value, sweep: Value, place: Value, count: Value) -> Entry:
         """One past the `count` reads the window's first, so that no branch separates the loads."""
-        function, segment = self._function, self._segments_ending_by(place)
+        function, found = self._function, self._function.variable(self._function.constant(I32, 0))
+        with function.when(place < count):
+            found.set(self._segments_ending_by(place))
+        segment = found.get()
         at = place + function.load(I32, self._shifts, segment)
-        segment, at = (function.select(place < count, x, 0) for x in (segment, at))
+        at = function.select(place < count, at, 0)
         entry = function.load(I64, self._entries_of(first + self._wide(segment)), at)
         high, low = (function.convert("trunc", x, I32) for x in (entry >> 32, entry))
         number, position = high >> _CHUNK_BITS, high % _CHUNK

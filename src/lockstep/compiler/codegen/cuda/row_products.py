@@ -18,6 +18,8 @@ from lockstep.dtypes import DType
 # A smaller matrix takes no longer in a tile that is mostly padding.
 _FEWEST_ELEMENTS = {DType.FLOAT32: 1 << 20, DType.FLOAT64: 1 << 14}
 _FEW_COLUMNS, _SHORTEST_ROW = 4, 64
+# Batches of shorter ones are mostly attention's, for which these kernels would be compiled in vain.
+_SHORTEST_ROW_IN_A_BATCH = 257
 
 
 def is_row_product(kernel: kernels.ContractionKernel) -> Size:
@@ -40,8 +42,9 @@ def _lies_row_by_row(kernel: kernels.ContractionKernel) -> bool:
 def has_few_columns(kernel: kernels.ContractionKernel) -> Size:
     """1 where free columns turn out so few that a tile is mostly padding, and otherwise 0."""
     depth, columns = kernel.depth.extent, kernel.column.extent
-    is_plain = not (kernel.batch or kernel.taps) and kernel.product.left is FLOAT32
-    if not (is_plain and isinstance(depth, int) and depth >= _SHORTEST_ROW):
+    is_plain = not kernel.taps and kernel.product.left is FLOAT32
+    shortest = _SHORTEST_ROW_IN_A_BATCH if kernel.batch else _SHORTEST_ROW
+    if not (is_plain and isinstance(depth, int) and depth >= shortest):
         return 0
     return 0 if isinstance(columns, int) else 1 - exceeds(columns, _FEW_COLUMNS)
 
@@ -57,8 +60,7 @@ def build_row_product(
 def build_few_columns(
     request: Request, kernel: kernels.ContractionKernel, chosen: Size
 ) -> list[Built]:
-    reduction = _as_reduction(kernel, (*kernel.rows, kernel.column), across_rows=False)
-    return build_teams(request, reduction, chosen)
+    return build_teams(request, _as_reduction(kernel, kernel.axes, across_rows=False), chosen)
 
 
 def _as_reduction(

@@ -29,8 +29,8 @@ class _SampledAxis:
     """Where RoiAlign samples along one axis. A `ratio` below 1 adapts to each box."""
 
     boxes: Tensor
-    column: int
-    bins: int
+    column: Size
+    bins: Size
     extent: Size
     scale: float
     shift: float
@@ -62,11 +62,14 @@ class _SampledAxis:
 
 @dataclass(frozen=True)
 class _Footprints:
-    """The run of pixels that each bin of each box covers along an axis, and their weights."""
+    """For each axis, box and bin: the first of its pixels, their number, and their weights.
 
-    firsts: Tensor
-    counts: Tensor
+    `runs` has the first two along one more leading axis. Few tensors take few launches.
+    """
+
+    runs: Tensor
     weights: Tensor
+    widths: Sequence[Size]
 
 
 @operator("RoiAlign")
@@ -90,18 +93,19 @@ def roi_align(
     bins, averages = (output_height, output_width), mode.lower() == "avg"
     shape = _pooled_shape(b, image, boxes, 4, bins)
     require_shape(b, batches, shape[:1], "batch_indices")
-    axes = [
-        _SampledAxis(
+
+    def axis_at(number: Size) -> _SampledAxis:
+        return _SampledAxis(
             boxes=boxes,
-            column=1 - axis,
-            bins=bins[axis],
-            extent=image.shape[2 + axis],
+            column=1 - number,
+            bins=bins[0] + number * (bins[1] - bins[0]),
+            extent=image.shape[2] + number * (image.shape[3] - image.shape[2]),
             scale=spatial_scale,
             shift=0.5 if transform == "half_pixel" else 0.0,
             ratio=sampling_ratio,
         )
-        for axis in (0, 1)
-    ]
+
+    axes = [axis_at(0), axis_at(1)]
 
     def plane_of(at: Shape) -> Shape:
         return b.checked_position(batches[at[0]], image.shape[0], "the batch index"), at[1]
@@ -119,15 +123,18 @@ def roi_align(
         return ex.select(taken, ex.select(counts, peak, 0), -math.inf)
 
     # These need no size from the host, so they come before it is read back.
-    runs = [_pixel_runs(b, axis) for axis in axes] if averages and sampling_ratio <= 0 else []
+    runs = (
+        _pixel_runs(b, axis_at, (shape[0], max(bins))) if averages and sampling_ratio <= 0 else None
+    )
     most: Shape = (sampling_ratio,) * 2
     if sampling_ratio <= 0:
         most = _largest(b, shape[0], lambda box, axis: axes[axis].samples(box))
     problem = "a box is so large that each of its bins would take {} samples"
     b.require(ex.all_of(ex.at_most(count, _MOST_SAMPLES) for count in most), problem, most)
-    if runs:
-        footprints = [_footprints(b, *each) for each in zip(axes, runs, most, strict=True)]
-        pooled = _weighted_sums(b, image, plane_of, shape, footprints)
+    if runs is not None:
+        widths = [sizes.minimum(x + 2, axis.extent) for x, axis in zip(most, axes, strict=True)]
+        weights = _pixel_weights(b, axis_at, runs, sizes.maximum(*most), sizes.maximum(*widths))
+        pooled = _weighted_sums(b, image, plane_of, shape, _Footprints(runs, weights, widths))
     else:
         pooled = b.reduce("add" if averages else "max", image.dtype.computed, shape, most, term)
 
@@ -139,39 +146,32 @@ def roi_align(
     return b.map(image.dtype, shape, finished)
 
 
-def _pixel_runs(b: Builder, axis: _SampledAxis) -> tuple[Tensor, Tensor]:
-    """The first pixel of each bin of each box, and the number of its pixels."""
-
-    def first(box: Size, cell: Size) -> Size:
-        (tap, _), _ = axis.locate(box, cell, 0)
-        return tap.index
-
-    def count(box: Size, cell: Size) -> Size:
+def _pixel_runs(b: Builder, axis_at: Callable[[Size], _SampledAxis], cells: Shape) -> Tensor:
+    def first_or_count(part: Size, number: Size, box: Size, cell: Size) -> Expr:
+        axis = axis_at(number)
+        (first, _), _ = axis.locate(box, cell, 0)
         (_, last), _ = axis.locate(box, cell, axis.samples(box) - 1)
-        return sizes.minimum(last.index + 1, axis.extent) - first(box, cell)
+        count = sizes.minimum(last.index + 1, axis.extent) - first.index
+        return ex.select(ex.equal(part, 0), ex.scalar(first.index), ex.scalar(count))
 
-    shape = axis.boxes.shape[0], axis.bins
-    return b.map(DType.INT64, shape, first), b.map(DType.INT64, shape, count)
+    return b.map(DType.INT64, (2, 2, *cells), first_or_count)
 
 
-def _footprints(
-    b: Builder, axis: _SampledAxis, runs: tuple[Tensor, Tensor], most: Size
-) -> _Footprints:
+def _pixel_weights(
+    b: Builder, axis_at: Callable[[Size], _SampledAxis], runs: Tensor, most: Size, widest: Size
+) -> Tensor:
     """For at `most` so many samples in a bin, which are no more than a pixel apart."""
-    (firsts, counts), dtype = runs, axis.boxes.dtype.computed
 
     def share(at: Shape, later: Shape) -> Expr:
-        box, cell, offset = at
-        pixel = ex.to_size(firsts[box, cell]) + offset
+        axis, (_, box, cell, offset) = axis_at(at[0]), at
+        pixel = ex.to_size(runs[0, *at[:3]]) + offset
         number = axis.sample_before(box, cell, pixel - 1) + later[0]
         taps, is_near = axis.locate(box, cell, number)
         hits = sum_of([ex.select(ex.equal(tap.index, pixel), tap.weight, 0) for tap in taps])
         return ex.select(ex.less(number, axis.samples(box)) & is_near, hits, 0)
 
-    widest = sizes.minimum(most + 2, axis.extent)
-    nearby = sizes.minimum(most, _SAMPLES_NEAR_A_PIXEL)
-    weights = b.reduce("add", dtype, (*firsts.shape, widest), [nearby], share)
-    return _Footprints(firsts=firsts, counts=counts, weights=weights)
+    nearby, dtype = sizes.minimum(most, _SAMPLES_NEAR_A_PIXEL), axis_at(0).boxes.dtype.computed
+    return b.reduce("add", dtype, (*runs.shape[1:], widest), [nearby], share)
 
 
 def _weighted_sums(
@@ -179,23 +179,23 @@ def _weighted_sums(
     image: Tensor,
     plane_of: Callable[[Shape], Shape],
     shape: Shape,
-    footprints: Sequence[_Footprints],
+    footprints: _Footprints,
 ) -> Tensor:
     """Bilinear samples on a grid are separable, so a bin reads each of its pixels only once."""
 
     def term(at: Shape, offsets: Shape) -> Expr:
         pixel, tests, weights = list(plane_of(at)), [], []
-        for axis, cell, offset in zip(footprints, at[2:], offsets, strict=True):
-            first, last = ex.to_size(axis.firsts[at[0], cell]), image.shape[len(pixel)] - 1
+        for axis, offset in enumerate(offsets):
+            cell = axis, at[0], at[2 + axis]
+            first, last = ex.to_size(footprints.runs[0, *cell]), image.shape[2 + axis] - 1
             pixel.append(sizes.clamp(first + offset, 0, last))
-            tests.append(ex.less(offset, axis.counts[at[0], cell]))
-            weights.append(axis.weights[at[0], cell, offset])
+            tests.append(ex.less(offset, footprints.runs[1, *cell]))
+            weights.append(footprints.weights[*cell, offset])
         weight = weights[0] * weights[1]
         # A pixel that no sample takes may be infinite.
         return ex.select(ex.all_of(tests) & (weight > 0), image[tuple(pixel)] * weight, 0)
 
-    widths = [axis.weights.shape[-1] for axis in footprints]
-    return b.reduce("add", image.dtype.computed, shape, widths, term)
+    return b.reduce("add", image.dtype.computed, shape, footprints.widths, term)
 
 
 @operator("MaxRoiPool")

@@ -9,7 +9,7 @@ import dataclasses
 from collections.abc import Mapping
 
 from lockstep.compiler.ir import sizes
-from lockstep.compiler.ir.expressions import Load, Tensor
+from lockstep.compiler.ir.expressions import TRUE, Load, Tensor
 from lockstep.compiler.ir.sizes import Size
 from lockstep.compiler.ir.traversal import postorder
 from lockstep.compiler.schedule.kernels import Axes, Kernel, LoopKernel
@@ -22,7 +22,7 @@ def with_plane_rank(kernel: Kernel, lengths: Mapping[Tensor, Size]) -> Kernel:
 
     Where windows tile their image, the lines have merged with the planes.
     """
-    if type(kernel) is not LoopKernel or kernel.inner:
+    if type(kernel) is not LoopKernel or kernel.inner or kernel.target.guard is not TRUE:
         return kernel
     counts = {
         rank: axis.extent
@@ -40,6 +40,7 @@ def _are_planes(kernel: LoopKernel, axes: Axes, lengths: Mapping[Tensor, Size]) 
         node
         for node in postorder(kernel.expressions())
         if any(axes[-1] in sizes.indices_of(size) for size in node.sizes)
+        or (isinstance(node, Load) and axes[-1] in node.indices)
     ]
     return all(isinstance(x, Load) and _stays_in_plane(x, axes, lengths[x.tensor]) for x in users)
 
