@@ -44,6 +44,17 @@ float emulated_ex2(float x) { return exp2f(x); }
 float emulated_rcp(float x) { return 1 / x; }
 void emulated_barrier(int number) { meet(WHOLE_BLOCK, threads); }
 
+int emulated_barrier_or(int number, int holds) {
+    static int any;
+    any |= holds & 1;
+    meet(WHOLE_BLOCK, threads);
+    int result = any;
+    meet(WHOLE_BLOCK, threads);
+    any = 0;
+    meet(WHOLE_BLOCK, threads);
+    return result;
+}
+
 /* dp4a.u32.s32 */
 unsigned emulated_idp4a(unsigned codes, unsigned weights, unsigned sum) {
     for (int shift = 0; shift < 32; shift += 8) sum += (uint8_t)(codes >> shift) * (int8_t)(weights >> shift);

@@ -481,7 +481,7 @@ def _mapped_sizes(
     mapped = {}
     for step in (x.step for x in path if isinstance(x, _Reading) and x.step.source in private):
         record, address = workspace.shared_words(len(step.symbols))
-        sizes = np.frombuffer(record, np.int64)
+        sizes = np.frombuffer(memoryview(record), np.int64)
         mapped[step.source] = Value(sizes.shape, DType.INT64, sizes, address, record)
     return mapped
 

@@ -165,6 +165,11 @@ class Frame:
             llvm.VOID, "llvm.nvvm.barrier.cta.sync.aligned.all", llvm.constant(I32, 0)
         )
 
+    def holds_in_any_thread(self, condition: Value) -> Value:
+        """A barrier too."""
+        name = "llvm.nvvm.barrier.cta.red.or.aligned.all"
+        return self.function.call(llvm.I1, name, llvm.constant(I32, 0), condition)
+
     def exchange(self, value: Value, distance: int) -> Value:
         """The value of the thread in this warp whose number differs by the bit `distance`."""
         function, bits = self.function, Type(f"i{value.type.bits}")

@@ -29,12 +29,12 @@ _THREADS, _REGISTERS, _BLOCKS_AT_ONCE = 1024, 32, 2
 # A chunk's updates, a batch's entries and the targets that a block keeps are equally many.
 _CHUNK_BITS = 12
 _CHUNK = 1 << _CHUNK_BITS
-# Buckets with so many updates on average seldom need a second batch.
-_MEAN_BATCH = _CHUNK * 15 // 16
+# With an update for each of so many targets, a bucket seldom needs a second batch.
+_FULL_BUCKET = _CHUNK * 15 // 16
 # Few buckets are one wave of blocks. Many take more shared memory than small cards have.
 _FEW_BUCKETS, _MOST_BUCKETS, _ROOM_FOR_MANY = 256, 1024, 160 << 10
-# Targets are dealt to the buckets by sectors of 32 bytes.
-_SECTOR_BITS = 3
+# Targets are dealt to the buckets in runs: a sector of 32 bytes, or a line if they are many.
+_RUN_BITS = {_FEW_BUCKETS: 3, _MOST_BUCKETS: 5}
 # A record has the start of a bucket's segment in its chunk, above the segment's length.
 _LENGTH_BITS = 16
 _ENTRY_BYTES, _RECORD_BYTES = 8, 4
@@ -44,6 +44,8 @@ _FEWEST_UPDATES, _MOST_TARGETS_FOR_AN_UPDATE, _MOST_UPDATES_FOR_A_TARGET = 1 << 
 _MOST_UPDATES_IN_COLUMNS = 1024
 # A bucket with more targets than a block keeps is swept by several, and each reads all its entries.
 _MOST_SWEEPS = 8
+# Their positions have 32 bits, which divide much faster.
+_MOST_UPDATES = 1 << 31
 
 
 def suits_partitioning(kernel: ScatterKernel) -> Size:
@@ -57,7 +59,7 @@ def suits_partitioning(kernel: ScatterKernel) -> Size:
     return none_is_positive(
         sizes.minimum(_FEWEST_UPDATES - updates, sparse),
         targets - _MOST_TARGETS_FOR_AN_UPDATE * updates,
-        updates - most * targets,
+        updates - sizes.minimum(most * targets, _MOST_UPDATES),
         targets - _MOST_SWEEPS * _FEW_BUCKETS * _CHUNK,
     )
 
@@ -65,8 +67,7 @@ def suits_partitioning(kernel: ScatterKernel) -> Size:
 def build_partitioning(request: Request, kernel: ScatterKernel, chosen: Size) -> list[Built]:
     """Many buckets spare the sweeps. They fill whole waves of blocks, as a part takes as long."""
     wave, targets = _BLOCKS_AT_ONCE * request.target.multiprocessors, kernel.elements.extent
-    needed = sizes.ceil_divide(sizes.maximum(targets, volume(kernel.axes)), _MEAN_BATCH * wave)
-    many = sizes.clamp(needed * wave, 1, _MOST_BUCKETS)
+    many = sizes.clamp(sizes.ceil_divide(targets, _FULL_BUCKET * wave) * wave, 1, _MOST_BUCKETS)
     takes_many: Size = 0
     if request.target.shared_memory >= _ROOM_FOR_MANY:
         takes_many = exceeds(targets, _FEW_BUCKETS * _CHUNK) * exceeds(many, _FEW_BUCKETS)
@@ -90,7 +91,7 @@ class _Pass:
         self._frame = frame = Frame(request, _THREADS, is_pass=True)
         self._kernel, self._function = kernel, frame.function
         frame.function.allow_registers(_REGISTERS)
-        self._buckets, self._most = buckets, most
+        self._buckets, self._most, self._run_bits = buckets, most, _RUN_BITS[most]
         self._chunk_bytes = _CHUNK * _ENTRY_BYTES + most * _RECORD_BYTES
         self._chunks = sizes.ceil_divide(volume(kernel.axes), _CHUNK)
         self._thread = frame.function.convert("trunc", frame.thread, I32)
@@ -104,6 +105,9 @@ class _Pass:
 
     def _wide(self, number: Value) -> Value:
         return self._function.convert("zext", number, I64)
+
+    def _narrow(self, number: Value) -> Value:
+        return self._function.convert("trunc", number, I32)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,15 +147,16 @@ class _Partition(_Pass):
         position = chunk * _CHUNK + self._wide(place)
         count = self._frame.scope.size(volume(kernel.axes))
         axes = in_memory_order(kernel, kernel.rows, kernel.steps)
-        point = at_position(self._frame.scope, axes, function.minimum(position, count - 1))
-        target = function.convert("trunc", point.size(kernel.target.at[0]), I32)
-        sector, within = target >> _SECTOR_BITS, target % (1 << _SECTOR_BITS)
-        buckets = function.convert("trunc", point.size(self._buckets), I32)
-        number = sector // buckets << _SECTOR_BITS | within
+        existing = self._narrow(function.minimum(position, count - 1))
+        point = at_position(self._frame.scope, axes, existing)
+        target = self._narrow(point.size(kernel.target.at[0]))
+        run, within = target >> self._run_bits, target % (1 << self._run_bits)
+        buckets = self._narrow(point.size(self._buckets))
+        number = run // buckets << self._run_bits | within
         bits = function.convert("bitcast", point.value(kernel.value), I32)
         return _Update(
             is_applied=point.value(kernel.target.guard) & (position < count),
-            bucket=sector % buckets,
+            bucket=run % buckets,
             entry=self._wide(number << _CHUNK_BITS | place) << 32 | self._wide(bits),
         )
 
@@ -196,31 +201,31 @@ class _Application(_Pass):
         pieces = sizes.product(grid)
         output = frame.scope.buffers[self._kernel.output]
         with frame.pieces(pieces) as piece:
-            sweep, bucket = unflatten(frame.scope, function.convert("trunc", piece, I32), grid)
-            for place in self._places:
-                with function.when(
-                    (at := self._offset(bucket, sweep, place)) < frame.scope.size(elements)
-                ):
-                    function.store(function.load(FLOAT, output, at), self._totals, place)
+            sweep, bucket = map(self._narrow, unflatten(frame.scope, self._narrow(piece), grid))
+            offsets, end = self._offsets(bucket, sweep), self._narrow(frame.scope.size(elements))
+            # No branch separates these loads.
+            totals = [function.load(FLOAT, output, function.minimum(x, end - 1)) for x in offsets]
+            for place, total in zip(self._places, totals, strict=True):
+                function.store(total, self._totals, place)
             first = function.variable(0)
             with function.forever() as done:
-                taken = self._apply_batch(
-                    bucket, function.convert("trunc", sweep, I32), first.get()
-                )
+                taken = self._apply_batch(bucket, sweep, first.get())
                 first.set(first.get() + self._wide(taken))
                 function.leave_if(first.get() >= frame.scope.size(self._chunks), done)
-            for place in self._places:
-                with function.when(
-                    (at := self._offset(bucket, sweep, place)) < frame.scope.size(elements)
-                ):
+            for place, at in zip(self._places, offsets, strict=True):
+                with function.when(at < end):
                     function.store(function.load(FLOAT, self._totals, place), output, at)
         return frame.built(pieces * chosen)
 
-    def _offset(self, bucket: Value, sweep: Value, place: Value) -> Value:
-        """That in the output of a target that the block keeps."""
-        number = sweep * _CHUNK + self._wide(place)
-        sector = (number >> _SECTOR_BITS) * self._frame.scope.size(self._buckets) + bucket
-        return sector << _SECTOR_BITS | number % (1 << _SECTOR_BITS)
+    def _offsets(self, bucket: Value, sweep: Value) -> list[Value]:
+        """Those in the output of the targets that this thread keeps."""
+        buckets, number = (
+            self._narrow(self._frame.scope.size(self._buckets)),
+            sweep * _CHUNK + self._thread,
+        )
+        run = (number >> self._run_bits) * buckets + bucket
+        first = run << self._run_bits | number % (1 << self._run_bits)
+        return [first + buckets * x for x in range(0, _CHUNK, _THREADS)]
 
     def _apply_batch(self, bucket: Value, sweep: Value, first: Value) -> Value:
         """Returns the number of chunks that it has taken."""

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 
 from lockstep.compiler.codegen.cuda.bitonic import count_less, sort_in_shared_memory
 from lockstep.compiler.codegen.cuda.frame import Frame
-from lockstep.compiler.codegen.cuda.geometry import WARP
 from lockstep.compiler.codegen.llvm.builder import FLOAT, I32, I64, Value, Variable
 from lockstep.compiler.codegen.llvm.memory import atomic
 from lockstep.dtypes import DType
@@ -52,7 +51,7 @@ class Rounds:
         self._totals, self._count, self._is_short = totals, count, is_short
         self._order_bits, self._last = order_bits, (1 << order_bits) - 1
         self._key = I32 if is_short and count << order_bits <= 1 << I32.bits else I64
-        self._table, self._needed = frame.shared(self._key, count), frame.shared(I32, 1)
+        self._table = frame.shared(self._key, count)
         self._cells = count if is_short else count * self._key.bits // I32.bits
         self._thread = frame.function.convert("trunc", frame.thread, I32)
 
@@ -61,8 +60,6 @@ class Rounds:
         function, zero = self._function, self._function.constant(I32, 0)
         for first in range(0, self._cells, self._frame.threads):
             function.store(zero, self._table, self._thread + first)
-        with function.when(self._thread.equals(0)):
-            function.store(zero, self._needed)
 
     def apply(self, entries: list[Entry]) -> None:
         """A barrier must pass before they are cleared again."""
@@ -71,7 +68,8 @@ class Rounds:
         with function.forever() as done:
             self._round(entries, turn.get())
             turn.set(turn.get() + 1)
-            function.leave_if(function.load(I32, self._needed) < turn.get(), done)
+            any_waits = functools.reduce(operator.or_, (entry.waits.get() for entry in entries))
+            function.leave_if(~self._frame.holds_in_any_thread(any_waits), done)
             with function.when(turn.get().equals(_MOST_ROUNDS), is_rare=True):
                 self._apply_by_sorting(entries)
             function.leave_if(turn.get().equals(_MOST_ROUNDS), done)
@@ -94,11 +92,6 @@ class Rounds:
             with function.when(wins):
                 function.store(self._combined(total, entry.value), self._totals, entry.target)
             entry.waits.set(entry.waits.get() & ~wins)
-        any_waits = functools.reduce(operator.or_, (entry.waits.get() for entry in entries))
-        is_first = (self._thread % WARP).equals(0)
-        with function.when(frame.ballot(any_waits).differs_from(0) & is_first):
-            atomic(function, "max", self._needed, turn + 1)
-        frame.barrier()
 
     def _total_if_won(self, entry: Entry, bid: Value) -> tuple[Value, Value]:
         function = self._function
