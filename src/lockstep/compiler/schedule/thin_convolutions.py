@@ -47,10 +47,11 @@ def as_window(step: prim.Conv, drafts: Drafts) -> list[prim.Compute] | None:
     width = filters // step.groups
     if not (isinstance(width, int) and isinstance(depth, int)) or 0 in (depth, *step.image.shape):
         return None
-    is_planar = _is_alone(drafts) and _suits_planes(step, width, depth)
-    if step.output.dtype is not DType.FLOAT32 or not (
-        is_planar or _is_thin(step, width, depth, drafts.target)
-    ):
+    is_thin = _is_thin(step, width, depth, drafts.target)
+    # Groups that fill their vectors with the channels last are faster so.
+    prefers_last = is_thin and width > _MOST_COLOURS
+    is_planar = _is_alone(drafts) and _suits_planes(step, width, depth) and not prefers_last
+    if step.output.dtype is not DType.FLOAT32 or not (is_planar or is_thin):
         return None
     if not drafts.ledger.allow("thin_groups", step.origins):
         return None

@@ -20,7 +20,7 @@ from lockstep.dtypes import DType
 
 _LARGEST_PLANE, _TINY_PLANE = 4096, 64
 # Vectors along a line share their loads. So the more taps meet a pixel, the smaller its plane.
-_LARGEST_BY_TAPS = {4: _LARGEST_PLANE, 9: 1024, 25: 256}
+_LARGEST_BY_TAPS = {3: 6400, 7: _LARGEST_PLANE, 13: 2048, 25: 256}
 # Such wide vectors have cheap masks, and their planes outgrow the first-level cache sooner.
 _WIDE_LANES, _LARGEST_BY_TAPS_IF_WIDE = 16, {4: 512, 9: 128}
 # With fewer planes, lanes are idle, which only a tiny plane repays.

@@ -14,7 +14,7 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.byte_tables import code_looked_up
 from lockstep.compiler.ir.expressions import Expr
 from lockstep.compiler.ir.sizes import Index
-from lockstep.compiler.ir.traversal import postorder
+from lockstep.compiler.ir.traversal import cost_of, postorder
 from lockstep.compiler.schedule.kernels import LoopKernel
 
 FEWEST_LANES = 4
@@ -26,6 +26,8 @@ _SHORTEST_STREAM = 4
 _LONG_CHAIN, _CHAINS = 30, 4
 # A longer one, such as several roundings in a row, is for a quarter of all registers.
 _LONGEST_FOR_FEW_CHAINS = 48
+# Beside so few instructions, those on a loop's index count.
+_CHEAP = 4
 
 
 def lanes_for(axis: Index, native: int, roots: Sequence[Expr], registers: int = 1) -> int:
@@ -123,6 +125,11 @@ def for_each_overlapping_vector(
         for_each_vector(scope, axis, lanes, body, span, streams=True)
         return
     start, stop = span or (scope.size(0), scope.size(extent))
+    if sizes.high(extent) > _SHORTEST_STREAM * whole and cost_of(kernel.value) <= _CHEAP:
+        # Only the last vector pays for the test.
+        with function.loop(start, end := stop & -whole, whole) as first:
+            body(scope.across(Lanes(axis, first, whole)), first)
+        start = end
     with function.when(stop >= whole), function.loop(start, stop, whole) as position:
         first = function.minimum(position, stop - whole)
         body(scope.across(Lanes(axis, first, whole)), first)
