@@ -58,3 +58,14 @@ def test_partial_rotary_embedding(device, interleaved):
     runner = assert_matches_onnxruntime(model, feed, device)
     with pytest.raises(InvalidArgument, match="index 9 is out of range"):
         runner.run({"x": random(1, 1, 16), "at": np.array([[9]])})
+
+
+def test_one_query_without_any_key_gives_zeros(device):
+    graph = """(float[M, 40] query, float[P, 40] keys) => (float y) {
+        turned = Transpose(keys)
+        scores = MatMul(query, turned)
+        weights = Softmax(scores)
+        y = MatMul(weights, keys)
+    }"""
+    feed = {"query": random(1, 40), "keys": random(0, 40)}
+    assert_same(open_model(parse(graph), device).run(feed), [np.zeros((1, 40), np.float32)], 0, 0)

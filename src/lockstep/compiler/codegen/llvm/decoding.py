@@ -81,9 +81,9 @@ class Split:
 
     @property
     def pieces(self) -> Size:
-        """The number of pieces in a full cache."""
+        """The number of pieces in a full cache. Even an empty one has a record to merge."""
         whole = sizes.ceil_divide(self.kernel.position.extent, self.shortest_piece)
-        return sizes.minimum(whole, self.most_pieces)
+        return sizes.clamp(whole, 1, self.most_pieces)
 
     @property
     def padded_columns(self) -> int:
