@@ -67,13 +67,13 @@ def _least_slack(test: Expr, ends: _Ends) -> Size | None:
 
 
 def emit_with_interior(
-    scope: Renderer, kernel: LoopKernel, line: Index, emit: Callable[[Renderer, LoopKernel], None]
+    scope: Renderer, kernel: LoopKernel, axes: Axes, emit: Callable[[Renderer, LoopKernel], None]
 ) -> None:
-    """Emits a map's task, which has parts of `line` and of the last row, with and without tests.
+    """Emits a part of a map that spans these axes, with and without its tests of the last row.
 
     In the packing of a matrix, only the last panel needs them.
     """
-    interior = _interior(kernel, kernel.reads(), _whole((line, kernel.rows[-1])), ex.TRUE)
+    interior = _interior(kernel, kernel.reads(), _whole(axes), ex.TRUE)
     if interior is None or not has_slow_masks(target_of(scope)):
         emit(scope, kernel)
         return

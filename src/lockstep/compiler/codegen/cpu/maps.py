@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 
 from lockstep.compiler.codegen.cpu.accesses import target_of
@@ -170,15 +171,12 @@ def _emit_lines(frame: Frame, kernel: LoopKernel, along: Index) -> None:
     runs = Index("run", sizes.ceil_divide(along.extent, _LINES_IN_A_RUN))
     others = [x for x in outer if x is not along]
     position = len(others) - (along is not outer[-1])
-
-    def emit_task(scope: Renderer, variant: LoopKernel) -> None:
-        scope.hoist(variant.value)
+    emit_line = functools.partial(_emit_run, axis=last)
+    with frame.tasks_over((*others[:position], runs, *others[position:])) as (scope, _):
+        scope.hoist(kernel.value)
         run = frame.span(scope.size(runs), _LINES_IN_A_RUN, along)
         with frame.function.loop(*run) as number:
-            _emit_run(scope.at([(along, number)]), variant, last)
-
-    with frame.tasks_over((*others[:position], runs, *others[position:])) as (task, _):
-        emit_with_interior(task, kernel, along, emit_task)
+            emit_with_interior(scope.at([(along, number)]), kernel, (last,), emit_line)
 
 
 def _emit_pieces(frame: Frame, pieces: list[LoopKernel], length: Size) -> None:

@@ -18,9 +18,9 @@ from lockstep.compiler.ir.sizes import Index, Size
 from lockstep.compiler.schedule.kernels import Axes, LoopKernel, is_at_most, volume
 from lockstep.dtypes import DType
 
-_LARGEST_PLANE, _TINY_PLANE = 4096, 64
+_LARGEST_PLANE, _TINY_PLANE = 6400, 64
 # Vectors along a line share their loads. So the more taps meet a pixel, the smaller its plane.
-_LARGEST_BY_TAPS = {3: 6400, 7: _LARGEST_PLANE, 13: 2048, 25: 256}
+_LARGEST_BY_TAPS = {3: _LARGEST_PLANE, 7: 4096, 13: 2048, 25: 256}
 # Such wide vectors have cheap masks, and their planes outgrow the first-level cache sooner.
 _WIDE_LANES, _LARGEST_BY_TAPS_IF_WIDE = 16, {4: 512, 9: 128}
 # With fewer planes, lanes are idle, which only a tiny plane repays.

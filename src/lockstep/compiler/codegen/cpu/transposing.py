@@ -111,7 +111,7 @@ def emit_tiles(frame: Frame, kernel: LoopKernel, axis: Index) -> None:
         for_each_vector(scope, axis, frame.lanes, emit_band, frame.span(down, _BLOCK, axis))
 
     with frame.tasks_over(outer, *blocks) as (task, [down, across]):
-        emit_with_interior(task, kernel, axis, emit_block)
+        emit_with_interior(task, kernel, (axis, last), emit_block)
 
 
 class _Tile:
