@@ -161,13 +161,14 @@ class _AcrossColumns:
     ) -> None:
         function, kernel = self._function, self._kernel
         factors = [row.at([(kernel.depth, x)]).value(kernel.left.element) for x in lines]
+        last = row.size(kernel.depth.extent - 1)
 
         def add(columns: Renderer, first: Value) -> None:
             lanes, place = columns.width(), first - span[0]
             sums = function.constant(factors[0].type.times(lanes), 0)
             for line, factor in zip(lines, factors, strict=True):
                 weights = columns.at([(kernel.depth, line)]).vector(kernel.streamed.element)
-                ahead = columns.at([(kernel.depth, line + _LINES)])
+                ahead = columns.at([(kernel.depth, function.minimum(line + _LINES, last))])
                 prefetch_runs(ahead, kernel.streamed.planes, kernel.column, first, lanes)
                 sums = function.multiply_add(function.splat(factor, lanes), weights, sums)
             total = function.load(DOUBLE.times(lanes), totals, place)
