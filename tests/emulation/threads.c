@@ -43,14 +43,15 @@ int emulated_nctaid(void) { return blocks; }
 float emulated_ex2(float x) { return exp2f(x); }
 float emulated_rcp(float x) { return 1 / x; }
 void emulated_barrier(int number) { meet(WHOLE_BLOCK, threads); }
+void emulated_bar(int members) { meet(thread / WARP, WARP); }
 
-int emulated_barrier_or(int number, int holds) {
-    static int any;
-    any |= holds & 1;
+int emulated_barrier_popc(int number, int holds) {
+    static int count;
+    count += holds & 1;
     meet(WHOLE_BLOCK, threads);
-    int result = any;
+    int result = count;
     meet(WHOLE_BLOCK, threads);
-    any = 0;
+    count = 0;
     meet(WHOLE_BLOCK, threads);
     return result;
 }

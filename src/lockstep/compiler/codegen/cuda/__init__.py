@@ -27,7 +27,7 @@ from lockstep.compiler.codegen.cuda.row_products import (
     is_row_product,
 )
 from lockstep.compiler.codegen.cuda.scans import build_scan
-from lockstep.compiler.codegen.cuda.scatters import build_scatter
+from lockstep.compiler.codegen.cuda.scattering import build_scatter
 from lockstep.compiler.codegen.cuda.selection import build_compact, build_sort
 from lockstep.compiler.codegen.cuda.suppression import build_suppress
 from lockstep.compiler.codegen.cuda.tensor_cores import contraction as tiled

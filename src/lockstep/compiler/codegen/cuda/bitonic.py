@@ -1,10 +1,10 @@
-"""Bitonic sorting networks of a block, and the search in what they have sorted."""
+"""Bitonic sorting networks of a block."""
 
 from __future__ import annotations
 
 from lockstep.compiler.codegen.cuda.frame import Frame
 from lockstep.compiler.codegen.cuda.geometry import WARP
-from lockstep.compiler.codegen.llvm.builder import I32, I64, Function, Type, Value
+from lockstep.compiler.codegen.llvm.builder import I1, I32, I64, Value
 
 _WARP_LEVELS = WARP.bit_length() - 1
 
@@ -47,29 +47,83 @@ def _exchange(frame: Frame, entry: Value, distance: int) -> Value:
     return function.reinterpret(function.joined(traded), entry.type)
 
 
-def sort_in_shared_memory(frame: Frame, table: Value, type: Type, count: int) -> None:
-    """A power of two of keys, at least two for each thread. It starts and ends with a barrier."""
-    function, one = frame.function, frame.function.constant(I32, 1)
-    thread = function.convert("trunc", frame.thread, I32)
+def sort_words(frame: Frame, words: list[Value], table: Value, count: Value) -> None:
+    """Sorts the unsigned words of the first warps, which have at least `count`, into the `table`.
+
+    A thread keeps a power of two of neighbours in its registers. The words of a stretch that is to
+    descend are inverted meanwhile, so that all comparisons are alike. It ends with a barrier.
+    """
+    network = _WordNetwork(frame, words, table)
+    function, one, stretch = frame.function, frame.function.constant(I32, 1), len(words) * WARP
+    unused = function.intrinsic(
+        "ctlz", function.maximum(count, stretch) - 1, function.constant(I1, 0)
+    )
+    levels = I32.bits - unused
+    takes_part = network.first < one << levels
+    network.sort_own()
+    with function.loop(len(words).bit_length(), levels + 1) as level:
+        network.turn(one << level)
+        with function.loop(0, level + 1 - stretch.bit_length()) as halvings:
+            network.trade_between_warps(one << level - 1 - halvings)
+        with function.when(takes_part):
+            network.merge_in_warp(level)
+    network.store()
     frame.barrier()
-    with (
-        function.loop(one - 1, count.bit_length() - 1) as level,
-        function.loop(one - 1, level + 1) as halvings,
-    ):
-        distance = one << level - halvings
-        for pair in (thread + first for first in range(0, count // 2, frame.threads)):
-            lower = pair + (pair & ~(distance - 1))
-            first, second = (function.load(type, table, x) for x in (lower, lower + distance))
-            with function.when((second < first) ^ (lower & one << level + 1).differs_from(0)):
-                function.store(second, table, lower)
-                function.store(first, table, lower + distance)
-        frame.barrier()
 
 
-def count_less(function: Function, table: Value, count: int, key: Value) -> Value:
-    """A binary search among a power of two of keys, which never counts the last."""
-    less = function.constant(I32, 0)
-    for step in (1 << bit for bit in reversed(range(count.bit_length() - 1))):
-        is_less = function.load(key.type, table, less + (step - 1)) < key
-        less = function.select(is_less, less + step, less)
-    return less
+class _WordNetwork:
+    """This thread's words are those from the `first` on."""
+
+    def __init__(self, frame: Frame, words: list[Value], table: Value) -> None:
+        self._frame, self._function, self._table = frame, frame.function, table
+        self._words, self._each = list(map(frame.function.variable, words)), len(words)
+        self.first = frame.function.low_word(frame.thread) * len(words)
+        self._inversion = frame.function.variable(frame.function.constant(I32, 0))
+
+    def sort_own(self) -> None:
+        """An odd-even transposition sort. Every other thread's words are to descend."""
+        self.turn(self._each)
+        for parity in range(self._each):
+            for lower in range(parity % 2, self._each - 1, 2):
+                self._order(lower, lower + 1)
+
+    def turn(self, length: Value | int) -> None:
+        """Every other stretch of this length is to descend."""
+        function = self._function
+        inversion = function.convert("sext", (self.first & length).differs_from(0), I32)
+        for word in self._words:
+            word.set(word.get() ^ (inversion ^ self._inversion.get()))
+        self._inversion.set(inversion)
+
+    def store(self) -> None:
+        words = self._function.joined([word.get() for word in self._words])
+        self._function.store(words, self._table, self.first, aligned=self._each)
+
+    def trade_between_warps(self, distance: Value) -> None:
+        function, each = self._function, self._each
+        self.store()
+        self._frame.barrier()
+        others = function.load(I32.times(each), self._table, self.first ^ distance, aligned=each)
+        self._keep(function.scalars(others), distance)
+        self._frame.barrier()
+
+    def merge_in_warp(self, level: Value) -> None:
+        """The steps of a merge into stretches of `1 << level` that stay within a warp."""
+        for bit in reversed(range(_WARP_LEVELS)):
+            with self._function.when(level >= bit + self._each.bit_length()):
+                others = [self._frame.exchange(word.get(), 1 << bit) for word in self._words]
+                self._keep(others, self._each << bit)
+        for bit in reversed(range(self._each.bit_length() - 1)):
+            for lower in (x for x in range(self._each) if not x & 1 << bit):
+                self._order(lower, lower + (1 << bit))
+
+    def _keep(self, others: list[Value], distance: Value | int) -> None:
+        function, is_lower = self._function, (self.first & distance).equals(0)
+        for word, other in zip(self._words, others, strict=True):
+            less, more = (function.intrinsic(x, word.get(), other) for x in ("umin", "umax"))
+            word.set(function.select(is_lower, less, more))
+
+    def _order(self, lower: int, upper: int) -> None:
+        pair = self._words[lower].get(), self._words[upper].get()
+        self._words[lower].set(self._function.intrinsic("umin", *pair))
+        self._words[upper].set(self._function.intrinsic("umax", *pair))

@@ -14,7 +14,7 @@ from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir.sizes import Size
 
 CHOICE_BYTES = LINE_BYTES
-_MOST_STATIC_SHARED_BYTES = 48 << 10
+_MOST_STATIC_SHARED_BYTES, _SHARED_ALIGNMENT = 48 << 10, 16
 
 
 class Frame:
@@ -127,23 +127,30 @@ class Frame:
             self._register("ctaid"), self.scope.size(count), self._register("nctaid")
         )
 
+    def places_by_warp(self, count: int) -> list[Value]:
+        """This thread's among so many, of which each warp has a stretch of successive ones."""
+        thread, stretch = self.function.low_word(self.thread), count // self.threads * WARP
+        return [thread // WARP * stretch + thread % WARP + x for x in range(0, stretch, WARP)]
+
     def shared(self, element: Type, count: int) -> Value:
         """An array in shared memory, in which a boolean takes a byte.
 
-        One array may be too large for what is left of static memory. The launch then asks for it.
+        The launch asks for those that are too large for what is left of static memory.
         """
         element = element if element.bits > 1 else llvm.I8
         name = f"@shared{len(self._module.declarations)}"
         definition = f"internal addrspace(3) global [{count} x {element}] undef"
         nbytes = count * element.lanes * element.bits // 8
+        start = 0
         if self._static_shared_bytes + nbytes <= _MOST_STATIC_SHARED_BYTES:
             self._static_shared_bytes += nbytes
         else:
-            assert not self._dynamic_shared_bytes
-            self._dynamic_shared_bytes = nbytes
+            start = -(-self._dynamic_shared_bytes // _SHARED_ALIGNMENT) * _SHARED_ALIGNMENT
+            self._dynamic_shared_bytes = start + nbytes
             definition = f"external addrspace(3) global [0 x {element}]"
-        self._module.declarations[name] = f"{name} = {definition}, align 16"
-        return Value(Type("ptr addrspace(3)"), name)
+        self._module.declarations[name] = f"{name} = {definition}, align {_SHARED_ALIGNMENT}"
+        array = Value(Type("ptr addrspace(3)"), name)
+        return self.function.offset(array, llvm.I8, start) if start else array
 
     def in_a_register(self, number: int) -> Value:
         """An i32 whose value `ptxas` cannot see, as it does not know that `follows` is 0 or 1.
@@ -165,10 +172,13 @@ class Frame:
             llvm.VOID, "llvm.nvvm.barrier.cta.sync.aligned.all", llvm.constant(I32, 0)
         )
 
-    def holds_in_any_thread(self, condition: Value) -> Value:
-        """A barrier too."""
-        name = "llvm.nvvm.barrier.cta.red.or.aligned.all"
-        return self.function.call(llvm.I1, name, llvm.constant(I32, 0), condition)
+    def warp_barrier(self) -> None:
+        self.function.call(llvm.VOID, "llvm.nvvm.bar.warp.sync", llvm.constant(I32, -1))
+
+    def count_threads(self, condition: Value) -> Value:
+        """Those of the block in which it holds. A barrier too."""
+        name = "llvm.nvvm.barrier.cta.red.popc.aligned.all"
+        return self.function.call(I32, name, llvm.constant(I32, 0), condition)
 
     def exchange(self, value: Value, distance: int) -> Value:
         """The value of the thread in this warp whose number differs by the bit `distance`."""

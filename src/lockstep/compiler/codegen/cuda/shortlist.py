@@ -14,8 +14,7 @@ from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cuda.frame import Frame
 from lockstep.compiler.codegen.cuda.geometry import none_is_positive
 from lockstep.compiler.codegen.cuda.request import Request
-from lockstep.compiler.codegen.cuda.spreading import loads_at_once, thread_for_each
-from lockstep.compiler.codegen.cuda.targets import number_of
+from lockstep.compiler.codegen.cuda.spreading import loads_at_once, number_of, thread_for_each
 from lockstep.compiler.codegen.llvm.builder import I32, I64, Operand, Value
 from lockstep.compiler.codegen.llvm.entries import Entries
 from lockstep.compiler.codegen.llvm.folds import at_position

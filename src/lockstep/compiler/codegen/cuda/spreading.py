@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from lockstep.compiler.codegen.cuda.frame import Frame
+from lockstep.compiler.codegen.llvm.builder import Value
 from lockstep.compiler.codegen.llvm.folds import at_position
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import sizes
@@ -26,9 +27,14 @@ def thread_for_each(frame: Frame, axes: Axes, emit: Callable[[Renderer], None]) 
     return pieces
 
 
-def load_ahead(points: Sequence[Renderer], root: Expr) -> None:
+def number_of(point: Renderer, axes: Axes) -> Value:
+    """The inverse of `at_position`."""
+    return point.size(sizes.flatten_index(axes, [axis.extent for axis in axes]))
+
+
+def load_ahead(points: Sequence[Renderer], *roots: Expr) -> None:
     """Issues the loads of all points first, as none can overtake a check that stores a fault."""
-    for load in loads_in(root):
+    for load in loads_in(*roots):
         if not (load.computed or load.may_fault):
             for point in (x for x in points if x.binds(load)):
                 point.value(load)

@@ -269,6 +269,10 @@ class Function:
         type = element.times(value.type.lanes)
         return value if type == value.type else self.emit(type, f"{opcode} {value} to {type}")
 
+    def low_word(self, number: Value) -> Value:
+        """An integer's lowest 32 bits."""
+        return self.convert("trunc", number, I32)
+
     def reinterpret(self, value: Value, type: Type) -> Value:
         """The same bits, in any number of lanes."""
         return value if type == value.type else self.emit(type, f"bitcast {value} to {type}")

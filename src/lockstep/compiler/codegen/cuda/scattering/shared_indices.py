@@ -12,7 +12,7 @@ from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cuda.frame import CHOICE_BYTES, Frame
 from lockstep.compiler.codegen.cuda.geometry import WARP, none_is_positive
 from lockstep.compiler.codegen.cuda.request import Request
-from lockstep.compiler.codegen.cuda.targets import in_memory_order
+from lockstep.compiler.codegen.cuda.scattering.targets import in_memory_order
 from lockstep.compiler.codegen.llvm.builder import I32, Value
 from lockstep.compiler.codegen.llvm.folds import at_position
 from lockstep.compiler.codegen.llvm.renderer import Renderer

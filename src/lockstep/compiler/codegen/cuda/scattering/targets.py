@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from lockstep.compiler.codegen.cuda.frame import Frame
-from lockstep.compiler.codegen.cuda.spreading import thread_for_each
+from lockstep.compiler.codegen.cuda.spreading import number_of, thread_for_each
 from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm.builder import I32, Value
 from lockstep.compiler.codegen.llvm.folds import at_position
@@ -20,10 +20,6 @@ _NOBODY = -1
 def in_memory_order(kernel: ScatterKernel, rows: Axes, steps: Axes) -> Axes:
     last = rows[-1:] if kernel.has_adjacent_rows and rows[-1:] == kernel.rows[-1:] else ()
     return (*rows[: len(rows) - len(last)], *steps, *last)
-
-
-def number_of(point: Renderer, axes: Axes) -> Value:
-    return point.size(sizes.flatten_index(axes, [axis.extent for axis in axes]))
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,16 @@ from dataclasses import replace
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cuda.frame import Frame
 from lockstep.compiler.codegen.cuda.geometry import exceeds, none_is_positive
-from lockstep.compiler.codegen.cuda.partitioning import build_partitioning, suits_partitioning
 from lockstep.compiler.codegen.cuda.request import Request
-from lockstep.compiler.codegen.cuda.row_tiles import build_row_tiles, suits_row_tiles
-from lockstep.compiler.codegen.cuda.shared_indices import OWN, SHARED, SharedIndices
-from lockstep.compiler.codegen.cuda.sorted_runs import build_sorted_runs
-from lockstep.compiler.codegen.cuda.spreading import loads_at_once, thread_for_each
-from lockstep.compiler.codegen.cuda.targets import Targets, in_memory_order, number_of
+from lockstep.compiler.codegen.cuda.scattering.resident_buckets import (
+    build_resident_buckets,
+    suits_resident_buckets,
+)
+from lockstep.compiler.codegen.cuda.scattering.row_tiles import build_row_tiles, suits_row_tiles
+from lockstep.compiler.codegen.cuda.scattering.shared_indices import OWN, SHARED, SharedIndices
+from lockstep.compiler.codegen.cuda.scattering.sorted_runs import build_sorted_runs
+from lockstep.compiler.codegen.cuda.scattering.targets import Targets, in_memory_order
+from lockstep.compiler.codegen.cuda.spreading import loads_at_once, number_of, thread_for_each
 from lockstep.compiler.codegen.legalize import combine
 from lockstep.compiler.codegen.llvm.builder import I1, I32, Value
 from lockstep.compiler.codegen.llvm.folds import at_position, loop_nest
@@ -32,15 +35,18 @@ from lockstep.compiler.schedule.kernels import Axes, ScatterKernel, volume
 
 # A thread takes all updates of a row if they are so few, or if there are so many rows.
 _FEW_STEPS, _MANY_ROWS = 8, 1 << 16
-_MOST_COMPARED_STEPS, _SLOTS_AT_ONCE = 128, 8
+_MOST_COMPARED_STEPS, _MOST_PAIRS, _SLOTS_AT_ONCE = 128, 1 << 21, 8
 
 
 def build_scatter(request: Request, kernel: ScatterKernel) -> list[Built]:
     steps, dtype = volume(kernel.steps), kernel.value.dtype
     if kernel.operation in ("add", "min", "max") and dtype.is_integer and dtype.bits >= 32:
         return [_combine_atomically(request, kernel)]
+    # The parallel methods number the updates and the targets in 32 bits.
+    longest = sizes.maximum(steps, kernel.slots.extent)
+    numbered = longest if kernel.operation is None else longest * volume(kernel.owners)
     is_parallel = exceeds(steps, _FEW_STEPS) * none_is_positive(
-        volume(kernel.rows) - _MANY_ROWS, sizes.maximum(steps, kernel.slots.extent) - MOST_SORTED
+        volume(kernel.rows) - _MANY_ROWS, numbered - MOST_SORTED
     )
     built = []
     if is_parallel != 1:
@@ -48,11 +54,7 @@ def build_scatter(request: Request, kernel: ScatterKernel) -> list[Built]:
     if is_parallel != 0 and kernel.operation is None:
         built += _elect_the_last(request, kernel, is_parallel)
     elif is_parallel != 0:
-        in_tiles = suits_row_tiles(kernel)
-        if in_tiles != 0:
-            built += build_row_tiles(request, kernel, is_parallel * in_tiles)
-        if in_tiles != 1:
-            built += _combine_floats(request, kernel, is_parallel * none_is_positive(in_tiles))
+        built += _combine_floats(request, kernel, is_parallel)
     return built
 
 
@@ -71,19 +73,29 @@ def _combine_floats(request: Request, kernel: ScatterKernel, chosen: Size) -> li
 
 
 def _group(request: Request, kernel: ScatterKernel, chosen: Size) -> list[Built]:
-    """By a radix partition, by comparing all pairs or by a sort: the first that suits the sizes."""
-    partitions, built = suits_partitioning(kernel), []
-    are_few = none_is_positive(volume(kernel.steps) - _MOST_COMPARED_STEPS)
-    if (is_partitioned := chosen * partitions) != 0:
-        built += build_partitioning(request, kernel, is_partitioned)
-    if (is_compared := chosen * (1 - partitions) * are_few) != 0:
-        built.append(_compare_all_pairs(request, kernel, is_compared))
-    if (is_sorted := chosen * none_is_positive(partitions, are_few)) != 0:
-        built += build_sorted_runs(request, kernel, is_sorted)
+    """By the first method that suits the sizes."""
+    built, taken = [], []
+    for suits, build in (
+        (suits_row_tiles(request, kernel), build_row_tiles),
+        (_has_few_pairs(kernel), _compare_all_pairs),
+        (suits_resident_buckets(request, kernel), build_resident_buckets),
+        (1, build_sorted_runs),
+    ):
+        if (runs := chosen * none_is_positive(1 - suits, *taken)) != 0:
+            built += build(request, kernel, runs)
+        taken.append(suits)
     return built
 
 
-def _compare_all_pairs(request: Request, kernel: ScatterKernel, chosen: Size) -> Built:
+def _has_few_pairs(kernel: ScatterKernel) -> Size:
+    steps = volume(kernel.steps)
+    return none_is_positive(
+        steps - _MOST_COMPARED_STEPS,
+        volume(kernel.axes) * sizes.minimum(steps, _MOST_COMPARED_STEPS) - _MOST_PAIRS,
+    )
+
+
+def _compare_all_pairs(request: Request, kernel: ScatterKernel, chosen: Size) -> list[Built]:
     """The thread of a target's first update combines them all."""
     frame, operation = Frame(request, is_pass=True), kernel.operation
     function, targets, steps = frame.function, Targets(kernel), volume(kernel.steps)
@@ -111,7 +123,7 @@ def _compare_all_pairs(request: Request, kernel: ScatterKernel, chosen: Size) ->
                 update.store(kernel.target, total.get())
 
     pieces = thread_for_each(frame, in_memory_order(kernel, kernel.rows, (own,)), emit)
-    return frame.built(pieces * chosen)
+    return [frame.built(pieces * chosen)]
 
 
 def _apply_in_order(request: Request, kernel: ScatterKernel, chosen: Size) -> Built:

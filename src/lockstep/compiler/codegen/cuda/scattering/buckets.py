@@ -1,0 +1,103 @@
+"""Reads the entries of one bucket of a partition, in order and in batches."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from lockstep.compiler.codegen.cuda.frame import Frame
+from lockstep.compiler.codegen.cuda.geometry import WARP
+from lockstep.compiler.codegen.cuda.scattering.partitioning import (
+    ENTRY_BYTES,
+    LENGTH_BITS,
+    THREADS,
+    Layout,
+)
+from lockstep.compiler.codegen.llvm.builder import I32, I64, Value
+
+BATCH = 2048
+# The shared memory that reading takes.
+WINDOW_BYTES = (2 * THREADS + WARP) * I32.bits // 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    """So many entries as `count`. This thread has those at the `places`, or else the last."""
+
+    count: Value
+    places: list[Value]
+    entries: list[Value]
+
+
+@contextlib.contextmanager
+def each_batch(frame: Frame, layout: Layout, bucket: Value) -> Iterator[Batch]:
+    function = frame.function
+    with function.loop(0, function.low_word(frame.scope.size(layout.chunks)), THREADS) as first:
+        window = _Window(frame, layout, bucket, first)
+        with function.loop(0, window.length, BATCH) as start:
+            yield window.batch_from(start)
+
+
+class _Window:
+    """The bucket's segments of a chunk for each thread, as if they lay end to end.
+
+    For each segment it has the rank at which that ends, and the distance to its entries in memory.
+    """
+
+    def __init__(self, frame: Frame, layout: Layout, bucket: Value, first: Value) -> None:
+        self._frame, self._function = frame, frame.function
+        function, thread = frame.function, frame.function.low_word(frame.thread)
+        self._entries, self._lane = layout.entries_of(frame, first), thread % WARP
+        self._ends, self._shifts = (frame.held(frame.shared(I32, THREADS)) for _ in range(2))
+        record = function.variable(function.constant(I32, 0))
+        with function.when(first + thread < function.low_word(frame.scope.size(layout.chunks))):
+            record.set(function.load(I32, layout.records_of(frame, first + thread), bucket))
+        length, start = record.get() % (1 << LENGTH_BITS), record.get() >> LENGTH_BITS
+        before, self.length = frame.block_prefix_sum(length)
+        function.store(before + length, self._ends, thread)
+        shift = thread * (layout.chunk_bytes // ENTRY_BYTES) + start - before
+        function.store(shift, self._shifts, thread)
+        frame.barrier()
+        last_of_group = function.minimum(self._lane * WARP + (WARP - 1), THREADS - 1)
+        self._end_of_group = function.load(I32, self._ends, last_of_group)
+
+    def batch_from(self, start: Value) -> Batch:
+        function, places = self._function, self._frame.places_by_warp(BATCH)
+        lowest, highest, *ranks = (
+            function.minimum(start + place, self.length - 1)
+            for place in (places[0] & -WARP, places[-1] | WARP - 1, *places)
+        )
+        segments = self._segments_of(ranks, self._segment_of(lowest), self._segment_of(highest))
+        shifts = [function.load(I32, self._shifts, segment) for segment in segments]
+        return Batch(
+            count=function.minimum(self.length - start, BATCH),
+            places=places,
+            entries=[
+                function.load(I64, self._entries, rank + shift)
+                for rank, shift in zip(ranks, shifts, strict=True)
+            ],
+        )
+
+    def _segment_of(self, rank: Value) -> Value:
+        """A warp searches for one rank together: among groups of segments, and then within one."""
+        function = self._function
+
+        def count_passed(ends: Value) -> Value:
+            return function.intrinsic("ctpop", self._frame.ballot(ends <= rank))
+
+        first = count_passed(self._end_of_group) * WARP
+        return first + count_passed(function.load(I32, self._ends, first + self._lane))
+
+    def _segments_of(self, ranks: list[Value], first: Value, last: Value) -> list[Value]:
+        """Binary searches between bounds that a warp shares."""
+        function = self._function
+        found, left = [function.variable(first) for _ in ranks], function.variable(last - first + 1)
+        with function.forever() as done:
+            function.leave_if(left.get() <= 1, done)
+            half = left.get() >> 1
+            for rank, segment in zip(ranks, found, strict=True):
+                end = function.load(I32, self._ends, segment.get() + half - 1)
+                segment.set(function.select(end <= rank, segment.get() + half, segment.get()))
+            left.set(left.get() - half)
+        return [segment.get() for segment in found]

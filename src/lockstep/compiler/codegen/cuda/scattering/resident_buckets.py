@@ -1,0 +1,150 @@
+"""Scatters that combine about one float32 update with each element, by indices of their own.
+
+After a partition, a block keeps a bucket's elements in shared memory, and applies its updates in
+rounds. The more elements a batch of updates spreads over, the fewer rounds it takes.
+"""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+
+from lockstep.compiler.codegen.built import Built
+from lockstep.compiler.codegen.cuda.frame import Frame
+from lockstep.compiler.codegen.cuda.geometry import exceeds, none_is_positive
+from lockstep.compiler.codegen.cuda.request import Request
+from lockstep.compiler.codegen.cuda.scattering import rounds
+from lockstep.compiler.codegen.cuda.scattering.buckets import BATCH, WINDOW_BYTES, Batch, each_batch
+from lockstep.compiler.codegen.cuda.scattering.partitioning import (
+    BLOCKS_AT_ONCE,
+    REGISTERS,
+    THREADS,
+    Layout,
+    Partition,
+    Updates,
+    most_buckets,
+)
+from lockstep.compiler.codegen.cuda.scattering.targets import in_memory_order
+from lockstep.compiler.codegen.llvm.builder import FLOAT, I32, Value
+from lockstep.compiler.ir import expressions as ex
+from lockstep.compiler.ir import sizes
+from lockstep.compiler.ir.sizes import Size
+from lockstep.compiler.schedule.kernels import ScatterKernel, volume
+from lockstep.dtypes import DType
+from lockstep.program.target import CudaTarget
+
+_CHUNK = 4096
+# Elements are dealt to the buckets by the cache line.
+_RUN = 32
+# Sparser updates do not repay a copy of the elements, and more crowded ones are sorted anyway.
+_MOST_ELEMENTS_FOR_AN_UPDATE, _MOST_UPDATES_FOR_AN_ELEMENT = 4, 8
+_LOADS_AT_ONCE = 8
+# The driver keeps so much shared memory for each block.
+_RESERVED_BYTES = 1 << 10
+
+
+def _cells_and_room(target: CudaTarget) -> tuple[int, int]:
+    """The cells for a block's bids, and the elements that it can keep beside them."""
+    nbytes = (target.shared_memory - _RESERVED_BYTES) // BLOCKS_AT_ONCE
+    cells = 4 * BATCH if nbytes > 2 * rounds.shared_bytes(BATCH, 4 * BATCH) else 2 * BATCH
+    left = nbytes - rounds.shared_bytes(BATCH, cells) - WINDOW_BYTES
+    return cells, left // DType.FLOAT32.itemsize // _RUN * _RUN
+
+
+def suits_resident_buckets(request: Request, kernel: ScatterKernel) -> Size:
+    """1 or 0."""
+    if kernel.output.dtype is not DType.FLOAT32 or kernel.sharers:
+        return 0
+    updates, elements = volume(kernel.axes), kernel.elements.extent
+    return none_is_positive(
+        elements - _MOST_ELEMENTS_FOR_AN_UPDATE * updates,
+        updates - _MOST_UPDATES_FOR_AN_ELEMENT * elements,
+        elements - most_buckets(request.target) * _cells_and_room(request.target)[1],
+    )
+
+
+def build_resident_buckets(request: Request, kernel: ScatterKernel, chosen: Size) -> list[Built]:
+    layout = _layout(request.target, kernel)
+    updates = Updates(
+        is_applied=kernel.target.guard, target=ex.scalar(kernel.target.at[0]), value=kernel.value
+    )
+    passes = Partition(request, layout, updates), _Application(request, kernel, layout)
+    return [x.build(chosen) for x in passes]
+
+
+def _layout(target: CudaTarget, kernel: ScatterKernel) -> Layout:
+    """The buckets fill whole waves of blocks, and a batch spreads over all rows that lie apart."""
+    wave, most = BLOCKS_AT_ONCE * target.multiprocessors, most_buckets(target)
+    waves = sizes.ceil_divide(kernel.elements.extent, _cells_and_room(target)[1] * wave)
+    axes = in_memory_order(kernel, kernel.rows, kernel.steps)
+    outer = len(kernel.rows) - kernel.has_adjacent_rows
+    are_long = exceeds(volume(axes[outer:]), 2 * _CHUNK)
+    return Layout(
+        axes=axes,
+        chunk=_CHUNK,
+        buckets=sizes.clamp(waves * wave, 1, most),
+        most_buckets=most,
+        run=_RUN,
+        slabs=sizes.maximum(are_long * volume(axes[:outer]), 1),
+    )
+
+
+class _Application:
+    def __init__(self, request: Request, kernel: ScatterKernel, layout: Layout) -> None:
+        self._frame = frame = Frame(request, THREADS, is_pass=True)
+        self._function, self._layout, self._dealing = frame.function, layout, layout.dealing(frame)
+        frame.function.allow_registers(REGISTERS)
+        self._output = frame.scope.buffers[kernel.output]
+        self._elements = frame.function.low_word(frame.scope.size(kernel.elements.extent))
+        cells, room = _cells_and_room(request.target)
+        self._totals = frame.held(frame.shared(FLOAT, room))
+        assert kernel.operation is not None
+        self._rounds = rounds.Rounds(
+            frame, kernel.operation, self._totals, count=BATCH, cells=cells
+        )
+
+    def build(self, chosen: Size) -> Built:
+        frame, layout = self._frame, self._layout
+        with frame.pieces(layout.buckets) as piece:
+            bucket = self._function.low_word(piece)
+            self._load_totals(bucket)
+            with each_batch(frame, layout, bucket) as batch:
+                self._rounds.apply(self._entries_of(batch))
+            self._store_totals(bucket)
+        return frame.built(sizes.if_nonempty(layout.buckets, layout.chunks) * chosen)
+
+    def _entries_of(self, batch: Batch) -> list[rounds.Entry]:
+        function = self._function
+        return [
+            rounds.Entry(
+                waits=place < batch.count,
+                target=function.low_word(entry >> I32.bits),
+                place=place,
+                value=function.convert("bitcast", function.low_word(entry), FLOAT),
+            )
+            for place, entry in zip(batch.places, batch.entries, strict=True)
+        ]
+
+    def _own_numbers(self, step: int) -> AbstractContextManager[Value]:
+        """Each thread stores the elements whose places it will load next, so needs no barrier."""
+        function = self._function
+        runs = function.ceil_divide(self._elements, _RUN * self._dealing.buckets)
+        return function.loop(function.low_word(self._frame.thread), runs * _RUN, step)
+
+    def _load_totals(self, bucket: Value) -> None:
+        """One past the end repeats the last, so that no branch separates the loads."""
+        function = self._function
+        with self._own_numbers(_LOADS_AT_ONCE * THREADS) as first:
+            numbers = [first + x * THREADS for x in range(_LOADS_AT_ONCE)]
+            offsets = [self._dealing.target(bucket, number) for number in numbers]
+            existing = [function.minimum(offset, self._elements - 1) for offset in offsets]
+            totals = [function.load(FLOAT, self._output, offset) for offset in existing]
+            for number, offset, total in zip(numbers, offsets, totals, strict=True):
+                with function.when(offset < self._elements):
+                    function.store(total, self._totals, number)
+
+    def _store_totals(self, bucket: Value) -> None:
+        function = self._function
+        with self._own_numbers(THREADS) as number:
+            offset = self._dealing.target(bucket, number)
+            with function.when(offset < self._elements):
+                function.store(function.load(FLOAT, self._totals, number), self._output, offset)

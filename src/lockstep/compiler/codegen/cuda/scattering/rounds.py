@@ -1,0 +1,192 @@
+"""Applies a block's float32 updates in order, and yet all at once where their targets differ.
+
+In each round, the earliest of the updates that wait for one target wins. Those that crowd too much
+for that are sorted.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from dataclasses import dataclass, replace
+
+from lockstep.compiler.codegen.cuda.frame import Frame
+from lockstep.compiler.codegen.cuda.geometry import WARP
+from lockstep.compiler.codegen.cuda.scattering.runs import Runs, fold_run
+from lockstep.compiler.codegen.llvm.builder import FLOAT, I1, I32, Value, Variable
+from lockstep.compiler.codegen.llvm.memory import atomic
+from lockstep.compiler.ir.scalar_ops import neutral_element
+from lockstep.dtypes import DType
+
+# After so few rounds, a sort is faster if most threads still wait. After many, it always is.
+_FEW_ROUNDS, _MOST_ROUNDS = 4, 16
+_CELL_BYTES = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry:
+    """An update of element `target`, which has its own `place` in the order of a block's."""
+
+    waits: Value
+    target: Value
+    place: Value
+    value: Value
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Bidder:
+    """An entry in the rounds. Once it is done, its `cell` is a spare one, where it never wins."""
+
+    entry: Entry
+    cell: Variable
+    bid: Variable
+
+
+def shared_bytes(count: int, cells: int) -> int:
+    """What `Rounds` take beside the totals."""
+    return (cells + WARP + count // WARP) * _CELL_BYTES
+
+
+class Rounds:
+    """Takes `count` entries at once for the `totals` in shared memory, and bids in so many `cells`.
+
+    Both are powers of two. Targets share the cells by their remainder.
+    """
+
+    def __init__(
+        self, frame: Frame, operation: str, totals: Value, *, count: int, cells: int
+    ) -> None:
+        assert cells >= 2 * count
+        function = frame.function
+        self._frame, self._function, self._operation = frame, function, operation
+        self._totals, self._count, self._cells = totals, count, cells
+        self._table = frame.held(frame.shared(I32, cells + WARP))
+        self._thread = function.low_word(frame.thread)
+        self._spare = (self._thread % WARP + cells) * _CELL_BYTES
+        # A bid has the turn in its high bits, and so beats all of earlier rounds.
+        self._turns = (1 << I32.bits - 1) // count
+        self._turn = function.variable(function.constant(I32, self._turns))
+        # The bids make room for a sort's keys and values.
+        self._runs = Runs(frame, self._table, count)
+        self._values = function.offset(self._table, I32, count)
+
+    def apply(self, entries: list[Entry]) -> None:
+        """A barrier passes before it reads a total, and another after it has written the last."""
+        frame, function, turn = self._frame, self._function, self._turn
+        with function.when(turn.get() > self._turns - _MOST_ROUNDS):
+            self._clear()
+        bidders, first = list(map(self._bidder, entries)), turn.get()
+        is_busy = function.variable(function.constant(I1, 1))
+        waiting = function.variable(function.constant(I32, 0))
+        with function.forever() as done:
+            self._round(bidders, is_busy.get())
+            turn.set(turn.get() + 1)
+            lowest = functools.reduce(function.minimum, (x.cell.get() for x in bidders))
+            is_busy.set(frame.ballot(lowest < self._spare).differs_from(0))
+            waiting.set(frame.count_threads(lowest < self._spare))
+            rounds, are_most = turn.get() - first, waiting.get() > frame.threads // 2
+            is_crowded = rounds >= function.select(
+                are_most, function.constant(I32, _FEW_ROUNDS), _MOST_ROUNDS
+            )
+            function.leave_if(waiting.get().equals(0) | is_crowded, done)
+        with function.when(waiting.get() > 0, is_rare=True):
+            self._apply_crowded(
+                [replace(x.entry, waits=x.cell.get() < self._spare) for x in bidders]
+            )
+            turn.set(function.constant(I32, self._turns))
+
+    def _clear(self) -> None:
+        function, zero = self._function, self._function.constant(I32, 0)
+        for first in range(0, self._cells, self._frame.threads):
+            function.store(zero, self._table, self._thread + first)
+        with function.when(self._thread < WARP):
+            function.store(~zero, self._table + self._spare)
+        self._turn.set(zero)
+        self._frame.barrier()
+
+    def _bidder(self, entry: Entry) -> _Bidder:
+        function, cell = self._function, entry.target % self._cells * _CELL_BYTES
+        return _Bidder(
+            entry=entry,
+            cell=function.variable(function.select(entry.waits, cell, self._spare)),
+            bid=function.variable((self._turn.get() + 1) * self._count - entry.place),
+        )
+
+    def _round(self, bidders: list[_Bidder], is_busy: Value) -> None:
+        """Those that are done take part too, as a branch for each would take longer."""
+        function = self._function
+        cells = [self._table + bidder.cell.get() for bidder in bidders]
+        bids = [bidder.bid.get() for bidder in bidders]
+        with function.when(is_busy):
+            for cell, bid in zip(cells, bids, strict=True):
+                atomic(function, "umax", cell, bid)
+        self._frame.barrier()
+        with function.when(is_busy):
+            # All loads come before any store, so that they are in flight together.
+            won = [function.load(I32, x).equals(y) for x, y in zip(cells, bids, strict=True)]
+            totals = list(map(self._total_if, won, bidders))
+            for bidder, wins, total in zip(bidders, won, totals, strict=True):
+                entry = bidder.entry
+                with function.when(wins):
+                    function.store(self._combined(total, entry.value), self._totals, entry.target)
+                bidder.cell.set(function.select(wins, self._spare, bidder.cell.get()))
+                bidder.bid.set(bidder.bid.get() + self._count)
+
+    def _total_if(self, wins: Value, bidder: _Bidder) -> Value:
+        function, total = self._function, self._function.variable(bidder.entry.value)
+        with function.when(wins):
+            total.set(function.load(FLOAT, self._totals, bidder.entry.target))
+        return total.get()
+
+    def _apply_crowded(self, entries: list[Entry]) -> None:
+        """Often all that wait have one target, such as that of padding, and need no sort."""
+        frame, function = self._frame, self._function
+        # Only a negative zero leaves every float as it is.
+        neutral = (
+            -0.0 if self._operation == "add" else neutral_element(self._operation, DType.FLOAT32)
+        )
+        for entry in entries:
+            value = function.select(entry.waits, entry.value, function.constant(FLOAT, neutral))
+            function.store(value, self._values, entry.place)
+        # The spare cells are free until they are cleared.
+        highest = self._table + self._cells * _CELL_BYTES
+        own = functools.reduce(
+            function.maximum, (function.select(x.waits, x.target, -1) for x in entries)
+        )
+        own = frame.warp_reduce(own, function.maximum)
+        with function.when((self._thread % WARP).equals(0)):
+            atomic(function, "max", highest, own)
+        frame.barrier()
+        target = function.load(I32, highest)
+        differs = functools.reduce(operator.or_, (x.waits & (x.target < target) for x in entries))
+        are_several = frame.count_threads(differs) > 0
+        with function.when(are_several):
+            self._apply_by_sorting(entries)
+        with function.when(~are_several & self._thread.equals(0)):
+            self._fold(target, *(function.constant(I32, x) for x in (0, self._count)))
+        frame.barrier()
+
+    def _apply_by_sorting(self, entries: list[Entry]) -> None:
+        frame, function, runs = self._frame, self._function, self._runs
+        count = function.constant(I32, self._count)
+        runs.sort([runs.key(x.target, x.place, x.waits) for x in entries], count)
+        ranks = [self._thread + first for first in range(0, self._count, frame.threads)]
+        values = [function.load(FLOAT, self._values, runs.at(rank)[1]) for rank in ranks]
+        frame.barrier()
+        for rank, value in zip(ranks, values, strict=True):
+            function.store(value, self._values, rank)
+        frame.barrier()
+        with function.loop(self._thread, count, frame.threads) as rank:
+            target, _, waits = runs.at(rank)
+            with function.when(waits & runs.starts_at(rank, 0)):
+                self._fold(target, rank, runs.end_of(rank, count))
+
+    def _fold(self, target: Value, start: Value, stop: Value) -> None:
+        function = self._function
+        total = function.load(FLOAT, self._totals, target)
+        term_at = functools.partial(function.load, FLOAT, self._values)
+        total = fold_run(function, total, (start, stop), term_at, self._combined)
+        function.store(total, self._totals, target)
+
+    def _combined(self, total: Value, update: Value) -> Value:
+        return self._frame.scope.combine(self._operation, total, update, DType.FLOAT32)

@@ -1,0 +1,147 @@
+"""Scatters that combine float32 updates along short rows, each with indices of its own.
+
+Only the updates of one row can collide. So a block keeps a tile of whole rows in shared memory, and
+applies their updates chunk by chunk, without a partition.
+"""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+
+from lockstep.compiler.codegen.built import Built
+from lockstep.compiler.codegen.cuda.frame import Frame
+from lockstep.compiler.codegen.cuda.geometry import exceeds, none_is_positive
+from lockstep.compiler.codegen.cuda.request import Request
+from lockstep.compiler.codegen.cuda.scattering.rounds import Entry, Rounds
+from lockstep.compiler.codegen.cuda.spreading import load_ahead, number_of
+from lockstep.compiler.codegen.llvm.builder import FLOAT, Value
+from lockstep.compiler.codegen.llvm.folds import at_position, unflatten
+from lockstep.compiler.codegen.llvm.renderer import Renderer
+from lockstep.compiler.ir import sizes
+from lockstep.compiler.ir.sizes import Size
+from lockstep.compiler.schedule.kernels import ScatterKernel, volume
+from lockstep.dtypes import DType
+
+_THREADS, _CHUNK, _REGISTERS = 512, 2048, 64
+# The floats that fit beside the table of the rounds on any card, and on those from Ampere on.
+_RESIDENT, _MANY_RESIDENT, _ROOM_FOR_MANY = 7 << 10, 20 << 10, 99 << 10
+# A tile's chunks follow each other, so it takes short rows, or many, to fill the card.
+_MOST_STEPS, _MANY_ROWS, _MOST_STEPS_OF_MANY = 4096, 63, 32768
+# More crowded updates take too many rounds, and sparser ones do not repay a copy of their rows.
+_MOST_UPDATES_FOR_A_TARGET, _MOST_TARGETS_FOR_AN_UPDATE = 4, 16
+
+
+def _room(request: Request) -> int:
+    return _MANY_RESIDENT if request.target.shared_memory >= _ROOM_FOR_MANY else _RESIDENT
+
+
+def suits_row_tiles(request: Request, kernel: ScatterKernel) -> Size:
+    """1 or 0."""
+    if kernel.output.dtype is not DType.FLOAT32 or kernel.sharers or kernel.has_adjacent_rows:
+        return 0
+    if _offset_by_slot(kernel) is None:
+        return 0
+    steps, slots = volume(kernel.steps), kernel.slots.extent
+    are_many = exceeds(volume(kernel.rows), _MANY_ROWS)
+    return none_is_positive(
+        steps - _MOST_STEPS - are_many * (_MOST_STEPS_OF_MANY - _MOST_STEPS),
+        steps - _MOST_UPDATES_FOR_A_TARGET * slots,
+        slots - sizes.minimum(_MOST_TARGETS_FOR_AN_UPDATE * steps, _room(request)),
+    )
+
+
+def _offset_by_slot(kernel: ScatterKernel) -> Size | None:
+    """Where a row's element lies in the output, if data gives the slot as one index."""
+    slots = [x for x in kernel.target.computed if x.value is kernel.slot]
+    offset = sizes.substitute(kernel.target.at[0], dict.fromkeys(slots, kernel.slots))
+    return offset if slots and sizes.indices_of(offset).isdisjoint(kernel.steps) else None
+
+
+def build_row_tiles(request: Request, kernel: ScatterKernel, chosen: Size) -> list[Built]:
+    return [_Tiles(request, kernel).build(chosen)]
+
+
+class _Tiles:
+    """A tile has enough rows for a chunk. Its updates and its elements count row by row."""
+
+    def __init__(self, request: Request, kernel: ScatterKernel) -> None:
+        self._frame = frame = Frame(request, _THREADS, is_pass=True)
+        self._function, self._kernel = frame.function, kernel
+        filling = _CHUNK // sizes.maximum(volume(kernel.steps), 1)
+        fitting = _room(request) // sizes.maximum(kernel.slots.extent, 1)
+        self._height = sizes.maximum(sizes.minimum(filling, fitting), 1)
+        self._places = [frame.thread + first for first in range(0, _CHUNK, _THREADS)]
+        self._totals = frame.held(frame.shared(FLOAT, _room(request)))
+        frame.function.allow_registers(_REGISTERS)
+
+    def build(self, chosen: Size) -> Built:
+        frame, kernel = self._frame, self._kernel
+        assert kernel.operation is not None
+        rounds = Rounds(frame, kernel.operation, self._totals, count=_CHUNK, cells=2 * _CHUNK)
+        tiles = sizes.ceil_divide(volume(kernel.rows), self._height)
+        with frame.pieces(tiles) as tile:
+            top = tile * frame.scope.size(self._height)
+            self._load(top)
+            with self._chunks(volume(kernel.steps)) as start:
+                rounds.apply(self._entries(top, start))
+            self._store(top)
+        return frame.built(tiles * chosen)
+
+    def _chunks(self, length: Size) -> AbstractContextManager[Value]:
+        return self._function.loop(0, self._frame.scope.size(self._height * length), _CHUNK)
+
+    def _locate(self, top: Value, position: Value, length: Size) -> tuple[Renderer, Value, Value]:
+        """A scope at its row, its place in a row of that `length`, and whether it exists.
+
+        One past the end repeats another, so that no branch keeps loads from overlapping.
+        """
+        function, kernel, scope = self._function, self._kernel, self._frame.scope
+        rows, height = scope.size(volume(kernel.rows)), scope.size(self._height)
+        row, place = unflatten(scope, function.low_word(position), (self._height, length))
+        existing = function.low_word(function.minimum(top + row, rows - 1))
+        return at_position(scope, kernel.rows, existing), place, (row < height) & (top + row < rows)
+
+    def _entries(self, top: Value, start: Value) -> list[Entry]:
+        kernel = self._kernel
+        located = [self._locate(top, start + place, volume(kernel.steps)) for place in self._places]
+        points = [at_position(row, kernel.steps, step) for row, step, _ in located]
+        load_ahead(points, kernel.slot, kernel.value)
+        return [
+            self._entry(top, point, place, exists)
+            for point, place, (*_, exists) in zip(points, self._places, located, strict=True)
+        ]
+
+    def _entry(self, top: Value, point: Renderer, place: Value, exists: Value) -> Entry:
+        function, kernel = self._function, self._kernel
+        first = (number_of(point, kernel.rows) - top) * point.size(kernel.slots.extent)
+        return Entry(
+            waits=exists & point.value(kernel.target.guard),
+            target=function.low_word(first + point.value(kernel.slot)),
+            place=function.low_word(place),
+            value=point.value(kernel.value),
+        )
+
+    def _element(self, top: Value, position: Value) -> tuple[Value, Value]:
+        """Its address in the output, and whether it exists."""
+        kernel, offset = self._kernel, _offset_by_slot(self._kernel)
+        assert offset is not None
+        row, slot, exists = self._locate(top, position, kernel.slots.extent)
+        return row.address(kernel.target, row.at([(kernel.slots, slot)]).size(offset)), exists
+
+    def _load(self, top: Value) -> None:
+        function = self._function
+        with self._chunks(self._kernel.slots.extent) as start:
+            elements = [self._element(top, start + place) for place in self._places]
+            values = [function.load(FLOAT, address) for address, _ in elements]
+            for place, (_, exists), value in zip(self._places, elements, values, strict=True):
+                with function.when(exists):
+                    function.store(value, self._totals, start + place)
+
+    def _store(self, top: Value) -> None:
+        """Each thread stores the places that it will load next, so no barrier need follow."""
+        function = self._function
+        with self._chunks(self._kernel.slots.extent) as start:
+            for place in self._places:
+                address, exists = self._element(top, start + place)
+                with function.when(exists):
+                    function.store(function.load(FLOAT, self._totals, start + place), address)

@@ -1,0 +1,235 @@
+"""Scatters that combine many updates in order, by sorting them into a run for each target.
+
+The rows that share their indices are columns here, and are partitioned once for all. A block takes
+a bucket and a group of columns. It sorts each batch, and all its threads gather a tile of the sorted
+updates into shared memory, however long the runs are. Then a thread combines each run.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from lockstep.compiler.codegen.built import Built
+from lockstep.compiler.codegen.cuda.frame import Frame
+from lockstep.compiler.codegen.cuda.geometry import exceeds, power_of_two_above
+from lockstep.compiler.codegen.cuda.request import Request
+from lockstep.compiler.codegen.cuda.scattering.buckets import BATCH, Batch, each_batch
+from lockstep.compiler.codegen.cuda.scattering.partitioning import (
+    BLOCKS_AT_ONCE,
+    REGISTERS,
+    THREADS,
+    Layout,
+    Partition,
+    Updates,
+    most_buckets,
+)
+from lockstep.compiler.codegen.cuda.scattering.runs import Runs, fold_run, numbers_for
+from lockstep.compiler.codegen.cuda.scattering.targets import in_memory_order
+from lockstep.compiler.codegen.llvm.builder import I32, I64, Value, Variable, type_of
+from lockstep.compiler.codegen.llvm.folds import at_position, unflatten
+from lockstep.compiler.codegen.llvm.renderer import Lanes, Renderer
+from lockstep.compiler.ir import expressions as ex
+from lockstep.compiler.ir import sizes
+from lockstep.compiler.ir.sizes import Size
+from lockstep.compiler.ir.traversal import loads_in
+from lockstep.compiler.schedule.kernels import ScatterKernel, volume
+from lockstep.dtypes import DType
+
+# Shared indices are few, and short chunks spread them over more blocks.
+_CHUNK, _SHARED_CHUNK = 4096, 1024
+# A thread takes so many bytes of neighbouring columns, and so many threads share an update.
+_STRIP_BYTES, _MOST_STRIPS = 16, 4
+_TILE_BYTES = 16 << 10
+
+
+def build_sorted_runs(request: Request, kernel: ScatterKernel, chosen: Size) -> list[Built]:
+    columns, most = _Columns(kernel), most_buckets(request.target)
+    blocks = BLOCKS_AT_ONCE * request.target.multiprocessors
+    wanted = sizes.minimum(blocks // sizes.maximum(columns.groups, 1), _targets(kernel))
+    layout = Layout(
+        axes=in_memory_order(kernel, kernel.owners, kernel.steps),
+        chunk=_SHARED_CHUNK if kernel.sharers else _CHUNK,
+        buckets=sizes.clamp(wanted, 1, most),
+        most_buckets=most,
+    )
+    target = ex.scalar(_first_target(kernel)) + kernel.slot
+    updates = Updates(is_applied=kernel.target.guard, target=target)
+    chosen = sizes.if_nonempty(chosen, volume(kernel.rows))
+    passes = Partition(request, layout, updates), _Combination(request, kernel, layout, columns)
+    return [x.build(chosen) for x in passes]
+
+
+def _targets(kernel: ScatterKernel) -> Size:
+    return volume(kernel.owners) * kernel.slots.extent
+
+
+def _first_target(kernel: ScatterKernel) -> Size:
+    """That of a row that owns indices."""
+    extents = [axis.extent for axis in kernel.owners]
+    return sizes.flatten_index(kernel.owners, extents) * kernel.slots.extent
+
+
+class _Columns:
+    """They come in strips of some `width`, and those in `groups` of a power of two."""
+
+    def __init__(self, kernel: ScatterKernel) -> None:
+        self._kernel, self._count, dtype = kernel, volume(kernel.sharers), kernel.value.dtype
+        most = 1 if dtype is DType.BOOL else _STRIP_BYTES // max(dtype.itemsize, 4)
+        self.width = min(power_of_two_above(sizes.high(self._count)), most)
+        strips = sizes.ceil_divide(self._count, self.width)
+        doublings = range(_MOST_STRIPS.bit_length() - 1)
+        self.strip_bits = sizes.total([exceeds(strips, 1 << bit) for bit in doublings])
+        self.groups = sizes.ceil_divide(strips, _MOST_STRIPS)
+
+    def rows_of(self, point: Renderer, strip: Value) -> list[tuple[Renderer, Value]]:
+        """One vector if they are plain neighbours, or else each by itself, and whether it exists.
+
+        One past the end repeats the last, so that no branch keeps loads from overlapping.
+        """
+        function, sharers = point.function, self._kernel.sharers
+        count, step = point.size(self._count), self.width if self._are_whole_vectors() else 1
+        rows = []
+        for column in (strip * self.width + x for x in range(0, self.width, step)):
+            row = at_position(point, sharers, function.minimum(column, count - step))
+            if step > 1:
+                row = row.across(Lanes(sharers[-1], row.size(sharers[-1]), step))
+            rows.append((row, column < count))
+        return rows
+
+    def _are_whole_vectors(self) -> bool:
+        kernel = self._kernel
+        if self.width == 1 or kernel.value.may_fault or not kernel.value.dtype.is_float:
+            return False
+        last, accesses = kernel.sharers[-1], [kernel.target, *loads_in(kernel.value)]
+        return sizes.modulo(last.extent, self.width) == 0 and all(
+            sizes.stride_along(x.at[0], last) == 1 and x.tensor.dtype.is_float for x in accesses
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Piece:
+    """A block's work. A bucket with more targets than the keys tell apart takes several sweeps."""
+
+    bucket: Value
+    sweep: Value
+    # This thread's.
+    strip: Value
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Unit:
+    """A strip of the update at some `rank`. One that `leads` a run has its target's `total`."""
+
+    rank: Value
+    rows: list[tuple[Renderer, Value]]
+    value: Value
+    leads: Value
+    total: Variable
+
+
+class _Combination:
+    def __init__(
+        self, request: Request, kernel: ScatterKernel, layout: Layout, columns: _Columns
+    ) -> None:
+        self._frame = frame = Frame(request, THREADS, is_pass=True)
+        self._function, self._kernel, self._layout = frame.function, kernel, layout
+        frame.function.allow_registers(REGISTERS)
+        self._columns, self._dealing = columns, layout.dealing(frame)
+        self._thread = frame.function.low_word(frame.thread)
+        self._strip_bits = frame.function.low_word(frame.scope.size(columns.strip_bits))
+        self._type = type_of(kernel.value.dtype).times(columns.width)
+        self._units = min(
+            BATCH, _TILE_BYTES // (columns.width * max(kernel.value.dtype.itemsize, 4))
+        )
+        self._runs = Runs(frame, frame.held(frame.shared(I32, BATCH)), BATCH)
+        self._entries = frame.held(frame.shared(I64, BATCH))
+        self._tile = frame.held(frame.shared(self._type, self._units))
+        # Only updates that apply have an entry, so their guard need not be tested again.
+        self._place = ex.Load(kernel.output, kernel.target.at, ex.TRUE)
+
+    def build(self, chosen: Size) -> Built:
+        frame, function, layout = self._frame, self._function, self._layout
+        sweeps = sizes.ceil_divide(_targets(self._kernel), layout.buckets * numbers_for(BATCH))
+        grid = sweeps, layout.buckets, self._columns.groups
+        with frame.pieces(sizes.product(grid)) as number:
+            sweep, bucket, group = unflatten(frame.scope, number, grid)
+            own = function.convert("zext", self._own_strip(), I64)
+            piece = _Piece(
+                bucket=function.low_word(bucket),
+                sweep=function.low_word(sweep),
+                strip=group * _MOST_STRIPS + own,
+            )
+            with each_batch(frame, layout, piece.bucket) as batch:
+                self._sort(piece, batch)
+                height = function.constant(I32, self._units) >> self._strip_bits
+                with function.loop(0, batch.count, height) as first:
+                    self._combine(piece, first, function.minimum(first + height, batch.count))
+        return frame.built(sizes.product(grid) * chosen)
+
+    def _own_strip(self) -> Value:
+        return self._thread - (self._thread >> self._strip_bits << self._strip_bits)
+
+    def _sort(self, piece: _Piece, batch: Batch) -> None:
+        function, runs, keys = self._function, self._runs, []
+        for place, entry in zip(batch.places, batch.entries, strict=True):
+            function.store(entry, self._entries, place)
+            number = function.low_word(entry >> I32.bits)
+            is_wanted = (place < batch.count) & (number // runs.numbers).equals(piece.sweep)
+            keys.append(runs.key(number % runs.numbers, place, is_wanted))
+        runs.sort(keys, batch.count)
+
+    def _combine(self, piece: _Piece, first: Value, stop: Value) -> None:
+        """One tile. A run that goes on in the next continues from the output."""
+        frame, function, width = self._frame, self._function, self._columns.width
+        cells = [self._thread + x for x in range(0, self._units, THREADS)]
+        units = [self._unit(piece, first + (x >> self._strip_bits), first, stop) for x in cells]
+        for cell, unit in zip(cells, units, strict=True):
+            function.store(unit.value, self._tile, cell * width, aligned=width)
+        frame.barrier()
+        for unit in units:
+            with function.when(unit.leads):
+                self._combine_run(unit, first, stop)
+        frame.barrier()
+
+    def _unit(self, piece: _Piece, rank: Value, first: Value, stop: Value) -> _Unit:
+        function, existing = self._function, self._function.minimum(rank, stop - 1)
+        _, place, is_wanted = self._runs.at(existing)
+        point = self._point_of(piece, function.load(I64, self._entries, place))
+        rows = self._columns.rows_of(point, piece.strip)
+        value = self._joined([row.vector(self._kernel.value) for row, _ in rows])
+        leads = is_wanted & (rank < stop) & self._runs.starts_at(existing, first) & rows[0][1]
+        total = function.variable(function.constant(self._type, 0))
+        with function.when(leads):
+            total.set(self._joined([row.at([]).load(self._place) for row, _ in rows]))
+        return _Unit(rank=rank, rows=rows, value=value, leads=leads, total=total)
+
+    def _point_of(self, piece: _Piece, entry: Value) -> Renderer:
+        """It knows its slot, which then need not be loaded and checked again."""
+        function, kernel = self._function, self._kernel
+        point = at_position(self._frame.scope, self._layout.axes, function.low_word(entry))
+        target = self._dealing.target(piece.bucket, function.low_word(entry >> I32.bits))
+        slot = function.convert("zext", target, I64) - point.size(_first_target(kernel))
+        point.define(kernel.slot, slot)
+        return point
+
+    def _joined(self, parts: list[Value]) -> Value:
+        return parts[0] if len(parts) == 1 else self._function.joined(parts)
+
+    def _combine_run(self, unit: _Unit, first: Value, stop: Value) -> None:
+        function, kernel, own = self._function, self._kernel, self._own_strip()
+        operation, width = kernel.operation, self._columns.width
+        assert operation is not None
+
+        def term_at(rank: Value) -> Value:
+            cell = (rank - first << self._strip_bits) + own
+            return function.load(self._type, self._tile, cell * width, aligned=width)
+
+        def combined(total: Value, term: Value) -> Value:
+            return self._frame.scope.combine(operation, total, term, kernel.value.dtype)
+
+        ranks = unit.rank, self._runs.end_of(unit.rank, stop)
+        total = fold_run(function, unit.total.get(), ranks, term_at, combined)
+        parts = [total] if len(unit.rows) == 1 else function.scalars(total)
+        for (row, exists), part in zip(unit.rows, parts, strict=True):
+            with function.when(exists):
+                row.at([]).store(self._place, part)
