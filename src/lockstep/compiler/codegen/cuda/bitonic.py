@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from lockstep.compiler.codegen.cuda.frame import Frame
 from lockstep.compiler.codegen.cuda.geometry import WARP
-from lockstep.compiler.codegen.llvm.builder import I1, I32, I64, Value
+from lockstep.compiler.codegen.llvm.builder import I32, I64, Value
 
 _WARP_LEVELS = WARP.bit_length() - 1
 
@@ -53,20 +53,25 @@ def sort_words(frame: Frame, words: list[Value], table: Value, count: Value) -> 
     A thread keeps a power of two of neighbours in its registers. The words of a stretch that is to
     descend are inverted meanwhile, so that all comparisons are alike. It ends with a barrier.
     """
-    network = _WordNetwork(frame, words, table)
-    function, one, stretch = frame.function, frame.function.constant(I32, 1), len(words) * WARP
-    unused = function.intrinsic(
-        "ctlz", function.maximum(count, stretch) - 1, function.constant(I1, 0)
-    )
-    levels = I32.bits - unused
-    takes_part = network.first < one << levels
+    function, network = frame.function, _WordNetwork(frame, words, table)
     network.sort_own()
-    with function.loop(len(words).bit_length(), levels + 1) as level:
-        network.turn(one << level)
-        with function.loop(0, level + 1 - stretch.bit_length()) as halvings:
-            network.trade_between_warps(one << level - 1 - halvings)
-        with function.when(takes_part):
-            network.merge_in_warp(level)
+    for length in (len(words) << level for level in range(1, _WARP_LEVELS + 1)):
+        network.turn(length)
+        network.merge_in_warp(length)
+    stretch = len(words) * WARP
+    merged = function.variable(function.constant(I32, stretch))
+    with function.forever() as sorted_all:
+        function.leave_if(merged.get() >= count, sorted_all)
+        distance = function.variable(merged.get())
+        merged.set(merged.get() * 2)
+        network.turn(merged.get())
+        with function.forever() as done:
+            network.trade_between_warps(distance.get())
+            distance.set(distance.get() >> 1)
+            function.leave_if(distance.get() < stretch, done)
+        # Stretches beyond the count have nothing to sort.
+        with function.when((network.first & 0 - merged.get()) < count):
+            network.merge_in_warp(stretch)
     network.store()
     frame.barrier()
 
@@ -107,12 +112,11 @@ class _WordNetwork:
         self._keep(function.scalars(others), distance)
         self._frame.barrier()
 
-    def merge_in_warp(self, level: Value) -> None:
-        """The steps of a merge into stretches of `1 << level` that stay within a warp."""
-        for bit in reversed(range(_WARP_LEVELS)):
-            with self._function.when(level >= bit + self._each.bit_length()):
-                others = [self._frame.exchange(word.get(), 1 << bit) for word in self._words]
-                self._keep(others, self._each << bit)
+    def merge_in_warp(self, length: int) -> None:
+        """Sorts each bitonic stretch of this length."""
+        for bit in reversed(range((length // self._each).bit_length() - 1)):
+            others = [self._frame.exchange(word.get(), 1 << bit) for word in self._words]
+            self._keep(others, self._each << bit)
         for bit in reversed(range(self._each.bit_length() - 1)):
             for lower in (x for x in range(self._each) if not x & 1 << bit):
                 self._order(lower, lower + (1 << bit))
@@ -120,8 +124,8 @@ class _WordNetwork:
     def _keep(self, others: list[Value], distance: Value | int) -> None:
         function, is_lower = self._function, (self.first & distance).equals(0)
         for word, other in zip(self._words, others, strict=True):
-            less, more = (function.intrinsic(x, word.get(), other) for x in ("umin", "umax"))
-            word.set(function.select(is_lower, less, more))
+            keeps = function.compare("ult", other, word.get()) ^ is_lower
+            word.set(function.select(keeps, word.get(), other))
 
     def _order(self, lower: int, upper: int) -> None:
         pair = self._words[lower].get(), self._words[upper].get()

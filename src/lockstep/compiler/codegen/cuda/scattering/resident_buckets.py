@@ -25,6 +25,7 @@ from lockstep.compiler.codegen.cuda.scattering.partitioning import (
 )
 from lockstep.compiler.codegen.cuda.scattering.targets import in_memory_order
 from lockstep.compiler.codegen.llvm.builder import FLOAT, I32, Value
+from lockstep.compiler.codegen.llvm.folds import unflatten
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.sizes import Size
@@ -35,8 +36,11 @@ from lockstep.program.target import CudaTarget
 _CHUNK = 4096
 # Elements are dealt to the buckets by the cache line.
 _RUN = 32
-# Sparser updates do not repay a copy of the elements, and more crowded ones are sorted anyway.
+# Sparser updates do not repay a copy of the elements. Crowded ones would be sorted anyway, unless
+# there are so many elements that a batch spreads thinly.
 _MOST_ELEMENTS_FOR_AN_UPDATE, _MOST_UPDATES_FOR_AN_ELEMENT = 4, 8
+# A bucket with more elements than a block keeps is swept by several, and each reads all its entries.
+_MOST_SWEEPS = 3
 _LOADS_AT_ONCE = 8
 # The driver keeps so much shared memory for each block.
 _RESERVED_BYTES = 1 << 10
@@ -45,9 +49,9 @@ _RESERVED_BYTES = 1 << 10
 def _cells_and_room(target: CudaTarget) -> tuple[int, int]:
     """The cells for a block's bids, and the elements that it can keep beside them."""
     nbytes = (target.shared_memory - _RESERVED_BYTES) // BLOCKS_AT_ONCE
-    cells = 4 * BATCH if nbytes > 2 * rounds.shared_bytes(BATCH, 4 * BATCH) else 2 * BATCH
-    left = nbytes - rounds.shared_bytes(BATCH, cells) - WINDOW_BYTES
-    return cells, left // DType.FLOAT32.itemsize // _RUN * _RUN
+    cells = 4 * BATCH if nbytes > 2 * rounds.shared_bytes(BATCH, 4 * BATCH, THREADS) else 2 * BATCH
+    left = nbytes - rounds.shared_bytes(BATCH, cells, THREADS) - WINDOW_BYTES
+    return cells, max(left // DType.FLOAT32.itemsize // THREADS, 1) * THREADS
 
 
 def suits_resident_buckets(request: Request, kernel: ScatterKernel) -> Size:
@@ -55,10 +59,12 @@ def suits_resident_buckets(request: Request, kernel: ScatterKernel) -> Size:
     if kernel.output.dtype is not DType.FLOAT32 or kernel.sharers:
         return 0
     updates, elements = volume(kernel.axes), kernel.elements.extent
+    at_once = sizes.minimum(updates, BATCH * BLOCKS_AT_ONCE * request.target.multiprocessors)
+    room = most_buckets(request.target) * _cells_and_room(request.target)[1]
     return none_is_positive(
         elements - _MOST_ELEMENTS_FOR_AN_UPDATE * updates,
-        updates - _MOST_UPDATES_FOR_AN_ELEMENT * elements,
-        elements - most_buckets(request.target) * _cells_and_room(request.target)[1],
+        at_once - _MOST_UPDATES_FOR_AN_ELEMENT * elements,
+        elements - _MOST_SWEEPS * room,
     )
 
 
@@ -95,8 +101,11 @@ class _Application:
         frame.function.allow_registers(REGISTERS)
         self._output = frame.scope.buffers[kernel.output]
         self._elements = frame.function.low_word(frame.scope.size(kernel.elements.extent))
-        cells, room = _cells_and_room(request.target)
-        self._totals = frame.held(frame.shared(FLOAT, room))
+        self._sweeps = sizes.ceil_divide(
+            kernel.elements.extent, layout.buckets * _cells_and_room(request.target)[1]
+        )
+        cells, self._room = _cells_and_room(request.target)
+        self._totals = frame.held(frame.shared(FLOAT, self._room))
         assert kernel.operation is not None
         self._rounds = rounds.Rounds(
             frame, kernel.operation, self._totals, count=BATCH, cells=cells
@@ -104,47 +113,48 @@ class _Application:
 
     def build(self, chosen: Size) -> Built:
         frame, layout = self._frame, self._layout
-        with frame.pieces(layout.buckets) as piece:
-            bucket = self._function.low_word(piece)
-            self._load_totals(bucket)
+        grid = layout.buckets, self._sweeps
+        with frame.pieces(sizes.product(grid)) as piece:
+            bucket, sweep = map(self._function.low_word, unflatten(frame.scope, piece, grid))
+            lowest = sweep * self._room
+            self._load_totals(bucket, lowest)
             with each_batch(frame, layout, bucket) as batch:
-                self._rounds.apply(self._entries_of(batch))
-            self._store_totals(bucket)
-        return frame.built(sizes.if_nonempty(layout.buckets, layout.chunks) * chosen)
+                self._rounds.apply(self._entries_of(batch, lowest))
+            self._store_totals(bucket, lowest)
+        return frame.built(sizes.if_nonempty(sizes.product(grid), layout.chunks) * chosen)
 
-    def _entries_of(self, batch: Batch) -> list[rounds.Entry]:
+    def _entries_of(self, batch: Batch, lowest: Value) -> list[rounds.Entry]:
+        """A block keeps the elements from the `lowest` number on."""
+        function, entries = self._function, []
+        for place, entry in zip(batch.places, batch.entries, strict=True):
+            target = function.low_word(entry >> I32.bits) - lowest
+            waits = (place < batch.count) & function.compare("ult", target, self._room)
+            value = function.convert("bitcast", function.low_word(entry), FLOAT)
+            entries.append(rounds.Entry(waits=waits, target=target, place=place, value=value))
+        return entries
+
+    def _own_totals(self, lowest: Value, step: int) -> AbstractContextManager[Value]:
+        """Each thread stores the totals whose places it will load next, so needs no barrier."""
         function = self._function
-        return [
-            rounds.Entry(
-                waits=place < batch.count,
-                target=function.low_word(entry >> I32.bits),
-                place=place,
-                value=function.convert("bitcast", function.low_word(entry), FLOAT),
-            )
-            for place, entry in zip(batch.places, batch.entries, strict=True)
-        ]
+        numbers = function.ceil_divide(self._elements, _RUN * self._dealing.buckets) * _RUN
+        stop = function.minimum(numbers - lowest, self._room)
+        return function.loop(function.low_word(self._frame.thread), stop, step)
 
-    def _own_numbers(self, step: int) -> AbstractContextManager[Value]:
-        """Each thread stores the elements whose places it will load next, so needs no barrier."""
-        function = self._function
-        runs = function.ceil_divide(self._elements, _RUN * self._dealing.buckets)
-        return function.loop(function.low_word(self._frame.thread), runs * _RUN, step)
-
-    def _load_totals(self, bucket: Value) -> None:
+    def _load_totals(self, bucket: Value, lowest: Value) -> None:
         """One past the end repeats the last, so that no branch separates the loads."""
         function = self._function
-        with self._own_numbers(_LOADS_AT_ONCE * THREADS) as first:
-            numbers = [first + x * THREADS for x in range(_LOADS_AT_ONCE)]
-            offsets = [self._dealing.target(bucket, number) for number in numbers]
+        with self._own_totals(lowest, _LOADS_AT_ONCE * THREADS) as first:
+            places = [first + x * THREADS for x in range(_LOADS_AT_ONCE)]
+            offsets = [self._dealing.target(bucket, lowest + place) for place in places]
             existing = [function.minimum(offset, self._elements - 1) for offset in offsets]
             totals = [function.load(FLOAT, self._output, offset) for offset in existing]
-            for number, offset, total in zip(numbers, offsets, totals, strict=True):
-                with function.when(offset < self._elements):
-                    function.store(total, self._totals, number)
+            for place, total in zip(places, totals, strict=True):
+                with function.when(place < self._room):
+                    function.store(total, self._totals, place)
 
-    def _store_totals(self, bucket: Value) -> None:
+    def _store_totals(self, bucket: Value, lowest: Value) -> None:
         function = self._function
-        with self._own_numbers(THREADS) as number:
-            offset = self._dealing.target(bucket, number)
+        with self._own_totals(lowest, THREADS) as place:
+            offset = self._dealing.target(bucket, lowest + place)
             with function.when(offset < self._elements):
-                function.store(function.load(FLOAT, self._totals, number), self._output, offset)
+                function.store(function.load(FLOAT, self._totals, place), self._output, offset)

@@ -12,14 +12,15 @@ from dataclasses import dataclass, replace
 
 from lockstep.compiler.codegen.cuda.frame import Frame
 from lockstep.compiler.codegen.cuda.geometry import WARP
-from lockstep.compiler.codegen.cuda.scattering.runs import Runs, fold_run
+from lockstep.compiler.codegen.cuda.scattering import runs
 from lockstep.compiler.codegen.llvm.builder import FLOAT, I1, I32, Value, Variable
 from lockstep.compiler.codegen.llvm.memory import atomic
 from lockstep.compiler.ir.scalar_ops import neutral_element
 from lockstep.dtypes import DType
 
-# After so few rounds, a sort is faster if most threads still wait. After many, it always is.
-_FEW_ROUNDS, _MOST_ROUNDS = 4, 16
+# After a few rounds, a sort is faster if nearly all threads still wait. After many, it always is.
+_FEW_ROUNDS, _MOST_ROUNDS, _NEARLY_ALL = 4, 24, 15 / 16
+_NO_TARGET = -1
 _CELL_BYTES = 4
 
 
@@ -42,9 +43,9 @@ class _Bidder:
     bid: Variable
 
 
-def shared_bytes(count: int, cells: int) -> int:
+def shared_bytes(count: int, cells: int, threads: int) -> int:
     """What `Rounds` take beside the totals."""
-    return (cells + WARP + count // WARP) * _CELL_BYTES
+    return (cells + WARP) * _CELL_BYTES + runs.shared_bytes(count, threads)
 
 
 class Rounds:
@@ -67,33 +68,41 @@ class Rounds:
         self._turns = (1 << I32.bits - 1) // count
         self._turn = function.variable(function.constant(I32, self._turns))
         # The bids make room for a sort's keys and values.
-        self._runs = Runs(frame, self._table, count)
+        self._runs = runs.Runs(frame, self._table, count)
         self._values = function.offset(self._table, I32, count)
+        # One target, such as that of padding, may have most updates. Its bids would queue up.
+        self._hot = function.variable(function.constant(I32, _NO_TARGET))
 
     def apply(self, entries: list[Entry]) -> None:
         """A barrier passes before it reads a total, and another after it has written the last."""
-        frame, function, turn = self._frame, self._function, self._turn
-        with function.when(turn.get() > self._turns - _MOST_ROUNDS):
+        function, hot = self._function, self._hot.get()
+        with function.when(self._turn.get() > self._turns - _MOST_ROUNDS):
             self._clear()
-        bidders, first = list(map(self._bidder, entries)), turn.get()
+        bidders = [self._bidder(x, x.waits & x.target.differs_from(hot)) for x in entries]
+        with function.when(self._take_turns(bidders) | hot.differs_from(_NO_TARGET), is_rare=True):
+            left = [(x.cell.get() < self._spare) | x.entry.target.equals(hot) for x in bidders]
+            self._apply_crowded(
+                [replace(x, waits=x.waits & y) for x, y in zip(entries, left, strict=True)]
+            )
+            self._turn.set(function.constant(I32, self._turns))
+
+    def _take_turns(self, bidders: list[_Bidder]) -> Value:
+        """Returns whether any still wait."""
+        frame, function, turn, first = self._frame, self._function, self._turn, self._turn.get()
         is_busy = function.variable(function.constant(I1, 1))
         waiting = function.variable(function.constant(I32, 0))
         with function.forever() as done:
             self._round(bidders, is_busy.get())
             turn.set(turn.get() + 1)
-            lowest = functools.reduce(function.minimum, (x.cell.get() for x in bidders))
-            is_busy.set(frame.ballot(lowest < self._spare).differs_from(0))
-            waiting.set(frame.count_threads(lowest < self._spare))
-            rounds, are_most = turn.get() - first, waiting.get() > frame.threads // 2
-            is_crowded = rounds >= function.select(
-                are_most, function.constant(I32, _FEW_ROUNDS), _MOST_ROUNDS
+            waits = (
+                functools.reduce(function.minimum, (x.cell.get() for x in bidders)) < self._spare
             )
-            function.leave_if(waiting.get().equals(0) | is_crowded, done)
-        with function.when(waiting.get() > 0, is_rare=True):
-            self._apply_crowded(
-                [replace(x.entry, waits=x.cell.get() < self._spare) for x in bidders]
-            )
-            turn.set(function.constant(I32, self._turns))
+            is_busy.set(frame.ballot(waits).differs_from(0))
+            waiting.set(frame.count_threads(waits))
+            is_crowded = waiting.get() > int(frame.threads * _NEARLY_ALL)
+            last = function.select(is_crowded, first + _FEW_ROUNDS, first + _MOST_ROUNDS)
+            function.leave_if(waiting.get().equals(0) | (turn.get() >= last), done)
+        return waiting.get() > 0
 
     def _clear(self) -> None:
         function, zero = self._function, self._function.constant(I32, 0)
@@ -104,11 +113,11 @@ class Rounds:
         self._turn.set(zero)
         self._frame.barrier()
 
-    def _bidder(self, entry: Entry) -> _Bidder:
+    def _bidder(self, entry: Entry, bids: Value) -> _Bidder:
         function, cell = self._function, entry.target % self._cells * _CELL_BYTES
         return _Bidder(
             entry=entry,
-            cell=function.variable(function.select(entry.waits, cell, self._spare)),
+            cell=function.variable(function.select(bids, cell, self._spare)),
             bid=function.variable((self._turn.get() + 1) * self._count - entry.place),
         )
 
@@ -139,53 +148,56 @@ class Rounds:
         return total.get()
 
     def _apply_crowded(self, entries: list[Entry]) -> None:
-        """Often all that wait have one target, such as that of padding, and need no sort."""
+        """If all that wait have one target, they need no sort."""
         frame, function = self._frame, self._function
-        # Only a negative zero leaves every float as it is.
-        neutral = (
-            -0.0 if self._operation == "add" else neutral_element(self._operation, DType.FLOAT32)
-        )
         for entry in entries:
-            value = function.select(entry.waits, entry.value, function.constant(FLOAT, neutral))
+            value = function.select(entry.waits, entry.value, self._neutral())
             function.store(value, self._values, entry.place)
-        # The spare cells are free until they are cleared.
-        highest = self._table + self._cells * _CELL_BYTES
-        own = functools.reduce(
-            function.maximum, (function.select(x.waits, x.target, -1) for x in entries)
-        )
-        own = frame.warp_reduce(own, function.maximum)
-        with function.when((self._thread % WARP).equals(0)):
-            atomic(function, "max", highest, own)
-        frame.barrier()
-        target = function.load(I32, highest)
-        differs = functools.reduce(operator.or_, (x.waits & (x.target < target) for x in entries))
-        are_several = frame.count_threads(differs) > 0
-        with function.when(are_several):
+        targets = [function.select(entry.waits, entry.target, _NO_TARGET) for entry in entries]
+        highest = self._highest_of(own := functools.reduce(function.maximum, targets))
+        differs = functools.reduce(operator.or_, (x.waits & (x.target < highest) for x in entries))
+        is_single = frame.count_threads(differs).equals(0) & highest.differs_from(_NO_TARGET)
+        with function.when(~is_single):
             self._apply_by_sorting(entries)
-        with function.when(~are_several & self._thread.equals(0)):
-            self._fold(target, *(function.constant(I32, x) for x in (0, self._count)))
-        frame.barrier()
+        with function.when(is_single & self._thread.equals(0)):
+            self._fold(highest, *(function.constant(I32, x) for x in (0, self._count)))
+        is_hot = is_single & (frame.count_threads(own >= 0) > frame.threads // 2)
+        self._hot.set(function.select(is_hot, highest, _NO_TARGET))
+
+    def _neutral(self) -> Value:
+        """Only a negative zero leaves every sum as it is."""
+        neutral = neutral_element(self._operation, DType.FLOAT32)
+        return self._function.constant(FLOAT, -0.0 if self._operation == "add" else neutral)
+
+    def _highest_of(self, target: Value) -> Value:
+        """In the block, by way of a spare cell, whose bits are `_NO_TARGET`. A barrier too."""
+        function, cell = self._function, self._table + self._cells * _CELL_BYTES
+        in_warp = self._frame.warp_reduce(target, function.maximum)
+        with function.when((self._thread % WARP).equals(0)):
+            atomic(function, "max", cell, in_warp)
+        self._frame.barrier()
+        return function.load(I32, cell)
 
     def _apply_by_sorting(self, entries: list[Entry]) -> None:
-        frame, function, runs = self._frame, self._function, self._runs
+        frame, function, order = self._frame, self._function, self._runs
         count = function.constant(I32, self._count)
-        runs.sort([runs.key(x.target, x.place, x.waits) for x in entries], count)
+        order.sort([order.key(x.target, x.place, x.waits) for x in entries], count, self._count)
         ranks = [self._thread + first for first in range(0, self._count, frame.threads)]
-        values = [function.load(FLOAT, self._values, runs.at(rank)[1]) for rank in ranks]
+        values = [function.load(FLOAT, self._values, order.at(rank).place) for rank in ranks]
         frame.barrier()
         for rank, value in zip(ranks, values, strict=True):
             function.store(value, self._values, rank)
         frame.barrier()
-        with function.loop(self._thread, count, frame.threads) as rank:
-            target, _, waits = runs.at(rank)
-            with function.when(waits & runs.starts_at(rank, 0)):
-                self._fold(target, rank, runs.end_of(rank, count))
+        with function.loop(self._thread, order.before(count), frame.threads) as run:
+            first = order.at(start := order.start_of(run))
+            with function.when(first.is_wanted):
+                self._fold(first.number, start, order.start_of(run + 1))
 
     def _fold(self, target: Value, start: Value, stop: Value) -> None:
-        function = self._function
+        function, operation = self._function, self._operation
         total = function.load(FLOAT, self._totals, target)
-        term_at = functools.partial(function.load, FLOAT, self._values)
-        total = fold_run(function, total, (start, stop), term_at, self._combined)
+        terms, count = function.offset(self._values, FLOAT, start), stop - start
+        total = runs.fold(self._frame, operation, DType.FLOAT32, total, terms=terms, count=count)
         function.store(total, self._totals, target)
 
     def _combined(self, total: Value, update: Value) -> Value:

@@ -12,7 +12,7 @@ from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cuda.frame import Frame
 from lockstep.compiler.codegen.cuda.geometry import exceeds, none_is_positive
 from lockstep.compiler.codegen.cuda.request import Request
-from lockstep.compiler.codegen.cuda.scattering.rounds import Entry, Rounds
+from lockstep.compiler.codegen.cuda.scattering.rounds import Entry, Rounds, shared_bytes
 from lockstep.compiler.codegen.cuda.spreading import load_ahead, number_of
 from lockstep.compiler.codegen.llvm.builder import FLOAT, Value
 from lockstep.compiler.codegen.llvm.folds import at_position, unflatten
@@ -23,8 +23,7 @@ from lockstep.compiler.schedule.kernels import ScatterKernel, volume
 from lockstep.dtypes import DType
 
 _THREADS, _CHUNK, _REGISTERS = 512, 2048, 64
-# The floats that fit beside the table of the rounds on any card, and on those from Ampere on.
-_RESIDENT, _MANY_RESIDENT, _ROOM_FOR_MANY = 7 << 10, 20 << 10, 99 << 10
+_CELLS, _MOST_RESIDENT = 2 * _CHUNK, 22 << 10
 # A tile's chunks follow each other, so it takes short rows, or many, to fill the card.
 _MOST_STEPS, _MANY_ROWS, _MOST_STEPS_OF_MANY = 4096, 63, 32768
 # More crowded updates take too many rounds, and sparser ones do not repay a copy of their rows.
@@ -32,7 +31,9 @@ _MOST_UPDATES_FOR_A_TARGET, _MOST_TARGETS_FOR_AN_UPDATE = 4, 16
 
 
 def _room(request: Request) -> int:
-    return _MANY_RESIDENT if request.target.shared_memory >= _ROOM_FOR_MANY else _RESIDENT
+    """The floats that a block can keep."""
+    left = request.target.shared_memory - shared_bytes(_CHUNK, _CELLS, _THREADS)
+    return min(left // DType.FLOAT32.itemsize, _MOST_RESIDENT)
 
 
 def suits_row_tiles(request: Request, kernel: ScatterKernel) -> Size:
@@ -77,7 +78,7 @@ class _Tiles:
     def build(self, chosen: Size) -> Built:
         frame, kernel = self._frame, self._kernel
         assert kernel.operation is not None
-        rounds = Rounds(frame, kernel.operation, self._totals, count=_CHUNK, cells=2 * _CHUNK)
+        rounds = Rounds(frame, kernel.operation, self._totals, count=_CHUNK, cells=_CELLS)
         tiles = sizes.ceil_divide(volume(kernel.rows), self._height)
         with frame.pieces(tiles) as tile:
             top = tile * frame.scope.size(self._height)

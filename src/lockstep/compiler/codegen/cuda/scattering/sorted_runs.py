@@ -23,9 +23,9 @@ from lockstep.compiler.codegen.cuda.scattering.partitioning import (
     Updates,
     most_buckets,
 )
-from lockstep.compiler.codegen.cuda.scattering.runs import Runs, fold_run, numbers_for
+from lockstep.compiler.codegen.cuda.scattering.runs import Runs, fold, numbers_for
 from lockstep.compiler.codegen.cuda.scattering.targets import in_memory_order
-from lockstep.compiler.codegen.llvm.builder import I32, I64, Value, Variable, type_of
+from lockstep.compiler.codegen.llvm.builder import I32, I64, Value, type_of
 from lockstep.compiler.codegen.llvm.folds import at_position, unflatten
 from lockstep.compiler.codegen.llvm.renderer import Lanes, Renderer
 from lockstep.compiler.ir import expressions as ex
@@ -40,6 +40,8 @@ _CHUNK, _SHARED_CHUNK = 4096, 1024
 # A thread takes so many bytes of neighbouring columns, and so many threads share an update.
 _STRIP_BYTES, _MOST_STRIPS = 16, 4
 _TILE_BYTES = 16 << 10
+# Between the strips of a tile, so that neighbouring threads store into different banks.
+_PADDING = 2
 
 
 def build_sorted_runs(request: Request, kernel: ScatterKernel, chosen: Size) -> list[Built]:
@@ -117,14 +119,13 @@ class _Piece:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Unit:
-    """A strip of the update at some `rank`. One that `leads` a run has its target's `total`."""
+class _Run:
+    """A strip of the run with this `number`, if it `exists`, and the `total` of its target."""
 
-    rank: Value
+    number: Value
+    exists: Value
     rows: list[tuple[Renderer, Value]]
-    value: Value
-    leads: Value
-    total: Variable
+    total: Value
 
 
 class _Combination:
@@ -138,12 +139,12 @@ class _Combination:
         self._thread = frame.function.low_word(frame.thread)
         self._strip_bits = frame.function.low_word(frame.scope.size(columns.strip_bits))
         self._type = type_of(kernel.value.dtype).times(columns.width)
-        self._units = min(
-            BATCH, _TILE_BYTES // (columns.width * max(kernel.value.dtype.itemsize, 4))
-        )
+        strip_bytes = columns.width * max(kernel.value.dtype.itemsize, 4)
+        self._cells = min(BATCH, _TILE_BYTES // strip_bytes)
+        self._height = frame.function.constant(I32, self._cells) >> self._strip_bits
         self._runs = Runs(frame, frame.held(frame.shared(I32, BATCH)), BATCH)
         self._entries = frame.held(frame.shared(I64, BATCH))
-        self._tile = frame.held(frame.shared(self._type, self._units))
+        self._tile = frame.held(frame.shared(self._type, self._cells + _MOST_STRIPS * _PADDING))
         # Only updates that apply have an entry, so their guard need not be tested again.
         self._place = ex.Load(kernel.output, kernel.target.at, ex.TRUE)
 
@@ -161,9 +162,8 @@ class _Combination:
             )
             with each_batch(frame, layout, piece.bucket) as batch:
                 self._sort(piece, batch)
-                height = function.constant(I32, self._units) >> self._strip_bits
-                with function.loop(0, batch.count, height) as first:
-                    self._combine(piece, first, function.minimum(first + height, batch.count))
+                with function.loop(0, batch.count, self._height) as first:
+                    self._combine(piece, first, batch.count)
         return frame.built(sizes.product(grid) * chosen)
 
     def _own_strip(self) -> Value:
@@ -174,62 +174,69 @@ class _Combination:
         for place, entry in zip(batch.places, batch.entries, strict=True):
             function.store(entry, self._entries, place)
             number = function.low_word(entry >> I32.bits)
-            is_wanted = (place < batch.count) & (number // runs.numbers).equals(piece.sweep)
-            keys.append(runs.key(number % runs.numbers, place, is_wanted))
-        runs.sort(keys, batch.count)
+            is_wanted = (place < batch.count) & (number // numbers_for(BATCH)).equals(piece.sweep)
+            keys.append(runs.key(number % numbers_for(BATCH), place, is_wanted))
+        runs.sort(keys, batch.count, self._height)
 
-    def _combine(self, piece: _Piece, first: Value, stop: Value) -> None:
-        """One tile. A run that goes on in the next continues from the output."""
-        frame, function, width = self._frame, self._function, self._columns.width
-        cells = [self._thread + x for x in range(0, self._units, THREADS)]
-        units = [self._unit(piece, first + (x >> self._strip_bits), first, stop) for x in cells]
-        for cell, unit in zip(cells, units, strict=True):
-            function.store(unit.value, self._tile, cell * width, aligned=width)
+    def _combine(self, piece: _Piece, first: Value, count: Value) -> None:
+        """The tile from this rank on. A run that goes on in the next continues from the output."""
+        frame, function, order = self._frame, self._function, self._runs
+        lines = [self._thread + x >> self._strip_bits for x in range(0, self._cells, THREADS)]
+        values = [self._value(piece, function.minimum(first + x, count - 1)) for x in lines]
+        lowest, stop = order.before(first), order.before(first + self._height)
+        runs = [self._run(piece, lowest + line, stop) for line in lines]
+        for line, value in zip(lines, values, strict=True):
+            function.store(value, self._cell_of(line), aligned=self._columns.width)
         frame.barrier()
-        for unit in units:
-            with function.when(unit.leads):
-                self._combine_run(unit, first, stop)
+        for run in runs:
+            with function.when(run.exists):
+                self._combine_run(run, first)
         frame.barrier()
 
-    def _unit(self, piece: _Piece, rank: Value, first: Value, stop: Value) -> _Unit:
-        function, existing = self._function, self._function.minimum(rank, stop - 1)
-        _, place, is_wanted = self._runs.at(existing)
-        point = self._point_of(piece, function.load(I64, self._entries, place))
-        rows = self._columns.rows_of(point, piece.strip)
-        value = self._joined([row.vector(self._kernel.value) for row, _ in rows])
-        leads = is_wanted & (rank < stop) & self._runs.starts_at(existing, first) & rows[0][1]
-        total = function.variable(function.constant(self._type, 0))
-        with function.when(leads):
-            total.set(self._joined([row.at([]).load(self._place) for row, _ in rows]))
-        return _Unit(rank=rank, rows=rows, value=value, leads=leads, total=total)
+    def _cell_of(self, line: Value) -> Value:
+        """That of this thread's strip in the tile."""
+        cell = self._own_strip() * (self._height + _PADDING) + line
+        return self._function.offset(self._tile, self._type, cell * self._columns.width)
 
-    def _point_of(self, piece: _Piece, entry: Value) -> Renderer:
-        """It knows its slot, which then need not be loaded and checked again."""
+    def _rows_at(self, piece: _Piece, rank: Value) -> list[tuple[Renderer, Value]]:
+        """They know their slot, which then need not be loaded and checked again."""
         function, kernel = self._function, self._kernel
+        entry = function.load(I64, self._entries, self._runs.at(rank).place)
         point = at_position(self._frame.scope, self._layout.axes, function.low_word(entry))
         target = self._dealing.target(piece.bucket, function.low_word(entry >> I32.bits))
         slot = function.convert("zext", target, I64) - point.size(_first_target(kernel))
         point.define(kernel.slot, slot)
-        return point
+        return self._columns.rows_of(point, piece.strip)
+
+    def _value(self, piece: _Piece, rank: Value) -> Value:
+        return self._joined(
+            [row.vector(self._kernel.value) for row, _ in self._rows_at(piece, rank)]
+        )
+
+    def _run(self, piece: _Piece, number: Value, stop: Value) -> _Run:
+        function = self._function
+        start = self._runs.start_of(function.minimum(number, stop - 1))
+        rows = self._rows_at(piece, start)
+        exists = (number < stop) & self._runs.at(start).is_wanted & rows[0][1]
+        total = function.variable(function.constant(self._type, 0))
+        with function.when(exists):
+            total.set(self._joined([row.at([]).load(self._place) for row, _ in rows]))
+        return _Run(number=number, exists=exists, rows=rows, total=total.get())
 
     def _joined(self, parts: list[Value]) -> Value:
         return parts[0] if len(parts) == 1 else self._function.joined(parts)
 
-    def _combine_run(self, unit: _Unit, first: Value, stop: Value) -> None:
-        function, kernel, own = self._function, self._kernel, self._own_strip()
-        operation, width = kernel.operation, self._columns.width
+    def _combine_run(self, run: _Run, first: Value) -> None:
+        function, operation, dtype = (
+            self._function,
+            self._kernel.operation,
+            self._kernel.value.dtype,
+        )
         assert operation is not None
-
-        def term_at(rank: Value) -> Value:
-            cell = (rank - first << self._strip_bits) + own
-            return function.load(self._type, self._tile, cell * width, aligned=width)
-
-        def combined(total: Value, term: Value) -> Value:
-            return self._frame.scope.combine(operation, total, term, kernel.value.dtype)
-
-        ranks = unit.rank, self._runs.end_of(unit.rank, stop)
-        total = fold_run(function, unit.total.get(), ranks, term_at, combined)
-        parts = [total] if len(unit.rows) == 1 else function.scalars(total)
-        for (row, exists), part in zip(unit.rows, parts, strict=True):
+        start, stop = (self._runs.start_of(run.number + x) for x in range(2))
+        terms = self._cell_of(start - first)
+        total = fold(self._frame, operation, dtype, run.total, terms=terms, count=stop - start)
+        parts = [total] if len(run.rows) == 1 else function.scalars(total)
+        for (row, exists), part in zip(run.rows, parts, strict=True):
             with function.when(exists):
                 row.at([]).store(self._place, part)
