@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Callable
 
 from lockstep.compiler.codegen.built import PLACEHOLDER, Built, Settings, named_source
@@ -35,7 +36,8 @@ class Frame:
         runs_beside: bool = False,
     ) -> None:
         template, self._request, self.threads = request.template, request, threads
-        self._module, self._static_shared_bytes, self._dynamic_shared_bytes = llvm.Module(), 0, 0
+        self._module = llvm.Module()
+        self._shared: dict[str, tuple[Type, int]] = {}
         types = [POINTER] * len(template.buffers) + [I64] * len(template.sizes) + [POINTER, I64]
         types += [I64] * is_pass
         self.function = self._module.function(PLACEHOLDER, llvm.VOID, types, gpu_threads=threads)
@@ -133,24 +135,32 @@ class Frame:
         return [thread // WARP * stretch + thread % WARP + x for x in range(0, stretch, WARP)]
 
     def shared(self, element: Type, count: int) -> Value:
-        """An array in shared memory, in which a boolean takes a byte.
-
-        The launch asks for those that are too large for what is left of static memory.
-        """
+        """An array in shared memory, in which a boolean takes a byte."""
         element = element if element.bits > 1 else llvm.I8
-        name = f"@shared{len(self._module.declarations)}"
-        definition = f"internal addrspace(3) global [{count} x {element}] undef"
-        nbytes = count * element.lanes * element.bits // 8
-        start = 0
-        if self._static_shared_bytes + nbytes <= _MOST_STATIC_SHARED_BYTES:
-            self._static_shared_bytes += nbytes
-        else:
-            start = -(-self._dynamic_shared_bytes // _SHARED_ALIGNMENT) * _SHARED_ALIGNMENT
-            self._dynamic_shared_bytes = start + nbytes
-            definition = f"external addrspace(3) global [0 x {element}]"
-        self._module.declarations[name] = f"{name} = {definition}, align {_SHARED_ALIGNMENT}"
-        array = Value(Type("ptr addrspace(3)"), name)
-        return self.function.offset(array, llvm.I8, start) if start else array
+        name = f"@shared{len(self._shared)}"
+        self._shared[name] = element, count
+        return Value(Type("ptr addrspace(3)"), name)
+
+    def _text_and_dynamic_bytes(self, spreads: bool) -> tuple[str, int]:
+        """Shared memory is all static or all dynamic, as the launcher pads only the dynamic kind."""
+        starts, end = {}, 0
+        for name, (element, count) in self._shared.items():
+            starts[name] = -(-end // _SHARED_ALIGNMENT) * _SHARED_ALIGNMENT
+            end = starts[name] + count * element.lanes * element.bits // 8
+        declarations, aligned = self._module.declarations, f"align {_SHARED_ALIGNMENT}"
+        if end <= _MOST_STATIC_SHARED_BYTES and not spreads:
+            for name, (element, count) in self._shared.items():
+                array = f"[{count} x {element}]"
+                declarations[name] = (
+                    f"{name} = internal addrspace(3) global {array} undef, {aligned}"
+                )
+            return str(self._module), 0
+        declarations["@dynamic"] = f"@dynamic = external addrspace(3) global [0 x i8], {aligned}"
+
+        def placed(name: re.Match[str]) -> str:
+            return f"getelementptr (i8, ptr addrspace(3) @dynamic, i64 {starts[name[0]]})"
+
+        return re.sub(r"@shared\d+", placed, str(self._module)), end
 
     def in_a_register(self, number: int) -> Value:
         """An i32 whose value `ptxas` cannot see, as it does not know that `follows` is 0 or 1.
@@ -237,14 +247,17 @@ class Frame:
         if self._request.method is not None:
             pieces = busy_grid(self._request, pieces, self.threads)
         kind = self._request.template.kernel.kind
+        text, nbytes = self._text_and_dynamic_bytes(
+            spreads and self._request.target.overlaps_kernels
+        )
         settings = Settings(
             self.threads // WARP,
             is_rare=is_rare,
             spreads=spreads,
-            dynamic_shared_bytes=self._dynamic_shared_bytes,
+            dynamic_shared_bytes=nbytes,
         )
         return Built(
-            named_source("ptx", kind, str(self._module), settings),
+            named_source("ptx", kind, text, settings),
             grid_for(pieces),
             scratch=scratch if self._request.method is None else scratch + CHOICE_BYTES,
             pass_number=0 if self._is_pass else None,

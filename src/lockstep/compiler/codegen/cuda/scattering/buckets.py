@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from lockstep.compiler.codegen.cuda.frame import Frame
 from lockstep.compiler.codegen.cuda.geometry import WARP
+from lockstep.compiler.codegen.cuda.scattering.counting_sort import ENTRY_BYTES
 from lockstep.compiler.codegen.cuda.scattering.partitioning import (
-    ENTRY_BYTES,
     LENGTH_BITS,
     THREADS,
     Layout,

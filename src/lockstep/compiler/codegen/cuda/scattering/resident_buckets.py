@@ -14,6 +14,7 @@ from lockstep.compiler.codegen.cuda.geometry import exceeds, none_is_positive
 from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.cuda.scattering import rounds
 from lockstep.compiler.codegen.cuda.scattering.buckets import BATCH, WINDOW_BYTES, Batch, each_batch
+from lockstep.compiler.codegen.cuda.scattering.counting_sort import number_in
 from lockstep.compiler.codegen.cuda.scattering.partitioning import (
     BLOCKS_AT_ONCE,
     REGISTERS,
@@ -21,16 +22,18 @@ from lockstep.compiler.codegen.cuda.scattering.partitioning import (
     Layout,
     Partition,
     Updates,
+    buckets_for,
     most_buckets,
 )
 from lockstep.compiler.codegen.cuda.scattering.targets import in_memory_order
-from lockstep.compiler.codegen.llvm.builder import FLOAT, I32, Value
+from lockstep.compiler.codegen.llvm.builder import FLOAT, Value
 from lockstep.compiler.codegen.llvm.folds import unflatten
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.sizes import Size
 from lockstep.compiler.schedule.kernels import ScatterKernel, volume
 from lockstep.dtypes import DType
+from lockstep.program.abi import RESERVED_SHARED_BYTES
 from lockstep.program.target import CudaTarget
 
 _CHUNK = 4096
@@ -42,16 +45,16 @@ _MOST_ELEMENTS_FOR_AN_UPDATE, _MOST_UPDATES_FOR_AN_ELEMENT = 4, 8
 # A bucket with more elements than a block keeps is swept by several, and each reads all its entries.
 _MOST_SWEEPS = 3
 _LOADS_AT_ONCE = 8
-# The driver keeps so much shared memory for each block.
-_RESERVED_BYTES = 1 << 10
+# Any card gives a block so much shared memory.
+_FEWEST_BYTES = 48 << 10
 
 
 def _cells_and_room(target: CudaTarget) -> tuple[int, int]:
     """The cells for a block's bids, and the elements that it can keep beside them."""
-    nbytes = (target.shared_memory - _RESERVED_BYTES) // BLOCKS_AT_ONCE
+    nbytes = max((target.shared_memory - RESERVED_SHARED_BYTES) // BLOCKS_AT_ONCE, _FEWEST_BYTES)
     cells = 4 * BATCH if nbytes > 2 * rounds.shared_bytes(BATCH, 4 * BATCH, THREADS) else 2 * BATCH
     left = nbytes - rounds.shared_bytes(BATCH, cells, THREADS) - WINDOW_BYTES
-    return cells, max(left // DType.FLOAT32.itemsize // THREADS, 1) * THREADS
+    return cells, left // DType.FLOAT32.itemsize // THREADS * THREADS
 
 
 def suits_resident_buckets(request: Request, kernel: ScatterKernel) -> Size:
@@ -80,14 +83,14 @@ def build_resident_buckets(request: Request, kernel: ScatterKernel, chosen: Size
 def _layout(target: CudaTarget, kernel: ScatterKernel) -> Layout:
     """The buckets fill whole waves of blocks, and a batch spreads over all rows that lie apart."""
     wave, most = BLOCKS_AT_ONCE * target.multiprocessors, most_buckets(target)
-    waves = sizes.ceil_divide(kernel.elements.extent, _cells_and_room(target)[1] * wave)
+    waves = sizes.ceil_divide(kernel.elements.extent, _cells_and_room(target)[1] * (wave - 1))
     axes = in_memory_order(kernel, kernel.rows, kernel.steps)
     outer = len(kernel.rows) - kernel.has_adjacent_rows
     are_long = exceeds(volume(axes[outer:]), 2 * _CHUNK)
     return Layout(
         axes=axes,
         chunk=_CHUNK,
-        buckets=sizes.clamp(waves * wave, 1, most),
+        buckets=buckets_for(waves * wave, target),
         most_buckets=most,
         run=_RUN,
         slabs=sizes.maximum(are_long * volume(axes[:outer]), 1),
@@ -101,14 +104,15 @@ class _Application:
         frame.function.allow_registers(REGISTERS)
         self._output = frame.scope.buffers[kernel.output]
         self._elements = frame.function.low_word(frame.scope.size(kernel.elements.extent))
-        self._sweeps = sizes.ceil_divide(
-            kernel.elements.extent, layout.buckets * _cells_and_room(request.target)[1]
-        )
         cells, self._room = _cells_and_room(request.target)
+        numbers = sizes.ceil_divide(kernel.elements.extent, layout.buckets * _RUN) * _RUN
+        self._sweeps = sizes.ceil_divide(numbers, self._room)
+        self._numbers = frame.function.low_word(frame.scope.size(numbers))
         self._totals = frame.held(frame.shared(FLOAT, self._room))
+        highest = frame.function.minimum(self._numbers, self._room) - 1
         assert kernel.operation is not None
         self._rounds = rounds.Rounds(
-            frame, kernel.operation, self._totals, count=BATCH, cells=cells
+            frame, kernel.operation, self._totals, count=BATCH, cells=cells, highest=highest
         )
 
     def build(self, chosen: Size) -> Built:
@@ -127,7 +131,7 @@ class _Application:
         """A block keeps the elements from the `lowest` number on."""
         function, entries = self._function, []
         for place, entry in zip(batch.places, batch.entries, strict=True):
-            target = function.low_word(entry >> I32.bits) - lowest
+            target = number_in(function, entry) - lowest
             waits = (place < batch.count) & function.compare("ult", target, self._room)
             value = function.convert("bitcast", function.low_word(entry), FLOAT)
             entries.append(rounds.Entry(waits=waits, target=target, place=place, value=value))
@@ -136,8 +140,7 @@ class _Application:
     def _own_totals(self, lowest: Value, step: int) -> AbstractContextManager[Value]:
         """Each thread stores the totals whose places it will load next, so needs no barrier."""
         function = self._function
-        numbers = function.ceil_divide(self._elements, _RUN * self._dealing.buckets) * _RUN
-        stop = function.minimum(numbers - lowest, self._room)
+        stop = function.minimum(self._numbers - lowest, self._room)
         return function.loop(function.low_word(self._frame.thread), stop, step)
 
     def _load_totals(self, bucket: Value, lowest: Value) -> None:
@@ -145,7 +148,8 @@ class _Application:
         function = self._function
         with self._own_totals(lowest, _LOADS_AT_ONCE * THREADS) as first:
             places = [first + x * THREADS for x in range(_LOADS_AT_ONCE)]
-            offsets = [self._dealing.target(bucket, lowest + place) for place in places]
+            start = self._dealing.target(bucket, lowest + first)
+            offsets = [start + (place - first) * self._dealing.buckets for place in places]
             existing = [function.minimum(offset, self._elements - 1) for offset in offsets]
             totals = [function.load(FLOAT, self._output, offset) for offset in existing]
             for place, total in zip(places, totals, strict=True):

@@ -13,7 +13,13 @@ from dataclasses import dataclass, replace
 from lockstep.compiler.codegen.cuda.frame import Frame
 from lockstep.compiler.codegen.cuda.geometry import WARP
 from lockstep.compiler.codegen.cuda.scattering import runs
-from lockstep.compiler.codegen.llvm.builder import FLOAT, I1, I32, Value, Variable
+from lockstep.compiler.codegen.cuda.scattering.counting_sort import (
+    ENTRY_BYTES,
+    entry_of,
+    number_in,
+    table_entries,
+)
+from lockstep.compiler.codegen.llvm.builder import FLOAT, I1, I32, I64, Value, Variable
 from lockstep.compiler.codegen.llvm.memory import atomic
 from lockstep.compiler.ir.scalar_ops import neutral_element
 from lockstep.dtypes import DType
@@ -21,6 +27,7 @@ from lockstep.dtypes import DType
 # After a few rounds, a sort is faster if nearly all threads still wait. After many, it always is.
 _FEW_ROUNDS, _MOST_ROUNDS, _NEARLY_ALL = 4, 24, 15 / 16
 _NO_TARGET = -1
+_HOT_WORDS_AT_ONCE = 128
 _CELL_BYTES = 4
 
 
@@ -51,13 +58,14 @@ def shared_bytes(count: int, cells: int, threads: int) -> int:
 class Rounds:
     """Takes `count` entries at once for the `totals` in shared memory, and bids in so many `cells`.
 
-    Both are powers of two. Targets share the cells by their remainder.
+    Both are powers of two. The entries are at their `places_by_warp`, and no target is above the
+    `highest`. Targets share the cells by their remainder.
     """
 
     def __init__(
-        self, frame: Frame, operation: str, totals: Value, *, count: int, cells: int
+        self, frame: Frame, operation: str, totals: Value, *, count: int, cells: int, highest: Value
     ) -> None:
-        assert cells >= 2 * count
+        assert cells * _CELL_BYTES >= count * ENTRY_BYTES
         function = frame.function
         self._frame, self._function, self._operation = frame, function, operation
         self._totals, self._count, self._cells = totals, count, cells
@@ -67,9 +75,10 @@ class Rounds:
         # A bid has the turn in its high bits, and so beats all of earlier rounds.
         self._turns = (1 << I32.bits - 1) // count
         self._turn = function.variable(function.constant(I32, self._turns))
-        # The bids make room for a sort's keys and values.
-        self._runs = runs.Runs(frame, self._table, count)
-        self._values = function.offset(self._table, I32, count)
+        # The bids make room for a sort.
+        digits = cells * _CELL_BYTES // ENTRY_BYTES // table_entries(frame.threads, 1)
+        self._runs = runs.Runs(frame, self._table, count=count, digits=digits)
+        self._highest = highest
         # One target, such as that of padding, may have most updates. Its bids would queue up.
         self._hot = function.variable(function.constant(I32, _NO_TARGET))
 
@@ -152,7 +161,7 @@ class Rounds:
         frame, function = self._frame, self._function
         for entry in entries:
             value = function.select(entry.waits, entry.value, self._neutral())
-            function.store(value, self._values, entry.place)
+            function.store(value, self._table, entry.place)
         targets = [function.select(entry.waits, entry.target, _NO_TARGET) for entry in entries]
         highest = self._highest_of(own := functools.reduce(function.maximum, targets))
         differs = functools.reduce(operator.or_, (x.waits & (x.target < highest) for x in entries))
@@ -160,7 +169,11 @@ class Rounds:
         with function.when(~is_single):
             self._apply_by_sorting(entries)
         with function.when(is_single & self._thread.equals(0)):
-            self._fold(highest, *(function.constant(I32, x) for x in (0, self._count)))
+            count = function.constant(I32, self._count)
+            self._fold(
+                highest,
+                runs.Terms(first=self._table, count=count, words_at_once=_HOT_WORDS_AT_ONCE),
+            )
         is_hot = is_single & (frame.count_threads(own >= 0) > frame.threads // 2)
         self._hot.set(function.select(is_hot, highest, _NO_TARGET))
 
@@ -179,26 +192,20 @@ class Rounds:
         return function.load(I32, cell)
 
     def _apply_by_sorting(self, entries: list[Entry]) -> None:
-        frame, function, order = self._frame, self._function, self._runs
-        count = function.constant(I32, self._count)
-        order.sort([order.key(x.target, x.place, x.waits) for x in entries], count, self._count)
-        ranks = [self._thread + first for first in range(0, self._count, frame.threads)]
-        values = [function.load(FLOAT, self._values, order.at(rank).place) for rank in ranks]
-        frame.barrier()
-        for rank, value in zip(ranks, values, strict=True):
-            function.store(value, self._values, rank)
-        frame.barrier()
-        with function.loop(self._thread, order.before(count), frame.threads) as run:
-            first = order.at(start := order.start_of(run))
-            with function.when(first.is_wanted):
-                self._fold(first.number, start, order.start_of(run + 1))
+        function, order = self._function, self._runs
+        packed = [entry_of(function, entry.target, entry.value) for entry in entries]
+        order.sort(packed, [x.waits for x in entries], highest=self._highest, tile=self._count)
+        count = order.before(function.constant(I32, self._count))
+        with function.loop(self._thread, count, self._frame.threads) as run:
+            start, stop = order.start_of(run), order.start_of(run + 1)
+            first = function.offset(self._table, I64, start)
+            terms = runs.Terms(first=first, count=stop - start, spacing=I64.bits // FLOAT.bits)
+            self._fold(number_in(function, order.entry_at(start)), terms)
 
-    def _fold(self, target: Value, start: Value, stop: Value) -> None:
-        function, operation = self._function, self._operation
-        total = function.load(FLOAT, self._totals, target)
-        terms, count = function.offset(self._values, FLOAT, start), stop - start
-        total = runs.fold(self._frame, operation, DType.FLOAT32, total, terms=terms, count=count)
-        function.store(total, self._totals, target)
+    def _fold(self, target: Value, terms: runs.Terms) -> None:
+        total = self._function.load(FLOAT, self._totals, target)
+        total = runs.fold(self._frame, self._operation, DType.FLOAT32, total, terms)
+        self._function.store(total, self._totals, target)
 
     def _combined(self, total: Value, update: Value) -> Value:
         return self._frame.scope.combine(self._operation, total, update, DType.FLOAT32)

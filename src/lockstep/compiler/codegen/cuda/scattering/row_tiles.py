@@ -71,14 +71,17 @@ class _Tiles:
         filling = _CHUNK // sizes.maximum(volume(kernel.steps), 1)
         fitting = _room(request) // sizes.maximum(kernel.slots.extent, 1)
         self._height = sizes.maximum(sizes.minimum(filling, fitting), 1)
-        self._places = [frame.thread + first for first in range(0, _CHUNK, _THREADS)]
+        self._places = frame.places_by_warp(_CHUNK)
         self._totals = frame.held(frame.shared(FLOAT, _room(request)))
         frame.function.allow_registers(_REGISTERS)
 
     def build(self, chosen: Size) -> Built:
         frame, kernel = self._frame, self._kernel
         assert kernel.operation is not None
-        rounds = Rounds(frame, kernel.operation, self._totals, count=_CHUNK, cells=_CELLS)
+        highest = self._function.low_word(frame.scope.size(self._height * kernel.slots.extent - 1))
+        rounds = Rounds(
+            frame, kernel.operation, self._totals, count=_CHUNK, cells=_CELLS, highest=highest
+        )
         tiles = sizes.ceil_divide(volume(kernel.rows), self._height)
         with frame.pieces(tiles) as tile:
             top = tile * frame.scope.size(self._height)
@@ -89,7 +92,8 @@ class _Tiles:
         return frame.built(tiles * chosen)
 
     def _chunks(self, length: Size) -> AbstractContextManager[Value]:
-        return self._function.loop(0, self._frame.scope.size(self._height * length), _CHUNK)
+        stop = self._function.low_word(self._frame.scope.size(self._height * length))
+        return self._function.loop(0, stop, _CHUNK)
 
     def _locate(self, top: Value, position: Value, length: Size) -> tuple[Renderer, Value, Value]:
         """A scope at its row, its place in a row of that `length`, and whether it exists.
@@ -98,7 +102,7 @@ class _Tiles:
         """
         function, kernel, scope = self._function, self._kernel, self._frame.scope
         rows, height = scope.size(volume(kernel.rows)), scope.size(self._height)
-        row, place = unflatten(scope, function.low_word(position), (self._height, length))
+        row, place = unflatten(scope, position, (self._height, length))
         existing = function.low_word(function.minimum(top + row, rows - 1))
         return at_position(scope, kernel.rows, existing), place, (row < height) & (top + row < rows)
 
@@ -118,7 +122,7 @@ class _Tiles:
         return Entry(
             waits=exists & point.value(kernel.target.guard),
             target=function.low_word(first + point.value(kernel.slot)),
-            place=function.low_word(place),
+            place=place,
             value=point.value(kernel.value),
         )
 

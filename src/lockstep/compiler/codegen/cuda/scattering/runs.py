@@ -5,65 +5,70 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass
 
-from lockstep.compiler.codegen.cuda.bitonic import sort_words
 from lockstep.compiler.codegen.cuda.frame import Frame
 from lockstep.compiler.codegen.cuda.geometry import WARP
-from lockstep.compiler.codegen.llvm.builder import I32, Type, Value
+from lockstep.compiler.codegen.cuda.scattering.counting_sort import CountingSort, Item, number_in
+from lockstep.compiler.codegen.llvm.builder import I32, I64, Type, Value
 from lockstep.dtypes import DType
 
 _RANK = Type("i16")
-# The registers whose loads are in flight together in a long run.
-_WORDS_AT_ONCE = 32
-
-
-@dataclass(frozen=True, kw_only=True)
-class Sorted:
-    """The update at some rank: its target's `number`, and the `place` that it came from."""
-
-    number: Value
-    place: Value
-    is_wanted: Value
-
-
-def numbers_for(count: int) -> int:
-    """The targets that the keys of so many updates can tell apart."""
-    return (1 << I32.bits - 1) // count
 
 
 def shared_bytes(count: int, threads: int) -> int:
-    """What `Runs` take at most beside their keys."""
-    return (count + threads) * _RANK.bits // 8 + 2 * WARP * I32.bits // 8
+    """What `Runs` take at most beside their table."""
+    return (count + threads) * _RANK.bits // 8 + 3 * WARP * I32.bits // 8
 
 
 class Runs:
-    """Takes up to `count` updates, a power of two, and has shared memory for their `keys`.
+    """Takes up to `count` entries, and leaves them sorted at the start of the `table`.
 
-    A key has its target's number above its place in the order of the updates.
+    It is a radix sort, from the lowest of their numbers' `digits` up.
     """
 
-    def __init__(self, frame: Frame, keys: Value, count: int) -> None:
-        self._frame, self._function, self._keys, self._count = frame, frame.function, keys, count
+    def __init__(self, frame: Frame, table: Value, *, count: int, digits: int) -> None:
+        self._frame, self._function, self._table = frame, frame.function, table
+        self._count, self._digits = count, digits
         self._each, self._thread = count // frame.threads, frame.function.low_word(frame.thread)
         # The rank at which each run starts, and the runs before each thread's ranks.
         self._starts = frame.held(frame.shared(_RANK, count + 1))
         self._before = frame.held(frame.shared(_RANK, frame.threads + 1))
 
-    def key(self, number: Value, place: Value, is_wanted: Value) -> Value:
-        """Those that are not wanted come last."""
-        number = self._function.select(is_wanted, number, numbers_for(self._count))
-        return number * self._count + place
+    def sort(
+        self, entries: list[Value], exist: list[Value], *, highest: Value, tile: Value | int
+    ) -> None:
+        """No number is above the `highest`. Runs are cut at the multiples of a `tile`, a power of two.
 
-    def sort(self, keys: list[Value], count: Value, tile: Value | int) -> None:
-        """The first warps have the `count` keys. It ends with a barrier.
-
-        The runs are cut at the multiples of `tile`, a power of two.
+        No thread may still use the table. It ends with a barrier.
         """
+        frame, function = self._frame, self._function
+        shift, total = (function.variable(function.constant(I32, 0)) for _ in range(2))
+        held = [
+            (function.variable(x), function.variable(y))
+            for x, y in zip(entries, exist, strict=True)
+        ]
+        with function.forever() as done:
+            items = [self._item(entry.get(), exists.get(), shift.get()) for entry, exists in held]
+            left = highest >> shift.get()
+            bins = function.minimum(left, self._digits - 1) + 1
+            total.set(CountingSort(frame, self._table, self._digits).sort(items, bins).total)
+            function.leave_if(left < self._digits, done)
+            shift.set(shift.get() + (self._digits.bit_length() - 1))
+            for (entry, exists), place in zip(held, frame.places_by_warp(self._count), strict=True):
+                entry.set(self.entry_at(place))
+                exists.set(place < total.get())
+            frame.barrier()
+        self._list_runs(total.get(), tile)
+
+    def _item(self, entry: Value, exists: Value, shift: Value) -> Item:
+        digit = (number_in(self._function, entry) >> shift) % self._digits
+        return Item(exists=exists, bin=self._function.select(exists, digit, 0), entry=entry)
+
+    def _list_runs(self, count: Value, tile: Value | int) -> None:
         function, frame, first = self._function, self._frame, self._thread * self._each
-        sort_words(frame, keys, self._keys, count)
         ranks = [first + x for x in range(self._each)]
-        own = function.load(I32.times(self._each), self._keys, first, aligned=self._each)
-        last = function.load(I32, self._keys, function.maximum(first - 1, 0))
-        numbers = [key // self._count for key in (last, *function.scalars(own))]
+        own = function.load(I64.times(self._each), self._table, first, aligned=2)
+        entries = self.entry_at(function.maximum(first - 1, 0)), *function.scalars(own)
+        numbers = [number_in(function, entry) for entry in entries]
         flags = [one.differs_from(other) for one, other in itertools.pairwise(numbers)]
         flags[0] |= (first & tile - 1).equals(0)
         flags = [flag & (rank < count) for flag, rank in zip(flags, ranks, strict=True)]
@@ -79,10 +84,8 @@ class Runs:
             self._store(total, self._before, frame.threads)
         frame.barrier()
 
-    def at(self, rank: Value) -> Sorted:
-        key = self._function.load(I32, self._keys, rank)
-        number, place = key // self._count, key % self._count
-        return Sorted(number=number, place=place, is_wanted=number < numbers_for(self._count))
+    def entry_at(self, rank: Value) -> Value:
+        return self._function.load(I64, self._table, rank)
 
     def before(self, rank: Value) -> Value:
         """The number of runs before a multiple of the tile."""
@@ -98,20 +101,27 @@ class Runs:
         self._function.store(self._function.convert("trunc", number, _RANK), table, at)
 
 
-def fold(
-    frame: Frame, operation: str, dtype: DType, total: Value, *, terms: Value, count: Value
-) -> Value:
-    """Combines so many `terms` in shared memory with a `total` of their type, one after another."""
+@dataclass(frozen=True, kw_only=True)
+class Terms:
+    """So many as `count` in shared memory, from the `first` on, and `spacing` terms apart."""
+
+    first: Value
+    count: Value
+    spacing: int = 1
+    # The words whose loads are in flight together in a long run.
+    words_at_once: int = 32
+
+
+def fold(frame: Frame, operation: str, dtype: DType, total: Value, terms: Terms) -> Value:
+    """Combines them with a `total` of their type, one after another."""
     function, type = frame.function, total.type
-    result, many = (
-        function.variable(total),
-        _WORDS_AT_ONCE // -(-type.bits * type.lanes // I32.bits),
-    )
-    done = function.constant(I32, 0)
-    for step, stop in ((many, count - count % many), (1, count)):
+    result, done = function.variable(total), function.constant(I32, 0)
+    many = terms.words_at_once // -(-type.bits * type.lanes // I32.bits)
+    stride = terms.spacing * type.lanes
+    for step, stop in ((many, terms.count - terms.count % many), (1, terms.count)):
         with function.loop(done, stop, step) as number:
-            first = function.offset(terms, type, number * type.lanes)
-            places = range(0, step * type.lanes, type.lanes)
+            first = function.offset(terms.first, type, number * stride)
+            places = range(0, step * stride, stride)
             for term in [function.load(type, first, x, aligned=type.lanes) for x in places]:
                 result.set(frame.scope.combine(operation, result.get(), term, dtype))
         done = stop

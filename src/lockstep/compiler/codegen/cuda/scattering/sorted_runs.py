@@ -13,7 +13,8 @@ from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cuda.frame import Frame
 from lockstep.compiler.codegen.cuda.geometry import exceeds, power_of_two_above
 from lockstep.compiler.codegen.cuda.request import Request
-from lockstep.compiler.codegen.cuda.scattering.buckets import BATCH, Batch, each_batch
+from lockstep.compiler.codegen.cuda.scattering.buckets import BATCH, each_batch
+from lockstep.compiler.codegen.cuda.scattering.counting_sort import number_in, table_entries
 from lockstep.compiler.codegen.cuda.scattering.partitioning import (
     BLOCKS_AT_ONCE,
     REGISTERS,
@@ -21,9 +22,10 @@ from lockstep.compiler.codegen.cuda.scattering.partitioning import (
     Layout,
     Partition,
     Updates,
+    buckets_for,
     most_buckets,
 )
-from lockstep.compiler.codegen.cuda.scattering.runs import Runs, fold, numbers_for
+from lockstep.compiler.codegen.cuda.scattering.runs import Runs, Terms, fold
 from lockstep.compiler.codegen.cuda.scattering.targets import in_memory_order
 from lockstep.compiler.codegen.llvm.builder import I32, I64, Value, type_of
 from lockstep.compiler.codegen.llvm.folds import at_position, unflatten
@@ -36,9 +38,10 @@ from lockstep.compiler.schedule.kernels import ScatterKernel, volume
 from lockstep.dtypes import DType
 
 # Shared indices are few, and short chunks spread them over more blocks.
-_CHUNK, _SHARED_CHUNK = 4096, 1024
+_CHUNK, _SHARED_CHUNK = 4096, 2048
 # A thread takes so many bytes of neighbouring columns, and so many threads share an update.
 _STRIP_BYTES, _MOST_STRIPS = 16, 4
+_DIGITS = 256
 _TILE_BYTES = 16 << 10
 # Between the strips of a tile, so that neighbouring threads store into different banks.
 _PADDING = 2
@@ -51,7 +54,7 @@ def build_sorted_runs(request: Request, kernel: ScatterKernel, chosen: Size) -> 
     layout = Layout(
         axes=in_memory_order(kernel, kernel.owners, kernel.steps),
         chunk=_SHARED_CHUNK if kernel.sharers else _CHUNK,
-        buckets=sizes.clamp(wanted, 1, most),
+        buckets=buckets_for(wanted, request.target),
         most_buckets=most,
     )
     target = ex.scalar(_first_target(kernel)) + kernel.slot
@@ -110,10 +113,9 @@ class _Columns:
 
 @dataclass(frozen=True, kw_only=True)
 class _Piece:
-    """A block's work. A bucket with more targets than the keys tell apart takes several sweeps."""
+    """A block's work."""
 
     bucket: Value
-    sweep: Value
     # This thread's.
     strip: Value
 
@@ -142,41 +144,33 @@ class _Combination:
         strip_bytes = columns.width * max(kernel.value.dtype.itemsize, 4)
         self._cells = min(BATCH, _TILE_BYTES // strip_bytes)
         self._height = frame.function.constant(I32, self._cells) >> self._strip_bits
-        self._runs = Runs(frame, frame.held(frame.shared(I32, BATCH)), BATCH)
-        self._entries = frame.held(frame.shared(I64, BATCH))
-        self._tile = frame.held(frame.shared(self._type, self._cells + _MOST_STRIPS * _PADDING))
+        # The sort's table has the sorted entries, and behind them room for a tile.
+        padding = _MOST_STRIPS * _PADDING * _STRIP_BYTES // 8
+        table = frame.held(frame.shared(I64, table_entries(THREADS, _DIGITS) + padding))
+        self._runs = Runs(frame, table, count=BATCH, digits=_DIGITS)
+        self._tile = frame.function.offset(table, I64, BATCH)
         # Only updates that apply have an entry, so their guard need not be tested again.
         self._place = ex.Load(kernel.output, kernel.target.at, ex.TRUE)
 
     def build(self, chosen: Size) -> Built:
         frame, function, layout = self._frame, self._function, self._layout
-        sweeps = sizes.ceil_divide(_targets(self._kernel), layout.buckets * numbers_for(BATCH))
-        grid = sweeps, layout.buckets, self._columns.groups
+        grid = layout.buckets, self._columns.groups
+        highest = function.low_word(
+            frame.scope.size((_targets(self._kernel) - 1) // layout.buckets)
+        )
         with frame.pieces(sizes.product(grid)) as number:
-            sweep, bucket, group = unflatten(frame.scope, number, grid)
-            own = function.convert("zext", self._own_strip(), I64)
-            piece = _Piece(
-                bucket=function.low_word(bucket),
-                sweep=function.low_word(sweep),
-                strip=group * _MOST_STRIPS + own,
-            )
+            bucket, group = unflatten(frame.scope, number, grid)
+            strip = group * _MOST_STRIPS + function.convert("zext", self._own_strip(), I64)
+            piece = _Piece(bucket=function.low_word(bucket), strip=strip)
             with each_batch(frame, layout, piece.bucket) as batch:
-                self._sort(piece, batch)
+                exist = [place < batch.count for place in batch.places]
+                self._runs.sort(batch.entries, exist, highest=highest, tile=self._height)
                 with function.loop(0, batch.count, self._height) as first:
                     self._combine(piece, first, batch.count)
-        return frame.built(sizes.product(grid) * chosen)
+        return frame.built(sizes.if_nonempty(sizes.product(grid), _targets(self._kernel)) * chosen)
 
     def _own_strip(self) -> Value:
         return self._thread - (self._thread >> self._strip_bits << self._strip_bits)
-
-    def _sort(self, piece: _Piece, batch: Batch) -> None:
-        function, runs, keys = self._function, self._runs, []
-        for place, entry in zip(batch.places, batch.entries, strict=True):
-            function.store(entry, self._entries, place)
-            number = function.low_word(entry >> I32.bits)
-            is_wanted = (place < batch.count) & (number // numbers_for(BATCH)).equals(piece.sweep)
-            keys.append(runs.key(number % numbers_for(BATCH), place, is_wanted))
-        runs.sort(keys, batch.count, self._height)
 
     def _combine(self, piece: _Piece, first: Value, count: Value) -> None:
         """The tile from this rank on. A run that goes on in the next continues from the output."""
@@ -201,9 +195,9 @@ class _Combination:
     def _rows_at(self, piece: _Piece, rank: Value) -> list[tuple[Renderer, Value]]:
         """They know their slot, which then need not be loaded and checked again."""
         function, kernel = self._function, self._kernel
-        entry = function.load(I64, self._entries, self._runs.at(rank).place)
+        entry = self._runs.entry_at(rank)
         point = at_position(self._frame.scope, self._layout.axes, function.low_word(entry))
-        target = self._dealing.target(piece.bucket, function.low_word(entry >> I32.bits))
+        target = self._dealing.target(piece.bucket, number_in(function, entry))
         slot = function.convert("zext", target, I64) - point.size(_first_target(kernel))
         point.define(kernel.slot, slot)
         return self._columns.rows_of(point, piece.strip)
@@ -217,7 +211,7 @@ class _Combination:
         function = self._function
         start = self._runs.start_of(function.minimum(number, stop - 1))
         rows = self._rows_at(piece, start)
-        exists = (number < stop) & self._runs.at(start).is_wanted & rows[0][1]
+        exists = (number < stop) & rows[0][1]
         total = function.variable(function.constant(self._type, 0))
         with function.when(exists):
             total.set(self._joined([row.at([]).load(self._place) for row, _ in rows]))
@@ -234,8 +228,8 @@ class _Combination:
         )
         assert operation is not None
         start, stop = (self._runs.start_of(run.number + x) for x in range(2))
-        terms = self._cell_of(start - first)
-        total = fold(self._frame, operation, dtype, run.total, terms=terms, count=stop - start)
+        terms = Terms(first=self._cell_of(start - first), count=stop - start)
+        total = fold(self._frame, operation, dtype, run.total, terms)
         parts = [total] if len(run.rows) == 1 else function.scalars(total)
         for (row, exists), part in zip(run.rows, parts, strict=True):
             with function.when(exists):

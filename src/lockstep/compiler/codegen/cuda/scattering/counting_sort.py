@@ -1,0 +1,109 @@
+"""A stable counting sort of a block's 64-bit entries, in shared memory."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lockstep.compiler.codegen.cuda.frame import Frame
+from lockstep.compiler.codegen.cuda.geometry import WARP
+from lockstep.compiler.codegen.llvm.builder import I32, I64, Function, Value
+from lockstep.compiler.codegen.llvm.memory import atomic
+
+ENTRY_BYTES = 8
+
+
+def entry_of(function: Function, number: Value, payload: Value) -> Value:
+    """An entry has the number of a target above a word of payload."""
+    return function.reinterpret(function.joined([function.reinterpret(payload, I32), number]), I64)
+
+
+def number_in(function: Function, entry: Value) -> Value:
+    return function.low_word(entry >> I32.bits)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Item:
+    """An `entry` for one of the bins. It is left out unless it `exists`."""
+
+    exists: Value
+    bin: Value
+    entry: Value
+
+
+@dataclass(frozen=True, kw_only=True)
+class Counts:
+    """The `start` and the `length` of the bin with this thread's number, and the block's `total`."""
+
+    start: Value
+    length: Value
+    total: Value
+
+
+def table_entries(threads: int, most_bins: int) -> int:
+    return threads // WARP * most_bins
+
+
+class CountingSort:
+    """The items are at their `places_by_warp`, and each warp counts its own in a cell for each bin.
+
+    A cell has that count, or later their first place, and a bit for each lane that joins it. The
+    sorted entries then take the cells' room in the `table`.
+    """
+
+    def __init__(self, frame: Frame, table: Value, most_bins: int) -> None:
+        assert most_bins <= frame.threads
+        self._frame, self._function, self._table = frame, frame.function, table
+        self._most_bins, self._thread = most_bins, frame.function.low_word(frame.thread)
+
+    def sort(self, items: Sequence[Item], bins: Value) -> Counts:
+        """No thread may still use the table. It ends with a barrier."""
+        frame, function, warp = self._frame, self._function, self._thread // WARP
+        with function.loop(self._thread % WARP, bins, WARP) as bin:
+            function.store(0, self._cell(warp, bin))
+        frame.warp_barrier()
+        cells = [self._cell(warp, item.bin) for item in items]
+        ranks = list(map(self._rank, items, cells))
+        frame.barrier()
+        counts = self._turn_counts_into_places(bins)
+        frame.barrier()
+        places = [function.load(I32, x) + rank for x, rank in zip(cells, ranks, strict=True)]
+        frame.barrier()
+        for item, place in zip(items, places, strict=True):
+            with function.when(item.exists):
+                function.store(item.entry, self._table, place)
+        frame.barrier()
+        return counts
+
+    def _cell(self, warp: Value | int, bin: Value) -> Value:
+        return self._function.offset(self._table, I64, warp * self._most_bins + bin)
+
+    def _rank(self, item: Item, cell: Value) -> Value:
+        """The number of this warp's earlier items in its bin."""
+        function, frame = self._function, self._frame
+        own = function.constant(I32, 1) << self._thread % WARP
+        atomic(function, "or", function.offset(cell, I32, 1), function.select(item.exists, own, 0))
+        frame.warp_barrier()
+        count, peers = function.scalars(function.load(I32.times(2), cell, aligned=2))
+        frame.warp_barrier()
+        rank = count + function.intrinsic("ctpop", peers & own - 1)
+        is_last = item.exists & function.compare("ule", peers, own | own - 1)
+        with function.when(is_last):
+            function.store(function.convert("zext", rank + 1, I64), cell)
+        frame.warp_barrier()
+        return rank
+
+    def _turn_counts_into_places(self, bins: Value) -> Counts:
+        """A thread takes a bin."""
+        function, zero = self._function, self._function.constant(I32, 0)
+        cells = [self._cell(warp, self._thread) for warp in range(self._frame.threads // WARP)]
+        has_bin, length = self._thread < bins, function.variable(zero)
+        with function.when(has_bin):
+            length.set(sum((function.load(I32, cell) for cell in cells), zero))
+        start, total = self._frame.block_prefix_sum(length.get())
+        with function.when(has_bin):
+            counts = [function.load(I32, cell) for cell in cells[:-1]]
+            for cell, place in zip(cells, itertools.accumulate(counts, initial=start), strict=True):
+                function.store(place, cell)
+        return Counts(start=start, length=length.get(), total=total)
