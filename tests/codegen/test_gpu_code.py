@@ -92,6 +92,20 @@ def test_kernels_assemble_and_fit_the_device(name, capability, precision, tmp_pa
         assert chosen == ({} if 0 in shapes[0] else every_kernel)
 
 
+@pytest.mark.parametrize("capability", [61, 75, 86, 120])
+def test_a_scatters_shared_memory_fits_and_is_of_one_kind(capability):
+    """The launcher pads dynamic shared memory up to the card's limit, and sees no other."""
+    graph = """(float[N, M] x, int64[K, M] at, float[K, M] new) => (float y, float z) {
+        y = ScatterElements<reduction = "add">(x, at, new)
+        z = ScatterElements<axis = 1, reduction = "add">(x, at, new)
+    }"""
+    target = gpu_target(capability)
+    for function in compile_for(parse(graph), target).program.gpu_functions:
+        static = re.findall(rb"(?m)^\s*\.shared .*\[(\d+)\];", function.image)
+        assert not (static and function.shared_memory)
+        assert sum(map(int, static)) <= 48 << 10 and function.shared_memory <= target.shared_memory
+
+
 @pytest.mark.parametrize("capability", [61, 90])
 def test_a_detectors_last_kernels_assemble(capability, tmp_path):
     graph = """(float[1, B, 4] boxes, double[1, C, B] scores, int64[N] bins) => (int64 y) {

@@ -54,6 +54,10 @@ def run_onnxruntime(model, feed):
     return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"]).run(None, feed)
 
 
+def assert_equal(actual, expected):
+    assert_same(actual, expected, 0, 0)
+
+
 def assert_same(actual, expected, rtol=1e-4, atol=1e-5):
     """Equal types and shapes; floats within the tolerances, everything else exactly."""
     if isinstance(expected, list | tuple):

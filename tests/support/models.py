@@ -29,6 +29,10 @@ def contrib_model(outputs, node, feed, **weights):
     return model
 
 
+def integers(limit, *shape):
+    return np.random.default_rng([limit, *shape]).integers(0, limit, shape)
+
+
 def random(*shape, dtype=np.float32, seed=0):
     """Normal values, seeded by the shape."""
     return np.asarray(np.random.default_rng([seed, *shape]).standard_normal(shape), dtype)

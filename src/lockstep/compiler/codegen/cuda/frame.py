@@ -82,8 +82,11 @@ class Frame:
         for buffer, lines in self._request.lines_to_fetch:
             first = self._register("ctaid") * self.threads + self.thread
             with function.loop(first, lines, self._register("nctaid") * self.threads) as line:
-                address = self.scope.buffers[buffer] + line * LINE_BYTES
-                function.assembly("prefetch.L2 [$0];", "l", address)
+                self.prefetch(self.scope.buffers[buffer] + line * LINE_BYTES)
+
+    def prefetch(self, address: Value) -> None:
+        """Into the second-level cache."""
+        self.function.assembly("prefetch.L2 [$0];", "l", address)
 
     def take_over(self) -> None:
         """Waits for the kernel before this one, and lets the next one start."""
@@ -142,7 +145,7 @@ class Frame:
         return Value(Type("ptr addrspace(3)"), name)
 
     def _text_and_dynamic_bytes(self, spreads: bool) -> tuple[str, int]:
-        """Shared memory is all static or all dynamic, as the launcher pads only the dynamic kind."""
+        """Shared memory is all static or all dynamic, as the launcher counts only the latter."""
         starts, end = {}, 0
         for name, (element, count) in self._shared.items():
             starts[name] = -(-end // _SHARED_ALIGNMENT) * _SHARED_ALIGNMENT

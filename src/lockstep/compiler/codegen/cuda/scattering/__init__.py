@@ -1,8 +1,8 @@
 """Scatters, with the result of applying their updates in order, and without float atomics.
 
 A thread applies a few updates itself. Of many that replace an element, the last one is elected.
-Integers are combined by atomics, as their order does not matter. Floats in many short rows take
-turns within a block. All others are grouped by target.
+Integers are combined by atomics, as their order does not matter. Floats in short rows take turns
+within a block. All others are partitioned by target, and then take turns or are sorted.
 """
 
 from __future__ import annotations
@@ -74,7 +74,8 @@ def _combine_floats(request: Request, kernel: ScatterKernel, chosen: Size) -> li
 
 def _group(request: Request, kernel: ScatterKernel, chosen: Size) -> list[Built]:
     """By the first method that suits the sizes."""
-    built, taken = [], []
+    built: list[Built] = []
+    taken: list[Size] = []
     for suits, build in (
         (suits_row_tiles(request, kernel), build_row_tiles),
         (_has_few_pairs(kernel), _compare_all_pairs),

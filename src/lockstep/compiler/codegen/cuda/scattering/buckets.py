@@ -54,6 +54,10 @@ class _Window:
         with function.when(first + thread < function.low_word(frame.scope.size(layout.chunks))):
             record.set(function.load(I32, layout.records_of(frame, first + thread), bucket))
         length, start = record.get() % (1 << LENGTH_BITS), record.get() >> LENGTH_BITS
+        segment = function.offset(layout.entries_of(frame, first + thread), I64, start)
+        with function.when(length > 0):
+            for end in (0, length - 1):
+                frame.prefetch(function.offset(segment, I64, end))
         before, self.length = frame.block_prefix_sum(length)
         function.store(before + length, self._ends, thread)
         shift = thread * (layout.chunk_bytes // ENTRY_BYTES) + start - before

@@ -34,7 +34,7 @@ class Item:
 
 @dataclass(frozen=True, kw_only=True)
 class Counts:
-    """The `start` and the `length` of the bin with this thread's number, and the block's `total`."""
+    """The `start` and `length` of the bin with this thread's number, and the block's `total`."""
 
     start: Value
     length: Value

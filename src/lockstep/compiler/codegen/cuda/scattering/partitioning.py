@@ -22,10 +22,13 @@ from lockstep.compiler.codegen.cuda.scattering.counting_sort import (
 from lockstep.compiler.codegen.cuda.spreading import load_ahead
 from lockstep.compiler.codegen.llvm.builder import I64, Value
 from lockstep.compiler.codegen.llvm.folds import at_position
+from lockstep.compiler.codegen.llvm.memory import read
 from lockstep.compiler.codegen.llvm.renderer import Renderer
+from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr
 from lockstep.compiler.ir.sizes import Size
+from lockstep.compiler.ir.traversal import loads_in
 from lockstep.compiler.schedule.kernels import Axes, volume
 from lockstep.program.target import CudaTarget
 
@@ -107,6 +110,10 @@ class Updates:
     target: Expr
     value: Expr | None = None
 
+    @property
+    def roots(self) -> list[Expr]:
+        return [self.target] if self.value is None else [self.target, self.value]
+
 
 class Partition:
     def __init__(self, request: Request, layout: Layout, updates: Updates) -> None:
@@ -144,10 +151,19 @@ class Partition:
         places = self._frame.places_by_warp(layout.chunk)
         positions = [first + function.minimum(place, last) for place in places]
         points = [at_position(scope, layout.axes, position) for position in positions]
-        load_ahead(points, self._updates.target)
-        if self._updates.value is not None:
-            load_ahead(points, self._updates.value)
+        for point, position in zip(points, positions, strict=True):
+            self._load_at(point, position)
+        load_ahead(points, *self._updates.roots)
         return list(map(self._item, points, positions, [place <= last for place in places]))
+
+    def _load_at(self, point: Renderer, position: Value) -> None:
+        """What lies in the order of the updates needs none of their indices."""
+        function, axes = self._function, self._layout.axes
+        flat = sizes.flatten_index(axes, [axis.extent for axis in axes])
+        for load in loads_in(*self._updates.roots):
+            if load.at[0] == flat and load.guard is ex.TRUE:
+                address = point.address(load, function.convert("zext", position, I64))
+                point.define(load, read(function, load.tensor.dtype, address, 1, None))
 
     def _item(self, point: Renderer, position: Value, exists: Value) -> Item:
         function, updates = self._function, self._updates

@@ -42,7 +42,7 @@ _RUN = 32
 # Sparser updates do not repay a copy of the elements. Crowded ones would be sorted anyway, unless
 # there are so many elements that a batch spreads thinly.
 _MOST_ELEMENTS_FOR_AN_UPDATE, _MOST_UPDATES_FOR_AN_ELEMENT = 4, 8
-# A bucket with more elements than a block keeps is swept by several, and each reads all its entries.
+# A bucket with more elements than a block keeps is swept by several. Each reads all its entries.
 _MOST_SWEEPS = 3
 _LOADS_AT_ONCE = 8
 # Any card gives a block so much shared memory.

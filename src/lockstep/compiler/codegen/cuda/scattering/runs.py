@@ -36,9 +36,9 @@ class Runs:
     def sort(
         self, entries: list[Value], exist: list[Value], *, highest: Value, tile: Value | int
     ) -> None:
-        """No number is above the `highest`. Runs are cut at the multiples of a `tile`, a power of two.
+        """No number is above the `highest`. Runs are cut at the multiples of a `tile`.
 
-        No thread may still use the table. It ends with a barrier.
+        That is a power of two. No thread may still use the table. It ends with a barrier.
         """
         frame, function = self._frame, self._function
         shift, total = (function.variable(function.constant(I32, 0)) for _ in range(2))

@@ -1,8 +1,8 @@
 """Scatters that combine many updates in order, by sorting them into a run for each target.
 
 The rows that share their indices are columns here, and are partitioned once for all. A block takes
-a bucket and a group of columns. It sorts each batch, and all its threads gather a tile of the sorted
-updates into shared memory, however long the runs are. Then a thread combines each run.
+a bucket and a group of columns. It sorts each batch, and all its threads gather a tile of the
+sorted updates into shared memory, however long the runs are. Then a thread combines each run.
 """
 
 from __future__ import annotations
@@ -14,7 +14,11 @@ from lockstep.compiler.codegen.cuda.frame import Frame
 from lockstep.compiler.codegen.cuda.geometry import exceeds, power_of_two_above
 from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.cuda.scattering.buckets import BATCH, each_batch
-from lockstep.compiler.codegen.cuda.scattering.counting_sort import number_in, table_entries
+from lockstep.compiler.codegen.cuda.scattering.counting_sort import (
+    ENTRY_BYTES,
+    number_in,
+    table_entries,
+)
 from lockstep.compiler.codegen.cuda.scattering.partitioning import (
     BLOCKS_AT_ONCE,
     REGISTERS,
@@ -50,11 +54,11 @@ _PADDING = 2
 def build_sorted_runs(request: Request, kernel: ScatterKernel, chosen: Size) -> list[Built]:
     columns, most = _Columns(kernel), most_buckets(request.target)
     blocks = BLOCKS_AT_ONCE * request.target.multiprocessors
-    wanted = sizes.minimum(blocks // sizes.maximum(columns.groups, 1), _targets(kernel))
+    buckets = buckets_for(blocks // sizes.maximum(columns.groups, 1), request.target)
     layout = Layout(
         axes=in_memory_order(kernel, kernel.owners, kernel.steps),
         chunk=_SHARED_CHUNK if kernel.sharers else _CHUNK,
-        buckets=buckets_for(wanted, request.target),
+        buckets=sizes.clamp(_targets(kernel), 1, buckets),
         most_buckets=most,
     )
     target = ex.scalar(_first_target(kernel)) + kernel.slot
@@ -75,40 +79,53 @@ def _first_target(kernel: ScatterKernel) -> Size:
 
 
 class _Columns:
-    """They come in strips of some `width`, and those in `groups` of a power of two."""
+    """They come in `groups` of a power of two of strips. A thread takes a strip of some `width`.
+
+    That is a vector if the columns are plain neighbours. Otherwise the strips interleave, so that
+    one access of neighbouring threads covers neighbouring columns.
+    """
 
     def __init__(self, kernel: ScatterKernel) -> None:
-        self._kernel, self._count, dtype = kernel, volume(kernel.sharers), kernel.value.dtype
-        most = 1 if dtype is DType.BOOL else _STRIP_BYTES // max(dtype.itemsize, 4)
-        self.width = min(power_of_two_above(sizes.high(self._count)), most)
-        strips = sizes.ceil_divide(self._count, self.width)
+        self._sharers, self._count = kernel.sharers, volume(kernel.sharers)
+        dtype, most = kernel.value.dtype, power_of_two_above(sizes.high(self._count))
+        self.width = 1 if dtype is DType.BOOL else min(_STRIP_BYTES // _register_bytes(dtype), most)
+        self._are_vectors = self.width > 1 and _has_whole_vectors(kernel, self.width)
+        strips = self._count // self.width if self._are_vectors else self._count
+        if not self._are_vectors:
+            self.width = max(min(self.width, most // _MOST_STRIPS), 1)
         doublings = range(_MOST_STRIPS.bit_length() - 1)
         self.strip_bits = sizes.total([exceeds(strips, 1 << bit) for bit in doublings])
-        self.groups = sizes.ceil_divide(strips, _MOST_STRIPS)
+        self.groups = sizes.ceil_divide(self._count, _MOST_STRIPS * self.width)
 
-    def rows_of(self, point: Renderer, strip: Value) -> list[tuple[Renderer, Value]]:
-        """One vector if they are plain neighbours, or else each by itself, and whether it exists.
+    def rows_of(self, point: Renderer, group: Value, strip: Value) -> list[tuple[Renderer, Value]]:
+        """A scope for the vector or for each column, and whether that exists.
 
         One past the end repeats the last, so that no branch keeps loads from overlapping.
         """
-        function, sharers = point.function, self._kernel.sharers
-        count, step = point.size(self._count), self.width if self._are_whole_vectors() else 1
-        rows = []
-        for column in (strip * self.width + x for x in range(0, self.width, step)):
-            row = at_position(point, sharers, function.minimum(column, count - step))
-            if step > 1:
-                row = row.across(Lanes(sharers[-1], row.size(sharers[-1]), step))
-            rows.append((row, column < count))
-        return rows
+        count, first = point.size(self._count), group * (_MOST_STRIPS * self.width)
 
-    def _are_whole_vectors(self) -> bool:
-        kernel = self._kernel
-        if self.width == 1 or kernel.value.may_fault or not kernel.value.dtype.is_float:
-            return False
-        last, accesses = kernel.sharers[-1], [kernel.target, *loads_in(kernel.value)]
-        return sizes.modulo(last.extent, self.width) == 0 and all(
-            sizes.stride_along(x.at[0], last) == 1 and x.tensor.dtype.is_float for x in accesses
-        )
+        def row_at(column: Value, lanes: int) -> Renderer:
+            return at_position(point, self._sharers, point.function.minimum(column, count - lanes))
+
+        if not self._are_vectors:
+            columns = [first + strip + x * _MOST_STRIPS for x in range(self.width)]
+            return [(row_at(column, 1), column < count) for column in columns]
+        column, last = first + strip * self.width, self._sharers[-1]
+        row = row_at(column, self.width)
+        return [(row.across(Lanes(last, row.size(last), self.width)), column < count)]
+
+
+def _register_bytes(dtype: DType) -> int:
+    return max(dtype.itemsize, DType.FLOAT32.itemsize)
+
+
+def _has_whole_vectors(kernel: ScatterKernel, width: int) -> bool:
+    if kernel.value.may_fault or not kernel.value.dtype.is_float:
+        return False
+    last, accesses = kernel.sharers[-1], [kernel.target, *loads_in(kernel.value)]
+    return sizes.modulo(last.extent, width) == 0 and all(
+        sizes.stride_along(x.at[0], last) == 1 and x.tensor.dtype.is_float for x in accesses
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,8 +133,7 @@ class _Piece:
     """A block's work."""
 
     bucket: Value
-    # This thread's.
-    strip: Value
+    group: Value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,11 +157,11 @@ class _Combination:
         self._thread = frame.function.low_word(frame.thread)
         self._strip_bits = frame.function.low_word(frame.scope.size(columns.strip_bits))
         self._type = type_of(kernel.value.dtype).times(columns.width)
-        strip_bytes = columns.width * max(kernel.value.dtype.itemsize, 4)
+        strip_bytes = columns.width * _register_bytes(kernel.value.dtype)
         self._cells = min(BATCH, _TILE_BYTES // strip_bytes)
         self._height = frame.function.constant(I32, self._cells) >> self._strip_bits
         # The sort's table has the sorted entries, and behind them room for a tile.
-        padding = _MOST_STRIPS * _PADDING * _STRIP_BYTES // 8
+        padding = _MOST_STRIPS * _PADDING * _STRIP_BYTES // ENTRY_BYTES
         table = frame.held(frame.shared(I64, table_entries(THREADS, _DIGITS) + padding))
         self._runs = Runs(frame, table, count=BATCH, digits=_DIGITS)
         self._tile = frame.function.offset(table, I64, BATCH)
@@ -160,8 +176,7 @@ class _Combination:
         )
         with frame.pieces(sizes.product(grid)) as number:
             bucket, group = unflatten(frame.scope, number, grid)
-            strip = group * _MOST_STRIPS + function.convert("zext", self._own_strip(), I64)
-            piece = _Piece(bucket=function.low_word(bucket), strip=strip)
+            piece = _Piece(bucket=function.low_word(bucket), group=group)
             with each_batch(frame, layout, piece.bucket) as batch:
                 exist = [place < batch.count for place in batch.places]
                 self._runs.sort(batch.entries, exist, highest=highest, tile=self._height)
@@ -200,7 +215,9 @@ class _Combination:
         target = self._dealing.target(piece.bucket, number_in(function, entry))
         slot = function.convert("zext", target, I64) - point.size(_first_target(kernel))
         point.define(kernel.slot, slot)
-        return self._columns.rows_of(point, piece.strip)
+        return self._columns.rows_of(
+            point, piece.group, function.convert("zext", self._own_strip(), I64)
+        )
 
     def _value(self, piece: _Piece, rank: Value) -> Value:
         return self._joined(
