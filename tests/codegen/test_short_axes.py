@@ -116,3 +116,18 @@ def test_a_row_of_a_small_layer_depends_on_no_other(device, depth, columns):
     runner = assert_matches_onnxruntime(model, {"x": x}, device)
     if device == "cpu":
         assert_same(runner.run({"x": x[-7:]}), [runner.run({"x": x})[0][-7:]], 0, 0)
+
+
+@pytest.mark.parametrize("mode", ["reflect", "edge", "wrap"])
+@pytest.mark.parametrize("shape", ["2, 90, 3", "N, W, 3", "N, W, C"])
+@pytest.mark.parametrize("pads", [(2, 3), (0, 1), (-2, 4)])
+def test_short_lines_between_padded_ends_run_as_one(device, mode, shape, pads):
+    graph = f"""(float[{shape}] x) => (float y) {{
+        padded = Pad<mode = "{mode}">(x, pads)  y = Neg(padded)
+    }}"""
+    runner = open_model(parse(graph, opset=19, pads=[0, pads[0], 0, 0, pads[1], 0]), device)
+    shapes = [(2, 90, 3), (1, 7, 3), (3, 34, 3), (3, 35, 3), (2, 1500, 3), (2, 99, 1), (2, 99, 25)]
+    for case in shapes[: {"2, 90, 3": 1, "N, W, 3": 5}.get(shape)]:
+        x, widths = at_a_fence(*case), [(0, 0), (max(pads[0], 0), pads[1]), (0, 0)]
+        expected = -np.pad(x[:, max(-pads[0], 0) :], widths, mode)
+        assert_same(runner.run({"x": x}), [expected], 0, 0)

@@ -102,7 +102,7 @@ def on_planes(step: prim.Conv, drafts: Drafts) -> list[prim.Compute] | None:
 
 def on_a_subsample(step: prim.Conv, drafts: Drafts) -> list[prim.Compute] | None:
     """Takes the stride out of a pointwise convolution, which then lays out no pixel in vain."""
-    is_pointwise = set(step.weights.shape[2:]) == {1} and set(step.pads) == {0}
+    is_pointwise = _has_one_tap(step) and set(step.pads) == {0}
     if not (is_pointwise and max(step.strides) > 1 and _is_alone(drafts)):
         return None
     if step.image.data is not None or step.output.dtype is not DType.FLOAT32:
@@ -168,7 +168,7 @@ def _is_shallow(step: prim.Conv, drafts: Drafts) -> bool:
         sizes.high(step.weights.size // step.weights.shape[0]),
     )
     plane = step.output.shape[2:]
-    is_pointwise = {*step.weights.shape[2:], *step.strides} == {1} and plane == step.image.shape[2:]
+    is_pointwise = _has_one_tap(step) and max(step.strides) == 1 and plane == step.image.shape[2:]
     fewest = _FEWEST_IN_A_BANK if terms <= _TERMS_FOR_THE_FEWEST else terms
     is_bank = len(plane) == 1 and filters // step.groups >= fewest
     if not (is_pointwise or is_bank) or step.output.dtype is not DType.FLOAT32:
@@ -216,9 +216,13 @@ def _suits_planes(step: prim.Conv, width: int, depth: int) -> bool:
     return width <= _WIDEST_ALONE and depth <= _DEEPEST_IF_WIDE
 
 
+def _has_one_tap(step: prim.Conv) -> bool:
+    return set(step.weights.shape[2:]) == {1}
+
+
 def _has_tiny_groups(step: prim.Conv, width: int, depth: int) -> bool:
     """Whether it is pointwise, with groups that would fill a small corner of a GPU's tile."""
-    return set(step.weights.shape[2:]) == {1} and 0 < width <= _TINY_GROUP and depth <= _TINY_GROUP
+    return _has_one_tap(step) and 0 < width <= _TINY_GROUP and depth <= _TINY_GROUP
 
 
 def _is_thin(step: prim.Conv, width: int, depth: int, target: Target) -> bool:

@@ -43,6 +43,10 @@ class Plane:
     length: Size
 
 
+def accesses_along(kernel: LoopKernel, axis: Index) -> list[ex.Load]:
+    return [x for x in (*kernel.reads(), kernel.target) if axis in x.indices]
+
+
 def plane_of(access: ex.Load, axes: Axes) -> Plane:
     """Each step along the last of the axes is to the next plane."""
     (offset,) = access.at
@@ -85,7 +89,7 @@ class AcrossPlanes:
     def emit(self, vectors_in_a_task: int) -> None:
         """Where all is staged, the last vector needs no mask."""
         frame, (*outer, axis), span = self._frame, self._axes, vectors_in_a_task * self._lanes
-        moving = [x for x in (self._kernel.target, *self._kernel.reads()) if axis in x.indices]
+        moving = accesses_along(self._kernel, axis)
         counts = [*(x.extent for x in outer), sizes.ceil_divide(axis.extent, span)]
         with frame.tasks(counts) as (*position, number):
             task, planes = (

@@ -22,6 +22,7 @@ from lockstep.compiler.codegen.cpu.planes import planar_window_of
 from lockstep.compiler.codegen.cpu.rows import has_interleaved_rows
 from lockstep.compiler.codegen.cpu.short_rows import ShortRows, longest_short_row, with_one_column
 from lockstep.compiler.codegen.cpu.small_planes import ways_for_few_channels, ways_for_small_planes
+from lockstep.compiler.codegen.cpu.straight_lines import ways_for_straight_lines
 from lockstep.compiler.codegen.cpu.strided import emit_strided, parts_of, short_axes_of
 from lockstep.compiler.codegen.cpu.vectors import FEWEST_LANES
 from lockstep.compiler.codegen.cpu.ways import Way, may_be_short
@@ -45,6 +46,7 @@ def loop_ways(kernel: LoopKernel, lanes: int) -> Iterator[Way]:
     yield _has_short_interleaved_rows(kernel), functools.partial(build_across_rows, kernel=kernel)
     yield _has_long_signals(kernel), functools.partial(build_across_rows, kernel=kernel)
     yield from _for_narrow_planes(kernel)
+    yield from ways_for_straight_lines(kernel)
     yield from _for_short_lines(kernel)
     yield from ways_for_few_channels(kernel, lanes)
     yield 1, functools.partial(build_loops, kernel=kernel)

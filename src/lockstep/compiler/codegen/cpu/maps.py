@@ -61,11 +61,11 @@ def emit_map(frame: Frame, kernel: LoopKernel) -> None:
     if _has_short_tuples(kernel):
         _emit_tuples(frame, kernel)
     elif pieces := pieces_of(kernel) if cuts_padding else joined_pieces_of(kernel):
-        _emit_pieces(frame, pieces, last.extent)
+        emit_pieces(frame, pieces, last.extent)
     elif len(arms) == 1 and tiled is not None:
         emit_tiles(frame, kernel, tiled)
     elif pieces := merged_pieces_of(kernel):
-        _emit_pieces(frame, pieces, volume(kernel.rows[-2:]))
+        emit_pieces(frame, pieces, volume(kernel.rows[-2:]))
     elif stretches := copied_stretches(kernel, arms):
         emit_blocks(frame, kernel, stretches, emit_arms)
     elif len(arms) == 1 and (along := _axis_of_lines_read(kernel)) is not None:
@@ -179,7 +179,7 @@ def _emit_lines(frame: Frame, kernel: LoopKernel, along: Index) -> None:
             emit_with_interior(scope.at([(along, number)]), kernel, (last,), emit_line)
 
 
-def _emit_pieces(frame: Frame, pieces: list[LoopKernel], length: Size) -> None:
+def emit_pieces(frame: Frame, pieces: list[LoopKernel], length: Size) -> None:
     """A task takes all pieces if their `length` is short, or else a span of one."""
     outer = pieces[0].rows[:-1]
     if sizes.high(length) <= _SPAN:

@@ -82,12 +82,12 @@ class _PackingContraction(Contraction):
     def __init__(self, frame: Frame, kernel: MatVecKernel) -> None:
         super().__init__(frame, kernel)
         self._streamed, dtype = kernel.streamed, kernel.product.accumulator
-        self._vector = type_of(dtype).times(lanes_of(frame.target, dtype))
+        self._panel_lanes = lanes_of(frame.target, dtype)
         depth = sizes.minimum(kernel.depth.extent, DEEPEST_IN_A_TASK)
         self._panel = self.more_scratch(depth * kernel.panel * dtype.itemsize)
 
     def panels_at(self, scope: Renderer, first_column: Value) -> tuple[Value, Value]:
-        function, kernel, lanes = self.function, self.kernel, self._vector.lanes
+        function, kernel, lanes = self.function, self.kernel, self._panel_lanes
         columns = scope.size(kernel.column.extent)
         is_whole = first_column + kernel.panel <= columns
         firsts = [first_column + x for x in range(0, kernel.panel, lanes)]

@@ -6,7 +6,12 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 
 from lockstep.compiler.codegen.built import Built
-from lockstep.compiler.codegen.cpu.across_planes import AcrossPlanes, Plane, plane_of
+from lockstep.compiler.codegen.cpu.across_planes import (
+    AcrossPlanes,
+    Plane,
+    accesses_along,
+    plane_of,
+)
 from lockstep.compiler.codegen.cpu.frame import Frame
 from lockstep.compiler.codegen.cpu.loops import built_loops
 from lockstep.compiler.codegen.cpu.sliding import window_moving_with
@@ -33,7 +38,7 @@ def ways_for_small_planes(kernel: LoopKernel, lanes: int) -> Iterator[Way]:
     if not (axes := kernel.rows[: kernel.plane_rank]):
         return
     largest = (_largest_under_a_window if kernel.folds else _largest_of_a_map)(kernel, lanes)
-    moving = _moving_with(kernel, axes[-1])
+    moving = accesses_along(kernel, axes[-1])
     planes = list(dict.fromkeys(plane_of(x, axes) for x in moving))
     if not (largest and _can_stage(moving, planes)):
         return
@@ -78,7 +83,7 @@ def _largest_of_a_map(kernel: LoopKernel, lanes: int) -> int:
     """Zero, unless it picks among the columns of its lines, as a Resize does."""
     if len(kernel.rows) < kernel.plane_rank + 2 or crossing_axis(kernel, lanes) is not None:
         return 0
-    loads = _moving_with(kernel, kernel.rows[kernel.plane_rank - 1])
+    loads = accesses_along(kernel, kernel.rows[kernel.plane_rank - 1])
     strides = {sizes.stride_along(x.at[0], kernel.rows[-1]) for x in loads}
     if None in strides:
         return _LARGEST_PLANE
@@ -96,7 +101,9 @@ def ways_for_few_channels(kernel: LoopKernel, lanes: int) -> Iterator[Way]:
         if not (may_be_short(channel) or is_ragged) or sizes.high(channel.extent) < QUAD:
             continue
         axes = (*[x for x in kernel.rows if x not in (channel, pixel)], pixel)
-        apart = [x for x in _moving_with(kernel, pixel) if sizes.stride_along(x.at[0], pixel) != 1]
+        apart = [
+            x for x in accesses_along(kernel, pixel) if sizes.stride_along(x.at[0], pixel) != 1
+        ]
         if not all(_is_a_pixel(x, channel, axes) for x in apart):
             continue
         planes = list(dict.fromkeys(plane_of(x, axes) for x in apart))
@@ -114,10 +121,6 @@ def _is_a_pixel(access: ex.Load, channel: Index, axes: Axes) -> bool:
     if sizes.stride_along(access.at[0], axes[-1]) != channel.extent:
         return False
     return access.at[0] - plane_of(access, axes).start == channel
-
-
-def _moving_with(kernel: LoopKernel, axis: Index) -> list[ex.Load]:
-    return [x for x in (*kernel.reads(), kernel.target) if axis in x.indices]
 
 
 def _can_stage(accesses: Sequence[ex.Load], planes: Sequence[Plane]) -> bool:
