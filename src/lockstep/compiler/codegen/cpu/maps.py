@@ -58,7 +58,7 @@ def emit_map(frame: Frame, kernel: LoopKernel) -> None:
             with frame.function.when(scope.value(condition)):
                 _emit_run(scope.at([]), arm, last, stretch)
 
-    if _has_short_tuples(kernel):
+    if has_short_tuples(kernel):
         _emit_tuples(frame, kernel)
     elif pieces := pieces_of(kernel) if cuts_padding else joined_pieces_of(kernel):
         emit_pieces(frame, pieces, last.extent)
@@ -120,10 +120,7 @@ def _arms(kernel: LoopKernel, axis: Index) -> list[tuple[Expr, LoopKernel]]:
     arms: list[tuple[Expr, LoopKernel]] = []
     reached: Expr = ex.TRUE
     while len(arms) + 1 < _MOST_ARMS and (test := _shared_test(kernel.value, axis)) is not None:
-        taken, other = (
-            dataclasses.replace(kernel, value=replace(kernel.value, {test: outcome}))
-            for outcome in (ex.TRUE, ex.FALSE)
-        )
+        (_, taken), (_, other) = _both_outcomes(kernel, test)
         arms.append((reached & test, taken))
         reached, kernel = reached & ~test, other
     return [*arms, (reached, kernel)]
@@ -186,7 +183,7 @@ def emit_pieces(frame: Frame, pieces: list[LoopKernel], length: Size) -> None:
         with frame.tasks_over(outer) as (scope, _):
             for piece in pieces:
                 with frame.function.when(scope.size(piece.rows[-1].extent) > 0):
-                    _emit_run(scope.at([]), piece, piece.rows[-1])
+                    _emit_piece(scope, piece)
         return
     counts = (sizes.ceil_divide(piece.rows[-1].extent, _SPAN) for piece in pieces)
     firsts = list(itertools.accumulate(counts, initial=0))
@@ -194,10 +191,29 @@ def emit_pieces(frame: Frame, pieces: list[LoopKernel], length: Size) -> None:
         for piece, bounds in zip(pieces, itertools.pairwise(firsts), strict=True):
             axis, (first, end) = piece.rows[-1], map(scope.size, bounds)
             with frame.function.when((task >= first) & (task < end)):
-                _emit_run(scope.at([]), piece, axis, frame.span(task - first, _SPAN, axis))
+                _emit_piece(scope, piece, frame.span(task - first, _SPAN, axis))
 
 
-def _has_short_tuples(kernel: LoopKernel) -> bool:
+def _emit_piece(
+    scope: Renderer, piece: LoopKernel, span: tuple[Value, Value] | None = None
+) -> None:
+    """A line that is padding as a whole is filled, so that the others are copied without a mask."""
+    axis, value, arms = piece.rows[-1], piece.value, [(ex.TRUE, piece)]
+    if isinstance(value, ex.Load) and value.guard.indices and axis not in value.guard.indices:
+        arms = _both_outcomes(piece, value.guard)
+    for condition, arm in arms:
+        with scope.function.when(scope.value(condition)):
+            _emit_run(scope.at([]), arm, axis, span)
+
+
+def _both_outcomes(kernel: LoopKernel, test: Expr) -> list[tuple[Expr, LoopKernel]]:
+    return [
+        (condition, dataclasses.replace(kernel, value=replace(kernel.value, {test: outcome})))
+        for condition, outcome in ((test, ex.TRUE), (~test, ex.FALSE))
+    ]
+
+
+def has_short_tuples(kernel: LoopKernel) -> bool:
     """Whether it writes densely with a last axis too short for a vector, such as RGB pixels."""
     if len(kernel.rows) < 2 or kernel.target.guard is not ex.TRUE:
         return False

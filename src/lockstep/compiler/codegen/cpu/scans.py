@@ -20,7 +20,7 @@ from lockstep.compiler.codegen.llvm import builder as llvm
 from lockstep.compiler.codegen.llvm.builder import Value, Variable
 from lockstep.compiler.codegen.llvm.folds import Running
 from lockstep.compiler.codegen.llvm.renderer import Renderer
-from lockstep.compiler.codegen.llvm.scans import CELLS, CHUNK, Prefix, running_scan, scan_row
+from lockstep.compiler.codegen.llvm.scans import CELLS, CHUNK, GROUP, Prefix, running_scan, scan_row
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.schedule.kernels import ScanKernel, bounded, is_at_most, volume
 from lockstep.dtypes import DType
@@ -51,9 +51,10 @@ class _SumOnMultipliers(Running):
 
 
 def scan_ways(kernel: ScanKernel) -> Iterator[Way]:
-    """Rows of one chunk need only one of their sums."""
-    short = bounded(kernel, (kernel.step,), CHUNK)
-    yield is_at_most(kernel.step, CHUNK), functools.partial(_build, kernel=short)
+    """Short rows need fewer sums, which matters most where a strip keeps those in memory."""
+    for longest in (CHUNK, GROUP) if kernel.has_adjacent_rows else (CHUNK,):
+        short = bounded(kernel, (kernel.step,), longest)
+        yield is_at_most(kernel.step, longest), functools.partial(_build, kernel=short)
     yield 1, functools.partial(_build, kernel=kernel)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from lockstep.compiler.codegen.cpu.frame import Frame
+from lockstep.compiler.codegen.cpu.maps import has_short_tuples
 from lockstep.compiler.codegen.cpu.pieces import joined_pieces_of, merged_pieces_of
 from lockstep.compiler.codegen.cpu.transposing import crossing_axis
 from lockstep.compiler.codegen.llvm.folds import loop_nest
@@ -26,6 +27,8 @@ def short_axes_of(kernel: LoopKernel) -> list[tuple[Index, Index]]:
     if any(cost_of(x.value) > _MOST_INSTRUCTIONS for x in joined_pieces_of(kernel) or [kernel]):
         return []
     before, last = kernel.rows[-2:]
+    if has_short_tuples(kernel):
+        return [(before, kernel.rows[-3])] if len(kernel.rows) > 2 else []
     crossing = crossing_axis(kernel, _SIDE)
     return [(last, before)] if crossing is None else [(last, crossing), (crossing, last)]
 
@@ -37,12 +40,16 @@ def parts_of(kernel: LoopKernel, short: Index) -> list[tuple[LoopKernel, Index]]
 
 
 def emit_strided(frame: Frame, kernel: LoopKernel, short: Index, along: Index) -> None:
-    function, outer = frame.function, [x for x in kernel.rows if x not in (short, along)]
+    """The members of a tuple stay together."""
+    members = kernel.rows[-1:] if has_short_tuples(kernel) else ()
+    function, outer = frame.function, [x for x in kernel.rows if x not in (short, along, *members)]
     with frame.tasks_over(outer, sizes.ceil_divide(along.extent, _SPAN)) as (scope, [number]):
         start, stop = frame.span(number, _SPAN, along)
         for part, axis in parts_of(kernel, short):
             with loop_nest(scope, [axis]) as column:
                 column.hoist(part.value)
-                with function.loop(start, stop) as line:
-                    element = column.at([(along, line)])
+                with (
+                    function.loop(start, stop) as line,
+                    loop_nest(column.at([(along, line)]), members) as element,
+                ):
                     element.store(part.target, element.value(part.value))

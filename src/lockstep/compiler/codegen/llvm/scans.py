@@ -18,7 +18,7 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.schedule.kernels import ScanKernel
 
 CHUNK = 16
-TILE = CHUNK**3
+GROUP, TILE = CHUNK**2, CHUNK**3
 # The sums of terms, chunks, groups and tiles, and that of the last three.
 CELLS = 5
 
@@ -34,12 +34,13 @@ def is_strictly_serial(kernel: ScanKernel) -> bool:
 
 
 class Prefix:
-    """The state of one thread's scan, in `cells`. Integers need only the first."""
+    """The state of one thread's scan, in `cells`. Integers and short rows need fewer of them."""
 
     def __init__(self, kernel: ScanKernel, running: Running, cells: Sequence[Variable]) -> None:
         is_blocked = kernel.value.dtype.is_float and not is_strictly_serial(kernel)
         self._running = running
-        self._cells = cells if is_blocked and sizes.high(kernel.step.extent) > CHUNK else cells[:1]
+        longest = sizes.high(kernel.step.extent) if is_blocked else 0
+        self._cells = cells if longest > GROUP else cells[: 1 + (longest > CHUNK)]
 
     def start(self) -> None:
         for cell in self._cells:
@@ -63,12 +64,14 @@ class Prefix:
 
     def end_chunk(self, end: Value) -> None:
         """Carries a chunk's total upwards. `end` is the number of terms so far."""
-        if len(self._cells) == 1:
+        if len(self._cells) == 2:
+            self._carry(*self._cells)
+        if len(self._cells) < CELLS:
             return
         assert end.function is not None
         terms, chunks, groups, tiles, base = self._cells
         self._carry(terms, chunks)
-        with end.function.when((end % CHUNK**2).equals(0)):
+        with end.function.when((end % GROUP).equals(0)):
             self._carry(chunks, groups)
             with end.function.when((end % TILE).equals(0)):
                 self._carry(groups, tiles)
