@@ -158,7 +158,7 @@ def _axis_of_lines_read(kernel: LoopKernel) -> Index | None:
 
 def _has_short_lines(kernel: LoopKernel, lanes: int) -> bool:
     """Whether moving on to the next task would take longer than a line."""
-    is_short = sizes.high(kernel.rows[-1].extent) <= 2 * lanes
+    is_short = sizes.high(kernel.rows[-1].extent) <= 2 * lanes * registers_for(kernel.value)
     return is_short and len(kernel.rows) > 1 and not _crossing_axes(kernel)
 
 
