@@ -179,6 +179,10 @@ def _emit_lines(frame: Frame, kernel: LoopKernel, along: Index) -> None:
 def emit_pieces(frame: Frame, pieces: list[LoopKernel], length: Size) -> None:
     """A task takes all pieces if their `length` is short, or else a span of one."""
     outer = pieces[0].rows[:-1]
+    for piece in pieces:
+        for atom in sizes.atoms_of(piece.target.at[0] + piece.rows[-1].extent):
+            if isinstance(atom, sizes.Operation) and not atom.indices:
+                frame.scope.hide(atom)
     if sizes.high(length) <= _SPAN:
         with frame.tasks_over(outer) as (scope, _):
             for piece in pieces:

@@ -68,6 +68,10 @@ class Renderer:
     def define(self, known: sizes.Leaf | Expr, value: Value) -> None:
         self._values[known] = value
 
+    def hide(self, size: Symbolic) -> None:
+        """Keeps LLVM from analysing how it is computed, which takes long for nested minima."""
+        self._values[size] = self.function.emit(llvm.I64, f"freeze {self.size(size)}")
+
     def _without(self, stale: Callable[[Expr | Symbolic], bool]) -> Renderer:
         scope = copy.copy(self)
         scope._region = self.function.region
