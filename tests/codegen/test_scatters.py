@@ -217,10 +217,10 @@ def test_any_number_of_columns_shares_its_indices(device, columns):
 
 
 def test_more_elements_than_a_gpu_keeps_in_shared_memory_apply_in_order(device):
-    size, count = 10_000_001, 2_600_000
-    at = integers(size, 1, count, 1)
-    at[0, -1], at[0, ::500] = size - 1, size - 2
-    scatter_along_the_middle(device, random(1, size, 1), at, random(1, count, 1))
+    size, count = 3_400_001, 870_000
+    at = integers(size, 3, count, 1)
+    at[:, -1], at[:, ::500] = size - 1, size - 2
+    scatter_along_the_middle(device, random(3, size, 1), at, random(3, count, 1))
 
 
 def test_few_updates_in_a_huge_table_apply_in_order(device):

@@ -202,7 +202,8 @@ def _emit_piece(
     scope: Renderer, piece: LoopKernel, span: tuple[Value, Value] | None = None
 ) -> None:
     """A line that is padding as a whole is filled, so that the others are copied without a mask."""
-    axis, value, arms = piece.rows[-1], piece.value, [(ex.TRUE, piece)]
+    axis, value = piece.rows[-1], piece.value
+    arms: Arms = [(ex.TRUE, piece)]
     if isinstance(value, ex.Load) and value.guard.indices and axis not in value.guard.indices:
         arms = _both_outcomes(piece, value.guard)
     for condition, arm in arms:

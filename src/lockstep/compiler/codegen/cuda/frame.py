@@ -82,11 +82,8 @@ class Frame:
         for buffer, lines in self._request.lines_to_fetch:
             first = self._register("ctaid") * self.threads + self.thread
             with function.loop(first, lines, self._register("nctaid") * self.threads) as line:
-                self.prefetch(self.scope.buffers[buffer] + line * LINE_BYTES)
-
-    def prefetch(self, address: Value) -> None:
-        """Into the second-level cache."""
-        self.function.assembly("prefetch.L2 [$0];", "l", address)
+                address = self.scope.buffers[buffer] + line * LINE_BYTES
+                function.assembly("prefetch.L2 [$0];", "l", address)
 
     def take_over(self) -> None:
         """Waits for the kernel before this one, and lets the next one start."""

@@ -31,12 +31,33 @@ class Batch:
 
 
 @contextlib.contextmanager
-def each_batch(frame: Frame, layout: Layout, bucket: Value) -> Iterator[Batch]:
+def each_batch(
+    frame: Frame, layout: Layout, bucket: Value, sweep: Value | None = None
+) -> Iterator[Batch]:
+    """It leaves out the chunks that have nothing for a `sweep`."""
     function = frame.function
     with function.loop(0, function.low_word(frame.scope.size(layout.chunks)), THREADS) as first:
-        window = _Window(frame, layout, bucket, first)
+        window = _Window(frame, layout, first, _record(frame, layout, first, bucket, sweep))
         with function.loop(0, window.length, BATCH) as start:
             yield window.batch_from(start)
+
+
+def _record(
+    frame: Frame, layout: Layout, first: Value, bucket: Value, sweep: Value | None
+) -> Value:
+    """That of this thread's chunk, or an empty one."""
+    function = frame.function
+    chunk, record = (
+        first + function.low_word(frame.thread),
+        function.variable(function.constant(I32, 0)),
+    )
+    with function.when(chunk < function.low_word(frame.scope.size(layout.chunks))):
+        record.set(function.load(I32, layout.records_of(frame, chunk), bucket))
+        if sweep is not None:
+            with function.when(frame.scope.size(layout.sweeps) > 1):
+                has_any = function.load(I32, layout.flags_of(frame, chunk), sweep) > 0
+                record.set(function.select(has_any, record.get(), 0))
+    return record.get()
 
 
 class _Window:
@@ -45,19 +66,12 @@ class _Window:
     For each segment it has the rank at which that ends, and the distance to its entries in memory.
     """
 
-    def __init__(self, frame: Frame, layout: Layout, bucket: Value, first: Value) -> None:
+    def __init__(self, frame: Frame, layout: Layout, first: Value, record: Value) -> None:
         self._frame, self._function = frame, frame.function
         function, thread = frame.function, frame.function.low_word(frame.thread)
         self._entries, self._lane = layout.entries_of(frame, first), thread % WARP
         self._ends, self._shifts = (frame.held(frame.shared(I32, THREADS)) for _ in range(2))
-        record = function.variable(function.constant(I32, 0))
-        with function.when(first + thread < function.low_word(frame.scope.size(layout.chunks))):
-            record.set(function.load(I32, layout.records_of(frame, first + thread), bucket))
-        length, start = record.get() % (1 << LENGTH_BITS), record.get() >> LENGTH_BITS
-        segment = function.offset(layout.entries_of(frame, first + thread), I64, start)
-        with function.when(length > 0):
-            for end in (0, length - 1):
-                frame.prefetch(function.offset(segment, I64, end))
+        length, start = record % (1 << LENGTH_BITS), record >> LENGTH_BITS
         before, self.length = frame.block_prefix_sum(length)
         function.store(before + length, self._ends, thread)
         shift = thread * (layout.chunk_bytes // ENTRY_BYTES) + start - before

@@ -48,8 +48,8 @@ def table_entries(threads: int, most_bins: int) -> int:
 class CountingSort:
     """The items are at their `places_by_warp`, and each warp counts its own in a cell for each bin.
 
-    A cell has that count, or later their first place, and a bit for each lane that joins it. The
-    sorted entries then take the cells' room in the `table`.
+    A cell has that count, or later their first place. Another has a bit for each lane that joins
+    it. The sorted entries then take the room of both in the `table`.
     """
 
     def __init__(self, frame: Frame, table: Value, most_bins: int) -> None:
@@ -61,7 +61,7 @@ class CountingSort:
         """No thread may still use the table. It ends with a barrier."""
         frame, function, warp = self._frame, self._function, self._thread // WARP
         with function.loop(self._thread % WARP, bins, WARP) as bin:
-            function.store(0, self._cell(warp, bin))
+            self._set(self._cell(warp, bin), function.constant(I32, 0))
         frame.warp_barrier()
         cells = [self._cell(warp, item.bin) for item in items]
         ranks = list(map(self._rank, items, cells))
@@ -77,20 +77,26 @@ class CountingSort:
         return counts
 
     def _cell(self, warp: Value | int, bin: Value) -> Value:
-        return self._function.offset(self._table, I64, warp * self._most_bins + bin)
+        return self._function.offset(self._table, I32, warp * self._most_bins + bin)
+
+    def _lanes_of(self, cell: Value) -> Value:
+        return self._function.offset(cell, I32, table_entries(self._frame.threads, self._most_bins))
+
+    def _set(self, cell: Value, count: Value) -> None:
+        self._function.store(count, cell)
+        self._function.store(self._function.constant(I32, 0), self._lanes_of(cell))
 
     def _rank(self, item: Item, cell: Value) -> Value:
         """The number of this warp's earlier items in its bin."""
         function, frame = self._function, self._frame
         own = function.constant(I32, 1) << self._thread % WARP
-        atomic(function, "or", function.offset(cell, I32, 1), function.select(item.exists, own, 0))
+        atomic(function, "or", self._lanes_of(cell), function.select(item.exists, own, 0))
         frame.warp_barrier()
-        count, peers = function.scalars(function.load(I32.times(2), cell, aligned=2))
+        count, peers = function.load(I32, cell), function.load(I32, self._lanes_of(cell))
         frame.warp_barrier()
         rank = count + function.intrinsic("ctpop", peers & own - 1)
-        is_last = item.exists & function.compare("ule", peers, own | own - 1)
-        with function.when(is_last):
-            function.store(function.convert("zext", rank + 1, I64), cell)
+        with function.when(item.exists & function.compare("ule", peers, own | own - 1)):
+            self._set(cell, rank + 1)
         frame.warp_barrier()
         return rank
 

@@ -6,6 +6,7 @@ memory. A bucket is then a segment of each chunk, and a later pass has a block f
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 from lockstep.compiler.codegen.built import Built
@@ -17,6 +18,7 @@ from lockstep.compiler.codegen.cuda.scattering.counting_sort import (
     CountingSort,
     Item,
     entry_of,
+    number_in,
     table_entries,
 )
 from lockstep.compiler.codegen.cuda.spreading import load_ahead
@@ -38,6 +40,7 @@ _RECORD_BYTES = 4
 # A record has the start of a bucket's segment in its chunk, above the segment's length.
 LENGTH_BITS = 16
 _MOST_EVEN_BUCKETS = 8
+MOST_SWEEPS = 8
 
 
 def most_buckets(target: CudaTarget) -> int:
@@ -52,17 +55,21 @@ def buckets_for(wanted: Size, target: CudaTarget) -> Size:
 
 
 class Dealing:
-    """Deals targets to so many `buckets` in runs, and numbers those of each bucket."""
+    """Deals targets to so many `buckets` in runs of `1 << bits`, and numbers those of a bucket."""
 
-    def __init__(self, buckets: Value, run: int) -> None:
-        self.buckets, self._run = buckets, run
+    def __init__(self, buckets: Value, bits: Value) -> None:
+        self.buckets, self._bits = buckets, bits
 
     def bucket_and_number(self, target: Value) -> tuple[Value, Value]:
-        run, within = target // self._run, target % self._run
-        return run % self.buckets, run // self.buckets * self._run + within
+        run = target >> self._bits
+        return run % self.buckets, self._moved(target, run // self.buckets)
 
     def target(self, bucket: Value, number: Value) -> Value:
-        return (number // self._run * self.buckets + bucket) * self._run + number % self._run
+        return self._moved(number, (number >> self._bits) * self.buckets + bucket)
+
+    def _moved(self, place: Value, run: Value) -> Value:
+        """The same place in another run."""
+        return place ^ ((place >> self._bits) ^ run) << self._bits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,14 +78,19 @@ class Layout:
 
     The updates count along the `axes`. Their equal `slabs` share no target, and the chunks take
     from them in turn.
+
+    A bucket may take several `sweeps`, each over so many numbers as `swept`. Behind its records, a
+    chunk then tells for each sweep whether it has any of those.
     """
 
     axes: Axes
     chunk: int
     buckets: Size
     most_buckets: int
-    run: int = 1
+    run_bits: Size
     slabs: Size = 1
+    sweeps: Size = 1
+    swept: int = 0
 
     @property
     def slab(self) -> Size:
@@ -90,7 +102,7 @@ class Layout:
 
     @property
     def chunk_bytes(self) -> int:
-        return self.chunk * ENTRY_BYTES + self.most_buckets * _RECORD_BYTES
+        return self.chunk * ENTRY_BYTES + (self.most_buckets + MOST_SWEEPS) * _RECORD_BYTES
 
     def entries_of(self, frame: Frame, chunk: Value) -> Value:
         return frame.scratch + frame.function.convert("zext", chunk, I64) * self.chunk_bytes
@@ -98,8 +110,13 @@ class Layout:
     def records_of(self, frame: Frame, chunk: Value) -> Value:
         return self.entries_of(frame, chunk) + self.chunk * ENTRY_BYTES
 
+    def flags_of(self, frame: Frame, chunk: Value) -> Value:
+        return self.records_of(frame, chunk) + self.most_buckets * _RECORD_BYTES
+
     def dealing(self, frame: Frame) -> Dealing:
-        return Dealing(frame.function.low_word(frame.scope.size(self.buckets)), self.run)
+        return Dealing(
+            *(frame.function.low_word(frame.scope.size(x)) for x in (self.buckets, self.run_bits))
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,9 +145,11 @@ class Partition:
         table = frame.held(frame.shared(I64, table_entries(THREADS, layout.most_buckets)))
         with frame.pieces(layout.chunks) as piece:
             chunk = function.low_word(piece)
-            counts = CountingSort(frame, table, layout.most_buckets).sort(
-                self._load(chunk), buckets
-            )
+            items = self._load(chunk)
+            if layout.sweeps != 1:
+                with function.when(frame.scope.size(layout.sweeps) > 1):
+                    self._flag_sweeps(chunk, items)
+            counts = CountingSort(frame, table, layout.most_buckets).sort(items, buckets)
             with function.when(thread < buckets):
                 record = counts.start << LENGTH_BITS | counts.length
                 function.store(record, layout.records_of(frame, chunk), thread)
@@ -141,6 +160,15 @@ class Partition:
             frame.barrier()
         scratch = layout.chunks * layout.chunk_bytes
         return frame.built(layout.chunks * chosen, scratch=scratch * chosen)
+
+    def _flag_sweeps(self, chunk: Value, items: list[Item]) -> None:
+        frame, function, layout = self._frame, self._function, self._layout
+        with function.loop(0, function.low_word(frame.scope.size(layout.sweeps))) as sweep:
+            numbers = (number_in(function, item.entry) - sweep * layout.swept for item in items)
+            lowest = functools.reduce(functools.partial(function.intrinsic, "umin"), numbers)
+            count = frame.count_threads(function.compare("ult", lowest, layout.swept))
+            with function.when(frame.thread.equals(0)):
+                function.store(count, layout.flags_of(frame, chunk), sweep)
 
     def _load(self, chunk: Value) -> list[Item]:
         """One past the end repeats the last, so that no branch keeps loads from overlapping."""

@@ -17,6 +17,7 @@ from lockstep.compiler.codegen.cuda.scattering.buckets import BATCH, WINDOW_BYTE
 from lockstep.compiler.codegen.cuda.scattering.counting_sort import number_in
 from lockstep.compiler.codegen.cuda.scattering.partitioning import (
     BLOCKS_AT_ONCE,
+    MOST_SWEEPS,
     REGISTERS,
     THREADS,
     Layout,
@@ -42,8 +43,8 @@ _RUN = 32
 # Sparser updates do not repay a copy of the elements. Crowded ones would be sorted anyway, unless
 # there are so many elements that a batch spreads thinly.
 _MOST_ELEMENTS_FOR_AN_UPDATE, _MOST_UPDATES_FOR_AN_ELEMENT = 4, 8
-# A bucket with more elements than a block keeps is swept by several. Each reads all its entries.
-_MOST_SWEEPS = 3
+# A bucket with more elements than a block keeps takes several sweeps. So many may read one chunk.
+_MOST_SWEEPS_OF_A_SLAB = 3
 _LOADS_AT_ONCE = 8
 # Any card gives a block so much shared memory.
 _FEWEST_BYTES = 48 << 10
@@ -63,11 +64,15 @@ def suits_resident_buckets(request: Request, kernel: ScatterKernel) -> Size:
         return 0
     updates, elements = volume(kernel.axes), kernel.elements.extent
     at_once = sizes.minimum(updates, BATCH * BLOCKS_AT_ONCE * request.target.multiprocessors)
-    room = most_buckets(request.target) * _cells_and_room(request.target)[1]
+    room = (
+        buckets_for(most_buckets(request.target), request.target)
+        * _cells_and_room(request.target)[1]
+    )
+    sweeps = sizes.minimum(_MOST_SWEEPS_OF_A_SLAB * _slabs(kernel), MOST_SWEEPS)
     return none_is_positive(
         elements - _MOST_ELEMENTS_FOR_AN_UPDATE * updates,
         at_once - _MOST_UPDATES_FOR_AN_ELEMENT * elements,
-        elements - _MOST_SWEEPS * room,
+        elements - sweeps * room,
     )
 
 
@@ -80,20 +85,35 @@ def build_resident_buckets(request: Request, kernel: ScatterKernel, chosen: Size
     return [x.build(chosen) for x in passes]
 
 
+def _slabs(kernel: ScatterKernel) -> Size:
+    """A batch spreads over all rows that lie apart, if each has some chunks of updates."""
+    axes, outer = (
+        in_memory_order(kernel, kernel.rows, kernel.steps),
+        len(kernel.rows) - kernel.has_adjacent_rows,
+    )
+    return sizes.maximum(exceeds(volume(axes[outer:]), 2 * _CHUNK) * volume(axes[:outer]), 1)
+
+
+def _numbers(kernel: ScatterKernel, buckets: Size) -> Size:
+    """The elements of the largest bucket."""
+    return sizes.ceil_divide(kernel.elements.extent, buckets * _RUN) * _RUN
+
+
 def _layout(target: CudaTarget, kernel: ScatterKernel) -> Layout:
-    """The buckets fill whole waves of blocks, and a batch spreads over all rows that lie apart."""
-    wave, most = BLOCKS_AT_ONCE * target.multiprocessors, most_buckets(target)
-    waves = sizes.ceil_divide(kernel.elements.extent, _cells_and_room(target)[1] * (wave - 1))
-    axes = in_memory_order(kernel, kernel.rows, kernel.steps)
-    outer = len(kernel.rows) - kernel.has_adjacent_rows
-    are_long = exceeds(volume(axes[outer:]), 2 * _CHUNK)
+    """The buckets fill whole waves of blocks, as a part of one takes as long."""
+    wave, (_, room) = BLOCKS_AT_ONCE * target.multiprocessors, _cells_and_room(target)
+    buckets = buckets_for(
+        sizes.ceil_divide(kernel.elements.extent, room * (wave - 1)) * wave, target
+    )
     return Layout(
-        axes=axes,
+        axes=in_memory_order(kernel, kernel.rows, kernel.steps),
         chunk=_CHUNK,
-        buckets=buckets_for(waves * wave, target),
-        most_buckets=most,
-        run=_RUN,
-        slabs=sizes.maximum(are_long * volume(axes[:outer]), 1),
+        buckets=buckets,
+        most_buckets=most_buckets(target),
+        run_bits=_RUN.bit_length() - 1,
+        slabs=_slabs(kernel),
+        sweeps=sizes.ceil_divide(_numbers(kernel, buckets), room),
+        swept=room,
     )
 
 
@@ -105,9 +125,7 @@ class _Application:
         self._output = frame.scope.buffers[kernel.output]
         self._elements = frame.function.low_word(frame.scope.size(kernel.elements.extent))
         cells, self._room = _cells_and_room(request.target)
-        numbers = sizes.ceil_divide(kernel.elements.extent, layout.buckets * _RUN) * _RUN
-        self._sweeps = sizes.ceil_divide(numbers, self._room)
-        self._numbers = frame.function.low_word(frame.scope.size(numbers))
+        self._numbers = frame.function.low_word(frame.scope.size(_numbers(kernel, layout.buckets)))
         self._totals = frame.held(frame.shared(FLOAT, self._room))
         highest = frame.function.minimum(self._numbers, self._room) - 1
         assert kernel.operation is not None
@@ -117,12 +135,12 @@ class _Application:
 
     def build(self, chosen: Size) -> Built:
         frame, layout = self._frame, self._layout
-        grid = layout.buckets, self._sweeps
+        grid = layout.buckets, layout.sweeps
         with frame.pieces(sizes.product(grid)) as piece:
             bucket, sweep = map(self._function.low_word, unflatten(frame.scope, piece, grid))
             lowest = sweep * self._room
             self._load_totals(bucket, lowest)
-            with each_batch(frame, layout, bucket) as batch:
+            with each_batch(frame, layout, bucket, sweep) as batch:
                 self._rounds.apply(self._entries_of(batch, lowest))
             self._store_totals(bucket, lowest)
         return frame.built(sizes.if_nonempty(sizes.product(grid), layout.chunks) * chosen)

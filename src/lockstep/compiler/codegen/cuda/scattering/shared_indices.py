@@ -10,7 +10,7 @@ import operator
 
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cuda.frame import CHOICE_BYTES, Frame
-from lockstep.compiler.codegen.cuda.geometry import WARP, exceeds, none_is_positive
+from lockstep.compiler.codegen.cuda.geometry import WARP, none_is_positive
 from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.cuda.scattering.targets import in_memory_order
 from lockstep.compiler.codegen.llvm.builder import I32, Value
@@ -23,8 +23,10 @@ from lockstep.compiler.ir.traversal import loads_in, replace, substitute
 from lockstep.compiler.schedule.kernels import ScatterKernel, map_expressions, volume
 
 SHARED, OWN = range(2)
-# For fewer updates the test takes longer than it saves, the more so with few rows.
-_FEWEST_UPDATES, _FEW_ROWS, _FEWEST_IN_FEW_ROWS = 1 << 17, 3, 1 << 20
+# For fewer updates the test takes longer than it saves.
+_FEWEST_UPDATES = 1 << 17
+# In few rows it is repaid only by many updates that crowd.
+_FEW_ROWS, _FEWEST_IN_FEW_ROWS, _FEWEST_FOR_AN_ELEMENT = 3, 1 << 20, 32
 _LOADS = 4
 
 
@@ -49,10 +51,14 @@ class SharedIndices:
         if self.kernel.owners == self._original.owners:
             return 0
         updates, rows = volume(self.kernel.axes), self.kernel.rows[-1].extent
-        fewest = _FEWEST_IN_FEW_ROWS - exceeds(rows, _FEW_ROWS) * (
-            _FEWEST_IN_FEW_ROWS - _FEWEST_UPDATES
+        crowd = sizes.maximum(
+            _FEWEST_IN_FEW_ROWS, _FEWEST_FOR_AN_ELEMENT * self.kernel.elements.extent
         )
-        return none_is_positive(fewest - updates, 2 - rows)
+        return none_is_positive(
+            _FEWEST_UPDATES - updates,
+            2 - rows,
+            sizes.minimum(_FEW_ROWS + 1 - rows, crowd - updates),
+        )
 
     def sample(self, request: Request, chosen: Size, is_tested: Size) -> Built:
         """A warp makes the first choice, which spares most other indices the test."""
@@ -82,7 +88,9 @@ class SharedIndices:
     def _point_at(self, frame: Frame, position: Value) -> Renderer:
         kernel = self._original
         return at_position(
-            frame.scope, in_memory_order(kernel, kernel.rows, kernel.steps), position
+            frame.scope,
+            in_memory_order(kernel, kernel.rows, kernel.steps),
+            frame.function.low_word(position),
         )
 
     def _differs(self, point: Renderer) -> Value:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cuda.frame import Frame
-from lockstep.compiler.codegen.cuda.geometry import exceeds, power_of_two_above
+from lockstep.compiler.codegen.cuda.geometry import exceeds, none_is_positive, power_of_two_above
 from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.cuda.scattering.buckets import BATCH, each_batch
 from lockstep.compiler.codegen.cuda.scattering.counting_sort import (
@@ -46,6 +46,8 @@ _CHUNK, _SHARED_CHUNK = 4096, 2048
 # A thread takes so many bytes of neighbouring columns, and so many threads share an update.
 _STRIP_BYTES, _MOST_STRIPS = 16, 4
 _DIGITS = 256
+# Targets that share sectors are dealt in runs, if each bucket still gets many of those.
+_RUN_BITS, _MOST_COLUMNS_IN_RUNS, _FEWEST_TARGETS_IN_RUNS = 4, 7, 512
 _TILE_BYTES = 16 << 10
 # Between the strips of a tile, so that neighbouring threads store into different banks.
 _PADDING = 2
@@ -60,12 +62,21 @@ def build_sorted_runs(request: Request, kernel: ScatterKernel, chosen: Size) -> 
         chunk=_SHARED_CHUNK if kernel.sharers else _CHUNK,
         buckets=sizes.clamp(_targets(kernel), 1, buckets),
         most_buckets=most,
+        run_bits=_RUN_BITS * _suits_runs(kernel, buckets),
     )
     target = ex.scalar(_first_target(kernel)) + kernel.slot
     updates = Updates(is_applied=kernel.target.guard, target=target)
     chosen = sizes.if_nonempty(chosen, volume(kernel.rows))
     passes = Partition(request, layout, updates), _Combination(request, kernel, layout, columns)
     return [x.build(chosen) for x in passes]
+
+
+def _suits_runs(kernel: ScatterKernel, buckets: Size) -> Size:
+    """1 or 0."""
+    return none_is_positive(
+        volume(kernel.sharers) - _MOST_COLUMNS_IN_RUNS,
+        _FEWEST_TARGETS_IN_RUNS * buckets - _targets(kernel),
+    )
 
 
 def _targets(kernel: ScatterKernel) -> Size:
@@ -79,40 +90,36 @@ def _first_target(kernel: ScatterKernel) -> Size:
 
 
 class _Columns:
-    """They come in `groups` of a power of two of strips. A thread takes a strip of some `width`.
-
-    That is a vector if the columns are plain neighbours. Otherwise the strips interleave, so that
-    one access of neighbouring threads covers neighbouring columns.
-    """
+    """They come in `groups` of a power of two of strips. A thread takes a strip of some `width`."""
 
     def __init__(self, kernel: ScatterKernel) -> None:
-        self._sharers, self._count = kernel.sharers, volume(kernel.sharers)
-        dtype, most = kernel.value.dtype, power_of_two_above(sizes.high(self._count))
-        self.width = 1 if dtype is DType.BOOL else min(_STRIP_BYTES // _register_bytes(dtype), most)
-        self._are_vectors = self.width > 1 and _has_whole_vectors(kernel, self.width)
-        strips = self._count // self.width if self._are_vectors else self._count
-        if not self._are_vectors:
-            self.width = max(min(self.width, most // _MOST_STRIPS), 1)
-        doublings = range(_MOST_STRIPS.bit_length() - 1)
-        self.strip_bits = sizes.total([exceeds(strips, 1 << bit) for bit in doublings])
-        self.groups = sizes.ceil_divide(self._count, _MOST_STRIPS * self.width)
+        self._sharers, self._count, dtype = (
+            kernel.sharers,
+            volume(kernel.sharers),
+            kernel.value.dtype,
+        )
+        widest = 1 if dtype is DType.BOOL else _STRIP_BYTES // _register_bytes(dtype)
+        self.width = min(widest, power_of_two_above(sizes.high(self._count)))
+        self._lanes = self.width if self.width > 1 and _has_whole_vectors(kernel, self.width) else 1
+        strips, doublings = (
+            sizes.ceil_divide(self._count, self.width),
+            _MOST_STRIPS.bit_length() - 1,
+        )
+        self.strip_bits = sizes.total([exceeds(strips, 1 << bit) for bit in range(doublings)])
+        self.groups = sizes.ceil_divide(strips, _MOST_STRIPS)
 
-    def rows_of(self, point: Renderer, group: Value, strip: Value) -> list[tuple[Renderer, Value]]:
-        """A scope for the vector or for each column, and whether that exists.
+    def rows_of(self, point: Renderer, strip: Value) -> list[tuple[Renderer, Value]]:
+        """One vector if they are plain neighbours, or else each by itself, and whether it exists.
 
         One past the end repeats the last, so that no branch keeps loads from overlapping.
         """
-        count, first = point.size(self._count), group * (_MOST_STRIPS * self.width)
-
-        def row_at(column: Value, lanes: int) -> Renderer:
-            return at_position(point, self._sharers, point.function.minimum(column, count - lanes))
-
-        if not self._are_vectors:
-            columns = [first + strip + x * _MOST_STRIPS for x in range(self.width)]
-            return [(row_at(column, 1), column < count) for column in columns]
-        column, last = first + strip * self.width, self._sharers[-1]
-        row = row_at(column, self.width)
-        return [(row.across(Lanes(last, row.size(last), self.width)), column < count)]
+        count, lanes, sharers, rows = point.size(self._count), self._lanes, self._sharers, []
+        for column in (strip * self.width + x for x in range(0, self.width, lanes)):
+            row = at_position(point, sharers, point.function.minimum(column, count - lanes))
+            if lanes > 1:
+                row = row.across(Lanes(sharers[-1], row.size(sharers[-1]), lanes))
+            rows.append((row, column < count))
+        return rows
 
 
 def _register_bytes(dtype: DType) -> int:
@@ -171,9 +178,9 @@ class _Combination:
     def build(self, chosen: Size) -> Built:
         frame, function, layout = self._frame, self._function, self._layout
         grid = layout.buckets, self._columns.groups
-        highest = function.low_word(
-            frame.scope.size((_targets(self._kernel) - 1) // layout.buckets)
-        )
+        last = function.low_word(frame.scope.size(_targets(self._kernel) - 1))
+        bits = function.low_word(frame.scope.size(layout.run_bits))
+        highest = self._dealing.bucket_and_number(last | (function.constant(I32, 1) << bits) - 1)[1]
         with frame.pieces(sizes.product(grid)) as number:
             bucket, group = unflatten(frame.scope, number, grid)
             piece = _Piece(bucket=function.low_word(bucket), group=group)
@@ -216,7 +223,7 @@ class _Combination:
         slot = function.convert("zext", target, I64) - point.size(_first_target(kernel))
         point.define(kernel.slot, slot)
         return self._columns.rows_of(
-            point, piece.group, function.convert("zext", self._own_strip(), I64)
+            point, piece.group * _MOST_STRIPS + function.convert("zext", self._own_strip(), I64)
         )
 
     def _value(self, piece: _Piece, rank: Value) -> Value:
