@@ -55,11 +55,31 @@ def _products():
     yield single("ConvTranspose", image(1, 16, 112, 112), weights(16, 8, 1, 1), strides=[2, 2])
 
 
+# The batch, the slots, the updates and the columns: sparse, crowded, small and large.
+_SCATTERS = [
+    (1, 8000000, 400000, 1),
+    (1, 15000, 1500000, 1),
+    (1, 390, 1562, 64),
+    (64, 22, 91, 256),
+    (1, 35714, 571428, 7),
+    (2, 30000, 30000, 70),
+]
+
+
 def _others():
     yield single("Compress", normal(96, 16, 56), mask(96, share=0.6), axis=0)
     for shape in ((16, 20000, 7), (112, 20000)):
         inputs = uniform(*shape), integers(*shape, below=shape[1]), uniform(*shape)
         yield single("ScatterElements", *inputs, axis=1, reduction="add")
+    for batch, slots, count, columns in _SCATTERS:
+        x, new = uniform(batch, slots, columns), uniform(batch, count, columns)
+        own = integers(batch, count, columns, below=slots)
+        kinds = {"own": own, "shared": own.mapped(lambda x: x[..., :1] + 0 * x)}
+        for about, at in list(kinds.items())[:columns]:
+            yield single("ScatterElements", x, at, new, axis=1, reduction="add", about=about)
+    pixels = normal(1, 224, 224, 3).freeing(0, 1, 2)
+    yield single("Pad", pixels, [0, 3, 3, 0, 0, 3, 3, 0], mode="reflect")
+    yield single("Transpose", pixels, perm=[1, 2, 0, 3])
     regions = boxes(100, side=40, smallest=1, largest=39), filled(100, value=0)
     for channels in (3, 8):
         x = image(1, channels, 40, 40)
