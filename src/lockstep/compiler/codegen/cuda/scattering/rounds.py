@@ -27,7 +27,6 @@ from lockstep.dtypes import DType
 # After a few rounds, a sort is faster if nearly all threads still wait. After many, it always is.
 _FEW_ROUNDS, _MOST_ROUNDS, _NEARLY_ALL = 4, 24, 15 / 16
 _NO_TARGET = -1
-_HOT_WORDS_AT_ONCE = 128
 _CELL_BYTES = 4
 
 
@@ -103,9 +102,8 @@ class Rounds:
         with function.forever() as done:
             self._round(bidders, is_busy.get())
             turn.set(turn.get() + 1)
-            waits = (
-                functools.reduce(function.minimum, (x.cell.get() for x in bidders)) < self._spare
-            )
+            lowest = functools.reduce(function.minimum, (x.cell.get() for x in bidders))
+            waits = lowest < self._spare
             is_busy.set(frame.ballot(waits).differs_from(0))
             waiting.set(frame.count_threads(waits))
             is_crowded = waiting.get() > int(frame.threads * _NEARLY_ALL)
@@ -170,10 +168,7 @@ class Rounds:
             self._apply_by_sorting(entries)
         with function.when(is_single & self._thread.equals(0)):
             count = function.constant(I32, self._count)
-            self._fold(
-                highest,
-                runs.Terms(first=self._table, count=count, words_at_once=_HOT_WORDS_AT_ONCE),
-            )
+            self._fold(highest, runs.Terms(first=self._table, count=count))
         is_hot = is_single & (frame.count_threads(own >= 0) > frame.threads // 2)
         self._hot.set(function.select(is_hot, highest, _NO_TARGET))
 

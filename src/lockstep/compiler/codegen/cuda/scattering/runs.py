@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import deque
 from dataclasses import dataclass
 
 from lockstep.compiler.codegen.cuda.frame import Frame
@@ -12,6 +13,7 @@ from lockstep.compiler.codegen.llvm.builder import I32, I64, Type, Value
 from lockstep.dtypes import DType
 
 _RANK = Type("i16")
+_STEPS, _WORDS_IN_FLIGHT = (128, 16), 24
 
 
 def shared_bytes(count: int, threads: int) -> int:
@@ -50,7 +52,11 @@ class Runs:
             items = [self._item(entry.get(), exists.get(), shift.get()) for entry, exists in held]
             left = highest >> shift.get()
             bins = function.minimum(left, self._digits - 1) + 1
-            total.set(CountingSort(frame, self._table, self._digits).sort(items, bins).total)
+            total.set(
+                CountingSort(frame, self._table, self._digits, may_crowd=True)
+                .sort(items, bins)
+                .total
+            )
             function.leave_if(left < self._digits, done)
             shift.set(shift.get() + (self._digits.bit_length() - 1))
             for (entry, exists), place in zip(held, frame.places_by_warp(self._count), strict=True):
@@ -108,21 +114,26 @@ class Terms:
     first: Value
     count: Value
     spacing: int = 1
-    # The words whose loads are in flight together in a long run.
-    words_at_once: int = 32
+    may_be_many: bool = True
 
 
 def fold(frame: Frame, operation: str, dtype: DType, total: Value, terms: Terms) -> Value:
-    """Combines them with a `total` of their type, one after another."""
+    """Combines them with a `total` of their type, one after another.
+
+    A loop's first load holds up its additions, so a long run takes loops with long bodies.
+    """
     function, type = frame.function, total.type
     result, done = function.variable(total), function.constant(I32, 0)
-    many = terms.words_at_once // -(-type.bits * type.lanes // I32.bits)
-    stride = terms.spacing * type.lanes
-    for step, stop in ((many, terms.count - terms.count % many), (1, terms.count)):
+    stride, words = terms.spacing * type.lanes, -(-type.bits * type.lanes // I32.bits)
+    for step in (*(_STEPS if terms.may_be_many else ()), 1):
+        stop = terms.count - terms.count % step
         with function.loop(done, stop, step) as number:
             first = function.offset(terms.first, type, number * stride)
-            places = range(0, step * stride, stride)
-            for term in [function.load(type, first, x, aligned=type.lanes) for x in places]:
-                result.set(frame.scope.combine(operation, result.get(), term, dtype))
+            loaded: deque[Value] = deque()
+            for place in range(step):
+                while len(loaded) < min(_WORDS_IN_FLIGHT // words, step - place):
+                    at = (place + len(loaded)) * stride
+                    loaded.append(function.load(type, first, at, aligned=type.lanes))
+                result.set(frame.scope.combine(operation, result.get(), loaded.popleft(), dtype))
         done = stop
     return result.get()

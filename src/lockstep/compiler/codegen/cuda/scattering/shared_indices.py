@@ -25,8 +25,8 @@ from lockstep.compiler.schedule.kernels import ScatterKernel, map_expressions, v
 SHARED, OWN = range(2)
 # For fewer updates the test takes longer than it saves.
 _FEWEST_UPDATES = 1 << 17
-# In few rows it is repaid only by many updates that crowd.
-_FEW_ROWS, _FEWEST_IN_FEW_ROWS, _FEWEST_FOR_AN_ELEMENT = 3, 1 << 20, 32
+# In few rows, very many updates are faster with indices of their own, unless they crowd.
+_FEW_ROWS, _MOST_IN_FEW_ROWS, _FEWEST_FOR_AN_ELEMENT = 3, 1 << 21, 32
 _LOADS = 4
 
 
@@ -51,14 +51,11 @@ class SharedIndices:
         if self.kernel.owners == self._original.owners:
             return 0
         updates, rows = volume(self.kernel.axes), self.kernel.rows[-1].extent
-        crowd = sizes.maximum(
-            _FEWEST_IN_FEW_ROWS, _FEWEST_FOR_AN_ELEMENT * self.kernel.elements.extent
+        sparseness = _FEWEST_FOR_AN_ELEMENT * self.kernel.elements.extent - updates
+        against = functools.reduce(
+            sizes.minimum, (_FEW_ROWS + 1 - rows, updates - _MOST_IN_FEW_ROWS, sparseness)
         )
-        return none_is_positive(
-            _FEWEST_UPDATES - updates,
-            2 - rows,
-            sizes.minimum(_FEW_ROWS + 1 - rows, crowd - updates),
-        )
+        return none_is_positive(_FEWEST_UPDATES - updates, 2 - rows, against)
 
     def sample(self, request: Request, chosen: Size, is_tested: Size) -> Built:
         """A warp makes the first choice, which spares most other indices the test."""

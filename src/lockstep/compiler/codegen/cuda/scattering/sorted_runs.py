@@ -93,19 +93,14 @@ class _Columns:
     """They come in `groups` of a power of two of strips. A thread takes a strip of some `width`."""
 
     def __init__(self, kernel: ScatterKernel) -> None:
-        self._sharers, self._count, dtype = (
-            kernel.sharers,
-            volume(kernel.sharers),
-            kernel.value.dtype,
-        )
+        self._sharers, self._count = kernel.sharers, volume(kernel.sharers)
+        dtype = kernel.value.dtype
         widest = 1 if dtype is DType.BOOL else _STRIP_BYTES // _register_bytes(dtype)
         self.width = min(widest, power_of_two_above(sizes.high(self._count)))
         self._lanes = self.width if self.width > 1 and _has_whole_vectors(kernel, self.width) else 1
-        strips, doublings = (
-            sizes.ceil_divide(self._count, self.width),
-            _MOST_STRIPS.bit_length() - 1,
-        )
-        self.strip_bits = sizes.total([exceeds(strips, 1 << bit) for bit in range(doublings)])
+        strips = sizes.ceil_divide(self._count, self.width)
+        doublings = range(_MOST_STRIPS.bit_length() - 1)
+        self.strip_bits = sizes.total([exceeds(strips, 1 << bit) for bit in doublings])
         self.groups = sizes.ceil_divide(strips, _MOST_STRIPS)
 
     def rows_of(self, point: Renderer, strip: Value) -> list[tuple[Renderer, Value]]:
@@ -204,9 +199,10 @@ class _Combination:
         for line, value in zip(lines, values, strict=True):
             function.store(value, self._cell_of(line), aligned=self._columns.width)
         frame.barrier()
-        for run in runs:
+        # A tile in which threads have several runs has few long ones. Those need all registers.
+        for run in reversed(runs):
             with function.when(run.exists):
-                self._combine_run(run, first)
+                self._combine_run(run, first, may_be_long=run is runs[0])
         frame.barrier()
 
     def _cell_of(self, line: Value) -> Value:
@@ -222,14 +218,12 @@ class _Combination:
         target = self._dealing.target(piece.bucket, number_in(function, entry))
         slot = function.convert("zext", target, I64) - point.size(_first_target(kernel))
         point.define(kernel.slot, slot)
-        return self._columns.rows_of(
-            point, piece.group * _MOST_STRIPS + function.convert("zext", self._own_strip(), I64)
-        )
+        strip = piece.group * _MOST_STRIPS + function.convert("zext", self._own_strip(), I64)
+        return self._columns.rows_of(point, strip)
 
     def _value(self, piece: _Piece, rank: Value) -> Value:
-        return self._joined(
-            [row.vector(self._kernel.value) for row, _ in self._rows_at(piece, rank)]
-        )
+        rows = self._rows_at(piece, rank)
+        return self._joined([row.vector(self._kernel.value) for row, _ in rows])
 
     def _run(self, piece: _Piece, number: Value, stop: Value) -> _Run:
         function = self._function
@@ -244,16 +238,14 @@ class _Combination:
     def _joined(self, parts: list[Value]) -> Value:
         return parts[0] if len(parts) == 1 else self._function.joined(parts)
 
-    def _combine_run(self, run: _Run, first: Value) -> None:
-        function, operation, dtype = (
-            self._function,
-            self._kernel.operation,
-            self._kernel.value.dtype,
-        )
+    def _combine_run(self, run: _Run, first: Value, *, may_be_long: bool) -> None:
+        function, operation = self._function, self._kernel.operation
         assert operation is not None
         start, stop = (self._runs.start_of(run.number + x) for x in range(2))
-        terms = Terms(first=self._cell_of(start - first), count=stop - start)
-        total = fold(self._frame, operation, dtype, run.total, terms)
+        terms = Terms(
+            first=self._cell_of(start - first), count=stop - start, may_be_many=may_be_long
+        )
+        total = fold(self._frame, operation, self._kernel.value.dtype, run.total, terms)
         parts = [total] if len(run.rows) == 1 else function.scalars(total)
         for (row, exists), part in zip(run.rows, parts, strict=True):
             with function.when(exists):
