@@ -1,8 +1,8 @@
 """Scatters, with the result of applying their updates in order, and without float atomics.
 
 A thread applies a few updates itself. Of many that replace an element, the last one is elected.
-Integers are combined by atomics, as their order does not matter. Floats in short rows take turns
-within a block. All others are partitioned by target, and then take turns or are sorted.
+Integers are combined by atomics where the card has them, as their order does not matter. Floats in
+short rows take turns within a block. All others are partitioned, and then take turns or are sorted.
 """
 
 from __future__ import annotations
@@ -54,11 +54,11 @@ def build_scatter(request: Request, kernel: ScatterKernel) -> list[Built]:
     if is_parallel != 0 and kernel.operation is None:
         built += _elect_the_last(request, kernel, is_parallel)
     elif is_parallel != 0:
-        built += _combine_floats(request, kernel, is_parallel)
+        built += _combine_in_order(request, kernel, is_parallel)
     return built
 
 
-def _combine_floats(request: Request, kernel: ScatterKernel, chosen: Size) -> list[Built]:
+def _combine_in_order(request: Request, kernel: ScatterKernel, chosen: Size) -> list[Built]:
     shared = SharedIndices(kernel)
     if (is_tested := chosen * shared.is_worth_a_test) == 0:
         return _group(request, kernel, chosen)
