@@ -199,6 +199,29 @@ def test_padding_comes_and_goes_among_other_updates(device, rows, reduction):
     scatter_along_the_middle(device, x, at, new, reduction)
 
 
+@pytest.mark.parametrize(
+    ("kind", "columns"), [("float", 1), ("float", 3), ("float", 20), ("double", 9), ("bool", 2)]
+)
+def test_padding_comes_and_goes_among_rows(device, kind, columns):
+    graph = f"""({kind}[N, {columns}] x, int64[K, 1] at, {kind}[K, {columns}] new) => ({kind} y) {{
+        y = ScatterND<reduction = "add">(x, at, new)
+    }}"""
+    # With 20 or 132 multiprocessors, the last row is in the bucket of the first.
+    last, at = 39 * 263, integers(900, 30_000)
+    for start, stop, targets in [
+        (0, 16_000, [0, 0, 0, 0, last]),
+        (16_000, 21_000, [0, last]),
+        (22_000, 30_000, [last] * 9 + [0]),
+    ]:
+        part = at[start:stop]
+        part[:] = np.where(part < 800, np.take(targets, part % len(targets)), part)
+    dtype = {"float": "f4"}.get(kind, kind)
+    x, new = (random(n, columns) for n in (last + 1, len(at)))
+    x, new = (v > 3.5 if kind == "bool" else v.astype(dtype) for v in (x, new))
+    actual = run(parse(graph), {"x": x, "at": at[:, None], "new": new}, device)
+    assert_equal(actual, [scattered_in_order(x, at, new, "add")])
+
+
 @pytest.mark.parametrize("is_free", [False, True])
 def test_a_batch_of_long_columns_applies_in_order(device, is_free):
     x, new, at = random(4, 1500, 8), random(3, 1400, 7), integers(1500, 3, 1400, 7)

@@ -80,10 +80,6 @@ int emulated_shfl(int members, int value, int distance, int last) {
     return value;
 }
 
-int emulated_shfl_idx(int members, int value, int lane, int last) {
-    return emulated_shfl(members, value, thread % WARP ^ lane, last);
-}
-
 int emulated_vote(int members, int holds) {
     unsigned bits = 0;
     offered[thread] = holds & 1;

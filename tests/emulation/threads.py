@@ -80,7 +80,6 @@ _FOR_THE_HOST = {
     r"llvm\.nvvm\.mma\.m8n8k16\.row\.col\.u8\.s8": "emulated_integer_mma",
     r"llvm\.nvvm\.mma\.m8n8k4\.row\.col\.f64": "emulated_double_mma",
     r"llvm\.nvvm\.mma\.m16n8k4\.row\.col\.f64": "emulated_double_mma_wide",
-    r"llvm\.nvvm\.shfl\.sync\.idx\.i32": "emulated_shfl_idx",
     r"llvm\.nvvm\.barrier\.cta\.red\.popc[\w.]+": "emulated_barrier_popc",
     r"llvm\.nvvm\.read\.ptx\.sreg\.(\w+)\.x": r"emulated_\1",
     r"llvm\.nvvm\.(\w+)[\w.]+": r"emulated_\1",

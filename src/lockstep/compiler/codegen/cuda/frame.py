@@ -204,11 +204,6 @@ class Frame:
             result |= function.convert("zext", word, I64) << shift
         return function.convert("bitcast", function.convert("trunc", result, bits), value.type)
 
-    def in_the_first_lane(self, word: Value) -> Value:
-        """The value of an i32 there."""
-        every_lane, first, last = (llvm.constant(I32, x) for x in (-1, 0, WARP - 1))
-        return self.function.call(I32, "llvm.nvvm.shfl.sync.idx.i32", every_lane, word, first, last)
-
     def warp_reduce(self, value: Value, combine: Callable[[Value, Value], Value]) -> Value:
         """A butterfly reduction, which leaves the whole warp's result in each of its threads."""
         for distance in (16, 8, 4, 2, 1):

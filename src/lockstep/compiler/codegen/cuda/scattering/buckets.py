@@ -31,15 +31,13 @@ class Batch:
 
 
 @contextlib.contextmanager
-def each_batch(
+def each_window(
     frame: Frame, layout: Layout, bucket: Value, sweep: Value | None = None
-) -> Iterator[Batch]:
+) -> Iterator[Window]:
     """It leaves out the chunks that have nothing for a `sweep`."""
     function = frame.function
     with function.loop(0, function.low_word(frame.scope.size(layout.chunks)), THREADS) as first:
-        window = _Window(frame, layout, first, _record(frame, layout, first, bucket, sweep))
-        with function.loop(0, window.length, BATCH) as start:
-            yield window.batch_from(start)
+        yield Window(frame, layout, first, _record(frame, layout, first, bucket, sweep))
 
 
 def _record(
@@ -60,7 +58,7 @@ def _record(
     return record.get()
 
 
-class _Window:
+class Window:
     """The bucket's segments of a chunk for each thread, as if they lay end to end.
 
     For each segment it has the rank at which that ends, and the distance to its entries in memory.

@@ -52,10 +52,7 @@ class CountingSort:
     it. The sorted entries then take the room of both in the `table`.
     """
 
-    def __init__(
-        self, frame: Frame, table: Value, most_bins: int, *, may_crowd: bool = False
-    ) -> None:
-        self._may_crowd = may_crowd
+    def __init__(self, frame: Frame, table: Value, most_bins: int) -> None:
         assert most_bins <= frame.threads
         self._frame, self._function, self._table = frame, frame.function, table
         self._most_bins, self._thread = most_bins, frame.function.low_word(frame.thread)
@@ -89,22 +86,11 @@ class CountingSort:
         self._function.store(count, cell)
         self._function.store(self._function.constant(I32, 0), self._lanes_of(cell))
 
-    def _join(self, item: Item, cell: Value, own: Value) -> None:
-        """Atomics on one word queue up. If items `may_crowd`, one lane speaks for its peers."""
-        function, frame = self._function, self._frame
-        if not self._may_crowd:
-            atomic(function, "or", self._lanes_of(cell), function.select(item.exists, own, 0))
-            return
-        follows = item.bin.equals(frame.in_the_first_lane(item.bin))
-        lanes, is_first = frame.ballot(item.exists & follows), own.equals(1)
-        with function.when(is_first | item.exists & ~follows):
-            atomic(function, "or", self._lanes_of(cell), function.select(is_first, lanes, own))
-
     def _rank(self, item: Item, cell: Value) -> Value:
         """The number of this warp's earlier items in its bin."""
         function, frame = self._function, self._frame
         own = function.constant(I32, 1) << self._thread % WARP
-        self._join(item, cell, own)
+        atomic(function, "or", self._lanes_of(cell), function.select(item.exists, own, 0))
         frame.warp_barrier()
         count, peers = function.load(I32, cell), function.load(I32, self._lanes_of(cell))
         frame.warp_barrier()

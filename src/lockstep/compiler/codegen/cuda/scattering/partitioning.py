@@ -67,6 +67,10 @@ class Dealing:
     def target(self, bucket: Value, number: Value) -> Value:
         return self._moved(number, (number >> self._bits) * self.buckets + bucket)
 
+    def highest_number(self, last_target: Value) -> Value:
+        """At most, in any bucket."""
+        return ((last_target >> self._bits) // self.buckets + 1 << self._bits) - 1
+
     def _moved(self, place: Value, run: Value) -> Value:
         """The same place in another run."""
         return place ^ ((place >> self._bits) ^ run) << self._bits

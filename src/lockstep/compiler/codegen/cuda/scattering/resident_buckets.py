@@ -13,7 +13,12 @@ from lockstep.compiler.codegen.cuda.frame import Frame
 from lockstep.compiler.codegen.cuda.geometry import exceeds, none_is_positive
 from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.cuda.scattering import rounds
-from lockstep.compiler.codegen.cuda.scattering.buckets import BATCH, WINDOW_BYTES, Batch, each_batch
+from lockstep.compiler.codegen.cuda.scattering.buckets import (
+    BATCH,
+    WINDOW_BYTES,
+    Batch,
+    each_window,
+)
 from lockstep.compiler.codegen.cuda.scattering.counting_sort import number_in
 from lockstep.compiler.codegen.cuda.scattering.partitioning import (
     BLOCKS_AT_ONCE,
@@ -140,8 +145,11 @@ class _Application:
             bucket, sweep = map(self._function.low_word, unflatten(frame.scope, piece, grid))
             lowest = sweep * self._room
             self._load_totals(bucket, lowest)
-            with each_batch(frame, layout, bucket, sweep) as batch:
-                self._rounds.apply(self._entries_of(batch, lowest))
+            with (
+                each_window(frame, layout, bucket, sweep) as window,
+                frame.function.loop(0, window.length, BATCH) as start,
+            ):
+                self._rounds.apply(self._entries_of(window.batch_from(start), lowest))
             self._store_totals(bucket, lowest)
         return frame.built(sizes.if_nonempty(sizes.product(grid), layout.chunks) * chosen)
 

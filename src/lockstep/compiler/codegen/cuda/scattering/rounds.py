@@ -168,7 +168,7 @@ class Rounds:
             self._apply_by_sorting(entries)
         with function.when(is_single & self._thread.equals(0)):
             count = function.constant(I32, self._count)
-            self._fold(highest, runs.Terms(first=self._table, count=count))
+            self._fold(highest, runs.Terms(first=self._table, count=count, are_many=True))
         is_hot = is_single & (frame.count_threads(own >= 0) > frame.threads // 2)
         self._hot.set(function.select(is_hot, highest, _NO_TARGET))
 

@@ -13,7 +13,7 @@ from lockstep.compiler.codegen.llvm.builder import I32, I64, Type, Value
 from lockstep.dtypes import DType
 
 _RANK = Type("i16")
-_STEPS, _WORDS_IN_FLIGHT = (128, 16), 24
+_WORDS_IN_FLIGHT, _MANY_TERMS = 32, 128
 
 
 def shared_bytes(count: int, threads: int) -> int:
@@ -52,11 +52,7 @@ class Runs:
             items = [self._item(entry.get(), exists.get(), shift.get()) for entry, exists in held]
             left = highest >> shift.get()
             bins = function.minimum(left, self._digits - 1) + 1
-            total.set(
-                CountingSort(frame, self._table, self._digits, may_crowd=True)
-                .sort(items, bins)
-                .total
-            )
+            total.set(CountingSort(frame, self._table, self._digits).sort(items, bins).total)
             function.leave_if(left < self._digits, done)
             shift.set(shift.get() + (self._digits.bit_length() - 1))
             for (entry, exists), place in zip(held, frame.places_by_warp(self._count), strict=True):
@@ -114,18 +110,18 @@ class Terms:
     first: Value
     count: Value
     spacing: int = 1
-    may_be_many: bool = True
+    are_many: bool = False
 
 
 def fold(frame: Frame, operation: str, dtype: DType, total: Value, terms: Terms) -> Value:
     """Combines them with a `total` of their type, one after another.
 
-    A loop's first load holds up its additions, so a long run takes loops with long bodies.
+    A loop's first load holds up its additions, so terms that `are_many` take a longer body.
     """
     function, type = frame.function, total.type
     result, done = function.variable(total), function.constant(I32, 0)
     stride, words = terms.spacing * type.lanes, -(-type.bits * type.lanes // I32.bits)
-    for step in (*(_STEPS if terms.may_be_many else ()), 1):
+    for step in [_MANY_TERMS] * terms.are_many + [_WORDS_IN_FLIGHT // words, 1]:
         stop = terms.count - terms.count % step
         with function.loop(done, stop, step) as number:
             first = function.offset(terms.first, type, number * stride)
