@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import re
 from collections.abc import Callable
 
@@ -168,6 +169,21 @@ class Frame:
         Two logical operations become one instruction only if at most one operand is a constant.
         """
         return self.function.convert("trunc", self._follows >> 1, I32) + number
+
+    def within(self, counter: Value) -> Frame:
+        """For the body of a loop with this i32, which is never negative.
+
+        The thread's number seems to depend on that, so nothing that derives from it is hoisted.
+        Such values would take the registers in which an inner loop keeps its loads in flight.
+        """
+        function, inner = self.function, copy.copy(self)
+        thread = function.low_word(self.thread) + (counter >> I32.bits - 1)
+        inner.thread = function.convert("zext", thread, I64)
+        return inner
+
+    def forbid_unrolling(self) -> None:
+        """Of the loop whose body starts here."""
+        self.function.assembly(r".pragma \22nounroll\22;", "")
 
     def held(self, array: Value) -> Value:
         """The address of a shared array, which `ptxas` would else derive anew at each use.

@@ -78,8 +78,8 @@ class Window:
         last_of_group = function.minimum(self._lane * WARP + (WARP - 1), THREADS - 1)
         self._end_of_group = function.load(I32, self._ends, last_of_group)
 
-    def batch_from(self, start: Value) -> Batch:
-        function, places = self._function, self._frame.places_by_warp(BATCH)
+    def batch_from(self, frame: Frame, start: Value) -> Batch:
+        function, places = self._function, frame.places_by_warp(BATCH)
         lowest, highest, *ranks = (
             function.minimum(start + place, self.length - 1)
             for place in (places[0] & -WARP, places[-1] | WARP - 1, *places)

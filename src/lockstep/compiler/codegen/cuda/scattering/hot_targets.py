@@ -13,7 +13,7 @@ from lockstep.compiler.codegen.cuda.scattering.buckets import BATCH, Batch
 from lockstep.compiler.codegen.cuda.scattering.counting_sort import entry_of, number_in
 from lockstep.compiler.codegen.cuda.scattering.runs import Terms, fold
 from lockstep.compiler.codegen.cuda.scattering.tiles import Group, Tile
-from lockstep.compiler.codegen.llvm.builder import I32, I64, Value
+from lockstep.compiler.codegen.llvm.builder import I32, I64, Value, Variable
 
 _MOST_PUT_ASIDE, _MOST_OTHERS = BATCH // 2, BATCH // 4
 
@@ -21,19 +21,16 @@ _MOST_PUT_ASIDE, _MOST_OTHERS = BATCH // 2, BATCH // 4
 class HotTarget:
     """The `table` has the entries that are `aside`, and the positions of the target's own."""
 
-    def __init__(self, group: Group, table: Value, tile: Tile) -> None:
+    def __init__(self, group: Group, table: Value, tile: Tile, aside: Variable) -> None:
         frame, function = group.frame, group.frame.function
         self._group, self._frame, self._function = group, frame, function
         self._table, self._tile, self._thread = table, tile, function.low_word(frame.thread)
         self._positions = function.offset(table, I64, _MOST_PUT_ASIDE)
-        self._number, self.aside = (
-            frame.shared(I32, 1),
-            function.variable(function.constant(I32, 0)),
-        )
+        self._number, self._aside = frame.shared(I32, 1), aside
 
     def take(self, batch: Batch) -> Value:
-        """Returns whether it did. The target is the first entry's, unless any are aside."""
-        frame, function, aside = self._frame, self._function, self.aside.get()
+        """Returns how many updates, or 0. The target is the first entry's, unless any are aside."""
+        frame, function, aside = self._frame, self._function, self._aside.get()
         with function.when(aside.equals(0) & self._thread.equals(0)):
             function.store(number_in(function, batch.entries[0]), self._number)
         frame.barrier()
@@ -52,16 +49,15 @@ class HotTarget:
                     function.store(entry, self._table, aside + rank)
                 with function.when(~is_other):
                     function.store(function.low_word(entry), self._positions, place - rank)
-            self.aside.set(aside + others)
+            self._aside.set(aside + others)
             frame.barrier()
-            self._combine(number, batch.count - others)
-        return takes
+        return function.select(takes, batch.count - others, 0)
 
     def give_back(self, places: list[Value]) -> Batch:
         """The entries that are aside. It ends with a barrier."""
         entries = [self._function.load(I64, self._table, place) for place in places]
-        batch = Batch(count=self.aside.get(), places=places, entries=entries)
-        self.aside.set(self._function.constant(I32, 0))
+        batch = Batch(count=self._aside.get(), places=places, entries=entries)
+        self._aside.set(self._function.constant(I32, 0))
         self._frame.barrier()
         return batch
 
@@ -76,9 +72,10 @@ class HotTarget:
         own = [function.intrinsic("ctpop", vote & earlier) for vote in votes]
         return [start + rank for start, rank in zip(starts, own, strict=True)], total
 
-    def _combine(self, number: Value, count: Value) -> None:
-        """A thread adds up each column."""
+    def combine(self, count: Value) -> None:
+        """The updates that it has taken. A thread adds up each column."""
         frame, function, group, tile = self._frame, self._function, self._group, self._tile
+        number = function.load(I32, self._number)
         updates = list(
             map(function.variable, self._gather(number, function.constant(I32, 0), count))
         )

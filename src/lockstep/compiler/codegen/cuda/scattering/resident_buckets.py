@@ -149,7 +149,7 @@ class _Application:
                 each_window(frame, layout, bucket, sweep) as window,
                 frame.function.loop(0, window.length, BATCH) as start,
             ):
-                self._rounds.apply(self._entries_of(window.batch_from(start), lowest))
+                self._rounds.apply(self._entries_of(window.batch_from(frame, start), lowest))
             self._store_totals(bucket, lowest)
         return frame.built(sizes.if_nonempty(sizes.product(grid), layout.chunks) * chosen)
 

@@ -124,6 +124,8 @@ def fold(frame: Frame, operation: str, dtype: DType, total: Value, terms: Terms)
     for step in [_MANY_TERMS] * terms.are_many + [_WORDS_IN_FLIGHT // words, 1]:
         stop = terms.count - terms.count % step
         with function.loop(done, stop, step) as number:
+            if step > 1:
+                frame.forbid_unrolling()
             first = function.offset(terms.first, type, number * stride)
             loaded: deque[Value] = deque()
             for place in range(step):

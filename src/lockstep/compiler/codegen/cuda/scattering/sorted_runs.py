@@ -7,14 +7,14 @@ sorted updates into shared memory, however long the runs are. Then a thread comb
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cuda.frame import Frame
 from lockstep.compiler.codegen.cuda.geometry import none_is_positive
 from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.cuda.scattering.buckets import BATCH, Batch, Window, each_window
-from lockstep.compiler.codegen.cuda.scattering.counting_sort import ENTRY_BYTES
+from lockstep.compiler.codegen.cuda.scattering.counting_sort import ENTRY_BYTES, table_entries
 from lockstep.compiler.codegen.cuda.scattering.hot_targets import HotTarget
 from lockstep.compiler.codegen.cuda.scattering.partitioning import (
     BLOCKS_AT_ONCE,
@@ -29,7 +29,7 @@ from lockstep.compiler.codegen.cuda.scattering.partitioning import (
 from lockstep.compiler.codegen.cuda.scattering.runs import Runs, Terms, fold
 from lockstep.compiler.codegen.cuda.scattering.targets import in_memory_order
 from lockstep.compiler.codegen.cuda.scattering.tiles import (
-    PADDING_BYTES,
+    TILE_BYTES,
     Columns,
     Group,
     Row,
@@ -47,8 +47,7 @@ from lockstep.compiler.schedule.kernels import ScatterKernel, volume
 _CHUNK, _SHARED_CHUNK = 4096, 2048
 # Targets that share sectors are dealt in runs, if each bucket still gets many of those.
 _RUN_BITS, _MOST_COLUMNS_IN_RUNS, _FEWEST_TARGETS_IN_RUNS = 4, 7, 512
-# The sort's table then has a batch of entries and a tile. A hot target's is larger where it can be.
-_DIGITS, _TILE_BYTES, _ROOM_FOR_LARGER_TILES = 256, 16 << 10, 128 << 10
+_DIGITS = 256
 
 
 def build_sorted_runs(request: Request, kernel: ScatterKernel, chosen: Size) -> list[Built]:
@@ -64,16 +63,7 @@ def build_sorted_runs(request: Request, kernel: ScatterKernel, chosen: Size) -> 
     target = ex.scalar(first_target(kernel)) + kernel.slot
     partition = Partition(request, layout, Updates(is_applied=kernel.target.guard, target=target))
     chosen = sizes.if_nonempty(chosen, volume(kernel.rows))
-    frame, grid = Frame(request, THREADS, is_pass=True), (layout.buckets, groups)
-    frame.function.allow_registers(REGISTERS)
-    with frame.pieces(sizes.product(grid)) as piece:
-        bucket, number = unflatten(frame.scope, piece, grid)
-        bucket = frame.function.low_word(bucket)
-        combination = _Combination(request, Group(frame, kernel, layout, bucket, number), layout)
-        with each_window(frame, layout, bucket) as window:
-            combination.combine(window)
-    pieces = sizes.if_nonempty(sizes.product(grid), _targets(kernel))
-    return [partition.build(chosen), frame.built(pieces * chosen)]
+    return [partition.build(chosen), _Combination(request, kernel, layout).build(chosen)]
 
 
 def _suits_runs(kernel: ScatterKernel, buckets: Size) -> Size:
@@ -99,39 +89,55 @@ class _Run:
 
 
 class _Combination:
-    def __init__(self, request: Request, group: Group, layout: Layout) -> None:
-        frame, function = group.frame, group.frame.function
-        self._frame, self._function, self._group, self._layout = frame, function, group, layout
-        hot_bytes = _TILE_BYTES * (1 + (request.target.shared_memory >= _ROOM_FOR_LARGER_TILES))
-        table = frame.held(frame.shared(I64, BATCH + (hot_bytes + PADDING_BYTES) // ENTRY_BYTES))
-        behind = function.offset(table, I64, BATCH)
-        self._runs = Runs(frame, table, count=BATCH, digits=_DIGITS)
-        self._tile = Tile(group, behind, _TILE_BYTES)
-        self._hot = HotTarget(group, table, Tile(group, behind, hot_bytes))
-        last = function.low_word(frame.scope.size(_targets(group.kernel) - 1))
+    def __init__(self, request: Request, kernel: ScatterKernel, layout: Layout) -> None:
+        self._frame = frame = Frame(request, THREADS, is_pass=True)
+        self._function, self._kernel, self._layout = frame.function, kernel, layout
+        frame.function.allow_registers(REGISTERS)
+        # The sort's table then has a batch of entries and a tile.
+        entries = max(table_entries(THREADS, _DIGITS), BATCH + TILE_BYTES // ENTRY_BYTES)
+        self._table = frame.held(frame.shared(I64, entries))
+        last = frame.function.low_word(frame.scope.size(_targets(kernel) - 1))
         self._highest = layout.dealing(frame).highest_number(last)
 
-    def combine(self, window: Window) -> None:
+    def build(self, chosen: Size) -> Built:
+        frame, grid = self._frame, (self._layout.buckets, Columns(self._kernel).groups)
+        with frame.pieces(sizes.product(grid)) as piece:
+            bucket, group = map(self._function.low_word, unflatten(frame.scope, piece, grid))
+            with each_window(frame, self._layout, bucket) as window:
+                self._combine(window, bucket, group)
+        return frame.built(sizes.if_nonempty(sizes.product(grid), _targets(self._kernel)) * chosen)
+
+    def _combine(self, window: Window, bucket: Value, number: Value) -> None:
         """A batch that the hot target does not take waits for the entries that it has put aside."""
-        function, hot = self._function, self._hot
-        start, may_be_hot = function.variable(function.constant(I32, 0)), self._is_lopsided(window)
+        function, zero = self._function, self._function.constant(I32, 0)
+        start, aside = function.variable(zero), function.variable(zero)
         with function.forever() as done:
-            function.leave_if((start.get() >= window.length) & hot.aside.get().equals(0), done)
-            batch = window.batch_from(start.get())
+            function.leave_if((start.get() >= window.length) & aside.get().equals(0), done)
+            frame = self._frame.within(start.get())
+            group = Group(frame, self._kernel, self._layout, bucket, number)
+            tile = Tile(group, function.offset(self._table, I64, BATCH))
+            batch = window.batch_from(frame, start.get())
             count, *entries = map(function.variable, (batch.count, *batch.entries))
-            step = function.variable(function.constant(I32, BATCH))
-            with function.when(may_be_hot, is_rare=True):
-                is_taken = hot.take(batch)
+            start.set(start.get() + BATCH)
+            hot = HotTarget(group, self._table, tile, aside)
+            taken = function.variable(zero)
+            with function.when(self._is_lopsided(window), is_rare=True):
+                taken.set(hot.take(batch))
+                is_taken = taken.get() > 0
                 count.set(function.select(is_taken, 0, batch.count))
-                with function.when(~is_taken & (hot.aside.get() > 0)):
+                with function.when(~is_taken & (aside.get() > 0)):
                     earlier = hot.give_back(batch.places)
-                    values = function.constant(I32, 0), earlier.count, *earlier.entries
-                    for variable, value in zip((step, count, *entries), values, strict=True):
-                        variable.set(value)
-            start.set(start.get() + step.get())
+                    count.set(earlier.count)
+                    for entry, value in zip(entries, earlier.entries, strict=True):
+                        entry.set(value)
+                    start.set(start.get() - BATCH)
             with function.when(count.get() > 0):
                 chosen = [entry.get() for entry in entries]
-                self._combine_batch(Batch(count=count.get(), places=batch.places, entries=chosen))
+                self._sort_and_combine(
+                    group, tile, replace(batch, count=count.get(), entries=chosen)
+                )
+            with function.when(taken.get() > 0, is_rare=True):
+                hot.combine(taken.get())
 
     def _is_lopsided(self, window: Window) -> Value:
         """Whether it is long, and has twice its share of the entries or a single target."""
@@ -140,13 +146,20 @@ class _Combination:
         has_more = window.length > 2 * self._function.low_word(self._frame.scope.size(share))
         return (window.length > BATCH // 2) & (has_more | self._highest.equals(0))
 
-    def _combine_batch(self, batch: Batch) -> None:
-        exist, height = [place < batch.count for place in batch.places], self._tile.height
-        self._runs.sort(batch.entries, exist, highest=self._highest, tile=height)
-        with self._function.loop(0, batch.count, height) as first:
-            self._combine_tile(first, batch.count)
+    def _sort_and_combine(self, group: Group, tile: Tile, batch: Batch) -> None:
+        runs = Runs(group.frame, self._table, count=BATCH, digits=_DIGITS)
+        exist = [place < batch.count for place in batch.places]
+        runs.sort(batch.entries, exist, highest=self._highest, tile=tile.height)
+        with self._function.loop(0, batch.count, tile.height) as first:
+            _SortedTile(group, runs, tile).combine(first, batch.count)
 
-    def _combine_tile(self, first: Value, count: Value) -> None:
+
+class _SortedTile:
+    def __init__(self, group: Group, runs: Runs, tile: Tile) -> None:
+        self._frame, self._function = group.frame, group.frame.function
+        self._group, self._runs, self._tile = group, runs, tile
+
+    def combine(self, first: Value, count: Value) -> None:
         """That from this rank on. A run that goes on in the next continues from the output."""
         frame, function, order, tile = self._frame, self._function, self._runs, self._tile
         ranks = [function.minimum(first + line, count - 1) for line in tile.lines]
@@ -155,7 +168,8 @@ class _Combination:
         runs = [self._run(lowest + line, stop) for line in tile.lines]
         tile.store(updates)
         frame.barrier()
-        for run in runs:
+        # The first of them is the likeliest to be long, and needs the most registers.
+        for run in reversed(runs):
             with function.when(run.exists):
                 self._combine_run(run, first)
         frame.barrier()

@@ -23,7 +23,8 @@ from lockstep.dtypes import DType
 _STRIP_BYTES, _MOST_STRIPS = 16, 4
 # Between the strips of a tile, so that neighbouring threads use different banks.
 _PADDING = 2
-PADDING_BYTES = _MOST_STRIPS * _PADDING * _STRIP_BYTES
+_UNPADDED_BYTES = 16 << 10
+TILE_BYTES = _UNPADDED_BYTES + _MOST_STRIPS * _PADDING * _STRIP_BYTES
 
 
 def first_target(kernel: ScatterKernel) -> Size:
@@ -77,7 +78,9 @@ class Group:
         function = frame.function
         self.frame, self.kernel, self.columns = frame, kernel, Columns(kernel)
         self._layout, self._bucket = layout, bucket
-        self._first_column = number * (_MOST_STRIPS * self.columns.width)
+        self._first_column = function.convert("zext", number, I64) * (
+            _MOST_STRIPS * self.columns.width
+        )
         self.strip_bits = function.low_word(frame.scope.size(self.columns.strip_bits))
         thread = function.low_word(frame.thread)
         self.own_strip = thread - (thread >> self.strip_bits << self.strip_bits)
@@ -119,12 +122,15 @@ class Group:
 
 
 class Tile:
-    """It has `height` lines of each strip in so many bytes. A thread gathers its own `lines`."""
+    """It has `height` lines of each strip. A thread gathers its own `lines`."""
 
-    def __init__(self, group: Group, address: Value, nbytes: int) -> None:
+    def __init__(self, group: Group, address: Value) -> None:
         self._group, self._function, self._address = group, group.frame.function, address
         self.type = type_of(group.kernel.value.dtype).times(group.columns.width)
-        cells, threads = min(BATCH, nbytes // group.columns.strip_bytes), group.frame.threads
+        cells, threads = (
+            min(BATCH, _UNPADDED_BYTES // group.columns.strip_bytes),
+            group.frame.threads,
+        )
         self.height = self._function.constant(I32, cells) >> group.strip_bits
         thread = self._function.low_word(group.frame.thread)
         self.lines = [thread + first >> group.strip_bits for first in range(0, cells, threads)]
