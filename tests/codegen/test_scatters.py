@@ -239,6 +239,16 @@ def test_any_number_of_columns_shares_its_indices(device, columns):
     assert_equal(actual, [scattered_in_order(x, at, new, "add")])
 
 
+@pytest.mark.parametrize(("count", "columns"), [(12_000, 100), (23_000, 99)])
+def test_very_many_updates_share_their_indices(device, count, columns):
+    graph = f"""(float[N, {columns}] x, int64[K, 1] at, float[K, {columns}] new) => (float y) {{
+        y = ScatterND<reduction = "add">(x, at, new)
+    }}"""
+    x, new, at = random(3000, columns), random(count, columns), integers(6000, count).clip(0, 2999)
+    actual = run(parse(graph), {"x": x, "at": at[:, None], "new": new}, device)
+    assert_equal(actual, [scattered_in_order(x, at, new, "add")])
+
+
 def test_more_elements_than_a_gpu_keeps_in_shared_memory_apply_in_order(device):
     size, count = 3_400_001, 870_000
     at = integers(size, 3, count, 1)
