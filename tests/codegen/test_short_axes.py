@@ -131,3 +131,12 @@ def test_short_lines_between_padded_ends_run_as_one(device, mode, shape, pads):
         x, widths = at_a_fence(*case), [(0, 0), (max(pads[0], 0), pads[1]), (0, 0)]
         expected = -np.pad(x[:, max(-pads[0], 0) :], widths, mode)
         assert_same(runner.run({"x": x}), [expected], 0, 0)
+
+
+@pytest.mark.parametrize("members", [2, 3])
+def test_few_tuples_change_places_with_many(device, members):
+    graph = f"(float[N, M, {members}] x) => (float y) {{ y = Transpose<perm = [1, 0, 2]>(x) }}"
+    runner = open_model(parse(graph), device)
+    for few in (1, 4, 5, 7, 8):
+        x = at_a_fence(few, 515, members)
+        assert_same(runner.run({"x": x}), [x.transpose(1, 0, 2)], 0, 0)

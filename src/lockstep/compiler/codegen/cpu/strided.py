@@ -41,15 +41,16 @@ def parts_of(kernel: LoopKernel, short: Index) -> list[tuple[LoopKernel, Index]]
 
 def emit_strided(frame: Frame, kernel: LoopKernel, short: Index, along: Index) -> None:
     """The members of a tuple stay together."""
-    members = kernel.rows[-1:] if has_short_tuples(kernel) else ()
-    function, outer = frame.function, [x for x in kernel.rows if x not in (short, along, *members)]
+    last, is_tuple = kernel.rows[-1], has_short_tuples(kernel)
+    members = [[(last, x)] for x in range(sizes.high(last.extent))] if is_tuple else [[]]
+    function, outer = frame.function, [x for x in kernel.rows[:-1] if x not in (short, along)]
     with frame.tasks_over(outer, sizes.ceil_divide(along.extent, _SPAN)) as (scope, [number]):
         start, stop = frame.span(number, _SPAN, along)
         for part, axis in parts_of(kernel, short):
             with loop_nest(scope, [axis]) as column:
                 column.hoist(part.value)
-                with (
-                    function.loop(start, stop) as line,
-                    loop_nest(column.at([(along, line)]), members) as element,
-                ):
-                    element.store(part.target, element.value(part.value))
+                with function.loop(start, stop) as line:
+                    elements = [column.at([(along, line), *member]) for member in members]
+                    values = [element.value(part.value) for element in elements]
+                    for element, value in zip(elements, values, strict=True):
+                        element.store(part.target, value)

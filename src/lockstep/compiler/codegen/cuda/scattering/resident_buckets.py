@@ -69,10 +69,8 @@ def suits_resident_buckets(request: Request, kernel: ScatterKernel) -> Size:
         return 0
     updates, elements = volume(kernel.axes), kernel.elements.extent
     at_once = sizes.minimum(updates, BATCH * BLOCKS_AT_ONCE * request.target.multiprocessors)
-    room = (
-        buckets_for(most_buckets(request.target), request.target)
-        * _cells_and_room(request.target)[1]
-    )
+    buckets = buckets_for(most_buckets(request.target), request.target)
+    room = buckets * _cells_and_room(request.target)[1]
     sweeps = sizes.minimum(_MOST_SWEEPS_OF_A_SLAB * _slabs(kernel), MOST_SWEEPS)
     return none_is_positive(
         elements - _MOST_ELEMENTS_FOR_AN_UPDATE * updates,
@@ -92,10 +90,8 @@ def build_resident_buckets(request: Request, kernel: ScatterKernel, chosen: Size
 
 def _slabs(kernel: ScatterKernel) -> Size:
     """A batch spreads over all rows that lie apart, if each has some chunks of updates."""
-    axes, outer = (
-        in_memory_order(kernel, kernel.rows, kernel.steps),
-        len(kernel.rows) - kernel.has_adjacent_rows,
-    )
+    axes = in_memory_order(kernel, kernel.rows, kernel.steps)
+    outer = len(kernel.rows) - kernel.has_adjacent_rows
     return sizes.maximum(exceeds(volume(axes[outer:]), 2 * _CHUNK) * volume(axes[:outer]), 1)
 
 
