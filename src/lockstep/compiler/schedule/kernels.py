@@ -503,6 +503,11 @@ def variables(at: Shape) -> Axes:
     return tuple(index for index in at if isinstance(index, Index))
 
 
+def flat_position(axes: Axes) -> Size:
+    """The number of a point of these loops, in row-major order."""
+    return sizes.flatten_index(axes, [axis.extent for axis in axes])
+
+
 def volume(axes: Axes) -> Size:
     return sizes.product(axis.extent for axis in axes)
 

@@ -22,7 +22,7 @@ from lockstep.compiler.codegen.llvm.builder import I1, I8, VOID, Operand, Value
 from lockstep.compiler.codegen.llvm.folds import loop_nest
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import sizes
-from lockstep.compiler.schedule.kernels import ContractionKernel, estimate, volume
+from lockstep.compiler.schedule.kernels import ContractionKernel, estimate, flat_position, volume
 from lockstep.dtypes import DType
 
 # The weights pass by once for each block of rows, so more of them make the blocks longer. A block
@@ -56,7 +56,7 @@ class AmxContraction(BlockedContraction):
 
     def prepare_block(self, scope: Renderer, start: Value, stop: Value) -> None:
         function, kernel = self.function, self.kernel
-        tap_number = sizes.flatten_index(kernel.taps, [tap.extent for tap in kernel.taps])
+        tap_number = flat_position(kernel.taps)
         tap_start = tap_number * kernel.depth.extent * self._narrow.itemsize
         row = function.variable(self.frame.scratch)
         with self.each_row(scope, start, stop) as pixel:

@@ -26,7 +26,7 @@ from lockstep.compiler.codegen.llvm.folds import loop_nest
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.schedule.cpu.tiles import lanes_of
-from lockstep.compiler.schedule.kernels import ContractionKernel, estimate, volume
+from lockstep.compiler.schedule.kernels import ContractionKernel, estimate, flat_position, volume
 from lockstep.program.target import CpuTarget
 
 # Weights up to this size stay in a core's own cache, so short blocks of rows cost nothing. Larger
@@ -80,7 +80,7 @@ class Contraction(BlockedContraction):
         """The last tile repeats its last row."""
         function, kernel, height = self.function, self.kernel, self._micro.rows
         tile_length = scope.size(self._taps * height)
-        tap_entry = sizes.flatten_index(kernel.taps, [tap.extent for tap in kernel.taps]) * height
+        tap_entry = flat_position(kernel.taps) * height
         tile, row = function.variable(self.frame.scratch), function.variable(0)
         with self.each_row(scope, start, stop) as pixel:
             is_full = row.get().equals(height)

@@ -179,6 +179,7 @@ def _emit_lines(frame: Frame, kernel: LoopKernel, along: Index) -> None:
 def emit_pieces(frame: Frame, pieces: list[LoopKernel], length: Size) -> None:
     """A task takes all pieces if their `length` is short, or else a span of one."""
     outer = pieces[0].rows[:-1]
+    # Each piece's bounds derive from those of all before it.
     for piece in pieces:
         for atom in sizes.atoms_of(piece.target.at[0] + piece.rows[-1].extent):
             if isinstance(atom, sizes.Operation) and not atom.indices:

@@ -23,7 +23,7 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr
 from lockstep.compiler.ir.sizes import Index, Leaf, Size
 from lockstep.compiler.ir.traversal import loads_in, postorder, substitute
-from lockstep.compiler.schedule.kernels import volume
+from lockstep.compiler.schedule.kernels import flat_position, volume
 
 # The columns of a task's outputs.
 SPAN = 128
@@ -87,7 +87,7 @@ class StagedLines:
         line_bytes = sizes.high(volume(self.other_taps)) * self.line_length * pixel.dtype.itemsize
         self.height = self._lines_in_a_task(_MOST_SHARED_BYTES // line_bytes)
         self.nbytes = self.down.reach(self.height) * line_bytes
-        plane = sizes.flatten_index(self.other_taps, [x.extent for x in self.other_taps])
+        plane = flat_position(self.other_taps)
         self._plane_start = plane * self.down.reach(self.height) * self.line_length
         self._distance = Index("distance", self.line_length)
         self._has_line, self._inside, offset = _line_of_pixels(planar, self._distance)

@@ -24,7 +24,6 @@ class Frame:
 
     One that `is_pass` works on what an earlier launch of the same kernel has left in `scratch`.
     One that `waits_later` fetches its own weights, and touches nothing else before its `wait`.
-    One that `runs_beside` the pass before it shares no result with that, and waits only at its end.
     """
 
     def __init__(
@@ -34,7 +33,6 @@ class Frame:
         *,
         is_pass: bool = False,
         waits_later: bool = False,
-        runs_beside: bool = False,
     ) -> None:
         template, self._request, self.threads = request.template, request, threads
         self._module = llvm.Module()
@@ -50,9 +48,7 @@ class Frame:
         self.thread = self._register("tid")
         if request.knows_the_method and request.target.overlaps_kernels:
             self._pass_over_unless_chosen()
-        if runs_beside:
-            self.start_the_next()
-        elif request.target.overlaps_kernels and not waits_later:
+        if request.target.overlaps_kernels and not waits_later:
             self._fetch_weights()
             self.take_over()
         if request.method is not None:

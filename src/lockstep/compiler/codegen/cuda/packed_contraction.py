@@ -31,7 +31,13 @@ from lockstep.compiler.ir.sizes import Index, Size, Symbol
 from lockstep.compiler.ir.traversal import postorder
 from lockstep.compiler.schedule.addressing import merge_loops
 from lockstep.compiler.schedule.formats import Format, Operand
-from lockstep.compiler.schedule.kernels import Axes, ContractionKernel, LoopKernel, volume
+from lockstep.compiler.schedule.kernels import (
+    Axes,
+    ContractionKernel,
+    LoopKernel,
+    flat_position,
+    volume,
+)
 from lockstep.dtypes import DType
 from lockstep.program.abi import VECTOR_BYTES
 
@@ -171,7 +177,7 @@ class PackedContraction(abc.ABC):
         if (word := taps_inside(self.kernel, guard)) is not None:
             for line in lines:
                 line.define(_TAPS_INSIDE, line.value(legalize(word)))
-            tap = sizes.flatten_index(self.kernel.taps, [x.extent for x in self.kernel.taps])
+            tap = flat_position(self.kernel.taps)
             guard = ex.equal(_TAPS_INSIDE >> ex.scalar(tap, DType.INT32) & 1, 1)
         nothing = llvm.constant(_carrier(dtype, width), 0)
         return _Source(

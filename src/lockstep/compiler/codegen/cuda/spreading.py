@@ -12,7 +12,7 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr
 from lockstep.compiler.ir.sizes import Size
 from lockstep.compiler.ir.traversal import loads_in, postorder
-from lockstep.compiler.schedule.kernels import Axes, volume
+from lockstep.compiler.schedule.kernels import Axes, flat_position, volume
 
 _MOST_UNROLLED_NODES = 128
 
@@ -29,7 +29,7 @@ def thread_for_each(frame: Frame, axes: Axes, emit: Callable[[Renderer], None]) 
 
 def number_of(point: Renderer, axes: Axes) -> Value:
     """The inverse of `at_position`."""
-    return point.size(sizes.flatten_index(axes, [axis.extent for axis in axes]))
+    return point.size(flat_position(axes))
 
 
 def load_ahead(points: Sequence[Renderer], *roots: Expr) -> None:

@@ -31,7 +31,7 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr
 from lockstep.compiler.ir.sizes import Size
 from lockstep.compiler.ir.traversal import loads_in
-from lockstep.compiler.schedule.kernels import Axes, volume
+from lockstep.compiler.schedule.kernels import Axes, flat_position, volume
 from lockstep.program.target import CudaTarget
 
 # Two blocks share a multiprocessor, and fill each other's waits.
@@ -191,7 +191,7 @@ class Partition:
     def _load_at(self, point: Renderer, position: Value) -> None:
         """What lies in the order of the updates needs none of their indices."""
         function, axes = self._function, self._layout.axes
-        flat = sizes.flatten_index(axes, [axis.extent for axis in axes])
+        flat = flat_position(axes)
         for load in loads_in(*self._updates.roots):
             if load.at[0] == flat and load.guard is ex.TRUE:
                 address = point.address(load, function.convert("zext", position, I64))

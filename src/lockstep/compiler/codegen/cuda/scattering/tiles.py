@@ -16,7 +16,7 @@ from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.sizes import Size
 from lockstep.compiler.ir.traversal import loads_in
-from lockstep.compiler.schedule.kernels import ScatterKernel, volume
+from lockstep.compiler.schedule.kernels import ScatterKernel, flat_position, volume
 from lockstep.dtypes import DType
 
 # A thread takes so many bytes of neighbouring columns, and so many threads share an update.
@@ -29,8 +29,7 @@ TILE_BYTES = _UNPADDED_BYTES + _MOST_STRIPS * _PADDING * _STRIP_BYTES
 
 def first_target(kernel: ScatterKernel) -> Size:
     """That of a row that owns indices. Its slots follow."""
-    extents = [axis.extent for axis in kernel.owners]
-    return sizes.flatten_index(kernel.owners, extents) * kernel.slots.extent
+    return flat_position(kernel.owners) * kernel.slots.extent
 
 
 class Columns:

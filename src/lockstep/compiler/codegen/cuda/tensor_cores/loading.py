@@ -16,7 +16,7 @@ from lockstep.compiler.ir.expressions import Load
 from lockstep.compiler.ir.sizes import Index, Size
 from lockstep.compiler.ir.traversal import substitute
 from lockstep.compiler.schedule.block_formats import BlockFormat
-from lockstep.compiler.schedule.kernels import Axes, ContractionKernel, volume
+from lockstep.compiler.schedule.kernels import Axes, ContractionKernel, flat_position, volume
 from lockstep.dtypes import DType
 from lockstep.program.abi import VECTOR_BYTES
 
@@ -151,7 +151,7 @@ def matrix_of(load: Load, axes: Axes, depth: Index) -> Matrix | None:
         or stride < sizes.high(depth.extent)
     ):
         return None
-    line = sizes.flatten_index(axes, [axis.extent for axis in axes])
+    line = flat_position(axes)
     is_aligned = stride * load.tensor.dtype.itemsize % VECTOR_BYTES == 0
     if not is_aligned or load.at[0] != line * stride + depth:
         return None
