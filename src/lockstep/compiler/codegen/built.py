@@ -66,8 +66,8 @@ class Built:
     `count` is the number of tasks or thread blocks, and is 0 for sizes at which another way is
     taken. `work` is about the CPU cycles, and `scratch` the bytes that each CPU thread needs, or
     that the GPU's blocks share, and that one pass leaves to the next. On the CPU, passes have
-    `shared` bytes for that, whose address is their last argument. A `pass_number` is the last
-    argument of a GPU function that serves several passes.
+    `shared` bytes for that, whose address is their last argument. A GPU function's last arguments
+    are its `pass_number`, if it may serve several passes, and the sizes that are `planned` for it.
     """
 
     source: Source
@@ -77,4 +77,5 @@ class Built:
     helpers: tuple[Source, ...] = ()
     matrices: tuple[Matrix, ...] = ()
     pass_number: int | None = None
+    planned: tuple[Size, ...] = ()
     shared: Size = 0

@@ -77,7 +77,7 @@ class Launches:
                 kernel.template.kernel.kind,
                 tuple(sorted(kernel.origins)),
                 way.source.name,
-                (*own, *more_arguments, *self._pass_number(way)),
+                (*own, *more_arguments, *self._last_arguments(kernel, way)),
                 slot_of(self.plan.size_in(kernel, way.count) * kernel.chosen),
                 slot_of(self.plan.size_in(kernel, way.work)),
                 effort,
@@ -87,8 +87,9 @@ class Launches:
             for way in built.ways
         ]
 
-    def _pass_number(self, way: Built) -> list[int]:
-        return [] if way.pass_number is None else [self.plan.size_slot(way.pass_number)]
+    def _last_arguments(self, kernel: Instance, way: Built) -> list[int]:
+        own = way.planned if way.pass_number is None else (way.pass_number, *way.planned)
+        return [self.plan.size_slot(self.plan.size_in(kernel, size)) for size in own]
 
     def _effort(self, kernel: Instance) -> tuple[int, ...]:
         counts = [self.nbytes[buffer] for buffer in kernel.buffers]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import operator
 import re
 from collections.abc import Callable
 
@@ -17,6 +18,7 @@ from lockstep.compiler.ir.sizes import Size
 
 CHOICE_BYTES = LINE_BYTES
 _MOST_STATIC_SHARED_BYTES, _SHARED_ALIGNMENT = 48 << 10, 16
+_FIRST_WITH_REDUX, _SCHEDULERS = 80, 4
 
 
 class Frame:
@@ -37,6 +39,8 @@ class Frame:
         template, self._request, self.threads = request.template, request, threads
         self._module = llvm.Module()
         self._shared: dict[str, tuple[Type, int]] = {}
+        self._planned: list[Size] = []
+        self._barrier = 0
         types = [POINTER] * len(template.buffers) + [I64] * len(template.sizes) + [POINTER, I64]
         types += [I64] * is_pass
         self.function = self._module.function(PLACEHOLDER, llvm.VOID, types, gpu_threads=threads)
@@ -120,6 +124,20 @@ class Frame:
         value = self.function.call(I32, f"llvm.nvvm.read.ptx.sreg.{name}.x")
         return self.function.convert("zext", value, I64)
 
+    def planned(self, size: Size) -> Size:
+        """The same size, which the plan then computes. As an argument it takes no register."""
+        if not isinstance(size, int) and size not in (
+            *self._request.template.sizes,
+            *self._planned,
+        ):
+            self._planned.append(size)
+            self.scope.define(size, self.function.add_argument(I64))
+        return size
+
+    def word(self, size: Size) -> Value:
+        """A planned size as an i32."""
+        return self.function.low_word(self.scope.size(self.planned(size)))
+
     def pieces(self, count: Size) -> contextlib.AbstractContextManager[Value]:
         """Loops over this block's share of the pieces of work."""
         return self.function.loop(
@@ -189,10 +207,26 @@ class Frame:
         address = self.exchange(self.function.convert("ptrtoint", array, I64), 1)
         return self.function.convert("inttoptr", address, array.type)
 
+    def by_scheduler(self) -> Frame:
+        """Its threads are numbered anew, so that the warps of each scheduler follow each other."""
+        warp, renumbered = self.thread // WARP, copy.copy(self)
+        warp = warp % _SCHEDULERS * (self.threads // WARP // _SCHEDULERS) + warp // _SCHEDULERS
+        renumbered.thread = warp * WARP + self.thread % WARP
+        return renumbered
+
+    def with_barrier(self, barrier: int, count: int) -> Frame:
+        """For so many threads, which meet at a named barrier, also from different places."""
+        part = copy.copy(self)
+        part.threads, part._barrier = count, barrier
+        return part
+
     def barrier(self) -> None:
-        self.function.call(
-            llvm.VOID, "llvm.nvvm.barrier.cta.sync.aligned.all", llvm.constant(I32, 0)
-        )
+        name = "llvm.nvvm.barrier.cta.sync"
+        number, threads = (llvm.constant(I32, x) for x in (self._barrier, self.threads))
+        if self._barrier:
+            self.function.call(llvm.VOID, f"{name}.aligned.count", number, threads)
+        else:
+            self.function.call(llvm.VOID, f"{name}.aligned.all", number)
 
     def warp_barrier(self) -> None:
         self.function.call(llvm.VOID, "llvm.nvvm.bar.warp.sync", llvm.constant(I32, -1))
@@ -233,17 +267,27 @@ class Frame:
 
     def block_prefix_sum(self, count: Value) -> tuple[Value, Value]:
         """Likewise over the block. A barrier must pass before a loop gets here again."""
+        before, in_warp = self._warp_prefix_sum(count)
+        earlier, total = self.prefix_sum_of_warps(in_warp)
+        return before + earlier, total
+
+    def prefix_sum_of_warps(self, count: Value) -> tuple[Value, Value]:
+        """Likewise of one i32 for each warp."""
         function, warps = self.function, self.threads // WARP
         lane, warp, totals = self.thread % WARP, self.thread // WARP, self.shared(count.type, warps)
-        before, total = self._warp_prefix_sum(count)
         with function.when(lane.equals(0)):
-            function.store(total, totals, warp)
+            function.store(count, totals, warp)
         self.barrier()
         other = function.load(count.type, totals, function.minimum(lane, warps - 1))
         earlier, total = (
-            self._warp_prefix_sum(function.select(lane < x, other, 0))[1] for x in (warp, warps)
+            self._warp_sum(function.select(lane < x, other, 0)) for x in (warp, warps)
         )
-        return before + earlier, total
+        return earlier, total
+
+    def _warp_sum(self, count: Value) -> Value:
+        if self._request.target.capability < _FIRST_WITH_REDUX:
+            return self.warp_reduce(count, operator.add)
+        return self.function.call(I32, "llvm.nvvm.redux.sync.add", count, llvm.constant(I32, -1))
 
     def ballot(self, condition: Value) -> Value:
         """An i32 with a bit for each thread of this warp in which the condition holds."""
@@ -273,4 +317,5 @@ class Frame:
             grid_for(pieces),
             scratch=scratch if self._request.method is None else scratch + CHOICE_BYTES,
             pass_number=0 if self._is_pass else None,
+            planned=tuple(self._planned),
         )

@@ -108,6 +108,7 @@ class Value:
     __truediv__, __rtruediv__ = _operator("", "fdiv"), _operator("", "fdiv", is_reflected=True)
     __floordiv__, __rfloordiv__ = _operator("udiv"), _operator("udiv", is_reflected=True)
     __mod__, __lshift__, __rshift__ = _operator("urem"), _operator("shl"), _operator("lshr")
+    __rlshift__ = _operator("shl", is_reflected=True)
     __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
     __lt__, __le__ = _comparison("slt", "olt"), _comparison("sle", "ole")
     __gt__, __ge__ = _comparison("sgt", "ogt"), _comparison("sge", "oge")
@@ -197,12 +198,11 @@ class Function:
         gpu_threads: int,
     ) -> None:
         self.module, self._result, self._gpu_threads = module, result, gpu_threads
-        self.arguments = [Value(x, f"%argument{i}", self) for i, x in enumerate(parameters)]
-        # A kernel's pointers are not `noalias`, or its loads could move ahead of its wait for the
-        # kernel before it.
-        signature = f"{result} @{name}({', '.join(map(str, self.arguments))}) nounwind"
-        as_kernel = f'ptx_kernel {signature} "nvvm.maxntid"="{gpu_threads}"'
-        self._header = f"define {as_kernel if gpu_threads else signature}"
+        self.arguments: list[Value] = []
+        for type in parameters:
+            self.add_argument(type)
+        self._name, self._attributes = name, ["nounwind"]
+        self._attributes += [f'"nvvm.maxntid"="{gpu_threads}"'] if gpu_threads else []
         self._stack: list[str] = []
         self._lines: list[str] = []
         self._numbers = itertools.count()
@@ -211,15 +211,20 @@ class Function:
 
     def __str__(self) -> str:
         end = "ret void" if self._result == VOID else f"ret {constant(self._result, 0)}"
-        return "\n".join(
-            [f"{self._header} {{", "entry:", *self._stack, *self._lines, f"  {end}", "}"]
-        )
+        signature = f"{self._result} @{self._name}({', '.join(map(str, self.arguments))})"
+        kind = "define ptx_kernel" if self._gpu_threads else "define"
+        header = " ".join([kind, signature, *self._attributes, "{"])
+        return "\n".join([header, "entry:", *self._stack, *self._lines, f"  {end}", "}"])
+
+    def add_argument(self, type: Type) -> Value:
+        """No pointer is `noalias`, or a kernel's loads could pass its wait for the one before."""
+        self.arguments.append(Value(type, f"%argument{len(self.arguments)}", self))
+        return self.arguments[-1]
 
     def allow_registers(self, count: int) -> None:
         """Lets a GPU thread use so many registers, or `ptxas` saves them by delaying loads."""
-        self._header += (
-            f' "nvvm.minctasm"="{max(_GPU_REGISTERS // (count * self._gpu_threads), 1)}"'
-        )
+        blocks = max(_GPU_REGISTERS // (count * self._gpu_threads), 1)
+        self._attributes.append(f'"nvvm.minctasm"="{blocks}"')
 
     def emit(self, type: Type, instruction: str) -> Value:
         name = f"%v{next(self._numbers)}"

@@ -65,7 +65,7 @@ class Renderer:
         scope._values.update(zip(template.sizes, arguments[len(template.buffers) :], strict=True))
         return scope
 
-    def define(self, known: sizes.Leaf | Expr, value: Value) -> None:
+    def define(self, known: Symbolic | Expr, value: Value) -> None:
         self._values[known] = value
 
     def hide(self, size: Symbolic) -> None:
