@@ -223,6 +223,32 @@ def test_padding_comes_and_goes_among_rows(device, kind, columns):
 
 
 @pytest.mark.parametrize("is_free", [False, True])
+@pytest.mark.parametrize(("slots", "columns", "count"), [(7000, 20, 2500), (90_000, 3, 9000)])
+def test_padding_fills_whole_rows_with_indices_of_their_own(device, slots, columns, count, is_free):
+    x, new = random(1, slots, columns), random(1, count, columns)
+    at = integers(2 * slots, 1, count, columns)
+    at = np.where(at < slots, at, np.take([0, 0, slots // 2 + 1, -1], at % 4))
+    scatter_along_the_middle(device, x, at, new, is_free=is_free)
+
+
+@pytest.mark.parametrize("reduction", ["add", "mul", "max"])
+@pytest.mark.parametrize("rows", [1, 64])
+def test_crowds_of_any_size_apply_in_order(device, rows, reduction):
+    slots, count = (60_000, 100_000) if rows == 1 else (4000, 8000)
+    x, new = random(rows, slots, 1), 1 + random(rows, count, 1) / 99
+    at = integers(slots, rows, count, 1)
+    # In one row of a tile, or in one bucket with 20 or 132 multiprocessors.
+    step = 1 if rows > 1 else 39 * 263
+    stretches = np.array_split(at[0, :, 0], 4)
+    for stretch, (targets, share) in zip(
+        stretches, [(1, 99), (1, 5), (5, 2), (3, 30)], strict=True
+    ):
+        stretch[::share] = integers(targets, len(stretch[::share])) * step
+    scatter_along_the_middle(device, x, at, new, reduction)
+    scatter_along_the_middle(device, x, np.sort(at // 16, axis=1), new, reduction)
+
+
+@pytest.mark.parametrize("is_free", [False, True])
 def test_a_batch_of_long_columns_applies_in_order(device, is_free):
     x, new, at = random(4, 1500, 8), random(3, 1400, 7), integers(1500, 3, 1400, 7)
     scatter_along_the_middle(device, x, at, new, is_free=is_free)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cuda.frame import Frame
 from lockstep.compiler.codegen.cuda.geometry import exceeds
-from lockstep.compiler.codegen.cuda.request import Request
+from lockstep.compiler.codegen.cuda.request import LINE_BYTES, Request
 from lockstep.compiler.codegen.cuda.scattering.counting_sort import (
     ENTRY_BYTES,
     CountingSort,
@@ -22,7 +22,7 @@ from lockstep.compiler.codegen.cuda.scattering.counting_sort import (
     table_entries,
 )
 from lockstep.compiler.codegen.cuda.spreading import load_ahead
-from lockstep.compiler.codegen.llvm.builder import I64, Value
+from lockstep.compiler.codegen.llvm.builder import I32, I64, Value
 from lockstep.compiler.codegen.llvm.folds import at_position
 from lockstep.compiler.codegen.llvm.memory import read
 from lockstep.compiler.codegen.llvm.renderer import Renderer
@@ -41,6 +41,10 @@ _RECORD_BYTES = 4
 LENGTH_BITS = 16
 _MOST_EVEN_BUCKETS = 8
 MOST_SWEEPS = 8
+HEADER_BYTES = LINE_BYTES
+# Laps share their flags by their remainder.
+LAP_FLAGS = 16
+_FEWEST_TARGETS_IN_RUNS = 512
 
 
 def most_buckets(target: CudaTarget) -> int:
@@ -54,31 +58,58 @@ def buckets_for(wanted: Size, target: CudaTarget) -> Size:
     return count - exceeds(count, _MOST_EVEN_BUCKETS) * ((count + 1) % 2)
 
 
+def repays_runs(targets: Size, buckets: Size) -> Size:
+    """1 or 0. Runs spare memory traffic, but each bucket needs many for an even load."""
+    return exceeds(targets - _FEWEST_TARGETS_IN_RUNS * buckets, 0)
+
+
+@dataclass(frozen=True)
 class Dealing:
-    """Deals targets to so many `buckets` in runs of `1 << bits`, and numbers those of a bucket."""
+    """Deals targets to so many `buckets` in runs of `1 << run_bits`, and numbers a bucket's.
 
-    def __init__(self, buckets: Value, bits: Value) -> None:
-        self.buckets, self._bits = buckets, bits
+    A lap gives each bucket one run. In the `hot_laps` it gives each as many single targets.
+    """
 
-    def bucket_and_number(self, target: Value) -> tuple[Value, Value]:
-        run = target >> self._bits
-        return run % self.buckets, self._moved(target, run // self.buckets)
+    buckets: Value
+    run_bits: Value
+    hot_laps: Value
+
+    def bucket_and_number(self, target: Value, bits: Value) -> tuple[Value, Value]:
+        """With the `bits` of its lap."""
+        run = target >> bits
+        return run % self.buckets, _moved(target, run // self.buckets, bits)
 
     def target(self, bucket: Value, number: Value) -> Value:
-        return self._moved(number, (number >> self._bits) * self.buckets + bucket)
+        bits = self._bits_in(number >> self.run_bits)
+        return _moved(number, (number >> bits) * self.buckets + bucket, bits)
 
     def highest_number(self, last_target: Value) -> Value:
         """At most, in any bucket."""
-        return ((last_target >> self._bits) // self.buckets + 1 << self._bits) - 1
+        return (self._lap_of(last_target) + 1 << self.run_bits) - 1
 
-    def _moved(self, place: Value, run: Value) -> Value:
-        """The same place in another run."""
-        return place ^ ((place >> self._bits) ^ run) << self._bits
+    def bits_at(self, target: Value) -> Value:
+        return self._bits_in(self._lap_of(target))
+
+    def flag_of_the_lap(self, target: Value) -> Value:
+        return 1 << self._lap_of(target) % LAP_FLAGS
+
+    def _lap_of(self, target: Value) -> Value:
+        return (target >> self.run_bits) // self.buckets
+
+    def _bits_in(self, lap: Value) -> Value:
+        return self.run_bits & (self.hot_laps >> lap % LAP_FLAGS) % 2 - 1
+
+
+def _moved(place: Value, run: Value, bits: Value) -> Value:
+    """The same place in another run."""
+    return place ^ ((place >> bits) ^ run) << bits
 
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
     """Scratch memory has each chunk's entries, and behind them a record for each bucket.
+
+    If there are `run_bits`, a header has the flags of the hot laps.
 
     The updates count along the `axes`. Their equal `slabs` share no target, and the chunks take
     from them in turn.
@@ -109,7 +140,8 @@ class Layout:
         return self.chunk * ENTRY_BYTES + (self.most_buckets + MOST_SWEEPS) * _RECORD_BYTES
 
     def entries_of(self, frame: Frame, chunk: Value) -> Value:
-        return frame.scratch + frame.function.convert("zext", chunk, I64) * self.chunk_bytes
+        offset = frame.function.convert("zext", chunk, I64) * self.chunk_bytes
+        return frame.scratch + HEADER_BYTES + offset
 
     def records_of(self, frame: Frame, chunk: Value) -> Value:
         return self.entries_of(frame, chunk) + self.chunk * ENTRY_BYTES
@@ -118,9 +150,9 @@ class Layout:
         return self.records_of(frame, chunk) + self.most_buckets * _RECORD_BYTES
 
     def dealing(self, frame: Frame) -> Dealing:
-        return Dealing(
-            *(frame.function.low_word(frame.scope.size(x)) for x in (self.buckets, self.run_bits))
-        )
+        function, bits = frame.function, frame.word(self.run_bits)
+        hot_laps = function.select(bits > 0, function.load(I32, frame.scratch), 0)
+        return Dealing(frame.word(self.buckets), bits, hot_laps)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,11 +179,11 @@ class Partition:
         frame, function, layout = self._frame, self._function, self._layout
         thread, buckets = function.low_word(frame.thread), self._dealing.buckets
         table = frame.held(frame.shared(I64, table_entries(THREADS, layout.most_buckets)))
-        with frame.pieces(layout.chunks) as piece:
+        with frame.pieces(frame.planned(layout.chunks)) as piece:
             chunk = function.low_word(piece)
             items = self._load(chunk)
             if layout.sweeps != 1:
-                with function.when(frame.scope.size(layout.sweeps) > 1):
+                with function.when(frame.word(layout.sweeps) > 1):
                     self._flag_sweeps(chunk, items)
             counts = CountingSort(frame, table, layout.most_buckets).sort(items, buckets)
             with function.when(thread < buckets):
@@ -162,12 +194,12 @@ class Partition:
                     function.load(I64, table, place), layout.entries_of(frame, chunk), place
                 )
             frame.barrier()
-        scratch = layout.chunks * layout.chunk_bytes
+        scratch = HEADER_BYTES + layout.chunks * layout.chunk_bytes
         return frame.built(layout.chunks * chosen, scratch=scratch * chosen)
 
     def _flag_sweeps(self, chunk: Value, items: list[Item]) -> None:
         frame, function, layout = self._frame, self._function, self._layout
-        with function.loop(0, function.low_word(frame.scope.size(layout.sweeps))) as sweep:
+        with function.loop(0, frame.word(layout.sweeps)) as sweep:
             numbers = (number_in(function, item.entry) - sweep * layout.swept for item in items)
             lowest = functools.reduce(functools.partial(function.intrinsic, "umin"), numbers)
             count = frame.count_threads(function.compare("ult", lowest, layout.swept))
@@ -177,7 +209,7 @@ class Partition:
     def _load(self, chunk: Value) -> list[Item]:
         """One past the end repeats the last, so that no branch keeps loads from overlapping."""
         function, layout, scope = self._function, self._layout, self._frame.scope
-        slabs, slab = (function.low_word(scope.size(x)) for x in (layout.slabs, layout.slab))
+        slabs, slab = map(self._frame.word, (layout.slabs, layout.slab))
         before = chunk // slabs * layout.chunk
         first, last = chunk % slabs * slab + before, slab - before - 1
         places = self._frame.places_by_warp(layout.chunk)
@@ -186,7 +218,23 @@ class Partition:
         for point, position in zip(points, positions, strict=True):
             self._load_at(point, position)
         load_ahead(points, *self._updates.roots)
-        return list(map(self._item, points, positions, [place <= last for place in places]))
+        targets = [function.low_word(point.value(self._updates.target)) for point in points]
+        exist = [place <= last for place in places]
+        return list(map(self._item, points, positions, exist, self._deal(targets)))
+
+    def _deal(self, targets: list[Value]) -> list[tuple[Value, Value]]:
+        """Hot laps are rare, and take a second division."""
+        function, dealing = self._function, self._dealing
+        dealt = [
+            tuple(map(function.variable, dealing.bucket_and_number(target, dealing.run_bits)))
+            for target in targets
+        ]
+        with function.when(dealing.hot_laps > 0, is_rare=True):
+            for target, variables in zip(targets, dealt, strict=True):
+                values = dealing.bucket_and_number(target, dealing.bits_at(target))
+                for variable, value in zip(variables, values, strict=True):
+                    variable.set(value)
+        return [(bucket.get(), number.get()) for bucket, number in dealt]
 
     def _load_at(self, point: Renderer, position: Value) -> None:
         """What lies in the order of the updates needs none of their indices."""
@@ -197,10 +245,10 @@ class Partition:
                 address = point.address(load, function.convert("zext", position, I64))
                 point.define(load, read(function, load.tensor.dtype, address, 1, None))
 
-    def _item(self, point: Renderer, position: Value, exists: Value) -> Item:
-        function, updates = self._function, self._updates
-        target = function.low_word(point.value(updates.target))
-        bucket, number = self._dealing.bucket_and_number(target)
+    def _item(
+        self, point: Renderer, position: Value, exists: Value, dealt: tuple[Value, Value]
+    ) -> Item:
+        function, updates, (bucket, number) = self._function, self._updates, dealt
         payload = position if updates.value is None else point.value(updates.value)
         return Item(
             exists=point.value(updates.is_applied) & exists,

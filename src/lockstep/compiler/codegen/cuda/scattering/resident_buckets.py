@@ -7,6 +7,7 @@ rounds. The more elements a batch of updates spreads over, the fewer rounds it t
 from __future__ import annotations
 
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cuda.frame import Frame
@@ -17,11 +18,16 @@ from lockstep.compiler.codegen.cuda.scattering.buckets import (
     BATCH,
     WINDOW_BYTES,
     Batch,
+    Window,
+    each_pair,
     each_window,
 )
 from lockstep.compiler.codegen.cuda.scattering.counting_sort import number_in
+from lockstep.compiler.codegen.cuda.scattering.hot_runs import sample_runs
+from lockstep.compiler.codegen.cuda.scattering.hot_targets import HOT_BYTES, HotTarget
 from lockstep.compiler.codegen.cuda.scattering.partitioning import (
     BLOCKS_AT_ONCE,
+    LAP_FLAGS,
     MOST_SWEEPS,
     REGISTERS,
     THREADS,
@@ -30,10 +36,10 @@ from lockstep.compiler.codegen.cuda.scattering.partitioning import (
     Updates,
     buckets_for,
     most_buckets,
+    repays_runs,
 )
 from lockstep.compiler.codegen.cuda.scattering.targets import in_memory_order
-from lockstep.compiler.codegen.llvm.builder import FLOAT, Value
-from lockstep.compiler.codegen.llvm.folds import unflatten
+from lockstep.compiler.codegen.llvm.builder import FLOAT, I32, Function, Value
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.sizes import Size
@@ -44,7 +50,7 @@ from lockstep.program.target import CudaTarget
 
 _CHUNK = 4096
 # Elements are dealt to the buckets by the cache line.
-_RUN = 32
+_RUN = THREADS // LAP_FLAGS
 # Sparser updates do not repay a copy of the elements. Crowded ones would be sorted anyway, unless
 # there are so many elements that a batch spreads thinly.
 _MOST_ELEMENTS_FOR_AN_UPDATE, _MOST_UPDATES_FOR_AN_ELEMENT = 4, 8
@@ -58,8 +64,8 @@ _FEWEST_BYTES = 48 << 10
 def _cells_and_room(target: CudaTarget) -> tuple[int, int]:
     """The cells for a block's bids, and the elements that it can keep beside them."""
     nbytes = max((target.shared_memory - RESERVED_SHARED_BYTES) // BLOCKS_AT_ONCE, _FEWEST_BYTES)
-    cells = 4 * BATCH if nbytes > 2 * rounds.shared_bytes(BATCH, 4 * BATCH, THREADS) else 2 * BATCH
-    left = nbytes - rounds.shared_bytes(BATCH, cells, THREADS) - WINDOW_BYTES
+    cells = 4 * BATCH if nbytes > 2 * rounds.shared_bytes(4 * BATCH) else 2 * BATCH
+    left = nbytes - rounds.shared_bytes(cells) - WINDOW_BYTES - HOT_BYTES
     return cells, left // DType.FLOAT32.itemsize // THREADS * THREADS
 
 
@@ -85,7 +91,7 @@ def build_resident_buckets(request: Request, kernel: ScatterKernel, chosen: Size
         is_applied=kernel.target.guard, target=ex.scalar(kernel.target.at[0]), value=kernel.value
     )
     passes = Partition(request, layout, updates), _Application(request, kernel, layout)
-    return [x.build(chosen) for x in passes]
+    return [*sample_runs(request, layout, updates, chosen), *[x.build(chosen) for x in passes]]
 
 
 def _slabs(kernel: ScatterKernel) -> Size:
@@ -111,11 +117,49 @@ def _layout(target: CudaTarget, kernel: ScatterKernel) -> Layout:
         chunk=_CHUNK,
         buckets=buckets,
         most_buckets=most_buckets(target),
-        run_bits=_RUN.bit_length() - 1,
+        run_bits=(_RUN.bit_length() - 1) * repays_runs(kernel.elements.extent, buckets),
         slabs=_slabs(kernel),
         sweeps=sizes.ceil_divide(_numbers(kernel, buckets), room),
         swept=room,
     )
+
+
+@dataclass(frozen=True)
+class _Sweep:
+    """The `totals` that a block keeps: as many as its `room` holds, from the `lowest` number on."""
+
+    function: Function
+    totals: Value
+    lowest: Value
+    room: int
+
+    def entries_of(self, batch: Batch) -> list[rounds.Entry]:
+        return [
+            rounds.Entry(
+                waits=(place < batch.count) & self._keeps(entry),
+                target=self._target(entry),
+                place=place,
+                value=self.own_update(entry),
+            )
+            for place, entry in zip(batch.places, batch.entries, strict=True)
+        ]
+
+    def own_update(self, entry: Value) -> Value:
+        return self.function.reinterpret(self.function.low_word(entry), FLOAT)
+
+    def load_total(self, entry: Value, column: Value) -> Value:
+        target = self.function.select(self._keeps(entry), self._target(entry), 0)
+        return self.function.load(FLOAT, self.totals, target)
+
+    def store_total(self, total: Value, entry: Value, column: Value) -> None:
+        with self.function.when(self._keeps(entry)):
+            self.function.store(total, self.totals, self._target(entry))
+
+    def _target(self, entry: Value) -> Value:
+        return number_in(self.function, entry) - self.lowest
+
+    def _keeps(self, entry: Value) -> Value:
+        return self.function.compare("ult", self._target(entry), self.room)
 
 
 class _Application:
@@ -123,41 +167,38 @@ class _Application:
         self._frame = frame = Frame(request, THREADS, is_pass=True)
         self._function, self._layout, self._dealing = frame.function, layout, layout.dealing(frame)
         frame.function.allow_registers(REGISTERS)
-        self._output = frame.scope.buffers[kernel.output]
-        self._elements = frame.function.low_word(frame.scope.size(kernel.elements.extent))
+        self._kernel, self._output = kernel, frame.scope.buffers[kernel.output]
+        self._elements = frame.word(kernel.elements.extent)
         cells, self._room = _cells_and_room(request.target)
-        self._numbers = frame.function.low_word(frame.scope.size(_numbers(kernel, layout.buckets)))
+        self._numbers = self._dealing.highest_number(self._elements - 1) + 1
         self._totals = frame.held(frame.shared(FLOAT, self._room))
-        highest = frame.function.minimum(self._numbers, self._room) - 1
         assert kernel.operation is not None
         self._rounds = rounds.Rounds(
-            frame, kernel.operation, self._totals, count=BATCH, cells=cells, highest=highest
+            frame, kernel.operation, self._totals, count=BATCH, cells=cells
         )
 
     def build(self, chosen: Size) -> Built:
         frame, layout = self._frame, self._layout
         grid = layout.buckets, layout.sweeps
-        with frame.pieces(sizes.product(grid)) as piece:
-            bucket, sweep = map(self._function.low_word, unflatten(frame.scope, piece, grid))
+        with each_pair(frame, grid) as (bucket, sweep):
             lowest = sweep * self._room
             self._load_totals(bucket, lowest)
-            with (
-                each_window(frame, layout, bucket, sweep) as window,
-                frame.function.loop(0, window.length, BATCH) as start,
-            ):
-                self._rounds.apply(self._entries_of(window.batch_from(frame, start), lowest))
+            with each_window(frame, layout, bucket, sweep) as window:
+                self._apply(window, _Sweep(frame.function, self._totals, lowest, self._room))
             self._store_totals(bucket, lowest)
         return frame.built(sizes.if_nonempty(sizes.product(grid), layout.chunks) * chosen)
 
-    def _entries_of(self, batch: Batch, lowest: Value) -> list[rounds.Entry]:
-        """A block keeps the elements from the `lowest` number on."""
-        function, entries = self._function, []
-        for place, entry in zip(batch.places, batch.entries, strict=True):
-            target = number_in(function, entry) - lowest
-            waits = (place < batch.count) & function.compare("ult", target, self._room)
-            value = function.convert("bitcast", function.low_word(entry), FLOAT)
-            entries.append(rounds.Entry(waits=waits, target=target, place=place, value=value))
-        return entries
+    def _apply(self, window: Window, sweep: _Sweep) -> None:
+        function, may_be_hot = self._function, window.exceeds_its_share()
+        start = function.variable(function.constant(I32, 0))
+        with function.forever() as done:
+            function.leave_if(start.get() >= window.length, done)
+            frame = self._frame.within(start.get())
+            hot = HotTarget(frame, self._kernel, sweep, window, self._rounds.table)
+            batch, has_used_the_table = hot.next_batch(start, may_be_hot)
+            with function.when(has_used_the_table):
+                self._rounds.forget_the_bids()
+            self._rounds.apply(sweep.entries_of(batch))
 
     def _own_totals(self, lowest: Value, step: int) -> AbstractContextManager[Value]:
         """Each thread stores the totals whose places it will load next, so needs no barrier."""
@@ -170,6 +211,7 @@ class _Application:
         function = self._function
         with self._own_totals(lowest, _LOADS_AT_ONCE * THREADS) as first:
             places = [first + x * THREADS for x in range(_LOADS_AT_ONCE)]
+            # These places lie in laps with the same flag.
             start = self._dealing.target(bucket, lowest + first)
             offsets = [start + (place - first) * self._dealing.buckets for place in places]
             existing = [function.minimum(offset, self._elements - 1) for offset in offsets]

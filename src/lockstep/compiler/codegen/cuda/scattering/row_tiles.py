@@ -32,7 +32,7 @@ _MOST_UPDATES_FOR_A_TARGET, _MOST_TARGETS_FOR_AN_UPDATE = 4, 16
 
 def _room(request: Request) -> int:
     """The floats that a block can keep."""
-    left = request.target.shared_memory - shared_bytes(_CHUNK, _CELLS, _THREADS)
+    left = request.target.shared_memory - shared_bytes(_CELLS)
     return min(left // DType.FLOAT32.itemsize, _MOST_RESIDENT)
 
 
@@ -70,7 +70,7 @@ class _Tiles:
         self._function, self._kernel = frame.function, kernel
         filling = _CHUNK // sizes.maximum(volume(kernel.steps), 1)
         fitting = _room(request) // sizes.maximum(kernel.slots.extent, 1)
-        self._height = sizes.maximum(sizes.minimum(filling, fitting), 1)
+        self._height = frame.planned(sizes.maximum(sizes.minimum(filling, fitting), 1))
         self._places = frame.places_by_warp(_CHUNK)
         self._totals = frame.held(frame.shared(FLOAT, _room(request)))
         frame.function.allow_registers(_REGISTERS)
@@ -78,12 +78,9 @@ class _Tiles:
     def build(self, chosen: Size) -> Built:
         frame, kernel = self._frame, self._kernel
         assert kernel.operation is not None
-        highest = self._function.low_word(frame.scope.size(self._height * kernel.slots.extent - 1))
-        rounds = Rounds(
-            frame, kernel.operation, self._totals, count=_CHUNK, cells=_CELLS, highest=highest
-        )
+        rounds = Rounds(frame, kernel.operation, self._totals, count=_CHUNK, cells=_CELLS)
         tiles = sizes.ceil_divide(volume(kernel.rows), self._height)
-        with frame.pieces(tiles) as tile:
+        with frame.pieces(frame.planned(tiles)) as tile:
             top = tile * frame.scope.size(self._height)
             self._load(top)
             with self._chunks(volume(kernel.steps)) as start:
@@ -92,7 +89,7 @@ class _Tiles:
         return frame.built(tiles * chosen)
 
     def _chunks(self, length: Size) -> AbstractContextManager[Value]:
-        stop = self._function.low_word(self._frame.scope.size(self._height * length))
+        stop = self._frame.word(self._height * length)
         return self._function.loop(0, stop, _CHUNK)
 
     def _locate(self, top: Value, position: Value, length: Size) -> tuple[Renderer, Value, Value]:

@@ -3,22 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections import deque
 from dataclasses import dataclass
 
 from lockstep.compiler.codegen.cuda.frame import Frame
-from lockstep.compiler.codegen.cuda.geometry import WARP
 from lockstep.compiler.codegen.cuda.scattering.counting_sort import CountingSort, Item, number_in
 from lockstep.compiler.codegen.llvm.builder import I32, I64, Type, Value
 from lockstep.dtypes import DType
 
 _RANK = Type("i16")
-_WORDS_IN_FLIGHT, _MANY_TERMS = 32, 128
-
-
-def shared_bytes(count: int, threads: int) -> int:
-    """What `Runs` take at most beside their table."""
-    return (count + threads) * _RANK.bits // 8 + 3 * WARP * I32.bits // 8
+_WORDS_IN_FLIGHT = 32
 
 
 class Runs:
@@ -110,28 +103,21 @@ class Terms:
     first: Value
     count: Value
     spacing: int = 1
-    are_many: bool = False
 
 
 def fold(frame: Frame, operation: str, dtype: DType, total: Value, terms: Terms) -> Value:
-    """Combines them with a `total` of their type, one after another.
-
-    A loop's first load holds up its additions, so terms that `are_many` take a longer body.
-    """
+    """Combines them with a `total` of their type, one after another."""
     function, type = frame.function, total.type
     result, done = function.variable(total), function.constant(I32, 0)
     stride, words = terms.spacing * type.lanes, -(-type.bits * type.lanes // I32.bits)
-    for step in [_MANY_TERMS] * terms.are_many + [_WORDS_IN_FLIGHT // words, 1]:
+    for step in (_WORDS_IN_FLIGHT // words, 1):
         stop = terms.count - terms.count % step
         with function.loop(done, stop, step) as number:
             if step > 1:
                 frame.forbid_unrolling()
             first = function.offset(terms.first, type, number * stride)
-            loaded: deque[Value] = deque()
-            for place in range(step):
-                while len(loaded) < min(_WORDS_IN_FLIGHT // words, step - place):
-                    at = (place + len(loaded)) * stride
-                    loaded.append(function.load(type, first, at, aligned=type.lanes))
-                result.set(frame.scope.combine(operation, result.get(), loaded.popleft(), dtype))
+            places = range(0, step * stride, stride)
+            for term in [function.load(type, first, x, aligned=type.lanes) for x in places]:
+                result.set(frame.scope.combine(operation, result.get(), term, dtype))
         done = stop
     return result.get()

@@ -26,7 +26,7 @@ SHARED, OWN = range(2)
 # For fewer updates the test takes longer than it saves.
 _FEWEST_UPDATES = 1 << 17
 # In few rows, very many updates are faster with indices of their own, unless they crowd.
-_FEW_ROWS, _MOST_IN_FEW_ROWS, _FEWEST_FOR_AN_ELEMENT = 3, 1 << 21, 32
+_FEW_ROWS, _MOST_IN_FEW_ROWS, _FEWEST_FOR_AN_ELEMENT = 3, 1 << 21, 8
 _LOADS = 4
 
 

@@ -7,15 +7,22 @@ sorted updates into shared memory, however long the runs are. Then a thread comb
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cuda.frame import Frame
-from lockstep.compiler.codegen.cuda.geometry import none_is_positive
+from lockstep.compiler.codegen.cuda.geometry import exceeds
 from lockstep.compiler.codegen.cuda.request import Request
-from lockstep.compiler.codegen.cuda.scattering.buckets import BATCH, Batch, Window, each_window
+from lockstep.compiler.codegen.cuda.scattering.buckets import (
+    BATCH,
+    Batch,
+    Window,
+    each_pair,
+    each_window,
+)
 from lockstep.compiler.codegen.cuda.scattering.counting_sort import ENTRY_BYTES, table_entries
-from lockstep.compiler.codegen.cuda.scattering.hot_targets import HotTarget
+from lockstep.compiler.codegen.cuda.scattering.hot_runs import sample_runs
+from lockstep.compiler.codegen.cuda.scattering.hot_targets import MOST_TABLE_BYTES, HotTarget
 from lockstep.compiler.codegen.cuda.scattering.partitioning import (
     BLOCKS_AT_ONCE,
     REGISTERS,
@@ -25,6 +32,7 @@ from lockstep.compiler.codegen.cuda.scattering.partitioning import (
     Updates,
     buckets_for,
     most_buckets,
+    repays_runs,
 )
 from lockstep.compiler.codegen.cuda.scattering.runs import Runs, Terms, fold
 from lockstep.compiler.codegen.cuda.scattering.targets import in_memory_order
@@ -37,7 +45,6 @@ from lockstep.compiler.codegen.cuda.scattering.tiles import (
     first_target,
 )
 from lockstep.compiler.codegen.llvm.builder import I32, I64, Value
-from lockstep.compiler.codegen.llvm.folds import unflatten
 from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.sizes import Size
@@ -45,8 +52,8 @@ from lockstep.compiler.schedule.kernels import ScatterKernel, volume
 
 # Shared indices are few, and short chunks spread them over more blocks.
 _CHUNK, _SHARED_CHUNK = 4096, 2048
-# Targets that share sectors are dealt in runs, if each bucket still gets many of those.
-_RUN_BITS, _MOST_COLUMNS_IN_RUNS, _FEWEST_TARGETS_IN_RUNS = 4, 7, 512
+# Targets that share sectors are dealt in runs.
+_RUN_BITS, _MOST_COLUMNS_IN_RUNS = 4, 7
 _DIGITS = 256
 
 
@@ -61,17 +68,19 @@ def build_sorted_runs(request: Request, kernel: ScatterKernel, chosen: Size) -> 
         run_bits=_RUN_BITS * _suits_runs(kernel, buckets),
     )
     target = ex.scalar(first_target(kernel)) + kernel.slot
-    partition = Partition(request, layout, Updates(is_applied=kernel.target.guard, target=target))
+    updates = Updates(is_applied=kernel.target.guard, target=target)
     chosen = sizes.if_nonempty(chosen, volume(kernel.rows))
-    return [partition.build(chosen), _Combination(request, kernel, layout).build(chosen)]
+    return [
+        *sample_runs(request, layout, updates, chosen),
+        Partition(request, layout, updates).build(chosen),
+        _Combination(request, kernel, layout).build(chosen),
+    ]
 
 
 def _suits_runs(kernel: ScatterKernel, buckets: Size) -> Size:
     """1 or 0."""
-    return none_is_positive(
-        volume(kernel.sharers) - _MOST_COLUMNS_IN_RUNS,
-        _FEWEST_TARGETS_IN_RUNS * buckets - _targets(kernel),
-    )
+    is_narrow = 1 - exceeds(volume(kernel.sharers), _MOST_COLUMNS_IN_RUNS)
+    return is_narrow * repays_runs(_targets(kernel), buckets)
 
 
 def _targets(kernel: ScatterKernel) -> Size:
@@ -94,63 +103,44 @@ class _Combination:
         self._function, self._kernel, self._layout = frame.function, kernel, layout
         frame.function.allow_registers(REGISTERS)
         # The sort's table then has a batch of entries and a tile.
-        entries = max(table_entries(THREADS, _DIGITS), BATCH + TILE_BYTES // ENTRY_BYTES)
+        entries = max(
+            table_entries(THREADS, _DIGITS),
+            BATCH + TILE_BYTES // ENTRY_BYTES,
+            MOST_TABLE_BYTES // ENTRY_BYTES,
+        )
         self._table = frame.held(frame.shared(I64, entries))
-        last = frame.function.low_word(frame.scope.size(_targets(kernel) - 1))
-        self._highest = layout.dealing(frame).highest_number(last)
+        self._dealing = layout.dealing(frame)
+        self._highest = self._dealing.highest_number(frame.word(_targets(kernel) - 1))
 
     def build(self, chosen: Size) -> Built:
         frame, grid = self._frame, (self._layout.buckets, Columns(self._kernel).groups)
-        with frame.pieces(sizes.product(grid)) as piece:
-            bucket, group = map(self._function.low_word, unflatten(frame.scope, piece, grid))
-            with each_window(frame, self._layout, bucket) as window:
-                self._combine(window, bucket, group)
+        with (
+            each_pair(frame, grid) as (bucket, group),
+            each_window(frame, self._layout, bucket) as window,
+        ):
+            self._combine(window, bucket, group)
         return frame.built(sizes.if_nonempty(sizes.product(grid), _targets(self._kernel)) * chosen)
 
     def _combine(self, window: Window, bucket: Value, number: Value) -> None:
-        """A batch that the hot target does not take waits for the entries that it has put aside."""
-        function, zero = self._function, self._function.constant(I32, 0)
-        start, aside = function.variable(zero), function.variable(zero)
+        function, kernel = self._function, self._kernel
+        start = function.variable(function.constant(I32, 0))
+        may_be_hot = window.exceeds_its_share() | self._highest.equals(0)
         with function.forever() as done:
-            function.leave_if((start.get() >= window.length) & aside.get().equals(0), done)
+            function.leave_if(start.get() >= window.length, done)
             frame = self._frame.within(start.get())
-            group = Group(frame, self._kernel, self._layout, bucket, number)
-            tile = Tile(group, function.offset(self._table, I64, BATCH))
-            batch = window.batch_from(frame, start.get())
-            count, *entries = map(function.variable, (batch.count, *batch.entries))
-            start.set(start.get() + BATCH)
-            hot = HotTarget(group, self._table, tile, aside)
-            taken = function.variable(zero)
-            with function.when(self._is_lopsided(window), is_rare=True):
-                taken.set(hot.take(batch))
-                is_taken = taken.get() > 0
-                count.set(function.select(is_taken, 0, batch.count))
-                with function.when(~is_taken & (aside.get() > 0)):
-                    earlier = hot.give_back(batch.places)
-                    count.set(earlier.count)
-                    for entry, value in zip(entries, earlier.entries, strict=True):
-                        entry.set(value)
-                    start.set(start.get() - BATCH)
-            with function.when(count.get() > 0):
-                chosen = [entry.get() for entry in entries]
-                self._sort_and_combine(
-                    group, tile, replace(batch, count=count.get(), entries=chosen)
-                )
-            with function.when(taken.get() > 0, is_rare=True):
-                hot.combine(taken.get())
+            group = Group(frame, kernel, self._dealing, bucket, number)
+            hot = HotTarget(frame, kernel, group, window, self._table)
+            batch, _ = hot.next_batch(start, may_be_hot)
+            with function.when(batch.count > 0):
+                self._sort_and_combine(group, batch)
 
-    def _is_lopsided(self, window: Window) -> Value:
-        """Whether it is long, and has twice its share of the entries or a single target."""
-        layout = self._layout
-        share = sizes.minimum(volume(layout.axes), THREADS * layout.chunk) // layout.buckets
-        has_more = window.length > 2 * self._function.low_word(self._frame.scope.size(share))
-        return (window.length > BATCH // 2) & (has_more | self._highest.equals(0))
-
-    def _sort_and_combine(self, group: Group, tile: Tile, batch: Batch) -> None:
-        runs = Runs(group.frame, self._table, count=BATCH, digits=_DIGITS)
+    def _sort_and_combine(self, group: Group, batch: Batch) -> None:
+        function, frame = self._function, group.frame
+        tile = Tile(frame, group.columns, function.offset(self._table, I64, BATCH))
+        runs = Runs(frame, self._table, count=BATCH, digits=_DIGITS)
         exist = [place < batch.count for place in batch.places]
         runs.sort(batch.entries, exist, highest=self._highest, tile=tile.height)
-        with self._function.loop(0, batch.count, tile.height) as first:
+        with function.loop(0, batch.count, tile.height) as first:
             _SortedTile(group, runs, tile).combine(first, batch.count)
 
 
@@ -162,8 +152,8 @@ class _SortedTile:
     def combine(self, first: Value, count: Value) -> None:
         """That from this rank on. A run that goes on in the next continues from the output."""
         frame, function, order, tile = self._frame, self._function, self._runs, self._tile
-        ranks = [function.minimum(first + line, count - 1) for line in tile.lines]
-        updates = [self._group.own_update(order.entry_at(rank)) for rank in ranks]
+        ranks = [function.minimum(first + line, count - 1) for line in tile.gathered]
+        updates = [self._group.update_at(order.entry_at(x), tile.gathered_column) for x in ranks]
         lowest, stop = order.before(first), order.before(first + tile.height)
         runs = [self._run(lowest + line, stop) for line in tile.lines]
         tile.store(updates)
