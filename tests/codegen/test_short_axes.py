@@ -140,3 +140,16 @@ def test_few_tuples_change_places_with_many(device, members):
     for few in (1, 4, 5, 7, 8):
         x = at_a_fence(few, 515, members)
         assert_same(runner.run({"x": x}), [x.transpose(1, 0, 2)], 0, 0)
+
+
+@pytest.mark.parametrize("members", [2, 3, 4])
+def test_tuples_are_taken_apart_into_planes(device, members):
+    graph = f"""(float[N, M, {members}] x, float[N, M, {members}] z) => (float y) {{
+        sum = Add(x, z) scaled = Mul(sum, scale) y = Transpose<perm = [0, 2, 1]>(scaled)
+    }}"""
+    scale = np.arange(1, members + 1, dtype=np.float32)
+    runner = open_model(parse(graph, scale=scale), device)
+    for length in (1, 7, 16, 37, 2048, 4101):
+        x = at_a_fence(2, length, members)
+        z = x[::-1].copy()
+        assert_same(runner.run({"x": x, "z": z}), [((x + z) * scale).transpose(0, 2, 1)], 0, 0)

@@ -16,13 +16,16 @@ from lockstep.compiler.codegen.cpu.masks import has_slow_masks
 from lockstep.compiler.codegen.cpu.pieces import joined_pieces_of, merged_pieces_of, pieces_of
 from lockstep.compiler.codegen.cpu.prefetching import prefetch_streams
 from lockstep.compiler.codegen.cpu.transposing import crossing_axis, emit_tiles
+from lockstep.compiler.codegen.cpu.tuples import (
+    emit_planes_of_tuples,
+    emit_tuples,
+    has_short_tuples,
+    member_of_tuples_read,
+)
 from lockstep.compiler.codegen.cpu.vectors import (
-    FEWEST_LANES,
     for_each_overlapping_vector,
-    for_each_vector,
     lanes_for,
 )
-from lockstep.compiler.codegen.llvm import memory
 from lockstep.compiler.codegen.llvm.builder import Value
 from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import expressions as ex
@@ -59,11 +62,13 @@ def emit_map(frame: Frame, kernel: LoopKernel) -> None:
                 _emit_run(scope.at([]), arm, last, stretch)
 
     if has_short_tuples(kernel):
-        _emit_tuples(frame, kernel)
+        emit_tuples(frame, kernel)
     elif pieces := pieces_of(kernel) if cuts_padding else joined_pieces_of(kernel):
         emit_pieces(frame, pieces, last.extent)
     elif len(arms) == 1 and tiled is not None:
         emit_tiles(frame, kernel, tiled)
+    elif len(arms) == 1 and (member := member_of_tuples_read(kernel)) is not None:
+        emit_planes_of_tuples(frame, kernel, member)
     elif pieces := merged_pieces_of(kernel):
         emit_pieces(frame, pieces, volume(kernel.rows[-2:]))
     elif stretches := copied_stretches(kernel, arms):
@@ -217,40 +222,3 @@ def _both_outcomes(kernel: LoopKernel, test: Expr) -> list[tuple[Expr, LoopKerne
         (condition, dataclasses.replace(kernel, value=replace(kernel.value, {test: outcome})))
         for condition, outcome in ((test, ex.TRUE), (~test, ex.FALSE))
     ]
-
-
-def has_short_tuples(kernel: LoopKernel) -> bool:
-    """Whether it writes densely with a last axis too short for a vector, such as RGB pixels."""
-    if len(kernel.rows) < 2 or kernel.target.guard is not ex.TRUE:
-        return False
-    (axis, member), offset = kernel.rows[-2:], kernel.target.at[0]
-    strides = sizes.stride_along(offset, axis), sizes.stride_along(offset, member)
-    is_short = isinstance(member.extent, int) and 1 < member.extent < FEWEST_LANES
-    return is_short and strides == (member.extent, 1) and sizes.high(axis.extent) >= FEWEST_LANES
-
-
-def _emit_tuples(frame: Frame, kernel: LoopKernel) -> None:
-    """Each member of the tuples is a vector along the axis before it. They are stored in turns."""
-    function, (*outer, axis, member) = frame.function, kernel.rows
-    count, lanes = sizes.high(member.extent), frame.lanes
-
-    def emit_vector(vector: Renderer, first: Value) -> None:
-        scopes = [vector.at([(member, i)]) for i in range(count)]
-        for one in scopes:
-            prefetch_streams(one, kernel.reads())
-        members = [one.vector(kernel.value) for one in scopes]
-        pairs = (members[0], members[1]), (members[-1], members[-1])
-        front, back = [function.shuffle(left, right, range(2 * lanes)) for left, right in pairs]
-        start = scope.at([(axis, first), (member, 0)]).size(kernel.target.at[0])
-        for done in range(0, count * lanes, lanes):
-            picks = [divmod(done + lane, count) for lane in range(lanes)]
-            values = function.shuffle(front, back, [i * lanes + lane for lane, i in picks])
-            if (mask := vector.tail) is not None:
-                mask = function.shuffle(mask, mask, [lane for lane, _ in picks])
-            address = scope.address(kernel.target, start + done)
-            memory.write(function, kernel.output.dtype, address, values, mask)
-
-    with frame.tasks_over(outer, sizes.ceil_divide(axis.extent, _SPAN)) as (scope, [number]):
-        scope.hoist(kernel.value)
-        span = frame.span(number, _SPAN, axis)
-        for_each_vector(scope, axis, lanes, emit_vector, span, streams=True)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from lockstep.compiler.codegen.cpu.frame import Frame
-from lockstep.compiler.codegen.cpu.maps import has_short_tuples
 from lockstep.compiler.codegen.cpu.pieces import joined_pieces_of, merged_pieces_of
 from lockstep.compiler.codegen.cpu.transposing import crossing_axis
+from lockstep.compiler.codegen.cpu.tuples import has_short_tuples
 from lockstep.compiler.codegen.llvm.folds import loop_nest
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.sizes import Index
