@@ -55,6 +55,16 @@ def _scatters():
     yield single(
         "ScatterElements", uniform(50000), padded, uniform(200000), reduction="add", about="padded"
     )
+    for slots, count, columns in ((50000, 200000, 3), (10000, 50000, 16)):
+        x, new = uniform(slots, columns), uniform(count, columns)
+        own = integers(count, columns, below=slots * 5 // 4).mapped(lambda x, n=slots: x * (x < n))
+        kinds = {"padded rows": own.mapped(lambda x: x[:, :1] + 0 * x), "padded elements": own}
+        for about, at in kinds.items():
+            yield single("ScatterElements", x, at, new, reduction="add", about=about)
+    segments = integers(1000000, below=60000).mapped(np.sort)
+    yield single(
+        "ScatterElements", uniform(60000), segments, values, reduction="add", about="sorted"
+    )
     tokens = integers(64, 400, below=3000)
     yield single(
         "ScatterElements", normal(64, 30000), tokens, normal(64, 400), axis=1, reduction="add"

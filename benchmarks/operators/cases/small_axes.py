@@ -80,6 +80,7 @@ def _others():
     pixels = normal(1, 224, 224, 3).freeing(0, 1, 2)
     yield single("Pad", pixels, [0, 3, 3, 0, 0, 3, 3, 0], mode="reflect")
     yield single("Transpose", pixels, perm=[1, 2, 0, 3])
+    yield single("Transpose", normal(1, 224, 224, 4).freeing(0, 1, 2), perm=[0, 3, 1, 2])
     regions = boxes(100, side=40, smallest=1, largest=39), filled(100, value=0)
     for channels in (3, 8):
         x = image(1, channels, 40, 40)

@@ -21,17 +21,14 @@ from lockstep.compiler.codegen.cuda.scattering.counting_sort import (
     number_in,
     table_entries,
 )
+from lockstep.compiler.codegen.cuda.scattering.positions import Positions
 from lockstep.compiler.codegen.cuda.spreading import load_ahead
 from lockstep.compiler.codegen.llvm.builder import I32, I64, Value
-from lockstep.compiler.codegen.llvm.folds import at_position
-from lockstep.compiler.codegen.llvm.memory import read
 from lockstep.compiler.codegen.llvm.renderer import Renderer
-from lockstep.compiler.ir import expressions as ex
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr
 from lockstep.compiler.ir.sizes import Size
-from lockstep.compiler.ir.traversal import loads_in
-from lockstep.compiler.schedule.kernels import Axes, flat_position, volume
+from lockstep.compiler.schedule.kernels import Axes, volume
 from lockstep.program.target import CudaTarget
 
 # Two blocks share a multiprocessor, and fill each other's waits.
@@ -167,11 +164,20 @@ class Updates:
     def roots(self) -> list[Expr]:
         return [self.target] if self.value is None else [self.target, self.value]
 
+    def flattened(self, positions: Positions) -> Updates:
+        return Updates(
+            is_applied=positions.flattened(self.is_applied),
+            target=positions.flattened(self.target),
+            value=None if self.value is None else positions.flattened(self.value),
+        )
+
 
 class Partition:
     def __init__(self, request: Request, layout: Layout, updates: Updates) -> None:
         self._frame = frame = Frame(request, THREADS, is_pass=True)
-        self._function, self._layout, self._updates = frame.function, layout, updates
+        self._function, self._layout = frame.function, layout
+        self._positions = Positions(layout.axes)
+        self._updates = updates.flattened(self._positions)
         self._dealing = layout.dealing(frame)
         frame.function.allow_registers(REGISTERS)
 
@@ -214,9 +220,7 @@ class Partition:
         first, last = chunk % slabs * slab + before, slab - before - 1
         places = self._frame.places_by_warp(layout.chunk)
         positions = [first + function.minimum(place, last) for place in places]
-        points = [at_position(scope, layout.axes, position) for position in positions]
-        for point, position in zip(points, positions, strict=True):
-            self._load_at(point, position)
+        points = [self._positions.point_at(scope, position) for position in positions]
         load_ahead(points, *self._updates.roots)
         targets = [function.low_word(point.value(self._updates.target)) for point in points]
         exist = [place <= last for place in places]
@@ -235,15 +239,6 @@ class Partition:
                 for variable, value in zip(variables, values, strict=True):
                     variable.set(value)
         return [(bucket.get(), number.get()) for bucket, number in dealt]
-
-    def _load_at(self, point: Renderer, position: Value) -> None:
-        """What lies in the order of the updates needs none of their indices."""
-        function, axes = self._function, self._layout.axes
-        flat = flat_position(axes)
-        for load in loads_in(*self._updates.roots):
-            if load.at[0] == flat and load.guard is ex.TRUE:
-                address = point.address(load, function.convert("zext", position, I64))
-                point.define(load, read(function, load.tensor.dtype, address, 1, None))
 
     def _item(
         self, point: Renderer, position: Value, exists: Value, dealt: tuple[Value, Value]

@@ -12,13 +12,12 @@ from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cuda.frame import CHOICE_BYTES, Frame
 from lockstep.compiler.codegen.cuda.geometry import WARP, none_is_positive
 from lockstep.compiler.codegen.cuda.request import Request
+from lockstep.compiler.codegen.cuda.scattering.positions import Positions
 from lockstep.compiler.codegen.cuda.scattering.targets import in_memory_order
 from lockstep.compiler.codegen.llvm.builder import I32, Value
-from lockstep.compiler.codegen.llvm.folds import at_position
-from lockstep.compiler.codegen.llvm.renderer import Renderer
 from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.expressions import Expr
-from lockstep.compiler.ir.sizes import Size
+from lockstep.compiler.ir.sizes import Leaf, Size
 from lockstep.compiler.ir.traversal import loads_in, replace, substitute
 from lockstep.compiler.schedule.kernels import ScatterKernel, map_expressions, volume
 
@@ -62,8 +61,8 @@ class SharedIndices:
         frame, kernel = Frame(request, WARP, is_pass=True), self._original
         function, size = frame.function, frame.scope.size
         last = size(volume(kernel.axes) - 1)
-        point = self._point_at(frame, last - frame.thread * last // WARP)
-        is_own = frame.ballot(self._differs(point)).differs_from(0) | size(is_tested).equals(0)
+        differs = self._differs(frame, last - frame.thread * last // WARP)
+        is_own = frame.ballot(differs).differs_from(0) | size(is_tested).equals(0)
         with function.when(frame.thread.equals(0)):
             method = function.convert("trunc", function.select(is_own, OWN, SHARED), I32)
             function.store(method, frame.scratch)
@@ -77,19 +76,19 @@ class SharedIndices:
         with frame.pieces(pieces) as piece:
             places = [piece * span + frame.thread + x for x in range(0, span, frame.threads)]
             last = frame.scope.size(count - 1)
-            points = [self._point_at(frame, function.minimum(x, last)) for x in places]
-            with function.when(functools.reduce(operator.or_, map(self._differs, points))):
+            tests = [self._differs(frame, function.minimum(x, last)) for x in places]
+            with function.when(functools.reduce(operator.or_, tests)):
                 function.store(function.constant(I32, OWN), frame.scratch + -CHOICE_BYTES)
         return frame.built(pieces * is_tested)
 
-    def _point_at(self, frame: Frame, position: Value) -> Renderer:
-        kernel = self._original
-        return at_position(
-            frame.scope,
-            in_memory_order(kernel, kernel.rows, kernel.steps),
-            frame.function.low_word(position),
+    def _differs(self, frame: Frame, position: Value) -> Value:
+        """Whether an index at this position differs from that of the first row."""
+        kernel, last = self._original, self._original.rows[-1]
+        positions = Positions(in_memory_order(kernel, kernel.rows, kernel.steps))
+        point = positions.point_at(frame.scope, frame.function.low_word(position))
+        to_the_first: dict[Leaf, Size] = {last: 0, positions.index: positions.index - last}
+        tests = (
+            point.value(load).differs_from(point.value(substitute(load, to_the_first)))
+            for load in map(positions.flattened, self._firsts)
         )
-
-    def _differs(self, point: Renderer) -> Value:
-        tests = (point.value(x).differs_from(point.value(y)) for x, y in self._firsts.items())
         return functools.reduce(operator.or_, tests)

@@ -136,7 +136,7 @@ class _Combination:
 
     def _sort_and_combine(self, group: Group, batch: Batch) -> None:
         function, frame = self._function, group.frame
-        tile = Tile(frame, group.columns, function.offset(self._table, I64, BATCH))
+        tile = Tile(group, function.offset(self._table, I64, BATCH))
         runs = Runs(frame, self._table, count=BATCH, digits=_DIGITS)
         exist = [place < batch.count for place in batch.places]
         runs.sort(batch.entries, exist, highest=self._highest, tile=tile.height)
@@ -152,8 +152,8 @@ class _SortedTile:
     def combine(self, first: Value, count: Value) -> None:
         """That from this rank on. A run that goes on in the next continues from the output."""
         frame, function, order, tile = self._frame, self._function, self._runs, self._tile
-        ranks = [function.minimum(first + line, count - 1) for line in tile.gathered]
-        updates = [self._group.update_at(order.entry_at(x), tile.gathered_column) for x in ranks]
+        ranks = [function.minimum(first + line, count - 1) for line in tile.lines]
+        updates = [self._group.own_update(order.entry_at(rank)) for rank in ranks]
         lowest, stop = order.before(first), order.before(first + tile.height)
         runs = [self._run(lowest + line, stop) for line in tile.lines]
         tile.store(updates)

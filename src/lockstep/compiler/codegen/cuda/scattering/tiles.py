@@ -9,6 +9,7 @@ from lockstep.compiler.codegen.cuda.geometry import exceeds, power_of_two_above
 from lockstep.compiler.codegen.cuda.scattering.buckets import BATCH
 from lockstep.compiler.codegen.cuda.scattering.counting_sort import number_in
 from lockstep.compiler.codegen.cuda.scattering.partitioning import Dealing
+from lockstep.compiler.codegen.cuda.scattering.positions import Positions
 from lockstep.compiler.codegen.cuda.scattering.targets import in_memory_order
 from lockstep.compiler.codegen.llvm.builder import I32, I64, Value, type_of
 from lockstep.compiler.codegen.llvm.folds import at_position
@@ -91,14 +92,15 @@ class Group:
             _MOST_STRIPS * self.columns.width
         )
         self.own_strip = self.columns.own_strip(frame)
+        self._positions = Positions(in_memory_order(kernel, kernel.owners, kernel.steps))
+        self._value = self._positions.flattened(kernel.value)
         # Only updates that apply have an entry, so their guard need not be tested again.
         self.place = ex.Load(kernel.output, kernel.target.at, ex.TRUE)
 
     def _point_of(self, entry: Value) -> Renderer:
         """It knows its slot, which then need not be loaded and checked again."""
         function, kernel = self.frame.function, self.kernel
-        axes = in_memory_order(kernel, kernel.owners, kernel.steps)
-        point = at_position(self.frame.scope, axes, function.low_word(entry))
+        point = self._positions.point_at(self.frame.scope, function.low_word(entry))
         target = self._dealing.target(self._bucket, number_in(function, entry))
         slot = function.convert("zext", target, I64) - point.size(first_target(kernel))
         point.define(kernel.slot, slot)
@@ -122,11 +124,7 @@ class Group:
         ]
 
     def own_update(self, entry: Value) -> Value:
-        return self.joined([row.scope.vector(self.kernel.value) for row in self.own_rows(entry)])
-
-    def update_at(self, entry: Value, column: Value) -> Value:
-        row = self._row_at(self._point_of(entry), column, self.columns.lanes)
-        return row.scope.vector(self.kernel.value)
+        return self.joined([row.scope.vector(self._value) for row in self.own_rows(entry)])
 
     def joined(self, parts: list[Value]) -> Value:
         """A strip, from a value for each of its rows."""
@@ -142,34 +140,22 @@ class Group:
 
 
 class Tile:
-    """It has `height` lines of each strip. A thread combines a strip of the runs at its `lines`.
+    """It has `height` lines of each strip. A thread gathers its own `lines`."""
 
-    It gathers a vector or a single column of its `gathered` lines, so that a warp's loads coalesce.
-    """
-
-    def __init__(self, frame: Frame, columns: Columns, address: Value) -> None:
-        self._function, self._address = frame.function, address
-        thread, bits = self._function.low_word(frame.thread), columns.strip_bits_in(frame)
+    def __init__(self, group: Group, address: Value) -> None:
+        frame, columns = group.frame, group.columns
+        self._group, self._function, self._address = group, frame.function, address
         self.type = type_of(columns.dtype).times(columns.width)
-        cells, parts = (
-            min(BATCH, _UNPADDED_BYTES // columns.strip_bytes),
-            columns.width // columns.lanes,
-        )
+        cells = min(BATCH, _UNPADDED_BYTES // columns.strip_bytes)
+        thread, bits = self._function.low_word(frame.thread), columns.strip_bits_in(frame)
         self.height = self._function.constant(I32, cells) >> bits
         self.lines = [thread + first >> bits for first in range(0, cells, frame.threads)]
-        self.gathered = [
-            (thread + first) // parts >> bits for first in range(0, cells * parts, frame.threads)
-        ]
-        self.gathered_column = (thread - (self.gathered[0] << bits) * parts) * columns.lanes
 
     def cell(self, strip: Value, line: Value | int) -> Value:
         number = strip * (self.height + _PADDING) + line
         return self._function.offset(self._address, self.type, number * self.type.lanes)
 
     def store(self, updates: list[Value]) -> None:
-        strip, place = (
-            self.gathered_column // self.type.lanes,
-            self.gathered_column % self.type.lanes,
-        )
-        for line, update in zip(self.gathered, updates, strict=True):
-            self._function.store(update, self.cell(strip, line), place, aligned=update.type.lanes)
+        for line, update in zip(self.lines, updates, strict=True):
+            cell = self.cell(self._group.own_strip, line)
+            self._function.store(update, cell, aligned=self.type.lanes)
