@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.compiling import compile_for, gpu_target, kinds
 from support.engines import assert_equal, open_model, run, skip_unless_present
 from support.models import integers, parse, random
 
@@ -279,6 +280,7 @@ def test_more_elements_than_a_gpu_keeps_in_shared_memory_apply_in_order(device):
     size, count = 3_400_001, 870_000
     at = integers(size, 3, count, 1)
     at[:, -1], at[:, ::500] = size - 1, size - 2
+    at[-1, 100_000:130_000:2], at[-1, 200_000:230_000:2] = 7, size - 3
     scatter_along_the_middle(device, random(3, size, 1), at, random(3, count, 1))
 
 
@@ -318,3 +320,11 @@ def test_the_base_of_a_scatter_spans_many_tasks(device):
     for x in (random(3), random(150_001)):
         expected = [scattered_in_order(base, at, new, "none") for base in (x, np.zeros_like(x))]
         assert_equal(runner.run({"x": x, "at": at, "new": new}), expected)
+
+
+@pytest.mark.parametrize("capability", [61, 75, 80, 89, 120])
+def test_a_large_scatter_compiles_for_each_generation_of_cards(capability):
+    graph = """(float[60000, 6] x, int64[70000, 6] at, float[70000, 6] new) => (float y) {
+        y = ScatterElements<reduction = "add">(x, at, new)
+    }"""
+    assert "scatter" in kinds(compile_for(parse(graph), gpu_target(capability)))

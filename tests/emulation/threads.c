@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <ucontext.h>
 
-enum { WARP = 32, MOST_THREADS = 1024, WHOLE_BLOCK = MOST_THREADS / WARP, BARRIERS = 16, STACK_BYTES = 1 << 17 };
+enum { WARP = 32, MOST_THREADS = 1024, WHOLE_BLOCK = MOST_THREADS / WARP, STACK_BYTES = 1 << 17 };
 
 static void (*kernel)(void *);
 static void *arguments;
@@ -15,7 +15,7 @@ static int thread, threads, block, blocks, running, created;
 static long progress;
 static jmp_buf scheduler, places[MOST_THREADS];
 static char stacks[MOST_THREADS][STACK_BYTES], has_ended[MOST_THREADS];
-static int arrived[WHOLE_BLOCK + BARRIERS], rounds[WHOLE_BLOCK + BARRIERS], offered[MOST_THREADS];
+static int arrived[WHOLE_BLOCK + 1], rounds[WHOLE_BLOCK + 1], offered[MOST_THREADS];
 
 static void fail(const char *problem) {
     fprintf(stderr, "Thread %d of block %d: %s\n", thread, block, problem);
@@ -43,7 +43,7 @@ int emulated_nctaid(void) { return blocks; }
 float emulated_ex2(float x) { return exp2f(x); }
 float emulated_rcp(float x) { return 1 / x; }
 void emulated_barrier(int number) { meet(WHOLE_BLOCK, threads); }
-void emulated_barrier_named(int number, int members) { meet(WHOLE_BLOCK + number, members); }
+void emulated_barrier_anywhere(int number) { meet(WHOLE_BLOCK, threads); }
 void emulated_bar(int members) { meet(thread / WARP, WARP); }
 
 int emulated_barrier_popc(int number, int holds) {

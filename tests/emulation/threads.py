@@ -81,7 +81,7 @@ _FOR_THE_HOST = {
     r"llvm\.nvvm\.mma\.m8n8k4\.row\.col\.f64": "emulated_double_mma",
     r"llvm\.nvvm\.mma\.m16n8k4\.row\.col\.f64": "emulated_double_mma_wide",
     r"llvm\.nvvm\.barrier\.cta\.red\.popc[\w.]+": "emulated_barrier_popc",
-    r"llvm\.nvvm\.barrier\.cta\.sync\.aligned\.count": "emulated_barrier_named",
+    r"llvm\.nvvm\.barrier\.cta\.sync\.all": "emulated_barrier_anywhere",
     r"llvm\.nvvm\.read\.ptx\.sreg\.(\w+)\.x": r"emulated_\1",
     r"llvm\.nvvm\.(\w+)[\w.]+": r"emulated_\1",
     r"call (\{.*\}) asm sideeffect .ld\.global.*\((ptr %\w+)\)": r"load \1, \2",

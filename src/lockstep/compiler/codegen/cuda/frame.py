@@ -40,7 +40,7 @@ class Frame:
         self._module = llvm.Module()
         self._shared: dict[str, tuple[Type, int]] = {}
         self._planned: list[Size] = []
-        self._barrier = 0
+        self._barrier = "llvm.nvvm.barrier.cta.sync.aligned.all"
         types = [POINTER] * len(template.buffers) + [I64] * len(template.sizes) + [POINTER, I64]
         types += [I64] * is_pass
         self.function = self._module.function(PLACEHOLDER, llvm.VOID, types, gpu_threads=threads)
@@ -207,26 +207,19 @@ class Frame:
         address = self.exchange(self.function.convert("ptrtoint", array, I64), 1)
         return self.function.convert("inttoptr", address, array.type)
 
-    def by_scheduler(self) -> Frame:
-        """Its threads are numbered anew, so that the warps of each scheduler follow each other."""
-        warp, renumbered = self.thread // WARP, copy.copy(self)
-        warp = warp % _SCHEDULERS * (self.threads // WARP // _SCHEDULERS) + warp // _SCHEDULERS
-        renumbered.thread = warp * WARP + self.thread % WARP
-        return renumbered
+    def specialized(self, threads: int) -> Frame:
+        """For warps that take different branches, and meet at as many barriers in each.
 
-    def with_barrier(self, barrier: int, count: int) -> Frame:
-        """For so many threads, which meet at a named barrier, also from different places."""
-        part = copy.copy(self)
-        part.threads, part._barrier = count, barrier
-        return part
+        The warps of each scheduler follow each other in its numbering. Sums take so many `threads`.
+        """
+        warp, frame = self.thread // WARP, copy.copy(self)
+        warp = warp % _SCHEDULERS * (self.threads // WARP // _SCHEDULERS) + warp // _SCHEDULERS
+        frame.thread, frame.threads = warp * WARP + self.thread % WARP, threads
+        frame._barrier = "llvm.nvvm.barrier.cta.sync.all"
+        return frame
 
     def barrier(self) -> None:
-        name = "llvm.nvvm.barrier.cta.sync"
-        number, threads = (llvm.constant(I32, x) for x in (self._barrier, self.threads))
-        if self._barrier:
-            self.function.call(llvm.VOID, f"{name}.aligned.count", number, threads)
-        else:
-            self.function.call(llvm.VOID, f"{name}.aligned.all", number)
+        self.function.call(llvm.VOID, self._barrier, llvm.constant(I32, 0))
 
     def warp_barrier(self) -> None:
         self.function.call(llvm.VOID, "llvm.nvvm.bar.warp.sync", llvm.constant(I32, -1))

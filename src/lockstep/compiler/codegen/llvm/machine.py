@@ -16,7 +16,7 @@ from lockstep.program.target import CpuTarget
 # newer cards. From Hopper on, kernels start early, which needs PTX 7.8.
 _PTX_VERSIONS = dict.fromkeys((50, 52, 53, 60, 61, 62, 70, 72), 63) | {75: 65, 90: 78}
 # Only a kernel that needs Ampere's or Ada's own instructions asks for that newer driver.
-_VERSIONS_BY_INSTRUCTION = {"row.col.f64": {80: 70}, "e4m3": {89: 81}}
+_VERSIONS_BY_INSTRUCTION = {"row.col.f64": {80: 70}, "redux": {80: 70}, "e4m3": {89: 81}}
 _LOCK = threading.Lock()
 # A store of 8 or 16 bits from a register of 32 (`%r`) or 64 (`%rd`).
 _NARROW_STORE = re.compile(r"(\bst\.\S*[bus](?:8|16)\s+\[[^]]*\]), (%rd?\d+);")
