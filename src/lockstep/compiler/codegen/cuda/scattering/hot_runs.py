@@ -5,6 +5,9 @@ Dealt as one run, they would leave one block with all their updates. So they are
 
 from __future__ import annotations
 
+import functools
+import operator
+
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cuda.frame import Frame
 from lockstep.compiler.codegen.cuda.request import Request
@@ -24,8 +27,8 @@ from lockstep.compiler.ir.sizes import Size
 from lockstep.compiler.schedule.kernels import volume
 
 _THREADS, _SAMPLES, _CELLS, _PRIME = 1024, 2048, 8192, 8191
-# A cell rarely gets so many samples by chance.
-_FEWEST_IN_A_HOT_RUN = 6
+# A cell rarely gets more samples by chance. Many hot runs keep many blocks busy as they are.
+_HOT, _MANY_RUNS, _HOT_AMONG_MANY = 5, 48, 48
 # Its multiples spread evenly over 32 bits, and keep in step with no row's length.
 _GOLDEN_RATIO = 0x9E3779B9
 
@@ -45,9 +48,11 @@ def sample_runs(request: Request, layout: Layout, updates: Updates, chosen: Size
         function.store(zero, frame.scratch)
     are_applied = [point.value(updates.is_applied) for point in points]
     counts = _count(frame, [target >> dealing.run_bits for target in targets], are_applied)
+    # Only one thread for each run sees a certain count.
+    found = functools.reduce(operator.or_, (count.equals(_HOT) for count in counts))
+    least = function.select(frame.count_threads(found) > _MANY_RUNS, zero + _HOT_AMONG_MANY, _HOT)
     for target, count in zip(targets, counts, strict=True):
-        # Only one thread for each run sees this count.
-        with function.when(count.equals(_FEWEST_IN_A_HOT_RUN - 1)):
+        with function.when(count.equals(least)):
             atomic(function, "or", frame.scratch, dealing.flag_of_the_lap(target))
     return [frame.built(chosen, scratch=HEADER_BYTES)]
 

@@ -174,7 +174,7 @@ class _Application:
         self._totals = frame.held(frame.shared(FLOAT, self._room))
         assert kernel.operation is not None
         self._rounds = rounds.Rounds(
-            frame, kernel.operation, self._totals, count=BATCH, cells=cells
+            frame, kernel.operation, self._totals, count=BATCH, cells=cells, targets=self._numbers
         )
 
     def build(self, chosen: Size) -> Built:

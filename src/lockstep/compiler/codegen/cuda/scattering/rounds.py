@@ -21,8 +21,10 @@ from lockstep.compiler.codegen.llvm.builder import FLOAT, I1, I32, Value, Variab
 from lockstep.compiler.codegen.llvm.memory import atomic
 from lockstep.dtypes import DType
 
-# After a few rounds, the rest are left to a `Crowd` if at this pace that is faster.
-_FEW_ROUNDS, _MOST_ROUNDS, _ROUNDS_OF_PAIRS, _ROUNDS_OF_A_SORT = 2, 24, 3, 12
+# The rest are left to a `Crowd` once that is faster at the rounds' pace.
+_MOST_ROUNDS, _ROUNDS_OF_PAIRS, _ROUNDS_OF_A_SORT = 24, 3, 12
+# With so many entries for each target, the rounds are not even tried.
+_DENSE = 2
 _CELL_BYTES = 4
 
 
@@ -53,12 +55,12 @@ def shared_bytes(cells: int) -> int:
 class Rounds:
     """Takes `count` entries at once for the `totals` in shared memory, and bids in so many `cells`.
 
-    Both are powers of two. The entries are at their `places_by_warp`. Targets share the cells by
-    their remainder.
+    Both are powers of two. The entries are at their `places_by_warp`. They spread over so many
+    `targets`, which share the cells by their remainder.
     """
 
     def __init__(
-        self, frame: Frame, operation: str, totals: Value, *, count: int, cells: int
+        self, frame: Frame, operation: str, totals: Value, *, count: int, cells: int, targets: Value
     ) -> None:
         assert cells * _CELL_BYTES >= count * ENTRY_BYTES
         function = frame.function
@@ -74,7 +76,7 @@ class Rounds:
         bins = cells * _CELL_BYTES // ENTRY_BYTES // table_entries(frame.threads, 1)
         self._crowd = Crowd(frame, operation, totals, self.table, bins=bins)
         # After a dense batch, the next goes without rounds, whose bids would queue up.
-        self._was_dense = function.variable(function.constant(I1, 0))
+        self._was_dense = function.variable(_DENSE * targets <= count)
 
     def apply(self, entries: list[Entry]) -> None:
         """A barrier passes before it reads a total, and another after it has written the last."""
@@ -105,7 +107,7 @@ class Rounds:
         """Returns whether any still wait."""
         frame, function, turn, first = self._frame, self._function, self._turn, self._turn.get()
         is_busy = function.variable(function.constant(I1, 1))
-        waiting = function.variable(function.constant(I32, 0))
+        waiting = function.variable(function.constant(I32, frame.threads))
         with function.forever() as done:
             self._round(bidders, is_busy.get())
             turn.set(turn.get() + 1)
@@ -119,8 +121,8 @@ class Rounds:
                 are_few, function.constant(I32, _ROUNDS_OF_PAIRS), _ROUNDS_OF_A_SORT
             )
             is_crowded = waiting.get() > cost * (earlier - waiting.get() + 1)
-            last = function.select(is_crowded, first + _FEW_ROUNDS, first + _MOST_ROUNDS)
-            function.leave_if(waiting.get().equals(0) | (turn.get() >= last), done)
+            is_last = turn.get() >= first + _MOST_ROUNDS
+            function.leave_if(waiting.get().equals(0) | is_crowded | is_last, done)
         return waiting.get() > 0
 
     def _clear(self) -> None:

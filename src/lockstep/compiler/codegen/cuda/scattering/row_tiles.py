@@ -78,7 +78,14 @@ class _Tiles:
     def build(self, chosen: Size) -> Built:
         frame, kernel = self._frame, self._kernel
         assert kernel.operation is not None
-        rounds = Rounds(frame, kernel.operation, self._totals, count=_CHUNK, cells=_CELLS)
+        rounds = Rounds(
+            frame,
+            kernel.operation,
+            self._totals,
+            count=_CHUNK,
+            cells=_CELLS,
+            targets=frame.word(self._height * kernel.slots.extent),
+        )
         tiles = sizes.ceil_divide(volume(kernel.rows), self._height)
         with frame.pieces(frame.planned(tiles)) as tile:
             top = tile * frame.scope.size(self._height)

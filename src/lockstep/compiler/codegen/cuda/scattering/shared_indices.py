@@ -10,7 +10,7 @@ import operator
 
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cuda.frame import CHOICE_BYTES, Frame
-from lockstep.compiler.codegen.cuda.geometry import WARP, none_is_positive
+from lockstep.compiler.codegen.cuda.geometry import none_is_positive
 from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.cuda.scattering.positions import Positions
 from lockstep.compiler.codegen.cuda.scattering.targets import in_memory_order
@@ -57,12 +57,12 @@ class SharedIndices:
         return none_is_positive(_FEWEST_UPDATES - updates, 2 - rows, against)
 
     def sample(self, request: Request, chosen: Size, is_tested: Size) -> Built:
-        """A warp makes the first choice, which spares most other indices the test."""
-        frame, kernel = Frame(request, WARP, is_pass=True), self._original
+        """A block makes the first choice, which spares most other indices the test."""
+        frame, kernel = Frame(request, is_pass=True), self._original
         function, size = frame.function, frame.scope.size
         last = size(volume(kernel.axes) - 1)
-        differs = self._differs(frame, last - frame.thread * last // WARP)
-        is_own = frame.ballot(differs).differs_from(0) | size(is_tested).equals(0)
+        differs = self._differs(frame, last - frame.thread * last // frame.threads)
+        is_own = (frame.count_threads(differs) > 0) | size(is_tested).equals(0)
         with function.when(frame.thread.equals(0)):
             method = function.convert("trunc", function.select(is_own, OWN, SHARED), I32)
             function.store(method, frame.scratch)

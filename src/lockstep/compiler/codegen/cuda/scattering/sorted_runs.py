@@ -54,7 +54,8 @@ from lockstep.compiler.schedule.kernels import ScatterKernel, volume
 _CHUNK, _SHARED_CHUNK = 4096, 2048
 # Targets that share sectors are dealt in runs.
 _RUN_BITS, _MOST_COLUMNS_IN_RUNS = 4, 7
-_DIGITS = 256
+# A sort by more digits takes fewer passes, where blocks have so much shared memory for it.
+_DIGITS, _MOST_DIGITS, _BYTES_FOR_MOST_DIGITS = 256, 512, 80 << 10
 
 
 def build_sorted_runs(request: Request, kernel: ScatterKernel, chosen: Size) -> list[Built]:
@@ -102,9 +103,11 @@ class _Combination:
         self._frame = frame = Frame(request, THREADS, is_pass=True)
         self._function, self._kernel, self._layout = frame.function, kernel, layout
         frame.function.allow_registers(REGISTERS)
+        has_room = request.target.shared_memory >= BLOCKS_AT_ONCE * _BYTES_FOR_MOST_DIGITS
+        self._digits = _MOST_DIGITS if has_room else _DIGITS
         # The sort's table then has a batch of entries and a tile.
         entries = max(
-            table_entries(THREADS, _DIGITS),
+            table_entries(THREADS, self._digits),
             BATCH + TILE_BYTES // ENTRY_BYTES,
             MOST_TABLE_BYTES // ENTRY_BYTES,
         )
@@ -137,7 +140,7 @@ class _Combination:
     def _sort_and_combine(self, group: Group, batch: Batch) -> None:
         function, frame = self._function, group.frame
         tile = Tile(group, function.offset(self._table, I64, BATCH))
-        runs = Runs(frame, self._table, count=BATCH, digits=_DIGITS)
+        runs = Runs(frame, self._table, count=BATCH, digits=self._digits)
         exist = [place < batch.count for place in batch.places]
         runs.sort(batch.entries, exist, highest=self._highest, tile=tile.height)
         with function.loop(0, batch.count, tile.height) as first:
