@@ -126,10 +126,8 @@ class Frame:
 
     def planned(self, size: Size) -> Size:
         """The same size, which the plan then computes. As an argument it takes no register."""
-        if not isinstance(size, int) and size not in (
-            *self._request.template.sizes,
-            *self._planned,
-        ):
+        arguments = *self._request.template.sizes, *self._planned
+        if not isinstance(size, int) and size not in arguments:
             self._planned.append(size)
             self.scope.define(size, self.function.add_argument(I64))
         return size
@@ -210,7 +208,8 @@ class Frame:
     def specialized(self, threads: int) -> Frame:
         """For warps that take different branches, and meet at as many barriers in each.
 
-        The warps of each scheduler follow each other in its numbering. Sums take so many `threads`.
+        The warps of each scheduler follow each other in its numbering. Its sums are over the first
+        so many `threads`.
         """
         warp, frame = self.thread // WARP, copy.copy(self)
         warp = warp % _SCHEDULERS * (self.threads // WARP // _SCHEDULERS) + warp // _SCHEDULERS

@@ -19,7 +19,7 @@ from lockstep.compiler.schedule.kernels import ScatterKernel
 
 # The entries of a whole tile fit, so each pass makes progress.
 _MOST_PUT_ASIDE = MOST_LINES
-_CANDIDATES, _LEAST_SHARE = 3, 2 / 3
+_CANDIDATES, _PROPOSERS_APART, _LEAST_SHARE = 3, 2 * WARP + 1, 2 / 3
 # The shared memory that it takes beside its table, and the most that it takes in that.
 HOT_BYTES = 2 * WARP * I32.bits // 8
 MOST_TABLE_BYTES = _MOST_PUT_ASIDE * ENTRY_BYTES + MOST_TILE_BYTES
@@ -84,8 +84,9 @@ class HotTarget:
             is_hit = number_in(function, entry).equals(self._hot_number())
             hits = frame.count_threads(is_hit & (batch.places[0] < batch.count))
             is_found.set(hits * round(each / _LEAST_SHARE) > batch.count)
-            proposer.set(proposer.get() + 2 * WARP + 1)
-            function.leave_if(is_found.get() | (proposer.get() > _CANDIDATES * 2 * WARP), done)
+            proposer.set(proposer.get() + _PROPOSERS_APART)
+            has_tried_all = proposer.get() >= _CANDIDATES * _PROPOSERS_APART
+            function.leave_if(is_found.get() | has_tried_all, done)
 
     def _hot_number(self) -> Value:
         return number_in(self._function, self._function.load(I64, self._candidate))
@@ -110,26 +111,33 @@ class HotTarget:
             entries, left = [entry.get() for entry in ahead], window.length - start.get()
             updates = list(map(self._elements.own_update, entries))
             following = window.entries_at(start.get() + tile.height, tile.lines, tile.stretch)
-            lines = [
-                (x < left, number_in(function, y).equals(hot))
-                for x, y in zip(tile.lines, entries, strict=True)
-            ]
-            others = [exists & ~is_hit & tile.own_strip.equals(0) for exists, is_hit in lines]
+            hits, others = self._classify(tile, entries, hot, left)
             places, end = self._places_aside(tile.frame, others, aside.get())
-            terms = tile.terms(updates, [exists & is_hit for exists, is_hit in lines])
+            terms = tile.terms(updates, hits)
             count = function.select(end <= _MOST_PUT_ASIDE, function.minimum(left, tile.height), 0)
             self._hand_over(tile, terms, count)
             function.leave_if(count.equals(0), done)
             for entry, is_other, place in zip(entries, others, places, strict=True):
                 with function.when(is_other):
                     function.store(entry, self._table, place)
-            for variable, value in zip(
-                (start, aside, *ahead), (start.get() + count, end, *following), strict=True
-            ):
-                variable.set(value)
+            start.set(start.get() + count)
+            aside.set(end)
+            for variable, entry in zip(ahead, following, strict=True):
+                variable.set(entry)
         with function.when(self._thread.equals(0)):
             function.store(start.get(), self._end)
             function.store(aside.get(), self._aside)
+
+    def _classify(
+        self, tile: HotTile, entries: list[Value], hot: Value, count: Value
+    ) -> tuple[list[Value], list[Value]]:
+        """Which of the first `count` lines are hot, and which this thread puts aside."""
+        hits, others = [], []
+        for line, entry in zip(tile.lines, entries, strict=True):
+            exists, is_hot = line < count, number_in(self._function, entry).equals(hot)
+            hits.append(exists & is_hot)
+            others.append(exists & ~is_hot & tile.own_strip.equals(0))
+        return hits, others
 
     def _places_aside(
         self, frame: Frame, flags: list[Value], first: Value
