@@ -284,6 +284,15 @@ def test_more_elements_than_a_gpu_keeps_in_shared_memory_apply_in_order(device):
     scatter_along_the_middle(device, random(3, size, 1), at, random(3, count, 1))
 
 
+@pytest.mark.parametrize("is_free", [False, True])
+@pytest.mark.parametrize(("rows", "count"), [(1, 4096), (7, 2049), (300, 140)])
+def test_few_updates_in_long_rows_apply_in_order(device, rows, count, is_free):
+    x, new = random(rows, 23_000, 1), random(rows, count, 1)
+    for spread in (23_000, 40, 1):
+        at = integers(2 * spread, rows, count, 1) - spread
+        scatter_along_the_middle(device, x, at, new, is_free=is_free)
+
+
 def test_few_updates_in_a_huge_table_apply_in_order(device):
     size = 18_000_000
     at = integers(size, 1, 1000, 1)[:, integers(1000, 5000)]

@@ -18,7 +18,12 @@ from lockstep.compiler.codegen.cuda.scattering.resident_buckets import (
     build_resident_buckets,
     suits_resident_buckets,
 )
-from lockstep.compiler.codegen.cuda.scattering.row_tiles import build_row_tiles, suits_row_tiles
+from lockstep.compiler.codegen.cuda.scattering.row_tiles import (
+    build_row_tiles,
+    build_sparse_rows,
+    suits_row_tiles,
+    suits_sparse_rows,
+)
 from lockstep.compiler.codegen.cuda.scattering.shared_indices import OWN, SHARED, SharedIndices
 from lockstep.compiler.codegen.cuda.scattering.sorted_runs import build_sorted_runs
 from lockstep.compiler.codegen.cuda.scattering.targets import Targets, in_memory_order
@@ -79,6 +84,7 @@ def _group(request: Request, kernel: ScatterKernel, chosen: Size) -> list[Built]
     for suits, build in (
         (suits_row_tiles(request, kernel), build_row_tiles),
         (_has_few_pairs(kernel), _compare_all_pairs),
+        (suits_sparse_rows(kernel), build_sparse_rows),
         (suits_resident_buckets(request, kernel), build_resident_buckets),
         (1, build_sorted_runs),
     ):

@@ -53,7 +53,7 @@ def shared_bytes(cells: int) -> int:
 
 
 class Rounds:
-    """Takes `count` entries at once for the `totals` in shared memory, and bids in so many `cells`.
+    """Takes `count` entries at once for some `totals` of its own, and bids in so many `cells`.
 
     Both are powers of two. The entries are at their `places_by_warp`. They spread over so many
     `targets`, which share the cells by their remainder.

@@ -1,16 +1,17 @@
 """Scatters that combine float32 updates along short rows, each with indices of its own.
 
 Only the updates of one row can collide. So a block keeps a tile of whole rows in shared memory, and
-applies their updates chunk by chunk, without a partition.
+applies their updates chunk by chunk, without a partition. Sparse ones go straight to the output.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cuda.frame import Frame
-from lockstep.compiler.codegen.cuda.geometry import exceeds, none_is_positive
+from lockstep.compiler.codegen.cuda.geometry import MOST_32_BIT_ITEMS, exceeds, none_is_positive
 from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.cuda.scattering.rounds import Entry, Rounds, shared_bytes
 from lockstep.compiler.codegen.cuda.spreading import load_ahead, number_of
@@ -28,6 +29,7 @@ _CELLS, _MOST_RESIDENT = 2 * _CHUNK, 22 << 10
 _MOST_STEPS, _MANY_ROWS, _MOST_STEPS_OF_MANY = 4096, 63, 32768
 # More crowded updates take too many rounds, and sparser ones do not repay a copy of their rows.
 _MOST_UPDATES_FOR_A_TARGET, _MOST_TARGETS_FOR_AN_UPDATE = 4, 16
+_FEWEST_TARGETS_FOR_A_SPARSE_UPDATE = 4
 
 
 def _room(request: Request) -> int:
@@ -38,9 +40,7 @@ def _room(request: Request) -> int:
 
 def suits_row_tiles(request: Request, kernel: ScatterKernel) -> Size:
     """1 or 0."""
-    if kernel.output.dtype is not DType.FLOAT32 or kernel.sharers or kernel.has_adjacent_rows:
-        return 0
-    if _offset_by_slot(kernel) is None:
+    if not _has_rows_apart(kernel) or _offset_by_slot(kernel) is None:
         return 0
     steps, slots = volume(kernel.steps), kernel.slots.extent
     are_many = exceeds(volume(kernel.rows), _MANY_ROWS)
@@ -51,6 +51,23 @@ def suits_row_tiles(request: Request, kernel: ScatterKernel) -> Size:
     )
 
 
+def suits_sparse_rows(kernel: ScatterKernel) -> Size:
+    """1 or 0."""
+    if not _has_rows_apart(kernel):
+        return 0
+    steps = volume(kernel.steps)
+    return none_is_positive(
+        steps - _MOST_STEPS,
+        _FEWEST_TARGETS_FOR_A_SPARSE_UPDATE * steps - kernel.slots.extent,
+        kernel.elements.extent - MOST_32_BIT_ITEMS,
+    )
+
+
+def _has_rows_apart(kernel: ScatterKernel) -> bool:
+    is_float32 = kernel.output.dtype is DType.FLOAT32
+    return is_float32 and not (kernel.sharers or kernel.has_adjacent_rows)
+
+
 def _offset_by_slot(kernel: ScatterKernel) -> Size | None:
     """Where a row's element lies in the output, if data gives the slot as one index."""
     slots = [x for x in kernel.target.computed if x.value is kernel.slot]
@@ -59,41 +76,56 @@ def _offset_by_slot(kernel: ScatterKernel) -> Size | None:
 
 
 def build_row_tiles(request: Request, kernel: ScatterKernel, chosen: Size) -> list[Built]:
-    return [_Tiles(request, kernel).build(chosen)]
+    fitting = _room(request) // sizes.maximum(kernel.slots.extent, 1)
+    return [_Tiles(request, kernel, fitting).build_resident(_room(request), chosen)]
+
+
+def build_sparse_rows(request: Request, kernel: ScatterKernel, chosen: Size) -> list[Built]:
+    for_each_block = sizes.ceil_divide(volume(kernel.rows), request.target.multiprocessors)
+    return [_Tiles(request, kernel, for_each_block).build_in_place(chosen)]
 
 
 class _Tiles:
-    """A tile has enough rows for a chunk. Its updates and its elements count row by row."""
+    """A tile has enough rows for a chunk, up to `most_rows`. All in it counts row by row."""
 
-    def __init__(self, request: Request, kernel: ScatterKernel) -> None:
+    def __init__(self, request: Request, kernel: ScatterKernel, most_rows: Size) -> None:
         self._frame = frame = Frame(request, _THREADS, is_pass=True)
         self._function, self._kernel = frame.function, kernel
         filling = _CHUNK // sizes.maximum(volume(kernel.steps), 1)
-        fitting = _room(request) // sizes.maximum(kernel.slots.extent, 1)
-        self._height = frame.planned(sizes.maximum(sizes.minimum(filling, fitting), 1))
+        self._height = frame.planned(sizes.maximum(sizes.minimum(filling, most_rows), 1))
+        self._count = sizes.ceil_divide(volume(kernel.rows), self._height)
         self._places = frame.places_by_warp(_CHUNK)
-        self._totals = frame.held(frame.shared(FLOAT, _room(request)))
         frame.function.allow_registers(_REGISTERS)
 
-    def build(self, chosen: Size) -> Built:
+    def build_resident(self, room: int, chosen: Size) -> Built:
         frame, kernel = self._frame, self._kernel
-        assert kernel.operation is not None
-        rounds = Rounds(
-            frame,
-            kernel.operation,
-            self._totals,
-            count=_CHUNK,
-            cells=_CELLS,
-            targets=frame.word(self._height * kernel.slots.extent),
-        )
-        tiles = sizes.ceil_divide(volume(kernel.rows), self._height)
-        with frame.pieces(frame.planned(tiles)) as tile:
+        totals = frame.held(frame.shared(FLOAT, room))
+        rounds = self._rounds(totals)
+
+        def target_of(point: Renderer) -> Value:
+            first = (number_of(point, kernel.rows) - top) * point.size(kernel.slots.extent)
+            return first + point.value(kernel.slot)
+
+        with frame.pieces(frame.planned(self._count)) as tile:
             top = tile * frame.scope.size(self._height)
-            self._load(top)
-            with self._chunks(volume(kernel.steps)) as start:
-                rounds.apply(self._entries(top, start))
-            self._store(top)
-        return frame.built(tiles * chosen)
+            self._load(totals, top)
+            self._apply(rounds, top, target_of)
+            self._store(totals, top)
+        return frame.built(self._count * chosen)
+
+    def build_in_place(self, chosen: Size) -> Built:
+        frame, kernel = self._frame, self._kernel
+        rounds = self._rounds(frame.scope.buffers[kernel.output])
+        with frame.pieces(frame.planned(self._count)) as tile:
+            top = tile * frame.scope.size(self._height)
+            self._apply(rounds, top, lambda point: point.size(kernel.target.at[0]))
+        return frame.built(self._count * chosen)
+
+    def _rounds(self, totals: Value) -> Rounds:
+        frame, operation = self._frame, self._kernel.operation
+        assert operation is not None
+        targets = frame.word(self._height * self._kernel.slots.extent)
+        return Rounds(frame, operation, totals, count=_CHUNK, cells=_CELLS, targets=targets)
 
     def _chunks(self, length: Size) -> AbstractContextManager[Value]:
         stop = self._frame.word(self._height * length)
@@ -110,25 +142,22 @@ class _Tiles:
         existing = function.low_word(function.minimum(top + row, rows - 1))
         return at_position(scope, kernel.rows, existing), place, (row < height) & (top + row < rows)
 
-    def _entries(self, top: Value, start: Value) -> list[Entry]:
-        kernel = self._kernel
-        located = [self._locate(top, start + place, volume(kernel.steps)) for place in self._places]
-        points = [at_position(row, kernel.steps, step) for row, step, _ in located]
-        load_ahead(points, kernel.slot, kernel.value)
-        return [
-            self._entry(top, point, place, exists)
-            for point, place, (*_, exists) in zip(points, self._places, located, strict=True)
-        ]
-
-    def _entry(self, top: Value, point: Renderer, place: Value, exists: Value) -> Entry:
-        function, kernel = self._function, self._kernel
-        first = (number_of(point, kernel.rows) - top) * point.size(kernel.slots.extent)
-        return Entry(
-            waits=exists & point.value(kernel.target.guard),
-            target=function.low_word(first + point.value(kernel.slot)),
-            place=place,
-            value=point.value(kernel.value),
-        )
+    def _apply(self, rounds: Rounds, top: Value, target_of: Callable[[Renderer], Value]) -> None:
+        kernel, steps = self._kernel, volume(self._kernel.steps)
+        with self._chunks(steps) as start:
+            located = [self._locate(top, start + place, steps) for place in self._places]
+            points = [at_position(row, kernel.steps, step) for row, step, _ in located]
+            load_ahead(points, kernel.slot, kernel.value)
+            entries = [
+                Entry(
+                    waits=exists & point.value(kernel.target.guard),
+                    target=self._function.low_word(target_of(point)),
+                    place=place,
+                    value=point.value(kernel.value),
+                )
+                for point, place, (*_, exists) in zip(points, self._places, located, strict=True)
+            ]
+            rounds.apply(entries)
 
     def _element(self, top: Value, position: Value) -> tuple[Value, Value]:
         """Its address in the output, and whether it exists."""
@@ -137,20 +166,20 @@ class _Tiles:
         row, slot, exists = self._locate(top, position, kernel.slots.extent)
         return row.address(kernel.target, row.at([(kernel.slots, slot)]).size(offset)), exists
 
-    def _load(self, top: Value) -> None:
+    def _load(self, totals: Value, top: Value) -> None:
         function = self._function
         with self._chunks(self._kernel.slots.extent) as start:
             elements = [self._element(top, start + place) for place in self._places]
             values = [function.load(FLOAT, address) for address, _ in elements]
             for place, (_, exists), value in zip(self._places, elements, values, strict=True):
                 with function.when(exists):
-                    function.store(value, self._totals, start + place)
+                    function.store(value, totals, start + place)
 
-    def _store(self, top: Value) -> None:
+    def _store(self, totals: Value, top: Value) -> None:
         """Each thread stores the places that it will load next, so no barrier need follow."""
         function = self._function
         with self._chunks(self._kernel.slots.extent) as start:
             for place in self._places:
                 address, exists = self._element(top, start + place)
                 with function.when(exists):
-                    function.store(function.load(FLOAT, self._totals, start + place), address)
+                    function.store(function.load(FLOAT, totals, start + place), address)
