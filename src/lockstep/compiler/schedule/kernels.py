@@ -25,6 +25,13 @@ Axes = tuple[Index, ...]
 
 
 @dataclass(frozen=True)
+class Loads:
+    """Any number of them, as one of a kernel's attributes."""
+
+    loads: tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
 class Kernel:
     """Writes `value` to the element that `place` would load, wherever its guard holds.
 
@@ -59,7 +66,7 @@ class Kernel:
         return type(self).__name__.removesuffix("Kernel").lower()
 
     def expressions(self) -> list[Expr]:
-        members = (x.loads if isinstance(x, Operand) else (x,) for x in vars(self).values())
+        members = (x.loads if isinstance(x, Operand | Loads) else (x,) for x in vars(self).values())
         return [x for member in members for x in member if isinstance(x, Expr)]
 
     def reads(self) -> list[ex.Load]:
@@ -106,6 +113,31 @@ class QuantizingKernel(LoopKernel):
     def outputs(self) -> tuple[Tensor, ...]:
         assert isinstance(self.code_place, ex.Load)
         return self.output, self.code_place.tensor
+
+
+@dataclass(frozen=True)
+class CopiesKernel(Kernel):
+    """Several copies over the same `rows`. The first has its `place` and its `value`."""
+
+    rows: Axes
+    more_places: Loads
+    more_values: Loads
+
+    @property
+    def axes(self) -> Axes:
+        return self.rows
+
+    @property
+    def copies(self) -> list[LoopKernel]:
+        places, values = (
+            (self.place, *self.more_places.loads),
+            (self.value, *self.more_values.loads),
+        )
+        return [LoopKernel(x, y, self.rows) for x, y in zip(places, values, strict=True)]
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return tuple(copy.output for copy in self.copies)
 
 
 @dataclass(frozen=True)
@@ -461,8 +493,8 @@ def map_expressions(
             changed[name] = change(value)
         elif isinstance(value, Operand) and change_operand:
             changed[name] = change_operand(value)
-        elif isinstance(value, Operand):
-            changed[name] = Operand(value.format, tuple(map(change, value.loads)))
+        elif isinstance(value, Operand | Loads):
+            changed[name] = dataclasses.replace(value, loads=tuple(map(change, value.loads)))
     return dataclasses.replace(kernel, **changed)
 
 

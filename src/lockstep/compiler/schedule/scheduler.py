@@ -21,6 +21,7 @@ from lockstep.compiler.schedule.cuda.overlap import group_kernels
 from lockstep.compiler.schedule.cuda.persistent_loops import with_persistent_loops
 from lockstep.compiler.schedule.cuda.products import kept_wide
 from lockstep.compiler.schedule.cuda.score_operands import store_score_operands
+from lockstep.compiler.schedule.cuda.sibling_copies import fuse_sibling_copies
 from lockstep.compiler.schedule.cuda.side_codes import with_side_codes
 from lockstep.compiler.schedule.cuda.single_rows import fuse_single_rows
 from lockstep.compiler.schedule.cuda.specialization import with_specialized_warps
@@ -137,7 +138,7 @@ def _segment(segment: prim.Graph, context: Context, stacked: Collection[Tensor])
     kernels = [merge_loops(split_repeats(buffers.flatten(kernel))) for kernel in kernels]
     tensors = buffers.buffer_of
     if isinstance(target, CudaTarget):
-        kernels = [with_conversions(kernel, context) for kernel in kernels]
+        kernels = fuse_sibling_copies([with_conversions(x, context) for x in kernels], ledger)
     else:
         lengths = {buffer: tensor.size for tensor, buffer in tensors.items()}
         kernels = [with_plane_rank(kernel, lengths) for kernel in kernels]

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from lockstep.compiler.ir.text import format_expression
-from lockstep.compiler.schedule.kernels import MatVecKernel, ProductKernel, loops_of
+from lockstep.compiler.schedule.kernels import CopiesKernel, MatVecKernel, ProductKernel, loops_of
 from lockstep.compiler.schedule.parameters import Instance
 from lockstep.compiler.schedule.steps import Schedule, Segment
 
@@ -54,7 +54,8 @@ def _kernel(instance: Instance) -> Iterator[str]:
         yield f"one row is {format_expression(kernel.norm)}"
     if isinstance(kernel, MatVecKernel) and kernel.gate is not None:
         yield f"one row also computes {format_expression(kernel.gate)}"
-    yield f"{format_expression(kernel.place)} = {format_expression(kernel.value)}"
+    for store in kernel.copies if isinstance(kernel, CopiesKernel) else [kernel]:
+        yield f"{format_expression(store.place)} = {format_expression(store.value)}"
 
 
 def _nodes(origins: frozenset[int], labels: Sequence[str]) -> str:

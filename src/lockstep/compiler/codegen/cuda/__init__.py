@@ -14,7 +14,7 @@ from lockstep.compiler.codegen.cuda.divisions import without_division_tests
 from lockstep.compiler.codegen.cuda.dp4a import build_dp4a
 from lockstep.compiler.codegen.cuda.elimination import build_elimination
 from lockstep.compiler.codegen.cuda.geometry import WARP, exceeds
-from lockstep.compiler.codegen.cuda.loops import build_loops, build_plain_sums
+from lockstep.compiler.codegen.cuda.loops import build_copies, build_loops, build_plain_sums
 from lockstep.compiler.codegen.cuda.matvec import build_matvec
 from lockstep.compiler.codegen.cuda.mma import build_mma
 from lockstep.compiler.codegen.cuda.persistent_loops import build_persistent
@@ -77,6 +77,8 @@ def _build(request: Request) -> list[Built]:
             return [build_persistent(request, kernel)]
         case kernels.EliminationKernel():
             return build_elimination(request, kernel)
+        case kernels.CopiesKernel():
+            return [build_copies(request, kernel)]
         case kernels.WalkKernel():
             return [build_walk(request, kernel)]
         case kernels.ScanKernel():

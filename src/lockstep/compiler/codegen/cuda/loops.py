@@ -32,6 +32,7 @@ from lockstep.compiler.ir import sizes
 from lockstep.compiler.ir.sizes import Index, Size
 from lockstep.compiler.schedule.kernels import (
     ContractionKernel,
+    CopiesKernel,
     LoopKernel,
     volume,
 )
@@ -89,6 +90,19 @@ def build_plain_sums(request: Request, kernel: ContractionKernel, chosen: Size) 
         result.store(kernel.target, result.value(kernel.value))
 
     return frame.built(thread_for_each(frame, kernel.axes, emit) * chosen, is_rare=True)
+
+
+def build_copies(request: Request, kernel: CopiesKernel) -> Built:
+    frame, axes = Frame(request), kernel.rows[-1:]
+    lane = Index("lane", min(lanes_for(request, copy, axes) for copy in kernel.copies))
+    copies = [in_vectors(copy, axes, lane) for copy in kernel.copies]
+
+    def emit(row: Renderer) -> None:
+        row = over_lanes(row, lane)
+        for copy, value in zip(copies, [row.value(x.value) for x in copies], strict=True):
+            row.store(copy.target, value)
+
+    return frame.built(thread_for_each(frame, copies[0].rows, emit))
 
 
 def _with_rows_in_vectors(request: Request, kernel: LoopKernel) -> tuple[LoopKernel, Index]:
