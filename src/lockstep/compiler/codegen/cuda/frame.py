@@ -26,6 +26,7 @@ class Frame:
 
     One that `is_pass` works on what an earlier launch of the same kernel has left in `scratch`.
     One that `waits_later` fetches its own weights, and touches nothing else before its `wait`.
+    One that `runs_alone` lets the next kernel start only as it ends.
     """
 
     def __init__(
@@ -35,6 +36,7 @@ class Frame:
         *,
         is_pass: bool = False,
         waits_later: bool = False,
+        runs_alone: bool = False,
     ) -> None:
         template, self._request, self.threads = request.template, request, threads
         self._module = llvm.Module()
@@ -54,7 +56,9 @@ class Frame:
             self._pass_over_unless_chosen()
         if request.target.overlaps_kernels and not waits_later:
             self._fetch_weights()
-            self.take_over()
+            self.wait()
+            if not runs_alone:
+                self.start_the_next()
         if request.method is not None:
             self._leave_unless_chosen(request.method)
 

@@ -174,7 +174,8 @@ class Updates:
 
 class Partition:
     def __init__(self, request: Request, layout: Layout, updates: Updates) -> None:
-        self._frame = frame = Frame(request, THREADS, is_pass=True)
+        # Where the next pass starts beside this one, some of its blocks wait for a second wave.
+        self._frame = frame = Frame(request, THREADS, is_pass=True, runs_alone=True)
         self._function, self._layout = frame.function, layout
         self._positions = Positions(layout.axes)
         self._updates = updates.flattened(self._positions)
