@@ -293,6 +293,17 @@ def test_few_updates_in_long_rows_apply_in_order(device, rows, count, is_free):
         scatter_along_the_middle(device, x, at, new, is_free=is_free)
 
 
+@pytest.mark.parametrize("is_free", [False, True])
+@pytest.mark.parametrize(("slots", "count", "reduction"), [(3, 300, "add"), (128, 37, "max")])
+def test_many_columns_of_few_slots_apply_in_order(device, slots, count, reduction, is_free):
+    x, new = random(60, slots, 70), random(59, count, 67)
+    at = integers(2 * slots, *new.shape) - slots
+    scatter_along_the_middle(device, x, at, new, reduction, is_free=is_free)
+    at[-1, -1, -1] = slots
+    with pytest.raises(InvalidArgument, match=f"index {slots} is out of range"):
+        scatter_along_the_middle(device, x, at, new, reduction, is_free=is_free)
+
+
 def test_few_updates_in_a_huge_table_apply_in_order(device):
     size = 18_000_000
     at = integers(size, 1, 1000, 1)[:, integers(1000, 5000)]

@@ -2,7 +2,8 @@
 
 A thread applies a few updates itself. Of many that replace an element, the last one is elected.
 Integers are combined by atomics where the card has them, as their order does not matter. Floats in
-short rows take turns within a block. All others are partitioned, and then take turns or are sorted.
+short rows stay with a thread, or take turns within a block. All others are partitioned, and then
+take turns or are sorted.
 """
 
 from __future__ import annotations
@@ -14,6 +15,10 @@ from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cuda.frame import Frame
 from lockstep.compiler.codegen.cuda.geometry import exceeds, none_is_positive
 from lockstep.compiler.codegen.cuda.request import Request
+from lockstep.compiler.codegen.cuda.scattering.private_rows import (
+    build_private_rows,
+    suits_private_rows,
+)
 from lockstep.compiler.codegen.cuda.scattering.resident_buckets import (
     build_resident_buckets,
     suits_resident_buckets,
@@ -50,12 +55,15 @@ def build_scatter(request: Request, kernel: ScatterKernel) -> list[Built]:
     # The parallel methods number the updates and the targets in 32 bits.
     longest = sizes.maximum(steps, kernel.slots.extent)
     numbered = longest if kernel.operation is None else longest * volume(kernel.owners)
-    is_parallel = exceeds(steps, _FEW_STEPS) * none_is_positive(
-        volume(kernel.rows) - _MANY_ROWS, numbered - MOST_SORTED
+    is_private = exceeds(steps, _FEW_STEPS) * suits_private_rows(kernel)
+    is_parallel = none_is_positive(
+        _FEW_STEPS + 1 - steps, is_private, volume(kernel.rows) - _MANY_ROWS, numbered - MOST_SORTED
     )
     built = []
-    if is_parallel != 1:
-        built.append(_apply_in_order(request, kernel, 1 - is_parallel))
+    if is_private != 0:
+        built.append(build_private_rows(request, kernel, is_private))
+    if (is_serial := 1 - is_parallel - is_private) != 0:
+        built.append(_apply_in_order(request, kernel, is_serial))
     if is_parallel != 0 and kernel.operation is None:
         built += _elect_the_last(request, kernel, is_parallel)
     elif is_parallel != 0:

@@ -14,6 +14,7 @@ from lockstep.compiler.codegen.cuda.frame import Frame
 from lockstep.compiler.codegen.cuda.geometry import MOST_32_BIT_ITEMS, exceeds, none_is_positive
 from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.cuda.scattering.rounds import Entry, Rounds, shared_bytes
+from lockstep.compiler.codegen.cuda.scattering.targets import offset_by_slot
 from lockstep.compiler.codegen.cuda.spreading import load_ahead, number_of
 from lockstep.compiler.codegen.llvm.builder import FLOAT, Value
 from lockstep.compiler.codegen.llvm.folds import at_position, unflatten
@@ -40,7 +41,7 @@ def _room(request: Request) -> int:
 
 def suits_row_tiles(request: Request, kernel: ScatterKernel) -> Size:
     """1 or 0."""
-    if not _has_rows_apart(kernel) or _offset_by_slot(kernel) is None:
+    if not _has_rows_apart(kernel) or offset_by_slot(kernel) is None:
         return 0
     steps, slots = volume(kernel.steps), kernel.slots.extent
     are_many = exceeds(volume(kernel.rows), _MANY_ROWS)
@@ -66,13 +67,6 @@ def suits_sparse_rows(kernel: ScatterKernel) -> Size:
 def _has_rows_apart(kernel: ScatterKernel) -> bool:
     is_float32 = kernel.output.dtype is DType.FLOAT32
     return is_float32 and not (kernel.sharers or kernel.has_adjacent_rows)
-
-
-def _offset_by_slot(kernel: ScatterKernel) -> Size | None:
-    """Where a row's element lies in the output, if data gives the slot as one index."""
-    slots = [x for x in kernel.target.computed if x.value is kernel.slot]
-    offset = sizes.substitute(kernel.target.at[0], dict.fromkeys(slots, kernel.slots))
-    return offset if slots and sizes.indices_of(offset).isdisjoint(kernel.steps) else None
 
 
 def build_row_tiles(request: Request, kernel: ScatterKernel, chosen: Size) -> list[Built]:
@@ -161,7 +155,7 @@ class _Tiles:
 
     def _element(self, top: Value, position: Value) -> tuple[Value, Value]:
         """Its address in the output, and whether it exists."""
-        kernel, offset = self._kernel, _offset_by_slot(self._kernel)
+        kernel, offset = self._kernel, offset_by_slot(self._kernel)
         assert offset is not None
         row, slot, exists = self._locate(top, position, kernel.slots.extent)
         return row.address(kernel.target, row.at([(kernel.slots, slot)]).size(offset)), exists

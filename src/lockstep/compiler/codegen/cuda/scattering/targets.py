@@ -22,6 +22,13 @@ def in_memory_order(kernel: ScatterKernel, rows: Axes, steps: Axes) -> Axes:
     return (*rows[: len(rows) - len(last)], *steps, *last)
 
 
+def offset_by_slot(kernel: ScatterKernel) -> Size | None:
+    """Where a row's element lies in the output, if data gives the slot as one index."""
+    slots = [x for x in kernel.target.computed if x.value is kernel.slot]
+    offset = sizes.substitute(kernel.target.at[0], dict.fromkeys(slots, kernel.slots))
+    return offset if slots and sizes.indices_of(offset).isdisjoint(kernel.steps) else None
+
+
 @dataclass(frozen=True)
 class Targets:
     """Each word holds the number of a step, or `_NOBODY`."""
