@@ -224,7 +224,7 @@ def test_padding_comes_and_goes_among_rows(device, kind, columns):
 
 
 @pytest.mark.parametrize("is_free", [False, True])
-@pytest.mark.parametrize(("slots", "columns", "count"), [(7000, 20, 2500), (90_000, 3, 9000)])
+@pytest.mark.parametrize(("slots", "columns", "count"), [(7000, 20, 2500), (200_000, 3, 45_000)])
 def test_padding_fills_whole_rows_with_indices_of_their_own(device, slots, columns, count, is_free):
     x, new = random(1, slots, columns), random(1, count, columns)
     at = integers(2 * slots, 1, count, columns)
@@ -342,7 +342,7 @@ def test_the_base_of_a_scatter_spans_many_tasks(device):
         assert_equal(runner.run({"x": x, "at": at, "new": new}), expected)
 
 
-@pytest.mark.parametrize("capability", [61, 75, 80, 89, 120])
+@pytest.mark.parametrize("capability", [61, 70, 75, 80, 89, 120])
 def test_a_large_scatter_compiles_for_each_generation_of_cards(capability):
     graph = """(float[60000, 6] x, int64[70000, 6] at, float[70000, 6] new) => (float y) {
         y = ScatterElements<reduction = "add">(x, at, new)

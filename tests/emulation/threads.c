@@ -91,6 +91,16 @@ unsigned emulated_redux(int value, int members) {
     return sum;
 }
 
+/* match.any.sync */
+unsigned emulated_match(int members, int value) {
+    unsigned bits = 0;
+    offered[thread] = value;
+    meet(thread / WARP, WARP);
+    for (int lane = 0; lane < WARP; lane++) bits |= (unsigned)(offered[thread / WARP * WARP + lane] == value) << lane;
+    meet(thread / WARP, WARP);
+    return bits;
+}
+
 int emulated_vote(int members, int holds) {
     unsigned bits = 0;
     offered[thread] = holds & 1;

@@ -18,7 +18,7 @@ from lockstep.compiler.ir.sizes import Size
 
 CHOICE_BYTES = LINE_BYTES
 _MOST_STATIC_SHARED_BYTES, _SHARED_ALIGNMENT = 48 << 10, 16
-_FIRST_WITH_REDUX, _SCHEDULERS = 80, 4
+_FIRST_WITH_MATCH, _FIRST_WITH_REDUX, _SCHEDULERS = 70, 80, 4
 
 
 class Frame:
@@ -289,6 +289,14 @@ class Frame:
         """An i32 with a bit for each thread of this warp in which the condition holds."""
         every_lane = llvm.constant(I32, -1)
         return self.function.call(I32, "llvm.nvvm.vote.ballot.sync", every_lane, condition)
+
+    @property
+    def can_match(self) -> bool:
+        return self._request.target.capability >= _FIRST_WITH_MATCH
+
+    def match(self, word: Value) -> Value:
+        """An i32 with a bit for each thread of this warp that has the same word."""
+        return self.function.call(I32, "llvm.nvvm.match.any.sync.i32", llvm.constant(I32, -1), word)
 
     def built(
         self, pieces: Size, *, scratch: Size = 0, is_rare: bool = False, spreads: bool = False

@@ -45,7 +45,8 @@ class Runs:
             items = [self._item(entry.get(), exists.get(), shift.get()) for entry, exists in held]
             left = highest >> shift.get()
             bins = function.minimum(left, self._digits - 1) + 1
-            total.set(CountingSort(frame, self._table, self._digits).sort(items, bins).total)
+            by_digit = CountingSort(frame, self._table, self._digits, tests_neighbours=False)
+            total.set(by_digit.sort(items, bins).total)
             function.leave_if(left < self._digits, done)
             shift.set(shift.get() + (self._digits.bit_length() - 1))
             for (entry, exists), place in zip(held, frame.places_by_warp(self._count), strict=True):

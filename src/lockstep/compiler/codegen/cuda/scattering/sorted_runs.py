@@ -52,8 +52,8 @@ from lockstep.compiler.schedule.kernels import ScatterKernel, volume
 
 # Shared indices are few, and short chunks spread them over more blocks.
 _CHUNK, _SHARED_CHUNK = 4096, 2048
-# Targets that share sectors are dealt in runs.
-_RUN_BITS, _MOST_COLUMNS_IN_RUNS = 4, 7
+# Targets that share sectors are dealt in runs, if their updates repay the sample.
+_RUN_BITS, _MOST_COLUMNS_IN_RUNS, _FEWEST_UPDATES_IN_RUNS = 4, 7, 1 << 17
 # A sort by more digits takes fewer passes, where blocks have so much shared memory for it.
 _DIGITS, _MOST_DIGITS, _BYTES_FOR_MOST_DIGITS = 256, 512, 80 << 10
 
@@ -81,7 +81,8 @@ def build_sorted_runs(request: Request, kernel: ScatterKernel, chosen: Size) -> 
 def _suits_runs(kernel: ScatterKernel, buckets: Size) -> Size:
     """1 or 0."""
     is_narrow = 1 - exceeds(volume(kernel.sharers), _MOST_COLUMNS_IN_RUNS)
-    return is_narrow * repays_runs(_targets(kernel), buckets)
+    are_many = exceeds(volume(kernel.owners) * volume(kernel.steps), _FEWEST_UPDATES_IN_RUNS)
+    return is_narrow * are_many * repays_runs(_targets(kernel), buckets)
 
 
 def _targets(kernel: ScatterKernel) -> Size:
