@@ -11,7 +11,7 @@ from lockstep.compiler.codegen.built import Built
 from lockstep.compiler.codegen.cuda.frame import Frame
 from lockstep.compiler.codegen.cuda.geometry import WARP, none_is_positive
 from lockstep.compiler.codegen.cuda.request import Request
-from lockstep.compiler.codegen.cuda.scattering.targets import offset_by_slot
+from lockstep.compiler.codegen.cuda.scattering.targets import address_of_slot, offset_by_slot
 from lockstep.compiler.codegen.cuda.spreading import load_ahead, loads_at_once, thread_for_each
 from lockstep.compiler.codegen.llvm.builder import FLOAT, Value
 from lockstep.compiler.codegen.llvm.folds import at_position
@@ -105,8 +105,4 @@ class _Row:
         return self._function.offset(self._first, FLOAT, slot * WARP)
 
     def _element(self, slot: Value) -> Value:
-        kernel, offset = self._kernel, offset_by_slot(self._kernel)
-        assert offset is not None
-        return self._scope.address(
-            kernel.target, self._scope.at([(kernel.slots, slot)]).size(offset)
-        )
+        return address_of_slot(self._scope, self._kernel, slot)

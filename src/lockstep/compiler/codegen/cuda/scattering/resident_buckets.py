@@ -50,7 +50,7 @@ from lockstep.program.target import CudaTarget
 
 _CHUNK = 4096
 # Elements are dealt to the buckets by the cache line.
-_RUN = THREADS // LAP_FLAGS
+_RUN = 32
 # Sparser updates do not repay a copy of the elements. Crowded ones would be sorted anyway, unless
 # there are so many elements that a batch spreads thinly.
 _MOST_ELEMENTS_FOR_AN_UPDATE, _MOST_UPDATES_FOR_AN_ELEMENT = 4, 8
@@ -212,6 +212,7 @@ class _Application:
         with self._own_totals(lowest, _LOADS_AT_ONCE * THREADS) as first:
             places = [first + x * THREADS for x in range(_LOADS_AT_ONCE)]
             # These places lie in laps with the same flag.
+            assert THREADS % (_RUN * LAP_FLAGS) == 0
             start = self._dealing.target(bucket, lowest + first)
             offsets = [start + (place - first) * self._dealing.buckets for place in places]
             existing = [function.minimum(offset, self._elements - 1) for offset in offsets]

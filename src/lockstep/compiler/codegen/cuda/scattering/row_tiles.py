@@ -14,7 +14,7 @@ from lockstep.compiler.codegen.cuda.frame import Frame
 from lockstep.compiler.codegen.cuda.geometry import MOST_32_BIT_ITEMS, exceeds, none_is_positive
 from lockstep.compiler.codegen.cuda.request import Request
 from lockstep.compiler.codegen.cuda.scattering.rounds import Entry, Rounds, shared_bytes
-from lockstep.compiler.codegen.cuda.scattering.targets import offset_by_slot
+from lockstep.compiler.codegen.cuda.scattering.targets import address_of_slot, offset_by_slot
 from lockstep.compiler.codegen.cuda.spreading import load_ahead, number_of
 from lockstep.compiler.codegen.llvm.builder import FLOAT, Value
 from lockstep.compiler.codegen.llvm.folds import at_position, unflatten
@@ -155,10 +155,8 @@ class _Tiles:
 
     def _element(self, top: Value, position: Value) -> tuple[Value, Value]:
         """Its address in the output, and whether it exists."""
-        kernel, offset = self._kernel, offset_by_slot(self._kernel)
-        assert offset is not None
-        row, slot, exists = self._locate(top, position, kernel.slots.extent)
-        return row.address(kernel.target, row.at([(kernel.slots, slot)]).size(offset)), exists
+        row, slot, exists = self._locate(top, position, self._kernel.slots.extent)
+        return address_of_slot(row, self._kernel, slot), exists
 
     def _load(self, totals: Value, top: Value) -> None:
         function = self._function

@@ -29,6 +29,13 @@ def offset_by_slot(kernel: ScatterKernel) -> Size | None:
     return offset if slots and sizes.indices_of(offset).isdisjoint(kernel.steps) else None
 
 
+def address_of_slot(row: Renderer, kernel: ScatterKernel, slot: Value) -> Value:
+    """In the output, of a kernel that has an `offset_by_slot`."""
+    offset = offset_by_slot(kernel)
+    assert offset is not None
+    return row.address(kernel.target, row.at([(kernel.slots, slot)]).size(offset))
+
+
 @dataclass(frozen=True)
 class Targets:
     """Each word holds the number of a step, or `_NOBODY`."""
